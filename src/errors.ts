@@ -1,0 +1,30 @@
+/** What went wrong, for programs. People read the message. */
+export type ErrorCode =
+  | "bad_argument"
+  | "bad_checkpoint"
+  | "bad_golden"
+  | "bad_request"
+  | "backend_unavailable"
+  | "context_too_large"
+  | "device_failure"
+  | "io_failure"
+  | "out_of_memory"
+  | "unsupported_model"
+  | "worker_failure";
+
+/** A failure that the user can act on. The message gives the cause and a remedy. */
+export class EngineError extends Error {
+  override readonly name = "EngineError";
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    options?: ErrorOptions,
+  ) {
+    super(message, options);
+  }
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}
