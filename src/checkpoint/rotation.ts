@@ -1,0 +1,110 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { z } from "zod";
+import { EngineError } from "../errors.ts";
+import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
+import { bytesOf } from "./files.ts";
+import { EMBEDDING, type PackedModule, packedTensors } from "./inventory.ts";
+import { checkJson, readJsonFile } from "./json-file.ts";
+import type { StoredTensor } from "./safetensors.ts";
+
+export const ROTATION_FILE = "hadamard.json";
+
+/** The transform length that the kernels are compiled for. */
+export const ROTATION_BLOCK = 1024;
+
+/** One vector of +1 and -1 for each input width. */
+export type Signs = ReadonlyMap<number, Float32Array>;
+
+const SETTINGS = {
+  "prism.hadamard.version": 1,
+  "prism.hadamard.block_size": ROTATION_BLOCK,
+  "prism.hadamard.transform": "normalized-sylvester-walsh-hadamard",
+  "prism.hadamard.axis": "input-last-dimension",
+  "prism.hadamard.sign_mode": "explicit",
+  "prism.hadamard.gdn_v_grouped": true,
+} as const;
+
+const FORWARD = "prism.hadamard.weight_names";
+const INVERSE = "prism.hadamard.inverse_weight_names";
+const WIDTHS = "prism.hadamard.sign_widths";
+const VALUES = "prism.hadamard.sign_values";
+
+const manifestSchema = z.object({
+  [FORWARD]: z.array(z.string()),
+  [INVERSE]: z.array(z.string()),
+  [WIDTHS]: z.array(z.int().positive()),
+  [VALUES]: z.array(z.literal([1, -1])),
+});
+
+/** Reads `hadamard.json` and checks that it describes the rotation of exactly these modules. */
+export function readRotation(directory: string, modules: readonly PackedModule[]): Signs {
+  const path = join(directory, ROTATION_FILE);
+  if (!existsSync(path)) {
+    throw new EngineError(
+      "bad_checkpoint",
+      `${path} is missing. The weights are stored in a rotated basis and give nonsense without it. ` +
+        "Fetch it from the same revision as the weights.",
+    );
+  }
+  const json = readJsonFile(path, z.looseObject({}), "bad_checkpoint");
+  for (const [key, value] of Object.entries(SETTINGS)) requireSetting(path, key, json[key], value);
+  const manifest = checkJson(json, path, manifestSchema, "bad_checkpoint");
+  for (const key of [FORWARD, INVERSE] as const)
+    requireSameNames(path, key, manifest[key], weightNames(modules)[key]);
+
+  const signs = splitSigns(path, manifest[WIDTHS], manifest[VALUES]);
+  const unsigned = modules.find(({ inputs }) => !signs.has(inputs));
+  if (unsigned)
+    throw inconsistent(path, `${WIDTHS} lacks ${unsigned.inputs}, the input width of ${unsigned.path}`);
+  return signs;
+}
+
+/** The content of `hadamard.json`. */
+export function rotationManifest(modules: readonly PackedModule[], signs: Signs): Record<string, unknown> {
+  return {
+    ...SETTINGS,
+    ...weightNames(modules),
+    [WIDTHS]: [...signs.keys()],
+    [VALUES]: [...signs.values()].flatMap((vector) => [...vector]),
+  };
+}
+
+/** Each module stores its own copy of the signs. One that differs was rotated by another manifest. */
+export function checkStoredSigns({ file, name }: StoredTensor, expected: Float32Array): void {
+  const stored = file.floats(name);
+  if (Buffer.compare(bytesOf(stored), bytesOf(expected)) === 0) return;
+  const index = stored.findIndex((sign, i) => sign !== expected[i]);
+  throw inconsistent(
+    file.path,
+    `tensor ${name} has ${stored[index]} at index ${index}, where ${ROTATION_FILE} has ${expected[index]}`,
+  );
+}
+
+function weightNames(modules: readonly PackedModule[]): Record<typeof FORWARD | typeof INVERSE, string[]> {
+  const nameOf = (module: PackedModule): string => packedTensors(module).weight.name;
+  return {
+    [FORWARD]: modules.filter(({ path }) => path !== EMBEDDING).map(nameOf),
+    [INVERSE]: modules.filter(({ path }) => path === EMBEDDING).map(nameOf),
+  };
+}
+
+function splitSigns(path: string, widths: readonly number[], values: readonly number[]): Signs {
+  const signs = new Map<number, Float32Array>();
+  let start = 0;
+  for (const width of widths) {
+    if (signs.has(width)) throw inconsistent(path, `${WIDTHS} lists ${width} twice`);
+    if (width % ROTATION_BLOCK !== 0) {
+      throw inconsistent(
+        path,
+        `${WIDTHS} lists ${width}, which is not a multiple of the block of ${ROTATION_BLOCK}`,
+      );
+    }
+    signs.set(width, new Float32Array(values.slice(start, start + width)));
+    start += width;
+  }
+  if (start !== values.length) {
+    throw inconsistent(path, `${VALUES} has ${values.length} signs, but the widths add up to ${start}`);
+  }
+  return signs;
+}

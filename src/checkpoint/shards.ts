@@ -1,0 +1,82 @@
+import { lstatSync, readdirSync } from "node:fs";
+import { join } from "node:path";
+import { z } from "zod";
+import { EngineError } from "../errors.ts";
+import { readJsonFile } from "./json-file.ts";
+import { checkWeightsVersion, MODEL_FILE } from "./metadata.ts";
+import { SafetensorsFile, type StoredTensor } from "./safetensors.ts";
+
+export const INDEX_FILE = "model.safetensors.index.json";
+
+const NUMBERED_SHARD = /^model-\d+-of-(\d+)\.safetensors$/;
+
+const indexSchema = z.object({
+  weight_map: z
+    .record(
+      z.string(),
+      z.string().regex(/^[^/\\]+\.safetensors$/, "expected a .safetensors file in the same folder"),
+    )
+    .refine((map) => Object.keys(map).length > 0, "lists no tensors"),
+});
+
+/** The open safetensors files of one checkpoint. */
+export interface Shards extends Disposable {
+  readonly files: readonly SafetensorsFile[];
+  readonly tensors: ReadonlyMap<string, StoredTensor>;
+}
+
+/** Opens the files that the index names or, without one, `model.safetensors` or its numbered shards. */
+export function openShards(directory: string): Shards {
+  const indexPath = join(directory, INDEX_FILE);
+  const weightMap = lstatSync(indexPath, { throwIfNoEntry: false })
+    ? readJsonFile(indexPath, indexSchema, "bad_checkpoint").weight_map
+    : undefined;
+  const names = weightMap ? [...new Set(Object.values(weightMap))].sort() : unindexedShards(directory);
+
+  using stack = new DisposableStack();
+  const files = names.map((name) => stack.use(new SafetensorsFile(join(directory, name))));
+  for (const file of files) checkWeightsVersion(file.path, file.metadata);
+  const tensors = mergeTensors(files);
+  for (const [name, shard] of Object.entries(weightMap ?? {})) {
+    if (tensors.get(name)?.file.path !== join(directory, shard)) {
+      throw new EngineError(
+        "bad_checkpoint",
+        `${indexPath} places tensor ${name} in ${shard}, which does not hold it. ` +
+          "Fetch the index and the shards from the same revision.",
+      );
+    }
+  }
+  const opened = stack.move();
+  return { files, tensors, [Symbol.dispose]: () => opened.dispose() };
+}
+
+function unindexedShards(directory: string): string[] {
+  const entries = readdirSync(directory);
+  const numbered = entries.filter((name) => NUMBERED_SHARD.test(name)).sort();
+  if (entries.includes(MODEL_FILE) || numbered.length === 0) return [MODEL_FILE];
+  const expected = Number(NUMBERED_SHARD.exec(numbered[0])?.[1]);
+  if (numbered.length !== expected) {
+    throw new EngineError(
+      "bad_checkpoint",
+      `${directory} has ${numbered.length} of ${expected} shards (${numbered.join(", ")}). Download the pack again.`,
+    );
+  }
+  return numbered;
+}
+
+function mergeTensors(files: readonly SafetensorsFile[]): Map<string, StoredTensor> {
+  const tensors = new Map<string, StoredTensor>();
+  for (const file of files) {
+    for (const [name, tensor] of file.tensors) {
+      const other = tensors.get(name);
+      if (other) {
+        throw new EngineError(
+          "bad_checkpoint",
+          `Tensor ${name} is in both ${other.file.path} and ${file.path}. Keep the shards of one revision only.`,
+        );
+      }
+      tensors.set(name, tensor);
+    }
+  }
+  return tensors;
+}

@@ -1,0 +1,98 @@
+import { FORMAT_SETTINGS, QUANTIZATION } from "../checkpoint/config.ts";
+import { EMBEDDING, packedModulesOf } from "../checkpoint/inventory.ts";
+import { ROTATION_BLOCK } from "../checkpoint/rotation.ts";
+import { ROPE_SETTINGS, TEXT_SETTINGS } from "../checkpoint/text-config.ts";
+import type { Geometry } from "../checkpoint/types.ts";
+import { markerId } from "./tokenizer.ts";
+
+/** The content of `config.json`: every key of the real file, and `"vision": false`. */
+export function configJson(geometry: Geometry): Record<string, unknown> {
+  const { vocab } = geometry;
+  return {
+    ...FORMAT_SETTINGS,
+    text_config: textConfig(geometry),
+    modules: packedModulesOf(geometry)
+      .toReversed()
+      .map(({ path }) => ({ path, block: ROTATION_BLOCK, embedding: path === EMBEDDING, dtype: "float16" })),
+    quantization: QUANTIZATION,
+    requires_runtime: "runtime/artifact.py",
+    components: { text: true, vision: false, mtp: false },
+    vision_config: visionConfig(geometry),
+    image_token_id: markerId("<|image_pad|>", vocab),
+    video_token_id: markerId("<|video_pad|>", vocab),
+    vision_start_token_id: markerId("<|vision_start|>", vocab),
+    vision_end_token_id: markerId("<|vision_end|>", vocab),
+    tie_word_embeddings: false,
+  };
+}
+
+/** The content of `generation_config.json`. As in the real pack, only this file names a turn's end. */
+export function generationConfigJson({ vocab }: Geometry): Record<string, unknown> {
+  const endOfText = markerId("<|endoftext|>", vocab);
+  return {
+    bos_token_id: endOfText,
+    eos_token_id: markerId("<|im_end|>", vocab),
+    padding_token_id: endOfText,
+  };
+}
+
+function textConfig(geometry: Geometry): Record<string, unknown> {
+  const { attention, deltaNet, layers } = geometry;
+  const rotaryFactor = attention.ropeDim / attention.headDim;
+  const endOfText = markerId("<|endoftext|>", geometry.vocab);
+  const firstFull = layers.indexOf("full_attention");
+  return {
+    ...TEXT_SETTINGS,
+    vocab_size: geometry.vocab,
+    hidden_size: geometry.hidden,
+    intermediate_size: geometry.intermediate,
+    num_hidden_layers: layers.length,
+    layer_types: layers,
+    full_attention_interval: (firstFull < 0 ? layers.length : firstFull) + 1,
+    num_attention_heads: attention.heads,
+    num_key_value_heads: attention.kvHeads,
+    head_dim: attention.headDim,
+    linear_num_key_heads: deltaNet.keyHeads,
+    linear_num_value_heads: deltaNet.valueHeads,
+    linear_key_head_dim: deltaNet.headDim,
+    linear_value_head_dim: deltaNet.headDim,
+    linear_conv_kernel_dim: deltaNet.convTaps,
+    rms_norm_eps: geometry.normEpsilon,
+    max_position_embeddings: geometry.maxPositions,
+    partial_rotary_factor: rotaryFactor,
+    rope_parameters: {
+      ...ROPE_SETTINGS,
+      rope_theta: attention.ropeTheta,
+      partial_rotary_factor: rotaryFactor,
+      mrope_section: attention.ropeSections,
+    },
+    bos_token_id: endOfText,
+    eos_token_id: endOfText,
+    pad_token_id: null,
+    dtype: "bfloat16",
+    attention_dropout: 0,
+    initializer_range: 0.02,
+    mtp_use_dedicated_embeddings: false,
+    use_cache: true,
+  };
+}
+
+/** Other loaders build the tower from this before they notice that it has no weights. */
+function visionConfig({ hidden }: Geometry): Record<string, unknown> {
+  return {
+    model_type: "qwen3_5",
+    depth: 27,
+    hidden_size: 1152,
+    intermediate_size: 4304,
+    out_hidden_size: hidden,
+    num_heads: 16,
+    hidden_act: "gelu_pytorch_tanh",
+    in_channels: 3,
+    patch_size: 16,
+    temporal_patch_size: 2,
+    spatial_merge_size: 2,
+    num_position_embeddings: 2304,
+    deepstack_visual_indexes: [],
+    initializer_range: 0.02,
+  };
+}

@@ -1,0 +1,44 @@
+import {
+  ATTENTION_HEAD_DIM,
+  CONV_TAPS,
+  DELTA_NET_HEAD_DIM,
+  layerPattern,
+} from "../checkpoint/text-config.ts";
+import type { Geometry } from "../checkpoint/types.ts";
+
+const BONSAI_27B: Geometry = {
+  vocab: 248320,
+  hidden: 5120,
+  intermediate: 17408,
+  layers: layerPattern(64, 4),
+  normEpsilon: 1e-6,
+  maxPositions: 262144,
+  attention: {
+    heads: 24,
+    kvHeads: 4,
+    headDim: ATTENTION_HEAD_DIM,
+    ropeDim: 64,
+    ropeTheta: 1e7,
+    ropeSections: [11, 11, 10],
+  },
+  deltaNet: { keyHeads: 16, valueHeads: 48, headDim: DELTA_NET_HEAD_DIM, convTaps: CONV_TAPS },
+};
+
+/** The real head ratios, with input widths of one, two and three Hadamard blocks. */
+const TINY: Geometry = {
+  ...BONSAI_27B,
+  vocab: 1024,
+  hidden: 2048,
+  intermediate: 1024,
+  layers: layerPattern(4, 4),
+  attention: { ...BONSAI_27B.attention, heads: 12, kvHeads: 2 },
+  deltaNet: { ...BONSAI_27B.deltaNet, keyHeads: 8, valueHeads: 24 },
+};
+
+export const GEOMETRIES = { tiny: TINY, "27b": BONSAI_27B } as const;
+
+export type SyntheticSize = keyof typeof GEOMETRIES;
+
+export function isSyntheticSize(name: string): name is SyntheticSize {
+  return Object.hasOwn(GEOMETRIES, name);
+}

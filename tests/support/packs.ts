@@ -1,0 +1,44 @@
+import { existsSync, mkdtempSync, realpathSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join, resolve } from "node:path";
+import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+
+let root: string | undefined;
+let tinyPack: string | undefined;
+const cleaners: Bun.Subprocess[] = [];
+
+/** A new, empty folder that is removed when the test process ends. */
+export function temporaryDirectory(): string {
+  if (root === undefined) {
+    root = realpathSync(mkdtempSync(join(tmpdir(), "mlxfast-test-")));
+    removeAtExit(root);
+  }
+  return mkdtempSync(join(root, "case-"));
+}
+
+/** The tiny synthetic pack of seed 1, written once per test process. Treat it as read-only. */
+export function tinyPackDirectory(): string {
+  if (tinyPack === undefined) {
+    const output = join(temporaryDirectory(), "tiny");
+    writeSyntheticPack({ size: "tiny", seed: 1, output });
+    tinyPack = output;
+  }
+  return tinyPack;
+}
+
+/** A path in the optional `shared` folder beside the repository, or undefined if it is not there. */
+export function sharedPath(relative: string): string | undefined {
+  const path = resolve(import.meta.dir, "../../../shared", relative);
+  return existsSync(path) ? path : undefined;
+}
+
+/** `bun test` runs no exit handlers, so a shell waits for our end of a pipe to close. */
+function removeAtExit(directory: string): void {
+  const cleaner = Bun.spawn(["sh", "-c", 'read -r _; rm -rf "$0"', directory], {
+    stdio: ["pipe", "ignore", "ignore"],
+    detached: true,
+  });
+  cleaner.unref();
+  // Collecting the handle would close the pipe early.
+  cleaners.push(cleaner);
+}
