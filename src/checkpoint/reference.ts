@@ -1,0 +1,100 @@
+import { lstatSync, readdirSync, readlinkSync, statSync } from "node:fs";
+import { homedir } from "node:os";
+import { dirname, extname, join, resolve } from "node:path";
+import { EngineError, messageOf } from "../errors.ts";
+import { CONFIG_FILE } from "./config.ts";
+import { isDirectory } from "./files.ts";
+import { realPath } from "./output-folder.ts";
+import { INDEX_FILE } from "./shards.ts";
+
+export const TARGET_REPOSITORY = "prism-ml/Ternary-Bonsai-2-27B-mlx-2bit";
+export const TARGET_REVISION = "3f926b415992eaa2ae9dd7b573706494d6bbf787";
+
+const LOCAL_REFERENCE = "reference_weights/Ternary-Bonsai-2-27B-mlx-2bit";
+const SIDE_FILE_TYPES = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
+/** Enough to reach `models--org--name/snapshots/revision` from the root of a Hugging Face cache. */
+const SEARCH_DEPTH = 3;
+
+export type Environment = Readonly<Record<string, string | undefined>>;
+
+/** Where the downloaded pack is expected. A variable that is set but empty counts as unset. */
+export function defaultReference(env: Environment): string {
+  if (env.MLXFAST_REFERENCE_DIR) return env.MLXFAST_REFERENCE_DIR;
+  if (lstatSync(LOCAL_REFERENCE, { throwIfNoEntry: false })?.isDirectory()) return LOCAL_REFERENCE;
+  if (env.MLXFAST_REFERENCE_CACHE_DIR) return env.MLXFAST_REFERENCE_CACHE_DIR;
+  const hub =
+    env.HF_HUB_CACHE || join(env.HF_HOME || join(env.HOME || homedir(), ".cache/huggingface"), "hub");
+  const repository = (env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY).replaceAll("/", "--");
+  return join(hub, `models--${repository}`, "snapshots", env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
+}
+
+export function defaultWeights(env: Environment): string {
+  return env.MLXFAST_WEIGHTS_PATH || "weights";
+}
+
+/** The real path of `reference` if it holds a config.json, else of the one nearest folder below that does. */
+export function findPack(reference: string): string {
+  const remedy = `Download ${TARGET_REPOSITORY} and pass its folder as --reference.`;
+  if (!isDirectory(reference))
+    throw new EngineError("bad_argument", `There is no folder ${resolve(reference)}. ${remedy}`);
+  let level = [realPath(reference)];
+  for (let depth = 0; depth <= SEARCH_DEPTH; depth++) {
+    const packs = level.filter((directory) => visibleEntries(directory).includes(CONFIG_FILE));
+    if (packs.length === 1) return packs[0];
+    if (packs.length > 1) {
+      throw new EngineError(
+        "bad_argument",
+        `${reference} holds ${packs.length} models, among them ${packs[0]} and ${packs[1]}. Pass one as --reference.`,
+      );
+    }
+    level = level.flatMap(subfolders);
+  }
+  throw new EngineError("bad_checkpoint", `There is no ${CONFIG_FILE} in or below ${reference}. ${remedy}`);
+}
+
+/** The tokenizer, template and other small files that travel with the weights unchanged. */
+export function sideFilesOf(directory: string): string[] {
+  const names = visibleEntries(directory).filter(
+    (name) =>
+      SIDE_FILE_TYPES.includes(extname(name)) &&
+      name !== CONFIG_FILE &&
+      name !== INDEX_FILE &&
+      !isDirectory(join(directory, name)),
+  );
+  for (const name of names) checkLink(directory, join(directory, name));
+  return names;
+}
+
+/** A value that changes whenever the file is written to or replaced. */
+export function fingerprint(path: string): string {
+  const status = statSync(path, { bigint: true, throwIfNoEntry: false });
+  return status ? `${status.ino} ${status.size} ${status.mtimeNs}` : "missing";
+}
+
+/** A link could pull any file into the output. A cache snapshot's links to its own blobs cannot. */
+function checkLink(directory: string, path: string): void {
+  if (!lstatSync(path).isSymbolicLink()) return;
+  const target = resolve(directory, readlinkSync(path));
+  if (dirname(target) === resolve(directory, "../../blobs")) return;
+  throw new EngineError(
+    "bad_checkpoint",
+    `${path} is a symbolic link to ${target}, outside a Hugging Face cache. Replace the link with a copy.`,
+  );
+}
+
+function subfolders(directory: string): string[] {
+  return visibleEntries(directory)
+    .map((name) => join(directory, name))
+    .filter((path) => lstatSync(path, { throwIfNoEntry: false })?.isDirectory());
+}
+
+function visibleEntries(directory: string): string[] {
+  try {
+    return readdirSync(directory)
+      .filter((name) => !name.startsWith("."))
+      .sort();
+  } catch (cause) {
+    const message = `Cannot list ${directory}: ${messageOf(cause)}. Check its permissions.`;
+    throw new EngineError("io_failure", message, { cause });
+  }
+}

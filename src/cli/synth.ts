@@ -1,0 +1,37 @@
+import { resolve } from "node:path";
+import { defineCommand } from "citty";
+import { EngineError } from "../errors.ts";
+import { synthJob } from "../synthetic/pack.ts";
+import { GEOMETRIES, isSyntheticSize } from "../synthetic/sizes.ts";
+import { runWithProgress } from "./progress.ts";
+
+const SIZES = Object.keys(GEOMETRIES);
+
+export default defineCommand({
+  meta: { name: "synth", description: "Write a seeded random model in the format of the real pack" },
+  args: {
+    size: {
+      type: "string",
+      valueHint: SIZES.join("|"),
+      default: "tiny",
+      description: "35 MB, or the real geometry at 7.7 GB",
+    },
+    seed: { type: "string", valueHint: "N", default: "1", description: "The same seed gives the same bytes" },
+    output: { type: "string", valueHint: "DIR", required: true, description: "The folder to write" },
+  },
+  async run({ args }): Promise<void> {
+    const size = args.size.toLowerCase();
+    if (!isSyntheticSize(size)) {
+      throw new EngineError("bad_argument", `--size is "${args.size}". Choose ${SIZES.join(" or ")}.`);
+    }
+    const seed = Number(args.seed);
+    if (!/^\d+$/.test(args.seed) || !Number.isSafeInteger(seed)) {
+      throw new EngineError(
+        "bad_argument",
+        `--seed is "${args.seed}". Give a whole number from 0 to 2^53 - 1.`,
+      );
+    }
+    await runWithProgress("synth", synthJob({ size, seed, output: args.output }));
+    process.stdout.write(`Wrote a synthetic ${size} pack with seed ${seed} to ${resolve(args.output)}\n`);
+  },
+});
