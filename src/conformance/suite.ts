@@ -1,0 +1,50 @@
+// The one suite that holds every back end to the reference ops, and to identity across widths.
+
+import type { Backend } from "../graph/backend.ts";
+import { ReferenceBackend } from "../graph/reference/backend.ts";
+import { ATTENTION_CASES } from "./attention.ts";
+import { type Agreement, type Case, Rig } from "./case.ts";
+import { DELTA_NET_CASES } from "./delta-net.ts";
+import { LINEAR_CASES } from "./linear.ts";
+import { SELECT_CASES } from "./select.ts";
+
+export const CASES: readonly Case[] = [
+  ...LINEAR_CASES,
+  ...DELTA_NET_CASES,
+  ...ATTENTION_CASES,
+  ...SELECT_CASES,
+];
+
+export interface Verdict {
+  /** The largest error as a share of its result's largest value. Infinite for a NaN. */
+  readonly error: number;
+  readonly limit: number;
+  readonly passed: boolean;
+}
+
+const referenceResults = new WeakMap<Agreement, Float32Array[]>();
+
+function referenceResult(entry: Agreement): Float32Array[] {
+  const result = referenceResults.get(entry) ?? entry.run(new Rig(new ReferenceBackend(), entry.name));
+  referenceResults.set(entry, result);
+  return result;
+}
+
+function relativeError([got, wanted]: [Float32Array, Float32Array]): number {
+  let error = got.length === wanted.length && got.length > 0 ? 0 : Number.NaN;
+  let scale = Number.MIN_VALUE;
+  for (let i = 0; i < wanted.length; i++) {
+    error = Math.max(error, Math.abs(got[i] - wanted[i]));
+    scale = Math.max(scale, Math.abs(wanted[i]));
+  }
+  return Number.isNaN(error) ? Number.POSITIVE_INFINITY : error / scale;
+}
+
+export function checkCase(entry: Case, backend: Backend): Verdict {
+  using rig = new Rig(backend, entry.name);
+  const pairs: [Float32Array, Float32Array][] =
+    "pairs" in entry ? entry.pairs(rig) : entry.run(rig).map((got, i) => [got, referenceResult(entry)[i]]);
+  const error = Math.max(...pairs.map(relativeError));
+  const limit = "pairs" in entry ? 0 : entry.tolerance[backend.precision];
+  return { error, limit, passed: error <= limit };
+}

@@ -1,0 +1,95 @@
+import type { Geometry } from "../checkpoint/types.ts";
+import { EngineError } from "../errors.ts";
+import type { Backend } from "../graph/backend.ts";
+import { KV_BLOCK, type KvCache, kvBlockBytes } from "../graph/ops.ts";
+import type { DeviceBuffer } from "../graph/tensor.ts";
+
+export interface KvPoolOptions {
+  readonly slots: number;
+  /** Tokens that the pool holds before it first grows. */
+  readonly context: number;
+  /** The most that it may grow to. */
+  readonly budgetBytes: number;
+}
+
+/** The attention layers' KV blocks, and the table that lends them to sequence slots. */
+export class KvPool {
+  private readonly pools = new Map<number, DeviceBuffer>();
+  private readonly blockTable: DeviceBuffer;
+  private readonly blocksPerSlot: number;
+  private readonly blockBytes: number;
+  private readonly maxBlocks: number;
+  private readonly held: number[][];
+  /** Falling, so the lowest block goes out first and a lone sequence's blocks are contiguous. */
+  private free: number[] = [];
+  private capacity = 0;
+
+  /** `beforeMove` is called before the pool's buffers are replaced, which outdates recorded programs. */
+  constructor(
+    private readonly backend: Backend,
+    geometry: Geometry,
+    private readonly options: KvPoolOptions,
+    private readonly beforeMove: () => void,
+  ) {
+    const layers = [...geometry.layers.keys()].filter((layer) => geometry.layers[layer] === "full_attention");
+    this.blockBytes = kvBlockBytes(geometry.attention.kvHeads);
+    this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
+    const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
+    this.maxBlocks = Math.min(affordable, options.slots * this.blocksPerSlot);
+    this.blockTable = backend.allocate(4 * options.slots * this.blocksPerSlot);
+    this.held = Array.from({ length: options.slots }, () => []);
+    const blocks = Math.min(Math.ceil(options.context / KV_BLOCK), this.maxBlocks);
+    for (const layer of layers)
+      this.pools.set(layer, backend.allocate(Math.max(blocks, 1) * this.blockBytes));
+    this.addBlocks(blocks);
+  }
+
+  cache(layer: number): KvCache {
+    const pool = this.pools.get(layer) as DeviceBuffer;
+    return { pool, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
+  }
+
+  /** Gives `slot` room for `tokens` in all, growing the pool if it must. */
+  reserve(slot: number, tokens: number): void {
+    const held = this.held[slot];
+    const wanted = Math.ceil(tokens / KV_BLOCK) - held.length;
+    if (wanted <= 0) return;
+    const needed = this.capacity + wanted - this.free.length;
+    if (needed > this.maxBlocks) {
+      const room = (this.maxBlocks - this.capacity + this.free.length + held.length) * KV_BLOCK;
+      throw new EngineError(
+        "context_too_large",
+        `A context of ${tokens} tokens does not fit the KV budget of ${this.options.budgetBytes} bytes, ` +
+          `which has room for ${room}. Raise --kv-bytes or send fewer tokens.`,
+      );
+    }
+    if (needed > this.capacity) this.grow(Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));
+    const blocks = this.free.splice(-wanted).reverse();
+    const offset = 4 * (slot * this.blocksPerSlot + held.length);
+    held.push(...blocks);
+    this.backend.write({ buffer: this.blockTable, offset }, Int32Array.from(blocks));
+  }
+
+  release(slot: number): void {
+    this.free = [...this.free, ...this.held[slot].splice(0)].sort((a, b) => b - a);
+  }
+
+  /** Moves one layer at a time, so running out of memory leaves every sequence as it was. */
+  private grow(blocks: number): void {
+    this.beforeMove();
+    for (const [layer, old] of this.pools) {
+      if (old.bytes >= blocks * this.blockBytes) continue;
+      const buffer = this.backend.allocate(blocks * this.blockBytes);
+      this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, old.bytes);
+      this.pools.set(layer, buffer);
+      old[Symbol.dispose]();
+    }
+    this.addBlocks(blocks);
+  }
+
+  private addBlocks(capacity: number): void {
+    const added = Array.from({ length: capacity - this.capacity }, (_, i) => capacity - 1 - i);
+    this.free = [...added, ...this.free];
+    this.capacity = capacity;
+  }
+}

@@ -1,0 +1,48 @@
+import { EngineError } from "../errors.ts";
+import type { SegmentInput } from "../graph/step.ts";
+
+/** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
+export class Sequence implements Disposable {
+  private tokens = 0;
+  /** Tokens folded into the recurrent state. Those after them are journalled and can be taken back. */
+  private settled = 0;
+  private bank = 0;
+  private disposed = false;
+
+  constructor(
+    readonly slot: number,
+    private readonly release: () => void,
+  ) {}
+
+  /** Tokens that the model has read. */
+  get length(): number {
+    return this.tokens;
+  }
+
+  /** Takes back tentative tokens of the last pass, leaving `length`. */
+  truncate(length: number): void {
+    if (!Number.isInteger(length) || length < this.settled || length > this.tokens) {
+      const message = `A sequence can be cut to ${this.settled} to ${this.tokens} tokens here, not ${length}.`;
+      throw new EngineError("bad_request", message);
+    }
+    this.tokens = length;
+  }
+
+  /** Describes a pass that appends `tokens`, the last `tentative` of which may be taken back. */
+  segment(tokens: readonly number[], tentative: number): SegmentInput {
+    const { slot, bank, tokens: start } = this;
+    return { slot, bank, tokens, start, replay: start - this.settled, commit: tokens.length - tentative };
+  }
+
+  /** Notes that the pass has run. */
+  advance({ start, commit, tokens }: SegmentInput): void {
+    this.tokens = start + tokens.length;
+    this.settled = start + commit;
+    this.bank = 1 - this.bank;
+  }
+
+  [Symbol.dispose](): void {
+    if (!this.disposed) this.release();
+    this.disposed = true;
+  }
+}

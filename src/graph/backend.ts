@@ -1,0 +1,74 @@
+import type { TernarySource } from "../checkpoint/types.ts";
+import type { Graph } from "./graph.ts";
+import type { Op } from "./ops.ts";
+import type { DeviceBuffer, Matrix, Phase, Precision, Region, Tensor } from "./tensor.ts";
+
+export type HostArray = Float32Array | Int32Array | Uint32Array | Uint16Array | Float16Array | Uint8Array;
+
+export type MatrixSource =
+  /** Matrices that read the same input, their rows end to end. */
+  | { readonly stacked: readonly TernarySource[] }
+  /** Two matrices of one shape, for a gated product. */
+  | { readonly gate: TernarySource; readonly up: TernarySource };
+
+export interface OpTime {
+  readonly op: Op;
+  readonly milliseconds: number;
+}
+
+/**
+ * A recorded graph. Programs of one back end share their working memory, so a program's inputs and
+ * outputs last only until another is written to or run.
+ */
+export interface Program extends Disposable {
+  /** Kernel launches in one run. */
+  readonly launches: number;
+  write(input: Tensor, data: HostArray): void;
+  /** Submits the program and waits for it. */
+  run(): void;
+  /** Like `run`, but one launch at a time, so the times add up to more than a run takes. */
+  profile(): OpTime[];
+  /** Fills `into` from the start of an output. */
+  read<T extends HostArray>(output: Tensor, into: T): T;
+}
+
+export interface MemoryUse {
+  /** Bytes in live buffers, and the most there have been. */
+  readonly allocated: number;
+  readonly peak: number;
+  /** All memory in use on a device that has its own, the driver's included. */
+  readonly device?: number;
+}
+
+/** One open device. Calls take effect in order. Disposing it frees everything that it made. */
+export interface Backend extends Disposable {
+  readonly name: string;
+  /** The hardware, and the kernels chosen for it. */
+  readonly device: string;
+  readonly precision: Precision;
+  /** The most rows in a prefill pass. */
+  readonly prefillRows: number;
+  /** The row count, at least `rows`, that a program for this many rows should be recorded with. */
+  bucket(rows: number, phase: Phase): number;
+  allocate(bytes: number): DeviceBuffer;
+  write(to: Region, data: HostArray): void;
+  read<T extends HostArray>(from: Region, into: T): T;
+  copy(from: Region, to: Region, bytes: number): void;
+  /** Streams ternary weights into the device's layout without changing any value. */
+  loadMatrix(source: MatrixSource): Matrix;
+  compile(graph: Graph): Program;
+  memory(): MemoryUse;
+}
+
+export function upload(backend: Backend, data: HostArray): DeviceBuffer {
+  const buffer = backend.allocate(data.byteLength);
+  backend.write({ buffer, offset: 0 }, data);
+  return buffer;
+}
+
+export function shapeOf(source: MatrixSource): Omit<Matrix, "buffer"> & { parts: readonly TernarySource[] } {
+  const paired = "gate" in source;
+  const parts = paired ? [source.gate, source.up] : source.stacked;
+  const outputs = parts.reduce((sum, part) => sum + part.outputs, 0);
+  return { parts, outputs, inputs: parts[0].inputs, paired };
+}

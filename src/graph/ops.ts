@@ -1,0 +1,183 @@
+// Every operation that a back end implements. reference/ holds the definition of each, as plain code.
+// Tensors are F32 unless an op says otherwise.
+
+import type { Step } from "./step.ts";
+import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
+
+/** Sizes that the kernels fix at compile time. */
+export const HADAMARD_BLOCK = 1024;
+export const ATTENTION_HEAD = 256;
+export const DELTA_HEAD = 128;
+export const CONV_TAPS = 4;
+/** Tokens in one block of the KV cache. */
+export const KV_BLOCK = 64;
+export const MAX_TOP_K = 64;
+
+/** gain * x / sqrt(mean(x^2) + epsilon). */
+export interface Norm {
+  readonly gain: DeviceBuffer;
+  readonly epsilon: number;
+}
+
+/** out = signs * H(table[token]). */
+export interface EmbedOp {
+  readonly kind: "embed";
+  readonly tokens: Region;
+  readonly table: EmbeddingTable;
+  readonly signs: DeviceBuffer;
+  readonly out: Tensor;
+}
+
+/** What `rotate` does to its input first. */
+export type Prologue =
+  | { readonly kind: "none" }
+  | { readonly kind: "norm"; readonly norm: Norm }
+  /** Each run of DELTA_HEAD is normed alone, then multiplied by silu of the last columns of `gate`. */
+  | { readonly kind: "gatedHeadNorm"; readonly norm: Norm; readonly gate: Tensor };
+
+/** out = H(signs * prologue(x)), rounded as the phase and the precision allow. */
+export interface RotateOp {
+  readonly kind: "rotate";
+  readonly x: Tensor;
+  readonly prologue: Prologue;
+  readonly signs: DeviceBuffer;
+  readonly out: Rotated;
+}
+
+/** out = residual + W x, or silu(W_gate x) * (W_up x) for a paired matrix. W = (code - 1) * scale. */
+export interface ProductOp {
+  readonly kind: "product";
+  readonly x: Rotated;
+  readonly matrix: Matrix;
+  /** Never given with a paired matrix. */
+  readonly residual?: Tensor;
+  readonly out: Tensor;
+}
+
+/** out = W norm(x), with W an unrotated F32 [out.width, x.width]. */
+export interface NormProjectOp {
+  readonly kind: "normProject";
+  readonly x: Tensor;
+  readonly norm: Norm;
+  readonly weights: DeviceBuffer;
+  readonly out: Tensor;
+}
+
+export interface DeltaNetWeights {
+  readonly keyHeads: number;
+  readonly valueHeads: number;
+  /** [convWidth, CONV_TAPS]. The last tap meets the current row. */
+  readonly conv: DeviceBuffer;
+  /** [valueHeads]: -exp(A_log). */
+  readonly decayRate: DeviceBuffer;
+  /** [valueHeads]. */
+  readonly decayBias: DeviceBuffer;
+  /** Added to the squared length of each query and key before it is normalised. */
+  readonly lengthEpsilon: number;
+}
+
+export interface RecurrentState {
+  /** [slot, valueHead, value, key]. */
+  readonly matrices: DeviceBuffer;
+  /**
+   * [slot, bank, journalRows, journalWidth]: raw inputs (convWidth of `mixed`, then `gates`) of the
+   * CONV_TAPS - 1 rows last folded into `matrices`, and of every row after them.
+   */
+  readonly journal: DeviceBuffer;
+  readonly journalRows: number;
+}
+
+/**
+ * The gated delta net: convolution, normalisation and recurrence. For each segment it replays `replay`
+ * journalled rows, runs the new ones, stores the matrices as they stand after `commit` of those, and
+ * journals the rest. A sequence's first pass (`start` 0) reads neither journal nor matrices, and the
+ * matrices also count as zero while `start` equals `replay`. A row's arithmetic is the same whether it is
+ * new or replayed, and however the rows are divided among passes.
+ */
+export interface DeltaNetOp {
+  readonly kind: "deltaNet";
+  readonly step: Step;
+  /** Rows begin with q, k and v, before the convolution. */
+  readonly mixed: Tensor;
+  /** [rows, 2 * valueHeads]: a, then b. */
+  readonly gates: Tensor;
+  readonly weights: DeltaNetWeights;
+  readonly state: RecurrentState;
+  /** [rows, valueHeads * DELTA_HEAD]. Padding rows are unspecified. */
+  readonly out: Tensor;
+}
+
+export interface Rope {
+  /** Dimension i turns with dimension i + pairs. */
+  readonly pairs: number;
+  /** F32 [pairs]. The angle is the F32 product of position and frequency. */
+  readonly frequencies: DeviceBuffer;
+  /** i32 [pairs]: 0, 1 or 2, for the row's time, height or width position. */
+  readonly axes: DeviceBuffer;
+}
+
+export interface AttentionWeights {
+  readonly heads: number;
+  readonly kvHeads: number;
+  readonly queryNorm: Norm;
+  /** Has the same epsilon as `queryNorm`. */
+  readonly keyNorm: Norm;
+  readonly rope: Rope;
+}
+
+export interface KvCache {
+  /** F16 [block, key or value, kvHead, KV_BLOCK, ATTENTION_HEAD]. Unwritten entries may hold anything. */
+  readonly pool: DeviceBuffer;
+  /** i32 [slot, blocksPerSlot]: the pool block that holds each run of KV_BLOCK cache indices. */
+  readonly blockTable: DeviceBuffer;
+  readonly blocksPerSlot: number;
+}
+
+/** Norms and turns q and k, stores k and v, attends causally, and applies the sigmoid gate. */
+export interface AttentionOp {
+  readonly kind: "attention";
+  readonly step: Step;
+  /** Each head's query and gate in turn, then all keys, then all values. */
+  readonly mixed: Tensor;
+  readonly weights: AttentionWeights;
+  readonly cache: KvCache;
+  /** [rows, heads * ATTENTION_HEAD]. Padding rows are unspecified. */
+  readonly out: Tensor;
+}
+
+/** out[i] = x[picks[i]]. */
+export interface PickRowsOp {
+  readonly kind: "pickRows";
+  readonly x: Tensor;
+  readonly picks: Region;
+  readonly out: Tensor;
+}
+
+/**
+ * Each row's k largest entries as (i32 column, F32 value) pairs, falling, the lower column first on ties.
+ * The two zeros tie. A NaN ranks above every number, so that the host sees it.
+ */
+export interface TopKOp {
+  readonly kind: "topK";
+  readonly x: Tensor;
+  readonly k: number;
+  readonly out: Tensor;
+}
+
+export type Op =
+  EmbedOp | RotateOp | ProductOp | NormProjectOp | DeltaNetOp | AttentionOp | PickRowsOp | TopKOp;
+
+type DeltaHeads = Pick<DeltaNetWeights, "keyHeads" | "valueHeads">;
+
+export function convWidth({ keyHeads, valueHeads }: DeltaHeads): number {
+  return (2 * keyHeads + valueHeads) * DELTA_HEAD;
+}
+
+/** Floats in a journal row, padded so that every row is 16-byte aligned. */
+export function journalWidth(heads: DeltaHeads): number {
+  return convWidth(heads) + 4 * Math.ceil(heads.valueHeads / 2);
+}
+
+export function kvBlockBytes(kvHeads: number): number {
+  return 2 * kvHeads * KV_BLOCK * ATTENTION_HEAD * Float16Array.BYTES_PER_ELEMENT;
+}

@@ -1,0 +1,101 @@
+import { GROUP } from "../../checkpoint/types.ts";
+import {
+  type Backend,
+  type HostArray,
+  type MatrixSource,
+  type MemoryUse,
+  type OpTime,
+  type Program,
+  shapeOf,
+} from "../backend.ts";
+import type { Graph } from "../graph.ts";
+import type { Op } from "../ops.ts";
+import type { DeviceBuffer, Matrix, Region } from "../tensor.ts";
+import { ternaryBytes } from "../traffic.ts";
+import { attention } from "./attention.ts";
+import { deltaNet } from "./delta-net.ts";
+import { embed, matrixViews, normProject, product, rotate } from "./linear.ts";
+import { HostBuffer, Values, view } from "./memory.ts";
+import { pickRows, topK } from "./select.ts";
+
+type Definitions = { [K in Op["kind"]]: (op: Extract<Op, { kind: K }>, values: Values) => void };
+
+const DEFINITIONS: Definitions = { embed, rotate, product, normProject, deltaNet, attention, pickRows, topK };
+
+function bytesOf(array: HostArray): Uint8Array {
+  return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+}
+
+function fill<T extends HostArray>(into: T, from: Uint8Array): T {
+  bytesOf(into).set(from.subarray(0, into.byteLength));
+  return into;
+}
+
+/** Runs the ops' definitions in plain TypeScript. Slow; it is what real back ends are held to. */
+export class ReferenceBackend implements Backend {
+  readonly name = "reference";
+  readonly device = "TypeScript reference ops";
+  readonly precision = "exact";
+  readonly prefillRows = 64;
+  private allocated = 0;
+
+  bucket(rows: number): number {
+    return rows;
+  }
+
+  allocate(bytes: number): DeviceBuffer {
+    this.allocated += bytes;
+    return new HostBuffer(bytes);
+  }
+
+  write(to: Region, data: HostArray): void {
+    view(Uint8Array, to).set(bytesOf(data));
+  }
+
+  read<T extends HostArray>(from: Region, into: T): T {
+    return fill(into, view(Uint8Array, from));
+  }
+
+  copy(from: Region, to: Region, bytes: number): void {
+    this.write(to, view(Uint8Array, from).subarray(0, bytes));
+  }
+
+  loadMatrix(source: MatrixSource): Matrix {
+    const { parts, ...shape } = shapeOf(source);
+    const matrix = { ...shape, buffer: this.allocate(ternaryBytes(shape.outputs, shape.inputs)) };
+    const { codes, scales } = matrixViews(matrix);
+    const scaleBits = new Uint16Array(scales.buffer, scales.byteOffset);
+    let row = 0;
+    for (const part of parts) {
+      const [begin, end] = [row * part.inputs, (row + part.outputs) * part.inputs];
+      const partScales = scaleBits.subarray(begin / GROUP, end / GROUP);
+      part.readRows(0, part.outputs, codes.subarray(begin / 16, end / 16), partScales);
+      row += part.outputs;
+    }
+    return matrix;
+  }
+
+  compile({ ops }: Graph): Program {
+    const values = new Values();
+    const profile = (): OpTime[] =>
+      ops.map((op) => {
+        const began = performance.now();
+        (DEFINITIONS[op.kind] as (op: Op, values: Values) => void)(op, values);
+        return { op, milliseconds: performance.now() - began };
+      });
+    return {
+      launches: ops.length,
+      write: (input, data) => bytesOf(values.all(input)).set(bytesOf(data)),
+      run: () => void profile(),
+      profile,
+      read: (output, into) => fill(into, bytesOf(values.all(output))),
+      [Symbol.dispose]: () => {},
+    };
+  }
+
+  memory(): MemoryUse {
+    return { allocated: this.allocated, peak: this.allocated };
+  }
+
+  [Symbol.dispose](): void {}
+}

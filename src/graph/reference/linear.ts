@@ -1,0 +1,84 @@
+import { GROUP } from "../../checkpoint/types.ts";
+import { DELTA_HEAD, type EmbedOp, type NormProjectOp, type ProductOp, type RotateOp } from "../ops.ts";
+import type { Matrix } from "../tensor.ts";
+import { dot, hadamard, rmsNorm, silu } from "./math.ts";
+import { run, type Values, view } from "./memory.ts";
+
+/** A reference matrix holds all its codes, then all its scales, as the checkpoint orders them. */
+export function matrixViews(matrix: Matrix): { codes: Uint32Array; scales: Float16Array } {
+  const offset = (matrix.outputs * matrix.inputs) / 4;
+  return {
+    codes: view(Uint32Array, matrix.buffer),
+    scales: view(Float16Array, { buffer: matrix.buffer, offset }),
+  };
+}
+
+function ternaryRow(codes: Uint32Array, scales: Float16Array, row: number, into: Float32Array): Float32Array {
+  const words = run(codes, row, into.length / 16);
+  const groupScales = run(scales, row, into.length / GROUP);
+  for (let i = 0; i < into.length; i++) {
+    const code = (words[i >> 4] >>> (2 * (i & 15))) & 3;
+    into[i] = (code - 1) * groupScales[Math.floor(i / GROUP)];
+  }
+  return into;
+}
+
+export function embed(op: EmbedOp, values: Values): void {
+  const signs = view(Float32Array, op.signs);
+  const codes = view(Uint32Array, op.table.codes);
+  const scales = view(Float16Array, op.table.scales);
+  for (let row = 0; row < op.out.rows; row++) {
+    const token = view(Int32Array, op.tokens)[row];
+    const stored = ternaryRow(codes, scales, token, new Float32Array(op.table.width));
+    values.row(op.out, row).set(hadamard(stored).map((value, i) => signs[i] * value));
+  }
+}
+
+function prologueOf({ x, prologue }: RotateOp, row: number, values: Values): Float32Array {
+  const input = values.row(x, row);
+  switch (prologue.kind) {
+    case "none":
+      return input;
+    case "norm":
+      return rmsNorm(input, prologue.norm);
+    case "gatedHeadNorm": {
+      const gate = values.row(prologue.gate, row).subarray(-x.width);
+      const normed = new Float32Array(x.width);
+      for (let head = 0; head < x.width / DELTA_HEAD; head++) {
+        normed.set(rmsNorm(run(input, head, DELTA_HEAD), prologue.norm), head * DELTA_HEAD);
+      }
+      return normed.map((value, i) => value * silu(gate[i]));
+    }
+  }
+}
+
+export function rotate(op: RotateOp, values: Values): void {
+  const signs = view(Float32Array, op.signs);
+  for (let row = 0; row < op.x.rows; row++) {
+    const signed = prologueOf(op, row, values).map((value, i) => signs[i] * value);
+    values.row(op.out, row).set(hadamard(signed));
+  }
+}
+
+export function product({ x, matrix, residual, out }: ProductOp, values: Values): void {
+  const { codes, scales } = matrixViews(matrix);
+  const first = new Float32Array(matrix.inputs);
+  const second = new Float32Array(matrix.inputs);
+  for (let n = 0; n < out.width; n++) {
+    ternaryRow(codes, scales, n, first);
+    if (matrix.paired) ternaryRow(codes, scales, out.width + n, second);
+    for (let row = 0; row < x.rows; row++) {
+      const input = values.row(x, row);
+      const y = matrix.paired ? silu(dot(first, input)) * dot(second, input) : dot(first, input);
+      values.row(out, row)[n] = y + (residual ? values.row(residual, row)[n] : 0);
+    }
+  }
+}
+
+export function normProject({ x, norm, weights, out }: NormProjectOp, values: Values): void {
+  const matrix = view(Float32Array, weights);
+  for (let row = 0; row < x.rows; row++) {
+    const normed = rmsNorm(values.row(x, row), norm);
+    for (let n = 0; n < out.width; n++) values.row(out, row)[n] = dot(run(matrix, n, x.width), normed);
+  }
+}

@@ -1,0 +1,105 @@
+import type { DeviceBuffer, Phase, Region } from "./tensor.ts";
+
+/** One row of a pass. Rows that only pad a bucket have `slot` -1, and no op stores state for them. */
+export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "widthAt"] as const;
+
+/**
+ * A run of consecutive rows from one sequence. Unused segments have `rows` 0.
+ *
+ * - `start`: the cache index of the first row.
+ * - `replay`: earlier rows that were kept but are not yet in the recurrent state.
+ * - `commit`: leading rows of this pass that go into the stored state. The rest are only journalled.
+ * - `bank`: which of the slot's two journals to read. The pass writes the other.
+ */
+export const SEGMENT_FIELDS = ["firstRow", "rows", "slot", "start", "replay", "commit", "bank"] as const;
+
+export type RowRecord = Record<(typeof ROW_FIELDS)[number], number>;
+export type SegmentRecord = Record<(typeof SEGMENT_FIELDS)[number], number>;
+
+/** A segment with its tokens, as the host describes it. */
+export interface SegmentInput extends Omit<SegmentRecord, "firstRow" | "rows"> {
+  readonly tokens: readonly number[];
+  /** Time, height and width position of each row. Text leaves it out: all three are the cache index. */
+  readonly positions?: readonly (readonly [number, number, number])[];
+}
+
+/** What a program is recorded for. Everything else about a pass is read from the step buffer. */
+export interface StepShape {
+  readonly phase: Phase;
+  readonly rowCount: number;
+  readonly segmentCount: number;
+}
+
+/** Where a program finds its pass. */
+export interface Step extends StepShape {
+  /** One i32: the last live row. */
+  readonly lastRow: Region;
+  /** i32 [rowCount]. */
+  readonly tokens: Region;
+  /** [rowCount] records of ROW_FIELDS. */
+  readonly rows: Region;
+  /** [segmentCount] records of SEGMENT_FIELDS. */
+  readonly segments: Region;
+}
+
+function wordOffsets({ rowCount, segmentCount }: StepShape) {
+  const tokens = 1;
+  const rows = tokens + rowCount;
+  const segments = rows + rowCount * ROW_FIELDS.length;
+  return { tokens, rows, segments, end: segments + segmentCount * SEGMENT_FIELDS.length };
+}
+
+export function stepBytes(shape: StepShape): number {
+  return 4 * wordOffsets(shape).end;
+}
+
+export function stepIn(buffer: DeviceBuffer, shape: StepShape): Step {
+  const at = wordOffsets(shape);
+  const region = (word: number): Region => ({ buffer, offset: 4 * word });
+  return {
+    ...shape,
+    lastRow: region(0),
+    tokens: region(at.tokens),
+    rows: region(at.rows),
+    segments: region(at.segments),
+  };
+}
+
+/** The contents of a step buffer. Segments take consecutive rows, in order. */
+export function encodeStep(shape: StepShape, inputs: readonly SegmentInput[]): Int32Array {
+  const at = wordOffsets(shape);
+  const words = new Int32Array(at.end);
+  let row = 0;
+  for (const [segment, input] of inputs.entries()) {
+    const record: SegmentRecord = { ...input, firstRow: row, rows: input.tokens.length };
+    put(words, at.segments, segment, SEGMENT_FIELDS, record);
+    for (const [i, token] of input.tokens.entries()) {
+      const index = input.start + i;
+      const [timeAt, heightAt, widthAt] = input.positions?.[i] ?? [index, index, index];
+      words[at.tokens + row] = token;
+      put(words, at.rows, row++, ROW_FIELDS, { slot: input.slot, segment, index, timeAt, heightAt, widthAt });
+    }
+  }
+  words[0] = row - 1;
+  for (; row < shape.rowCount; row++) words[at.rows + row * ROW_FIELDS.length] = -1;
+  return words;
+}
+
+function put<F extends string>(
+  words: Int32Array,
+  base: number,
+  index: number,
+  fields: readonly F[],
+  record: Record<F, number>,
+): void {
+  for (let i = 0; i < fields.length; i++) words[base + index * fields.length + i] = record[fields[i]];
+}
+
+export function decodeRecord<F extends string>(
+  words: Int32Array,
+  index: number,
+  fields: readonly F[],
+): Record<F, number> {
+  const entries = fields.map((field, i) => [field, words[index * fields.length + i]]);
+  return Object.fromEntries(entries) as Record<F, number>;
+}

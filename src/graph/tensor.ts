@@ -1,0 +1,56 @@
+/** Zero-filled device memory that lives until it is disposed. */
+export interface DeviceBuffer extends Disposable {
+  readonly bytes: number;
+}
+
+/** A place inside a buffer. */
+export interface Region {
+  readonly buffer: DeviceBuffer;
+  readonly offset: number;
+}
+
+/**
+ * Which family of product kernels reads a rotated tensor. In either, a row's result does not depend on
+ * the other rows or on how many there are.
+ *
+ * - `decode`: at most MAX_DECODE_ROWS rows, as integers with one scale per 128 inputs.
+ * - `prefill`: any number of rows, in whichever form the device multiplies fastest.
+ */
+export type Phase = "decode" | "prefill";
+
+export const MAX_DECODE_ROWS = 64;
+
+/** `exact` keeps at least 12 bits of each activation, or F16. `fast` may use int8. */
+export const PRECISIONS = ["exact", "fast"] as const;
+export type Precision = (typeof PRECISIONS)[number];
+
+/** A row-major value of 32-bit words that exists while a program runs. Identity is the object's. */
+export interface Tensor {
+  readonly format: "words";
+  readonly rows: number;
+  readonly width: number;
+}
+
+/** Activations in the Hadamard basis. The layout is the back end's own, and only products read it. */
+export interface Rotated {
+  readonly format: "rotated";
+  readonly rows: number;
+  readonly width: number;
+  readonly phase: Phase;
+}
+
+/** Ternary weights in the back end's own layout. */
+export interface Matrix {
+  readonly buffer: DeviceBuffer;
+  /** Rows of weights. In a paired matrix, half are gate rows and half are up rows. */
+  readonly outputs: number;
+  readonly inputs: number;
+  readonly paired: boolean;
+}
+
+/** Ternary rows as the checkpoint stores them: 16 codes a word, one F16 scale per 128. */
+export interface EmbeddingTable {
+  readonly codes: DeviceBuffer;
+  readonly scales: DeviceBuffer;
+  readonly width: number;
+}
