@@ -1,0 +1,41 @@
+import { suffix } from "bun:ffi";
+import { existsSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { EngineError } from "../errors.ts";
+
+/** In the order that `auto` tries them. */
+export const DEVICE_NAMES = ["metal", "cuda", "cpu"] as const;
+export type DeviceName = (typeof DEVICE_NAMES)[number];
+
+/** Where the build puts the libraries for a run from source. */
+export const BUILD_DIRECTORY = resolve(import.meta.dir, "../../.build/native");
+
+/** Libraries inside a compiled binary. Its entry point fills this in before anything else runs. */
+export const embeddedLibraries = new Map<DeviceName, string>();
+
+const HOW_TO_BUILD: Record<DeviceName, string> = {
+  metal: "It is built on macOS only, by `bun run build`.",
+  cuda: "Put nvcc on PATH and run `bun run build`.",
+  cpu: "Run `bun run build`.",
+};
+
+export function libraryFileName(device: DeviceName): string {
+  return `libmlxfast-${device}.${suffix}`;
+}
+
+/**
+ * BENCH_WORKER_LIBRARY_DIR comes first. A compiled binary then prefers the library beside it to the one
+ * inside it, which Bun must unpack to disk: the ranked sandbox forbids that.
+ */
+export function findLibrary(device: DeviceName): string {
+  const home = embeddedLibraries.size > 0 ? dirname(process.execPath) : BUILD_DIRECTORY;
+  const staged = [process.env.BENCH_WORKER_LIBRARY_DIR, home]
+    .flatMap((directory) => (directory ? [join(directory, libraryFileName(device))] : []))
+    .find((path) => existsSync(path));
+  const path = staged ?? embeddedLibraries.get(device);
+  if (path) return path;
+  throw new EngineError(
+    "backend_unavailable",
+    `This build has no ${device} library. ${HOW_TO_BUILD[device]}`,
+  );
+}

@@ -1,0 +1,163 @@
+// bun:ffi bindings for dylib/abi.h.
+
+import { dlopen } from "bun:ffi";
+import { z } from "zod";
+import { EngineError, messageOf } from "../errors.ts";
+import type { HostArray } from "../graph/backend.ts";
+import type { Launch } from "./launch.ts";
+
+const ABI_VERSION = 1;
+const OUT_OF_MEMORY = 2;
+const MAX_NAME = 48;
+const MAX_BINDINGS = 16;
+const MAX_SCALARS = 24;
+const BINDINGS_AT = MAX_NAME + 8 * 4;
+const SCALARS_AT = BINDINGS_AT + 16 * MAX_BINDINGS;
+const LAUNCH_BYTES = SCALARS_AT + 4 * MAX_SCALARS;
+
+const SYMBOLS = {
+  mf_abi_version: { args: [], returns: "i32" },
+  mf_last_error: { args: [], returns: "cstring" },
+  mf_open: { args: ["u32", "ptr", "ptr"], returns: "i32" },
+  mf_close: { args: ["u64"], returns: "void" },
+  mf_facts: { args: ["u64"], returns: "cstring" },
+  mf_buffer_create: { args: ["u64", "u64", "ptr"], returns: "i32" },
+  mf_buffer_destroy: { args: ["u64", "u64"], returns: "void" },
+  mf_write: { args: ["u64", "u64", "u64", "ptr", "u64"], returns: "i32" },
+  mf_read: { args: ["u64", "u64", "u64", "ptr", "u64"], returns: "i32" },
+  mf_copy: { args: ["u64", "u64", "u64", "u64", "u64", "u64"], returns: "i32" },
+  mf_program_create: { args: ["u64", "ptr", "u32", "ptr"], returns: "i32" },
+  mf_program_destroy: { args: ["u64", "u64"], returns: "void" },
+  mf_submit: { args: ["u64", "u64"], returns: "i32" },
+  mf_wait: { args: ["u64"], returns: "i32" },
+  mf_profile: { args: ["u64", "u64", "ptr"], returns: "i32" },
+} as const;
+
+type Symbols = ReturnType<typeof dlopen<typeof SYMBOLS>>["symbols"];
+
+const Facts = z.looseObject({
+  name: z.string(),
+  kernels: z.string(),
+  units: z.int().positive(),
+  usedBytes: z.number().optional(),
+});
+export type Facts = z.infer<typeof Facts>;
+
+/** A buffer handle and a byte offset. */
+export interface Address {
+  readonly handle: bigint;
+  readonly offset: number;
+}
+
+export interface ResolvedLaunch extends Omit<Launch, "bindings"> {
+  readonly bindings: readonly Address[];
+}
+
+function encodeLaunches(launches: readonly ResolvedLaunch[]): Uint8Array {
+  const bytes = Buffer.alloc(launches.length * LAUNCH_BYTES);
+  for (const [index, { kernel, grid, threads, sharedBytes, bindings, scalars }] of launches.entries()) {
+    if (kernel.length >= MAX_NAME || bindings.length > MAX_BINDINGS || scalars.length > MAX_SCALARS) {
+      throw new RangeError(`The launch of ${kernel} does not fit mf_launch.`);
+    }
+    const base = index * LAUNCH_BYTES;
+    const [x, y = 1, z = 1] = grid;
+    const sizes = [x, y, z, threads ?? 1, sharedBytes ?? 0, bindings.length, scalars.length];
+    bytes.write(kernel, base, "latin1");
+    for (const [i, size] of sizes.entries()) bytes.writeUInt32LE(size, base + MAX_NAME + 4 * i);
+    for (const [i, { handle, offset }] of bindings.entries()) {
+      bytes.writeBigUInt64LE(handle, base + BINDINGS_AT + 16 * i);
+      bytes.writeBigUInt64LE(BigInt(offset), base + BINDINGS_AT + 16 * i + 8);
+    }
+    for (const [i, scalar] of scalars.entries()) bytes.writeUInt32LE(scalar, base + SCALARS_AT + 4 * i);
+  }
+  return bytes;
+}
+
+function load(path: string): Symbols {
+  let symbols: Symbols;
+  try {
+    symbols = dlopen(path, SYMBOLS).symbols;
+  } catch (cause) {
+    const message = `${path} does not load (${messageOf(cause)}). Run \`bun run build\`.`;
+    throw new EngineError("backend_unavailable", message, { cause });
+  }
+  const version = symbols.mf_abi_version();
+  if (version !== ABI_VERSION) {
+    const message = `${path} has ABI version ${version}, not ${ABI_VERSION}. Run \`bun run build\`.`;
+    throw new EngineError("backend_unavailable", message);
+  }
+  return symbols;
+}
+
+/** One open device of a native library, with statuses turned into exceptions. */
+export class NativeDevice implements Disposable {
+  private readonly abi: Symbols;
+  private readonly device: bigint;
+
+  constructor(path: string, threads: number, options: string) {
+    this.abi = load(path);
+    const handle = new BigUint64Array(1);
+    if (this.abi.mf_open(threads, Buffer.from(`${options}\0`), handle) !== 0) {
+      throw new EngineError("backend_unavailable", String(this.abi.mf_last_error()));
+    }
+    this.device = handle[0];
+  }
+
+  facts(): Facts {
+    return Facts.parse(JSON.parse(String(this.abi.mf_facts(this.device))));
+  }
+
+  createBuffer(bytes: number): bigint {
+    const handle = new BigUint64Array(1);
+    this.check(this.abi.mf_buffer_create(this.device, bytes, handle));
+    return handle[0];
+  }
+
+  destroyBuffer(handle: bigint): void {
+    this.abi.mf_buffer_destroy(this.device, handle);
+  }
+
+  write(to: Address, data: HostArray): void {
+    this.check(this.abi.mf_write(this.device, to.handle, to.offset, data as Uint8Array, data.byteLength));
+  }
+
+  read(from: Address, into: HostArray): void {
+    this.check(this.abi.mf_read(this.device, from.handle, from.offset, into as Uint8Array, into.byteLength));
+  }
+
+  copy(from: Address, to: Address, bytes: number): void {
+    this.check(this.abi.mf_copy(this.device, from.handle, from.offset, to.handle, to.offset, bytes));
+  }
+
+  createProgram(launches: readonly ResolvedLaunch[]): bigint {
+    const handle = new BigUint64Array(1);
+    this.check(this.abi.mf_program_create(this.device, encodeLaunches(launches), launches.length, handle));
+    return handle[0];
+  }
+
+  destroyProgram(program: bigint): void {
+    this.abi.mf_program_destroy(this.device, program);
+  }
+
+  run(program: bigint): void {
+    this.check(this.abi.mf_submit(this.device, program));
+    this.check(this.abi.mf_wait(this.device));
+  }
+
+  profile(program: bigint, launches: number): Float32Array {
+    const milliseconds = new Float32Array(launches);
+    this.check(this.abi.mf_profile(this.device, program, milliseconds));
+    return milliseconds;
+  }
+
+  [Symbol.dispose](): void {
+    this.abi.mf_close(this.device);
+  }
+
+  private check(status: number): void {
+    if (status === 0) return;
+    const reason = String(this.abi.mf_last_error());
+    if (status !== OUT_OF_MEMORY) throw new EngineError("device_failure", reason);
+    throw new EngineError("out_of_memory", `${reason} Close other programs or use a shorter context.`);
+  }
+}

@@ -1,0 +1,17 @@
+import type { Op } from "../graph/ops.ts";
+import type { Phase, Rotated } from "../graph/tensor.ts";
+import type { Lowered, Shape } from "./launch.ts";
+
+/** All that differs between devices on this side of the ABI: layouts, kernel choice and launch sizes. */
+export interface Lowering {
+  /** A matrix is padded with zero rows to a multiple of this, which is even. Its size stays `ternaryBytes`. */
+  readonly rowTile: number;
+  readonly prefillRows: number;
+  bucket(rows: number, phase: Phase): number;
+  rotatedBytes(x: Rotated): number;
+  /** The launch size of the `repack` kernel. */
+  repackShape(rows: number, inputs: number): Shape;
+  /** The launch size of the `probe` kernel. */
+  probeShape(kibibytes: number): Shape;
+  lower(ops: readonly Op[]): Lowered[];
+}

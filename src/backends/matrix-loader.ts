@@ -1,0 +1,69 @@
+import { GROUP, type TernarySource } from "../checkpoint/types.ts";
+import { type Backend, type MatrixSource, shapeOf } from "../graph/backend.ts";
+import type { DeviceBuffer, Matrix } from "../graph/tensor.ts";
+import { ternaryBytes } from "../graph/traffic.ts";
+import { bind, type Launch, launch, roundUp } from "./launch.ts";
+import type { Lowering } from "./lowering.ts";
+import { PARAMS } from "./params.ts";
+
+/** Weights in one piece: 8 MiB of codes. Loading never holds more than this twice. */
+const PIECE_WEIGHTS = 32 * 2 ** 20;
+
+/** Streams ternary rows from their files, through a staging area, into a device's layout. */
+export class MatrixLoader {
+  private readonly codes = new Uint32Array(PIECE_WEIGHTS / 16);
+  private readonly scales = new Uint16Array(PIECE_WEIGHTS / GROUP);
+  private staged: { codes: DeviceBuffer; scales: DeviceBuffer } | undefined;
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly lowering: Lowering,
+    private readonly run: (repack: Launch) => void,
+  ) {}
+
+  load(source: MatrixSource): Matrix {
+    const { backend, lowering } = this;
+    const { parts, outputs, inputs, paired } = shapeOf(source);
+    this.staged ??= {
+      codes: backend.allocate(this.codes.byteLength),
+      scales: backend.allocate(this.scales.byteLength),
+    };
+    const padded = roundUp(outputs, lowering.rowTile);
+    const buffer = backend.allocate(ternaryBytes(padded, inputs));
+    const pieceRows = Math.floor(PIECE_WEIGHTS / inputs / lowering.rowTile) * lowering.rowTile;
+    for (let first = 0; first < padded; first += pieceRows) {
+      const rows = Math.min(pieceRows, padded - first);
+      if (paired) {
+        this.gather([parts[0]], first / 2, rows / 2, 0);
+        this.gather([parts[1]], first / 2, rows / 2, rows / 2);
+      } else {
+        this.gather(parts, first, rows, 0);
+      }
+      backend.write({ buffer: this.staged.codes, offset: 0 }, this.codes.subarray(0, (rows * inputs) / 16));
+      backend.write(
+        { buffer: this.staged.scales, offset: 0 },
+        this.scales.subarray(0, (rows * inputs) / GROUP),
+      );
+      const out = { buffer, offset: ternaryBytes(first, inputs) };
+      const bound = bind(PARAMS.Repack, { ...this.staged, out, rows, inputs, paired: Number(paired) });
+      this.run(launch("repack", bound, lowering.repackShape(rows, inputs)));
+    }
+    return { buffer, outputs, inputs, paired };
+  }
+
+  /** Reads `count` rows of the parts, taken end to end, to row `at` of the piece. Rows past them are zero. */
+  private gather(parts: readonly TernarySource[], first: number, count: number, at: number): void {
+    const { inputs } = parts[0];
+    const slice = (begin: number, end: number): [Uint32Array, Uint16Array] => {
+      const [from, to] = [(at + begin - first) * inputs, (at + end - first) * inputs];
+      return [this.codes.subarray(from / 16, to / 16), this.scales.subarray(from / GROUP, to / GROUP)];
+    };
+    let base = 0;
+    for (const part of parts) {
+      const [begin, end] = [Math.max(first, base), Math.min(first + count, base + part.outputs)];
+      if (begin < end) part.readRows(begin - base, end - begin, ...slice(begin, end));
+      base += part.outputs;
+    }
+    if (base < first + count) for (const array of slice(Math.max(first, base), first + count)) array.fill(0);
+  }
+}

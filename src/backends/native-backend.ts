@@ -1,0 +1,202 @@
+import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } from "../graph/backend.ts";
+import type { Graph } from "../graph/graph.ts";
+import { planBuffers } from "../graph/plan.ts";
+import type { DeviceBuffer, Matrix, Phase, Precision, Region, Rotated, Tensor } from "../graph/tensor.ts";
+import { type Binding, bind, type Launch, launch } from "./launch.ts";
+import type { Address, NativeDevice, ResolvedLaunch } from "./library.ts";
+import type { Lowering } from "./lowering.ts";
+import { MatrixLoader } from "./matrix-loader.ts";
+import { PARAMS } from "./params.ts";
+
+type Value = Tensor | Rotated;
+
+interface NativeBuffer extends DeviceBuffer {
+  readonly handle: bigint;
+}
+
+/** Working memory, shared by the programs that were compiled while it was the largest. */
+interface Arena {
+  readonly buffer: DeviceBuffer;
+  users: number;
+}
+
+const PROBE_RUNS = 7;
+
+function isValue(binding: Binding): binding is Value {
+  return binding !== undefined && "format" in binding;
+}
+
+/** A back end made of a native library and the lowering for its kernels. */
+export class NativeBackend implements Backend {
+  readonly device: string;
+  readonly prefillRows: number;
+  private readonly buffers = new Set<DeviceBuffer>();
+  private readonly programs = new Set<Program>();
+  private readonly loader: MatrixLoader;
+  private arena: Arena | undefined;
+  private allocated = 0;
+  private peak = 0;
+  private closed = false;
+
+  constructor(
+    readonly name: string,
+    readonly precision: Precision,
+    private readonly native: NativeDevice,
+    private readonly lowering: Lowering,
+  ) {
+    const facts = native.facts();
+    this.device = `${facts.name} (${facts.kernels})`;
+    this.prefillRows = lowering.prefillRows;
+    this.loader = new MatrixLoader(this, lowering, (repack) => this.once(repack, (p) => native.run(p)));
+  }
+
+  bucket(rows: number, phase: Phase): number {
+    return this.lowering.bucket(rows, phase);
+  }
+
+  allocate(bytes: number): DeviceBuffer {
+    const buffer: NativeBuffer = {
+      bytes,
+      handle: this.native.createBuffer(bytes),
+      [Symbol.dispose]: () => {
+        if (!this.buffers.delete(buffer)) return;
+        this.native.destroyBuffer(buffer.handle);
+        this.allocated -= bytes;
+      },
+    };
+    this.buffers.add(buffer);
+    this.allocated += bytes;
+    this.peak = Math.max(this.peak, this.allocated);
+    return buffer;
+  }
+
+  write(to: Region, data: HostArray): void {
+    this.native.write(this.address(to, data.byteLength), data);
+  }
+
+  read<T extends HostArray>(from: Region, into: T): T {
+    this.native.read(this.address(from, into.byteLength), into);
+    return into;
+  }
+
+  copy(from: Region, to: Region, bytes: number): void {
+    this.native.copy(this.address(from, bytes), this.address(to, bytes), bytes);
+  }
+
+  loadMatrix(source: MatrixSource): Matrix {
+    return this.loader.load(source);
+  }
+
+  compile(graph: Graph): Program {
+    const lowered = this.lowering.lower(graph.ops);
+    const launches = lowered.flatMap((entry) => entry.launches);
+    const uses = [graph.inputs, ...launches.map(({ bindings }) => bindings.filter(isValue)), graph.outputs];
+    const plan = planBuffers<Value>(uses, (x) =>
+      x.format === "rotated" ? this.lowering.rotatedBytes(x) : 4 * x.rows * x.width,
+    );
+
+    using onFailure = new DisposableStack();
+    const arena = this.takeArena(plan.bytes);
+    onFailure.defer(() => this.releaseArena(arena));
+    const place = (x: Value): Region => ({ buffer: arena.buffer, offset: plan.offsets.get(x) as number });
+    const handle = this.native.createProgram(
+      launches.map((entry) =>
+        this.resolve(entry, (binding) => (isValue(binding) ? place(binding) : binding)),
+      ),
+    );
+    onFailure.move();
+
+    const program: Program = {
+      launches: launches.length,
+      write: (input, data) => this.write(place(input), data),
+      run: () => this.native.run(handle),
+      profile: (): OpTime[] => {
+        const times = this.native.profile(handle, launches.length);
+        let next = 0;
+        return lowered.map(({ op, launches }) => ({
+          op,
+          milliseconds: launches.reduce((sum) => sum + times[next++], 0),
+        }));
+      },
+      read: (output, into) => this.read(place(output), into),
+      [Symbol.dispose]: () => {
+        if (!this.programs.delete(program)) return;
+        this.native.destroyProgram(handle);
+        this.releaseArena(arena);
+      },
+    };
+    this.programs.add(program);
+    return program;
+  }
+
+  memory(): MemoryUse {
+    return { allocated: this.allocated, peak: this.peak, device: this.native.facts().usedBytes };
+  }
+
+  /** Bytes a second at which the device reads a buffer of `bytes` of noise: the best of several runs. */
+  readBandwidth(bytes: number): number {
+    const noise = crypto.getRandomValues(new Uint8Array(65536));
+    const kibibytes = Math.floor(bytes / 1024);
+    using data = this.allocate(Math.max(bytes, noise.length));
+    using sink = this.allocate(4);
+    this.write({ buffer: data, offset: 0 }, noise);
+    for (let filled = noise.length; filled < bytes; filled *= 2) {
+      this.copy(
+        { buffer: data, offset: 0 },
+        { buffer: data, offset: filled },
+        Math.min(filled, bytes - filled),
+      );
+    }
+    const bound = bind(PARAMS.Probe, { data, sink, kibibytes });
+    const times = this.once(launch("probe", bound, this.lowering.probeShape(kibibytes)), (program) =>
+      Array.from({ length: PROBE_RUNS }, () => this.native.profile(program, 1)[0]),
+    );
+    return (1024 * kibibytes) / (Math.min(...times) / 1000);
+  }
+
+  [Symbol.dispose](): void {
+    if (this.closed) return;
+    this.closed = true;
+    for (const owned of [...this.programs, ...this.buffers]) owned[Symbol.dispose]();
+    this.native[Symbol.dispose]();
+  }
+
+  /** Records one launch on persistent buffers, for as long as `use` runs. */
+  private once<T>(only: Launch, use: (program: bigint) => T): T {
+    const program = this.native.createProgram([this.resolve(only, (binding) => binding as Region)]);
+    try {
+      return use(program);
+    } finally {
+      this.native.destroyProgram(program);
+    }
+  }
+
+  private resolve(entry: Launch, locate: (binding: Binding) => Exclude<Binding, Value>): ResolvedLaunch {
+    const bindings = entry.bindings.map(locate).map((place) => {
+      if (place === undefined) return { handle: 0n, offset: 0 };
+      return this.address("offset" in place ? place : { buffer: place, offset: 0 }, 0);
+    });
+    return { ...entry, bindings };
+  }
+
+  private address({ buffer, offset }: Region, bytes: number): Address {
+    if (!this.buffers.has(buffer)) throw new RangeError("The buffer is disposed, or is another back end's.");
+    if (offset < 0 || offset + bytes > buffer.bytes) {
+      throw new RangeError(`Bytes ${offset} to ${offset + bytes} are outside a buffer of ${buffer.bytes}.`);
+    }
+    return { handle: (buffer as NativeBuffer).handle, offset };
+  }
+
+  private takeArena(bytes: number): Arena {
+    if (!this.arena || this.arena.buffer.bytes < bytes)
+      this.arena = { buffer: this.allocate(bytes), users: 0 };
+    this.arena.users++;
+    return this.arena;
+  }
+
+  private releaseArena(arena: Arena): void {
+    if (--arena.users > 0) return;
+    arena.buffer[Symbol.dispose]();
+    if (this.arena === arena) this.arena = undefined;
+  }
+}

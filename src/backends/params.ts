@@ -1,0 +1,137 @@
+// The one definition of each kernel's parameters. The build turns these tables into params.h for the
+// native code, and launch.ts orders a launch's arguments by them. A device whose lowering needs a struct
+// of its own adds a table beside that lowering.
+
+/** The type that a buffer points to. `void` is a layout of the back end's own. */
+export type Pointee = `${"const " | ""}${
+  | "void"
+  | "float"
+  | "int32_t"
+  | "uint32_t"
+  | "uint16_t"
+  | "RowRecord"
+  | "SegmentRecord"}`;
+
+export interface Params {
+  readonly buffers: Readonly<Record<string, Pointee>>;
+  readonly scalars: Readonly<Record<string, "uint32_t" | "float">>;
+}
+
+export type ParamsTable = Readonly<Record<string, Params>>;
+
+/** Values of `RotateParams.prologue`. */
+export const PROLOGUES = ["none", "norm", "gatedHeadNorm"] as const;
+
+export const PARAMS = {
+  /**
+   * Moves `rows` rows, a multiple of the device's row tile, from the checkpoint's layout to the device's.
+   * When `paired`, the first half are gate rows and the second half the matching up rows.
+   */
+  Repack: {
+    buffers: { codes: "const uint32_t", scales: "const uint16_t", out: "void" },
+    scalars: { rows: "uint32_t", inputs: "uint32_t", paired: "uint32_t" },
+  },
+  /** Reads `kibibytes` of `data` once, as fast as the device can, and may store anything in `sink[0]`. */
+  Probe: {
+    buffers: { data: "const uint32_t", sink: "uint32_t" },
+    scalars: { kibibytes: "uint32_t" },
+  },
+  Embed: {
+    buffers: {
+      tokens: "const int32_t",
+      codes: "const uint32_t",
+      scales: "const uint16_t",
+      signs: "const float",
+      out: "float",
+    },
+    scalars: { rows: "uint32_t", width: "uint32_t" },
+  },
+  /** `gate` rows are `gateStride` apart, and their last `width` entries are the gate. */
+  Rotate: {
+    buffers: {
+      x: "const float",
+      signs: "const float",
+      gain: "const float",
+      gate: "const float",
+      out: "void",
+    },
+    scalars: {
+      rows: "uint32_t",
+      width: "uint32_t",
+      prologue: "uint32_t",
+      gateStride: "uint32_t",
+      epsilon: "float",
+    },
+  },
+  /** `outputs` counts rows of weights, so a paired product writes half as many columns. */
+  Product: {
+    buffers: { x: "const void", weights: "const void", residual: "const float", out: "float" },
+    scalars: {
+      rows: "uint32_t",
+      inputs: "uint32_t",
+      outputs: "uint32_t",
+      paired: "uint32_t",
+      hasResidual: "uint32_t",
+    },
+  },
+  NormProject: {
+    buffers: { x: "const float", gain: "const float", weights: "const float", out: "float" },
+    scalars: { rows: "uint32_t", inputs: "uint32_t", outputs: "uint32_t", epsilon: "float" },
+  },
+  DeltaNet: {
+    buffers: {
+      segments: "const SegmentRecord",
+      mixed: "const float",
+      gates: "const float",
+      conv: "const float",
+      decayRate: "const float",
+      decayBias: "const float",
+      matrices: "float",
+      journal: "float",
+      out: "float",
+    },
+    scalars: {
+      keyHeads: "uint32_t",
+      valueHeads: "uint32_t",
+      mixedStride: "uint32_t",
+      journalRows: "uint32_t",
+      journalWidth: "uint32_t",
+      lengthEpsilon: "float",
+    },
+  },
+  /** Shared by the launches of one attention. `queries` and `partials` carry values between them. */
+  Attention: {
+    buffers: {
+      rowRecords: "const RowRecord",
+      segments: "const SegmentRecord",
+      mixed: "const float",
+      queryGain: "const float",
+      keyGain: "const float",
+      frequencies: "const float",
+      axes: "const int32_t",
+      blockTable: "const int32_t",
+      pool: "uint16_t",
+      queries: "void",
+      partials: "float",
+      out: "float",
+    },
+    scalars: {
+      rows: "uint32_t",
+      heads: "uint32_t",
+      kvHeads: "uint32_t",
+      ropePairs: "uint32_t",
+      blocksPerSlot: "uint32_t",
+      splits: "uint32_t",
+      epsilon: "float",
+    },
+  },
+  PickRows: {
+    buffers: { x: "const float", picks: "const int32_t", out: "float" },
+    scalars: { rows: "uint32_t", width: "uint32_t" },
+  },
+  /** A row may be searched in `slices`, whose best entries meet in `partials`. */
+  TopK: {
+    buffers: { x: "const float", partials: "void", out: "uint32_t" },
+    scalars: { rows: "uint32_t", width: "uint32_t", k: "uint32_t", slices: "uint32_t" },
+  },
+} as const satisfies ParamsTable;

@@ -1,0 +1,60 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { defineCommand, runMain } from "citty";
+import { consola } from "consola";
+import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
+import { openPack } from "../src/checkpoint/pack.ts";
+import { Engine } from "../src/engine/engine.ts";
+import { messageOf } from "../src/errors.ts";
+import type { Backend } from "../src/graph/backend.ts";
+import { ReferenceBackend } from "../src/graph/reference/backend.ts";
+import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
+import { buildLibraries } from "./native/build.ts";
+import { checkTarget, LOGIT_LIMITS } from "./oracle/target.ts";
+
+type Choice = BackendChoice | "reference";
+
+function open(backend: Choice, precision: Precision): Backend {
+  if (backend === "reference") return new ReferenceBackend();
+  const onPassedOver = (device: string, reason: string): void => consola.info(`Not ${device}: ${reason}`);
+  return openBackend({ backend, precision, onPassedOver });
+}
+
+async function check(directory: string, choice: Choice): Promise<boolean> {
+  const target = existsSync(join(directory, "target")) ? join(directory, "target") : directory;
+  using pack = openPack(target);
+  if (choice !== "reference") await buildLibraries(choice === "auto" ? {} : { only: [choice] });
+  let passed = true;
+  for (const precision of choice === "reference" ? (["exact"] as const) : PRECISIONS) {
+    using backend = open(choice, precision);
+    console.log(`${backend.name}: ${backend.device}, ${precision}, limit ${LOGIT_LIMITS[precision]}`);
+    for (const result of checkTarget(new Engine(backend, pack), target)) {
+      const figures = `largest logit error ${result.largestError.toPrecision(3)}`;
+      const tokens = `${result.changed} of ${result.tokens} tokens changed`;
+      console.log(`  ${result.passed ? "ok  " : "FAIL"} ${result.name}: ${figures}, ${tokens}`);
+      passed &&= result.passed;
+    }
+  }
+  return passed;
+}
+
+await runMain(
+  defineCommand({
+    meta: { name: "check-oracle", description: "Compare the engine's logits with an outside recording." },
+    args: {
+      directory: {
+        type: "positional",
+        description: "A pack with expected.json, or a folder with one as target/",
+      },
+      backend: { type: "enum", options: [...BACKEND_CHOICES, "reference"], default: "auto" },
+    },
+    async run({ args }) {
+      try {
+        process.exitCode = (await check(args.directory as string, args.backend as Choice)) ? 0 : 1;
+      } catch (error) {
+        consola.error(messageOf(error));
+        process.exitCode = 2;
+      }
+    },
+  }),
+);

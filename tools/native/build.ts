@@ -1,0 +1,40 @@
+import { join } from "node:path";
+import { consola } from "consola";
+import { BUILD_DIRECTORY, type DeviceName, libraryFileName } from "../../src/backends/libraries.ts";
+import { messageOf } from "../../src/errors.ts";
+import { cpuTarget } from "./cpu.ts";
+import { cudaTarget } from "./cuda.ts";
+import { ensureBuilt, type Target } from "./target.ts";
+
+/** A target is undefined when its compiler is not on this machine. The CPU's throws then. */
+const TARGETS: Partial<Record<DeviceName, () => Target | undefined>> = { cpu: cpuTarget, cuda: cudaTarget };
+
+/**
+ * Brings the libraries in .build/native up to date, and returns the path of each. The CPU library must
+ * build. Another that fails is left out with a warning, unless it is `required`.
+ */
+export async function buildLibraries({
+  only,
+  required = [],
+}: {
+  only?: readonly DeviceName[];
+  required?: readonly DeviceName[];
+} = {}): Promise<Map<DeviceName, string>> {
+  const built = new Map<DeviceName, string>();
+  for (const device of only ?? (Object.keys(TARGETS) as DeviceName[])) {
+    const mandatory = device === "cpu" || required.includes(device);
+    const path = join(BUILD_DIRECTORY, libraryFileName(device));
+    try {
+      const target = TARGETS[device]?.();
+      if (!target && mandatory)
+        throw new Error(`The ${device} library needs a compiler that is not on PATH.`);
+      if (!target) continue;
+      await ensureBuilt(target, path);
+      built.set(device, path);
+    } catch (error) {
+      if (mandatory) throw error;
+      consola.warn(`Going on without the ${device} library. ${messageOf(error)}`);
+    }
+  }
+  return built;
+}

@@ -1,0 +1,57 @@
+import { type Params, type ParamsTable, PROLOGUES } from "../../src/backends/params.ts";
+import { GROUP } from "../../src/checkpoint/types.ts";
+import {
+  ATTENTION_HEAD,
+  CONV_TAPS,
+  DELTA_HEAD,
+  HADAMARD_BLOCK,
+  KV_BLOCK,
+  MAX_TOP_K,
+} from "../../src/graph/ops.ts";
+import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
+
+export type Constants = Readonly<Record<string, number>>;
+
+const COMMON: Constants = {
+  GROUP,
+  HADAMARD_BLOCK,
+  ATTENTION_HEAD,
+  DELTA_HEAD,
+  CONV_TAPS,
+  KV_BLOCK,
+  MAX_TOP_K,
+  ...Object.fromEntries(
+    PROLOGUES.map((name, value) => [`PROLOGUE_${name.replace(/[A-Z]/g, "_$&").toUpperCase()}`, value]),
+  ),
+};
+
+export function struct(name: string, members: readonly string[]): string {
+  return `typedef struct {\n${members.map((member) => `  ${member};\n`).join("")}} ${name};\n`;
+}
+
+export function scalarMembers({ scalars }: Params): string[] {
+  return Object.entries(scalars).map(([name, type]) => `${type} ${name}`);
+}
+
+/** The constants and step records, which read the same in C, CUDA and Metal. */
+export function sharedDeclarations(constants: Constants): string[] {
+  const record = (fields: readonly string[]): string[] => fields.map((field) => `int32_t ${field}`);
+  const values = Object.entries({ ...COMMON, ...constants }).map(
+    ([name, value]) => `  ${name} = ${value},\n`,
+  );
+  return [
+    `enum {\n${values.join("")}};\n`,
+    struct("RowRecord", record(ROW_FIELDS)),
+    struct("SegmentRecord", record(SEGMENT_FIELDS)),
+  ];
+}
+
+/** params.h for C and CUDA: a struct `<Name>Params` for each entry, its pointers before its scalars. */
+export function paramsHeader(table: ParamsTable, constants: Constants = {}): string {
+  const structs = Object.entries(table).map(([name, params]) => {
+    const pointers = Object.entries(params.buffers).map(([member, type]) => `${type}* ${member}`);
+    return struct(`${name}Params`, [...pointers, ...scalarMembers(params)]);
+  });
+  const preamble = "// Generated from src/backends/params.ts.\n#pragma once\n#include <stdint.h>\n";
+  return [preamble, ...sharedDeclarations(constants), ...structs].join("\n");
+}

@@ -1,0 +1,52 @@
+import { existsSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, renameSync, rmSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+
+export const ROOT = resolve(import.meta.dir, "../..");
+
+/** How to build one native library. */
+export interface Target {
+  /** Folders, from the root, whose files the library is made of. */
+  readonly sources: readonly string[];
+  /** Files to put in the scratch folder first, by name. */
+  readonly generated: Readonly<Record<string, string>>;
+  /** Run in order, in the scratch folder. They leave the library there under the name OUTPUT. */
+  readonly commands: readonly (readonly string[])[];
+}
+
+export const OUTPUT = "library";
+
+/** Absolute paths of the files directly in a folder of the project, sorted. */
+export function filesIn(folder: string, extension = ""): string[] {
+  return readdirSync(join(ROOT, folder), { withFileTypes: true })
+    .filter((entry) => entry.isFile() && entry.name.endsWith(extension))
+    .map((entry) => join(ROOT, folder, entry.name))
+    .sort();
+}
+
+function fingerprint({ sources, generated, commands }: Target): string {
+  const hasher = new Bun.CryptoHasher("sha256").update(JSON.stringify([generated, commands]));
+  for (const file of sources.flatMap((folder) => filesIn(folder))) hasher.update(readFileSync(file));
+  return hasher.digest("hex");
+}
+
+/** Builds `target` at `path` unless it is there and up to date. Returns whether it built. */
+export async function ensureBuilt(target: Target, path: string): Promise<boolean> {
+  const stamp = `${path}.stamp`;
+  const wanted = fingerprint(target);
+  if (existsSync(path) && existsSync(stamp) && readFileSync(stamp, "utf8") === wanted) return false;
+
+  mkdirSync(dirname(path), { recursive: true });
+  const scratch = mkdtempSync(`${path}.build-`);
+  try {
+    for (const [name, text] of Object.entries(target.generated)) await Bun.write(join(scratch, name), text);
+    for (const command of target.commands) {
+      const { success, stdout, stderr } = Bun.spawnSync([...command], { cwd: scratch });
+      if (!success) throw new Error(`${command[0]} failed:\n${stdout}${stderr}`);
+    }
+    renameSync(join(scratch, OUTPUT), path);
+    await Bun.write(stamp, wanted);
+    return true;
+  } finally {
+    rmSync(scratch, { recursive: true, force: true });
+  }
+}
