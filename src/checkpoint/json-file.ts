@@ -28,7 +28,8 @@ export function parseJson<T>(
   try {
     value = JSON.parse(new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes));
   } catch (cause) {
-    const fault = bytes.length === 0 ? "is empty" : `is not valid JSON (${messageOf(cause)})`;
+    const syntax = bytes.length === 0 ? "is empty" : `is not valid JSON (${messageOf(cause)})`;
+    const fault = cause instanceof SyntaxError ? syntax : "is neither UTF-8 nor UTF-16 text";
     throw new EngineError(errorCode, `${source} ${fault}. Correct it or restore the original.`, { cause });
   }
   return checkJson(value, source, schema, errorCode);

@@ -15,7 +15,7 @@ const fraction = z.number().positive().max(1);
 
 /** One token, several or none, as Hugging Face configs spell it. */
 export const tokenListSchema = z
-  .union([natural, z.array(natural)])
+  .union([natural, z.array(natural)], "expected a token id or a list of them")
   .nullish()
   .transform((ids) => [ids ?? []].flat());
 
