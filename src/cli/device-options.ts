@@ -1,0 +1,52 @@
+import type { ArgsDef } from "citty";
+import type { NativeBackend } from "../backends/native-backend.ts";
+import { BACKEND_CHOICES, type BackendOptions, openBackend } from "../backends/open.ts";
+import { PRECISIONS, type Precision } from "../graph/tensor.ts";
+import { parseChoice, parseCount } from "./options.ts";
+
+const MAX_THREADS = 1024;
+
+export const deviceArgs = {
+  backend: {
+    type: "string",
+    valueHint: BACKEND_CHOICES.join("|"),
+    description: "The device to run on (default: $BENCH_WORKER_BACKEND, else auto)",
+  },
+  precision: {
+    type: "string",
+    valueHint: PRECISIONS.join("|"),
+    description: "Activations of 12 bits or more, or of 8 (default: $BENCH_WORKER_PRECISION)",
+  },
+  threads: {
+    type: "string",
+    valueHint: "N",
+    description: "CPU threads (default: $BENCH_WORKER_THREADS, else one for each core)",
+  },
+} as const satisfies ArgsDef;
+
+export type DeviceArgs = { readonly [Name in keyof typeof deviceArgs]?: string };
+
+/** Checks the options without opening anything. A variable that is set but empty counts as unset. */
+export function deviceOptions(args: DeviceArgs, defaultPrecision: Precision): BackendOptions {
+  const setting = <T>(name: keyof DeviceArgs, parse: (source: string, text: string) => T): T | undefined => {
+    const variable = `BENCH_WORKER_${name.toUpperCase()}`;
+    if (args[name] !== undefined) return parse(`--${name}`, args[name]);
+    return process.env[variable] ? parse(variable, process.env[variable]) : undefined;
+  };
+  return {
+    backend: setting("backend", (source, text) => parseChoice(source, text, BACKEND_CHOICES)) ?? "auto",
+    precision:
+      setting("precision", (source, text) => parseChoice(source, text, PRECISIONS)) ?? defaultPrecision,
+    threads: setting("threads", (source, text) => parseCount(source, text, MAX_THREADS)),
+  };
+}
+
+/** Opens the chosen device, and names it on stderr after any that `auto` passed over. */
+export function openDevice(args: DeviceArgs, defaultPrecision: Precision): NativeBackend {
+  const backend = openBackend({
+    ...deviceOptions(args, defaultPrecision),
+    onPassedOver: (device, reason) => process.stderr.write(`Passed over ${device}: ${reason}\n`),
+  });
+  process.stderr.write(`Running on ${backend.name}, ${backend.device}, at ${backend.precision} precision\n`);
+  return backend;
+}

@@ -1,0 +1,68 @@
+import { stripVTControlCharacters } from "node:util";
+import { type ArgDef, type CommandDef, renderUsage } from "citty";
+import { EngineError } from "../errors.ts";
+
+export type OptionDef = ArgDef & {
+  /** The value of a string option that is given bare. Without this, a value is required. */
+  readonly bare?: string;
+  readonly repeatable?: boolean;
+};
+
+function refuse(message: string): never {
+  throw new EngineError("bad_argument", message);
+}
+
+/**
+ * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments.
+ * Returns each option as `--name` or `--name=value`, which citty cannot misread.
+ */
+export function strictOptions(
+  rawArgs: readonly string[],
+  definitions: Readonly<Record<string, OptionDef>>,
+): string[] {
+  const rest = [...rawArgs];
+  const seen = new Set<string>();
+  const options: string[] = [];
+  const known = Object.keys(definitions).map((name) => `--${name}`);
+  for (let word = rest.shift(); word !== undefined; word = rest.shift()) {
+    const [, name = "", inline] = /^--([^=]+)(?:=(.*))?$/s.exec(word) ?? [];
+    if (!Object.hasOwn(definitions, name)) {
+      refuse(`"${word}" is not an option here. The options are ${known.join(", ")}.`);
+    }
+    const { type, bare, repeatable, valueHint = "VALUE" } = definitions[name];
+    if (seen.has(name) && !repeatable) refuse(`--${name} is given twice. Give it once.`);
+    seen.add(name);
+    if (type === "boolean") {
+      if (inline !== undefined) refuse(`--${name} takes no value. Leave out "=${inline}".`);
+      options.push(word);
+      continue;
+    }
+    const value = inline ?? (rest.length === 0 || rest[0].startsWith("--") ? bare : rest.shift());
+    if (!value?.trim()) refuse(`--${name} needs a value: --${name} ${valueHint}.`);
+    options.push(`--${name}=${value}`);
+  }
+  return options;
+}
+
+/** `source` is the option or variable that held `text`. */
+export function parseChoice<const T extends string>(source: string, text: string, choices: readonly T[]): T {
+  const choice = choices.find((name) => name === text.trim().toLowerCase());
+  return choice ?? refuse(`${source} is "${text}". Choose one of ${choices.join(", ")}.`);
+}
+
+export function parseCount(source: string, text: string, most: number = Number.MAX_SAFE_INTEGER): number {
+  const count = /^\d+$/.test(text.trim()) ? Number(text) : 0;
+  if (count >= 1 && count <= most) return count;
+  const range = most === Number.MAX_SAFE_INTEGER ? "above 0" : `from 1 to ${most}`;
+  return refuse(`${source} is "${text}". Give a whole number ${range}.`);
+}
+
+export function asksForHelp(rawArgs: readonly string[]): boolean {
+  return rawArgs.includes("--help") || rawArgs.includes("-h");
+}
+
+/** citty's usage text, in colour only for a terminal. */
+export async function usageOf(command: CommandDef, parent?: CommandDef): Promise<string> {
+  const usage = await renderUsage(command, parent);
+  return `${(process.stdout.isTTY ? usage : stripVTControlCharacters(usage)).replace(/ +$/gm, "").trimEnd()}\n`;
+}
