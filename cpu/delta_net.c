@@ -1,0 +1,165 @@
+// delta_net: convolution, normalisation and the gated delta rule.
+//
+// Shapes  See DeltaNetOp in src/graph/ops.ts.
+// Layout  A head's state is [value, key]. Scratch holds a copy of it for the rows that are not committed.
+// Work    Value head x of segment y. Rows are prepared a chunk at a time, and then a few rows of the state
+//         go through the whole chunk while they are in the first-level cache. Chunks change no arithmetic.
+// Bound   Memory bandwidth when decoding: the state is read and written once. Multiplies in prefill.
+// Oracle  src/graph/reference/delta-net.ts.
+
+#include "functions.h"
+
+enum { HISTORY = CONV_TAPS - 1, DELTA_VECTORS = DELTA_HEAD / LANES, CHUNK_ROWS = 12, STATE_ROWS = 4 };
+enum { QUERY_PART, KEY_PART, VALUE_PART, PARTS };
+
+typedef Floats StateRow[DELTA_VECTORS];
+
+// One head of one segment. Its timeline is HISTORY rows, then the replayed rows, then the new ones.
+typedef struct {
+  const DeltaNetParams* p;
+  SegmentRecord segment;
+  size_t head, conv_width, columns[PARTS];
+} Timeline;
+
+typedef struct {
+  const float *mixed, *gates;
+} RawRow;
+
+typedef struct {
+  _Alignas(Floats) float parts[PARTS][DELTA_HEAD];
+  float decay, beta;
+  // Null for a replayed row.
+  float* out;
+} PreparedRow;
+
+static float* journal_row(const Timeline* line, size_t bank, size_t row) {
+  const DeltaNetParams* p = line->p;
+  return p->journal + ((2 * (size_t)line->segment.slot + bank) * p->journalRows + row) * p->journalWidth;
+}
+
+// Rows from before the sequence began are zero, and given as null.
+static RawRow raw_row(const Timeline* line, size_t time) {
+  const DeltaNetParams* p = line->p;
+  const size_t journalled = HISTORY + (size_t)line->segment.replay;
+  if (time >= journalled) {
+    const size_t row = (size_t)line->segment.firstRow + time - journalled;
+    return (RawRow){p->mixed + row * p->mixedStride, p->gates + row * 2 * p->valueHeads};
+  }
+  if (line->segment.start == 0) return (RawRow){NULL, NULL};
+  const float* row = journal_row(line, (size_t)line->segment.bank, time);
+  return (RawRow){row, row + line->conv_width};
+}
+
+typedef float Taps[PARTS][CONV_TAPS][DELTA_HEAD];
+
+static void prepare_row(const Timeline* line, Taps taps, size_t t, PreparedRow* row) {
+  static const float zeros[DELTA_HEAD];
+  const DeltaNetParams* p = line->p;
+  RawRow window[CONV_TAPS];
+  for (size_t tap = 0; tap < CONV_TAPS; tap++) window[tap] = raw_row(line, t + tap);
+
+  for (size_t part = 0; part < PARTS; part++) {
+    float* x = row->parts[part];
+    for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
+      Floats sum = {0};
+      UNROLL for (size_t tap = 0; tap < CONV_TAPS; tap++) {
+        const float* raw = window[tap].mixed ? window[tap].mixed + line->columns[part] : zeros;
+        sum = mul_add(load(taps[part][tap] + i), load(raw + i), sum);
+      }
+      store(x + i, silu(sum));
+    }
+    if (part == VALUE_PART) continue;
+    const float length = sqrtf(sum_of_squares(x, DELTA_HEAD) + p->lengthEpsilon);
+    const float scale = (part == QUERY_PART ? 1 / sqrtf(DELTA_HEAD) : 1) / length;
+    for (size_t i = 0; i < DELTA_HEAD; i += LANES) store(x + i, load(x + i) * scale);
+  }
+
+  const float* gates = window[HISTORY].gates;
+  const float a = gates[line->head] + p->decayBias[line->head];
+  row->decay = expf(p->decayRate[line->head] * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
+  row->beta = 1 / (1 + expf(-gates[p->valueHeads + line->head]));
+  const size_t replay = (size_t)line->segment.replay, out_row = (size_t)line->segment.firstRow + t - replay;
+  row->out = t < replay ? NULL : p->out + (out_row * p->valueHeads + line->head) * DELTA_HEAD;
+}
+
+// Folds one row into STATE_ROWS rows of the state, the first of which is for value `first`.
+INLINE void fold_row(StateRow* restrict state, size_t first, const PreparedRow* restrict row) {
+  const Floats *q = (const Floats*)row->parts[QUERY_PART], *k = (const Floats*)row->parts[KEY_PART];
+  Floats recalled[STATE_ROWS] = {0}, deltas[STATE_ROWS], outputs[STATE_ROWS] = {0};
+  for (size_t j = 0; j < DELTA_VECTORS; j++) {
+    UNROLL for (size_t i = 0; i < STATE_ROWS; i++) recalled[i] = mul_add(state[i][j], k[j], recalled[i]);
+  }
+  UNROLL for (size_t i = 0; i < STATE_ROWS; i++) {
+    deltas[i] = splat(row->beta * (row->parts[VALUE_PART][first + i] - row->decay * sum_lanes(recalled[i])));
+  }
+  for (size_t j = 0; j < DELTA_VECTORS; j++) {
+    UNROLL for (size_t i = 0; i < STATE_ROWS; i++) {
+      state[i][j] = mul_add(deltas[i], k[j], state[i][j] * row->decay);
+      outputs[i] = mul_add(state[i][j], q[j], outputs[i]);
+    }
+  }
+  if (!row->out) return;
+  UNROLL for (size_t i = 0; i < STATE_ROWS; i++) row->out[first + i] = sum_lanes(outputs[i]);
+}
+
+static void fold_rows(const Timeline* line, Taps taps, Range rows, StateRow* state) {
+  for (size_t begin = rows.begin; begin < rows.end; begin += CHUNK_ROWS) {
+    const size_t count = smaller(CHUNK_ROWS, rows.end - begin);
+    PreparedRow chunk[CHUNK_ROWS];
+    for (size_t t = 0; t < count; t++) prepare_row(line, taps, begin + t, chunk + t);
+    for (size_t first = 0; first < DELTA_HEAD; first += STATE_ROWS) {
+      prefetch(state + first, 2 * STATE_ROWS * sizeof(StateRow), STATE_ROWS * sizeof(StateRow));
+      for (size_t t = 0; t < count; t++) fold_row(state + first, first, chunk + t);
+    }
+  }
+}
+
+// Copies the head's columns of the timeline's `times` to the other bank.
+static void write_journal(const Timeline* line, Range times) {
+  const DeltaNetParams* p = line->p;
+  const bool owns_keys = line->head % (p->valueHeads / p->keyHeads) == 0;
+  for (size_t time = times.begin; time < times.end; time++) {
+    const RawRow raw = raw_row(line, time);
+    float* to = journal_row(line, 1 - (size_t)line->segment.bank, time - times.begin);
+    for (size_t part = owns_keys ? QUERY_PART : VALUE_PART; part < PARTS; part++) {
+      const size_t at = line->columns[part];
+      for (size_t i = at; i < at + DELTA_HEAD; i += LANES)
+        store(to + i, raw.mixed ? load(raw.mixed + i) : splat(0));
+    }
+    for (size_t i = line->head; i < 2 * p->valueHeads; i += p->valueHeads) {
+      to[line->conv_width + i] = raw.gates ? raw.gates[i] : 0;
+    }
+  }
+}
+
+static void delta_net(const void* params, const Task* task) {
+  const DeltaNetParams* p = params;
+  const SegmentRecord segment = p->segments[task->y];
+  if (segment.rows == 0) return;
+  const size_t head = task->x, key_heads = p->keyHeads, key_head = head / (p->valueHeads / key_heads);
+  const Timeline line = {
+      .p = p,
+      .segment = segment,
+      .head = head,
+      .conv_width = (2 * key_heads + p->valueHeads) * DELTA_HEAD,
+      .columns = {key_head * DELTA_HEAD, (key_heads + key_head) * DELTA_HEAD,
+                  (2 * key_heads + head) * DELTA_HEAD},
+  };
+  Taps taps;
+  for (size_t part = 0; part < PARTS; part++) {
+    const float* conv = p->conv + line.columns[part] * CONV_TAPS;
+    for (size_t i = 0; i < DELTA_HEAD; i++) {
+      UNROLL for (size_t tap = 0; tap < CONV_TAPS; tap++) taps[part][tap][i] = conv[i * CONV_TAPS + tap];
+    }
+  }
+
+  const size_t committed = (size_t)(segment.replay + segment.commit),
+               all = (size_t)(segment.replay + segment.rows);
+  const size_t state_bytes = DELTA_HEAD * sizeof(StateRow);
+  StateRow* stored = (StateRow*)p->matrices + ((size_t)segment.slot * p->valueHeads + head) * DELTA_HEAD;
+  if (segment.start == segment.replay) memset(stored, 0, state_bytes);
+  fold_rows(&line, taps, (Range){0, committed}, stored);
+  if (committed < all)
+    fold_rows(&line, taps, (Range){committed, all}, memcpy(task->scratch, stored, state_bytes));
+  write_journal(&line, (Range){committed, HISTORY + all});
+}

@@ -1,0 +1,94 @@
+// Elementary functions, norms and the Hadamard transform, on vectors.
+
+#ifndef MLXFAST_CPU_FUNCTIONS_H
+#define MLXFAST_CPU_FUNCTIONS_H
+
+#include "vector.h"
+
+// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
+#define ROUNDER 0x1.8p23f
+
+// e^x to about one unit in the last place: zero below -87, and constant above 88. A NaN stays one.
+INLINE Floats exponential(Floats x) {
+  const Ints vanishes = x < -87.0f;
+  x = choose(x > 88.0f, splat(88.0f), x);
+  const Floats rounded = mul_add(x, splat(1.44269504f), splat(ROUNDER));
+  const Floats n = rounded - ROUNDER;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const Floats r = mul_add(n, splat(-1.42860682e-6f), mul_add(n, splat(-0x1.62e4p-1f), x));
+  static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
+  Floats series = splat(1.0f / 5040);
+  UNROLL for (int i = 0; i < 7; i++) series = mul_add(series, r, splat(taylor[i]));
+  return choose(vanishes, splat(0), series * (Floats)(((Words)rounded + 127) << 23));
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+
+// `count` is a multiple of 64.
+INLINE float sum_of_squares(const float* x, size_t count) {
+  Floats sums[4] = {0};
+  for (size_t at = 0; at < count; at += 4 * LANES) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      const Floats v = load(x + at + i * LANES);
+      sums[i] = mul_add(v, v, sums[i]);
+    }
+  }
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+INLINE float inverse_rms(const float* x, size_t count, float epsilon) {
+  return 1 / sqrtf(sum_of_squares(x, count) / (float)count + epsilon);
+}
+
+enum { HADAMARD_VECTORS = HADAMARD_BLOCK / LANES };
+
+// The butterflies among `radix` vectors that lie `stride` apart, all through a block.
+INLINE void butterflies(Floats* block, int stride, int radix) {
+  for (int base = 0; base < HADAMARD_VECTORS; base += radix * stride) {
+    for (int at = base; at < base + stride; at++) {
+      Floats v[8];
+      UNROLL for (int i = 0; i < radix; i++) v[i] = block[at + i * stride];
+      UNROLL for (int span = 1; span < radix; span *= 2) {
+        UNROLL for (int i = 0; i < radix; i++) {
+          if (i & span) continue;
+          const Floats other = v[i + span];
+          v[i + span] = v[i] - other;
+          v[i] += other;
+        }
+      }
+      UNROLL for (int i = 0; i < radix; i++) block[at + i * stride] = v[i];
+    }
+  }
+}
+
+// The normalised Sylvester transform of one block, in place.
+static void hadamard(Floats block[HADAMARD_VECTORS]) {
+  for (int at = 0; at < HADAMARD_VECTORS; at++) {
+    Floats v = block[at] * (1 / sqrtf(HADAMARD_BLOCK));
+    UNROLL for (int span = 1; span < LANES; span *= 2) {
+      v = mul_add(v, choose((LANE_INDEX & span) != 0, splat(-1), splat(1)), swap_lanes(v, span));
+    }
+    block[at] = v;
+  }
+  butterflies(block, 1, 8);
+  butterflies(block, 8, 8);
+  if (HADAMARD_VECTORS > 64) butterflies(block, 64, HADAMARD_VECTORS / 64);
+}
+
+// The nearest F16, ties to even.
+INLINE uint16_t to_half(float x) {
+  uint32_t bits, rounded;
+  memcpy(&bits, &x, sizeof bits);
+  const uint32_t magnitude = bits & 0x7fffffff;
+  // A float near 0.5 has the spacing of F16's subnormals, so the addition does their rounding.
+  const float shifted = fabsf(x) + 0.5f;
+  memcpy(&rounded, &shifted, sizeof rounded);
+  uint32_t half = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  if (magnitude < (127 - 14) << 23) half = rounded & 0x7ff;
+  if (magnitude >= (127 + 16) << 23) half = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return (uint16_t)(half | (bits >> 16 & 0x8000));
+}
+
+#endif

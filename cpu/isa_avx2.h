@@ -1,0 +1,34 @@
+// AVX2, FMA and F16C. vector.h says what each operation does.
+
+#include <immintrin.h>
+
+enum { PANEL_PLANES = 4 };
+
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE Floats load_halves(const uint16_t* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+}
+
+// A quad is broadcast straight from memory, which takes no arithmetic unit.
+typedef const int32_t* Inputs;
+
+INLINE Inputs load_inputs(const int8_t* from) { return (Inputs)from; }
+
+// Two int16 sums in each lane: small codes let a whole block go by without widening.
+typedef __m256i Partial;
+
+INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
+  sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(x[quad])));
+  // Stops the compiler from regrouping the additions, which spills every product.
+  __asm__("" : "+x"(sum));
+  return sum;
+}
+
+INLINE Partial add_quarter(Partial sum, Partial fourfold) {
+  return _mm256_add_epi16(sum, _mm256_srai_epi16(fourfold, 2));
+}
+
+INLINE Ints widen(Partial sum, int16_t factor) {
+  return (Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(factor));
+}

@@ -1,0 +1,35 @@
+// No intrinsics: the compiler maps these to the baseline of its target. vector.h says what each does.
+
+enum { PANEL_PLANES = 4 };
+
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats load_halves(const uint16_t* from) {
+  const Ints half = {from[0], from[1], from[2], from[3]};
+  const Ints magnitude = half & 0x7fff;
+  const Ints is_subnormal = magnitude < 0x400;
+  const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Ints normal = ((magnitude << 13) + ((127 - 15) << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
+  const Words sign = (Words)(half & 0x8000) << 16;
+  return (Floats)(sign | (Words)((is_subnormal & subnormal) | (~is_subnormal & normal)));
+}
+
+typedef const int32_t* Inputs;
+
+INLINE Inputs load_inputs(const int8_t* from) { return (Inputs)from; }
+
+// Two int16 sums in each lane.
+typedef int16_t Partial __attribute__((vector_size(4 * LANES)));
+
+INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
+  typedef uint16_t Pairs __attribute__((vector_size(4 * LANES)));
+  const Pairs w = (Pairs)codes, inputs = (Pairs)((Ints){0} + x[quad]);
+  return sum + (Partial)(w & 0xff) * ((Partial)(inputs << 8) >> 8) +
+         (Partial)(w >> 8) * ((Partial)inputs >> 8);
+}
+
+INLINE Partial add_quarter(Partial sum, Partial fourfold) { return sum + (fourfold >> 2); }
+
+INLINE Ints widen(Partial sum, int16_t factor) {
+  return (((Ints)((Words)sum << 16) >> 16) + ((Ints)sum >> 16)) * (int32_t)factor;
+}

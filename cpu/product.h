@@ -1,0 +1,74 @@
+// The layouts of weights and activations, and the arithmetic that all products share.
+//
+// A lane is an output, so no product sums across lanes. Within a block of GROUP inputs the sum is an exact
+// integer, and `add_block` alone combines blocks, in order. That is why every product kernel gives the same
+// bits for a row.
+
+#ifndef MLXFAST_CPU_PRODUCT_H
+#define MLXFAST_CPU_PRODUCT_H
+
+#include "functions.h"
+
+// A tile is two vectors of outputs: consecutive ones, or gate rows and their up rows.
+enum { TILE = 2 * LANES, STEP_INPUTS = 16, STEPS = GROUP / STEP_INPUTS };
+_Static_assert(ROW_TILE % TILE == 0, "Matrices are padded to whole tiles.");
+
+// A matrix is [tile][block] of these. Bits 2q and 2q + 1 of a lane's byte j hold the code of input
+// 16 * step + 4 * q + j, so a mask leaves the four codes that meet quad q of the activations.
+typedef struct {
+  uint16_t scales[2][LANES];
+  Words codes[STEPS][2];
+} WeightBlock;
+
+#define LOW_CODES 0x03030303u
+
+// An activation is scale * n. In `fast`, n is one int8. In `exact` it is 256 * high + low, in two planes.
+enum { FAST_PLANES = 1, EXACT_PLANES = 2, HIGH_PLANE = 256 };
+
+typedef struct {
+  float scale;
+  // Of every n in the block. A code is its weight plus one, so a product subtracts this.
+  int32_t sum;
+} BlockScale;
+
+// A rotated tensor is int8 [block][row][plane][GROUP], then BlockScale [block][row].
+INLINE BlockScale* block_scales(const void* x, size_t rows, size_t width, int planes) {
+  return (BlockScale*)((const int8_t*)x + rows * width * planes);
+}
+
+// `total` plus one block's share, from the sums of the row's planes.
+INLINE Floats add_block(Floats total, const Partial* sums, int planes, Floats weight_scales, BlockScale x) {
+  Ints sum = widen(sums[0], 1) - x.sum;
+  if (planes == EXACT_PLANES) sum += widen(sums[1], HIGH_PLANE);
+  return mul_add(__builtin_convertvector(sum, Floats), weight_scales * x.scale, total);
+}
+
+INLINE void store_columns(const ProductParams* p, size_t row, size_t column, size_t width, Floats y) {
+  const size_t at = row * width + column;
+  if (column + LANES <= width) {
+    store(p->out + at, p->hasResidual ? y + load(p->residual + at) : y);
+    return;
+  }
+  float lanes[LANES];
+  store(lanes, y);
+  for (size_t i = 0; column + i < width; i++) {
+    p->out[at + i] = p->hasResidual ? lanes[i] + p->residual[at + i] : lanes[i];
+  }
+}
+
+static void store_tile(const ProductParams* p, size_t row, size_t tile, Floats first, Floats second) {
+  if (p->paired) {
+    store_columns(p, row, tile * LANES, p->outputs / 2, silu(first) * second);
+  } else {
+    store_columns(p, row, tile * TILE, p->outputs, first);
+    store_columns(p, row, tile * TILE + LANES, p->outputs, second);
+  }
+}
+
+// The task's tiles. Tasks divide the matrix in units of ROW_TILE, whatever the vector width.
+INLINE Range tiles_of(const ProductParams* p, const Task* task) {
+  const Range units = share_of(task, (p->outputs + ROW_TILE - 1) / ROW_TILE);
+  return (Range){units.begin * (ROW_TILE / TILE), units.end * (ROW_TILE / TILE)};
+}
+
+#endif

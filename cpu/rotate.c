@@ -1,0 +1,79 @@
+// rotate_fast, rotate_exact: out = quantise(H(signs * prologue(x))).
+//
+// Shapes  x [rows, width]. width is a multiple of HADAMARD_BLOCK.
+// Layout  out is a rotated tensor, as product.h describes: 8 or 16 bits, with one scale per GROUP.
+// Work    The Hadamard blocks of row y are divided along x. Each task takes the whole row's norm itself.
+// Bound   Latency when decoding. Negligible beside the product in prefill.
+// Oracle  rotate in src/graph/reference/linear.ts.
+
+#include "product.h"
+
+// One block of signs * prologue(x). `row_scale` is the inverse RMS of the row, for PROLOGUE_NORM.
+static void run_prologue(const RotateParams* p, size_t row, size_t column, float row_scale, Floats* block) {
+  for (size_t head = column; head < column + HADAMARD_BLOCK; head += DELTA_HEAD) {
+    const float* x = p->x + row * p->width + head;
+    const float* signs = p->signs + head;
+    if (p->prologue == PROLOGUE_GATED_HEAD_NORM) {
+      const float* gate = p->gate + (row + 1) * p->gateStride - p->width + head;
+      const float scale = inverse_rms(x, DELTA_HEAD, p->epsilon);
+      for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
+        *block++ = load(x + i) * scale * load(p->gain + i) * silu(load(gate + i)) * load(signs + i);
+      }
+    } else if (p->prologue == PROLOGUE_NORM) {
+      for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
+        *block++ = load(x + i) * row_scale * load(p->gain + head + i) * load(signs + i);
+      }
+    } else {
+      for (size_t i = 0; i < DELTA_HEAD; i += LANES) *block++ = load(x + i) * load(signs + i);
+    }
+  }
+}
+
+INLINE BlockScale quantise(const Floats* vectors, int planes, int8_t* restrict out) {
+  // Magnitudes are compared as integers, so that a NaN wins and reaches the logits through the scale.
+  int32_t bits[GROUP], largest_bits = 0;
+  memcpy(bits, vectors, sizeof bits);
+  for (size_t i = 0; i < GROUP; i++) {
+    const int32_t magnitude = bits[i] & INT32_MAX;
+    largest_bits = magnitude > largest_bits ? magnitude : largest_bits;
+  }
+  float largest;
+  memcpy(&largest, &largest_bits, sizeof largest);
+
+  const float limit = planes == EXACT_PLANES ? 127 * HIGH_PLANE : 127;
+  const float inverse = largest > 1e-30f ? limit / largest : 0;
+  for (size_t i = 0; i < GROUP / LANES; i++) {
+    const Floats rounded = mul_add(vectors[i], splat(inverse), splat(ROUNDER));
+    memcpy(bits + i * LANES, &rounded, sizeof rounded);
+  }
+  int32_t sum = 0;
+  for (size_t i = 0; i < GROUP; i++) {
+    const int16_t n = (int16_t)bits[i];
+    sum += n;
+    out[i] = (int8_t)n;
+    if (planes == EXACT_PLANES) out[GROUP + i] = (int8_t)((n + HIGH_PLANE / 2) >> 8);
+  }
+  return (BlockScale){largest / limit, sum};
+}
+
+INLINE void rotate(const RotateParams* p, const Task* task, int planes) {
+  const size_t row = task->y;
+  const float row_scale =
+      p->prologue == PROLOGUE_NORM ? inverse_rms(p->x + row * p->width, p->width, p->epsilon) : 1;
+  BlockScale* scales = block_scales(p->out, p->rows, p->width, planes);
+  const Range mine = share_of(task, p->width / HADAMARD_BLOCK);
+  for (size_t column = mine.begin * HADAMARD_BLOCK; column < mine.end * HADAMARD_BLOCK;
+       column += HADAMARD_BLOCK) {
+    Floats block[HADAMARD_VECTORS];
+    run_prologue(p, row, column, row_scale, block);
+    hadamard(block);
+    for (size_t i = 0; i < HADAMARD_BLOCK; i += GROUP) {
+      const size_t at = (column + i) / GROUP * p->rows + row;
+      scales[at] = quantise(block + i / LANES, planes, (int8_t*)p->out + at * planes * GROUP);
+    }
+  }
+}
+
+static void rotate_fast(const void* params, const Task* task) { rotate(params, task, FAST_PLANES); }
+
+static void rotate_exact(const void* params, const Task* task) { rotate(params, task, EXACT_PLANES); }

@@ -1,0 +1,35 @@
+// Every kernel, for one instruction set. The build compiles this file once for each, with VARIANT_<name>
+// defined and KERNEL_TABLE naming the table.
+
+#include "attention.c"
+#include "delta_net.c"
+#include "embed.c"
+#include "norm_project.c"
+#include "probe.c"
+#include "product_decode.c"
+#include "product_prefill.c"
+#include "repack.c"
+#include "rotate.c"
+#include "select.c"
+
+#define KERNEL(name, Params) {#name, sizeof(Params), name}
+
+const Kernel KERNEL_TABLE[] = {
+    KERNEL(repack, RepackParams),
+    KERNEL(probe, ProbeParams),
+    KERNEL(embed, EmbedParams),
+    KERNEL(rotate_fast, RotateParams),
+    KERNEL(rotate_exact, RotateParams),
+    KERNEL(product_decode_fast, ProductParams),
+    KERNEL(product_decode_exact, ProductParams),
+    KERNEL(product_prefill_fast, ProductParams),
+    KERNEL(product_prefill_exact, ProductParams),
+    KERNEL(norm_project, NormProjectParams),
+    KERNEL(delta_net, DeltaNetParams),
+    KERNEL(attention_prepare, AttentionParams),
+    KERNEL(attention_attend, AttentionParams),
+    KERNEL(attention_merge, AttentionParams),
+    KERNEL(pick_rows, PickRowsParams),
+    KERNEL(top_k, TopKParams),
+    {NULL, 0, NULL},
+};

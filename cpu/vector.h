@@ -1,0 +1,101 @@
+// Vectors of the variant's own width. Arithmetic uses the compiler's vector operators, and an isa_*.h adds
+// the few operations that have none:
+//
+//   mul_add(a, b, c)             a * b + c. The build forbids contraction, so nothing else is fused.
+//   load_halves(p)               LANES F16 values as F32.
+//   Inputs, load_inputs(p)       Sixteen int8 activations: four quads.
+//   Partial                      An integer sum for each lane, in whatever form is cheapest.
+//   dot(sum, codes, x, quad)     Adds each lane's four bytes times one quad of x. A sum has room for 32 steps
+//                                with bytes up to 3, or 8 steps with bytes up to 12.
+//   add_quarter(sum, fourfold)   sum + fourfold / 4.
+//   widen(sum, factor)           factor * sum, as int32.
+//   PANEL_PLANES                 Activation planes whose sums for one tile fit in registers.
+
+#ifndef MLXFAST_CPU_VECTOR_H
+#define MLXFAST_CPU_VECTOR_H
+
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "kernel.h"
+#include "params.h"
+
+#if defined(VARIANT_avx512vnni)
+#define LANES 16
+#define EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif defined(VARIANT_avx2)
+#define LANES 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define LANES 4
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+// For functions whose constant arguments and loop counts decide what stays in registers.
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+#if defined(VARIANT_avx512vnni)
+#include "isa_avx512vnni.h"
+#elif defined(VARIANT_avx2)
+#include "isa_avx2.h"
+#elif defined(VARIANT_neon)
+#include "isa_neon.h"
+#else
+#include "isa_portable.h"
+#endif
+
+enum { CACHE_LINE = 64 };
+
+INLINE Floats load(const float* from) {
+  Floats v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store(float* to, Floats v) { memcpy(to, &v, sizeof v); }
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+
+// Asks for `bytes` that lie `ahead` of `from`. They need not exist.
+INLINE void prefetch(const void* from, size_t ahead, size_t bytes) {
+  UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
+    __builtin_prefetch((const void*)((uintptr_t)from + ahead + at));
+  }
+}
+
+#define LANE_ITSELF(i) (i)
+#define LANE_INDEX ((Ints){EACH_LANE(LANE_ITSELF)})
+
+// Lane i takes the value of lane i ^ span.
+INLINE Floats swap_lanes(Floats v, int span) {
+#ifdef __clang__
+#define LANE_PARTNER(i) v[(i) ^ span]
+  return (Floats){EACH_LANE(LANE_PARTNER)};
+#else
+  return __builtin_shuffle(v, LANE_INDEX ^ span);
+#endif
+}
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+  return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+INLINE Floats higher(Floats a, Floats b) { return choose(b > a, b, a); }
+
+INLINE float sum_lanes(Floats v) {
+  UNROLL for (int span = LANES / 2; span > 0; span /= 2) v += swap_lanes(v, span);
+  return v[0];
+}
+
+#endif

@@ -1,0 +1,13 @@
+import { ATTENTION_HEAD } from "../../graph/ops.ts";
+
+/** Sizes that the lowering and the kernels must agree on. The build puts them in params.h. */
+export const CPU_CONSTANTS = {
+  /** Outputs in the widest variant's tile, and so the unit in which tasks divide a matrix. */
+  ROW_TILE: 32,
+  /** The most outputs in one task of a many-row product. */
+  PANEL: 64,
+  /** Outputs in one task of `norm_project`. */
+  DENSE_OUTPUTS: 8,
+  /** One head's share of an attention split: its values, then a cache line for the best score and total. */
+  SOFTMAX_WORDS: ATTENTION_HEAD + 16,
+} as const;

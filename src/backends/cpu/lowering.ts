@@ -1,0 +1,122 @@
+// Ops as launches of the kernels in cpu/. A grid cell is one task for the thread pool. The thread count only
+// decides how work is divided, never how it is summed.
+
+import { GROUP } from "../../checkpoint/types.ts";
+import { tensor } from "../../graph/graph.ts";
+import {
+  ATTENTION_HEAD,
+  type AttentionOp,
+  DELTA_HEAD,
+  HADAMARD_BLOCK,
+  type Op,
+  type ProductOp,
+} from "../../graph/ops.ts";
+import type { Phase, Precision } from "../../graph/tensor.ts";
+import { ternaryBytes } from "../../graph/traffic.ts";
+import {
+  bindAttention,
+  bindDeltaNet,
+  bindEmbed,
+  bindNormProject,
+  bindPickRows,
+  bindProduct,
+  bindRotate,
+  bindTopK,
+} from "../arguments.ts";
+import { ceilDiv, type Launch, launch, roundUp } from "../launch.ts";
+import type { Facts } from "../library.ts";
+import type { Lowering } from "../lowering.ts";
+import { CPU_CONSTANTS } from "./constants.ts";
+
+const { ROW_TILE, PANEL, DENSE_OUTPUTS, SOFTMAX_WORDS } = CPU_CONSTANTS;
+
+const PREFILL_ROWS = 256;
+/** A padding row costs as much as a real one, so only long passes are rounded up, and not by much. */
+const UNPADDED_ROWS = 32;
+const ROW_MULTIPLE = 4;
+
+/** Bytes of each activation, and of the scale and sum that a block of them shares. */
+const PLANES: Record<Precision, number> = { fast: 1, exact: 2 };
+const BLOCK_SCALE_BYTES = 8;
+
+/** With at least this many tasks each, threads finish a launch at nearly the same time. */
+const TASKS_PER_THREAD = 4;
+/** Weights that one task streams: enough that starting the stream costs little. */
+const STREAM_BYTES = 256 * 1024;
+const PROBE_KIBIBYTES = 4096;
+/** Rows that share what a task has brought into its cache. */
+const DENSE_ROWS = 32;
+const ATTENTION_ROWS = 8;
+/** Prefill has rows enough to occupy the threads. */
+const ATTENTION_SPLITS: Record<Phase, number> = { decode: 8, prefill: 1 };
+
+function lowerProduct(op: ProductOp, precision: Precision, threads: number): Launch {
+  const { rows } = op.x;
+  const { outputs, inputs } = op.matrix;
+  const tasks = (fewest: number): number =>
+    Math.min(ceilDiv(outputs, ROW_TILE), roundUp(Math.max(fewest, TASKS_PER_THREAD * threads), threads));
+  if (rows === 1) {
+    const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
+    return launch(`product_decode_${precision}`, bindProduct(op), { grid });
+  }
+  // Both kernels give a row the same bits, so wider decode passes use this one too.
+  return launch(`product_prefill_${precision}`, bindProduct(op), {
+    grid: [tasks(ceilDiv(outputs, PANEL))],
+    sharedBytes: 4 * rows * PANEL,
+  });
+}
+
+function lowerAttention(op: AttentionOp): Launch[] {
+  const { rows } = op.mixed;
+  const { heads, kvHeads } = op.weights;
+  const splits = ATTENTION_SPLITS[op.step.phase];
+  const queries = tensor(rows, heads * ATTENTION_HEAD);
+  const partials = tensor(rows, splits * heads * SOFTMAX_WORDS);
+  const bound = bindAttention(op, { queries, partials, splits });
+  return [
+    launch("attention_prepare", bound, { grid: [kvHeads, rows] }),
+    launch("attention_attend", bound, { grid: [ceilDiv(rows, ATTENTION_ROWS), kvHeads, splits] }),
+    launch("attention_merge", bound, { grid: [kvHeads, rows] }),
+  ];
+}
+
+function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
+  const { rows, width } = op.out;
+  switch (op.kind) {
+    case "embed":
+      return [launch("embed", bindEmbed(op), { grid: [width / HADAMARD_BLOCK, rows] })];
+    case "rotate": {
+      const parts = Math.min(width / HADAMARD_BLOCK, ceilDiv(threads, rows));
+      return [launch(`rotate_${precision}`, bindRotate(op), { grid: [parts, rows] })];
+    }
+    case "product":
+      return [lowerProduct(op, precision, threads)];
+    case "normProject": {
+      const grid = [ceilDiv(rows, DENSE_ROWS), ceilDiv(width, DENSE_OUTPUTS)] as const;
+      return [launch("norm_project", bindNormProject(op), { grid })];
+    }
+    case "deltaNet": {
+      const grid = [op.weights.valueHeads, op.step.segmentCount] as const;
+      return [launch("delta_net", bindDeltaNet(op), { grid, sharedBytes: 4 * DELTA_HEAD ** 2 })];
+    }
+    case "attention":
+      return lowerAttention(op);
+    case "pickRows":
+      return [launch("pick_rows", bindPickRows(op), { grid: [rows] })];
+    case "topK":
+      return [launch("top_k", bindTopK(op, { partials: undefined, slices: 1 }), { grid: [rows] })];
+  }
+}
+
+export function cpuLowering({ units: threads }: Facts, precision: Precision): Lowering {
+  return {
+    rowTile: ROW_TILE,
+    prefillRows: PREFILL_ROWS,
+    bucket: (rows) => (rows <= UNPADDED_ROWS ? rows : roundUp(rows, ROW_MULTIPLE)),
+    rotatedBytes: ({ rows, width }) =>
+      rows * (width * PLANES[precision] + (width / GROUP) * BLOCK_SCALE_BYTES),
+    repackShape: (rows) => ({ grid: [Math.min(rows / ROW_TILE, TASKS_PER_THREAD * threads)] }),
+    probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),
+    lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, threads) })),
+  };
+}
