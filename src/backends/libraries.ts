@@ -14,7 +14,7 @@ export const BUILD_DIRECTORY = resolve(import.meta.dir, "../../.build/native");
 export const embeddedLibraries = new Map<DeviceName, string>();
 
 const HOW_TO_BUILD: Record<DeviceName, string> = {
-  metal: "It is built on macOS only, by `bun run build`.",
+  metal: "On a Mac with Apple silicon, run `xcode-select --install` and then `bun run build`.",
   cuda: "Put nvcc on PATH and run `bun run build`.",
   cpu: "Run `bun run build`.",
 };

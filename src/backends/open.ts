@@ -1,3 +1,4 @@
+import { quickSelfTest } from "../conformance/self-test.ts";
 import { EngineError } from "../errors.ts";
 import type { Precision } from "../graph/tensor.ts";
 import { cpuLowering } from "./cpu/lowering.ts";
@@ -5,6 +6,7 @@ import { cudaLowering } from "./cuda/lowering.ts";
 import { DEVICE_NAMES, type DeviceName, findLibrary } from "./libraries.ts";
 import { type Facts, NativeDevice } from "./library.ts";
 import type { Lowering } from "./lowering.ts";
+import { metalLowering } from "./metal/lowering.ts";
 import { NativeBackend } from "./native-backend.ts";
 
 export const BACKEND_CHOICES = ["auto", ...DEVICE_NAMES] as const;
@@ -17,25 +19,29 @@ export interface BackendOptions {
   readonly threads?: number;
   /** Asks the library for a kernel variant by name, in place of the best that the hardware runs. */
   readonly kernels?: string;
+  /** Whether to check the kernels against the reference first. The default is on Metal only. */
+  readonly selfTest?: boolean;
   /** Hears why `auto` passed over a device. */
   readonly onPassedOver?: (device: DeviceName, reason: string) => void;
 }
 
-const LOWERINGS: Partial<Record<DeviceName, (facts: Facts, precision: Precision) => Lowering>> = {
+const LOWERINGS: Record<DeviceName, (facts: Facts, precision: Precision) => Lowering> = {
+  metal: metalLowering,
   cuda: cudaLowering,
   cpu: cpuLowering,
 };
 
 function openDevice(
   device: DeviceName,
-  { precision, threads = 0, kernels = "" }: BackendOptions,
+  { precision, threads = 0, kernels = "", selfTest = device === "metal" }: BackendOptions,
 ): NativeBackend {
-  const lowering = LOWERINGS[device];
-  if (!lowering) {
-    throw new EngineError("backend_unavailable", `There is no ${device} back end yet. Use --backend cpu.`);
-  }
   const native = new NativeDevice(findLibrary(device), threads, kernels);
-  return new NativeBackend(device, precision, native, lowering(native.facts(), precision));
+  const backend = new NativeBackend(device, precision, native, LOWERINGS[device](native.facts(), precision));
+  using onFailure = new DisposableStack();
+  onFailure.use(backend);
+  if (selfTest) quickSelfTest(backend);
+  onFailure.move();
+  return backend;
 }
 
 /** A named device that is unavailable is an error. `auto` takes the first that opens. */

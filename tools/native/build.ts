@@ -4,10 +4,15 @@ import { BUILD_DIRECTORY, type DeviceName, libraryFileName } from "../../src/bac
 import { messageOf } from "../../src/errors.ts";
 import { cpuTarget } from "./cpu.ts";
 import { cudaTarget } from "./cuda.ts";
+import { metalTarget } from "./metal.ts";
 import { ensureBuilt, type Target } from "./target.ts";
 
 /** A target is undefined when its compiler is not on this machine. The CPU's throws then. */
-const TARGETS: Partial<Record<DeviceName, () => Target | undefined>> = { cpu: cpuTarget, cuda: cudaTarget };
+const TARGETS: Record<DeviceName, () => Target | undefined> = {
+  cpu: cpuTarget,
+  cuda: cudaTarget,
+  metal: metalTarget,
+};
 
 /**
  * Brings the libraries in .build/native up to date, and returns the path of each. The CPU library must
@@ -25,7 +30,7 @@ export async function buildLibraries({
     const mandatory = device === "cpu" || required.includes(device);
     const path = join(BUILD_DIRECTORY, libraryFileName(device));
     try {
-      const target = TARGETS[device]?.();
+      const target = TARGETS[device]();
       if (!target && mandatory)
         throw new Error(`The ${device} library needs a compiler that is not on PATH.`);
       if (!target) continue;

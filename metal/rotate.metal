@@ -1,0 +1,42 @@
+// rotate: out = H(signs * prologue(x)), rounded for a product. The residual was added by the product before.
+//
+// Shapes  x [rows, width] f32, width a multiple of 1024. ternary.h describes `out`.
+// Work    One threadgroup for 1024 columns of a row, with one barrier: about 30 operations a column. Under
+//         a norm each threadgroup sums the squares of its whole row, in one fixed order.
+// Bound   Launch latency when decoding. In prefill, bandwidth: 4 bytes in (8 with a gate), 2 out, a column.
+// Oracle  The reference rotate.
+
+#include "rotation.h"
+
+INLINE float4 rotate_row(device const float* x, device const float* signs, device const float* gain,
+                         device const float* gate, constant RotateScalars& p, uint row, uint at,
+                         threadgroup float4* exchange, threadgroup float* squares, uint simd_index,
+                         uint lane) {
+  x += row * p.width;
+  if (p.prologue == PROLOGUE_NORM) {
+    return rotate_normed(x, gain, signs, p.width, p.epsilon, at, exchange, squares, simd_index, lane);
+  }
+  float4 v = load4(x + at);
+  if (p.prologue == PROLOGUE_GATED_HEAD_NORM) {
+    float head_squares = simd_sum(add_dot(0.0f, v, v));
+    float4 z = load4(gate + (row + 1) * p.gateStride - p.width + at);
+    v = v * inverse_rms(head_squares, DELTA_HEAD, p.epsilon) * load4(gain + 4 * lane) * (z * sigmoid(z));
+  }
+  return hadamard(v * load4(signs + at), exchange, simd_index, lane);
+}
+
+kernel void rotate_decode(ROTATE_ARGUMENTS, POSITION) {
+  threadgroup float4 exchange[THREADS];
+  threadgroup float squares[SIMDS];
+  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
+  store_integers(out, v, group.y, at, p.rows, p.width);
+}
+
+kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {
+  threadgroup float4 exchange[THREADS];
+  threadgroup float squares[SIMDS];
+  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
+  store_halves(out, half4(v), group.y, at, p.width, TILE);
+}

@@ -1,0 +1,88 @@
+// The layouts of ternary weights and rotated activations, and the arithmetic that all products share.
+//
+// Weights      A strip of STRIP_ROWS outputs holds its codes, then its scales, both ordered by runs of four
+//              outputs and then by block of 128 inputs. Four outputs of one block are a cell: 128 bytes, one
+//              cache line. A cell is [quarter of the block][slot] of two words, and slot s of quarter q is
+//              output s ^ q. A word's low half has its even inputs and its high half the odd ones. A paired
+//              matrix alternates gate and up rows.
+// Activations  F16, in pieces of eight inputs. Within 1024 inputs, the first pieces of all 32 quarters come
+//              first, so a SIMD-group with a lane on each quarter reads adjacent pieces. For the matrix
+//              kernels eight rows are interleaved, which makes an 8 x 8 tile one cache line.
+// Decode       Activations are integers up to ACTIVATION_LIMIT, and are followed by a scale and a
+//              correction for each block of each row.
+
+#pragma once
+
+#include "common.h"
+
+enum {
+  PIECE = 8,
+  QUARTER = GROUP / 4,
+  // Block b is added to strand b % STRANDS, in order, and the strands then meet in a balanced tree.
+  STRANDS = 8,
+  CHUNK = STRANDS * GROUP,
+  // Biased codes average at most 26.5, and 128 * 26.5 * 4096 < 2^24: a block's sum is exact in any order.
+  ACTIVATION_LIMIT = 4096,
+};
+
+INLINE ulong strip_offset(uint output, uint inputs) {
+  return ulong(output / STRIP_ROWS) * ulong(STRIP_ROWS * (inputs / 4 + 2 * inputs / GROUP));
+}
+
+// In bytes: the first cell of the four outputs that `output` is among.
+INLINE ulong cells_offset(uint output, uint inputs) {
+  return strip_offset(output, inputs) + ulong(output % STRIP_ROWS / 4 * inputs);
+}
+
+// In bytes: the scale of the first block of `output`. Later blocks are four scales apart.
+INLINE ulong scales_offset(uint output, uint inputs) {
+  uint run = output % STRIP_ROWS / 4 * (inputs / GROUP);
+  return strip_offset(output, inputs) + ulong(STRIP_ROWS * inputs / 4 + 8 * run + 2 * (output % 4));
+}
+
+// In pairs of words from `cells_offset`. `quarter` counts from the start of the row.
+INLINE uint slot_index(uint output, uint quarter) { return 4 * quarter + ((output ^ quarter) & 3); }
+
+// Apple GPUs convert an integer to a float, and shift, at a quarter of the rate of a mask or a multiply-add.
+// So codes are masked into the mantissas of two halves whose exponents make the lowest code bit worth one.
+// Inputs 2 * pair and 2 * pair + 1 of a word come out as code + code_bias(pair).
+INLINE half2 biased_codes(uint word, uint pair) {
+  uint aligned = pair < 2 ? word << 6 : pair < 5 ? word : word >> 6;
+  uint field = (pair + 1) % 3;
+  uint mask = field == 0 ? 0x54305430u : field == 1 ? 0x4CC04CC0u : 0x47004700u;
+  return as_type<half2>((aligned | 0x5C005C00u) & mask);
+}
+
+INLINE float code_bias(uint pair) { return float(64u >> (2 * ((pair + 1) % 3))); }
+
+INLINE uint interleaved_rows(uint decode_rows) { return decode_rows > MAX_SCALAR_ROWS ? uint(TILE) : 1u; }
+
+// In pieces: piece `piece` of quarter `quarter` of a row, with `together` rows interleaved.
+INLINE uint piece_index(uint row, uint quarter, uint piece, uint width, uint together) {
+  uint place = quarter / LANES * (CHUNK / PIECE) + piece * LANES + quarter % LANES;
+  return (row / together * (width / PIECE) + place) * together + row % together;
+}
+
+// In float2 from the start of decode activations: a block's scale and correction.
+INLINE uint terms_index(uint row, uint block, uint rows, uint width, uint together) {
+  uint after_pieces = round_up(rows, together) * (width / 4);
+  return after_pieces + (row / together * (width / GROUP) + block) * together + row % together;
+}
+
+// The only rounding steps of a decode product before the strands meet.
+INLINE float add_block(float strand, float biased_sum, float2 terms, float weight_scale) {
+  return fma(biased_sum - terms.y, weight_scale * terms.x, strand);
+}
+
+// Finishes outputs `output`, which is even, and `output + 1` of a row.
+INLINE void store_outputs(device float* out, device const float* residual, constant ProductScalars& p,
+                          uint row, uint output, float2 sums) {
+  if (row >= p.rows || output >= p.outputs) return;
+  uint at = row * p.outputs + output;
+  if (p.paired != 0) {
+    out[at / 2] = sums.x * sigmoid(sums.x) * sums.y;
+    return;
+  }
+  out[at] = p.hasResidual != 0 ? residual[at] + sums.x : sums.x;
+  if (output + 1 < p.outputs) out[at + 1] = p.hasResidual != 0 ? residual[at + 1] + sums.y : sums.y;
+}

@@ -1,0 +1,46 @@
+// What the Metal kernels and their lowering must agree on. The build writes it into the kernels' params.h.
+
+import { PARAMS, type ParamsTable } from "../params.ts";
+
+export const SIZES = {
+  /** Threads in a SIMD-group. The host refuses a GPU with another width. */
+  LANES: 32,
+  /** Outputs whose codes and scales are stored together. */
+  STRIP_ROWS: 64,
+  /** Up to this many rows, a decode product runs on scalar arithmetic. */
+  MAX_SCALAR_ROWS: 4,
+  /** The side of a SIMD-group matrix. */
+  TILE: 8,
+  /** SIMD-groups in a threadgroup of the scalar decode product. Each has four outputs. */
+  SCALAR_SIMDS: 4,
+  /** Outputs in a threadgroup of the matrix decode product. */
+  VERIFY_OUTPUTS: 32,
+  /** Rows and outputs in a SIMD-group of the prefill product. A threadgroup is two by two of them. */
+  PREFILL_SIDE: 32,
+  /** Rows and outputs in a threadgroup of `norm_project_tiled`. */
+  PROJECT_SIDE: 4,
+  /** Value rows of one head's state in a threadgroup of the delta net. */
+  DELTA_ROWS: 32,
+  /** Queries in a threadgroup of prefill attention. */
+  PREFILL_QUERIES: 16,
+  /** Floats that a split of decode attention leaves for a head: 256 sums, the best score, the total, padding. */
+  PARTIAL_WIDTH: 260,
+  /** Kibibytes that a threadgroup of the probe reads. */
+  PROBE_KIBIBYTES: 64,
+} as const;
+
+export const METAL_PARAMS = {
+  ...PARAMS,
+  /** A decode `Rotate` with a norm, and the `NormProject` of the same rows under the same norm. */
+  RotateProject: {
+    buffers: {
+      x: "const float",
+      signs: "const float",
+      gain: "const float",
+      weights: "const float",
+      rotated: "void",
+      projected: "float",
+    },
+    scalars: { rows: "uint32_t", width: "uint32_t", outputs: "uint32_t", epsilon: "float" },
+  },
+} as const satisfies ParamsTable;

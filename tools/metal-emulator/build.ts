@@ -1,0 +1,89 @@
+// Builds the emulator. Run as a program, it prints the folder that holds the library.
+
+import { dirname, join } from "node:path";
+import { libraryFileName } from "../../src/backends/libraries.ts";
+import { messageOf } from "../../src/errors.ts";
+import { kernelSource } from "../native/metal.ts";
+import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
+import { CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
+import { emulatedSource } from "./rewrite.ts";
+
+export const EMULATOR_DIRECTORY = join(ROOT, ".build/metal-emulator");
+
+const COMMON = ["-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-ffp-contract=off", "-fPIC", INCLUDE];
+const HOST = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden", `-I${ROOT}/dylib`];
+/** Metal is C++14, has no double, converts no vector unasked, and rounds half arithmetic at every step. */
+const AS_METAL = [
+  ...["-std=c++14", "-Wall", "-Werror", "-Wno-pass-failed", "-fvisibility=hidden"],
+  ...["-flax-vector-conversions=none", "-Xclang", "-cl-single-precision-constant"],
+  ...["-Xclang", "-ffloat16-excess-precision=none"],
+];
+
+interface Variant {
+  readonly file: string;
+  /** Beside the runtime. */
+  readonly hostFiles: readonly string[];
+  readonly kernelFlags: readonly string[];
+  readonly hostFlags: readonly string[];
+  readonly linkFlags: readonly string[];
+}
+
+function replayUnder(file: string, sanitizers: string, define: string, extra: string[] = []): Variant {
+  const sanitize = `-fsanitize=${sanitizers}`;
+  return {
+    file,
+    hostFiles: ["abi.cpp", "replay.cpp"],
+    kernelFlags: ["-O1", "-gline-tables-only", "-fno-sanitize-recover=all", sanitize, ...extra],
+    hostFlags: [`-D${define}`],
+    linkFlags: [sanitize],
+  };
+}
+
+const VARIANTS = {
+  library: {
+    file: libraryFileName("metal"),
+    hostFiles: ["abi.cpp", "gpu.cpp"],
+    kernelFlags: ["-O2"],
+    hostFlags: [],
+    linkFlags: ["-shared"],
+  },
+  address: replayUnder("replay-asan", "address,undefined", "FOR_ASAN", [
+    "-fsanitize-address-use-after-return=never",
+  ]),
+  thread: replayUnder("replay-tsan", "thread", "FOR_TSAN"),
+} as const satisfies Record<string, Variant>;
+
+function targetOf({ hostFiles, kernelFlags, hostFlags, linkFlags }: Variant, source: string): Target {
+  const files = ["runtime.cpp", ...hostFiles];
+  const objects = ["kernels.cpp", ...files].map((file) => file.replace(".cpp", ".o"));
+  return {
+    sources: ["dylib", "tools/metal-emulator", "tools/metal-emulator/include"],
+    generated: { "kernels.cpp": emulatedSource(source) },
+    commands: [
+      [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", "kernels.cpp"],
+      [CLANG, ...COMMON, ...HOST, ...hostFlags, "-c", ...files.map((file) => join(import.meta.dir, file))],
+      [CLANG, ...linkFlags, ...objects, "-o", OUTPUT],
+    ],
+  };
+}
+
+/** Brings the library, or a replay program under a sanitizer, up to date. Returns its path. */
+export async function buildEmulator(
+  variant: keyof typeof VARIANTS,
+  { source = kernelSource(), directory = EMULATOR_DIRECTORY } = {},
+): Promise<string> {
+  const reason = whyNoEmulator();
+  if (reason) throw new Error(reason);
+  const path = join(directory, VARIANTS[variant].file);
+  await ensureBuilt(targetOf(VARIANTS[variant], source), path);
+  return path;
+}
+
+if (import.meta.main) {
+  try {
+    console.log(dirname(await buildEmulator("library")));
+  } catch (error) {
+    console.error(messageOf(error));
+    process.exitCode = 1;
+  }
+}

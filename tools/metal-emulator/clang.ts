@@ -1,0 +1,18 @@
+import { join } from "node:path";
+
+export const CLANG = "clang++-19";
+export const INCLUDE = `-I${join(import.meta.dir, "include")}`;
+
+/** Why the emulator cannot be built on this machine, if it cannot. */
+export function whyNoEmulator(): string | undefined {
+  if (process.platform !== "linux" || process.arch !== "x64") return "The Metal emulator needs x86-64 Linux.";
+  if (Bun.which(CLANG)) return undefined;
+  return `The Metal emulator needs ${CLANG}. Run \`apt-get install clang-19 libclang-rt-19-dev\`.`;
+}
+
+/** Runs clang on `source`, and returns what it printed. Throws its diagnostics if it fails. */
+export function clang(flags: readonly string[], source: string): string {
+  const { success, stdout, stderr } = Bun.spawnSync([CLANG, ...flags, "-"], { stdin: Buffer.from(source) });
+  if (!success) throw new Error(stderr.toString());
+  return stdout.toString();
+}

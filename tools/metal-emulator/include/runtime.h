@@ -1,0 +1,111 @@
+// Runs a kernel's threads as fibers on one host thread. A fiber runs until it reaches a SIMD operation or a
+// barrier, and a SIMD-group runs until it reaches a threadgroup barrier: nothing else orders them.
+//
+// Kernels see this header, so it includes no other.
+
+#pragma once
+
+namespace emulator {
+
+struct Position {
+  unsigned group[3];
+  unsigned simd_index;
+  unsigned lane;
+};
+
+struct SharedArray {
+  void* data;
+  unsigned long bytes;
+};
+
+// rewrite.ts generates the table of these. It ends with a null name, as `arrays` ends with null data.
+struct Kernel {
+  const char* name;
+  void (*run)(void* const* slots, Position position);
+  // The scalars are in the last slot.
+  unsigned slot_count;
+  unsigned scalar_bytes;
+  const SharedArray* arrays;
+};
+
+extern const Kernel KERNELS[];
+// The text that KERNELS was made from.
+extern const char SOURCE[];
+
+// Choices that Metal leaves to the hardware.
+struct Order {
+  bool reverse_threads;
+  bool reverse_sums;
+};
+
+const Kernel* find_kernel(const char* name);
+
+// Null, or why the launch is illegal. The text lasts until the calling thread's next dispatch.
+const char* dispatch(const Kernel& kernel, void* const* slots, const unsigned grid[3], unsigned threads,
+                     Order order);
+
+enum class Wait {
+  FINISHED,
+  THREADGROUP_BARRIER,
+  SIMD_BARRIER,
+  SHUFFLE,
+  SHUFFLE_XOR,
+  FLOAT_SUM,
+  FLOAT_MAX,
+  UINT_MAX_OF,
+  UINT_MIN_OF,
+};
+
+typedef float Register __attribute__((ext_vector_type(4)));
+
+// `site` is the caller's source line.
+void barrier(Wait scope, bool orders_memory, int site);
+Register collective(Wait operation, Register value, unsigned argument, int site);
+
+template <typename T>
+inline T across_lanes(Wait operation, T value, unsigned argument, int site) {
+  Register wide = 0;
+  __builtin_memcpy(&wide, &value, sizeof(T));
+  wide = collective(operation, wide, argument, site);
+  __builtin_memcpy(&value, &wide, sizeof(T));
+  return value;
+}
+
+// The running fiber's own: whether it is lane 0, and a hash of its matrix operations since it last waited.
+extern bool leading;
+extern unsigned long trail;
+
+__attribute__((no_sanitize("thread"))) inline bool leads(int site, const void* address) {
+  trail = 33 * trail + (unsigned long)site + (unsigned long)address;
+  return leading;
+}
+
+// d = a b + c, where a null c is zero.
+void multiply_matrices(float* d, const float* a, const float* b, const float* c);
+
+inline void fill_matrix(float* d, float value) {
+  for (int i = 0; i < 64; i++) d[i] = value;
+}
+
+template <typename T>
+__attribute__((noinline)) void load_matrix(float* d, const T* from, unsigned long stride, bool transpose) {
+  typedef T Stored __attribute__((ext_vector_type(8), aligned(sizeof(T))));
+  typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
+  for (int i = 0; i < 8; i++) {
+    Row row = __builtin_convertvector(*(const Stored*)(from + i * stride), Row);
+    if (transpose) {
+      for (int j = 0; j < 8; j++) d[8 * j + i] = row[j];
+    } else {
+      ((Row*)d)[i] = row;
+    }
+  }
+}
+
+template <typename T>
+__attribute__((noinline)) void store_matrix(const float* a, T* to, unsigned long stride, bool transpose) {
+  for (int i = 0; i < 8; i++) {
+    for (int j = 0; j < 8; j++) to[i * stride + j] = T(transpose ? a[8 * j + i] : a[8 * i + j]);
+  }
+}
+
+}  // namespace emulator

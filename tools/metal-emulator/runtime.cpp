@@ -1,0 +1,231 @@
+// The scheduler behind runtime.h.
+
+#include "runtime.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <mutex>
+#include <string>
+
+#include "fiber.h"
+
+namespace emulator {
+
+bool leading;
+unsigned long trail;
+
+namespace {
+
+constexpr unsigned LANES = 32;
+// Metal allows 1024, but register use can lower that without notice. Every pipeline can run 256.
+constexpr unsigned MAX_THREADS = 256;
+// Not a multiple of the page size, so that the stacks' tops fall in different cache sets.
+constexpr size_t STACK_BYTES = 192 * 1024 + 320;
+
+typedef unsigned Words __attribute__((ext_vector_type(4)));
+
+struct Thread {
+  Fiber fiber;
+  // The next lane to run, or the scheduler.
+  Thread* successor;
+  unsigned index;
+  Wait wait;
+  int site;
+  unsigned argument;
+  unsigned long trail;
+  Register value;
+  unsigned barriers_passed[2];
+};
+
+alignas(16) char stacks[MAX_THREADS][STACK_BYTES];
+Thread threads[MAX_THREADS];
+Thread scheduler;
+Thread* running = &scheduler;
+
+const Kernel* current_kernel;
+void* const* current_slots;
+unsigned current_group[3];
+Order current_order;
+
+// Barriers alternate between two tokens, or a thread that ran ahead would order itself before the rest.
+long barrier_tokens[1 + MAX_THREADS / LANES][2];
+long start_token, finish_token;
+
+void switch_to(Thread& next) {
+  Thread& self = *running;
+  running = &next;
+  leading = next.index % LANES == 0;
+  trail = 0;
+  switch_fiber(self.fiber, next.fiber);
+}
+
+void wait_at(Wait wait, int site) {
+  running->wait = wait;
+  running->site = site;
+  running->trail = trail;
+  switch_to(*running->successor);
+}
+
+void thread_main() {
+  arrive();
+  for (;;) {
+    acquire(&start_token);
+    const unsigned* group = current_group;
+    unsigned index = running->index;
+    current_kernel->run(current_slots, {{group[0], group[1], group[2]}, index / LANES, index % LANES});
+    release(&finish_token);
+    wait_at(Wait::FINISHED, 0);
+  }
+}
+
+unsigned in_order(unsigned i, unsigned count) { return current_order.reverse_threads ? count - 1 - i : i; }
+
+Register combine(Wait operation, Register a, Register b) {
+  if (operation == Wait::FLOAT_SUM) return a + b;
+  if (operation == Wait::FLOAT_MAX) return __builtin_elementwise_max(a, b);
+  if (operation == Wait::UINT_MAX_OF) return (Register)__builtin_elementwise_max((Words)a, (Words)b);
+  return (Register)__builtin_elementwise_min((Words)a, (Words)b);
+}
+
+// Gives each lane its result. False if one names a lane that does not exist.
+bool finish_collective(Thread* lanes) {
+  Wait operation = lanes[0].wait;
+  if (operation == Wait::SHUFFLE || operation == Wait::SHUFFLE_XOR) {
+    Register results[LANES];
+    for (unsigned i = 0; i < LANES; i++) {
+      unsigned source = operation == Wait::SHUFFLE ? lanes[i].argument : i ^ lanes[i].argument;
+      if (source >= LANES) return false;
+      results[i] = lanes[source].value;
+    }
+    for (unsigned i = 0; i < LANES; i++) lanes[i].value = results[i];
+  } else if (operation != Wait::SIMD_BARRIER) {
+    unsigned flip = current_order.reverse_sums ? LANES - 1 : 0;
+    Register result = lanes[flip].value;
+    for (unsigned i = 1; i < LANES; i++) result = combine(operation, result, lanes[i ^ flip].value);
+    for (unsigned i = 0; i < LANES; i++) lanes[i].value = result;
+  }
+  return true;
+}
+
+bool apart(const Thread& a, const Thread& b) { return a.wait != b.wait || a.site != b.site; }
+
+std::string place_of(const Thread& thread) {
+  std::string who = "thread " + std::to_string(thread.index);
+  return who +
+         (thread.wait == Wait::FINISHED ? " has returned" : " is at line " + std::to_string(thread.site));
+}
+
+// Runs a SIMD-group up to a threadgroup barrier or its end. Returns what went wrong, if anything did.
+std::string run_simd_group(Thread* lanes) {
+  for (;;) {
+    switch_to(lanes[in_order(0, LANES)]);
+    for (unsigned i = 1; i < LANES; i++) {
+      if (apart(lanes[0], lanes[i]))
+        return "lanes diverge: " + place_of(lanes[0]) + " and " + place_of(lanes[i]);
+      if (lanes[0].trail != lanes[i].trail)
+        return "lanes ran different matrix operations: " + place_of(lanes[i]);
+    }
+    if (lanes[0].wait == Wait::FINISHED || lanes[0].wait == Wait::THREADGROUP_BARRIER) return "";
+    if (!finish_collective(lanes)) return "a shuffle names no lane: " + place_of(lanes[0]);
+  }
+}
+
+std::string run_threadgroup(unsigned simd_groups) {
+  // All ones is a NaN as a float and as a half.
+  for (const SharedArray* array = current_kernel->arrays; array->data; array++) {
+    memset(array->data, 0xFF, array->bytes);
+  }
+  for (unsigned i = 0; i < simd_groups * LANES; i++)
+    threads[i].barriers_passed[0] = threads[i].barriers_passed[1] = 0;
+  release(&start_token);
+  do {
+    for (unsigned i = 0; i < simd_groups; i++) {
+      std::string problem = run_simd_group(threads + in_order(i, simd_groups) * LANES);
+      if (!problem.empty()) return problem;
+    }
+    for (unsigned i = LANES; i < simd_groups * LANES; i += LANES) {
+      if (apart(threads[0], threads[i])) {
+        return "not every thread reaches a barrier: " + place_of(threads[0]) + " and " + place_of(threads[i]);
+      }
+    }
+  } while (threads[0].wait != Wait::FINISHED);
+  acquire(&finish_token);
+  return "";
+}
+
+std::string run_grid(const unsigned grid[3], unsigned count) {
+  if (count == 0 || count % LANES != 0 || count > MAX_THREADS) {
+    return std::to_string(count) + " threads are not 1 to 8 whole SIMD-groups";
+  }
+  unsigned groups = grid[0] * grid[1] * grid[2];
+  if (groups == 0) return "the grid is empty";
+  for (unsigned i = 0; i < count; i++) {
+    Thread* lanes = threads + i / LANES * LANES;
+    unsigned turn = in_order(i % LANES, LANES);
+    threads[i].index = i;
+    threads[i].successor = turn + 1 < LANES ? lanes + in_order(turn + 1, LANES) : &scheduler;
+    restart(threads[i].fiber, stacks[i], STACK_BYTES, thread_main);
+  }
+  for (unsigned i = 0; i < groups; i++) {
+    unsigned group = in_order(i, groups);
+    current_group[0] = group % grid[0];
+    current_group[1] = group / grid[0] % grid[1];
+    current_group[2] = group / grid[0] / grid[1];
+    std::string problem = run_threadgroup(count / LANES);
+    if (!problem.empty()) return problem;
+  }
+  return "";
+}
+
+}  // namespace
+
+void barrier(Wait scope, bool orders_memory, int site) {
+  bool simd = scope == Wait::SIMD_BARRIER;
+  long* token = &barrier_tokens[simd ? 1 + running->index / LANES : 0][running->barriers_passed[simd]++ % 2];
+  if (orders_memory) release(token);
+  wait_at(scope, site);
+  if (orders_memory) acquire(token);
+}
+
+Register collective(Wait operation, Register value, unsigned argument, int site) {
+  running->value = value;
+  running->argument = argument;
+  wait_at(operation, site);
+  return running->value;
+}
+
+void multiply_matrices(float* d, const float* a, const float* b, const float* c) {
+  typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
+  Row sums[8];
+  for (int i = 0; i < 8; i++) sums[i] = c ? ((const Row*)c)[i] : Row(0);
+  for (int step = 0; step < 8; step++) {
+    int k = current_order.reverse_sums ? 7 - step : step;
+    for (int i = 0; i < 8; i++)
+      sums[i] = __builtin_elementwise_fma(Row(a[8 * i + k]), ((const Row*)b)[k], sums[i]);
+  }
+  for (int i = 0; i < 8; i++) ((Row*)d)[i] = sums[i];
+}
+
+const Kernel* find_kernel(const char* name) {
+  for (const Kernel* kernel = KERNELS; kernel->name; kernel++) {
+    if (strcmp(kernel->name, name) == 0) return kernel;
+  }
+  return nullptr;
+}
+
+const char* dispatch(const Kernel& kernel, void* const* slots, const unsigned grid[3], unsigned count,
+                     Order order) {
+  static std::mutex one_at_a_time;
+  static thread_local std::string message;
+  std::lock_guard<std::mutex> lock(one_at_a_time);
+  current_kernel = &kernel;
+  current_slots = slots;
+  current_order = order;
+  std::string problem = run_grid(grid, count);
+  if (problem.empty()) return nullptr;
+  message = std::string("In ") + kernel.name + ", " + problem + ".";
+  return message.c_str();
+}
+
+}  // namespace emulator

@@ -1,0 +1,77 @@
+import { readFileSync } from "node:fs";
+import { basename, join } from "node:path";
+import { METAL_PARAMS, SIZES } from "../../src/backends/metal/layout.ts";
+import type { Params } from "../../src/backends/params.ts";
+import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
+import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
+
+/** `<Name>Scalars`, and a macro `<NAME>_ARGUMENTS` that gives each buffer its slot and the scalars the next. */
+function declarations(name: string, params: Params): string {
+  const pointers = Object.entries(params.buffers).map(
+    ([member, type]) => `device ${type.replace("void", "uchar")}* ${member}`,
+  );
+  const slots = [...pointers, `constant ${name}Scalars& p`].map(
+    (text, slot) => `${text} [[buffer(${slot})]]`,
+  );
+  const macro = `${name.replace(/\B[A-Z]/g, "_$&").toUpperCase()}_ARGUMENTS`;
+  return `${struct(`${name}Scalars`, scalarMembers(params))}#define ${macro} ${slots.join(", ")}\n`;
+}
+
+/** The files of metal/ by name, and the params.h that they include. */
+export function kernelFiles(): Map<string, string> {
+  const tables = Object.entries(METAL_PARAMS).map(([name, params]) => declarations(name, params));
+  return new Map([
+    ["params.h", [...sharedDeclarations(SIZES), ...tables].join("\n")],
+    ...filesIn("metal").map((path) => [basename(path), readFileSync(path, "utf8")] as const),
+  ]);
+}
+
+/** All kernels as one text. Metal's run-time compiler opens no local header, so each is inlined once. */
+export function kernelSource(files: ReadonlyMap<string, string> = kernelFiles()): string {
+  const seen = new Set<string>();
+  const inline = (name: string): string => {
+    const text = files.get(name);
+    if (text === undefined) throw new Error(`A kernel includes "${name}", which is not in metal/.`);
+    if (seen.has(name)) return "";
+    seen.add(name);
+    const lines = text.split("\n").map((line, index) => {
+      const included = /^#include "(.+)"$/.exec(line)?.[1];
+      if (included) return `${inline(included)}\n#line ${index + 2} "${name}"`;
+      return line === "#pragma once" ? "" : line;
+    });
+    return `#line 1 "${name}"\n${lines.join("\n")}`;
+  };
+  return [...files.keys()]
+    .filter((name) => name.endsWith(".metal"))
+    .map(inline)
+    .join("\n");
+}
+
+/** The Swift host with the kernels inside it. `platformFlags` say where its Metal comes from. */
+export function swiftHost(platformFlags: readonly string[], source = kernelSource()): Target {
+  const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
+  const files = [...filesIn("dylib", ".swift"), "KernelSource.swift"];
+  const library = ["-O", "-parse-as-library", "-emit-library", "-module-name", "MlxfastMetal", "-o", OUTPUT];
+  return {
+    sources: ["dylib"],
+    generated: { "KernelSource.swift": `let kernelSource = #"""\n${source}\n"""#\n` },
+    commands: [["swiftc", ...library, ...header, ...platformFlags, ...files]],
+  };
+}
+
+export function metalTarget(): Target | undefined {
+  if (process.platform !== "darwin" || process.arch !== "arm64" || !Bun.which("swiftc")) return undefined;
+  // Without CoreGraphics, a command-line program may find no default device.
+  const frameworks = ["-framework", "Metal", "-framework", "CoreGraphics"];
+  const installName = ["-Xlinker", "-install_name", "-Xlinker", "@rpath/libmlxfast-metal.dylib"];
+  return swiftHost([
+    "-swift-version",
+    "5",
+    "-target",
+    "arm64-apple-macos14.0",
+    ...frameworks,
+    ...installName,
+  ]);
+}
+
+if (import.meta.main) process.stdout.write(kernelSource());
