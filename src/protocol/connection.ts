@@ -1,0 +1,244 @@
+import type { Engine } from "../engine/engine.ts";
+import type { Prediction, Readout } from "../engine/passes.ts";
+import { freeRun, type Stream } from "../engine/round.ts";
+import type { Sequence } from "../engine/sequence.ts";
+import { EngineError, messageOf } from "../errors.ts";
+import type { Line } from "./lines.ts";
+import {
+  FREE_RUN_CAPABILITY,
+  firstIssue,
+  MAX_LINE_BYTES,
+  NO_ID,
+  PROTOCOL_VERSION,
+  type Reply,
+  Request,
+  SPECULATIVE_PROTOCOL,
+  type Spec,
+  TOP_LOGITS,
+} from "./wire.ts";
+
+/** The stepping state, the free-run state, and the temporary one of a `correctness` request. */
+export const CONNECTION_SLOTS = 3;
+
+const WITH_LOGITS: Readout = { topK: TOP_LOGITS };
+
+/** The model is dense. */
+const NO_EXPERTS: Reply["expert_stats"] = {
+  expert_cache_hits: 0,
+  expert_cache_misses: 0,
+  expert_cache_evictions: 0,
+  expert_bytes_read: 0,
+  expert_read_seconds: 0,
+  expert_peak_cached_tensors: 0,
+};
+
+export interface ConnectionOptions {
+  /** Whether `spec` and the free-run kinds are served. */
+  readonly speculative: boolean;
+}
+
+type Answer = Omit<Reply, "id" | "nonce" | "ok">;
+
+function refuse(message: string): never {
+  throw new EngineError("bad_request", message);
+}
+
+function decode(line: Line): Request {
+  if (typeof line !== "string") {
+    refuse(`The line has ${line.bytes} bytes, over the limit of ${MAX_LINE_BYTES}. Send fewer tokens.`);
+  }
+  let value: unknown;
+  try {
+    value = JSON.parse(line);
+  } catch (error) {
+    refuse(`The line is not JSON (${messageOf(error)}). Send one object on each line.`);
+  }
+  const { data, error } = Request.safeParse(value);
+  return data ?? refuse(`The line is not a request. ${firstIssue(error)}`);
+}
+
+function field<Key extends keyof Request>(request: Request, key: Key): NonNullable<Request[Key]> {
+  return request[key] ?? refuse(`A ${request.kind} request needs ${key}.`);
+}
+
+function positive(request: Request, key: "steps" | "count"): number {
+  const value = field(request, key);
+  return value >= 1 ? value : refuse(`${key} is ${value}. Ask for at least 1 token.`);
+}
+
+/**
+ * One client's side of the state machine. Every opener computes its prompt from an empty sequence: the
+ * track forbids reusing work between requests.
+ */
+export class Connection implements Disposable {
+  private readonly nonce = crypto.randomUUID();
+  private stepping: Sequence | undefined;
+  private running: Stream | undefined;
+  private completedWork = 0;
+
+  /** `engine` has CONNECTION_SLOTS free slots. */
+  constructor(
+    private readonly engine: Engine,
+    private readonly options: ConnectionOptions,
+  ) {}
+
+  hello(): Reply {
+    const { name, device } = this.engine.backend;
+    return {
+      id: 0,
+      nonce: this.nonce,
+      ok: true,
+      protocol_version: PROTOCOL_VERSION,
+      backend: name,
+      device,
+      expert_stats: NO_EXPERTS,
+      ...(this.options.speculative && { capabilities: [FREE_RUN_CAPABILITY], spec_modes: ["serial"] }),
+    };
+  }
+
+  /** Never throws: a failure drops both states and becomes an error reply. */
+  reply(line: Line): Reply {
+    let id = NO_ID;
+    try {
+      const request = decode(line);
+      id = request.id;
+      return { id, nonce: this.nonce, ok: true, ...this.answer(request) };
+    } catch (error) {
+      this.dropStates();
+      return { id, nonce: this.nonce, ok: false, error: messageOf(error) };
+    }
+  }
+
+  [Symbol.dispose](): void {
+    this.dropStates();
+  }
+
+  private answer(request: Request): Answer {
+    this.checkServed(request);
+    switch (request.kind) {
+      case "prefill":
+        return { token: this.begin(field(request, "prompt_tokens")).token };
+      case "decode_begin": {
+        const echo = request.spec && { effective_spec: this.effectiveSpec(request.spec) };
+        return this.count(1, { seed_token: this.begin(field(request, "seed_tokens")).token, ...echo });
+      }
+      case "decode_step":
+        return this.count(1, { token: this.step(field(request, "token")).token });
+      case "correctness_begin":
+        return this.count(1, this.traced(this.begin(field(request, "prompt_tokens"), WITH_LOGITS)));
+      case "correctness_step":
+        return this.count(1, this.traced(this.step(field(request, "token"), WITH_LOGITS)));
+      case "correctness":
+        return this.generate(field(request, "prompt_tokens"), positive(request, "steps"));
+      case "free_decode_begin":
+        return this.beginRun(field(request, "seed_tokens"), request.spec);
+      case "free_decode_run":
+        return this.run(positive(request, "count"));
+      case "phase_diagnostics":
+        return this.closePhase();
+      case "cohort_reference_replay":
+        return refuse("cohort_reference_replay is not served. Replay with correctness_step instead.");
+    }
+  }
+
+  private checkServed({ kind, spec, seed_tokens_by_stream, batch_size }: Request): void {
+    if (!this.options.speculative && (spec || kind === "free_decode_begin" || kind === "free_decode_run")) {
+      refuse(
+        `${spec ? "spec" : kind} needs a worker started with --speculative-protocol ${SPECULATIVE_PROTOCOL}.`,
+      );
+    }
+    if (spec && kind !== "decode_begin" && kind !== "free_decode_begin") {
+      refuse(`A ${kind} request takes no spec. Send it with decode_begin or free_decode_begin.`);
+    }
+    if (seed_tokens_by_stream !== undefined || batch_size !== undefined) {
+      refuse("This worker serves one stream. Leave out seed_tokens_by_stream and batch_size.");
+    }
+  }
+
+  private effectiveSpec({ mode, ...blocks }: Spec = { mode: "serial" }): Spec {
+    if (mode !== "serial") refuse(`No drafter for the mode "${mode}" is loaded. The only mode is serial.`);
+    const [stray] = Object.keys(blocks);
+    if (stray) refuse(`A serial spec has no ${stray} block. Leave it out.`);
+    return { mode };
+  }
+
+  private count(work: number, answer: Answer): Answer {
+    this.completedWork += work;
+    return answer;
+  }
+
+  private begin(prompt: readonly number[], readout?: Readout): Prediction {
+    this.stepping?.[Symbol.dispose]();
+    this.stepping = this.engine.open();
+    return this.engine.prefill(this.stepping, prompt, readout);
+  }
+
+  private step(token: number, readout?: Readout): Prediction {
+    const sequence =
+      this.stepping ?? refuse("No sequence is open. Send correctness_begin, decode_begin or prefill first.");
+    return this.engine.decode([{ sequence, tokens: [token] }], readout)[0][0];
+  }
+
+  private traced({ token, top }: Prediction): Answer {
+    return { token, top_logits: [...top], expert_stats: NO_EXPERTS, peak_ram_gb: this.peakGigabytes() };
+  }
+
+  private generate(prompt: readonly number[], steps: number): Answer {
+    using sequence = this.engine.open();
+    this.engine.reserve(sequence, prompt.length + steps - 1);
+    const first = this.engine.prefill(sequence, prompt).token;
+    const rest = freeRun(this.engine, { sequence, anchor: first }, steps - 1).flat();
+    return { tokens: [first, ...rest], peak_ram_gb: this.peakGigabytes() };
+  }
+
+  private beginRun(seed: readonly number[], spec: Spec | undefined): Answer {
+    const effective_spec = this.effectiveSpec(spec);
+    this.running?.sequence[Symbol.dispose]();
+    using onFailure = new DisposableStack();
+    const sequence = onFailure.use(this.engine.open());
+    this.running = { sequence, anchor: this.engine.prefill(sequence, seed).token };
+    onFailure.move();
+    return this.count(1, { seed_token: this.running.anchor, effective_spec });
+  }
+
+  private run(count: number): Answer {
+    const stream = this.running ?? refuse("No free run is open. Send free_decode_begin first.");
+    const rounds = freeRun(this.engine, stream, count);
+    const tokens = rounds.flat();
+    return this.count(rounds.length, {
+      tokens,
+      acceptance_lengths: rounds.map(({ length }) => length),
+      committed_total: tokens.length,
+      drafted_total: 0,
+      accepted_total: 0,
+    });
+  }
+
+  /** Back ends free a buffer at once, so there is no allocator cache to drain. */
+  private closePhase(): Answer {
+    const { allocated, peak } = this.engine.backend.memory();
+    const completed_work = this.completedWork;
+    this.dropStates();
+    this.completedWork = 0;
+    return {
+      completed_work,
+      cache_memory: 0,
+      peak_ram_gb: peak / 1e9,
+      mlx_active_memory_bytes: allocated,
+      mlx_cache_memory_bytes: 0,
+      mlx_peak_memory_bytes: peak,
+      expert_stats: NO_EXPERTS,
+    };
+  }
+
+  private peakGigabytes(): number {
+    return this.engine.backend.memory().peak / 1e9;
+  }
+
+  private dropStates(): void {
+    this.stepping?.[Symbol.dispose]();
+    this.running?.sequence[Symbol.dispose]();
+    this.stepping = undefined;
+    this.running = undefined;
+  }
+}
