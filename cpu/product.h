@@ -36,6 +36,32 @@ INLINE BlockScale* block_scales(const void* x, size_t rows, size_t width, int pl
   return (BlockScale*)((const int8_t*)x + rows * width * planes);
 }
 
+// Runs `statement` on `rows` rows, `group` at a time from `row` on: in groups whose sums fill the registers,
+// then in smaller ones. It is a macro because clang keeps sums in registers only if `group` is a literal.
+#define IN_ROW_GROUPS(rows, planes, statement) \
+  do {                                         \
+    size_t row = 0;                            \
+    IN_GROUPS_OF(8, rows, planes, statement)   \
+    IN_GROUPS_OF(4, rows, planes, statement)   \
+    IN_GROUPS_OF(3, rows, planes, statement)   \
+    IN_GROUPS_OF(2, rows, planes, statement)   \
+    IN_GROUPS_OF(1, rows, planes, statement)   \
+  } while (0)
+#define IN_GROUPS_OF(size, rows, planes, statement)                          \
+  for (; size * planes <= PANEL_PLANES && row + size <= rows; row += size) { \
+    const int group = size;                                                  \
+    statement;                                                               \
+  }
+
+// Adds one quad of a step to the tile's sums, for `count` consecutive planes.
+INLINE void add_quad(Partial sums[2][PANEL_PLANES], const Words codes[2], const int8_t* x, int quad,
+                     int count) {
+  UNROLL for (int i = 0; i < count; i++) {
+    const Inputs inputs = load_inputs(x + i * GROUP);
+    UNROLL for (int half = 0; half < 2; half++) sums[half][i] = dot(sums[half][i], codes[half], inputs, quad);
+  }
+}
+
 // `total` plus one block's share, from the sums of the row's planes.
 INLINE Floats add_block(Floats total, const Partial* sums, int planes, Floats weight_scales, BlockScale x) {
   Ints sum = widen(sums[0], 1) - x.sum;

@@ -1,64 +1,101 @@
-// product_decode_fast, product_decode_exact: out = residual + W x, or its gated form, for one row.
+// product_decode_fast, product_decode_exact: out = residual + W x, or its gated form, for a few rows.
 //
-// Shapes  x [1, inputs], W [outputs, inputs], out [1, outputs], or half as wide when paired.
+// Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired.
+//         rows <= STREAM_ROWS.
 // Layout  See product.h.
-// Work    Tiles are divided along x. Codes go from memory to the multiplier with one shift for every four
-//         masks: the odd quads stay where they are, four times too large, and have sums of their own.
-// Bound   Memory bandwidth: 17 / 64 bytes a weight, each read once.
+// Work    Tiles are divided along x, so a task reads one run of memory. Codes are unpacked in registers.
+// Bound   Memory bandwidth for one row: 17 / 64 bytes a weight, each read once. Multiplies for more.
 // Oracle  product in src/graph/reference/linear.ts.
 
 #include "product.h"
 
-enum { STREAM_AHEAD = 2048 };
+enum { STREAM_AHEAD = 4096, FEW_PLANES = 2 };
 
-// Adds the whole of one block to the tile's totals.
-INLINE void stream_block(const WeightBlock* w, const int8_t* x, BlockScale scale, int planes,
-                         Floats totals[2]) {
-  Partial sums[2][EXACT_PLANES] = {0};
+// One block's sums for up to FEW_PLANES, where unpacking is much of the work. It takes one shift for every
+// four masks: the odd quads stay where they are, four times too large, and have sums of their own.
+INLINE void sum_few_planes(const WeightBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
   UNROLL for (int first = 0; first < STEPS; first += STEPS / 2) {
-    Partial fourfold[2][EXACT_PLANES] = {0};
-    UNROLL for (int step = first; step < first + STEPS / 2; step++) {
+    Partial fourfold[2][PANEL_PLANES] = {0};
+    UNROLL for (int i = 0; i < STEPS / 2; i++) {
+      const int step = first + i;
       prefetch(w->codes[step], STREAM_AHEAD, sizeof w->codes[step]);
       UNROLL for (int quad = 0; quad < 4; quad++) {
-        UNROLL for (int half = 0; half < 2; half++) {
-          const Words codes = w->codes[step][half] >> (quad & 2) * 2 & LOW_CODES << (quad & 1) * 2;
-          Partial* into = quad & 1 ? fourfold[half] : sums[half];
-          UNROLL for (int plane = 0; plane < planes; plane++) {
-            into[plane] = dot(into[plane], codes, load_inputs(x + plane * GROUP + step * STEP_INPUTS), quad);
-          }
-        }
+        const int shift = quad & 2 ? 4 : 0;
+        const uint32_t mask = quad & 1 ? LOW_CODES << 2 : LOW_CODES;
+        const Words codes[2] = {w->codes[step][0] >> shift & mask, w->codes[step][1] >> shift & mask};
+        add_quad(quad & 1 ? fourfold : sums, codes, x + step * STEP_INPUTS, quad, count);
       }
     }
-    UNROLL for (int half = 0; half < 2; half++) {
-      UNROLL for (int plane = 0; plane < planes; plane++) {
-        sums[half][plane] = add_quarter(sums[half][plane], fourfold[half][plane]);
-      }
+    UNROLL for (int i = 0; i < count; i++) {
+      UNROLL for (int half = 0; half < 2; half++) sums[half][i] =
+          add_quarter(sums[half][i], fourfold[half][i]);
     }
-  }
-  prefetch(w->scales, STREAM_AHEAD, sizeof w->scales);
-  UNROLL for (int half = 0; half < 2; half++) {
-    totals[half] = add_block(totals[half], sums[half], planes, load_halves(w->scales[half]), scale);
   }
 }
 
-INLINE void product_decode(const ProductParams* p, const Task* task, int planes) {
+INLINE void sum_many_planes(const WeightBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
+  ROLLED for (int step = 0; step < STEPS; step++) {
+    prefetch(w->codes[step], STREAM_AHEAD, sizeof w->codes[step]);
+    UNROLL for (int quad = 0; quad < 4; quad++) {
+      const Words codes[2] = {w->codes[step][0] >> 2 * quad & LOW_CODES,
+                              w->codes[step][1] >> 2 * quad & LOW_CODES};
+      add_quad(sums, codes, x + step * STEP_INPUTS, quad, count);
+    }
+  }
+}
+
+// Adds one block to the totals of `rows` rows.
+INLINE void stream_block(const WeightBlock* w, const int8_t* x, const BlockScale* scales, int rows,
+                         int planes, Floats totals[][2]) {
+  Partial sums[2][PANEL_PLANES] = {0};
+  if (rows * planes <= FEW_PLANES) {
+    sum_few_planes(w, x, rows * planes, sums);
+  } else {
+    sum_many_planes(w, x, rows * planes, sums);
+  }
+  prefetch(w->scales, STREAM_AHEAD, sizeof w->scales);
+  UNROLL for (int half = 0; half < 2; half++) {
+    const Floats weight_scales = load_halves(w->scales[half]);
+    UNROLL for (int row = 0; row < rows; row++) {
+      totals[row][half] =
+          add_block(totals[row][half], &sums[half][row * planes], planes, weight_scales, scales[row]);
+    }
+  }
+}
+
+INLINE void product_decode(const ProductParams* p, const Task* task, size_t rows, int planes) {
   const size_t blocks = p->inputs / GROUP;
-  const BlockScale* scales = block_scales(p->x, 1, p->inputs, planes);
   const Range tiles = tiles_of(p, task);
   for (size_t tile = tiles.begin; tile < tiles.end; tile++) {
     const WeightBlock* w = (const WeightBlock*)p->weights + tile * blocks;
-    Floats totals[2] = {0};
+    const int8_t* x = p->x;
+    const BlockScale* scales = block_scales(x, rows, p->inputs, planes);
+    Floats totals[STREAM_ROWS][2];
+    memset(totals, 0, rows * sizeof *totals);
     for (size_t block = 0; block < blocks; block++) {
-      stream_block(w + block, (const int8_t*)p->x + block * planes * GROUP, scales[block], planes, totals);
+      IN_ROW_GROUPS(
+          rows, planes,
+          stream_block(w + block, x + row * planes * GROUP, scales + row, group, planes, totals + row));
+      x += rows * planes * GROUP;
+      scales += rows;
     }
-    store_tile(p, 0, tile, totals[0], totals[1]);
+    for (size_t row = 0; row < rows; row++) store_tile(p, row, tile, totals[row][0], totals[row][1]);
+  }
+}
+
+// One row is compiled apart, which keeps its totals in registers.
+INLINE void product_decode_any(const ProductParams* p, const Task* task, int planes) {
+  if (p->rows == 1) {
+    product_decode(p, task, 1, planes);
+  } else {
+    product_decode(p, task, p->rows, planes);
   }
 }
 
 static void product_decode_fast(const void* params, const Task* task) {
-  product_decode(params, task, FAST_PLANES);
+  product_decode_any(params, task, FAST_PLANES);
 }
 
 static void product_decode_exact(const void* params, const Task* task) {
-  product_decode(params, task, EXACT_PLANES);
+  product_decode_any(params, task, EXACT_PLANES);
 }

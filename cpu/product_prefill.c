@@ -37,14 +37,9 @@ INLINE void multiply_rows(const UnpackedBlock* w, size_t tiles, const int8_t* x,
   prefetch(x, ROWS_AHEAD, rows * planes * GROUP);
   for (size_t tile = 0; tile < tiles; tile++) {
     Partial sums[2][PANEL_PLANES] = {0};
-    for (int step = 0; step < STEPS; step++) {
+    ROLLED for (int step = 0; step < STEPS; step++) {
       UNROLL for (int quad = 0; quad < 4; quad++) {
-        UNROLL for (int i = 0; i < rows * planes; i++) {
-          const Inputs inputs = load_inputs(x + i * GROUP + step * STEP_INPUTS);
-          UNROLL for (int half = 0; half < 2; half++) {
-            sums[half][i] = dot(sums[half][i], w[tile].codes[step][quad][half], inputs, quad);
-          }
-        }
+        add_quad(sums, w[tile].codes[step][quad], x + step * STEP_INPUTS, quad, rows * planes);
       }
     }
     UNROLL for (int row = 0; row < rows; row++) {
@@ -68,12 +63,11 @@ INLINE void product_prefill(const ProductParams* p, const Task* task, int planes
   for (size_t block = 0; block < blocks; block++) {
     UnpackedBlock unpacked[PANEL_TILES];
     for (size_t tile = 0; tile < tiles; tile++) unpack(weights + tile * blocks + block, unpacked + tile);
-    size_t row = 0;
-    UNROLL for (int group = PANEL_PLANES / planes; group > 0; group /= 2) {
-      for (; row + group <= rows; row += group, x += group * planes * GROUP, scales += group) {
-        multiply_rows(unpacked, tiles, x, scales, group, planes, totals + row);
-      }
-    }
+    IN_ROW_GROUPS(
+        rows, planes,
+        multiply_rows(unpacked, tiles, x + row * planes * GROUP, scales + row, group, planes, totals + row));
+    x += rows * planes * GROUP;
+    scales += rows;
   }
   for (size_t row = 0; row < rows; row++) {
     for (size_t tile = 0; tile < tiles; tile++) {

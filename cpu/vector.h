@@ -36,9 +36,11 @@
 // For functions whose constant arguments and loop counts decide what stays in registers.
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("nounroll")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));

@@ -4,6 +4,8 @@ import { ATTENTION_HEAD } from "../../graph/ops.ts";
 export const CPU_CONSTANTS = {
   /** Outputs in the widest variant's tile, and so the unit in which tasks divide a matrix. */
   ROW_TILE: 32,
+  /** The most rows for which unpacking in registers beats unpacking once into the cache. */
+  STREAM_ROWS: 16,
   /** The most outputs in one task of a many-row product. */
   PANEL: 64,
   /** Outputs in one task of `norm_project`. */

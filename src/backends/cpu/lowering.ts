@@ -28,7 +28,7 @@ import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
 
-const { ROW_TILE, PANEL, DENSE_OUTPUTS, SOFTMAX_WORDS } = CPU_CONSTANTS;
+const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, SOFTMAX_WORDS } = CPU_CONSTANTS;
 
 const PREFILL_ROWS = 256;
 /** A padding row costs as much as a real one, so only long passes are rounded up, and not by much. */
@@ -55,7 +55,7 @@ function lowerProduct(op: ProductOp, precision: Precision, threads: number): Lau
   const { outputs, inputs } = op.matrix;
   const tasks = (fewest: number): number =>
     Math.min(ceilDiv(outputs, ROW_TILE), roundUp(Math.max(fewest, TASKS_PER_THREAD * threads), threads));
-  if (rows === 1) {
+  if (rows <= STREAM_ROWS) {
     const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
     return launch(`product_decode_${precision}`, bindProduct(op), { grid });
   }
