@@ -1,0 +1,157 @@
+import Foundation
+import Metal
+
+/// The GPU starts on one command buffer while the next is encoded, and none runs long enough for the watchdog.
+private let dispatchesPerCommandBuffer = 32
+
+/// An open GPU, with its buffers and programs. Memory is unified, so copies are the CPU's.
+final class Device {
+  private let gpu: any MTLDevice
+  private let queue: any MTLCommandQueue
+  private let pipelines: [String: any MTLComputePipelineState]
+  private let residency: (any Residency)?
+  /// Metal wants every slot bound, so handle 0, an absent argument, is a small buffer.
+  private var buffers: [UInt64: any MTLBuffer]
+  private var programs: [UInt64: [Launch]] = [:]
+  private var lastHandle: UInt64 = 0
+  private var allocatedBytes = 0
+  private var running: [(commands: any MTLCommandBuffer, firstKernel: String)] = []
+  private var factsText: UnsafeMutablePointer<CChar>? = nil
+
+  init() throws {
+    // Lets a long prefill dispatch finish while the display wants the GPU.
+    setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1", 0)
+    guard let gpu = MTLCreateSystemDefaultDevice(), let queue = gpu.makeCommandQueue(),
+      let absent = gpu.makeBuffer(length: 256, options: .storageModeShared)
+    else {
+      throw HostError("This process can reach no Metal device. Use --backend cpu.")
+    }
+    self.gpu = gpu
+    self.queue = queue
+    pipelines = try buildPipelines(on: gpu)
+    residency = makeResidency(on: gpu, for: queue)
+    buffers = [0: absent]
+  }
+
+  deinit {
+    free(factsText)
+  }
+
+  func facts() throws -> UnsafeRawPointer? {
+    let described: [String] = pipelines.keys.sorted().map { name in
+      let pipeline = pipelines[name]!
+      let threads = pipeline.maxTotalThreadsPerThreadgroup
+      return "\(name): up to \(threads) threads, \(pipeline.staticThreadgroupMemoryLength) threadgroup bytes"
+    }
+    // Metal does not tell how many cores a GPU has.
+    let facts: [String: Any] = [
+      "name": gpu.name,
+      "kernels": "simdgroup",
+      "units": 1,
+      "system": ProcessInfo.processInfo.operatingSystemVersionString,
+      "apple7": gpu.supportsFamily(.apple7),
+      "maxBufferBytes": gpu.maxBufferLength,
+      "workingSetBytes": Int(clamping: gpu.recommendedMaxWorkingSetSize),
+      "residencySet": residency != nil,
+      "pipelines": described,
+    ]
+    let json = try JSONSerialization.data(withJSONObject: facts, options: [.sortedKeys])
+    free(factsText)
+    factsText = strdup(String(decoding: json, as: UTF8.self))
+    return UnsafeRawPointer(factsText)
+  }
+
+  func createBuffer(_ bytes: Int) throws -> UInt64 {
+    func tooMuch(_ reason: String) -> HostError {
+      return HostError("\(gpu.name) cannot allocate \(bytes) bytes: \(reason).", status: Int32(MF_OUT_OF_MEMORY))
+    }
+    guard bytes <= gpu.maxBufferLength else { throw tooMuch("its largest buffer is \(gpu.maxBufferLength)") }
+    let limit = Int(clamping: gpu.recommendedMaxWorkingSetSize)
+    guard allocatedBytes + bytes <= limit else {
+      throw tooMuch("\(allocatedBytes) of its \(limit) are in use, and `sysctl iogpu.wired_limit_mb` sets that limit")
+    }
+    guard let buffer = gpu.makeBuffer(length: max(bytes, 16), options: .storageModeShared) else {
+      throw tooMuch("macOS refused")
+    }
+    allocatedBytes += buffer.length
+    residency?.add(buffer)
+    lastHandle += 1
+    buffers[lastHandle] = buffer
+    return lastHandle
+  }
+
+  /// A command buffer that still uses the buffer keeps it alive.
+  func destroyBuffer(_ handle: UInt64) {
+    guard handle != 0, let buffer = buffers.removeValue(forKey: handle) else { return }
+    allocatedBytes -= buffer.length
+    residency?.remove(buffer)
+  }
+
+  /// An address in a buffer, once the GPU has finished all that was submitted.
+  func settledContents(_ handle: UInt64, _ offset: UInt64) throws -> UnsafeMutableRawPointer {
+    try wait()
+    return try buffer(handle).contents() + Int(offset)
+  }
+
+  func createProgram(_ launches: UnsafeBufferPointer<mf_launch>) throws -> UInt64 {
+    let dispatches = try launches.map { launch in try Launch(launch, pipelines: pipelines, buffer: buffer) }
+    lastHandle += 1
+    programs[lastHandle] = dispatches
+    return lastHandle
+  }
+
+  func destroyProgram(_ handle: UInt64) {
+    programs[handle] = nil
+  }
+
+  func submit(_ handle: UInt64) throws {
+    let dispatches = try program(handle)
+    for first in stride(from: 0, to: dispatches.count, by: dispatchesPerCommandBuffer) {
+      _ = try commit(dispatches[first..<min(first + dispatchesPerCommandBuffer, dispatches.count)])
+    }
+  }
+
+  /// Any command buffer can fail alone, so each is checked.
+  func wait() throws {
+    let waiting = running
+    running.removeAll()
+    for entry in waiting { entry.commands.waitUntilCompleted() }
+    guard let failed = waiting.first(where: { $0.commands.status != .completed }) else { return }
+    let reason = failed.commands.error?.localizedDescription ?? "no reason was given"
+    throw HostError(
+      "\(gpu.name) failed at or after \(failed.firstKernel): \(reason). "
+        + "Close other programs that use the GPU, and run `mlxfast doctor`.")
+  }
+
+  func profile(_ handle: UInt64, into milliseconds: UnsafeMutablePointer<Float>) throws {
+    let dispatches = try program(handle)
+    for index in dispatches.indices {
+      let commands = try commit(dispatches[index..<index + 1])
+      try wait()
+      milliseconds[index] = Float(1000 * (commands.gpuEndTime - commands.gpuStartTime))
+    }
+  }
+
+  /// The encoder is serial and the buffers are tracked, so each dispatch sees all that went before.
+  private func commit(_ dispatches: ArraySlice<Launch>) throws -> any MTLCommandBuffer {
+    residency?.request()
+    guard let commands = queue.makeCommandBuffer(), let encoder = commands.makeComputeCommandEncoder() else {
+      throw HostError("\(gpu.name) gave no command buffer. Close other programs that use the GPU.")
+    }
+    for dispatch in dispatches { dispatch.encode(into: encoder) }
+    encoder.endEncoding()
+    commands.commit()
+    running.append((commands: commands, firstKernel: dispatches[dispatches.startIndex].kernel))
+    return commands
+  }
+
+  private func buffer(_ handle: UInt64) throws -> any MTLBuffer {
+    guard let found = buffers[handle] else { throw HostError("Metal buffer \(handle) does not exist.") }
+    return found
+  }
+
+  private func program(_ handle: UInt64) throws -> [Launch] {
+    guard let found = programs[handle] else { throw HostError("Metal program \(handle) does not exist.") }
+    return found
+  }
+}

@@ -1,0 +1,102 @@
+// Holds the kernels to the portable subset of docs/metal.md without Apple's compiler. C++ for OpenCL has
+// the same four address spaces, so clang checks them; its syntax tree then shows what it accepts but Metal
+// would not, and what would compute something else under the emulator.
+
+import { messageOf } from "../../src/errors.ts";
+import { kernelSource } from "../native/metal.ts";
+import { clang, INCLUDE } from "./clang.ts";
+import { preprocess, withoutAttributes } from "./rewrite.ts";
+
+const AS_OPENCL = [
+  ...[
+    "-x",
+    "clcpp",
+    "-cl-std=clc++2021",
+    "-cl-no-stdinc",
+    "-target",
+    "spir64",
+    "-cl-single-precision-constant",
+  ],
+  ...[
+    "-flax-vector-conversions=none",
+    "-Werror",
+    "-Werror=unknown-attributes",
+    "-fno-color-diagnostics",
+    INCLUDE,
+  ],
+  ...["-fsyntax-only", "-Xclang", "-ast-dump", "-Xclang", "-ast-dump-filter=checked_kernels"],
+];
+
+const VECTOR = String.raw`'[^']*(?:ext_vector_type|\b(?:half|float|uint|ulong)[234]\b)[^'*]*'`;
+
+/** Patterns in a line of the syntax tree. */
+const TREE_RULES: readonly [RegExp, string][] = [
+  [/(?:VarDecl|FieldDecl|(?<!Implicit)CastExpr) .*__generic/, "a pointer or reference has no address space"],
+  [/FunctionDecl .* '[^('\n]*__generic/, "a returned pointer or reference has no address space"],
+  [
+    new RegExp(`CastExpr <[^']*${VECTOR} .*<BitCast>`),
+    "a vector cast keeps the bits; convert with a constructor",
+  ],
+  [
+    new RegExp(`Operator .*${VECTOR} (?:prefix )?'(?:[<>]=?|[=!]=|&&|\\|\\||!)'`),
+    "vectors are compared; true would be -1",
+  ],
+  [/CXX(?:Method|Constructor|Destructor|Conversion)Decl (?!.* implicit )/, "structs have no methods"],
+  [/LambdaExpr/, "there are no lambdas"],
+  [/-(?:public|private|protected) '/, "structs do not inherit"],
+];
+
+/** Patterns in a line of source. */
+const TEXT_RULES: readonly [RegExp, string][] = [
+  [/(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?(?![\w.])/, "a floating literal has no suffix"],
+  [/\b(?:double|long long|goto|static)\b/, "double, long long, goto and static are outside the subset"],
+  [/\bopaque\b|\bthread_elements\b/, "SIMD-group matrices are opaque"],
+  [/(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|\w+group_barrier)\(.*){2}/, "two SIMD operations share a line"],
+];
+
+function lintText(text: string): string[] {
+  let [file, line] = ["", 0];
+  return text.split("\n").flatMap((code) => {
+    const marker = /^# (\d+) "(.*)"/.exec(code);
+    [file, line] = marker ? [marker[2], Number(marker[1]) - 1] : [file, line + 1];
+    if (marker) return [];
+    return TEXT_RULES.filter(([pattern]) => pattern.test(code)).map(([, rule]) => `${file}:${line}: ${rule}`);
+  });
+}
+
+function lintTree(tree: string): string[] {
+  if (!tree.includes("FunctionDecl")) throw new Error("clang printed no syntax tree for the kernels.");
+  let within = "";
+  let implicitDepth = Number.POSITIVE_INFINITY;
+  return tree.split("\n").flatMap((node) => {
+    // The members that the compiler adds to a struct take generic references.
+    const depth = node.search(/\w/);
+    if (depth > implicitDepth) return [];
+    implicitDepth = /Decl .* implicit /.test(node) ? depth : Number.POSITIVE_INFINITY;
+    within =
+      /-(?:FunctionDecl .*? (\w+) '|CXXRecordDecl .* struct (\w+) definition)/
+        .exec(node)
+        ?.slice(1)
+        .join("") ?? within;
+    return TREE_RULES.filter(([pattern]) => pattern.test(node)).map(([, rule]) => `${within}: ${rule}`);
+  });
+}
+
+/** Everything that is wrong with `source`, one problem an entry. */
+export function checkKernels(source: string = kernelSource()): string[] {
+  const text = preprocess(source);
+  const program = `#include <metal_stdlib>\nnamespace checked_kernels {\n${withoutAttributes(text)}\n}\n`;
+  let tree: string;
+  try {
+    tree = clang(AS_OPENCL, program);
+  } catch (error) {
+    return [...lintText(text), messageOf(error)];
+  }
+  return [...new Set([...lintText(text), ...lintTree(tree)])];
+}
+
+if (import.meta.main) {
+  const problems = checkKernels();
+  console.log(problems.length === 0 ? "The kernels keep to the portable subset." : problems.join("\n"));
+  process.exitCode = problems.length === 0 ? 0 : 1;
+}

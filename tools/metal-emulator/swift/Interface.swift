@@ -1,0 +1,95 @@
+// The declarations of Apple's Metal module that the host uses. Each has the signature in Apple's reference,
+// which docs/metal.md lists: a wrong one here would hide a wrong call there.
+
+import Foundation
+
+public typealias CFTimeInterval = Double
+
+public enum MTLGPUFamily { case apple7 }
+public enum MTLLanguageVersion { case version2_4, version3_0 }
+public enum MTLCommandBufferStatus { case notEnqueued, committed, completed, error }
+
+public struct MTLResourceOptions: OptionSet, Sendable {
+  public let rawValue: UInt
+  public init(rawValue: UInt) { self.rawValue = rawValue }
+  public static let storageModeShared = MTLResourceOptions([])
+}
+
+public struct MTLSize {
+  public var width, height, depth: Int
+  public init(width: Int, height: Int, depth: Int) {
+    (self.width, self.height, self.depth) = (width, height, depth)
+  }
+}
+
+public final class MTLCompileOptions {
+  public var languageVersion = MTLLanguageVersion.version2_4
+  public var fastMathEnabled = true
+  public init() {}
+}
+
+public final class MTLResidencySetDescriptor {
+  public init() {}
+}
+
+public protocol MTLAllocation: AnyObject {}
+public protocol MTLFunction: AnyObject {}
+
+public protocol MTLBuffer: MTLAllocation {
+  var length: Int { get }
+  func contents() -> UnsafeMutableRawPointer
+}
+
+public protocol MTLLibrary: AnyObject {
+  var functionNames: [String] { get }
+  func makeFunction(name functionName: String) -> (any MTLFunction)?
+}
+
+public protocol MTLComputePipelineState: AnyObject {
+  var maxTotalThreadsPerThreadgroup: Int { get }
+  var threadExecutionWidth: Int { get }
+  var staticThreadgroupMemoryLength: Int { get }
+}
+
+public protocol MTLResidencySet: AnyObject {
+  func addAllocation(_ allocation: any MTLAllocation)
+  func removeAllocation(_ allocation: any MTLAllocation)
+  func commit()
+  func requestResidency()
+  func endResidency()
+}
+
+public protocol MTLComputeCommandEncoder: AnyObject {
+  func setComputePipelineState(_ state: any MTLComputePipelineState)
+  func setBuffer(_ buffer: (any MTLBuffer)?, offset: Int, index: Int)
+  func setBytes(_ bytes: UnsafeRawPointer, length: Int, index: Int)
+  func dispatchThreadgroups(_ threadgroupsPerGrid: MTLSize, threadsPerThreadgroup: MTLSize)
+  func endEncoding()
+}
+
+public protocol MTLCommandBuffer: AnyObject {
+  var status: MTLCommandBufferStatus { get }
+  var error: (any Error)? { get }
+  var gpuStartTime: CFTimeInterval { get }
+  var gpuEndTime: CFTimeInterval { get }
+  func makeComputeCommandEncoder() -> (any MTLComputeCommandEncoder)?
+  func commit()
+  func waitUntilCompleted()
+}
+
+public protocol MTLCommandQueue: AnyObject {
+  func makeCommandBuffer() -> (any MTLCommandBuffer)?
+  func addResidencySet(_ residencySet: any MTLResidencySet)
+}
+
+public protocol MTLDevice: AnyObject {
+  var name: String { get }
+  var maxBufferLength: Int { get }
+  var recommendedMaxWorkingSetSize: UInt64 { get }
+  func supportsFamily(_ gpuFamily: MTLGPUFamily) -> Bool
+  func makeCommandQueue() -> (any MTLCommandQueue)?
+  func makeBuffer(length: Int, options: MTLResourceOptions) -> (any MTLBuffer)?
+  func makeLibrary(source: String, options: MTLCompileOptions?) throws -> any MTLLibrary
+  func makeComputePipelineState(function computeFunction: any MTLFunction) throws -> any MTLComputePipelineState
+  func makeResidencySet(descriptor desc: MTLResidencySetDescriptor) throws -> any MTLResidencySet
+}

@@ -1,0 +1,220 @@
+// A Metal device made of the emulated kernels. Like Metal's validation layer, it stops the process when a rule
+// is broken. Work runs only when it is waited for, so a read that comes too early sees old data.
+//
+// METAL_STAND_IN_KERNELS is the emulator's library. METAL_STAND_IN_FAULT names a way for the GPU to misbehave.
+
+import Foundation
+
+private enum Fault: String {
+  case noDevice = "no-device"
+  case noCompiler = "no-compiler"
+  case wideSimdGroups = "wide-simd-groups"
+  case fewThreads = "few-threads"
+  case watchdog
+  case skippedMerge = "skipped-merge"
+}
+
+private let environment = ProcessInfo.processInfo.environment
+private let fault = Fault(rawValue: environment["METAL_STAND_IN_FAULT"] ?? "")
+private let slotLimit = 31
+nonisolated(unsafe) private var openPools = 0
+
+private struct Failure: LocalizedError {
+  let errorDescription: String?
+}
+
+/// The functions of gpu.cpp.
+private enum Kernels {
+  nonisolated(unsafe) private static let library = dlopen(environment["METAL_STAND_IN_KERNELS"], RTLD_NOW)
+
+  private static func symbol<Function>(_ name: String) -> Function {
+    return unsafeBitCast(dlsym(library, name)!, to: Function.self)
+  }
+
+  typealias Text = UnsafePointer<CChar>?
+  static let source: @convention(c) () -> Text = symbol("gpu_source")
+  static let name: @convention(c) (UInt32) -> Text = symbol("gpu_kernel_name")
+  static let slotCount: @convention(c) (UInt32) -> UInt32 = symbol("gpu_slot_count")
+  static let scalarBytes: @convention(c) (UInt32) -> UInt32 = symbol("gpu_scalar_bytes")
+  static let sharedBytes: @convention(c) (UInt32) -> UInt32 = symbol("gpu_shared_bytes")
+  static let dispatch: @convention(c) (UInt32, UnsafeRawPointer, UnsafePointer<UInt32>, UInt32) -> Text =
+    symbol("gpu_dispatch")
+}
+
+/// On macOS this comes with Foundation.
+public func autoreleasepool<Result>(invoking body: () throws -> Result) rethrows -> Result {
+  openPools += 1
+  defer { openPools -= 1 }
+  return try body()
+}
+
+public func MTLCreateSystemDefaultDevice() -> (any MTLDevice)? {
+  return fault == .noDevice ? nil : Gpu()
+}
+
+private final class Buffer: MTLBuffer {
+  let length: Int
+  private let memory: UnsafeMutableRawPointer
+
+  init(length: Int) {
+    self.length = length
+    memory = .allocate(byteCount: length, alignment: 256)
+    memory.initializeMemory(as: UInt8.self, repeating: 0, count: length)
+  }
+
+  deinit { memory.deallocate() }
+
+  func contents() -> UnsafeMutableRawPointer { memory }
+}
+
+private final class Kernel: MTLFunction, MTLComputePipelineState {
+  let index: UInt32
+  let maxTotalThreadsPerThreadgroup = fault == .fewThreads ? 128 : 256
+  let threadExecutionWidth = fault == .wideSimdGroups ? 64 : 32
+  var name: String { String(cString: Kernels.name(index)!) }
+  var staticThreadgroupMemoryLength: Int { Int(Kernels.sharedBytes(index)) }
+
+  init(index: UInt32) { self.index = index }
+}
+
+private final class Library: MTLLibrary {
+  private let kernels = (UInt32(0)...).prefix { Kernels.name($0) != nil }.map(Kernel.init)
+  var functionNames: [String] { kernels.map(\.name) }
+
+  func makeFunction(name: String) -> (any MTLFunction)? { kernels.first { $0.name == name } }
+}
+
+private final class ResidencySet: MTLResidencySet {
+  private var members: [ObjectIdentifier: any MTLAllocation] = [:]
+  private(set) var uncommitted = false
+
+  func addAllocation(_ allocation: any MTLAllocation) {
+    members[ObjectIdentifier(allocation)] = allocation
+    uncommitted = true
+  }
+
+  func removeAllocation(_ allocation: any MTLAllocation) {
+    precondition(members.removeValue(forKey: ObjectIdentifier(allocation)) != nil, "not in the set")
+    uncommitted = true
+  }
+
+  func commit() { uncommitted = false }
+  func requestResidency() { precondition(!uncommitted, "residency requested before a commit") }
+  func endResidency() { precondition(members.isEmpty, "the set still holds buffers") }
+}
+
+private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
+  private typealias Slot = (buffer: any MTLBuffer, offset: Int)
+
+  private(set) var status = MTLCommandBufferStatus.notEnqueued
+  private(set) var error: (any Error)?
+  private(set) var gpuStartTime = 0.0
+  private(set) var gpuEndTime = 0.0
+  private let queue: Queue
+  private var encoding = false
+  private var kernel: Kernel?
+  private var slots = [Slot?](repeating: nil, count: slotLimit)
+  private var work: [(kernel: Kernel, slots: [Slot], grid: [UInt32], threads: UInt32)] = []
+
+  init(queue: Queue) { self.queue = queue }
+
+  func makeComputeCommandEncoder() -> (any MTLComputeCommandEncoder)? {
+    precondition(!encoding && status == .notEnqueued, "an encoder is open, or the buffer is committed")
+    encoding = true
+    return self
+  }
+
+  func setComputePipelineState(_ state: any MTLComputePipelineState) { kernel = state as? Kernel }
+
+  func setBuffer(_ buffer: (any MTLBuffer)?, offset: Int, index: Int) {
+    precondition(offset % 4 == 0 && offset < buffer?.length ?? 1, "the offset is unaligned or too large")
+    slots[index] = buffer.map { ($0, offset) }
+  }
+
+  func setBytes(_ bytes: UnsafeRawPointer, length: Int, index: Int) {
+    precondition((1...4096).contains(length), "setBytes takes 1 to 4096 bytes")
+    let copy = Buffer(length: length)
+    copy.contents().copyMemory(from: bytes, byteCount: length)
+    slots[index] = (copy, 0)
+  }
+
+  func dispatchThreadgroups(_ grid: MTLSize, threadsPerThreadgroup threads: MTLSize) {
+    guard encoding, let kernel else { preconditionFailure("no encoder is open, or no pipeline is set") }
+    let bound = slots.prefix(Int(Kernels.slotCount(kernel.index))).map { slot -> Slot in
+      guard let slot else { preconditionFailure("\(kernel.name) has an unbound slot") }
+      return slot
+    }
+    precondition(bound.last!.buffer.length >= Kernels.scalarBytes(kernel.index), "too few scalars")
+    precondition(threads.height == 1 && threads.depth == 1, "threadgroups are one-dimensional here")
+    // Metal can drop a dispatch with too many threads without a word.
+    if threads.width > kernel.maxTotalThreadsPerThreadgroup { return }
+    if fault == .skippedMerge && kernel.name == "attention_merge" { return }
+    work.append((kernel, bound, [grid.width, grid.height, grid.depth].map { UInt32($0) }, UInt32(threads.width)))
+  }
+
+  func endEncoding() { encoding = false }
+
+  func commit() {
+    precondition(!encoding && status == .notEnqueued, "an encoder is open, or the buffer is committed")
+    precondition(!queue.residencySets.contains { $0.uncommitted }, "a residency set has staged changes")
+    status = .committed
+    queue.pending.append(self)
+  }
+
+  func waitUntilCompleted() {
+    precondition(status != .notEnqueued, "waiting for a buffer that is not committed")
+    while status == .committed { queue.pending.removeFirst().run() }
+  }
+
+  private func run() {
+    gpuStartTime = Date.timeIntervalSinceReferenceDate
+    // A long command buffer is killed, and those after it still run.
+    if work.count > 64 || (fault == .watchdog && work.count >= 32) {
+      error = Failure(errorDescription: "Caused GPU Timeout Error")
+    }
+    for item in work where error == nil {
+      let addresses = item.slots.map { $0.buffer.contents() + $0.offset }
+      if let problem = Kernels.dispatch(item.kernel.index, addresses, item.grid, item.threads) {
+        error = Failure(errorDescription: String(cString: problem))
+      }
+    }
+    gpuEndTime = Date.timeIntervalSinceReferenceDate
+    status = error == nil ? .completed : .error
+  }
+}
+
+private final class Queue: MTLCommandQueue {
+  var pending: [Commands] = []
+  var residencySets: [ResidencySet] = []
+
+  func makeCommandBuffer() -> (any MTLCommandBuffer)? {
+    precondition(openPools > 0, "a command buffer made outside an autorelease pool leaks")
+    return Commands(queue: self)
+  }
+
+  func addResidencySet(_ residencySet: any MTLResidencySet) { residencySets.append(residencySet as! ResidencySet) }
+}
+
+private final class Gpu: MTLDevice {
+  let name = "Metal stand-in"
+  let maxBufferLength = 256 << 20
+  let recommendedMaxWorkingSetSize: UInt64 = 512 << 20
+
+  func supportsFamily(_ gpuFamily: MTLGPUFamily) -> Bool { fault != .wideSimdGroups }
+  func makeCommandQueue() -> (any MTLCommandQueue)? { Queue() }
+  func makeResidencySet(descriptor: MTLResidencySetDescriptor) -> any MTLResidencySet { ResidencySet() }
+  func makeComputePipelineState(function: any MTLFunction) -> any MTLComputePipelineState { function as! Kernel }
+
+  func makeBuffer(length: Int, options: MTLResourceOptions) -> (any MTLBuffer)? {
+    precondition((1...maxBufferLength).contains(length), "a buffer is empty or too long")
+    return Buffer(length: length)
+  }
+
+  func makeLibrary(source: String, options: MTLCompileOptions?) throws -> any MTLLibrary {
+    precondition(options?.languageVersion == .version3_0, "the language version is not set")
+    precondition(options?.fastMathEnabled == false, "fast math is on")
+    precondition(source == String(cString: Kernels.source()!), "the emulator was built from other kernels")
+    if fault == .noCompiler { throw Failure(errorDescription: "program_source:1:1: error: planted") }
+    return Library()
+  }
+}
