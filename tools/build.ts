@@ -1,0 +1,115 @@
+// Builds the two executables: bun tools/build.ts [--require DEVICE]...
+
+import {
+  copyFileSync,
+  existsSync,
+  lstatSync,
+  mkdirSync,
+  mkdtempSync,
+  readFileSync,
+  renameSync,
+  rmSync,
+  symlinkSync,
+  writeFileSync,
+} from "node:fs";
+import { join, relative } from "node:path";
+import { parseArgs } from "node:util";
+import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
+import { parseChoice } from "../src/cli/options.ts";
+import { messageOf } from "../src/errors.ts";
+import { buildLibraries } from "./native/build.ts";
+import { ROOT } from "./native/target.ts";
+
+export const RELEASE_DIRECTORY = join(ROOT, ".build/release");
+
+const ENTRIES = { "bench-worker": "src/cli/bench-worker.ts", mlxfast: "src/cli/main.ts" } as const;
+const STAMP = ".stamp";
+
+type Libraries = ReadonlyMap<DeviceName, string>;
+
+function fingerprint(libraries: Libraries): string {
+  const sources = [...new Bun.Glob("src/**/*").scanSync({ cwd: ROOT, absolute: true })].sort();
+  const manifests = ["package.json", "bun.lock"].map((name) => join(ROOT, name));
+  const hasher = new Bun.CryptoHasher("sha256").update(`${Bun.version} ${process.platform} ${process.arch}`);
+  for (const path of [import.meta.path, ...manifests, ...sources, ...libraries.values()]) {
+    hasher.update(`\0${relative(ROOT, path)}\0`).update(readFileSync(path));
+  }
+  return hasher.digest("hex");
+}
+
+/** A module that puts the libraries inside the executable and tells `findLibrary` where they are. */
+function embeddingModule(libraries: Libraries): string {
+  const lines = [...libraries].flatMap(([device, path]) => [
+    `import ${device} from ${JSON.stringify(path)} with { type: "file" };`,
+    `embeddedLibraries.set("${device}", ${device});`,
+  ]);
+  const registry = JSON.stringify(join(ROOT, "src/backends/libraries.ts"));
+  return [`import { embeddedLibraries } from ${registry};`, ...lines].join("\n");
+}
+
+/** Writes the executables and a copy of each library into the empty `scratch`. */
+async function compile(scratch: string, libraries: Libraries): Promise<void> {
+  writeFileSync(join(scratch, "libraries.ts"), embeddingModule(libraries));
+  for (const [name, source] of Object.entries(ENTRIES)) {
+    const entry = join(scratch, `${name}.ts`);
+    writeFileSync(entry, `import "./libraries.ts";\nimport ${JSON.stringify(join(ROOT, source))};\n`);
+    const { success, logs } = await Bun.build({
+      entrypoints: [entry],
+      compile: { outfile: join(scratch, name), autoloadDotenv: false, autoloadBunfig: false },
+      throw: false,
+    });
+    if (!success)
+      throw new Error(`${source} does not compile:\n${logs.map((log) => Bun.inspect(log)).join("\n")}`);
+  }
+  for (const [device, path] of libraries) copyFileSync(path, join(scratch, libraryFileName(device)));
+}
+
+function linkFromRoot(name: string): void {
+  const link = join(ROOT, name);
+  if (!lstatSync(link, { throwIfNoEntry: false }))
+    symlinkSync(relative(ROOT, join(RELEASE_DIRECTORY, name)), link);
+}
+
+/** Brings .build/release up to date. Returns whether anything had to be compiled. */
+export async function buildRelease(required: readonly DeviceName[] = []): Promise<boolean> {
+  const libraries = await buildLibraries({ required });
+  const missing = required.find((device) => !libraries.has(device));
+  if (missing) throw new Error(`There is no ${missing} library to build. Leave out --require ${missing}.`);
+
+  const wanted = fingerprint(libraries);
+  const products = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), STAMP];
+  const stale =
+    products.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
+    readFileSync(join(RELEASE_DIRECTORY, STAMP), "utf8") !== wanted;
+  if (stale) {
+    mkdirSync(RELEASE_DIRECTORY, { recursive: true });
+    const scratch = mkdtempSync(`${RELEASE_DIRECTORY}.build-`);
+    try {
+      await compile(scratch, libraries);
+      writeFileSync(join(scratch, STAMP), wanted);
+      // A library left from an earlier build would be preferred, though it no longer matches.
+      for (const device of DEVICE_NAMES.filter((name) => !libraries.has(name))) {
+        rmSync(join(RELEASE_DIRECTORY, libraryFileName(device)), { force: true });
+      }
+      // Renaming leaves a running worker its old files.
+      for (const name of products) renameSync(join(scratch, name), join(RELEASE_DIRECTORY, name));
+    } finally {
+      rmSync(scratch, { recursive: true, force: true });
+    }
+  }
+  for (const name of Object.keys(ENTRIES)) linkFromRoot(name);
+  return stale;
+}
+
+if (import.meta.main) {
+  try {
+    const { values } = parseArgs({ options: { require: { type: "string", multiple: true, default: [] } } });
+    const built = await buildRelease(
+      values.require.map((name) => parseChoice("--require", name, DEVICE_NAMES)),
+    );
+    process.stderr.write(`./bench-worker and ./mlxfast are ${built ? "built" : "up to date"}.\n`);
+  } catch (error) {
+    process.stderr.write(`build: ${messageOf(error)}\n`);
+    process.exitCode = 1;
+  }
+}
