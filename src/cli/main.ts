@@ -16,6 +16,8 @@ function lazy(load: () => Promise<{ default: unknown }>): () => Promise<CommandD
 
 const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   bench: lazy(() => import("./bench.ts")),
+  benchmark: lazy(() => import("./benchmark.ts")),
+  doctor: lazy(() => import("./doctor.ts")),
   synth: lazy(() => import("./synth.ts")),
   transform: lazy(() => import("./transform.ts")),
   "verify-transform": lazy(() => import("./verify-transform.ts")),

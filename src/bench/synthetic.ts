@@ -1,0 +1,77 @@
+// Weights and a golden for a benchmark that downloads nothing.
+
+import { existsSync, rmSync } from "node:fs";
+import { join } from "node:path";
+import type { Job } from "../checkpoint/job.ts";
+import { openPack } from "../checkpoint/pack.ts";
+import { transformJob } from "../checkpoint/transform.ts";
+import { EngineError } from "../errors.ts";
+import { synthJob } from "../synthetic/pack.ts";
+import { Random } from "../synthetic/random.ts";
+import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { Client } from "./client.ts";
+import type { Golden, GoldenRules, Provenance } from "./golden.ts";
+import type { WeightsDigest } from "./hashes.ts";
+import type { Transport } from "./worker-process.ts";
+
+const SEED = 1;
+const FREE_RUN_GATE_TOKENS = 32;
+
+/** Runs a long job, showing `label` while it does. */
+export type JobRunner = <Result>(label: string, job: Job<Result>) => Promise<Result>;
+
+export function syntheticFolder(size: SyntheticSize): string {
+  return join(".build/synthetic", size);
+}
+
+function holds(weights: string, size: SyntheticSize): boolean {
+  if (!existsSync(weights)) return false;
+  try {
+    using pack = openPack(weights);
+    return pack.synthetic && Bun.deepEquals(pack.geometry, GEOMETRIES[size]);
+  } catch (error) {
+    if (error instanceof EngineError) return false;
+    throw error;
+  }
+}
+
+/** Writes a pack and transforms it, unless an earlier run left the result. Returns the weights folder. */
+export async function syntheticWeights(size: SyntheticSize, run: JobRunner): Promise<string> {
+  const [reference, weights] = ["reference", "weights"].map((name) => join(syntheticFolder(size), name));
+  if (holds(weights, size)) return weights;
+  for (const folder of [reference, weights]) rmSync(folder, { recursive: true, force: true });
+  await run("synth", synthJob({ size, seed: SEED, output: reference }));
+  await run("transform", transformJob({ reference, output: weights }));
+  rmSync(reference, { recursive: true });
+  return weights;
+}
+
+/** Ties a golden to one set of synthetic weights, so that it cannot pass for a capture of the real model. */
+export function syntheticProvenance({ sha256 }: WeightsDigest): Provenance {
+  return { repository: "mlxfast/synthetic", revision: sha256.slice(0, 40) };
+}
+
+/** The worker's own continuation of a seeded prompt, as a golden that meets `rules`. */
+export async function recordGolden(
+  transport: Transport,
+  rules: GoldenRules,
+  model_provenance: Provenance,
+): Promise<Golden> {
+  const random = new Random(SEED, "golden prompt");
+  const prompt_tokens = Array.from({ length: rules.promptTokens }, () => random.below(rules.vocab));
+  const client = await Client.greet(transport);
+  const tokens = await client.generate(prompt_tokens, rules.caseTokens);
+  await client.closePhase(0);
+  return {
+    version: 1,
+    model_type: rules.modelType,
+    model_provenance,
+    cases: [{ name: "synthetic", prompt_tokens, expected_tokens: tokens }],
+    correctness_gates: {
+      anchors: [{ name: "synthetic-anchor", context_tokens: prompt_tokens, expected_token: tokens[0] }],
+      free_run: [
+        { name: "synthetic-free-run", prompt_tokens, expected_tokens: tokens.slice(0, FREE_RUN_GATE_TOKENS) },
+      ],
+    },
+  };
+}
