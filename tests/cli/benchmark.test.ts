@@ -1,0 +1,164 @@
+import { beforeAll, describe, expect, test } from "bun:test";
+import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { sha256 } from "../../src/bench/hashes.ts";
+import type { Score } from "../../src/bench/score.ts";
+import { ROOT } from "../../tools/native/target.ts";
+import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { MLXFAST, run, WORKER } from "./support.ts";
+
+const PROMPT_TOKENS = 24;
+const FIXTURE = "fixtures/bonsai2_27b_mlx_v1_track.json";
+const SCORE = "score.local-iterate.json";
+
+/** A tree with the track's files, in which prompts are short so that runs are quick. */
+function checkout() {
+  const cwd = temporaryDirectory();
+  for (const name of ["benchmark.json", FIXTURE]) cpSync(join(ROOT, name), join(cwd, name));
+  const read = (name) => readFileSync(join(cwd, name), "utf8");
+  const write = (name, value) => writeFileSync(join(cwd, name), JSON.stringify(value));
+  write(FIXTURE, {
+    ...JSON.parse(read(FIXTURE)),
+    seed_tokens: PROMPT_TOKENS,
+    local_submit_benchmark_decode_steps: 150,
+  });
+  const benchmark = (args, env) =>
+    run([MLXFAST, "benchmark", ...args], { cwd, env: { MLXFAST_ENGINE_BIN: WORKER, ...env } });
+  return { cwd, read, write, benchmark };
+}
+
+describe("after a synthetic run", () => {
+  const tree = checkout();
+  let result: ReturnType<typeof run>;
+  let score: Score;
+  let golden: string;
+  beforeAll(() => {
+    result = tree.benchmark(["--synthetic", "--strict"], { MLXFAST_WEIGHTS_PATH: "weights" });
+    expect(result).toMatchObject({ status: 0 });
+    score = JSON.parse(result.stdout);
+    golden = tree.read(".build/synthetic/tiny/local-iterate.golden.json");
+  });
+
+  test("the result has passed, unscored, and says what it is", () => {
+    expect(score).toMatchObject({ score: null, passed: true });
+    expect(score.metrics).toMatchObject({
+      official: false,
+      synthetic: true,
+      golden_source: expect.stringContaining("repeatability only"),
+      golden_hash: sha256(golden),
+      checked_steps: 64 + 1 + 32,
+      spec_rounds: 128,
+      engine_backend: "cpu",
+      engine_precision: "exact",
+    });
+    expect(score.metrics.decode_with_seed_seconds_per_token).toBeGreaterThan(
+      score.metrics.decode_seconds_per_token,
+    );
+    expect(result.stderr).toMatch(/PASSED.*unofficial.*SYNTHETIC.*repeatability only/s);
+  });
+
+  test("the score has its checksum and integrity record, and weights/ was not touched", () => {
+    const digest = sha256(result.stdout);
+    expect(tree.read(SCORE)).toBe(result.stdout);
+    expect(tree.read(`${SCORE}.sha256`)).toBe(`${digest}  ${SCORE}\n`);
+    const integrity = JSON.parse(tree.read("benchmark-integrity.local-iterate.json"));
+    expect(integrity).toMatchObject({ score_sha256: digest, weights_hash: score.metrics.weights_hash });
+    expect(existsSync(join(tree.cwd, "weights"))).toBe(false);
+  });
+
+  test("one wrong token in the golden fails the run", () => {
+    const wrong = JSON.parse(golden);
+    const { expected_tokens } = wrong.cases[0];
+    const actual_token = expected_tokens[100];
+    expected_tokens[100] ^= 1;
+    tree.write("wrong.json", wrong);
+    const { status, stdout, stderr } = tree.benchmark(["--synthetic"], {
+      MLXFAST_CORRECTNESS_GOLDEN_PATH: "wrong.json",
+      MLXFAST_SCORE_PATH: "out/wrong.json",
+    });
+    expect(status).toBe(1);
+    expect(stderr).toContain("FAILED");
+    expect(tree.read("out/wrong.json")).toBe(stdout);
+    expect(JSON.parse(stdout)).toMatchObject({
+      passed: false,
+      metrics: {
+        passed_correctness: false,
+        first_failing_step: 99,
+        actual_token,
+        golden_source: "read from wrong.json",
+      },
+    });
+  });
+
+  test("local-submit times its own length, at the precision given, beside a baseline", () => {
+    tree.write("score.baseline.json", score);
+    const { status, stderr } = tree.benchmark(["--local-submit", "--synthetic=tiny", "--precision", "fast"]);
+    expect(status).toBe(0);
+    expect(JSON.parse(tree.read("score.json")).metrics).toMatchObject({
+      spec_rounds: 150,
+      engine_precision: "fast",
+    });
+    expect(stderr).toMatch(/mlxfast-worker: Running on cpu.* at fast precision/);
+    expect(stderr).toMatch(/decode [\d.]+x as fast as score.baseline.json/);
+  });
+
+  test("without --synthetic, a reference is transformed into weights/ and a pinned golden is used", () => {
+    const other = checkout();
+    writeFileSync(join(other.cwd, "golden.json"), golden);
+    const env = {
+      MLXFAST_REFERENCE_DIR: tinyPackDirectory(),
+      MLXFAST_CORRECTNESS_GOLDEN_PATH: "golden.json",
+      MLXFAST_CORRECTNESS_GOLDEN_SHA256: sha256(golden),
+      MLXFAST_CORRECTNESS_GOLDEN_BYTES: `${golden.length}`,
+    };
+    expect(JSON.parse(other.benchmark([], env).stdout)).toMatchObject({
+      passed: true,
+      metrics: { synthetic: true },
+    });
+    expect(readdirSync(join(other.cwd, "weights"))).toContain("model.safetensors");
+
+    const refused = other.benchmark([], { ...env, MLXFAST_CORRECTNESS_GOLDEN_BYTES: "7" });
+    expect(refused).toMatchObject({ status: 1, stderr: expect.stringContaining("its pin says 7") });
+    expect(existsSync(join(other.cwd, SCORE))).toBe(false);
+
+    const broken = other.benchmark([], { ...env, BENCH_WORKER_DRAFTER: "d" });
+    expect(broken).toMatchObject({
+      status: 1,
+      stderr: expect.stringContaining("BENCH_WORKER_DRAFTER is set"),
+    });
+    expect(JSON.parse(broken.stdout).metrics).toMatchObject({
+      error: expect.stringContaining("exited with status 2"),
+      local_phases: { correctness: "not_run", timing: "not_run" },
+    });
+  });
+});
+
+test("with no weights and no golden, it says how to get both and names --synthetic", () => {
+  const { status, stderr } = checkout().benchmark(["--local-submit"]);
+  expect(status).toBe(1);
+  expect(stderr).toMatch(/hf download prism-ml.*curl .*public-local-submit\.golden\.json.*--synthetic\n$/s);
+});
+
+test.each([
+  [["--official"], {}, "not built yet"],
+  [[], { MLXFAST_OFFICIAL_BENCHMARK_RUN: "1" }, "not built yet"],
+  [["--mtp-depth", "3"], {}, "not built yet"],
+  [["--dflash-depth=7"], {}, "not built yet"],
+  [["--local-iterate", "--local-submit"], {}, "exclude each other"],
+  [["--weights", "w"], {}, "MLXFAST_WEIGHTS_PATH"],
+  [["--golden", "g"], {}, "MLXFAST_CORRECTNESS_GOLDEN_PATH"],
+  [["--score-path", "s"], {}, "MLXFAST_SCORE_PATH"],
+  [["--synthetic=huge"], {}, "tiny, 27b"],
+  [["--backend", "tpu"], {}, '--backend is "tpu"'],
+  [[], { MLXFAST_QWEN_MTP_TRACK_ID: "other" }, "bonsai2-27b-mlx-v1"],
+  [[], { BENCHD: "benchd" }, "BENCHD is set"],
+  [[], { MLXFAST_ENGINE_BIN: "absent" }, "There is no worker"],
+  [[], { MLXFAST_CORRECTNESS_GOLDEN_PATH: "absent" }, "names absent"],
+  [[], { MLXFAST_CORRECTNESS_GOLDEN_BYTES: "5" }, "needs both"],
+])("%j with %j is refused", (args, env, reason) => {
+  expect(checkout().benchmark(args, env)).toEqual({
+    status: 1,
+    stdout: "",
+    stderr: expect.stringContaining(reason),
+  });
+});

@@ -1,0 +1,39 @@
+import { expect, test } from "bun:test";
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { temporaryDirectory } from "../support/packs.ts";
+import { MLXFAST, run } from "./support.ts";
+
+test.each([[[]], [["help"]], [["-h"]], [["--help"]]])("%j lists the commands", (args) => {
+  const { status, stdout } = run([MLXFAST, ...args]);
+  expect(status).toBe(0);
+  expect(stdout).toContain("verify-transform");
+});
+
+test.each([[["synth", "--seed", "1", "-h"]], [["help", "synth"]]])("%j lists a command's options", (args) => {
+  expect(run([MLXFAST, ...args])).toMatchObject({ status: 0, stdout: expect.stringContaining("--output") });
+});
+
+test.each([
+  [["fly"], 2, '"fly" is not a command'],
+  [["constructor"], 2, "not a command"],
+  [["synth"], 1, "--output"],
+  [["synth", "--outptu", "a"], 1, '"--outptu" is not an option'],
+  [["synth", "--output", "a", "b"], 1, '"b" is not an option'],
+  [["synth", "--output", "a", "--output=b"], 1, "--output is given twice"],
+  [["synth", "--output="], 1, "--output needs a value"],
+  [["synth", "--output", ""], 1, "--output needs a value"],
+  [["synth", "--output", "--seed", "1"], 1, "--output needs a value"],
+  [["benchmark", "--strict=no"], 1, "--strict takes no value"],
+  [["transform", "--reference", "absent"], 1, "There is no folder"],
+])("%j exits %d with one line", (args, status, reason) => {
+  const result = run([MLXFAST, ...args]);
+  expect(result).toMatchObject({ status, stdout: "", stderr: expect.stringMatching(/^mlxfast: .*\n$/) });
+  expect(result.stderr).toContain(reason);
+});
+
+test("a value may follow a space or an equals sign, and may hold either", () => {
+  const cwd = temporaryDirectory();
+  expect(run([MLXFAST, "synth", "--seed=3", "--output", "a b=c"], { cwd }).stdout).toContain("seed 3");
+  expect(existsSync(join(cwd, "a b=c/config.json"))).toBe(true);
+});
