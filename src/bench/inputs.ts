@@ -1,7 +1,7 @@
 // Finds, or makes, the weights and the golden of a local run.
 
 import { existsSync, readdirSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { basename, join, resolve } from "node:path";
 import { isDirectory } from "../checkpoint/files.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { BYSTANDERS } from "../checkpoint/output-folder.ts";
@@ -69,9 +69,11 @@ async function realWeights({ track, env, run }: InputRequest, goldenPath: string
   const { upstream_model_id: model, upstream_revision: revision } = track.target;
   const missing: string[] = [];
   if (!present && !isDirectory(reference)) {
+    const destination = env.MLXFAST_REFERENCE_DIR || join("reference_weights", basename(model));
     missing.push(
-      `There are no weights in ${weights} and no downloaded model in ${reference}. Download it with`,
-      `  hf download ${model} --revision ${revision} --local-dir "${reference}"`,
+      `${resolve(weights)} holds no model, and there is none to transform in ${reference}.`,
+      "Download it with Hugging Face's client (pip install huggingface_hub):",
+      `  hf download ${model} --revision ${revision} --local-dir "${destination}"`,
       "or set MLXFAST_REFERENCE_DIR to a copy.",
     );
   }

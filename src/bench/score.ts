@@ -1,7 +1,8 @@
-import { mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { lstatSync, mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { asWriteFailure } from "../checkpoint/output-folder.ts";
+import { EngineError } from "../errors.ts";
 import { hashHarness, sha256 } from "./hashes.ts";
 import type { Inputs } from "./inputs.ts";
 import type { Verdict } from "./judge.ts";
@@ -129,6 +130,10 @@ export class ScoreFiles {
   clear(): void {
     this.writing(() => {
       mkdirSync(dirname(this.path), { recursive: true });
+      if (lstatSync(this.path, { throwIfNoEntry: false })?.isFile() === false) {
+        const message = `${this.path} is not a regular file, so the score cannot replace it. Set MLXFAST_SCORE_PATH to one.`;
+        throw new EngineError("bad_argument", message);
+      }
       for (const path of [this.path, this.checksumPath, this.integrityPath]) rmSync(path, { force: true });
     });
   }

@@ -151,6 +151,7 @@ test.each([
   [["--synthetic=huge"], {}, "tiny, 27b"],
   [["--backend", "tpu"], {}, '--backend is "tpu"'],
   [[], { MLXFAST_QWEN_MTP_TRACK_ID: "other" }, "bonsai2-27b-mlx-v1"],
+  [[], { MLXFAST_SCORE_PATH: "fixtures" }, "not a regular file"],
   [[], { BENCHD: "benchd" }, "BENCHD is set"],
   [[], { MLXFAST_ENGINE_BIN: "absent" }, "There is no worker"],
   [[], { MLXFAST_CORRECTNESS_GOLDEN_PATH: "absent" }, "names absent"],
