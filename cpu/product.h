@@ -38,6 +38,7 @@ INLINE BlockScale* block_scales(const void* x, size_t rows, size_t width, int pl
 
 // Runs `statement` on `rows` rows, `group` at a time from `row` on: in groups whose sums fill the registers,
 // then in smaller ones. It is a macro because clang keeps sums in registers only if `group` is a literal.
+// The break says that a small group comes once, or compilers hoist its unpacking out to the stack.
 #define IN_ROW_GROUPS(rows, planes, statement) \
   do {                                         \
     size_t row = 0;                            \
@@ -47,10 +48,12 @@ INLINE BlockScale* block_scales(const void* x, size_t rows, size_t width, int pl
     IN_GROUPS_OF(2, rows, planes, statement)   \
     IN_GROUPS_OF(1, rows, planes, statement)   \
   } while (0)
-#define IN_GROUPS_OF(size, rows, planes, statement)                          \
-  for (; size * planes <= PANEL_PLANES && row + size <= rows; row += size) { \
-    const int group = size;                                                  \
-    statement;                                                               \
+#define IN_GROUPS_OF(size, rows, planes, statement)             \
+  while (size * planes <= PANEL_PLANES && row + size <= rows) { \
+    const int group = size;                                     \
+    statement;                                                  \
+    row += size;                                                \
+    if (size < 4 && (size + 1) * planes <= PANEL_PLANES) break; \
   }
 
 // Adds one quad of a step to the tile's sums, for `count` consecutive planes.

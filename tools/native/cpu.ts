@@ -38,19 +38,16 @@ export interface CpuToolchain {
   readonly architecture?: string;
 }
 
-function systemCompiler(): string[] {
-  const compiler = (process.env.CC?.trim() || "cc").split(/\s+/);
-  if (Bun.which(compiler[0], { PATH: process.env.PATH })) return compiler;
-  const remedy = process.platform === "darwin" ? "Run `xcode-select --install`" : "Install gcc or clang";
-  throw new Error(
-    `The CPU library needs a C compiler, and ${compiler[0]} was not found. ${remedy}, or set CC to one.`,
-  );
-}
-
 export function cpuTarget({
-  compiler = systemCompiler(),
+  compiler = (process.env.CC?.trim() || "cc").split(/\s+/),
   architecture = process.arch,
 }: CpuToolchain = {}): Target {
+  if (!Bun.which(compiler[0])) {
+    const remedy = process.platform === "darwin" ? "Run `xcode-select --install`" : "Install gcc or clang";
+    throw new Error(
+      `The CPU library needs a C compiler, and ${compiler[0]} was not found. ${remedy}, or set CC to one.`,
+    );
+  }
   if (!Object.hasOwn(CPU_VARIANTS, architecture)) {
     throw new Error(`The CPU library has no kernels for ${architecture}. Use an x86-64 or arm64 machine.`);
   }

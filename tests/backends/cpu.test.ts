@@ -1,0 +1,221 @@
+// What is particular to the CPU back end: variants, threads, and the host's errors.
+
+import { describe, expect, test } from "bun:test";
+import { findLibrary } from "../../src/backends/libraries.ts";
+import { NativeDevice } from "../../src/backends/library.ts";
+import { openBackend } from "../../src/backends/open.ts";
+import { Rig, segmentOf } from "../../src/conformance/case.ts";
+import { projectionCase } from "../../src/conformance/linear.ts";
+import { CASES } from "../../src/conformance/suite.ts";
+import { Graph } from "../../src/graph/graph.ts";
+import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
+import { PRECISIONS } from "../../src/graph/tensor.ts";
+import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
+import { availableBackends } from "../support/backends.ts";
+import { conformance } from "../support/conformance.ts";
+
+const VARIANTS = Object.keys(CPU_VARIANTS[process.arch]);
+
+/** Every way in which the product kernels divide rows into groups, and both sides of the change of kernel. */
+const ROW_COUNTS = [2, 3, 4, 6, 7, 11, 16, 17, 18, 19, 23].map((rows) =>
+  projectionCase({ phase: "decode", rows, inputs: 1024, outputs: [75], epilogue: "residual" }),
+);
+
+const open = (options = {}) => openBackend({ backend: "cpu", precision: "fast", ...options });
+const openDevice = (threads = 0, kernels = "") => new NativeDevice(findLibrary("cpu"), threads, kernels);
+
+function factsOf(threads, kernels) {
+  using device = openDevice(threads, kernels);
+  return device.facts();
+}
+
+function resultBits(options) {
+  using backend = open(options);
+  return CASES.filter((entry) => "run" in entry).map((entry) => {
+    using rig = new Rig(backend, entry.name);
+    return [entry.name, Bun.hash(Bun.concatArrayBuffers(entry.run(rig)))];
+  });
+}
+
+function variantSuite(kernels) {
+  for (const precision of PRECISIONS) {
+    describe(precision, () => {
+      conformance({ backend: "cpu", precision, kernels, threads: 3 }, [...CASES, ...ROW_COUNTS]);
+
+      test("1, 2 and 19 threads give the same bits", () => {
+        const [alone, ...others] = [1, 2, 19].map((threads) => resultBits({ precision, kernels, threads }));
+        expect(others).toEqual([alone, alone]);
+      });
+
+      test("a NaN or an infinity survives quantisation, in its own row only", () => {
+        using backend = open({ precision, kernels });
+        using rig = new Rig(backend, "not finite");
+        const matrix = backend.loadMatrix({ stacked: [rig.ternary(8, 1024)] });
+        const signs = rig.buffer(rig.random.signs(1024));
+        const x = rig.random.normals(3 * 1024);
+        [x[5], x[2048 + 700]] = [Number.NaN, Number.POSITIVE_INFINITY];
+        const y = rig.evaluate({ rows: 3 }, (g, input) =>
+          g.product(g.rotate(input(x), signs, "decode"), matrix),
+        );
+        expect([...y].map(Number.isFinite)).toEqual([false, true, false].flatMap((is) => Array(8).fill(is)));
+      });
+    });
+  }
+
+  test("the cache holds each value's nearest F16, ties to even", () => {
+    using backend = open({ kernels });
+    using rig = new Rig(backend, "halves");
+    const values = rig.random.normals(ATTENTION_HEAD).map((value, i) => value * 2 ** ((i % 48) - 30));
+    values.set([
+      0,
+      -0,
+      2 ** -25,
+      3 * 2 ** -25,
+      2 ** -14 - 2 ** -26,
+      1 + 2 ** -11,
+      1 + 3 * 2 ** -11,
+      65519,
+      -65520,
+    ]);
+    const mixed = rig.random.normals(4 * ATTENTION_HEAD);
+    mixed.set(values, 3 * ATTENTION_HEAD);
+    const [pool, zeros, norm] = [
+      backend.allocate(kvBlockBytes(1)),
+      backend.allocate(4),
+      rig.norm(ATTENTION_HEAD),
+    ];
+    const rope = { pairs: 1, frequencies: zeros, axes: zeros };
+    const weights = { heads: 1, kvHeads: 1, rope, queryNorm: norm, keyNorm: norm };
+    const step = rig.step("decode", [segmentOf(1, {})]);
+    rig.evaluate({ rows: 1 }, (g, input) =>
+      g.attention(step, input(mixed), weights, { pool, blockTable: zeros, blocksPerSlot: 1 }),
+    );
+    const stored = backend.read(
+      { buffer: pool, offset: 2 * KV_BLOCK * ATTENTION_HEAD },
+      new Uint16Array(ATTENTION_HEAD),
+    );
+    expect(stored).toEqual(new Uint16Array(Float16Array.from(values).buffer));
+  });
+
+  test("every finite F16 scale is read exactly", () => {
+    using backend = open({ kernels });
+    using rig = new Rig(backend, "scales");
+    // Each token's row has the weight +1 first and zeros after it, so its transform is its scale / 32.
+    const tokens = Array.from({ length: 2 ** 16 }, (_, bits) => bits).filter(
+      (bits) => (bits & 0x7c00) !== 0x7c00,
+    );
+    const codes = Uint32Array.from({ length: 64 * 2 ** 16 }, (_, i) => (i % 64 ? 0x55555555 : 0x55555556));
+    const scales = Uint16Array.from({ length: 8 * 2 ** 16 }, (_, i) => i >> 3);
+    const table = { codes: rig.buffer(codes), scales: rig.buffer(scales), width: 1024 };
+    const signs = rig.buffer(new Float32Array(1024).fill(1));
+    const halves = new Float16Array(scales.buffer);
+    const wrong = [];
+    for (let first = 0; first < tokens.length; first += 2048) {
+      const some = tokens.slice(first, first + 2048);
+      const step = rig.step("prefill", [segmentOf(some.length, { tokens: some })]);
+      const rows = rig.evaluate({ rows: some.length }, (g) => g.embed(step, table, signs));
+      wrong.push(...some.filter((token, row) => 32 * rows[1024 * row] !== halves[8 * token]));
+    }
+    expect(wrong).toEqual([]);
+  });
+}
+
+function hostSuite(supported) {
+  test("the default is the best variant that the processor runs", () => {
+    expect(supported).toEqual(VARIANTS.filter((name) => supported.includes(name)));
+    expect(supported.at(-1)).toBe("portable");
+    expect(factsOf().kernels).toBe(supported[0]);
+    expect(factsOf(5, "portable")).toMatchObject({ kernels: "portable", units: 5 });
+  });
+
+  test("an unknown or unsupported variant is refused with the choices", () => {
+    for (const kernels of ["avx", ...VARIANTS.filter((name) => !supported.includes(name))]) {
+      expect(() => open({ kernels })).toThrow(`Choose from: ${supported.join(", ")}.`);
+    }
+  });
+
+  test("too many threads are refused", () => {
+    expect(() => open({ threads: 100_000 })).toThrow(/100000 threads are too many/);
+  });
+
+  test.skipIf(!Bun.which("taskset"))("the default thread count follows the affinity mask", async () => {
+    const [, cpu] = (await Bun.file("/proc/self/status").text()).match(/Cpus_allowed_list:\s*(\d+)/);
+    const script = `
+      import { NativeDevice } from ${JSON.stringify(import.meta.resolve("../../src/backends/library.ts"))};
+      console.write(new NativeDevice(${JSON.stringify(findLibrary("cpu"))}, 0, "").facts().units + "");`;
+    expect(Bun.spawnSync(["taskset", "-c", cpu, process.execPath, "-e", script]).stdout.toString()).toBe("1");
+  });
+
+  test("an impossible buffer is an error, and the device goes on", () => {
+    using backend = open();
+    expect(() => backend.allocate(2 ** 62)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
+    expect(backend.read({ buffer: backend.allocate(8), offset: 0 }, new Int32Array(2))).toEqual(
+      Int32Array.of(0, 0),
+    );
+  });
+
+  test("a buffer reads as zeros, and takes memory only where it is touched", () => {
+    using backend = open();
+    const before = process.memoryUsage.rss();
+    const buffer = backend.allocate(2 ** 30 + 12);
+    backend.write({ buffer, offset: 2 ** 30 + 4 }, Int32Array.of(7));
+    expect(backend.read({ buffer, offset: 2 ** 30 }, new Int32Array(3))).toEqual(Int32Array.of(0, 7, 0));
+    expect(process.memoryUsage.rss() - before).toBeLessThan(2 ** 28);
+  });
+
+  test("an unknown kernel or a wrong argument list is refused when the program is recorded", () => {
+    using device = openDevice();
+    const record = (kernel) => () =>
+      device.createProgram([{ kernel, grid: [1], bindings: [], scalars: [1] }]);
+    expect(record("transpose")).toThrow(/no kernel named transpose/);
+    expect(record("top_k")).toThrow(/top_k does not take 0 buffers and 1 scalars/);
+  });
+
+  test("each launch sees all of the one before, whether the threads were spinning or asleep", () => {
+    const [rows, width, launches] = [13, 16, 300];
+    using backend = open({ threads: 7 });
+    using rig = new Rig(backend, "chain");
+    const picks = {
+      buffer: rig.buffer(Int32Array.from({ length: rows }, (_, i) => (i + 1) % rows)),
+      offset: 0,
+    };
+    const g = new Graph();
+    const input = g.input(rows, width);
+    let out = input;
+    for (let i = 0; i < launches; i++) out = g.pickRows(out, picks, rows);
+    g.output(out);
+    using program = backend.compile(g);
+    for (let run = 0; run < 100; run++) {
+      const x = rig.random.normals(rows * width);
+      program.write(input, x);
+      Bun.sleepSync(run % 4);
+      program.run();
+      const expected = x.map((_, i) => x[(i + launches * width) % x.length]);
+      expect(program.read(out, new Float32Array(x.length))).toEqual(expected);
+    }
+  });
+
+  test("the caller's floating-point mode is put back after a run", () => {
+    using backend = open({ threads: 1 });
+    expect(backend.readBandwidth(2 ** 20)).toBeGreaterThan(0);
+    const tiny = Float64Array.of(2 ** -1022);
+    tiny[0] /= 4;
+    expect(new BigUint64Array(tiny.buffer)[0]).toBe(2n ** 50n);
+  });
+
+  test("a missing compiler or an unknown architecture is named, with a remedy", () => {
+    expect(() => cpuTarget({ compiler: ["no-such-cc"] })).toThrow(/no-such-cc was not found.*set CC/);
+    expect(() => cpuTarget({ architecture: "riscv64" })).toThrow(/no kernels for riscv64. Use/);
+  });
+}
+
+if (availableBackends.includes("cpu")) {
+  const supported = factsOf().variants;
+  describe("cpu host", () => hostSuite(supported));
+  for (const kernels of VARIANTS) {
+    if (supported.includes(kernels)) describe(`cpu ${kernels}`, () => variantSuite(kernels));
+    else test.skip(`cpu ${kernels}: this processor lacks the instructions`, () => {});
+  }
+} else {
+  test.skip("cpu: left out by MLXFAST_TEST_BACKENDS", () => {});
+}
