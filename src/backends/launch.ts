@@ -25,7 +25,7 @@ export interface Launch extends Bound, Shape {
   readonly kernel: string;
 }
 
-/** The launches that carry out `op`, along with any op that was fused into it. */
+/** The launches that carry out `op`. An op that was fused into another's launch has none. */
 export interface Lowered {
   readonly op: Op;
   readonly launches: readonly Launch[];

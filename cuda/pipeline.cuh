@@ -1,0 +1,118 @@
+// A ring of shared-memory stages that one warp fills and others drain. Hopper fills a stage with bulk copies,
+// earlier cards with cp.async.
+#pragma once
+
+#include "common.cuh"
+
+// True in one lane. The whole warp calls it.
+MF_DEVICE bool isLeader() {
+#if __CUDA_ARCH__ >= 900
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+#else
+  return laneId() == 0;
+#endif
+}
+
+struct Barrier {
+  uint64_t state;
+
+  MF_DEVICE void init(uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(sharedAddress(this)), "r"(arrivals) : "memory");
+  }
+
+  // One arrival for the calling warp, once all its lanes are done with the stage.
+  MF_DEVICE void arriveWarp() {
+    __syncwarp();
+    if (isLeader()) {
+      asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(sharedAddress(this))
+                   : "memory");
+    }
+  }
+
+  // Returns once the phase of this parity is complete.
+  MF_DEVICE void wait(uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+#define MF_POLL "mbarrier.try_wait.parity.shared.b64"
+#else
+#define MF_POLL "mbarrier.test_wait.parity.shared.b64"
+#endif
+    asm volatile("{.reg .pred done; AGAIN: " MF_POLL
+                 " done, [%0], %1; @!done bra AGAIN;}" ::"r"(sharedAddress(this)),
+                 "r"(parity)
+                 : "memory");
+#undef MF_POLL
+  }
+};
+
+// Completes when a stage has landed. A whole warp calls copy() any number of times, then seal() once.
+struct FillBarrier : Barrier {
+#if __CUDA_ARCH__ >= 900
+  MF_DEVICE void init() { Barrier::init(1); }
+
+  // STREAM marks data that is read once, so that it does not push activations out of the L2 cache.
+  template <bool STREAM = false>
+  MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
+    if (!isLeader()) return;
+    const uint64_t policy = STREAM ? 0x12F0000000000000ull : 0x1000000000000000ull;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(sharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(sharedAddress(this)), "l"(policy)
+        : "memory");
+  }
+
+  // `bytes` is the sum over the stage's copies.
+  MF_DEVICE void seal(uint32_t bytes) {
+    if (!isLeader()) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(sharedAddress(this)), "r"(bytes)
+                 : "memory");
+  }
+#else
+  MF_DEVICE void init() { Barrier::init(32); }
+
+  template <bool STREAM = false>
+  MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
+    for (uint32_t at = 16 * laneId(); at < bytes; at += 512) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to) + at),
+                   "l"(static_cast<const char*>(from) + at)
+                   : "memory");
+    }
+  }
+
+  MF_DEVICE void seal(uint32_t) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory");
+  }
+#endif
+};
+
+template <int MAX_STAGES>
+struct Ring {
+  FillBarrier filled[MAX_STAGES];
+  Barrier drained[MAX_STAGES];
+
+  // The whole block calls this.
+  MF_DEVICE void init(int drainingWarps) {
+    if (threadIdx.x < MAX_STAGES) {
+      filled[threadIdx.x].init();
+      drained[threadIdx.x].init(drainingWarps);
+#if __CUDA_ARCH__ >= 900
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+    __syncthreads();
+  }
+};
+
+// A stage, and the parity of the lap that it is on.
+struct Cursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  MF_DEVICE void advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};

@@ -1,0 +1,292 @@
+// abi.h on an NVIDIA card: one stream, and a CUDA graph for each program.
+
+#include <cuda_runtime.h>
+
+#include <cstring>
+#include <map>
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "abi.h"
+
+namespace host {
+
+constexpr size_t BOUNCE_BYTES = 64 * 1024;
+
+thread_local std::string lastError;
+
+std::map<std::string, const void*>& kernels() {
+  static std::map<std::string, const void*> table;
+  return table;
+}
+
+struct Failure : std::runtime_error {
+  int32_t status;
+  Failure(const std::string& message, int32_t status = MF_FAILED) : runtime_error(message), status(status) {}
+};
+
+void check(cudaError_t error, const std::string& doing) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  throw Failure("CUDA failed while " + doing + ": " + cudaGetErrorString(error) + ".",
+                error == cudaErrorMemoryAllocation ? MF_OUT_OF_MEMORY : MF_FAILED);
+}
+
+// Keeps exceptions on this side of the ABI.
+template <typename Body>
+int32_t guarded(Body body) {
+  try {
+    body();
+    return MF_OK;
+  } catch (const Failure& failure) {
+    lastError = failure.what();
+    return failure.status;
+  } catch (const std::bad_alloc&) {
+    lastError = "The host is out of memory.";
+    return MF_OUT_OF_MEMORY;
+  }
+}
+
+struct Device {
+  cudaDeviceProp properties{};
+  // Whether the sm_90a kernels run, and so whether a launch may start before the one before it ends.
+  bool hopper = false;
+  cudaStream_t stream = nullptr;
+  void* bounce = nullptr;  // Pinned, for short reads.
+  std::string facts;
+
+  ~Device() {
+    if (stream) cudaStreamSynchronize(stream), cudaStreamDestroy(stream);
+    if (bounce) cudaFreeHost(bounce);
+  }
+};
+
+struct Launch {
+  std::string name;
+  const void* function;
+  cudaLaunchConfig_t config;
+  alignas(8) char arguments[8 * MF_MAX_BINDINGS + 4 * MF_MAX_SCALARS];
+
+  cudaError_t enqueue(bool overlap) {
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t withAttribute = config;
+    withAttribute.attrs = &attribute;
+    withAttribute.numAttrs = overlap;
+    void* parameters[] = {arguments};
+    return cudaLaunchKernelExC(&withAttribute, function, parameters);
+  }
+};
+
+struct Program {
+  std::vector<Launch> launches;
+  cudaGraphExec_t graph = nullptr;
+
+  ~Program() {
+    if (graph) cudaGraphExecDestroy(graph);
+  }
+};
+
+Device& deviceOf(mf_handle handle) { return *reinterpret_cast<Device*>(handle); }
+Program& programOf(mf_handle handle) { return *reinterpret_cast<Program*>(handle); }
+
+// A buffer's handle is its address on the device.
+char* addressOf(mf_handle buffer, uint64_t offset) { return reinterpret_cast<char*>(buffer + offset); }
+
+void open(Device& device) {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaSuccess || count == 0) {
+    throw Failure(std::string("No NVIDIA card is usable (") + cudaGetErrorString(error) +
+                  "). Install a driver for CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                  " or later, or use --backend cpu.");
+  }
+  check(cudaGetDeviceProperties(&device.properties, 0), "reading the card's properties");
+  if (device.properties.major < 8) {
+    throw Failure(std::string(device.properties.name) +
+                  " is older than compute capability 8.0. Use --backend cpu.");
+  }
+  check(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking), "opening the card");
+  check(cudaMallocHost(&device.bounce, BOUNCE_BYTES), "pinning host memory");
+  for (const auto& [name, function] : kernels()) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "loading " + name);
+    device.hopper = attributes.ptxVersion >= 90;
+    const int dynamicBytes = device.properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes;
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamicBytes),
+          "sizing " + name);
+    // Kernels can share a multiprocessor only if they divide its memory in the same way.
+    check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+          "sizing " + name);
+  }
+}
+
+Launch prepare(const Device& device, const mf_launch& from) {
+  Launch launch{};
+  launch.name.assign(from.kernel, strnlen(from.kernel, MF_MAX_NAME));
+  const auto found = kernels().find(launch.name);
+  if (found == kernels().end())
+    throw Failure("The CUDA library has no kernel " + launch.name + ". Rebuild it.");
+  launch.function = found->second;
+  launch.config.gridDim = dim3(from.grid[0], from.grid[1], from.grid[2]);
+  launch.config.blockDim = dim3(from.threads);
+  launch.config.dynamicSmemBytes = from.shared_bytes;
+  launch.config.stream = device.stream;
+  for (uint32_t i = 0; i < from.binding_count; i++) {
+    const char* address = addressOf(from.bindings[i].buffer, from.bindings[i].offset);
+    memcpy(launch.arguments + 8 * i, &address, 8);
+  }
+  memcpy(launch.arguments + 8 * from.binding_count, from.scalars, 4 * from.scalar_count);
+  return launch;
+}
+
+void record(const Device& device, Program& program) {
+  check(cudaStreamBeginCapture(device.stream, cudaStreamCaptureModeThreadLocal), "recording a program");
+  cudaError_t error = cudaSuccess;
+  size_t next = 0;
+  for (; error == cudaSuccess && next < program.launches.size(); next++) {
+    error = program.launches[next].enqueue(device.hopper && next > 0);
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t ended = cudaStreamEndCapture(device.stream, &graph);
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
+  if (error != cudaSuccess) check(error, "recording " + program.launches[next - 1].name);
+  check(ended, "recording a program");
+  check(cudaGraphInstantiate(&program.graph, graph), "building a program");
+}
+
+void profile(const Device& device, Program& program, float* milliseconds) {
+  std::vector<std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>> events;
+  for (size_t i = 0; i <= program.launches.size(); i++) {
+    cudaEvent_t event;
+    check(cudaEventCreate(&event), "making a timer");
+    events.emplace_back(event, cudaEventDestroy);
+  }
+  check(cudaEventRecord(events[0].get(), device.stream), "timing a program");
+  for (size_t i = 0; i < program.launches.size(); i++) {
+    check(program.launches[i].enqueue(false), "launching " + program.launches[i].name);
+    check(cudaEventRecord(events[i + 1].get(), device.stream), "timing a program");
+  }
+  check(cudaStreamSynchronize(device.stream), "running a program");
+  for (size_t i = 0; i < program.launches.size(); i++) {
+    check(cudaEventElapsedTime(milliseconds + i, events[i].get(), events[i + 1].get()), "timing a program");
+  }
+}
+
+}  // namespace host
+
+bool registerKernel(const char* name, const void* function) {
+  return host::kernels().emplace(name, function).second;
+}
+
+int32_t mf_abi_version(void) { return MF_ABI_VERSION; }
+
+const char* mf_last_error(void) { return host::lastError.c_str(); }
+
+int32_t mf_open(uint32_t, const char* options, mf_handle* handle) {
+  return host::guarded([&] {
+    if (options[0])
+      throw host::Failure(std::string("The CUDA library has no kernel variant ") + options + ".");
+    auto device = std::make_unique<host::Device>();
+    host::open(*device);
+    *handle = reinterpret_cast<mf_handle>(device.release());
+  });
+}
+
+void mf_close(mf_handle device) { delete &host::deviceOf(device); }
+
+const char* mf_facts(mf_handle handle) {
+  host::Device& device = host::deviceOf(handle);
+  size_t free = 0, total = 0;
+  cudaStreamSynchronize(device.stream);
+  cudaMemGetInfo(&free, &total);
+  device.facts = std::string("{\"name\":\"") + device.properties.name + "\",\"kernels\":\"" +
+                 (device.hopper ? "sm_90a" : "sm_80") +
+                 "\",\"units\":" + std::to_string(device.properties.multiProcessorCount) +
+                 ",\"sharedBytes\":" + std::to_string(device.properties.sharedMemPerBlockOptin) +
+                 ",\"usedBytes\":" + std::to_string(total - free) + "}";
+  return device.facts.c_str();
+}
+
+// From the stream's pool, which packs buffers tightly where cudaMalloc rounds each up to 2 MiB.
+int32_t mf_buffer_create(mf_handle device, uint64_t bytes, mf_handle* buffer) {
+  return host::guarded([&] {
+    const cudaStream_t stream = host::deviceOf(device).stream;
+    void* address;
+    host::check(cudaMallocAsync(&address, bytes ? bytes : 1, stream),
+                "allocating " + std::to_string(bytes) + " bytes");
+    host::check(cudaMemsetAsync(address, 0, bytes, stream), "clearing a buffer");
+    *buffer = reinterpret_cast<mf_handle>(address);
+  });
+}
+
+void mf_buffer_destroy(mf_handle device, mf_handle buffer) {
+  cudaFreeAsync(host::addressOf(buffer, 0), host::deviceOf(device).stream);
+}
+
+// A copy from pageable memory returns once the driver has taken the bytes.
+int32_t mf_write(mf_handle device, mf_handle buffer, uint64_t offset, const void* data, uint64_t bytes) {
+  return host::guarded([&] {
+    host::check(cudaMemcpyAsync(host::addressOf(buffer, offset), data, bytes, cudaMemcpyHostToDevice,
+                                host::deviceOf(device).stream),
+                "copying to the card");
+  });
+}
+
+int32_t mf_read(mf_handle handle, mf_handle buffer, uint64_t offset, void* data, uint64_t bytes) {
+  return host::guarded([&] {
+    const host::Device& device = host::deviceOf(handle);
+    void* to = bytes <= host::BOUNCE_BYTES ? device.bounce : data;
+    host::check(
+        cudaMemcpyAsync(to, host::addressOf(buffer, offset), bytes, cudaMemcpyDeviceToHost, device.stream),
+        "copying from the card");
+    host::check(cudaStreamSynchronize(device.stream), "copying from the card");
+    if (to != data) memcpy(data, to, bytes);
+  });
+}
+
+int32_t mf_copy(mf_handle device, mf_handle from, uint64_t from_offset, mf_handle to, uint64_t to_offset,
+                uint64_t bytes) {
+  return host::guarded([&] {
+    host::check(cudaMemcpyAsync(host::addressOf(to, to_offset), host::addressOf(from, from_offset), bytes,
+                                cudaMemcpyDeviceToDevice, host::deviceOf(device).stream),
+                "copying on the card");
+  });
+}
+
+int32_t mf_program_create(mf_handle device, const mf_launch* launches, uint32_t count, mf_handle* handle) {
+  return host::guarded([&] {
+    auto program = std::make_unique<host::Program>();
+    for (uint32_t i = 0; i < count; i++)
+      program->launches.push_back(host::prepare(host::deviceOf(device), launches[i]));
+    // A graph gains nothing for a lone launch, and loading the weights makes hundreds of those.
+    if (count > 1) host::record(host::deviceOf(device), *program);
+    *handle = reinterpret_cast<mf_handle>(program.release());
+  });
+}
+
+void mf_program_destroy(mf_handle, mf_handle program) { delete &host::programOf(program); }
+
+int32_t mf_submit(mf_handle device, mf_handle handle) {
+  return host::guarded([&] {
+    host::Program& program = host::programOf(handle);
+    if (program.graph)
+      return host::check(cudaGraphLaunch(program.graph, host::deviceOf(device).stream), "starting a program");
+    for (host::Launch& launch : program.launches)
+      host::check(launch.enqueue(false), "launching " + launch.name);
+  });
+}
+
+int32_t mf_wait(mf_handle device) {
+  return host::guarded(
+      [&] { host::check(cudaStreamSynchronize(host::deviceOf(device).stream), "running a program"); });
+}
+
+int32_t mf_profile(mf_handle device, mf_handle program, float* milliseconds) {
+  return host::guarded(
+      [&] { host::profile(host::deviceOf(device), host::programOf(program), milliseconds); });
+}

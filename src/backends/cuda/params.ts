@@ -1,0 +1,50 @@
+import { PARAMS, type ParamsTable } from "../params.ts";
+
+/** Sizes that the kernels and their lowering must agree on. cuda/*.cu says what each is for. */
+export const CUDA_CONSTANTS = {
+  TILE_ROWS: 16,
+  RECORD_BYTES: 4352,
+  COLUMN_BYTES: 1088,
+  DECODE_WARPS: 8,
+  DECODE_TILES: 3,
+  DECODE_MAX_STAGES: 16,
+  PARTIAL_STRIDE: 52,
+  PREFILL_STAGES: 5,
+  DENSE_ROWS: 16,
+  DENSE_OUTPUTS: 24,
+  DELTA_SLICE: 16,
+  DELTA_THREADS: 192,
+  KEY_TILE: 32,
+  QUERY_TILE: 64,
+  KV_STRIDE: 264,
+  MAX_SPLITS: 64,
+  SPLIT_STRIDE: 260,
+} as const;
+
+export const CUDA_PARAMS = {
+  ...PARAMS,
+  /** `columns` is the width of one pass of the decode product. */
+  RotateColumns: {
+    buffers: PARAMS.Rotate.buffers,
+    scalars: { ...PARAMS.Rotate.scalars, columns: "uint32_t" },
+  },
+  /** A product, and a NormProject of the same row count and width that the last `sideBlocks` carry out. */
+  DecodeProduct: {
+    buffers: {
+      ...PARAMS.Product.buffers,
+      sideX: "const float",
+      sideGain: "const float",
+      sideWeights: "const float",
+      sideOut: "float",
+    },
+    scalars: {
+      ...PARAMS.Product.scalars,
+      columns: "uint32_t",
+      stages: "uint32_t",
+      resident: "uint32_t",
+      sideBlocks: "uint32_t",
+      sideOutputs: "uint32_t",
+      sideEpsilon: "float",
+    },
+  },
+} as const satisfies ParamsTable;

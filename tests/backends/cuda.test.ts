@@ -1,0 +1,85 @@
+import { describe, expect, test } from "bun:test";
+import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
+import { PREFILL_TILES } from "../../src/backends/cuda/products.ts";
+import { findLibrary } from "../../src/backends/libraries.ts";
+import { NativeDevice } from "../../src/backends/library.ts";
+import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { Rig } from "../../src/conformance/case.ts";
+import { projectionCase } from "../../src/conformance/linear.ts";
+import { checkCase } from "../../src/conformance/suite.ts";
+import { Graph, tensor } from "../../src/graph/graph.ts";
+import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
+import { availableBackends } from "../support/backends.ts";
+
+const CARDS = {
+  A100: { units: 108, sharedBytes: 166912 },
+  "RTX 4090": { units: 128, sharedBytes: 101376 },
+  H100: { units: 132, sharedBytes: 232448 },
+};
+
+describe("lowering", () => {
+  test.each(Object.entries(CARDS))("every product fits the shared memory of an %s", (_, card) => {
+    for (const precision of PRECISIONS) {
+      const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision);
+      const g = new Graph();
+      for (const inputs of [1024, 5120, 6144, 17408]) {
+        const matrix = { outputs: 5120, inputs, paired: false };
+        for (let rows = 1; rows <= MAX_DECODE_ROWS; rows++) {
+          g.product(g.rotate(tensor(rows, inputs), undefined, "decode"), matrix);
+          g.product(g.rotate(tensor(16 * rows, inputs), undefined, "prefill"), matrix);
+        }
+      }
+      const sizes = lowering.lower(g.ops).flatMap(({ launches }) => launches.map((l) => l.sharedBytes ?? 0));
+      expect(Math.max(...sizes)).toBeLessThanOrEqual(card.sharedBytes - 1024);
+    }
+  });
+});
+
+describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
+  function open(facts, tiles) {
+    const native = new NativeDevice(findLibrary("cuda"), 0, "");
+    return new NativeBackend(
+      "cuda",
+      "exact",
+      native,
+      cudaLowering({ ...native.facts(), ...facts }, "exact", tiles),
+    );
+  }
+
+  test("every prefill tile is right, and gives the same bits", () => {
+    const entry = projectionCase({
+      phase: "prefill",
+      rows: 150,
+      inputs: 2048,
+      outputs: [350],
+      epilogue: "residual",
+    });
+    const results = PREFILL_TILES.map((tile) => {
+      using backend = open({}, [tile]);
+      expect(checkCase(entry, backend).passed).toBe(true);
+      return entry.run(new Rig(backend, entry.name));
+    });
+    for (const result of results) expect(result).toEqual(results[0]);
+  });
+
+  test.each([1, 7, 40])("a smaller card gives the same bits for %d rows", (rows) => {
+    const entry = projectionCase({
+      phase: "decode",
+      rows,
+      inputs: 6144,
+      outputs: [700],
+      epilogue: "residual",
+    });
+    using whole = open({});
+    using smaller = open({ units: 3, sharedBytes: CARDS["RTX 4090"].sharedBytes });
+    expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
+  });
+
+  test("running out of memory is an error, and the card goes on working", () => {
+    using backend = open({});
+    expect(() => backend.allocate(2 ** 42)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
+    expect(backend.read({ buffer: backend.allocate(8), offset: 4 }, Int32Array.of(7))).toEqual(
+      Int32Array.of(0),
+    );
+  });
+});
