@@ -6,8 +6,8 @@ export function ternaryBytes(outputs: number, inputs: number): number {
   return outputs * (inputs / 4 + (2 * inputs) / GROUP);
 }
 
-/** Bytes of weights and state that an op must move for one sequence of `context` tokens. */
-export function trafficOf(op: Op, context: number): number {
+/** Bytes of weights and state that an op must move for `sequences` of `context` tokens each. */
+export function trafficOf(op: Op, context: number, sequences = 1): number {
   switch (op.kind) {
     case "embed":
       return ternaryBytes(op.out.rows, op.out.width);
@@ -16,9 +16,9 @@ export function trafficOf(op: Op, context: number): number {
     case "normProject":
       return op.weights.bytes;
     case "deltaNet":
-      return 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
+      return sequences * 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
     case "attention":
-      return (context * kvBlockBytes(op.weights.kvHeads)) / KV_BLOCK;
+      return (sequences * context * kvBlockBytes(op.weights.kvHeads)) / KV_BLOCK;
     case "rotate":
     case "pickRows":
     case "topK":

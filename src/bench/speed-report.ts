@@ -1,0 +1,92 @@
+import type { PhaseSpeed, Speed, SpeedOptions } from "./speed.ts";
+
+/** Also the JSON form. `version` changes when a key's meaning does. */
+export interface SpeedReport extends Speed, SpeedOptions {
+  readonly version: 1;
+  readonly model: string;
+  readonly synthetic: boolean;
+  readonly backend: string;
+  readonly device: string;
+  readonly precision: string;
+  readonly drafter: "none";
+  /** Tokens that the KV cache was allocated for. */
+  readonly context: number;
+  readonly loadSeconds: number;
+  /** Measured in the same process, before the model was loaded. */
+  readonly readBytesPerSecond: number;
+  readonly memory: {
+    readonly allocatedBytes: number;
+    /** All that is in use on a device with its own memory, the driver's share included. */
+    readonly deviceBytes?: number;
+    readonly peakResidentBytes: number;
+  };
+}
+
+function gigabytes(bytes: number, digits = 2): string {
+  return (bytes / 1e9).toFixed(digits);
+}
+
+function table(rows: readonly (readonly string[])[]): string[] {
+  const widths = rows[0].map((_, column) => Math.max(...rows.map((row) => row[column].length)));
+  return rows.map((row) =>
+    row
+      .map((cell, column) => (column === 0 ? cell.padEnd(widths[0]) : cell.padStart(widths[column])))
+      .join("  ")
+      .trimEnd(),
+  );
+}
+
+function opTable(title: string, { ops }: PhaseSpeed): string[] {
+  const total = ops.reduce((sum, op) => sum + op.milliseconds, 0);
+  const rows = ops.map(({ name, count, milliseconds, bytes }) => [
+    name,
+    String(count),
+    milliseconds.toFixed(3),
+    `${((100 * milliseconds) / total).toFixed(1)}%`,
+    bytes > 0 && milliseconds > 0 ? gigabytes((1000 * bytes) / milliseconds, 1) : "",
+  ]);
+  return table([[title, "count", "ms", "share", "GB/s"], ...rows]);
+}
+
+export function formatSpeedReport(report: SpeedReport): string {
+  const { prefill, decode, memory, readBytesPerSecond } = report;
+  const rate = (bytes: number): string => {
+    const perSecond = (1000 * bytes) / decode.milliseconds;
+    return `${gigabytes(perSecond, 1)} GB/s, ${((100 * perSecond) / readBytesPerSecond).toFixed(0)}% of that`;
+  };
+  const onDevice =
+    memory.deviceBytes === undefined ? "" : `${gigabytes(memory.deviceBytes)} GB in use on the device, `;
+  const facts = [
+    ["Model", `${report.model}${report.synthetic ? " (synthetic weights)" : ""}`],
+    ["Device", `${report.backend}, ${report.device}, ${report.precision}, no drafter`],
+    [
+      "Work",
+      `${report.streams} x (${report.promptTokens} + ${report.steps} tokens), median of ${report.runs}`,
+    ],
+    ["Load", `${report.loadSeconds.toFixed(1)} s`],
+    [
+      "Prefill",
+      `${prefill.tokensPerSecond.toFixed(1)} tok/s, ${prefill.milliseconds.toFixed(1)} ms a prompt`,
+    ],
+    ["Decode", `${decode.tokensPerSecond.toFixed(2)} tok/s, ${decode.milliseconds.toFixed(3)} ms a step`],
+    ["Tokens", `${decode.distinctTokens} distinct in ${report.steps}`],
+    ["Bandwidth", `${gigabytes(readBytesPerSecond, 1)} GB/s measured for plain reads`],
+    ["  weights", rate(decode.weightBytes)],
+    ["  with state", rate(decode.bytes)],
+    [
+      "Memory",
+      `${gigabytes(memory.allocatedBytes)} GB allocated for ${report.context} tokens, ${onDevice}` +
+        `${gigabytes(memory.peakResidentBytes)} GB peak resident`,
+    ],
+  ];
+  return [
+    ...facts.map(([label, text]) => `${label.padEnd(14)}${text}`),
+    "",
+    ...opTable("Decode step", decode),
+    "",
+    ...opTable("Prefill", prefill),
+    "",
+    "Ops are timed one launch at a time, so on a GPU they add up to more than a step.",
+    "",
+  ].join("\n");
+}
