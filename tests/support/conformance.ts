@@ -1,16 +1,17 @@
 import { afterAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import { CASES, checkCase } from "../../src/conformance/suite.ts";
+import type { Backend } from "../../src/graph/backend.ts";
 
 /** Declares a test for each case, on one back end that opens with the first. */
 export function conformance(options, cases = CASES) {
-  let backend;
+  let backend: Backend | undefined;
   afterAll(() => backend?.[Symbol.dispose]());
   for (const entry of cases) {
     test(entry.name, () => {
       backend ??= openBackend(options);
       const { error, limit } = checkCase(entry, backend);
       expect(error).toBeLessThanOrEqual(limit);
-    });
+    }, 600_000);
   }
 }

@@ -1,0 +1,37 @@
+import { expect, test } from "bun:test";
+import { resolve } from "node:path";
+import { openBackend } from "../../src/backends/open.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { checkTarget } from "../../tools/oracle/target.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { sharedPath, tinyPackDirectory } from "../support/packs.ts";
+
+const MLX_RECORDING = resolve(import.meta.dir, "../fixtures/tiny-oracle");
+const transformersOracle = sharedPath("oracle/target");
+
+function check(options, directory, recording, alter = (pack) => pack) {
+  using backend = openBackend(options);
+  using pack = openPack(directory);
+  return checkTarget(new Engine(backend, alter(pack)), recording);
+}
+
+const failures = (results) => results.filter(({ passed }) => !passed);
+
+onEachBackend((options) => {
+  test("the tiny pack's logits are those that mlx-vlm recorded", () => {
+    expect(failures(check(options, tinyPackDirectory(), MLX_RECORDING))).toEqual([]);
+  });
+
+  test.skipIf(!transformersOracle)("the shared oracle's logits are those that transformers recorded", () => {
+    expect(failures(check(options, transformersOracle, transformersOracle))).toEqual([]);
+  });
+
+  test.if(options.backend === "cpu")("a subtly wrong model fails the check", () => {
+    const wrongTheta = (pack) => {
+      const attention = { ...pack.geometry.attention, ropeTheta: 1e4 };
+      return Object.create(pack, { geometry: { value: { ...pack.geometry, attention } } });
+    };
+    expect(failures(check(options, tinyPackDirectory(), MLX_RECORDING, wrongTheta))).not.toEqual([]);
+  });
+});
