@@ -1,0 +1,55 @@
+// Writes what tools/reference/compare_transformers.py reads: the logits after every position of a random
+// prompt and of its greedy continuation, at both precisions. `fast` is fed the tokens that `exact` chose.
+
+import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { defineCommand, runMain } from "citty";
+import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
+import { bytesOf } from "../src/checkpoint/files.ts";
+import { openPack } from "../src/checkpoint/pack.ts";
+import { parseCount } from "../src/cli/options.ts";
+import { Engine } from "../src/engine/engine.ts";
+import { PRECISIONS } from "../src/graph/tensor.ts";
+import { Random } from "../src/synthetic/random.ts";
+import { buildLibraries } from "./native/build.ts";
+
+await runMain(
+  defineCommand({
+    meta: { name: "dump-logits", description: "Write logits for comparison with Hugging Face transformers." },
+    args: {
+      pack: { type: "positional" },
+      output: { type: "positional", description: "A folder for tokens.json, exact.f32 and fast.f32" },
+      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto" },
+      prompt: { type: "string", default: "512" },
+      steps: { type: "string", default: "128" },
+    },
+    async run({ args }) {
+      const output = args.output as string;
+      using pack = openPack(args.pack as string);
+      const random = new Random(1, "prompt");
+      const prompt = Array.from({ length: parseCount("--prompt", args.prompt) }, () =>
+        random.below(pack.geometry.vocab),
+      );
+      const steps = parseCount("--steps", args.steps);
+      const generated: number[] = [];
+      await buildLibraries();
+      mkdirSync(output, { recursive: true });
+      for (const precision of PRECISIONS) {
+        using backend = openBackend({ backend: args.backend as BackendChoice, precision });
+        console.log(`${backend.name}: ${backend.device}, ${precision}`);
+        const engine = new Engine(backend, pack);
+        const sequence = engine.open();
+        const rows = engine.score(sequence, prompt, { logits: true });
+        for (let step = 0; step < steps; step++) {
+          generated[step] ??= rows[rows.length - 1].token;
+          rows.push(engine.decode([{ sequence, tokens: [generated[step]] }], { logits: true })[0][0]);
+        }
+        const path = join(output, `${precision}.f32`);
+        writeFileSync(path, "");
+        for (const { logits } of rows) appendFileSync(path, bytesOf(logits as Float32Array));
+      }
+      writeFileSync(join(output, "tokens.json"), JSON.stringify({ prompt, generated }));
+      console.log(`${new Set(generated).size} distinct tokens in ${steps}`);
+    },
+  }),
+);
