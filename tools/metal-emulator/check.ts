@@ -34,7 +34,7 @@ const TREE_RULES: readonly [RegExp, string][] = [
   [/(?:VarDecl|FieldDecl|(?<!Implicit)CastExpr) .*__generic/, "a pointer or reference has no address space"],
   [/FunctionDecl .* '[^('\n]*__generic/, "a returned pointer or reference has no address space"],
   [
-    new RegExp(`CastExpr <[^']*${VECTOR} .*<BitCast>`),
+    new RegExp(`CastExpr [^']*${VECTOR}.* <BitCast>`),
     "a vector cast keeps the bits; convert with a constructor",
   ],
   [
@@ -42,6 +42,7 @@ const TREE_RULES: readonly [RegExp, string][] = [
     "vectors are compared; true would be -1",
   ],
   [/CXX(?:Method|Constructor|Destructor|Conversion)Decl (?!.* implicit )/, "structs have no methods"],
+  [/^[|` ]-VarDecl (?!.* '(?:const )?__constant)/, "data outside a function must be constant"],
   [/LambdaExpr/, "there are no lambdas"],
   [/-(?:public|private|protected) '/, "structs do not inherit"],
 ];
@@ -64,22 +65,25 @@ function lintText(text: string): string[] {
   });
 }
 
+const DECLARATION = /-(?:FunctionDecl (0x\w+) .*? (\w+) '|CXXRecordDecl .* struct (\w+) definition)/;
+
 function lintTree(tree: string): string[] {
   if (!tree.includes("FunctionDecl")) throw new Error("clang printed no syntax tree for the kernels.");
-  let within = "";
+  const problems: string[] = [];
+  let within = { id: "", name: "" };
   let implicitDepth = Number.POSITIVE_INFINITY;
-  return tree.split("\n").flatMap((node) => {
+  for (const node of tree.split("\n")) {
     // The members that the compiler adds to a struct take generic references.
     const depth = node.search(/\w/);
-    if (depth > implicitDepth) return [];
+    if (depth > implicitDepth) continue;
     implicitDepth = /Decl .* implicit /.test(node) ? depth : Number.POSITIVE_INFINITY;
-    within =
-      /-(?:FunctionDecl .*? (\w+) '|CXXRecordDecl .* struct (\w+) definition)/
-        .exec(node)
-        ?.slice(1)
-        .join("") ?? within;
-    return TREE_RULES.filter(([pattern]) => pattern.test(node)).map(([, rule]) => `${within}: ${rule}`);
-  });
+    const declared = DECLARATION.exec(node);
+    if (declared) within = { id: declared[1], name: declared[2] ?? declared[3] };
+    if (node.includes(` Function ${within.id} `)) problems.push(`${within.name}: there is no recursion`);
+    for (const [pattern, rule] of TREE_RULES)
+      if (pattern.test(node)) problems.push(`${within.name}: ${rule}`);
+  }
+  return problems;
 }
 
 /** Everything that is wrong with `source`, one problem an entry. */

@@ -51,11 +51,13 @@ export function kernelSource(files: ReadonlyMap<string, string> = kernelFiles())
 export function swiftHost(platformFlags: readonly string[], source = kernelSource()): Target {
   const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
   const files = [...filesIn("dylib", ".swift"), "KernelSource.swift"];
-  const library = ["-O", "-parse-as-library", "-emit-library", "-module-name", "MlxfastMetal", "-o", OUTPUT];
+  // The tools of macOS 14 have no Swift 6.
+  const language = ["-swift-version", "5", "-O"];
+  const library = ["-parse-as-library", "-emit-library", "-module-name", "MlxfastMetal", "-o", OUTPUT];
   return {
     sources: ["dylib"],
     generated: { "KernelSource.swift": `let kernelSource = #"""\n${source}\n"""#\n` },
-    commands: [["swiftc", ...library, ...header, ...platformFlags, ...files]],
+    commands: [["swiftc", ...language, ...library, ...header, ...platformFlags, ...files]],
   };
 }
 

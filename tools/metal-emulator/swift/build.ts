@@ -11,8 +11,7 @@ const DIRECTORY = join(ROOT, ".build/metal-stand-in");
 
 const module = ["-parse-as-library", "-module-name", "Metal", "-emit-module", "-emit-library", "-static"];
 const standIn = ["swiftc", "-swift-version", "6", ...module, ...filesIn(FOLDER, ".swift")];
-// Macs build the host in Swift 5 mode, which macOS 14's tools have. Swift 6 mode is the stricter check.
-const host = swiftHost(["-swift-version", "6", "-warnings-as-errors", "-I.", "-L.", "-lMetal"]);
+const host = swiftHost(["-warnings-as-errors", "-I.", "-L.", "-lMetal"]);
 await ensureBuilt(
   { ...host, sources: [...host.sources, FOLDER], commands: [standIn, ...host.commands] },
   join(DIRECTORY, libraryFileName("metal")),

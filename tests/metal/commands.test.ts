@@ -1,0 +1,109 @@
+import { expect, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { buildRelease, RELEASE_DIRECTORY } from "../../tools/build.ts";
+import { buildEmulator } from "../../tools/metal-emulator/build.ts";
+import { buildLibraries } from "../../tools/native/build.ts";
+import { kernelFiles } from "../../tools/native/metal.ts";
+import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { emulatorSuite, plantedSource, run, slowSuite } from "./support.ts";
+
+const EMULATED = "tools/with-metal-emulator.sh";
+const DOCTOR = [process.execPath, "src/cli/main.ts", "doctor", "--quick", "--precision", "exact"];
+const WORKER = join(RELEASE_DIRECTORY, "bench-worker");
+
+emulatorSuite("under with-metal-emulator.sh", () => {
+  test("doctor reports the device, its pipelines and each check", () => {
+    const { status, stdout } = run([EMULATED, ...DOCTOR, "--backend", "metal"]);
+    expect(stdout).toMatch(/^mlxfast \S+, Bun /);
+    expect(stdout).toContain('name: "Metal emulator"');
+    expect(stdout).toContain("\n    product_prefill\n");
+    expect(stdout).toMatch(/ok {3}decode product.*a row is the same.*: same bits\n/);
+    expect(stdout).toMatch(/All \d+ checks passed on metal\.\n$/);
+    expect(status).toBe(0);
+  });
+
+  test("auto does not pick the emulator", async () => {
+    await buildLibraries({ only: ["cpu"] });
+    const { stdout } = run([EMULATED, ...DOCTOR, "--backend", "auto"]);
+    expect(stdout).toMatch(/Back end (cpu|cuda),/);
+    expect(stdout).not.toContain("Passed over metal");
+  });
+
+  test("the command's status comes back, and no command is an error", () => {
+    expect(run([EMULATED, "sh", "-c", "exit 7"]).status).toBe(7);
+    expect(run([EMULATED])).toMatchObject({ status: 2, stderr: expect.stringContaining("Give a command") });
+  });
+});
+
+slowSuite("the compiled worker", () => {
+  const prompt = Array.from({ length: 70 }, (_, i) => (91 * i) % 1000);
+  const requests = [
+    { kind: "prefill", prompt_tokens: prompt },
+    { kind: "phase_diagnostics" },
+    { kind: "decode_begin", seed_tokens: prompt.slice(0, 5) },
+    { kind: "decode_step", token: 7 },
+    { kind: "phase_diagnostics" },
+    { kind: "correctness", prompt_tokens: prompt.slice(0, 9), steps: 3 },
+    { kind: "phase_diagnostics" },
+    { kind: "correctness_begin", prompt_tokens: prompt.slice(0, 3) },
+    { kind: "correctness_step", token: 11 },
+    { kind: "phase_diagnostics" },
+    { kind: "free_decode_begin", seed_tokens: prompt.slice(0, 20) },
+    { kind: "free_decode_run", count: 6 },
+    { kind: "phase_diagnostics" },
+  ];
+
+  async function exchange(backend, { wrapper = [], env = {} } = {}) {
+    await buildRelease();
+    const options = [
+      "--weights",
+      tinyPackDirectory(),
+      "--speculative-protocol",
+      "v1.1",
+      "--backend",
+      backend,
+    ];
+    const input = requests.map((request, i) => JSON.stringify({ id: i + 1, ...request })).join("\n");
+    return run([...wrapper, WORKER, "runtime-worker", ...options], { input, env });
+  }
+
+  function tokensOf({ stdout }) {
+    const replies = stdout
+      .trim()
+      .split("\n")
+      .map((line) => JSON.parse(line));
+    return replies.map(({ ok, token, seed_token, tokens }) => ({
+      ok,
+      tokens: tokens ?? token ?? seed_token,
+    }));
+  }
+
+  test("answers a whole exchange on the emulator with the CPU's tokens", async () => {
+    const metal = await exchange("metal", { wrapper: [EMULATED] });
+    expect(metal).toMatchObject({
+      status: 0,
+      stderr: expect.stringContaining("Running on metal, Metal emulator"),
+    });
+    expect(tokensOf(metal).map(({ ok }) => ok)).toEqual(new Array(1 + requests.length).fill(true));
+    expect(tokensOf(metal)).toEqual(tokensOf(await exchange("cpu")));
+  });
+
+  test("says nothing but why when a kernel is subtly wrong", async () => {
+    const kept = [...kernelFiles().keys()];
+    const source = plantedSource({ file: "attention.metal", from: "0.0901", to: "0.0921", kept });
+    const library = await buildEmulator("library", { source, directory: temporaryDirectory() });
+    const result = await exchange("metal", { env: { BENCH_WORKER_LIBRARY_DIR: dirname(library) } });
+    expect(result).toMatchObject({ status: 2, stdout: "" });
+    expect(result.stderr).toMatch(/failed the self-test "attention.*mlxfast doctor --backend metal/);
+  });
+
+  test("does not contain the emulator", async () => {
+    const result = await exchange("metal", { env: { BENCH_WORKER_LIBRARY_DIR: "" } });
+    expect(result.stderr).toContain("This build has no metal library");
+    expect(readFileSync(await buildEmulator("library")).includes("Metal emulator")).toBe(true);
+    for (const name of ["bench-worker", "mlxfast"]) {
+      expect(readFileSync(join(RELEASE_DIRECTORY, name)).includes("Metal emulator")).toBe(false);
+    }
+  });
+});

@@ -1,0 +1,82 @@
+import { beforeAll, expect, test } from "bun:test";
+import { NativeDevice } from "../../src/backends/library.ts";
+import { metalLowering } from "../../src/backends/metal/lowering.ts";
+import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { Rig } from "../../src/conformance/case.ts";
+import { examine, QUICK_CHECKS, quickSelfTest } from "../../src/conformance/self-test.ts";
+import { hadamard } from "../../src/graph/reference/math.ts";
+import { buildEmulator } from "../../tools/metal-emulator/build.ts";
+import { EDGE_CASES } from "./cases.ts";
+import { emulatorSuite, openEmulator } from "./support.ts";
+
+emulatorSuite("the emulated kernels", () => {
+  let library: string;
+  beforeAll(async () => {
+    library = await buildEmulator("library");
+  });
+
+  test("pass the quick self-test, which launches each one that a model can", () => {
+    const device = new NativeDevice(library, 0, "");
+    const unused = new Set(device.facts().pipelines);
+    const createProgram = device.createProgram.bind(device);
+    device.createProgram = (launches) => {
+      for (const { kernel } of launches) unused.delete(kernel);
+      return createProgram(launches);
+    };
+    using backend = new NativeBackend("metal", "exact", device, metalLowering());
+    quickSelfTest(backend);
+    expect([...unused]).toEqual(["probe"]);
+  });
+
+  test.each(EDGE_CASES)("$name", (entry) => {
+    using backend = openEmulator(library);
+    expect(examine(entry, backend)).toMatchObject({ passed: true });
+  });
+
+  test("keep a row the same across widths when the hardware sums in another order", () => {
+    using backend = openEmulator(library, "reverse-sums");
+    const identities = QUICK_CHECKS.filter((entry) => "pairs" in entry);
+    expect(identities.length).toBeGreaterThan(3);
+    expect(identities.map((entry) => examine(entry, backend)).filter(({ passed }) => !passed)).toEqual([]);
+  });
+
+  /** The first row's outputs, for `rows` copies of one input. */
+  function firstRow(options, phase, rows, { input, codes } = {}) {
+    using backend = openEmulator(library, options);
+    using rig = new Rig(backend, "first row");
+    const source = rig.ternary(32, 2048);
+    if (codes !== undefined) source.codes.fill(codes);
+    const matrix = backend.loadMatrix({ stacked: [source] });
+    const signs = rig.buffer(new Float32Array(2048).fill(1));
+    const row = input ?? rig.random.normals(2048);
+    const x = Float32Array.from({ length: rows * 2048 }, (_, i) => row[i % 2048]);
+    const out = rig.evaluate({ rows }, (g, feed) => g.product(g.rotate(feed(x), signs, phase), matrix));
+    return out.slice(0, 32);
+  }
+
+  test("the order of the matrix unit's sums changes a prefill product, and no decode product", () => {
+    expect(firstRow("reverse-sums", "prefill", 8)).not.toEqual(firstRow("", "prefill", 8));
+    expect(firstRow("reverse-sums", "decode", 8)).toEqual(firstRow("", "decode", 1));
+  });
+
+  test("block sums stay exact with the largest codes and nearly the largest activations", () => {
+    // Rotated, this is all ones but for a few small entries, which put low bits into each block's sum.
+    const rotated = Float32Array.from({ length: 2048 }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1));
+    const extreme = { input: hadamard(rotated), codes: 0xffffffff };
+    expect(firstRow("", "decode", 8, extreme)).toEqual(firstRow("", "decode", 1, extreme));
+    // Weights of zero leave exactly the biases, so any rounding of them would show.
+    const cancelling = { ...extreme, codes: 0x55555555 };
+    for (const rows of [1, 8]) {
+      expect(firstRow("", "decode", rows, cancelling).map(Math.abs)).toEqual(new Float32Array(32));
+    }
+  });
+
+  test("a launch that does not fit its kernel is refused when it is recorded", () => {
+    using device = new NativeDevice(library, 0, "");
+    const launch = { kernel: "embed", grid: [1], threads: 256, bindings: [], scalars: [] };
+    expect(() => device.createProgram([launch])).toThrow("does not match its arguments");
+    expect(() => device.createProgram([{ ...launch, kernel: "absent" }])).toThrow(
+      "no Metal kernel named absent",
+    );
+  });
+});

@@ -1,0 +1,102 @@
+// A replay fails on any report from its sanitizers, and on any read that differs from the recording by a bit.
+
+import { beforeAll, expect, test } from "bun:test";
+import { ALL_CHECKS, examine } from "../../src/conformance/self-test.ts";
+import { buildEmulator } from "../../tools/metal-emulator/build.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+import { EDGE_CASES } from "./cases.ts";
+import { record } from "./recording.ts";
+import { openEmulator, plantedSource, run, slowSuite } from "./support.ts";
+
+const CLEAN = { status: 0, stdout: expect.stringMatching(/^[1-9]\d* reads match\n$/), stderr: "" };
+
+function replay(program, trace, options = "") {
+  return run([program, trace, options], { env: { TSAN_OPTIONS: "halt_on_error=1" } });
+}
+
+slowSuite("every conformance case, the real widths included", () => {
+  let trace: string;
+  beforeAll(async () => {
+    trace = await record([...ALL_CHECKS, ...EDGE_CASES], (backend) => backend.readBandwidth(100 * 1024));
+  });
+
+  test("is clean under ASan and UBSan, and gives the same bits with threads in reverse order", async () => {
+    expect(replay(await buildEmulator("address"), trace, "reverse-threads")).toEqual(CLEAN);
+  });
+
+  test("is clean under TSan", async () => {
+    expect(replay(await buildEmulator("thread"), trace)).toEqual(CLEAN);
+  });
+});
+
+slowSuite("a planted fault", () => {
+  const embed = ALL_CHECKS.find(({ name }) => name === "embed");
+  const BARRIER = { file: "rotation.h", from: "threadgroup_barrier(mem_flags::mem_threadgroup);" };
+  const build = (variant, fault) =>
+    buildEmulator(variant, {
+      source: plantedSource({ file: "embed.metal", kept: ["embed.metal"], ...fault }),
+      directory: temporaryDirectory(),
+    });
+  let trace: string;
+  beforeAll(async () => {
+    trace = await record([embed]);
+  });
+
+  test.each([
+    ["a missing barrier", "thread", { ...BARRIER, to: "" }, "data race"],
+    [
+      "a barrier that orders no memory, which leaves the results right",
+      "thread",
+      { ...BARRIER, to: "threadgroup_barrier(mem_flags::mem_none);" },
+      "data race",
+    ],
+    [
+      "a write past a buffer",
+      "address",
+      { from: "p.width + at)", to: "p.width + at + 4)" },
+      "heap-buffer-overflow",
+    ],
+    [
+      "a short threadgroup array",
+      "address",
+      { from: "[THREADS]", to: "[THREADS - 1]" },
+      "global-buffer-overflow",
+    ],
+    ["a misaligned vector", "address", { from: "signs + at", to: "signs + at + 1" }, "misaligned address"],
+  ])("%s is caught by its sanitizer", async (_, variant, fault, report) => {
+    const result = replay(await build(variant, fault), trace);
+    expect(result.stderr).toContain(report);
+    expect(result.status).not.toBe(0);
+  });
+
+  test("a result that depends on the order of threadgroups is caught in reverse", async () => {
+    const fault = {
+      from: "  uint token =",
+      to: "  if (group.y == 1) out[2 * p.width] = 0.0f;\n  uint token =",
+    };
+    const program = await build("address", fault);
+    expect(replay(program, trace)).toEqual(CLEAN);
+    expect(replay(program, trace, "reverse-threads").stderr).toContain("differs from the recording");
+  });
+
+  test.each([
+    ["a missing barrier", { ...BARRIER, to: "" }, "not a number"],
+    [
+      "a barrier that some skip",
+      { ...BARRIER, to: `if (simd_index < 4) ${BARRIER.from}` },
+      "not every thread",
+    ],
+    [
+      "a shuffle that some skip",
+      { from: "  uint token =", to: "  if (lane == 3) return;\n  uint token =" },
+      "diverge",
+    ],
+  ])("%s fails on the plain emulator", async (_, fault, detail) => {
+    using backend = openEmulator(await build("library", fault));
+    expect(examine(embed, backend)).toMatchObject({ passed: false, detail: expect.stringContaining(detail) });
+  });
+
+  test("more than 32 KB of threadgroup memory does not build", async () => {
+    await expect(build("library", { from: "[THREADS]", to: "[2049]" })).rejects.toThrow("over 32 KB");
+  });
+});

@@ -1,0 +1,52 @@
+import { describe, setDefaultTimeout, test } from "bun:test";
+import { resolve } from "node:path";
+import { NativeDevice } from "../../src/backends/library.ts";
+import { metalLowering } from "../../src/backends/metal/lowering.ts";
+import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { whyNoEmulator } from "../../tools/metal-emulator/clang.ts";
+import { kernelFiles, kernelSource } from "../../tools/native/metal.ts";
+
+const ROOT = resolve(import.meta.dir, "../..");
+
+/** A guard against hangs, not a measure of speed. Bun wants it set in each file. */
+const HANG_MS = 600_000;
+
+const slowSuitesWanted = process.env.MLXFAST_METAL_SUITES === "1";
+const required = slowSuitesWanted || process.env.MLXFAST_REQUIRE_ALL === "1";
+
+/** A suite that needs clang-19. Where Linux lacks it, that is a skip, or in CI a failure. */
+export function emulatorSuite(name, suite) {
+  setDefaultTimeout(HANG_MS);
+  const reason = whyNoEmulator();
+  if (reason && !(required && process.platform === "linux")) test.skip(`${name}: ${reason}`, () => {});
+  else describe(name, suite);
+}
+
+/** A suite that takes long or needs Swift. .ci/metal runs these. */
+export function slowSuite(name, suite) {
+  setDefaultTimeout(HANG_MS);
+  if (slowSuitesWanted) describe(name, suite);
+  else test.skip(`${name}: run .ci/metal`, () => {});
+}
+
+export function openEmulator(library, options = "") {
+  return new NativeBackend("metal", "exact", new NativeDevice(library, 0, options), metalLowering());
+}
+
+/** The kernels of the `kept` files, with one piece of text in `file` replaced. */
+export function plantedSource({ file, from, to, kept = [file] }) {
+  const files = new Map([...kernelFiles()].filter(([name]) => name.endsWith(".h") || kept.includes(name)));
+  if (!files.get(file).includes(from)) throw new Error(`${file} no longer has "${from}". Update the test.`);
+  files.set(file, files.get(file).replace(from, to));
+  return kernelSource(files);
+}
+
+/** Runs a program from the checkout's root, to its end. */
+export function run(command, { env = {}, input = "" } = {}) {
+  const { exitCode, stdout, stderr } = Bun.spawnSync(command, {
+    cwd: ROOT,
+    env: { ...process.env, ...env },
+    stdin: Buffer.from(input),
+  });
+  return { status: exitCode, stdout: stdout.toString(), stderr: stderr.toString() };
+}

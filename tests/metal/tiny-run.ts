@@ -1,0 +1,30 @@
+// tiny-run.ts PACK: prefills, decodes and verifies on Metal, and prints the tokens and a hash of the logits.
+
+import { openBackend } from "../../src/backends/open.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { Engine } from "../../src/engine/engine.ts";
+
+using backend = openBackend({ backend: "metal", precision: "exact" });
+using pack = openPack(process.argv[2]);
+// The cache starts at one block, so it is copied when it grows.
+const engine = new Engine(backend, pack, { context: 64, maxTentative: 4 });
+using sequence = engine.open();
+
+const times = [];
+const prompt = Array.from({ length: 61 }, (_, i) => (37 * i) % 1000);
+const rows = [engine.prefill(sequence, prompt, { logits: true })];
+for (const drafts of [[], [], [1, 2, 3, 4], []]) {
+  const window = { sequence, tokens: [rows.at(-1).token, ...drafts], tentative: drafts.length };
+  const onProfile = rows.length === 2 ? (profile) => times.push(...profile) : undefined;
+  rows.push(engine.decode([window], { logits: true, onProfile })[0][0]);
+  if (drafts.length > 0) sequence.truncate(sequence.length - drafts.length);
+}
+
+const hasher = new Bun.CryptoHasher("sha256");
+for (const { logits } of rows) hasher.update(logits);
+const result = {
+  tokens: rows.map(({ token }) => token),
+  logits: hasher.digest("hex"),
+  profiled: times.length,
+};
+console.log(JSON.stringify({ device: backend.device, ...result }));

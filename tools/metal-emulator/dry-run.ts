@@ -1,0 +1,116 @@
+// Loads a model and records its programs through the real Metal lowering, on a device that only counts.
+// Run as a program, it prints the figures for the 27B model.
+
+import type { Lowered } from "../../src/backends/launch.ts";
+import type { NativeDevice } from "../../src/backends/library.ts";
+import type { Lowering } from "../../src/backends/lowering.ts";
+import { metalLowering } from "../../src/backends/metal/lowering.ts";
+import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { parametersOf } from "../../src/checkpoint/inventory.ts";
+import type { Geometry, Pack } from "../../src/checkpoint/types.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { HADAMARD_BLOCK } from "../../src/graph/ops.ts";
+import { MAX_DECODE_ROWS } from "../../src/graph/tensor.ts";
+import { trafficOf } from "../../src/graph/traffic.ts";
+import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+
+const MAX_TENTATIVE = 16;
+
+export interface DryRun {
+  readonly largestBufferBytes: number;
+  /** With the worker's slots, `context` tokens of KV cache, and the widest program of each kind. */
+  readonly peakBytes: number;
+  readonly dispatchesPerToken: number;
+  /** Weights, state and KV cache at `context` tokens, and each launch's tensors in full. */
+  readonly bytesPerToken: number;
+}
+
+/** A pack with the geometry's shapes and no data. */
+function emptyPack(geometry: Geometry): Pack {
+  const parameters = new Map(parametersOf(geometry).map((parameter) => [parameter.path, parameter]));
+  const shapeOf = (path: string): readonly number[] => {
+    const parameter = parameters.get(path);
+    if (!parameter) throw new RangeError(`The model has no ${path}.`);
+    return parameter.kind === "packed" ? [parameter.outputs, parameter.inputs] : parameter.shape;
+  };
+  return {
+    directory: "",
+    geometry,
+    stopTokens: [],
+    synthetic: true,
+    rotationBlock: HADAMARD_BLOCK,
+    signs: (width) => new Float32Array(width),
+    floats: (name) => new Float32Array(shapeOf(name).reduce((a, b) => a * b)),
+    ternary: (path) => ({ outputs: shapeOf(path)[0], inputs: shapeOf(path)[1], readRows: () => {} }),
+    [Symbol.dispose]: () => {},
+  };
+}
+
+function idleDevice(onBuffer: (bytes: number) => void): NativeDevice {
+  const nothing = (): void => {};
+  const device: Pick<NativeDevice, keyof NativeDevice> = {
+    facts: () => ({ name: "Dry run", kernels: "none", units: 1 }),
+    createBuffer: (bytes) => {
+      onBuffer(bytes);
+      return 1n;
+    },
+    createProgram: () => 1n,
+    profile: (_, launches) => new Float32Array(launches),
+    destroyBuffer: nothing,
+    destroyProgram: nothing,
+    write: nothing,
+    read: nothing,
+    copy: nothing,
+    run: nothing,
+    [Symbol.dispose]: nothing,
+  };
+  return device as NativeDevice;
+}
+
+function bytesMoved({ op, launches }: Lowered, lowering: Lowering, context: number): number {
+  let bytes = trafficOf(op, context);
+  for (const binding of launches.flatMap(({ bindings }) => bindings)) {
+    if (!binding || !("format" in binding)) continue;
+    bytes += binding.format === "rotated" ? lowering.rotatedBytes(binding) : 4 * binding.rows * binding.width;
+  }
+  return bytes;
+}
+
+export function dryRun(geometry: Geometry, context: number): DryRun {
+  const lowering = metalLowering();
+  let largestBufferBytes = 0;
+  let latest: Lowered[] = [];
+  const device = idleDevice((bytes) => {
+    largestBufferBytes = Math.max(largestBufferBytes, bytes);
+  });
+  using backend = new NativeBackend("metal", "exact", device, {
+    ...lowering,
+    lower: (ops) => {
+      latest = lowering.lower(ops);
+      return latest;
+    },
+  });
+  const options = { slots: CONNECTION_SLOTS, context, maxTentative: MAX_TENTATIVE };
+  const engine = new Engine(backend, emptyPack(geometry), options);
+  using sequence = engine.open();
+  const tokens = (count: number): number[] => new Array(count).fill(0);
+
+  engine.prefill(sequence, tokens(backend.prefillRows));
+  engine.decode([{ sequence, tokens: tokens(1) }]);
+  const token = latest;
+  engine.decode([{ sequence, tokens: tokens(MAX_DECODE_ROWS), tentative: MAX_TENTATIVE }]);
+  engine.score(sequence, tokens(2 * backend.prefillRows));
+  return {
+    largestBufferBytes,
+    peakBytes: backend.memory().peak,
+    dispatchesPerToken: token.flatMap(({ launches }) => launches).length,
+    bytesPerToken: token.reduce((sum, entry) => sum + bytesMoved(entry, lowering, context), 0),
+  };
+}
+
+if (import.meta.main) {
+  console.table(
+    Object.fromEntries([4096, 16384].map((context) => [context, dryRun(GEOMETRIES["27b"], context)])),
+  );
+}
