@@ -9,7 +9,7 @@
 
 #include "functions.h"
 
-enum { HISTORY = CONV_TAPS - 1, DELTA_VECTORS = DELTA_HEAD / LANES, CHUNK_ROWS = 12, STATE_ROWS = 4 };
+enum { HISTORY = CONV_TAPS - 1, DELTA_VECTORS = DELTA_HEAD / LANES, CHUNK_ROWS = 12, STATE_ROWS = 8 };
 enum { QUERY_PART, KEY_PART, VALUE_PART, PARTS };
 
 typedef Floats StateRow[DELTA_VECTORS];
@@ -108,7 +108,7 @@ static void fold_rows(const Timeline* line, Taps taps, Range rows, StateRow* sta
     PreparedRow chunk[CHUNK_ROWS];
     for (size_t t = 0; t < count; t++) prepare_row(line, taps, begin + t, chunk + t);
     for (size_t first = 0; first < DELTA_HEAD; first += STATE_ROWS) {
-      prefetch(state + first, 2 * STATE_ROWS * sizeof(StateRow), STATE_ROWS * sizeof(StateRow));
+      prefetch(state + first, STATE_ROWS * sizeof(StateRow), STATE_ROWS * sizeof(StateRow));
       for (size_t t = 0; t < count; t++) fold_row(state + first, first, chunk + t);
     }
   }

@@ -1,12 +1,13 @@
 // probe: reads memory as fast as the cores can, as the yardstick for decoding.
 //
 // Shapes  data [kibibytes * 256], sink [1].
-// Work    Kibibytes are divided along x.
+// Work    Kibibytes are divided along x. A task reads several streams at once, which keeps the hardware
+//         prefetchers busier than one stream or prefetch instructions do.
 // Bound   Memory bandwidth.
 
 #include "vector.h"
 
-enum { PROBE_STREAMS = 4, PROBE_STRIDE = 256, PROBE_AHEAD = 1024 };
+enum { PROBE_STREAMS = 4, PROBE_STRIDE = 256 };
 
 static void probe(const void* params, const Task* task) {
   const ProbeParams* p = params;
@@ -17,7 +18,6 @@ static void probe(const void* params, const Task* task) {
   for (size_t at = 0; at < length; at += PROBE_STRIDE) {
     UNROLL for (size_t stream = 0; stream < PROBE_STREAMS; stream++) {
       const Words* words = (const Words*)(data + stream * length + at);
-      prefetch(words, PROBE_AHEAD, PROBE_STRIDE);
       UNROLL for (size_t i = 0; i < PROBE_STRIDE / sizeof(Words); i++) seen[stream] ^= words[i];
     }
   }

@@ -94,10 +94,4 @@ static void store_tile(const ProductParams* p, size_t row, size_t tile, Floats f
   }
 }
 
-// The task's tiles. Tasks divide the matrix in units of ROW_TILE, whatever the vector width.
-INLINE Range tiles_of(const ProductParams* p, const Task* task) {
-  const Range units = share_of(task, (p->outputs + ROW_TILE - 1) / ROW_TILE);
-  return (Range){units.begin * (ROW_TILE / TILE), units.end * (ROW_TILE / TILE)};
-}
-
 #endif

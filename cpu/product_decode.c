@@ -3,13 +3,15 @@
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired.
 //         rows <= STREAM_ROWS.
 // Layout  See product.h.
-// Work    Tiles are divided along x, so a task reads one run of memory. Codes are unpacked in registers.
+// Work    Tiles are divided along x. A task reads STREAMS parts of its run in turn, a block of each, since
+// one
+//         sequential stream does not fill a core's memory queues. Codes are unpacked in registers.
 // Bound   Memory bandwidth for one row: 17 / 64 bytes a weight, each read once. Multiplies for more.
 // Oracle  product in src/graph/reference/linear.ts.
 
 #include "product.h"
 
-enum { STREAM_AHEAD = 4096, FEW_PLANES = 2 };
+enum { STREAMS = 4, STREAM_AHEAD = 2048, FEW_PLANES = 2 };
 
 // One block's sums for up to FEW_PLANES, where unpacking is much of the work. It takes one shift for every
 // four masks: the odd quads stay where they are, four times too large, and have sums of their own.
@@ -63,23 +65,37 @@ INLINE void stream_block(const WeightBlock* w, const int8_t* x, const BlockScale
   }
 }
 
+// The first tile of task x. Tasks shrink steadily to nothing, so that the long ones stream well and the short
+// ones let the threads finish together.
+INLINE size_t first_tile(size_t x, size_t tasks, size_t tiles) {
+  return tiles - tiles * (tasks - x) * (tasks - x) / (tasks * tasks);
+}
+
 INLINE void product_decode(const ProductParams* p, const Task* task, size_t rows, int planes) {
   const size_t blocks = p->inputs / GROUP;
-  const Range tiles = tiles_of(p, task);
-  for (size_t tile = tiles.begin; tile < tiles.end; tile++) {
-    const WeightBlock* w = (const WeightBlock*)p->weights + tile * blocks;
+  const size_t all = (p->outputs + TILE - 1) / TILE, tasks = task->grid[0];
+  const Range tiles = {first_tile(task->x, tasks, all), first_tile(task->x + 1, tasks, all)};
+  const size_t stream_tiles = (tiles.end - tiles.begin + STREAMS - 1) / STREAMS;
+  for (size_t first = tiles.begin; first < tiles.begin + stream_tiles; first++) {
     const int8_t* x = p->x;
     const BlockScale* scales = block_scales(x, rows, p->inputs, planes);
-    Floats totals[STREAM_ROWS][2];
-    memset(totals, 0, rows * sizeof *totals);
+    Floats totals[STREAMS][STREAM_ROWS][2];
+    for (size_t i = 0; i < STREAMS; i++) memset(totals[i], 0, rows * sizeof *totals[i]);
     for (size_t block = 0; block < blocks; block++) {
-      IN_ROW_GROUPS(
-          rows, planes,
-          stream_block(w + block, x + row * planes * GROUP, scales + row, group, planes, totals + row));
+      ROLLED for (size_t i = 0, tile = first; tile < tiles.end; i++, tile += stream_tiles) {
+        // Hides that the streams share x, or compilers broadcast all of it to the stack and load it back.
+        __asm__ volatile("" : "+r"(x));
+        const WeightBlock* w = (const WeightBlock*)p->weights + tile * blocks + block;
+        IN_ROW_GROUPS(
+            rows, planes,
+            stream_block(w, x + row * planes * GROUP, scales + row, group, planes, totals[i] + row));
+      }
       x += rows * planes * GROUP;
       scales += rows;
     }
-    for (size_t row = 0; row < rows; row++) store_tile(p, row, tile, totals[row][0], totals[row][1]);
+    for (size_t i = 0, tile = first; tile < tiles.end; i++, tile += stream_tiles) {
+      for (size_t row = 0; row < rows; row++) store_tile(p, row, tile, totals[i][row][0], totals[i][row][1]);
+    }
   }
 }
 

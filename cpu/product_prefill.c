@@ -53,7 +53,7 @@ INLINE void multiply_rows(const UnpackedBlock* w, size_t tiles, const int8_t* x,
 
 INLINE void product_prefill(const ProductParams* p, const Task* task, int planes) {
   const size_t rows = p->rows, blocks = p->inputs / GROUP;
-  const Range mine = tiles_of(p, task);
+  const Range mine = share_of(task, (p->outputs + TILE - 1) / TILE);
   const size_t tiles = mine.end - mine.begin;
   const WeightBlock* weights = (const WeightBlock*)p->weights + mine.begin * blocks;
   const int8_t* x = p->x;

@@ -69,10 +69,10 @@ INLINE void store(float* to, Floats v) { memcpy(to, &v, sizeof v); }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
-// Asks for `bytes` that lie `ahead` of `from`. They need not exist.
+// Asks for `bytes` that lie `ahead` of `from` to be brought into the second-level cache. They need not exist.
 INLINE void prefetch(const void* from, size_t ahead, size_t bytes) {
   UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
-    __builtin_prefetch((const void*)((uintptr_t)from + ahead + at));
+    __builtin_prefetch((const void*)((uintptr_t)from + ahead + at), 0, 2);
   }
 }
 

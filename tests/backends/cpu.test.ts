@@ -21,6 +21,11 @@ const ROW_COUNTS = [2, 3, 4, 6, 7, 11, 16, 17, 18, 19, 23].map((rows) =>
   projectionCase({ phase: "decode", rows, inputs: 1024, outputs: [75], epilogue: "residual" }),
 );
 
+const requireAll = process.env.MLXFAST_REQUIRE_ALL === "1";
+const THREAD_CASES = [...CASES, ...ROW_COUNTS].filter(
+  (entry) => "run" in entry && (requireAll || !entry.large),
+);
+
 const open = (options = {}) => openBackend({ backend: "cpu", precision: "fast", ...options });
 const openDevice = (threads = 0, kernels = "") => new NativeDevice(findLibrary("cpu"), threads, kernels);
 
@@ -31,7 +36,7 @@ function factsOf(threads, kernels) {
 
 function resultBits(options) {
   using backend = open(options);
-  return CASES.filter((entry) => "run" in entry).map((entry) => {
+  return THREAD_CASES.map((entry) => {
     using rig = new Rig(backend, entry.name);
     return [entry.name, Bun.hash(Bun.concatArrayBuffers(entry.run(rig)))];
   });

@@ -2,7 +2,7 @@ import { ATTENTION_HEAD } from "../../graph/ops.ts";
 
 /** Sizes that the lowering and the kernels must agree on. The build puts them in params.h. */
 export const CPU_CONSTANTS = {
-  /** Outputs in the widest variant's tile, and so the unit in which tasks divide a matrix. */
+  /** Outputs in the widest variant's tile. */
   ROW_TILE: 32,
   /** The most rows for which unpacking in registers beats unpacking once into the cache. */
   STREAM_ROWS: 16,

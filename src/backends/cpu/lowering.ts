@@ -40,9 +40,9 @@ const PLANES: Record<Precision, number> = { fast: 1, exact: 2 };
 const BLOCK_SCALE_BYTES = 8;
 
 /** With at least this many tasks each, threads finish a launch at nearly the same time. */
-const TASKS_PER_THREAD = 4;
-/** Weights that one task streams: enough that starting the stream costs little. */
-const STREAM_BYTES = 256 * 1024;
+const TASKS_PER_THREAD = 5;
+/** Weights that the average task streams: enough that starting the stream costs little. */
+const STREAM_BYTES = 1024 * 1024;
 const PROBE_KIBIBYTES = 4096;
 /** Rows that share what a task has brought into its cache. */
 const DENSE_ROWS = 32;
