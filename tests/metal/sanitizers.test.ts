@@ -69,6 +69,26 @@ slowSuite("a planted fault", () => {
     expect(result.status).not.toBe(0);
   });
 
+  test.each([
+    [
+      "between two threads of a full threadgroup",
+      "norm_project.metal",
+      "\n\n  uint row =",
+      /^decode norm .* 1 x/,
+    ],
+    [
+      "before a matrix of floats is loaded",
+      "attention.metal",
+      "\n  scale_rows<QUERY",
+      /^attention, .* 0 tokens/,
+    ],
+  ])("TSan sees a missing barrier %s", async (_, file, after, name) => {
+    const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
+    const program = await build("thread", { file, kept, from: BARRIER.from + after, to: after });
+    const calls = await record(ALL_CHECKS.filter((entry) => name.test(entry.name)));
+    expect(replay(program, calls).stderr).toContain("data race");
+  });
+
   test("a result that depends on the order of threadgroups is caught in reverse", async () => {
     const fault = {
       from: "  uint token =",

@@ -165,6 +165,9 @@ std::string run_grid(const unsigned grid[3], unsigned count) {
     unsigned turn = in_order(i % LANES, LANES);
     threads[i].index = i;
     threads[i].successor = turn + 1 < LANES ? lanes + in_order(turn + 1, LANES) : &scheduler;
+    // TSan follows 255 threads, the scheduler among them, and misses races beyond that. So in the eighth
+    // SIMD-group, the last three lanes count as one.
+    if (i >= MAX_THREADS - 2) threads[i].fiber.tsan_state = threads[i - 1].fiber.tsan_state;
     restart(threads[i].fiber, stacks[i], STACK_BYTES, thread_main);
   }
   for (unsigned i = 0; i < groups; i++) {

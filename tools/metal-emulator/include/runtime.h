@@ -89,14 +89,16 @@ inline void fill_matrix(float* d, float value) {
 
 template <typename T>
 __attribute__((noinline)) void load_matrix(float* d, const T* from, unsigned long stride, bool transpose) {
-  typedef T Stored __attribute__((ext_vector_type(8), aligned(sizeof(T))));
-  typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
+  // Four at a time, because TSan ignores an access of more than 16 bytes.
+  typedef T Stored __attribute__((ext_vector_type(4), aligned(sizeof(T))));
   for (int i = 0; i < 8; i++) {
-    Row row = __builtin_convertvector(*(const Stored*)(from + i * stride), Row);
-    if (transpose) {
-      for (int j = 0; j < 8; j++) d[8 * j + i] = row[j];
-    } else {
-      ((Row*)d)[i] = row;
+    for (int j = 0; j < 8; j += 4) {
+      Register run = __builtin_convertvector(*(const Stored*)(from + i * stride + j), Register);
+      if (transpose) {
+        for (int k = 0; k < 4; k++) d[8 * (j + k) + i] = run[k];
+      } else {
+        __builtin_memcpy(d + 8 * i + j, &run, sizeof run);
+      }
     }
   }
 }
