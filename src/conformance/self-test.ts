@@ -2,14 +2,35 @@
 
 import { EngineError, messageOf } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
-import type { Case } from "./case.ts";
-import { projectionCase } from "./linear.ts";
+import { type Case, rowsOf } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
 
-/** Metal has a kernel for exactly four rows, which no small case of the suite reaches. */
-const FOUR_ROWS = projectionCase({ phase: "decode", rows: 4, inputs: 1024, outputs: [24] });
+/** Metal picks other kernels at each of these widths, and fuses the rotation at some. */
+const WIDTHS = [1, 2, 3, 4, 8, 16];
 
-export const ALL_CHECKS: readonly Case[] = [...CASES, FOUR_ROWS];
+const SHARED_NORM: Case = {
+  name: `decode product beside a dense one: a row is the same at widths ${WIDTHS.join(", ")}`,
+  pairs: (rig) => {
+    const inputs = 2048;
+    const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(24, inputs)] });
+    rig.own(matrix.buffer);
+    const norm = rig.norm(inputs);
+    const signs = rig.buffer(rig.random.signs(inputs));
+    const dense = rig.buffer(rig.random.normals(2 * inputs));
+    const x = rig.random.normals(Math.max(...WIDTHS) * inputs);
+    const results = WIDTHS.map((rows) =>
+      rig.evaluate({ rows, rowCount: rig.backend.bucket(rows, "decode") }, (g, input) => {
+        const h = input(rowsOf(x, inputs, 0, rows));
+        const out = g.product(g.rotate(h, signs, "decode", { kind: "norm", norm }), matrix);
+        g.normProject(h, norm, dense);
+        return out;
+      }),
+    );
+    return results.slice(1).map((wider, i) => [results[i], wider.subarray(0, results[i].length)]);
+  },
+};
+
+export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM];
 export const QUICK_CHECKS: readonly Case[] = ALL_CHECKS.filter((entry) => !entry.large);
 
 export interface Finding {

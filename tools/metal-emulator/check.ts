@@ -7,25 +7,9 @@ import { kernelSource } from "../native/metal.ts";
 import { clang, INCLUDE } from "./clang.ts";
 import { preprocess, withoutAttributes } from "./rewrite.ts";
 
-const AS_OPENCL = [
-  ...[
-    "-x",
-    "clcpp",
-    "-cl-std=clc++2021",
-    "-cl-no-stdinc",
-    "-target",
-    "spir64",
-    "-cl-single-precision-constant",
-  ],
-  ...[
-    "-flax-vector-conversions=none",
-    "-Werror",
-    "-Werror=unknown-attributes",
-    "-fno-color-diagnostics",
-    INCLUDE,
-  ],
-  ...["-fsyntax-only", "-Xclang", "-ast-dump", "-Xclang", "-ast-dump-filter=checked_kernels"],
-];
+const AS_OPENCL = ["-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-target", "spir64", INCLUDE];
+const STRICTLY = ["-cl-single-precision-constant", "-flax-vector-conversions=none", "-Werror"];
+const PRINT_TREE = ["-fsyntax-only", "-Xclang", "-ast-dump", "-Xclang", "-ast-dump-filter=checked_kernels"];
 
 const VECTOR = String.raw`'[^']*(?:ext_vector_type|\b(?:half|float|uint|ulong)[234]\b)[^'*]*'`;
 
@@ -92,7 +76,7 @@ export function checkKernels(source: string = kernelSource()): string[] {
   const program = `#include <metal_stdlib>\nnamespace checked_kernels {\n${withoutAttributes(text)}\n}\n`;
   let tree: string;
   try {
-    tree = clang(AS_OPENCL, program);
+    tree = clang([...AS_OPENCL, ...STRICTLY, ...PRINT_TREE], program);
   } catch (error) {
     return [...lintText(text), messageOf(error)];
   }
