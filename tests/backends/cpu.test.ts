@@ -1,6 +1,6 @@
 // What is particular to the CPU back end: variants, threads, and the host's errors.
 
-import { describe, expect, test } from "bun:test";
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { openBackend } from "../../src/backends/open.ts";
@@ -13,6 +13,9 @@ import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
 import { conformance } from "../support/conformance.ts";
+
+// A guard against hangs, not a measure of speed.
+setDefaultTimeout(600_000);
 
 const VARIANTS = Object.keys(CPU_VARIANTS[process.arch]);
 

@@ -1,6 +1,6 @@
 // The arm64 library under qemu-user. Bun stays native, and reaches it through neon-bridge/.
 
-import { beforeAll, describe, expect, test } from "bun:test";
+import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
@@ -9,6 +9,9 @@ import { CASES, checkCase } from "../../src/conformance/suite.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { cpuTarget } from "../../tools/native/cpu.ts";
 import { ensureBuilt, OUTPUT, ROOT } from "../../tools/native/target.ts";
+
+// A guard against hangs, not a measure of speed.
+setDefaultTimeout(600_000);
 
 const CROSS_COMPILER = "aarch64-linux-gnu-gcc";
 const EMULATOR = "qemu-aarch64";
