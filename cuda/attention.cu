@@ -8,8 +8,8 @@
 // Bound   Decode: latency, then bandwidth at 1 KB a token for each KV head. Prefill: shared memory, from
 //         which each warp reads every tile.
 
-#include "common.cuh"
 #include "mma.cuh"
+#include "pipeline.cuh"
 
 namespace attention {
 
@@ -17,18 +17,18 @@ constexpr int HEAD = ATTENTION_HEAD;
 // log2(e) / sqrt(HEAD): scores are kept as powers of two.
 constexpr float SCORE_SCALE = 1.44269504f / 16.0f;
 
-MF_DEVICE const float* partOf(const AttentionParams& p, int row, int part) {
+MF_DEVICE const float* partOf(const AttendParams& p, int row, int part) {
   return p.mixed + (size_t(row) * 2 * (p.heads + p.kvHeads) + part) * HEAD;
 }
 
 // Side 0 is the key and side 1 the value.
-MF_DEVICE half* cached(const AttentionParams& p, int slot, int side, int kvHead, int index) {
+MF_DEVICE half* cached(const AttendParams& p, int slot, int side, int kvHead, int index) {
   const size_t block = p.blockTable[slot * p.blocksPerSlot + index / KV_BLOCK];
   return reinterpret_cast<half*>(p.pool) +
          (((2 * block + side) * p.kvHeads + kvHead) * KV_BLOCK + index % KV_BLOCK) * HEAD;
 }
 
-__global__ void __launch_bounds__(128) store(AttentionParams p) {
+__global__ void __launch_bounds__(128) store(AttendParams p) {
   __shared__ float turns[HEAD / 2][2];
   __shared__ float normed[4][HEAD];
   startNext();
@@ -90,16 +90,13 @@ struct KeyTile {
 };
 
 // Starts copying a tile. Keys past `lastKey` arrive as zeros, whatever the cache holds there.
-MF_DEVICE void fetchTile(const AttentionParams& p, KeyTile& to, int slot, int tile, int lastKey) {
+MF_DEVICE void fetchTile(const AttendParams& p, KeyTile& to, int slot, int tile, int lastKey) {
   const half* keys = cached(p, slot, 0, blockIdx.y, tile * KEY_TILE) + 8 * laneId();
 #pragma unroll
   for (int i = 0; i < 2 * KEY_TILE / 4; i++) {
     const int side = i / (KEY_TILE / 4), key = 4 * (i % (KEY_TILE / 4)) + threadIdx.x / 32;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                     sharedAddress(&to.sides[side][key][8 * laneId()])),
-                 "l"(keys + (side * p.kvHeads * KV_BLOCK + key) * HEAD),
-                 "r"(tile * KEY_TILE + key <= lastKey ? 16 : 0)
-                 : "memory");
+    copy16(&to.sides[side][key][8 * laneId()], keys + (side * p.kvHeads * KV_BLOCK + key) * HEAD,
+           tile * KEY_TILE + key <= lastKey);
   }
 }
 
@@ -166,29 +163,32 @@ struct Softmax {
 };
 
 // A split's sums, then its best score and its total.
-MF_DEVICE float* partialOf(const AttentionParams& p, int row, int head, int split) {
+MF_DEVICE float* partialOf(const AttendParams& p, int row, int head, int split) {
   return p.partials + ((size_t(row) * p.heads + head) * p.splits + split) * SPLIT_STRIDE;
 }
 
 template <bool SPLIT>
-__global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttentionParams p) {
+__global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   extern __shared__ __align__(128) char memory[];
   KeyTile* tiles = reinterpret_cast<KeyTile*>(memory);
   startNext();
   const int group = p.heads / p.kvHeads, rowsPerBlock = QUERY_TILE / group;
-  // When split, every row has a block, and those that lead a run of rowsPerBlock do the work. Otherwise the
-  // last rows, which see the most keys, start first.
-  const int firstRow = SPLIT ? blockIdx.z : (gridDim.z - 1 - blockIdx.z) * rowsPerBlock;
-  const RowRecord lead = p.rowRecords[firstRow];
-  if (lead.slot < 0) return;
-  const SegmentRecord segment = p.segments[lead.segment];
-  const int rows = min(rowsPerBlock, segment.firstRow + segment.rows - firstRow);
-  const int lastKey = lead.index + rows - 1;
-  if ((firstRow - segment.firstRow) % rowsPerBlock != 0 || blockIdx.x * KEY_TILE > lastKey) return;
+  // Each segment's rows fall into runs of rowsPerBlock. The last runs, which see the most keys, start first.
+  SegmentRecord segment;
+  int skipped = (gridDim.z - 1 - blockIdx.z) * rowsPerBlock;
+  for (int i = 0;; i++) {
+    if (i == p.segmentCount) return;
+    segment = p.segments[i];
+    if (skipped < segment.rows) break;
+    skipped -= (segment.rows + rowsPerBlock - 1) / rowsPerBlock * rowsPerBlock;
+  }
+  const int firstRow = segment.firstRow + skipped, firstKey = segment.start + skipped;
+  const int rows = min(rowsPerBlock, segment.rows - skipped), lastKey = firstKey + rows - 1;
+  if (blockIdx.x * KEY_TILE > lastKey) return;
 
   const bool isOld = (blockIdx.x + 1) * KEY_TILE <= segment.start;
   if (!isOld) awaitInputs();
-  fetchTile(p, tiles[0], lead.slot, blockIdx.x, lastKey);
+  fetchTile(p, tiles[0], segment.slot, blockIdx.x, lastKey);
   if (isOld) awaitInputs();
 
   const int t = laneId() % 4, firstPair = 16 * warpId(), pairs = rows * group;
@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttentionParams p) {
   const auto pairOf = [&](int h) { return firstPair + 8 * h + laneId() / 4; };
   const auto rowOf = [&](int h) { return min(pairOf(h), pairs - 1) / group; };
   const auto headOf = [&](int h) { return blockIdx.y * group + pairOf(h) % group; };
-  const int last[2] = {lead.index + rowOf(0), lead.index + rowOf(1)};
+  const int last[2] = {firstKey + rowOf(0), firstKey + rowOf(1)};
   Softmax softmax;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttentionParams p) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
     if ((tile + gridDim.x) * KEY_TILE <= lastKey)
-      fetchTile(p, tiles[stage ^ 1], lead.slot, tile + gridDim.x, lastKey);
+      fetchTile(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, lastKey);
     if (computes) softmax.add(tiles[stage], {last[0] - tile * KEY_TILE, last[1] - tile * KEY_TILE});
   }
 
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttentionParams p) {
   }
 }
 
-__global__ void __launch_bounds__(HEAD) merge(AttentionParams p) {
+__global__ void __launch_bounds__(HEAD) merge(AttendParams p) {
   static_assert(MAX_SPLITS == 64, "a lane holds the weights of two splits");
   constexpr int AT_ONCE = 32;
   startNext();

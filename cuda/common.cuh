@@ -31,6 +31,8 @@ MF_DEVICE void awaitInputs() {
 #endif
 }
 
+MF_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 MF_DEVICE int laneId() { return threadIdx.x % 32; }
 
 // Through a shuffle, so that the compiler knows the whole warp agrees on it.
@@ -42,6 +44,16 @@ MF_DEVICE float sumLanes(float value) {
 #pragma unroll
   for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;
+}
+
+// The same for several values, with their shuffles in flight together.
+template <int LANES, int COUNT>
+MF_DEVICE void sumEachOverLanes(float (&values)[COUNT]) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(ALL_LANES, values[i], step);
+  }
 }
 
 template <int LANES = 32>
@@ -58,6 +70,7 @@ MF_DEVICE float4 load4(const float* from) { return *reinterpret_cast<const float
 MF_DEVICE void store4(float* to, float4 v) { *reinterpret_cast<float4*>(to) = v; }
 MF_DEVICE float4 splat4(float s) { return {s, s, s, s}; }
 MF_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+MF_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 MF_DEVICE float4 operator*(float4 a, float s) { return a * splat4(s); }
 
 MF_DEVICE float4 fma4(float4 a, float s, float4 c) {

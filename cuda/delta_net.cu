@@ -1,9 +1,9 @@
 // delta_net: convolution, normalisation and the gated delta rule, for decoding and prefill alike.
 //
 // Work    The rows of a state matrix are independent. A block takes DELTA_SLICE of them from each of up to
-//         three value heads that share a key head, and keeps them in registers: two rows by 16 columns a
-//         thread. It prepares BATCH steps' inputs in shared memory, then scans them. The state is loaded,
-//         and journalled rows are replayed, before the new inputs exist.
+//         three value heads that share a key head. Four warps keep them in registers, 16 columns of a row
+//         of each head a thread, and scan a batch of steps while three more prepare the next batch in shared
+//         memory. The state is loaded, and journalled rows are replayed, before the new inputs exist.
 // Bound   Decode: latency, and 128 KB of state a head. Prefill: the scan's 4 operations an entry a step.
 
 #include "common.cuh"
@@ -11,10 +11,12 @@
 namespace delta_net {
 
 constexpr int HISTORY = CONV_TAPS - 1;
-constexpr int BATCH = 16;
-constexpr int MAX_HEADS = DELTA_THREADS / 64;
+constexpr int BATCH = 8;
+constexpr int MAX_HEADS = 3;
+constexpr int SCANNERS = 8 * DELTA_SLICE;
 constexpr int SLICES = DELTA_HEAD / DELTA_SLICE;
 enum Part { QUERY, KEY, VALUE, PARTS };
+static_assert(DELTA_THREADS == SCANNERS + 32 * PARTS);
 
 struct Batch {
   float vectors[2][BATCH][DELTA_HEAD];  // QUERY and KEY.
@@ -22,197 +24,266 @@ struct Batch {
   float2 gates[BATCH][MAX_HEADS];  // Decay and beta.
 };
 
-// A segment's raw inputs in order: HISTORY rows, the rows to replay, then the new rows.
+// Passed once a batch: it is ready, and the one before it has been scanned.
+MF_DEVICE void handOver() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// One place in every row of a Timeline.
+struct Column {
+  const float *old, *fresh;
+  int oldStride, freshStride;
+  int firstStored, firstNew;  // Rows before a sequence's start are zero.
+
+  template <typename T>
+  MF_DEVICE T at(int row, int offset = 0) const {
+    const bool isOld = row < firstNew;
+    const float* from = (isOld ? old : fresh) + (row * (isOld ? oldStride : freshStride) + offset);
+    return row < firstStored ? T{} : *reinterpret_cast<const T*>(from);
+  }
+};
+
+// A segment's raw inputs in order: HISTORY rows, the rows to replay, then the new rows. Step i reads rows i
+// to i + HISTORY.
 struct Timeline {
   const DeltaNetParams& p;
   SegmentRecord segment;
 
   MF_DEVICE int convWidth() const { return (2 * p.keyHeads + p.valueHeads) * DELTA_HEAD; }
   MF_DEVICE int firstNew() const { return HISTORY + segment.replay; }
+  MF_DEVICE int steps() const { return segment.replay + segment.rows; }
+  MF_DEVICE int settled() const { return segment.replay + segment.commit; }
+  MF_DEVICE int heads() const { return p.valueHeads * SLICES / gridDim.x; }
+  MF_DEVICE int firstHead() const { return blockIdx.x / SLICES * heads(); }
+
+  // A batch ends where the new rows begin, and where the state is stored.
+  MF_DEVICE int batchFrom(int first) const {
+    return min(BATCH, (first < segment.replay ? segment.replay
+                       : first < settled()    ? settled()
+                                              : steps()) -
+                          first);
+  }
 
   MF_DEVICE float* journal(int bank, int row) const {
     return p.journal + (size_t(2 * segment.slot + bank) * p.journalRows + row) * p.journalWidth;
   }
 
-  MF_DEVICE float4 channels(int row, int at) const {
-    const float* from = row < firstNew()
-                            ? journal(segment.bank, row)
-                            : p.mixed + size_t(segment.firstRow + row - firstNew()) * p.mixedStride;
-    return row < firstNew() && segment.start == 0 ? splat4(0.0f) : load4(from + at);
-  }
+  MF_DEVICE Column channel(int at) const { return columnOf(at, p.mixed + at, p.mixedStride); }
+  MF_DEVICE Column gate(int at) const { return columnOf(convWidth() + at, p.gates + at, 2 * p.valueHeads); }
 
-  MF_DEVICE float gate(int row, int at) const {
-    const float* from = row < firstNew()
-                            ? journal(segment.bank, row) + convWidth()
-                            : p.gates + size_t(segment.firstRow + row - firstNew()) * 2 * p.valueHeads;
-    return row < firstNew() && segment.start == 0 ? 0.0f : from[at];
+  MF_DEVICE Column columnOf(int at, const float* fresh, int stride) const {
+    return {journal(segment.bank, 0) + at,
+            fresh + ptrdiff_t(segment.firstRow - firstNew()) * stride,
+            int(p.journalWidth),
+            stride,
+            segment.start == 0 ? firstNew() : 0,
+            firstNew()};
   }
 };
 
-// Warp w prepares part w % PARTS for half of a batch, four channels a lane, and the gates of those steps.
+// One warp for each Part, four channels a lane. The VALUE warp also makes the gates, a (step, head) a lane.
 struct Preparer {
-  static constexpr int SHARE = BATCH * PARTS * 32 / DELTA_THREADS;
-  int part, channel, heads, gateHead;
+  const Timeline& timeline;
+  int part;
+  Column channels, gates;
   float4 taps[4];
   float decayRate, decayBias;
 
-  MF_DEVICE Preparer(const DeltaNetParams& p, int firstHead, int heads)
-      : part(warpId() % PARTS), heads(heads) {
-    const int keyHead = firstHead / (p.valueHeads / p.keyHeads), lane = laneId();
-    gateHead = firstHead + min(lane % 4, heads - 1);
-    channel = part == VALUE ? (2 * p.keyHeads + firstHead + min(lane / 4, heads - 1)) * DELTA_HEAD +
-                                  blockIdx.x % SLICES * DELTA_SLICE + 4 * (lane % 4)
-                            : (part * p.keyHeads + keyHead) * DELTA_HEAD + 4 * lane;
+  MF_DEVICE Preparer(const Timeline& timeline, int part) : timeline(timeline), part(part) {
+    const DeltaNetParams& p = timeline.p;
+    const int firstHead = timeline.firstHead(), lastHead = firstHead + timeline.heads() - 1, lane = laneId();
+    const int gateHead = min(firstHead + lane % 4, lastHead);
+    const int channel =
+        part == VALUE ? (2 * p.keyHeads + min(firstHead + lane / 4, lastHead)) * DELTA_HEAD +
+                            blockIdx.x % SLICES * DELTA_SLICE + 4 * (lane % 4)
+                      : (part * p.keyHeads + firstHead / (p.valueHeads / p.keyHeads)) * DELTA_HEAD + 4 * lane;
 #pragma unroll
     for (int i = 0; i < 4; i++) taps[i] = load4(p.conv + CONV_TAPS * (channel + i));
+    channels = timeline.channel(channel);
+    gates = timeline.gate(gateHead);
     decayRate = p.decayRate[gateHead];
     decayBias = p.decayBias[gateHead];
+#pragma unroll
+    for (int i = 0; i < HISTORY; i++)
+      prefetch(channels.old + (timeline.segment.replay + i) * channels.oldStride);
   }
 
-  // Step `first + i` goes to entry i of the batch, for each i < count.
-  MF_DEVICE void run(const Timeline& timeline, Batch& batch, int first, int count) const {
-    const int begin = warpId() / PARTS * SHARE, end = min(begin + SHARE, count), lane = laneId();
-    if (begin >= end) return;
-    const int gateStep = min(begin + lane / 4, end - 1);
-    float a = 0.0f, b = 0.0f;
-    if (part == VALUE) {
-      a = timeline.gate(HISTORY + first + gateStep, gateHead);
-      b = timeline.gate(HISTORY + first + gateStep, timeline.p.valueHeads + gateHead);
-    }
-
-    constexpr int AT_ONCE = 4;
-    for (int base = begin; base < end; base += AT_ONCE) {
-      float4 rows[HISTORY + AT_ONCE];
-#pragma unroll
-      for (int i = 0; i < HISTORY + AT_ONCE; i++) {
-        rows[i] = timeline.channels(first + min(base + i, end + HISTORY - 1), channel);
+  MF_DEVICE void run(Batch (&batches)[2]) const {
+    for (int first = 0, turn = 0; first < timeline.steps(); turn ^= 1) {
+      const int count = timeline.batchFrom(first);
+      if (first == timeline.segment.replay) awaitInputs();
+      if (count == 1) {
+        prepare<1>(batches[turn], first, count);
+      } else {
+        prepare<BATCH>(batches[turn], first, count);
       }
-      if (end - base == 1) {
-        convolve(timeline.p, rows, batch, base);
-        break;
-      }
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) convolve(timeline.p, rows + i, batch, base + i);
-    }
-
-    if (part == VALUE && lane % 4 < heads) {
-      const float x = a + decayBias, softplus = fmaxf(x, 0.0f) + log1pf(__expf(-fabsf(x)));
-      batch.gates[begin + lane / 4][lane % 4] = {expf(decayRate * softplus), sigmoid(b)};
+      handOver();
+      first += count;
     }
   }
 
-  MF_DEVICE void convolve(const DeltaNetParams& p, const float4* m, Batch& batch, int entry) const {
-    const float4 c = silu(float4{
-        dot4(taps[0], {m[0].x, m[1].x, m[2].x, m[3].x}), dot4(taps[1], {m[0].y, m[1].y, m[2].y, m[3].y}),
-        dot4(taps[2], {m[0].z, m[1].z, m[2].z, m[3].z}), dot4(taps[3], {m[0].w, m[1].w, m[2].w, m[3].w})});
-    const float length = sumLanes(dot4(c, c)) + p.lengthEpsilon;
-    const float factor = part == VALUE ? 1.0f : rsqrtf(part == QUERY ? length * DELTA_HEAD : length);
-    float* to = part == VALUE ? batch.values[entry] : batch.vectors[part][entry];
-    if (part != VALUE || laneId() < 4 * heads) store4(to + 4 * laneId(), c * factor);
+  template <int STEPS>
+  MF_DEVICE void prepare(Batch& batch, int first, int count) const {
+    const int lane = laneId(), gateRow = HISTORY + first + min(lane / 4, count - 1);
+    const float a = gates.at<float>(gateRow), b = gates.at<float>(gateRow, timeline.p.valueHeads);
+    float4 rows[HISTORY + STEPS];
+#pragma unroll
+    for (int i = 0; i < HISTORY + STEPS; i++)
+      rows[i] = channels.at<float4>(first + min(i, HISTORY + count - 1));
+
+    float lengths[STEPS];
+#pragma unroll
+    for (int i = 0; i < STEPS; i++) {
+      const float4* m = rows + i;
+      rows[i] = silu(float4{
+          dot4(taps[0], {m[0].x, m[1].x, m[2].x, m[3].x}), dot4(taps[1], {m[0].y, m[1].y, m[2].y, m[3].y}),
+          dot4(taps[2], {m[0].z, m[1].z, m[2].z, m[3].z}), dot4(taps[3], {m[0].w, m[1].w, m[2].w, m[3].w})});
+      lengths[i] = dot4(rows[i], rows[i]);
+    }
+    if (part != VALUE) {
+      sumEachOverLanes<32>(lengths);
+#pragma unroll
+      for (int i = 0; i < STEPS; i++) {
+        const float length = (lengths[i] + timeline.p.lengthEpsilon) * (part == QUERY ? DELTA_HEAD : 1);
+        store4(batch.vectors[part][i] + 4 * lane, rows[i] * rsqrtf(length));
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < STEPS; i++) {
+      if (lane < 4 * MAX_HEADS) store4(batch.values[i] + 4 * lane, rows[i]);
+    }
+    const float x = a + decayBias, softplus = fmaxf(x, 0.0f) + log1pf(__expf(-fabsf(x)));
+    if (lane % 4 < MAX_HEADS) batch.gates[lane / 4][lane % 4] = {expf(decayRate * softplus), sigmoid(b)};
   }
 };
 
-// Two rows of one head's matrix. Lane j of the eight that share them has columns 4 j + 32 i and the next
-// three.
+// One row of each head's matrix. Lane j of the eight that share them has four columns from each 4 j + 32 i.
 struct Rows {
-  float4 s[2][4];
+  float4 s[MAX_HEADS][4];
 
-  MF_DEVICE static int columnAt(int i) { return 4 * (laneId() % 8) + 32 * i; }
+  MF_DEVICE static int columnAt(int i) { return 4 * (threadIdx.x % 8) + 32 * i; }
 
-  MF_DEVICE float dot(int row, const float4 (&v)[4]) const {
-    return sumLanes<8>(dot4(s[row][1], v[1], dot4(s[row][0], v[0])) +
-                       dot4(s[row][3], v[3], dot4(s[row][2], v[2])));
+  // This lane's share of a row's product with one of the batch's vectors.
+  MF_DEVICE float dot(int head, const float4 (&v)[4]) const {
+    return dot4(s[head][1], v[1], dot4(s[head][0], v[0])) + dot4(s[head][3], v[3], dot4(s[head][2], v[2]));
   }
 
-  // Folds in one entry of the batch, and returns the two outputs.
-  MF_DEVICE float2 advance(const Batch& batch, int entry) {
-    const int pair = threadIdx.x / 8;
-    float4 q[4], k[4];
+  // Folds in `count` steps. Lane j of the eight gets the outputs of step j. A step's outputs are summed along
+  // with the next step's products, so each step waits for one round of shuffles. The loop is not unrolled,
+  // because the instruction cache would then set its pace.
+  MF_DEVICE void scan(const Batch& batch, int count, float (&outputs)[MAX_HEADS]) {
+    static_assert(BATCH == 8);
+    const int lane = threadIdx.x % 8;
+    float shares[MAX_HEADS] = {};
+    float4 k[4], q[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      k[i] = load4(batch.vectors[KEY][entry] + columnAt(i));
-      q[i] = load4(batch.vectors[QUERY][entry] + columnAt(i));
+    for (int i = 0; i < 4; i++) k[i] = load4(batch.vectors[KEY][0] + columnAt(i));
+#pragma unroll 1
+    for (int step = 0; step < count; step++) {
+      float sums[2 * MAX_HEADS];
+#pragma unroll
+      for (int head = 0; head < MAX_HEADS; head++)
+        sums[head] = dot(head, k), sums[MAX_HEADS + head] = shares[head];
+      sumEachOverLanes<8>(sums);
+#pragma unroll
+      for (int i = 0; i < 4; i++) q[i] = load4(batch.vectors[QUERY][step] + columnAt(i));
+#pragma unroll
+      for (int head = 0; head < MAX_HEADS; head++) {
+        const auto [decay, beta] = batch.gates[step][head];
+        const float delta =
+            beta * fmaf(-decay, sums[head], batch.values[step][head * DELTA_SLICE + threadIdx.x / 8]);
+#pragma unroll
+        for (int i = 0; i < 4; i++) s[head][i] = fma4(k[i], delta, s[head][i] * decay);
+        if (lane == step - 1) outputs[head] = sums[MAX_HEADS + head];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) k[i] = load4(batch.vectors[KEY][(step + 1) % BATCH] + columnAt(i));
+#pragma unroll
+      for (int head = 0; head < MAX_HEADS; head++) shares[head] = dot(head, q);
     }
-    const auto [decay, beta] = batch.gates[entry][2 * pair / DELTA_SLICE];
-    const float2 v = reinterpret_cast<const float2*>(batch.values[entry])[pair];
-    const float delta[2] = {beta * fmaf(-decay, dot(0, k), v.x), beta * fmaf(-decay, dot(1, k), v.y)};
+    sumEachOverLanes<8>(shares);
 #pragma unroll
-    for (int i = 0; i < 8; i++) s[i / 4][i % 4] = fma4(k[i % 4], delta[i / 4], s[i / 4][i % 4] * decay);
-    return {dot(0, q), dot(1, q)};
+    for (int head = 0; head < MAX_HEADS; head++) {
+      if (lane == count - 1) outputs[head] = shares[head];
+    }
   }
 };
 
-// Copies this block's share of what the next pass needs into the other journal.
+// Copies this block's share of what the next pass needs into the other journal, one channel a thread.
 MF_DEVICE void writeJournal(const Timeline& timeline) {
   const SegmentRecord& segment = timeline.segment;
-  const int first = segment.replay + segment.commit, rows = HISTORY + segment.rows - segment.commit;
-  const int quads = timeline.p.journalWidth / 4, gates = 2 * timeline.p.valueHeads;
-  // The last warps, which have nothing to prepare in a short pass.
-  constexpr int THREADS = DELTA_THREADS / 2;
-  if (threadIdx.x < THREADS) return;
-  for (int i = blockIdx.x * THREADS + threadIdx.x - THREADS; i < rows * quads; i += gridDim.x * THREADS) {
-    const int row = i / quads, at = 4 * (i % quads), gate = at - timeline.convWidth();
-    const auto gateAt = [&](int j) { return gate + j < gates ? timeline.gate(first + row, gate + j) : 0.0f; };
-    store4(
-        timeline.journal(1 - segment.bank, row) + at,
-        gate < 0 ? timeline.channels(first + row, at) : float4{gateAt(0), gateAt(1), gateAt(2), gateAt(3)});
+  const int first = timeline.settled(), rows = HISTORY + segment.rows - segment.commit;
+  const int channels = timeline.convWidth();
+  for (int at = blockIdx.x * SCANNERS + threadIdx.x; at < channels + 2 * timeline.p.valueHeads;
+       at += gridDim.x * SCANNERS) {
+    const Column from = at < channels ? timeline.channel(at) : timeline.gate(at - channels);
+    float* to = timeline.journal(1 - segment.bank, 0) + at;
+    constexpr int AT_ONCE = 4;
+    for (int row = 0; row < rows; row += AT_ONCE) {
+      float values[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) values[i] = from.at<float>(first + min(row + i, rows - 1));
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) {
+        if (row + i < rows) to[(row + i) * from.oldStride] = values[i];
+      }
+    }
   }
 }
 
-__global__ void __maxnreg__(112) kernel(const __grid_constant__ DeltaNetParams p) {
-  __shared__ Batch batch;
-  startNext();
-  const Timeline timeline{p, p.segments[blockIdx.y]};
+MF_DEVICE void scan(const Timeline& timeline, const Batch* batches) {
+  const DeltaNetParams& p = timeline.p;
   const SegmentRecord& segment = timeline.segment;
-  if (segment.rows == 0) return;
-
-  const int heads = p.valueHeads * SLICES / gridDim.x, firstHead = blockIdx.x / SLICES * heads;
-  const bool scans = warpId() < 2 * heads;
-  const int localRow = threadIdx.x / 8 * 2;
-  const int valueRow = (firstHead + localRow / DELTA_SLICE) * DELTA_HEAD + blockIdx.x % SLICES * DELTA_SLICE +
-                       localRow % DELTA_SLICE;
-  const int width = p.valueHeads * DELTA_HEAD;
-  float* stored = p.matrices + (size_t(segment.slot) * width + valueRow) * DELTA_HEAD;
-  const auto storedAt = [&](int i) { return stored + i / 4 * DELTA_HEAD + Rows::columnAt(i % 4); };
+  // With fewer than MAX_HEADS heads, the spare rows are scanned too, but touch no global memory.
+  const int heads = timeline.heads(), width = p.valueHeads * DELTA_HEAD;
+  const int valueRow =
+      timeline.firstHead() * DELTA_HEAD + blockIdx.x % SLICES * DELTA_SLICE + threadIdx.x / 8;
+  float* stored = p.matrices + (size_t(segment.slot) * width + valueRow) * DELTA_HEAD + Rows::columnAt(0);
+  const auto storedAt = [&](int i) { return stored + i / 4 * DELTA_HEAD * DELTA_HEAD + i % 4 * 32; };
+  float* out =
+      p.out + (ptrdiff_t(segment.firstRow) + int(threadIdx.x % 8) - segment.replay) * width + valueRow;
 
   Rows rows;
-  const bool loads = scans && segment.start != segment.replay;
 #pragma unroll
-  for (int i = 0; i < 8; i++) rows.s[i / 4][i % 4] = loads ? load4(storedAt(i)) : splat4(0.0f);
-  const Preparer preparer(p, firstHead, heads);
-  for (int row = 0; row < HISTORY; row++) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(timeline.journal(segment.bank, segment.replay + row) +
-                                                  preparer.channel));
+  for (int i = 0; i < 4 * MAX_HEADS; i++) {
+    rows.s[i / 4][i % 4] =
+        i / 4 < heads && segment.start != segment.replay ? load4(storedAt(i)) : splat4(0.0f);
   }
-
-  // Steps are counted from the first replayed row. A batch ends where something else has to happen.
-  const int settled = segment.replay + segment.commit, steps = segment.replay + segment.rows;
-  for (int first = 0;;) {
+  for (int first = 0, turn = 0;; turn ^= 1) {
     if (first == segment.replay) {
       awaitInputs();
       writeJournal(timeline);
     }
-    if (first == settled && first > 0 && scans) {
+    if (first == timeline.settled() && first > 0) {
 #pragma unroll
-      for (int i = 0; i < 8; i++) store4(storedAt(i), rows.s[i / 4][i % 4]);
-    }
-    if (first == steps) break;
-    const int end = min(first + BATCH, first < segment.replay ? segment.replay
-                                       : first < settled      ? settled
-                                                              : steps);
-    if (first > 0) __syncthreads();
-    preparer.run(timeline, batch, first, end - first);
-    __syncthreads();
-    if (scans) {
-      const bool emits = first >= segment.replay && laneId() % 8 == 0;
-      float* out = p.out + (ptrdiff_t(segment.firstRow) + first - segment.replay) * width + valueRow;
-#pragma unroll 2
-      for (int entry = 0; entry < end - first; entry++, out += width) {
-        const float2 o = rows.advance(batch, entry);
-        if (emits) *reinterpret_cast<float2*>(out) = o;
+      for (int i = 0; i < 4 * MAX_HEADS; i++) {
+        if (i / 4 < heads) store4(storedAt(i), rows.s[i / 4][i % 4]);
       }
     }
-    first = end;
+    if (first == timeline.steps()) return;
+    const int count = timeline.batchFrom(first);
+    handOver();
+    float outputs[MAX_HEADS] = {};
+    rows.scan(batches[turn], count, outputs);
+#pragma unroll
+    for (int head = 0; head < MAX_HEADS; head++) {
+      if (head < heads && first >= segment.replay && threadIdx.x % 8 < count)
+        out[first * width + head * DELTA_HEAD] = outputs[head];
+    }
+    first += count;
+  }
+}
+
+// Few enough registers to wait on a multiprocessor beside a decode product.
+__global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaNetParams p) {
+  __shared__ Batch batches[2];
+  startNext();
+  const Timeline timeline{p, p.segments[blockIdx.y]};
+  if (timeline.segment.rows == 0) return;
+  const int part = warpId() - SCANNERS / 32;
+  if (part >= 0) {
+    Preparer(timeline, part).run(batches);
+  } else {
+    scan(timeline, pinned(batches));
   }
 }
 

@@ -17,7 +17,7 @@ struct Record {
 };
 static_assert(sizeof(Record) == RECORD_BYTES);
 
-// The decode product reads each code from the top two bits of a byte, and so as this many times its value.
+// The decode product counts each code as this many times its value.
 constexpr int CODE_UNIT = 64;
 
 // What turns a column's integer sum over one group into its share of the product.
@@ -29,7 +29,8 @@ struct ColumnTerms {
 };
 
 // Decode activations are [pass][chunk] of these. Each has `columns` columns of signed bytes: first the bytes,
-// as [group][s / 4][column][t][s % 4] words, then the terms, as [group][column].
+// as [group][half][column][t][4] words, with quads s = 0, 4, 1, 5 in the first half and 2, 6, 3, 7 in the
+// second, then the terms, as [group][column].
 struct ColumnChunk {
   int columns;
 

@@ -58,6 +58,12 @@ MF_DEVICE void startGroupMma(float (&d)[N / 2], const uint32_t (&a)[4], uint32_t
                  "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
                  : MF_EIGHT(0), MF_EIGHT(8), MF_EIGHT(16), MF_EIGHT(24)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  } else if constexpr (N == 88) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n88k16.f32.f16.f16 {" MF_FIRST_32
+                 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43}, {%44,%45,%46,%47}, %48, 1, 1, 1, 0;"
+                 : MF_EIGHT(0), MF_EIGHT(8), MF_EIGHT(16), MF_EIGHT(24), MF_EIGHT(32), "+f"(d[40]),
+                   "+f"(d[41]), "+f"(d[42]), "+f"(d[43])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
   } else {
     static_assert(N == 128);
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" MF_FIRST_32 "," MF_SECOND_32

@@ -15,6 +15,21 @@ MF_DEVICE bool isLeader() {
 #endif
 }
 
+// Starts one lane's copy of 16 bytes to shared memory, or of zeros if not `wanted`.
+MF_DEVICE void copy16(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// Starts bringing `bytes` into the L2 cache. The whole warp calls it. Only Hopper has a use for it.
+MF_DEVICE void prefetchRange(const void* from, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (isLeader())
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
 struct Barrier {
   uint64_t state;
 
@@ -75,9 +90,7 @@ struct FillBarrier : Barrier {
   template <bool STREAM = false>
   MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
     for (uint32_t at = 16 * laneId(); at < bytes; at += 512) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to) + at),
-                   "l"(static_cast<const char*>(from) + at)
-                   : "memory");
+      copy16(static_cast<char*>(to) + at, static_cast<const char*>(from) + at);
     }
   }
 

@@ -114,6 +114,11 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
                    record.scales[group % CHUNK_GROUPS][laneId() / 4]};
   };
 
+  const auto prefetchRecord = [&](int chunk) {
+    prefetch(reinterpret_cast<const char*>(records + chunk) + 128 * laneId());
+    prefetch(records[chunk].scales[laneId() % CHUNK_GROUPS]);
+  };
+
   const auto fill = [&](int group) {
     const int stage = group % PREFILL_STAGES, lap = group / PREFILL_STAGES;
     const int bytes = min(TOKENS, int(p.rows) - firstRow) * SLAB_ROW_BYTES;
@@ -127,6 +132,7 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
     __syncwarp();
   };
 
+  prefetchRecord(0);
   Weights next = weightsOf(0);
   ring.init(4 * GROUPS);
   awaitInputs();
@@ -139,6 +145,7 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
   for (int group = 0; group < groups; group++, cursor.advance(PREFILL_STAGES)) {
     const Weights current = next;
     next = weightsOf(min(group + 1, groups - 1));
+    if (group % CHUNK_GROUPS == 0 && group + CHUNK_GROUPS < groups) prefetchRecord(group / CHUNK_GROUPS + 1);
     if (warp == 0 && group + AHEAD < groups) fill(group + AHEAD);
     const uint32_t slabs = sharedAddress(stages) + 2 * cursor.stage * SLAB_BYTES;
     addGroup<TOKENS>(sums, current, slabs, ring.filled[cursor.stage], cursor.parity);
@@ -149,7 +156,8 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
 
 MF_KERNEL("product_prefill_4x128", kernel<4, 128>);
 MF_KERNEL("product_prefill_3x128", kernel<3, 128>);
-MF_KERNEL("product_prefill_5x64", kernel<5, 64>);
+MF_KERNEL("product_prefill_4x88", kernel<4, 88>);
 MF_KERNEL("product_prefill_2x64", kernel<2, 64>);
+MF_KERNEL("product_prefill_1x64", kernel<1, 64>);
 
 }  // namespace product_prefill

@@ -57,7 +57,8 @@ MF_DEVICE void storeColumn(const RotateColumnsParams& p, int column, const int (
   char* chunk = static_cast<char*>(p.out) + size_t(pass * gridDim.x + blockIdx.x) * layout.bytes();
   column %= layout.columns;
   const uint32_t bytes = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
-  reinterpret_cast<uint32_t*>(chunk + layout.quadsAt(group, s / 4, column, t))[s % 4] = bytes;
+  reinterpret_cast<uint32_t*>(chunk + layout.quadsAt(group, s % 4 / 2, column, t))[2 * (s % 2) + s / 4] =
+      bytes;
   const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
   if (laneId() == 0) {
     *reinterpret_cast<ColumnTerms*>(chunk + layout.termsAt(group, column)) = {scale / CODE_UNIT,
@@ -66,7 +67,7 @@ MF_DEVICE void storeColumn(const RotateColumnsParams& p, int column, const int (
 }
 
 template <bool EXACT>
-__global__ void __launch_bounds__(256) forDecode(RotateColumnsParams p) {
+__global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   __shared__ float squares[CHUNK_GROUPS];
   startNext();
   const int row = blockIdx.y, at = blockIdx.x * HADAMARD_BLOCK + 4 * threadIdx.x;

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(THREADS) pickRows(PickRowsParams p) {
 
 // Above 0, which stands for no entry.
 MF_DEVICE Key keyOf(float value, uint32_t column) {
-  const uint32_t bits = value == 0.0f ? 0 : __float_as_uint(value);
+  const uint32_t bits = __float_as_uint(value) == 0x80000000u ? 0 : __float_as_uint(value);
   const uint32_t rank = isnan(value) ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
   return Key(rank) << 32 | (0xfffffffeu - column);
 }

@@ -42,6 +42,11 @@ export function bind<P extends Params>(params: P, args: Arguments<P>): Bound {
   };
 }
 
+/** Arguments for a struct that is another with more integers at its end. */
+export function extended({ bindings, scalars }: Bound, ...more: number[]): Bound {
+  return { bindings, scalars: [...scalars, ...more] };
+}
+
 export function launch(kernel: string, bound: Bound, shape: Shape): Launch {
   return { kernel, ...bound, ...shape };
 }

@@ -29,6 +29,7 @@ export function cudaTarget(): Target | undefined {
           "-O3",
           "-std=c++17",
           "--fmad=false",
+          "--ftz=true",
           "--threads=0",
           "--shared",
           "--cudart=static",

@@ -7,7 +7,6 @@ import {
   DELTA_HEAD,
   type DeltaNetOp,
   HADAMARD_BLOCK,
-  type NormProjectOp,
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
@@ -20,21 +19,32 @@ import {
   bindPickRows,
   bindTopK,
 } from "../arguments.ts";
-import { ceilDiv, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
+import { ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
-import { type Card, decodeProduct, PREFILL_TILES, prefillProduct, rotate, rotatedBytes } from "./products.ts";
+import {
+  aloneBytes,
+  type Card,
+  type DecodeJob,
+  decodeProduct,
+  PREFILL_TILES,
+  prefillProduct,
+  rotate,
+  rotatedBytes,
+  sideFits,
+} from "./products.ts";
 
-const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, TILE_ROWS } = CUDA_CONSTANTS;
+const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES, TILE_ROWS } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_STRIDE, MAX_SPLITS, QUERY_TILE, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const TOP_K_SLICE = 2048;
 
-function deltaNet(op: DeltaNetOp): Launch {
+function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
   const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
   const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), op.step.segmentCount] as const;
-  return launch("delta_net", bindDeltaNet(op), { grid, threads: DELTA_THREADS });
+  const sharedBytes = op.step.phase === "prefill" ? aloneBytes(card) : 0;
+  return launch("delta_net", bindDeltaNet(op), { grid, threads: DELTA_THREADS, sharedBytes });
 }
 
 function attention(op: AttentionOp): Launch[] {
@@ -46,25 +56,24 @@ function attention(op: AttentionOp): Launch[] {
     throw new EngineError("unsupported_model", message);
   }
   const split = op.step.phase === "decode";
-  const bound = bindAttention(op, {
+  const common = bindAttention(op, {
     queries: tensor(rows * heads, ATTENTION_HEAD / 2),
     partials: split ? tensor(rows * heads * MAX_SPLITS, SPLIT_STRIDE) : undefined,
     splits: split ? MAX_SPLITS : 1,
   });
+  const bound = extended(common, op.step.segmentCount);
+  const runs = ceilDiv(rows, rowsPerBlock) + op.step.segmentCount - 1;
   const store = launch("attention_store", bound, {
     grid: [ceilDiv(heads + 2 * kvHeads, 4), rows],
     threads: 128,
   });
   const block = { threads: 2 * QUERY_TILE, sharedBytes: 2 * 2 * KEY_TILE * KV_STRIDE * 2 };
   if (!split) {
-    return [
-      store,
-      launch("attention_whole", bound, { ...block, grid: [1, kvHeads, ceilDiv(rows, rowsPerBlock)] }),
-    ];
+    return [store, launch("attention_whole", bound, { ...block, grid: [1, kvHeads, runs] })];
   }
   return [
     store,
-    launch("attention_split", bound, { ...block, grid: [MAX_SPLITS, kvHeads, rows] }),
+    launch("attention_split", bound, { ...block, grid: [MAX_SPLITS, kvHeads, runs] }),
     launch("attention_merge", bound, { grid: [heads, rows], threads: ATTENTION_HEAD }),
   ];
 }
@@ -78,7 +87,7 @@ function topK(op: TopKOp): Launch[] {
   ];
 }
 
-function lowerOp(op: Op, side: NormProjectOp | undefined, card: Card): Launch[] {
+function lowerOp(op: Op, card: Card): Launch[] {
   switch (op.kind) {
     case "embed":
       return [
@@ -87,13 +96,20 @@ function lowerOp(op: Op, side: NormProjectOp | undefined, card: Card): Launch[] 
     case "rotate":
       return [rotate(op, card)];
     case "product":
-      return [op.x.phase === "decode" ? decodeProduct(op, side, card) : prefillProduct(op, card)];
+      return [prefillProduct(op, card)];
     case "normProject": {
       const grid = [ceilDiv(op.out.width, DENSE_OUTPUTS), ceilDiv(op.out.rows, DENSE_ROWS)] as const;
-      return [launch("norm_project", bindNormProject(op), { grid, threads: 384 })];
+      const sharedBytes = Math.max(DENSE_STAGES * (DENSE_ROWS + DENSE_OUTPUTS + 1) * 512, aloneBytes(card));
+      return [
+        launch("norm_project", bindNormProject(op), {
+          grid,
+          threads: DENSE_ROWS * DENSE_OUTPUTS,
+          sharedBytes,
+        }),
+      ];
     }
     case "deltaNet":
-      return [deltaNet(op)];
+      return [deltaNet(op, card)];
     case "attention":
       return attention(op);
     case "pickRows":
@@ -104,9 +120,27 @@ function lowerOp(op: Op, side: NormProjectOp | undefined, card: Card): Launch[] 
 }
 
 /** A dense projection that follows a decode product, and does not need it, rides in the product's launch. */
-function sideOf(op: Op, next: Op | undefined): NormProjectOp | undefined {
-  if (op.kind !== "product" || op.x.phase !== "decode" || next?.kind !== "normProject") return undefined;
-  return next.x !== op.out && next.x.rows === op.x.rows && next.x.width === op.x.width ? next : undefined;
+function decodeJobs(ops: readonly Op[], card: Card): DecodeJob[] {
+  return ops.flatMap((op, i) => {
+    if (op.kind !== "product" || op.x.phase !== "decode") return [];
+    const next = ops[i + 1];
+    const rides =
+      next?.kind === "normProject" &&
+      next.x !== op.out &&
+      next.x.rows === op.x.rows &&
+      next.x.width === op.x.width;
+    return [{ op, side: rides && sideFits(next, card) ? next : undefined }];
+  });
+}
+
+function lower(ops: readonly Op[], card: Card): Lowered[] {
+  const jobs = decodeJobs(ops, card);
+  const done = new Map<Op, Launch[]>();
+  for (const [i, job] of jobs.entries()) {
+    done.set(job.op, [decodeProduct(job, jobs[i + 1], card)]);
+    if (job.side) done.set(job.side, []);
+  }
+  return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, card) }));
 }
 
 export function cudaLowering(facts: Facts, precision: Precision, prefillTiles = PREFILL_TILES): Lowering {
@@ -119,14 +153,6 @@ export function cudaLowering(facts: Facts, precision: Precision, prefillTiles = 
     rotatedBytes: (x) => rotatedBytes(x, card),
     repackShape: (rows, inputs) => ({ grid: [inputs / HADAMARD_BLOCK, rows / TILE_ROWS], threads: 256 }),
     probeShape: () => ({ grid: [4 * card.multiprocessors], threads: 512 }),
-    lower: (ops) => {
-      const lowered: Lowered[] = [];
-      for (let i = 0; i < ops.length; i++) {
-        const side = sideOf(ops[i], ops[i + 1]);
-        lowered.push({ op: ops[i], launches: lowerOp(ops[i], side, card) });
-        if (side) lowered.push({ op: ops[++i], launches: [] });
-      }
-      return lowered;
-    },
+    lower: (ops) => lower(ops, card),
   };
 }

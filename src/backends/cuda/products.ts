@@ -2,15 +2,15 @@
 
 import { GROUP } from "../../checkpoint/types.ts";
 import { HADAMARD_BLOCK, type NormProjectOp, type ProductOp, type RotateOp } from "../../graph/ops.ts";
-import type { Precision, Rotated } from "../../graph/tensor.ts";
+import { MAX_DECODE_ROWS, type Precision, type Rotated } from "../../graph/tensor.ts";
 import { bindProduct, bindRotate, productArguments } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, launch, roundUp } from "../launch.ts";
+import { bind, ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
 import { CUDA_CONSTANTS, CUDA_PARAMS } from "./params.ts";
 
 const { COLUMN_BYTES, DECODE_MAX_STAGES, DECODE_TILES, DECODE_WARPS } = CUDA_CONSTANTS;
-const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES } = CUDA_CONSTANTS;
+const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES, SIDE_OUTPUTS, TILE_ROWS } = CUDA_CONSTANTS;
 
-/** Shared memory that two decode products leave to the small kernels between them. */
+/** Shared memory that a decode product leaves to the small kernels that wait beside it. */
 const SMALL_KERNEL_SHARED = 28 * 1024;
 const STATIC_SHARED = 1024;
 
@@ -25,8 +25,9 @@ export interface PrefillTile {
 export const PREFILL_TILES: readonly PrefillTile[] = [
   { groups: 4, tokens: 128, cost: 1 },
   { groups: 3, tokens: 128, cost: 1.02 },
-  { groups: 5, tokens: 64, cost: 1.1 },
+  { groups: 4, tokens: 88, cost: 1.05 },
   { groups: 2, tokens: 64, cost: 1.4 },
+  { groups: 1, tokens: 64, cost: 2.2 },
 ];
 
 export interface Card {
@@ -53,8 +54,7 @@ export function rotatedBytes({ rows, width, phase }: Rotated, card: Card): numbe
 
 export function rotate(op: RotateOp, card: Card): Launch {
   const { rows, width, phase } = op.out;
-  const { bindings, scalars } = bindRotate(op);
-  const bound = { bindings, scalars: [...scalars, phase === "decode" ? columnsOf(rows, card).columns : 0] };
+  const bound = extended(bindRotate(op), phase === "decode" ? columnsOf(rows, card).columns : 0);
   if (phase === "prefill") {
     const warps = Math.min(width / HADAMARD_BLOCK, 6);
     return launch("rotate_prefill", bound, { grid: [rows], threads: 32 * warps });
@@ -62,29 +62,54 @@ export function rotate(op: RotateOp, card: Card): Launch {
   return launch(`rotate_${card.precision}`, bound, { grid: [width / HADAMARD_BLOCK, rows], threads: 256 });
 }
 
+/** A decode product, with the dense projection that rides in its launch. */
+export interface DecodeJob {
+  readonly op: ProductOp;
+  readonly side: NormProjectOp | undefined;
+}
+
+function sideBytes(rows: number, width: number): number {
+  return 4 * (SIDE_OUTPUTS + 1) * (width + (rows * width) / HADAMARD_BLOCK);
+}
+
+/** Whether it can ride in a product's launch. It rounds differently there, so the row count has no say. */
+export function sideFits({ x, out }: NormProjectOp, card: Card): boolean {
+  const fewBlocks = 4 * ceilDiv(out.width, SIDE_OUTPUTS) <= card.multiprocessors;
+  return fewBlocks && sideBytes(MAX_DECODE_ROWS, x.width) + STATIC_SHARED <= card.sharedBytes;
+}
+
+function blocksOf({ side }: DecodeJob, { multiprocessors }: Card) {
+  const sideBlocks = side ? ceilDiv(side.out.width, SIDE_OUTPUTS) : 0;
+  return { sideBlocks, blocks: multiprocessors - sideBlocks };
+}
+
 /**
- * One block on every multiprocessor, with just under half its shared memory, so that the next product's
- * block fits beside it and fills its ring early. Wide passes need all of the memory instead.
+ * Dynamic shared memory that lets no two blocks of a launch share a multiprocessor. Blocks that start early
+ * go wherever there is room at that moment, and a launch takes as long as its most crowded multiprocessor.
  */
-export function decodeProduct(op: ProductOp, side: NormProjectOp | undefined, card: Card): Launch {
+export function aloneBytes(card: Card): number {
+  return roundUp(card.sharedBytes / 2 + 512, 1024);
+}
+
+/** One block on every multiprocessor. It ends by prefetching the first weights of `next`. */
+export function decodeProduct(job: DecodeJob, next: DecodeJob | undefined, card: Card): Launch {
+  const { op, side } = job;
   const { passes, columns } = columnsOf(op.x.rows, card);
   const passRows = card.precision === "exact" ? columns / 2 : columns;
   const chunks = op.x.width / HADAMARD_BLOCK;
   const weightBytes = DECODE_TILES * RECORD_BYTES;
   const inputBytes = columns * COLUMN_BYTES;
-  const partialBytes = 4 * DECODE_WARPS * passRows * PARTIAL_STRIDE;
+  const partialBytes = 4 * (HADAMARD_BLOCK / GROUP) * passRows * PARTIAL_STRIDE;
 
-  const half = (card.sharedBytes - SMALL_KERNEL_SHARED) / 2;
-  const roomy = half - partialBytes >= 3 * (weightBytes + inputBytes) && columns <= 8;
-  const room = (roomy ? half : card.sharedBytes) - STATIC_SHARED - partialBytes;
-  const streamedStages = Math.floor(room / (weightBytes + inputBytes));
-  const residentStages = Math.floor((room - chunks * inputBytes) / weightBytes);
-  const resident = residentStages >= Math.min(streamedStages, 3) && chunks <= streamedStages + 2;
-  const stages = Math.min(resident ? residentStages : streamedStages, DECODE_MAX_STAGES);
+  const room = card.sharedBytes - (columns <= 16 ? SMALL_KERNEL_SHARED : STATIC_SHARED) - partialBytes;
+  const streamedStages = Math.min(Math.floor(room / (weightBytes + inputBytes)), DECODE_MAX_STAGES);
+  const resident = chunks <= streamedStages + 1 && room - chunks * inputBytes >= 2 * weightBytes;
+  const stages = resident
+    ? Math.min(Math.floor((room - chunks * inputBytes) / weightBytes), DECODE_MAX_STAGES)
+    : streamedStages;
+  const sharedBytes = stages * weightBytes + (resident ? chunks : stages) * inputBytes + partialBytes;
 
-  const sideBlocks = side
-    ? Math.min(ceilDiv(side.out.width, DECODE_WARPS), card.multiprocessors >> 3 || 1)
-    : 0;
+  const { blocks, sideBlocks } = blocksOf(job, card);
   const bound = bind(CUDA_PARAMS.DecodeProduct, {
     ...productArguments(op),
     sideX: side?.x,
@@ -94,14 +119,19 @@ export function decodeProduct(op: ProductOp, side: NormProjectOp | undefined, ca
     columns,
     stages,
     resident: Number(resident),
+    nextWeights: next?.op.matrix.buffer,
+    nextBlocks: next ? blocksOf(next, card).blocks : 0,
+    nextTiles: ceilDiv(next?.op.matrix.outputs ?? 0, TILE_ROWS),
+    nextChunks: (next?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
     sideBlocks,
     sideOutputs: side?.out.width ?? 0,
     sideEpsilon: side?.norm.epsilon ?? 0,
   });
-  return launch(`product_decode_${card.precision}_${ceilDiv(columns, 8)}`, bound, {
-    grid: [Math.max(card.multiprocessors, sideBlocks + 1), passes],
-    threads: 32 * (DECODE_WARPS + 1),
-    sharedBytes: stages * weightBytes + (resident ? chunks : stages) * inputBytes + partialBytes,
+  const width = op.x.rows === 1 && card.precision === "fast" ? "single" : ceilDiv(columns, 8);
+  return launch(`product_decode_${card.precision}_${width}`, bound, {
+    grid: [blocks + sideBlocks, passes],
+    threads: 32 * DECODE_WARPS,
+    sharedBytes: Math.max(sharedBytes, aloneBytes(card), side ? sideBytes(op.x.rows, op.x.width) : 0),
   });
 }
 
