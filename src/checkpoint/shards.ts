@@ -25,19 +25,24 @@ export interface Shards extends Disposable {
   readonly tensors: ReadonlyMap<string, StoredTensor>;
 }
 
-/** Opens the files that the index names or, without one, `model.safetensors` or its numbered shards. */
-export function openShards(directory: string): Shards {
+/**
+ * Opens the files that the index names or, without one, `model.safetensors` or its numbered shards. Only
+ * `wanted` tensors are listed, and a shard that the index gives none of them need not exist.
+ */
+export function openShards(directory: string, wanted: (name: string) => boolean = () => true): Shards {
   const indexPath = join(directory, INDEX_FILE);
-  const weightMap = lstatSync(indexPath, { throwIfNoEntry: false })
-    ? readJsonFile(indexPath, indexSchema, "bad_checkpoint").weight_map
+  const places = lstatSync(indexPath, { throwIfNoEntry: false })
+    ? Object.entries(readJsonFile(indexPath, indexSchema, "bad_checkpoint").weight_map).filter(([name]) =>
+        wanted(name),
+      )
     : undefined;
-  const names = weightMap ? [...new Set(Object.values(weightMap))].sort() : unindexedShards(directory);
+  const names = places ? [...new Set(places.map(([, shard]) => shard))].sort() : unindexedShards(directory);
 
   using stack = new DisposableStack();
   const files = names.map((name) => stack.use(new SafetensorsFile(join(directory, name))));
   for (const file of files) checkWeightsVersion(file.path, file.metadata);
-  const tensors = mergeTensors(files);
-  for (const [name, shard] of Object.entries(weightMap ?? {})) {
+  const tensors = mergeTensors(files, wanted);
+  for (const [name, shard] of places ?? []) {
     if (tensors.get(name)?.file.path !== join(directory, shard)) {
       throw new EngineError(
         "bad_checkpoint",
@@ -64,10 +69,14 @@ function unindexedShards(directory: string): string[] {
   return numbered;
 }
 
-function mergeTensors(files: readonly SafetensorsFile[]): Map<string, StoredTensor> {
+function mergeTensors(
+  files: readonly SafetensorsFile[],
+  wanted: (name: string) => boolean,
+): Map<string, StoredTensor> {
   const tensors = new Map<string, StoredTensor>();
   for (const file of files) {
     for (const [name, tensor] of file.tensors) {
+      if (!wanted(name)) continue;
       const other = tensors.get(name);
       if (other) {
         throw new EngineError(

@@ -1,0 +1,95 @@
+import { resolve } from "node:path";
+import { stacked } from "./dense.ts";
+import { checkDflashConfig, checkMtpConfig } from "./drafter-config.ts";
+import { locateDrafter } from "./drafter-files.ts";
+import {
+  type DrafterParameter,
+  dflashParameters,
+  MTP_EMBEDDING_NORM,
+  mtpParameters,
+} from "./drafter-inventory.ts";
+import { matchTensors } from "./drafter-tensors.ts";
+import type { DenseSource, DrafterPack, MtpPack } from "./drafter-types.ts";
+import { CHUNK_BYTES, InputFile } from "./files.ts";
+import { readFloats } from "./floats.ts";
+import { METADATA } from "./metadata.ts";
+import { widened } from "./quantize.ts";
+import type { Shards } from "./shards.ts";
+import type { Geometry } from "./types.ts";
+
+export { findOwnDrafter } from "./drafter-files.ts";
+
+export interface DrafterOptions {
+  /** How an MTP head stores its norms. By default their values decide. DFlash 2 always stores gains. */
+  readonly norms?: MtpPack["norms"];
+}
+
+/** Opens an MTP head or a DFlash 2 drafter, and checks all but the weights' values against the target. */
+export function openDrafter(directory: string, target: Geometry, options: DrafterOptions = {}): DrafterPack {
+  const location = locateDrafter(resolve(directory));
+  const { config } = location;
+  using stack = new DisposableStack();
+  const shards = stack.use(location.open());
+  let drafter: DrafterPack;
+  if (location.mode === "dflash" && config) {
+    const dflash = checkDflashConfig(config.path, config.json, target);
+    const { geometry, normEpsilon } = dflash;
+    const contents = contentsOf(location.directory, shards, dflashParameters(dflash, target));
+    drafter = { ...contents, mode: "dflash", geometry, normEpsilon };
+  } else {
+    const mtp = config ? checkMtpConfig(config.path, config.json, target) : target;
+    const contents = contentsOf(location.directory, shards, mtpParameters(mtp, target));
+    const norms = options.norms ?? conventionOf(contents.floats(MTP_EMBEDDING_NORM));
+    // The head's only vectors are its norms.
+    const floats = (name: string): Float32Array =>
+      norms === "gains" ? contents.floats(name) : contents.floats(name).map((offset) => 1 + offset);
+    drafter = { ...contents, mode: "mtp", norms, floats, normEpsilon: mtp.normEpsilon };
+  }
+  stack.move();
+  return drafter;
+}
+
+/** Trained heads damp the embedding, so this norm's gains lie between 0 and 1 and its offsets below 0. */
+function conventionOf(embeddingNorm: Float32Array): MtpPack["norms"] {
+  return embeddingNorm.reduce((sum, weight) => sum + weight, 0) < 0 ? "offsets" : "gains";
+}
+
+function contentsOf(
+  directory: string,
+  shards: Shards,
+  parameters: readonly DrafterParameter[],
+): Omit<DrafterPack, "mode" | "normEpsilon"> {
+  const { floats, matrices } = matchTensors(shards, parameters);
+  const lookUp = <T>(table: ReadonlyMap<string, T>, path: string): T => {
+    const entry = table.get(path);
+    if (entry) return entry;
+    throw new RangeError(`${directory} has no ${table === floats ? "float tensor" : "matrix"} ${path}.`);
+  };
+  return {
+    directory,
+    synthetic: shards.files.some(({ metadata }) => METADATA.syntheticSeed in metadata),
+    floats: (name) => readFloats(lookUp(floats, name)),
+    matrix(...paths): DenseSource {
+      const parts = paths.map((path) => lookUp(matrices, path));
+      const { bits } = parts.reduce((widest, part) => (part.bits > widest.bits ? part : widest));
+      return stacked(
+        paths.join(" + "),
+        parts.map((part) => widened(part, bits)),
+      );
+    },
+    provenance: () => provenanceOf(shards),
+    [Symbol.dispose]: () => shards[Symbol.dispose](),
+  };
+}
+
+function provenanceOf({ files }: Shards): ReturnType<DrafterPack["provenance"]> {
+  const hash = new Bun.CryptoHasher("sha256");
+  const buffer = new Uint8Array(CHUNK_BYTES);
+  let bytes = 0;
+  for (const { path } of files) {
+    using file = new InputFile(path, "bad_checkpoint");
+    for (const chunk of file.chunks(0, file.size, buffer)) hash.update(chunk);
+    bytes += file.size;
+  }
+  return { sha256: hash.digest("hex"), bytes, fileCount: files.length };
+}
