@@ -19,7 +19,7 @@ const Uints = z.array(Uint);
 const Spec = z.strictObject({
   mode: z.string(),
   mtp: z.strictObject({ depth: Int.optional() }).optional(),
-  dflash: z.looseObject({}).optional(),
+  dflash: z.looseObject({ depth: Int.optional() }).optional(),
   dspark: z.looseObject({}).optional(),
 });
 export type Spec = z.infer<typeof Spec>;
