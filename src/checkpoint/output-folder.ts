@@ -24,7 +24,7 @@ export interface FolderPlan {
   readonly command: string;
   /** The free space needed. */
   readonly bytes: number;
-  /** The files that an earlier run of the same command left in `directory`. Only these may be lost. */
+  /** The files that an earlier run of the command left in or below `directory`. Only these may be lost. */
   earlierFiles(directory: string): readonly string[];
   /** Writes the content into the empty `directory`. */
   fill(directory: string): Job<void>;
@@ -86,6 +86,18 @@ export function isWithin(inner: string, outer: string): boolean {
   return (inner + sep).startsWith(outer.endsWith(sep) ? outer : outer + sep);
 }
 
+/** What `directory` holds, bystanders aside. Only subfolders on the way to one of `files` are entered. */
+export function entriesOf(directory: string, files: readonly string[], folder = ""): string[] {
+  return readdirSync(join(directory, folder), { withFileTypes: true })
+    .filter(({ name }) => !BYSTANDERS.includes(name))
+    .flatMap((entry) => {
+      const path = folder + entry.name;
+      const enter = entry.isDirectory() && files.some((file) => file.startsWith(`${path}/`));
+      return enter ? entriesOf(directory, files, `${path}/`) : [path];
+    })
+    .sort();
+}
+
 function checkReplaceable(output: string, plan: FolderPlan): void {
   if (!existsSync(output)) return;
   const refuse = (fault: string): EngineError =>
@@ -95,10 +107,8 @@ function checkReplaceable(output: string, plan: FolderPlan): void {
   if (statSync(output).dev !== statSync(dirname(output)).dev) {
     throw refuse("is a mount point, which cannot be replaced, though a folder inside it can");
   }
-  const expendable = [...BYSTANDERS, ...plan.earlierFiles(output)];
-  const foreign = readdirSync(output)
-    .filter((name) => !expendable.includes(name))
-    .sort();
+  const expendable = plan.earlierFiles(output);
+  const foreign = entriesOf(output, expendable).filter((name) => !expendable.includes(name));
   if (foreign.length > 0) {
     const rest = foreign.length > 1 ? ` and ${foreign.length - 1} more` : "";
     throw refuse(

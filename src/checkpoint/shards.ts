@@ -2,9 +2,9 @@ import { lstatSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
-import { readJsonFile } from "./json-file.ts";
+import { readJsonFile, sortedJson } from "./json-file.ts";
 import { checkWeightsVersion, MODEL_FILE } from "./metadata.ts";
-import { SafetensorsFile, type StoredTensor } from "./safetensors.ts";
+import { byteLength, SafetensorsFile, type StoredTensor, type TensorSpec } from "./safetensors.ts";
 
 export const INDEX_FILE = "model.safetensors.index.json";
 
@@ -53,6 +53,14 @@ export function openShards(directory: string, wanted: (name: string) => boolean 
   }
   const opened = stack.move();
   return { files, tensors, [Symbol.dispose]: () => opened.dispose() };
+}
+
+/** The index of a checkpoint whose `tensors` are all in `model.safetensors`. */
+export function indexJson(tensors: readonly TensorSpec[]): string {
+  return sortedJson({
+    metadata: { total_size: tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0) },
+    weight_map: Object.fromEntries(tensors.map(({ name }) => [name, MODEL_FILE])),
+  });
 }
 
 function unindexedShards(directory: string): string[] {

@@ -1,6 +1,8 @@
-import { join, resolve } from "node:path";
+import { mkdirSync, statSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE, QUANTIZATION } from "./config.ts";
+import { findOwnDrafter, OWN_DRAFTER_FILE } from "./drafter-files.ts";
 import { CHUNK_BYTES, InputFile, writeChunks } from "./files.ts";
 import { TEXT_PREFIX, textTensorsOf } from "./inventory.ts";
 import { type Job, type OnProgress, runJob } from "./job.ts";
@@ -9,9 +11,9 @@ import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "./metadat
 import { isWithin, realPath, writeFolder } from "./output-folder.ts";
 import { StoredPack } from "./pack.ts";
 import { findPack, fingerprint, sideFilesOf } from "./reference.ts";
-import type { Metadata, StoredTensor } from "./safetensors.ts";
+import { type Metadata, SafetensorsFile, type StoredTensor } from "./safetensors.ts";
 import { writeSafetensors } from "./safetensors-writer.ts";
-import { INDEX_FILE } from "./shards.ts";
+import { INDEX_FILE, indexJson } from "./shards.ts";
 
 export interface TransformOptions {
   readonly reference: string;
@@ -40,7 +42,7 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   checkApart(realPath(options.reference), realPath(output));
 
   using pack = new StoredPack(reference);
-  const sideFiles = sideFilesOf(reference);
+  const sideFiles = [...sideFilesOf(reference), ...ownDrafterFiles(reference)];
   const tensors = textTensorsOf(pack.geometry).map(({ name }) => pack.tensor(name.slice(TEXT_PREFIX.length)));
   const sources = [
     ...pack.shards.files.map(({ path }) => path),
@@ -51,8 +53,11 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   yield* writeFolder({
     output,
     command: "transform",
-    bytes: totalBytes(tensors),
-    earlierFiles: (directory) => folderMetadata(directory)[METADATA.files]?.split("/") ?? [],
+    bytes: sideFiles.reduce(
+      (sum, name) => sum + (statSync(join(reference, name), { throwIfNoEntry: false })?.size ?? 0),
+      totalBytes(tensors),
+    ),
+    earlierFiles,
     *fill(directory) {
       yield* writeWeights(directory, pack, tensors, sideFiles);
       const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
@@ -68,6 +73,23 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   return { reference, output, tensors: tensors.length, shards: 1, config, index };
 }
 
+/** The pack's own MTP head travels unchanged. Whether it fits is checked when it is opened. */
+function ownDrafterFiles(reference: string): string[] {
+  if (findOwnDrafter(reference) === undefined) return [];
+  using _ = new SafetensorsFile(join(reference, OWN_DRAFTER_FILE));
+  return [OWN_DRAFTER_FILE];
+}
+
+/** The metadata's list is separated by slashes, so the head goes by the name of its folder. */
+function listedName(file: string): string {
+  return file.split("/")[0];
+}
+
+function earlierFiles(directory: string): string[] {
+  const names = folderMetadata(directory)[METADATA.files]?.split("/") ?? [];
+  return names.map((name) => (name === listedName(OWN_DRAFTER_FILE) ? OWN_DRAFTER_FILE : name));
+}
+
 function* writeWeights(
   directory: string,
   pack: StoredPack,
@@ -76,6 +98,7 @@ function* writeWeights(
 ): Job<void> {
   const buffer = new Uint8Array(CHUNK_BYTES);
   const write = (name: string, chunks: Iterable<Uint8Array>): void => {
+    mkdirSync(dirname(join(directory, name)), { recursive: true });
     for (const _ of writeChunks(join(directory, name), chunks));
   };
   for (const name of sideFiles) {
@@ -84,11 +107,7 @@ function* writeWeights(
   }
   const config = { ...pack.config.json, quantization: QUANTIZATION, quantization_config: undefined };
   write(CONFIG_FILE, [Buffer.from(sortedJson(config))]);
-  const index = {
-    metadata: { total_size: totalBytes(tensors) },
-    weight_map: Object.fromEntries(tensors.map(({ name }) => [name, MODEL_FILE])),
-  };
-  write(INDEX_FILE, [Buffer.from(sortedJson(index))]);
+  write(INDEX_FILE, [Buffer.from(indexJson(tensors))]);
 
   yield* writeSafetensors(
     join(directory, MODEL_FILE),
@@ -105,7 +124,7 @@ function outputMetadata(pack: StoredPack, sideFiles: readonly string[]): Metadat
   return {
     format: "mlx",
     [METADATA.weightsVersion]: String(WEIGHTS_VERSION),
-    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...sideFiles].sort().join("/"),
+    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...sideFiles.map(listedName)].sort().join("/"),
     ...(seed === undefined ? {} : { [METADATA.syntheticSeed]: seed }),
   };
 }

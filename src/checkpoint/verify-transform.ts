@@ -1,10 +1,11 @@
-import { existsSync, lstatSync, readdirSync } from "node:fs";
+import { existsSync, lstatSync } from "node:fs";
 import { basename, dirname, join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
+import { OWN_DRAFTER_FILE } from "./drafter-files.ts";
 import { CHUNK_BYTES, InputFile, isDirectory } from "./files.ts";
 import { type Job, type OnProgress, runJob } from "./job.ts";
 import { checkWeightsVersion, folderMetadata, MODEL_FILE } from "./metadata.ts";
-import { asWriteFailure, BYSTANDERS, isWithin, realPath, scratchFolder } from "./output-folder.ts";
+import { asWriteFailure, entriesOf, isWithin, realPath, scratchFolder } from "./output-folder.ts";
 import { findPack } from "./reference.ts";
 import { SafetensorsFile } from "./safetensors.ts";
 import { transformJob } from "./transform.ts";
@@ -58,7 +59,7 @@ export function* verifyJob(options: VerifyOptions): Job<VerifyReport> {
       copied = done;
       yield { done, total: total + bytes };
     }
-    checkNames(weights, names, readdirSync(expected));
+    checkNames(weights, names, regularFilesOf(expected));
 
     const sha256: Record<string, string> = {};
     let done = copied;
@@ -82,9 +83,7 @@ function regularFilesOf(weights: string): string[] {
     const fault = existsSync(weights) ? `${weights} is not a folder` : `There is no folder ${weights}`;
     throw new EngineError("bad_argument", `${fault}. Pass the output of \`mlxfast transform\` as --weights.`);
   }
-  const names = readdirSync(weights)
-    .filter((name) => !BYSTANDERS.includes(name))
-    .sort();
+  const names = entriesOf(weights, [OWN_DRAFTER_FILE]);
   const irregular = names.map((name) => join(weights, name)).find((path) => !lstatSync(path).isFile());
   if (irregular !== undefined) {
     throw new EngineError(
