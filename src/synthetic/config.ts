@@ -36,7 +36,7 @@ export function generationConfigJson({ vocab }: Geometry): Record<string, unknow
   };
 }
 
-function textConfig(geometry: Geometry): Record<string, unknown> {
+export function textConfig(geometry: Geometry): Record<string, unknown> {
   const { attention, deltaNet, layers } = geometry;
   const rotaryFactor = attention.ropeDim / attention.headDim;
   const endOfText = markerId("<|endoftext|>", geometry.vocab);

@@ -1,18 +1,15 @@
-import { writeFileSync } from "node:fs";
-import { join } from "node:path";
 import { CONFIG_FILE, checkConfig, GENERATION_CONFIG_FILE } from "../checkpoint/config.ts";
+import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import { packedModulesOf } from "../checkpoint/inventory.ts";
 import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
-import { folderMetadata, METADATA, MODEL_FILE } from "../checkpoint/metadata.ts";
-import { writeFolder } from "../checkpoint/output-folder.ts";
 import { ROTATION_FILE, rotationManifest } from "../checkpoint/rotation.ts";
-import { byteLength } from "../checkpoint/safetensors.ts";
-import { writeSafetensors } from "../checkpoint/safetensors-writer.ts";
 import type { Geometry } from "../checkpoint/types.ts";
-import { EngineError } from "../errors.ts";
 import { CHAT_TEMPLATE } from "./chat-template.ts";
 import { configJson, generationConfigJson } from "./config.ts";
+import { DRAFTER_MODES, drafterModel } from "./drafter.ts";
+import { type SyntheticModel, writeModels } from "./output.ts";
+import { checkSeed } from "./random.ts";
 import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
 import { tokenizerConfigJson, tokenizerJson } from "./tokenizer.ts";
 import { randomSigns, randomTensors } from "./weights.ts";
@@ -25,6 +22,13 @@ export interface SynthOptions {
   readonly size: SyntheticSize | Geometry;
   readonly seed: number;
   readonly output: string;
+  /** Whether to write both drafters too, each into its `drafterFolder`. */
+  readonly drafters?: boolean;
+}
+
+/** Where `synth` puts a drafter, from the pack's folder. Nothing that reads the pack looks there. */
+export function drafterFolder(mode: DrafterMode): string {
+  return `drafters/${mode}`;
 }
 
 /** Writes a random text model in the format of the real pack. Size and seed fix every byte. */
@@ -32,15 +36,20 @@ export function writeSyntheticPack(options: SynthOptions & { readonly onProgress
   runJob(synthJob(options), options.onProgress);
 }
 
-export function* synthJob({ size, seed, output }: SynthOptions): Job<void> {
-  if (!Number.isSafeInteger(seed) || seed < 0) {
-    throw new EngineError("bad_argument", `The seed is ${seed}. Use a whole number from 0 to 2^53 - 1.`);
-  }
+export function* synthJob({ size, seed, output, drafters = false }: SynthOptions): Job<void> {
+  checkSeed(seed);
   const geometry = typeof size === "string" ? GEOMETRIES[size] : size;
+  const models = [
+    targetModel(geometry, seed),
+    ...DRAFTER_MODES.map((mode) => ({ ...drafterModel(geometry, seed, mode), folder: drafterFolder(mode) })),
+  ];
+  yield* writeModels(output, seed, drafters ? models : models.slice(0, 1), models);
+}
+
+function targetModel(geometry: Geometry, seed: number): SyntheticModel {
   const config = checkConfig("The synthetic geometry", configJson(geometry));
   const signs = randomSigns(geometry, seed);
-  const tensors = randomTensors(geometry, seed, signs);
-  const sideFiles: Record<string, string> = {
+  const sideFiles = {
     [CONFIG_FILE]: sortedJson(config.json),
     [GENERATION_CONFIG_FILE]: sortedJson(generationConfigJson(geometry)),
     [ROTATION_FILE]: sortedJson(rotationManifest(packedModulesOf(geometry), signs)),
@@ -48,16 +57,11 @@ export function* synthJob({ size, seed, output }: SynthOptions): Job<void> {
     "tokenizer_config.json": sortedJson(tokenizerConfigJson(geometry.vocab, geometry.maxPositions)),
     "chat_template.jinja": CHAT_TEMPLATE,
   };
-  yield* writeFolder({
-    output,
-    command: "synth",
-    bytes: tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0),
-    earlierFiles: (directory) =>
-      METADATA.syntheticSeed in folderMetadata(directory) ? [MODEL_FILE, ...Object.keys(sideFiles)] : [],
-    *fill(directory) {
-      for (const [name, text] of Object.entries(sideFiles)) writeFileSync(join(directory, name), text);
-      const metadata = { format: "mlx", [METADATA.syntheticSeed]: String(seed) };
-      yield* writeSafetensors(join(directory, MODEL_FILE), tensors, { metadata, skew: REAL_SKEW });
-    },
-  });
+  return {
+    folder: ".",
+    sideFiles,
+    tensors: randomTensors(geometry, seed, signs),
+    format: "mlx",
+    skew: REAL_SKEW,
+  };
 }

@@ -1,3 +1,5 @@
+import { EngineError } from "../errors.ts";
+
 /** Eight trits make 3^8 patterns of 16 bits. */
 const TRIT_PATTERNS = Uint16Array.from({ length: 3 ** 8 }, (_, index) => {
   let pattern = 0;
@@ -5,6 +7,11 @@ const TRIT_PATTERNS = Uint16Array.from({ length: 3 ** 8 }, (_, index) => {
     pattern |= (rest % 3) << shift;
   return pattern;
 });
+
+export function checkSeed(seed: number): void {
+  if (Number.isSafeInteger(seed) && seed >= 0) return;
+  throw new EngineError("bad_argument", `The seed is ${seed}. Use a whole number from 0 to 2^53 - 1.`);
+}
 
 /**
  * Seeded random numbers (SFC32). Only integer and correctly rounded arithmetic is used, so a seed gives the

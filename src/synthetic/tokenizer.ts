@@ -32,6 +32,11 @@ export function markerId(marker: Marker, vocab: number): number {
   return ordinaryTokens(vocab) + MARKERS[marker];
 }
 
+/** DFlash 2's mask token: the first id after the added tokens, as in the real vocabulary. */
+export function maskTokenId(vocab: number): number {
+  return ordinaryTokens(vocab) + ADDED_TOKENS;
+}
+
 /**
  * The content of `tokenizer.json`: byte-level BPE in which token `b` is byte `b`. Strings of letters fill
  * the other ordinary ids, so that whatever a random model says can be shown as text.

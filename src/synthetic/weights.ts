@@ -20,11 +20,11 @@ import { Random } from "./random.ts";
 const BRANCH_VARIANCE = 3;
 const LOGIT_DEVIATION = 2.5;
 /** Attention scores have this squared as their deviation: enough for a few positions to stand out. */
-const QUERY_KEY_GAIN = 1.6;
+export const QUERY_KEY_GAIN = 1.6;
 /** The RMS of silu(x) times an independent value, both standard normal. */
-const GATED_RMS = 0.6;
+export const GATED_RMS = 0.6;
 /** The RMS of an attention head's output after its sigmoid gate, at a context of some tens of tokens. */
-const ATTENDED_RMS = 0.3;
+export const ATTENDED_RMS = 0.3;
 const TRIT_VARIANCE = 2 / 3;
 
 export function randomSigns(geometry: Geometry, seed: number): Signs {
@@ -97,7 +97,7 @@ function randomFloats(parameter: FloatParameter, seed: number): Float32Array {
 }
 
 /** `conv1d` for `model.layers.0.linear_attn.conv1d.weight`. */
-function roleOf(path: string): string | undefined {
+export function roleOf(path: string): string | undefined {
   return path.split(".").findLast((part) => part !== "weight");
 }
 

@@ -1,10 +1,13 @@
 import { existsSync, mkdtempSync, realpathSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
+import type { DrafterMode } from "../../src/checkpoint/drafter-types.ts";
+import { writeSyntheticDrafter } from "../../src/synthetic/drafter.ts";
 import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 
 let root: string | undefined;
 let tinyPack: string | undefined;
+const tinyDrafters = new Map<DrafterMode, string>();
 const cleaners: Bun.Subprocess[] = [];
 
 /** A new, empty folder that is removed when the test process ends. */
@@ -24,6 +27,17 @@ export function tinyPackDirectory(): string {
     tinyPack = output;
   }
   return tinyPack;
+}
+
+/** A drafter for `tinyPackDirectory`, written once per test process. Treat it as read-only. */
+export function tinyDrafterDirectory(mode: DrafterMode): string {
+  let output = tinyDrafters.get(mode);
+  if (output === undefined) {
+    output = join(temporaryDirectory(), mode);
+    writeSyntheticDrafter({ size: "tiny", seed: 1, mode, output });
+    tinyDrafters.set(mode, output);
+  }
+  return output;
 }
 
 /** A path in the optional `shared` folder beside the repository, or undefined if it is not there. */

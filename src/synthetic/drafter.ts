@@ -1,0 +1,66 @@
+import { CONFIG_FILE } from "../checkpoint/config.ts";
+import { checkDflashConfig, checkMtpConfig } from "../checkpoint/drafter-config.ts";
+import { type DrafterParameter, dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
+import type { DrafterMode } from "../checkpoint/drafter-types.ts";
+import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
+import { sortedJson } from "../checkpoint/json-file.ts";
+import { INDEX_FILE, indexJson } from "../checkpoint/shards.ts";
+import type { Geometry } from "../checkpoint/types.ts";
+import { dflashConfigJson, MTP_BITS, mtpConfigJson } from "./drafter-config.ts";
+import { affineTensors, bf16Tensor, randomRows } from "./drafter-tensors.ts";
+import { dflashRecipes, mtpRecipes, type Recipes } from "./drafter-weights.ts";
+import { type SyntheticModel, writeModels } from "./output.ts";
+import { checkSeed, Random } from "./random.ts";
+import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
+
+export const DRAFTER_MODES: readonly DrafterMode[] = ["mtp", "dflash"];
+
+/** Where the pinned files' data starts, modulo 32. */
+const REAL_SKEW: Readonly<Record<DrafterMode, number>> = { mtp: 5, dflash: 8 };
+
+export interface SynthDrafterOptions {
+  /** The size and seed of the synthetic target that it drafts for. That target's files are not needed. */
+  readonly size: SyntheticSize | Geometry;
+  readonly seed: number;
+  readonly mode: DrafterMode;
+  readonly output: string;
+}
+
+/** Writes a random drafter in the format of the pinned one. Size, seed and mode fix every byte. */
+export function writeSyntheticDrafter(
+  options: SynthDrafterOptions & { readonly onProgress?: OnProgress },
+): void {
+  runJob(synthDrafterJob(options), options.onProgress);
+}
+
+export function* synthDrafterJob({ size, seed, mode, output }: SynthDrafterOptions): Job<void> {
+  checkSeed(seed);
+  yield* writeModels(output, seed, [
+    drafterModel(typeof size === "string" ? GEOMETRIES[size] : size, seed, mode),
+  ]);
+}
+
+export function drafterModel(target: Geometry, seed: number, mode: DrafterMode): SyntheticModel {
+  const rowsOf = (parameter: DrafterParameter, recipes: Recipes) => (): Iterable<Float32Array> =>
+    randomRows(parameter, recipes(parameter), new Random(seed, `${mode} ${parameter.path}`));
+  const place = { folder: ".", skew: REAL_SKEW[mode] };
+  if (mode === "dflash") {
+    const json = dflashConfigJson(target);
+    const config = checkDflashConfig("The synthetic geometry", json, target);
+    const recipes = dflashRecipes(config, target, seed);
+    const tensors = dflashParameters(config, target).map((parameter) =>
+      bf16Tensor(parameter, rowsOf(parameter, recipes)),
+    );
+    return { ...place, format: "pt", tensors, sideFiles: { [CONFIG_FILE]: sortedJson(json) } };
+  }
+  const json = mtpConfigJson(target);
+  const config = checkMtpConfig("The synthetic geometry", json, target);
+  const tensors = mtpParameters(config, target).flatMap((parameter) => {
+    const rows = rowsOf(parameter, mtpRecipes(target));
+    return parameter.kind === "matrix"
+      ? affineTensors(parameter, rows, MTP_BITS)
+      : [bf16Tensor(parameter, rows)];
+  });
+  const sideFiles = { [CONFIG_FILE]: sortedJson(json), [INDEX_FILE]: indexJson(tensors) };
+  return { ...place, format: "mlx", tensors, sideFiles };
+}
