@@ -1,0 +1,132 @@
+// The three pinned models: where each comes from and where it goes.
+
+import { lstatSync } from "node:fs";
+import { homedir } from "node:os";
+import { basename, dirname, join, resolve } from "node:path";
+import targetPins from "../../fixtures/reference_bonsai2_27b_2bit.sha256" with { type: "text" };
+import dflashPins from "../../fixtures/reference_bonsai2_27b_dflash2_drafter.sha256" with { type: "text" };
+import mtpPins from "../../fixtures/reference_bonsai2_27b_mtp_head_4bit.sha256" with { type: "text" };
+import { drafterOf, type Track } from "../bench/track.ts";
+import { InputFile } from "../checkpoint/files.ts";
+import { defaultReference, type Environment } from "../checkpoint/reference.ts";
+import { EngineError } from "../errors.ts";
+import { bearer, type Source } from "./http.ts";
+import { type PinnedFile, parsePins } from "./pins.ts";
+import { address, amount } from "./settings.ts";
+
+export const MODEL_NAMES = ["target", "mtp", "dflash"] as const;
+export type ModelName = (typeof MODEL_NAMES)[number];
+
+const MODELS = {
+  target: { label: "the target", prefix: "MLXFAST_REFERENCE", pins: targetPins },
+  mtp: { label: "the MTP head", prefix: "MLXFAST_MTP_HEAD", pins: mtpPins },
+  dflash: { label: "the DFlash drafter", prefix: "MLXFAST_DFLASH_DRAFTER", pins: dflashPins },
+} as const;
+
+const VERIFIED_STAMP = ".mlxfast-reference-cache.lock";
+
+export interface Model {
+  readonly label: string;
+  readonly repository: string;
+  readonly files: readonly PinnedFile[];
+  /** Addresses to which a file's path is appended, in order of preference. */
+  readonly bases: readonly Source[];
+  readonly directory: string;
+  /** The variable that moves `directory`. */
+  readonly variable: string;
+  /** Set when `directory` is a snapshot of a Hugging Face cache, whose entries are links into this folder. */
+  readonly blobs?: string;
+  /** Where the tree expects the model. It becomes a link to `directory`. */
+  readonly link: string;
+  /** A folder that may already hold the files. */
+  readonly localCopy?: string;
+  readonly stamp: string;
+  readonly lock: string;
+  readonly minFreeBytes: number;
+}
+
+export function hubOf(env: Environment): Source {
+  return {
+    url: address(env, "HF_ENDPOINT", "https://huggingface.co"),
+    credentials: bearer(env.HF_TOKEN),
+    accessRemedy: env.HF_TOKEN?.trim()
+      ? "Check that HF_TOKEN is valid and may read this repository."
+      : "Set HF_TOKEN to a token that may read this repository, or HF_ENDPOINT to a mirror.",
+  };
+}
+
+export function below(base: Source, path: string): Source {
+  return { ...base, url: `${base.url}/${path.split("/").map(encodeURIComponent).join("/")}` };
+}
+
+/** The target may have an address of its own, which gets its own header and never the hub's token. */
+function targetBases(env: Environment, hub: Source): Source[] {
+  const header = env.MLXFAST_REFERENCE_AUTH_HEADER?.trim();
+  const [, name, value] = /^([\w-]+):\s*([ -~]+)$/.exec(header ?? "") ?? [];
+  if (header && !name) {
+    throw new EngineError(
+      "bad_argument",
+      'MLXFAST_REFERENCE_AUTH_HEADER is no header. Write it as "Name: value".',
+    );
+  }
+  const at = (url: string): Source =>
+    new URL(url).origin === new URL(hub.url).origin ? { ...hub, url } : { url };
+  const first = at(address(env, "MLXFAST_REFERENCE_BASE_URL", hub.url));
+  const accessRemedy = "Check MLXFAST_REFERENCE_AUTH_HEADER.";
+  const fallback = address(env, "MLXFAST_REFERENCE_FALLBACK_BASE_URL");
+  return [
+    name ? { ...first, credentials: { [name]: value }, accessRemedy } : first,
+    ...(fallback ? [at(fallback)] : []),
+  ];
+}
+
+function readPins(path: string): PinnedFile[] {
+  using file = new InputFile(path, "bad_argument");
+  return parsePins(file.read(0, file.size).toString(), path);
+}
+
+function snapshotOf(env: Environment, repository: string, revision: string): string {
+  const cache =
+    env.HF_HUB_CACHE || join(env.HF_HOME || join(env.HOME || homedir(), ".cache/huggingface"), "hub");
+  return join(cache, `models--${repository.replaceAll("/", "--")}`, "snapshots", revision);
+}
+
+export function locateModel(name: ModelName, track: Track, env: Environment): Model {
+  const { label, prefix, pins } = MODELS[name];
+  const isTarget = name === "target";
+  const pinned = isTarget ? track.target : drafterOf(track, name);
+  const repository = env[isTarget ? `${prefix}_MODEL_REPO` : `${prefix}_REPO`] || pinned.upstream_model_id;
+  const revision = env[`${prefix}_REVISION`] || pinned.upstream_revision;
+  const hub = below(hubOf(env), `${repository}/resolve/${revision}`);
+  const manifest = env[`${prefix}_MANIFEST_PATH`];
+
+  const link = isTarget
+    ? env.MLXFAST_REFERENCE_COMPAT_LINK || join("reference_weights", basename(pinned.upstream_model_id))
+    : drafterOf(track, name).staging_path;
+  const staged = lstatSync(link, { throwIfNoEntry: false })?.isDirectory() ? link : undefined;
+  const directory = resolve(
+    isTarget
+      ? defaultReference(env)
+      : env[`${prefix}_DIR`] || (staged ?? snapshotOf(env, repository, revision)),
+  );
+  const [, cache, folder] = /^(.*)\/(models--[^/]+)\/snapshots\/[^/]+$/.exec(directory) ?? [];
+  return {
+    label,
+    repository,
+    files: manifest ? readPins(manifest) : parsePins(pins, `The built-in pins of ${label}`),
+    bases: isTarget ? targetBases(env, hub) : [hub],
+    directory,
+    variable: folder ? "HF_HOME" : `${prefix}_DIR`,
+    blobs: folder && join(cache, folder, "blobs"),
+    link,
+    localCopy: isTarget ? undefined : env[`${prefix}_REFERENCE_DIR`] || undefined,
+    stamp: (isTarget && env.MLXFAST_REFERENCE_CACHE_LOCK_PATH) || join(directory, VERIFIED_STAMP),
+    // huggingface_hub takes a stray entry in `snapshots` for corruption.
+    lock: folder ? join(cache, ".locks", folder, "mlxfast-setup.lock") : lockBeside(directory),
+    minFreeBytes: 2 ** 30 * amount(env, `${prefix}_MIN_FREE_GIB`, 0),
+  };
+}
+
+export function lockBeside(directory: string): string {
+  return join(dirname(directory), `.${basename(directory)}.mlxfast-setup.lock`);
+}

@@ -1,0 +1,4 @@
+declare module "*.sha256" {
+  const text: string;
+  export default text;
+}
