@@ -57,29 +57,71 @@ export function dequantize(
  */
 export function quantize(values: Float32Array, bits: 4 | 8, data: Uint32Array, terms: Float32Array): void {
   const top = (1 << bits) - 1;
-  for (let at = 0, word = 0, term = 0; at < values.length; term += 2) {
-    const end = at + AFFINE_GROUP;
-    let low = values[at];
-    let high = low;
-    for (let i = at; i < end; i++) {
-      low = Math.min(low, values[i]);
-      high = Math.max(high, values[i]);
-    }
-    const step = Math.max((high - low) / top, MIN_SCALE);
+  const groupTerms = terms.subarray(0, (2 * values.length) / AFFINE_GROUP);
+  findExtremes(bitsOf(values), bitsOf(groupTerms));
+  for (let term = 0; term < groupTerms.length; term += 2) {
+    const low = terms[term];
+    const high = terms[term + 1];
+    const step = Math.max(Math.fround(Math.fround(high - low) / top), MIN_SCALE);
     const edge = -low > high ? low : high;
-    const stepsToZero = Math.round(Math.abs(edge) / step);
-    const scale = Math.fround(stepsToZero === 0 ? step : -edge / stepsToZero);
-    const bias = stepsToZero === 0 ? 0 : edge;
-    terms[term] = scale;
-    terms[term + 1] = bias;
-    const inverse = 1 / scale;
-    const offset = 0.5 - bias * inverse;
-    for (; at < end; word++) {
-      let packed = 0;
-      for (let shift = 0; shift < 32; shift += bits)
-        packed |= Math.min((values[at++] * inverse + offset) | 0, top) << shift;
-      data[word] = packed;
+    const stepsToZero = Math.round(Math.fround(Math.abs(edge) / step));
+    terms[term] = stepsToZero === 0 ? -step : -edge / stepsToZero;
+    terms[term + 1] = stepsToZero === 0 ? 0 : edge;
+  }
+  if (bits === 8) roundToBytes(values, terms, data);
+  else roundToNibbles(values, terms, data);
+}
+
+function bitsOf(values: Float32Array): Int32Array {
+  return new Int32Array(values.buffer, values.byteOffset, values.length);
+}
+
+/** Turns a float's bits into an integer that sorts as the float does, and back. */
+function ordered(bits: number): number {
+  return bits ^ ((bits >> 31) >>> 1);
+}
+
+/** Each group's least and greatest float. Comparing integers takes a quarter of the time. */
+function findExtremes(values: Int32Array, extremes: Int32Array): void {
+  for (let at = 0, term = 0; at < values.length; at += AFFINE_GROUP, term += 2) {
+    let low = ordered(values[at]);
+    let high = low;
+    for (let i = at; i < at + AFFINE_GROUP; i += 2) {
+      const even = ordered(values[i]);
+      const odd = ordered(values[i + 1]);
+      low = Math.min(low, Math.min(even, odd));
+      high = Math.max(high, Math.max(even, odd));
     }
+    extremes[term] = ordered(low);
+    extremes[term + 1] = ordered(high);
+  }
+}
+
+/** The codes of four values from `at`, `bits` apart. The bias is an extreme, so none is below zero. */
+function fourCodes(values: Float32Array, at: number, inverse: number, offset: number, bits: number): number {
+  const top = (1 << bits) - 1;
+  return (
+    Math.min((values[at] * inverse + offset) | 0, top) |
+    (Math.min((values[at + 1] * inverse + offset) | 0, top) << bits) |
+    (Math.min((values[at + 2] * inverse + offset) | 0, top) << (2 * bits)) |
+    (Math.min((values[at + 3] * inverse + offset) | 0, top) << (3 * bits))
+  );
+}
+
+function roundToBytes(values: Float32Array, terms: Float32Array, data: Uint32Array): void {
+  for (let at = 0, term = 0; at < values.length; at += AFFINE_GROUP, term += 2) {
+    const inverse = 1 / terms[term];
+    const offset = 0.5 - terms[term + 1] * inverse;
+    for (let i = at; i < at + AFFINE_GROUP; i += 4) data[i >> 2] = fourCodes(values, i, inverse, offset, 8);
+  }
+}
+
+function roundToNibbles(values: Float32Array, terms: Float32Array, data: Uint32Array): void {
+  const halves = new Uint16Array(data.buffer, data.byteOffset, values.length / 4);
+  for (let at = 0, term = 0; at < values.length; at += AFFINE_GROUP, term += 2) {
+    const inverse = 1 / terms[term];
+    const offset = 0.5 - terms[term + 1] * inverse;
+    for (let i = at; i < at + AFFINE_GROUP; i += 4) halves[i >> 2] = fourCodes(values, i, inverse, offset, 4);
   }
 }
 
