@@ -2,7 +2,7 @@ import { expect, test } from "bun:test";
 import { readdirSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { ProgressBar } from "../../src/cli/progress.ts";
-import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { sha256, smallPack } from "./support.ts";
 
 const SOURCE = resolve(import.meta.dir, "../../src");
@@ -47,13 +47,20 @@ test("transform prints five lines, and verify-transform sorted JSON", () => {
   expect(report).toMatchObject({ ok: true, max_bytes: null, weights });
 });
 
-test("synth writes the tiny pack of seed 1 by default", () => {
+test("synth writes the tiny pack of seed 1 by default, with its drafters unless told not to", () => {
   const cwd = temporaryDirectory();
   expect(mlxfast(["synth", "--output", "pack"], cwd).status).toBe(0);
   expect(sha256(join(cwd, "pack/model.safetensors"))).toBe(
     sha256(join(tinyPackDirectory(), "model.safetensors")),
   );
-});
+  for (const mode of ["mtp", "dflash"] as const) {
+    expect(sha256(join(cwd, "pack/drafters", mode, "model.safetensors"))).toBe(
+      sha256(join(tinyDrafterDirectory(mode), "model.safetensors")),
+    );
+  }
+  expect(mlxfast(["synth", "--output", "pack", "--no-drafters"], cwd).status).toBe(0);
+  expect(readdirSync(join(cwd, "pack"))).not.toContain("drafters");
+}, 60_000);
 
 test.each([
   ["synth --output pack --size 7b", "Choose tiny or 27b"],

@@ -1,0 +1,78 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { readdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
+import { byteLength } from "../../src/checkpoint/safetensors.ts";
+import { transform } from "../../src/checkpoint/transform.ts";
+import { DRAFTER_MODES, drafterModel, writeSyntheticDrafter } from "../../src/synthetic/drafter.ts";
+import { drafterFolder, writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { rewritten, smallHead, TARGET } from "../checkpoint/drafter-support.ts";
+import { contentHash, expectRefusal, SMALL, sha256, smallPack } from "../checkpoint/support.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+setDefaultTimeout(60_000);
+
+function digest(text: string): string {
+  return new Bun.CryptoHasher("sha256").update(text).digest("hex");
+}
+
+test.each([
+  ["mtp", 31, 238_930_944],
+  ["dflash", 81, 3_848_808_960],
+] as const)("at 27b, %s has the pinned file's %d tensors and %d bytes", (mode, count, bytes) => {
+  const { tensors } = drafterModel(GEOMETRIES["27b"], 1, mode);
+  expect([tensors.length, tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0)]).toEqual([
+    count,
+    bytes,
+  ]);
+});
+
+test("at 27b, the head's index and config have the pinned hashes, once floats are spelt as in Python", () => {
+  const { sideFiles } = drafterModel(GEOMETRIES["27b"], 1, "mtp");
+  const config = sideFiles["config.json"]
+    .replace('dropout": 0,', 'dropout": 0.0,')
+    .replace("0.000001", "1e-06");
+  expect([digest(sideFiles["model.safetensors.index.json"]), digest(config)]).toEqual([
+    "825530c8b1cafc86730d87efbefdb1702986b06f78844f86e449facd75304509",
+    "28fa70138d61a70eefe3316f3e66133a27b3f66ae961569452485744f5465c6f",
+  ]);
+});
+
+test("drafters beside a pack are marked, and disturb neither it nor its transform", () => {
+  const output = temporaryDirectory();
+  const progress: number[] = [];
+  writeSyntheticPack({
+    size: SMALL,
+    seed: 7,
+    output,
+    drafters: true,
+    onProgress: (done, total) => progress.push(done / total),
+  });
+  expect([progress, progress.at(-1)]).toEqual([progress.toSorted((a, b) => a - b), 1]);
+  for (const mode of DRAFTER_MODES) {
+    using drafter = openDrafter(join(output, drafterFolder(mode)), SMALL);
+    expect(drafter).toMatchObject({ mode, synthetic: true });
+  }
+  expect([contentHash(output), findOwnDrafter(output)]).toEqual([contentHash(smallPack()), undefined]);
+  expect(readdirSync(transform({ reference: output, output: temporaryDirectory() }).output)).not.toContain(
+    "drafters",
+  );
+
+  writeFileSync(join(output, "drafters/mtp/notes.txt"), "");
+  expectRefusal(
+    () => writeSyntheticPack({ size: SMALL, seed: 1, output }),
+    "bad_argument",
+    "drafters/mtp/notes.txt",
+  );
+});
+
+test("another seed replaces a synthetic drafter, and any other drafter is left alone", () => {
+  const write = (output: string): void =>
+    writeSyntheticDrafter({ size: TARGET, seed: 8, mode: "mtp", output });
+  const output = smallHead();
+  const before = sha256(join(output, "model.safetensors"));
+  write(output);
+  expect(sha256(join(output, "model.safetensors"))).not.toBe(before);
+  expectRefusal(() => write(rewritten(output, (tensor) => tensor)), "bad_argument", "will not delete");
+});
