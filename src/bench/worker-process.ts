@@ -3,6 +3,9 @@ import { EngineError, messageOf } from "../errors.ts";
 import { type Line, readLines } from "../protocol/lines.ts";
 import { MAX_LINE_BYTES, SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
 
+/** Where every tree of the track keeps its worker. */
+export const WORKER_PATH = ".build/release/bench-worker";
+
 const KEPT_NAMES = [
   ...["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "SSH_AUTH_SOCK", "TERM", "TMPDIR", "USER"],
   ...["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "__CF_USER_TEXT_ENCODING"],
@@ -20,7 +23,8 @@ export interface Transport extends AsyncDisposable {
 }
 
 export interface WorkerLaunch {
-  readonly engine: string;
+  /** The executable, alone or with the arguments that come before the worker's own. */
+  readonly engine: string | readonly string[];
   readonly weights: string;
   /** Before benchd's filter. */
   readonly env: Environment;
@@ -42,11 +46,11 @@ function masked(line: Line): string {
 function spawn({ engine, weights, env }: WorkerLaunch): Bun.Subprocess<"pipe", "pipe", "pipe"> {
   try {
     return Bun.spawn(
-      [engine, "runtime-worker", "--weights", weights, "--speculative-protocol", SPECULATIVE_PROTOCOL],
+      [engine, "runtime-worker", "--weights", weights, "--speculative-protocol", SPECULATIVE_PROTOCOL].flat(),
       { env: workerEnvironment(env), stdio: ["pipe", "pipe", "pipe"] },
     );
   } catch (cause) {
-    const message = `Cannot start ${engine}: ${messageOf(cause)}. Build it with \`bun run build\`.`;
+    const message = `Cannot start ${[engine].flat()[0]}: ${messageOf(cause)}. Build it with \`bun run build\`.`;
     throw new EngineError("worker_failure", message, { cause });
   }
 }

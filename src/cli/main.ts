@@ -5,6 +5,8 @@ import { type CommandDef, defineCommand, runCommand } from "citty";
 import { description, version } from "../../package.json";
 import { messageOf } from "../errors.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
+import { isScript } from "./script.ts";
+import { resident, runtimeWorker } from "./worker-commands.ts";
 
 const FAILED = 1;
 const UNKNOWN_COMMAND = 2;
@@ -18,6 +20,12 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   bench: lazy(() => import("./bench.ts")),
   benchmark: lazy(() => import("./benchmark.ts")),
   doctor: lazy(() => import("./doctor.ts")),
+  "gpu-lock": lazy(() => import("./gpu-lock.ts")),
+  resident: async () => resident,
+  "resident-up": lazy(() => import("./resident-up.ts")),
+  "runtime-worker": async () => runtimeWorker,
+  "spec-declaration": lazy(() => import("./spec-declaration.ts")),
+  setup: lazy(() => import("./setup.ts")),
   synth: lazy(() => import("./synth.ts")),
   transform: lazy(() => import("./transform.ts")),
   "verify-transform": lazy(() => import("./verify-transform.ts")),
@@ -42,7 +50,8 @@ async function main([name = "help", ...rest]: readonly string[]): Promise<void> 
   } else {
     const command = await COMMANDS[name]();
     const definitions = (command.args ?? {}) as Record<string, OptionDef>;
-    if (asksForHelp(rest)) process.stdout.write(await usageOf(command, mlxfast));
+    if (isScript(command)) process.exitCode = await command.main(rest);
+    else if (asksForHelp(rest)) process.stdout.write(await usageOf(command, mlxfast));
     else await runCommand(command, { rawArgs: strictOptions(rest, definitions) });
   }
 }

@@ -1,37 +1,20 @@
-import { type ArgsDef, defineCommand, parseArgs } from "citty";
+import { type ArgsDef, type CommandDef, defineCommand, type ParsedArgs, parseArgs } from "citty";
 import { version } from "../../package.json";
 import { DEFAULT_KV_BYTES } from "../engine/engine.ts";
 import { EngineError } from "../errors.ts";
+import { RUNNER_ID } from "../protocol/manifest.ts";
+import { checkSocketPath } from "../protocol/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
-import { parseCount, strictOptions } from "./options.ts";
+import { parseChoice, parseCount, strictOptions } from "./options.ts";
 
 export const WORKER_PRECISION = "exact";
 
-const RUNNER_ID = "layr/qwen35";
 const SERVE = "runtime-worker";
-const UNBUILT_VERBS = ["resident", "manifest", "diag-parity"];
+const PARITY_STEPS = 16;
 
-const REFUSED_OPTIONS: Readonly<Record<string, string>> = {
-  "--drafter": "Drafters are not built yet. Leave it out to decode serially.",
-  "--trusted": "This worker does not serve cohort_reference_replay. Leave it out.",
-  "--socket": `It belongs to the resident, which is not built yet. ${SERVE} uses stdin and stdout.`,
-  "--pidfile": "It belongs to the resident, which is not built yet. Leave it out.",
-};
-
-const REFUSED_VARIABLES: Readonly<Record<string, string>> = {
-  BENCH_WORKER_DRAFTER: "drafters are not built yet. Unset it to decode serially.",
-  BENCH_WORKER_RESIDENT_SOCKET:
-    "the resident is not built yet. Unset it to load the weights in this process.",
-};
-
-const args = {
+const loadArgs = {
   weights: { type: "string", valueHint: "DIR", required: true, description: "The model's folder" },
-  "speculative-protocol": {
-    type: "string",
-    valueHint: SPECULATIVE_PROTOCOL,
-    description: "Serve spec and the free-run requests",
-  },
   "kv-bytes": { type: "string", valueHint: "N", description: "The most KV cache to hold (default: 8 GiB)" },
   ...deviceArgs,
   runner: { type: "string", valueHint: "ID", description: `The only runner is ${RUNNER_ID}` },
@@ -44,59 +27,166 @@ const args = {
   verbose: { type: "boolean", description: "Print a load summary on stderr (also BENCH_WORKER_VERBOSE=1)" },
 } as const;
 
-export const workerCommand = defineCommand<ArgsDef>({
-  meta: {
-    name: `bench-worker [${SERVE}]`,
-    version,
-    description: "Serve Engine Protocol v1 on stdin and stdout",
+const serveArgs = {
+  ...loadArgs,
+  "speculative-protocol": {
+    type: "string",
+    valueHint: SPECULATIVE_PROTOCOL,
+    description: "Serve spec and the free-run requests",
   },
-  args,
-});
+  drafter: {
+    type: "string",
+    valueHint: "DIR",
+    description: "An MTP head or a DFlash 2 drafter (default: $BENCH_WORKER_DRAFTER)",
+  },
+  "mtp-bits": {
+    type: "string",
+    valueHint: "4|8",
+    description: "Re-quantise the MTP head on load (default: $BENCH_WORKER_MTP_BITS)",
+  },
+} as const;
 
-export interface WorkerOptions {
+const VERBS = {
+  [SERVE]: { description: "Serve Engine Protocol v1 on stdin and stdout", args: serveArgs },
+  resident: {
+    description: "Load once, and serve one client after another on a Unix socket",
+    args: {
+      ...serveArgs,
+      socket: { type: "string", valueHint: "PATH", required: true, description: "Where to listen" },
+      pidfile: { type: "string", valueHint: "FILE", description: "Holds the process id while it serves" },
+    },
+  },
+  manifest: {
+    description: "Print the runner manifest",
+    args: {
+      runner: loadArgs.runner,
+      weights: { type: "string", valueHint: "DIR", description: "Choose the runner by this model's config" },
+      backend: deviceArgs.backend,
+      digest: { type: "boolean", description: "Print its sha256 instead" },
+    },
+  },
+  "diag-parity": {
+    description: "Compare decoding and prefill with a golden, step by step",
+    args: {
+      ...loadArgs,
+      golden: { type: "string", valueHint: "FILE", required: true, description: "Its first case is used" },
+      steps: { type: "string", valueHint: "N", description: `Tokens to compare (default: ${PARITY_STEPS})` },
+    },
+  },
+} as const;
+
+type Verb = keyof typeof VERBS;
+
+export interface LoadOptions {
   readonly weights: string;
-  readonly speculative: boolean;
   readonly kvBytes: number;
   readonly device: DeviceArgs;
+  readonly drafter?: string;
+  readonly mtpBits?: 4 | 8;
   /** The names given with --resource. */
   readonly resources: readonly string[];
   readonly verbose: boolean;
 }
 
+export interface ServeOptions extends LoadOptions {
+  readonly speculative: boolean;
+}
+
+export type WorkerOptions =
+  | ({ readonly verb: typeof SERVE } & ServeOptions)
+  | ({ readonly verb: "resident"; readonly socket: string; readonly pidfile?: string } & ServeOptions)
+  | ({ readonly verb: "diag-parity"; readonly golden: string; readonly steps: number } & LoadOptions)
+  | {
+      readonly verb: "manifest";
+      readonly weights?: string;
+      readonly device: DeviceArgs;
+      readonly digest: boolean;
+    };
+
 function refuse(message: string): never {
   throw new EngineError("bad_argument", message);
+}
+
+function isVerb(word: string | undefined): word is Verb {
+  return word !== undefined && Object.hasOwn(VERBS, word);
+}
+
+/** The command whose usage fits a command line. */
+export function workerCommand([first]: readonly string[]): CommandDef {
+  const verb = isVerb(first) ? first : SERVE;
+  const others = Object.keys(VERBS).filter((name) => name !== verb);
+  const description = `${VERBS[verb].description}. The other commands are ${others.join(", ")}`;
+  const name = `bench-worker ${verb === SERVE ? `[${verb}]` : verb}`;
+  return defineCommand<ArgsDef>({ meta: { name, version, description }, args: VERBS[verb].args });
 }
 
 /** Checks the whole command line and the environment, and reads no file. */
 export function parseWorkerOptions(rawArgs: readonly string[]): WorkerOptions {
   const hasVerb = rawArgs.length > 0 && !rawArgs[0].startsWith("-");
   const [verb, ...words] = hasVerb ? rawArgs : [SERVE, ...rawArgs];
-  if (UNBUILT_VERBS.includes(verb)) refuse(`${verb} is not built yet. The only command is ${SERVE}.`);
-  if (verb !== SERVE) refuse(`"${verb}" is not a command. The only one is ${SERVE}.`);
+  if (!isVerb(verb)) refuse(`"${verb}" is not a command. Choose one of ${Object.keys(VERBS).join(", ")}.`);
   for (const word of words.filter((word) => word.startsWith("--"))) {
     const [name, ...value] = word.split("=");
-    if (name in REFUSED_OPTIONS) refuse(`${name} is refused. ${REFUSED_OPTIONS[name]}`);
+    if (name === "--trusted") {
+      refuse("--trusted is refused. This worker does not serve cohort_reference_replay. Leave it out.");
+    }
+    if ((name === "--socket" || name === "--pidfile") && verb !== "resident") {
+      refuse(`${name} is refused. It belongs to \`bench-worker resident\`. Leave it out.`);
+    }
     if (value.length > 0) refuse(`A value is a separate argument here: ${name} ${value.join("=")}.`);
   }
-  for (const [name, reason] of Object.entries(REFUSED_VARIABLES)) {
-    if (process.env[name]?.trim()) refuse(`${name} is set, but ${reason}`);
-  }
-
-  const options = strictOptions(words, args);
-  const parsed = parseArgs<typeof args>(options, args);
-  const { "speculative-protocol": protocol, "kv-bytes": kvBytes, runner = RUNNER_ID } = parsed;
-  if (protocol !== undefined && protocol !== SPECULATIVE_PROTOCOL) {
-    refuse(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
-  }
+  const options = strictOptions(words, VERBS[verb].args);
+  const parse = <Args extends ArgsDef>(args: Args): ParsedArgs<Args> => parseArgs<Args>(options, args);
+  const { runner = RUNNER_ID, ...device } = parse({ runner: loadArgs.runner, ...deviceArgs });
   if (runner !== RUNNER_ID) refuse(`--runner is "${runner}". The only runner is ${RUNNER_ID}.`);
-  deviceOptions(parsed, WORKER_PRECISION);
+  deviceOptions(device, WORKER_PRECISION);
+
+  switch (verb) {
+    case SERVE:
+      return { verb, ...serveOptions(options) };
+    case "resident": {
+      const { socket, pidfile } = parse(VERBS[verb].args);
+      checkSocketPath(socket);
+      return { verb, socket, pidfile, ...serveOptions(options) };
+    }
+    case "diag-parity": {
+      const { golden, steps = `${PARITY_STEPS}` } = parse(VERBS[verb].args);
+      return { verb, golden, steps: parseCount("--steps", steps), ...loadOptions(options) };
+    }
+    case "manifest": {
+      const { runner, weights, digest } = parse(VERBS[verb].args);
+      if ((runner === undefined) === (weights === undefined)) refuse("Give one of --runner and --weights.");
+      return { verb, weights, device, digest: digest === true };
+    }
+  }
+}
+
+function loadOptions(options: string[]): LoadOptions {
+  const parsed = parseArgs<typeof loadArgs>(options, loadArgs);
+  const { weights, "kv-bytes": kvBytes } = parsed;
   return {
-    weights: parsed.weights,
-    speculative: protocol !== undefined,
+    weights,
     kvBytes: kvBytes === undefined ? DEFAULT_KV_BYTES : parseCount("--kv-bytes", kvBytes),
     device: parsed,
     resources: options.flatMap((option) => /^--resource=(.*)/s.exec(option)?.[1] ?? []).map(resourceName),
     verbose: parsed.verbose === true || process.env.BENCH_WORKER_VERBOSE === "1",
+  };
+}
+
+function serveOptions(options: string[]): ServeOptions {
+  const parsed = parseArgs<typeof serveArgs>(options, serveArgs);
+  const { "speculative-protocol": protocol, "mtp-bits": given } = parsed;
+  if (protocol !== undefined && protocol !== SPECULATIVE_PROTOCOL) {
+    refuse(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
+  }
+  const { BENCH_WORKER_DRAFTER: drafter, BENCH_WORKER_MTP_BITS: preset } = process.env;
+  const bits = given ?? preset;
+  const source = given ? "--mtp-bits" : "BENCH_WORKER_MTP_BITS";
+  return {
+    ...loadOptions(options),
+    speculative: protocol !== undefined,
+    drafter: parsed.drafter ?? (drafter?.trim() ? drafter : undefined),
+    mtpBits: bits ? (parseChoice(source, bits, ["4", "8"]) === "4" ? 4 : 8) : undefined,
   };
 }
 

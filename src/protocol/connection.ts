@@ -4,6 +4,7 @@ import { freeRun, type Stream } from "../engine/round.ts";
 import type { Sequence } from "../engine/sequence.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import type { Line } from "./lines.ts";
+import { runnerIdentity } from "./manifest.ts";
 import {
   FREE_RUN_CAPABILITY,
   firstIssue,
@@ -91,6 +92,7 @@ export class Connection implements Disposable {
       protocol_version: PROTOCOL_VERSION,
       backend: name,
       device,
+      runner: runnerIdentity(name),
       expert_stats: NO_EXPERTS,
       ...(this.options.speculative && { capabilities: [FREE_RUN_CAPABILITY], spec_modes: ["serial"] }),
     };

@@ -7,6 +7,10 @@ export interface OverlongLine {
 
 export type Line = string | OverlongLine;
 
+export function isBlank(line: Line): boolean {
+  return typeof line === "string" && line.trim() === "";
+}
+
 /** Splits UTF-8 into lines, the last of which needs no newline. Never holds more than `maxBytes` of one. */
 export async function* readLines(chunks: AsyncIterable<Uint8Array>, maxBytes: number): AsyncGenerator<Line> {
   const decoder = new TextDecoder();

@@ -1,6 +1,7 @@
 import type { Engine } from "../engine/engine.ts";
 import { Connection, type ConnectionOptions } from "./connection.ts";
-import { readLines } from "./lines.ts";
+import { isBlank, readLines } from "./lines.ts";
+import type { Greeting } from "./socket.ts";
 import { MAX_LINE_BYTES } from "./wire.ts";
 
 /** A way to one client. `send` must not hold a line back. */
@@ -9,12 +10,16 @@ export interface Channel {
   send(line: string): void;
 }
 
-/** Says hello, then answers each line until the input ends. */
-export async function serve(engine: Engine, channel: Channel, options: ConnectionOptions): Promise<void> {
+/** Says hello, with a resident's `identity` if there is one, then answers each line until the input ends. */
+export async function serve(
+  engine: Engine,
+  channel: Channel,
+  options: ConnectionOptions,
+  identity?: Pick<Greeting, "resident" | "resident_weights">,
+): Promise<void> {
   using connection = new Connection(engine, options);
-  channel.send(`${JSON.stringify(connection.hello())}\n`);
+  channel.send(`${JSON.stringify({ ...connection.hello(), ...identity })}\n`);
   for await (const line of readLines(channel.input, MAX_LINE_BYTES)) {
-    if (typeof line === "string" && line.trim() === "") continue;
-    channel.send(`${JSON.stringify(connection.reply(line))}\n`);
+    if (!isBlank(line)) channel.send(`${JSON.stringify(connection.reply(line))}\n`);
   }
 }

@@ -121,10 +121,10 @@ describe("after a synthetic run", () => {
     expect(refused).toMatchObject({ status: 1, stderr: expect.stringContaining("its pin says 7") });
     expect(existsSync(join(other.cwd, SCORE))).toBe(false);
 
-    const broken = other.benchmark([], { ...env, BENCH_WORKER_DRAFTER: "d" });
+    const broken = other.benchmark([], { ...env, BENCH_WORKER_MTP_BITS: "3" });
     expect(broken).toMatchObject({
       status: 1,
-      stderr: expect.stringContaining("BENCH_WORKER_DRAFTER is set"),
+      stderr: expect.stringContaining("BENCH_WORKER_MTP_BITS is"),
     });
     expect(JSON.parse(broken.stdout).metrics).toMatchObject({
       error: expect.stringContaining("exited with status 2"),

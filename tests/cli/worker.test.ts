@@ -74,9 +74,11 @@ const absent = ["--weights", "absent"];
 test.each([
   [[], {}, "--weights"],
   [["serve", ...absent], {}, '"serve" is not a command'],
-  [["resident", ...absent, "--socket", "s"], {}, "resident is not built yet"],
-  [["manifest", ...absent], {}, "manifest is not built yet"],
-  [["diag-parity", ...absent], {}, "diag-parity is not built yet"],
+  [["resident", ...absent], {}, "--socket"],
+  [["resident", ...absent, "--socket", "s".repeat(108)], {}, "has 108 bytes"],
+  [["manifest"], {}, "one of --runner and --weights"],
+  [["manifest", ...absent, "--runner", "layr/qwen35"], {}, "one of --runner and --weights"],
+  [["diag-parity", ...absent, "--golden", "g", "--steps", "0"], {}, '--steps is "0"'],
   [["--weights=absent"], {}, "separate argument"],
   [[...absent, ...absent], {}, "given twice"],
   [[...absent, "--fast"], {}, '"--fast" is not an option'],
@@ -85,14 +87,12 @@ test.each([
   [[...absent, "--backend", "tpu"], {}, '--backend is "tpu"'],
   [[...absent, "--runner", "other"], {}, "layr/qwen35"],
   [[...absent, "--resource", "name"], {}, "NAME=PATH"],
-  [[...absent, "--drafter", "d"], {}, "--drafter is refused"],
+  [[...absent, "--mtp-bits", "3"], {}, '--mtp-bits is "3"'],
   [[...absent, "--trusted"], {}, "--trusted is refused"],
   [[...absent, "--socket", "s"], {}, "--socket is refused"],
   [[...absent, "--pidfile", "p"], {}, "--pidfile is refused"],
   [absent, { BENCH_WORKER_PRECISION: "half" }, 'BENCH_WORKER_PRECISION is "half"'],
   [absent, { BENCH_WORKER_THREADS: "-1" }, 'BENCH_WORKER_THREADS is "-1"'],
-  [absent, { BENCH_WORKER_DRAFTER: "d" }, "BENCH_WORKER_DRAFTER is set"],
-  [absent, { BENCH_WORKER_RESIDENT_SOCKET: "s" }, "BENCH_WORKER_RESIDENT_SOCKET is set"],
 ])("%j with %j is refused with the usage, before the weights are read", (args, env, reason) => {
   const { status, stdout, stderr } = run([WORKER, ...args], { env });
   expect([status, stdout]).toEqual([2, ""]);

@@ -1,0 +1,15 @@
+import { takeGpuLock } from "../bench/gpu-lock.ts";
+import { runInForeground } from "../bench/processes.ts";
+import { defineScript, say, UsageError } from "./script.ts";
+
+export default defineScript({
+  name: "gpu-lock",
+  description: "Run a command while holding the GPU lock",
+  usage: ["mlxfast gpu-lock -- COMMAND..."],
+  prefix: "mlxfast:",
+  async run([separator, ...command]) {
+    if (separator !== "--" || command.length === 0) throw new UsageError("Give a command after --.");
+    using _lock = await takeGpuLock(process.env, say);
+    return await runInForeground(command);
+  },
+});
