@@ -100,3 +100,29 @@ bootstrap() {
   log=$(bun install --frozen-lockfile 2>&1) || die "The dependencies did not install. Check the network.
 $log"
 }
+
+# run_setup PART SUMMARY [ARGUMENT]... is the body of the setup scripts. An empty PART means every part.
+run_setup() {
+  local part=$1 usage="Usage: ./${0##*/}
+$2
+Variables change what it does: see docs/setup.md."
+  shift 2
+  case "$#:$*" in
+    0:) ;;
+    1:-h | 1:--help | 1:help)
+      printf '%s\n' "$usage"
+      exit 0
+      ;;
+    *)
+      printf '%s: It takes no argument, but got "%s".\n%s\n' "${0##*/}" "$*" "$usage" >&2
+      exit 2
+      ;;
+  esac
+  if [ "${MLXFAST_SKIP_SWIFT_BUILD:-}" != 1 ]; then
+    bootstrap
+    bun tools/build.ts >&2
+  elif [ ! -x .build/release/mlxfast ]; then
+    die "MLXFAST_SKIP_SWIFT_BUILD is 1, but .build/release/mlxfast has not been built. Unset it."
+  fi
+  exec .build/release/mlxfast setup ${part:+"--only=$part"}
+}

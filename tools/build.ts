@@ -23,12 +23,14 @@ import { ROOT } from "./native/target.ts";
 export const RELEASE_DIRECTORY = join(ROOT, ".build/release");
 
 const ENTRIES = { "bench-worker": "src/cli/bench-worker.ts", mlxfast: "src/cli/main.ts" } as const;
+/** The name by which the track's scripts call mlxfast. */
+const ALIAS = "mlxfast-swift";
 const STAMP = ".stamp";
 
 type Libraries = ReadonlyMap<DeviceName, string>;
 
 function fingerprint(libraries: Libraries): string {
-  const sources = [...new Bun.Glob("src/**/*").scanSync({ cwd: ROOT, absolute: true })].sort();
+  const sources = [...new Bun.Glob("{src,fixtures}/**/*").scanSync({ cwd: ROOT, absolute: true })].sort();
   const manifests = ["package.json", "bun.lock"].map((name) => join(ROOT, name));
   const hasher = new Bun.CryptoHasher("sha256").update(`${Bun.version} ${process.platform} ${process.arch}`);
   for (const path of [import.meta.path, ...manifests, ...sources, ...libraries.values()]) {
@@ -61,6 +63,7 @@ async function compile(scratch: string, libraries: Libraries): Promise<void> {
     if (!success)
       throw new Error(`${source} does not compile:\n${logs.map((log) => Bun.inspect(log)).join("\n")}`);
   }
+  symlinkSync("mlxfast", join(scratch, ALIAS));
   for (const [device, path] of libraries) copyFileSync(path, join(scratch, libraryFileName(device)));
 }
 
@@ -77,7 +80,7 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
   if (missing) throw new Error(`There is no ${missing} library to build. Leave out --require ${missing}.`);
 
   const wanted = fingerprint(libraries);
-  const products = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), STAMP];
+  const products = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), ALIAS, STAMP];
   const stale =
     products.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
     readFileSync(join(RELEASE_DIRECTORY, STAMP), "utf8") !== wanted;

@@ -10,6 +10,7 @@ import type { SetupContext } from "./provision.ts";
 import { replaceFile } from "./replace-file.ts";
 import { address, downloadSettings } from "./settings.ts";
 
+const PUBLISHED_TRACK = "bonsai2-27b-mlx-v1";
 const PUBLISHER = "https://raw.githubusercontent.com/Layr-Labs/mlxfast-bonsai2-27b-engine";
 /** The branch stands in if the commit has left the publisher's history. */
 const REFS = ["5f50d4177492a6c9d85ae30cdbdac04d001314f0", "main"];
@@ -26,6 +27,10 @@ export async function ensureCapture(
 ): Promise<void> {
   const path = publicCapturePath(track, mode);
   if (existsSync(path)) return;
+  if (track.track_id !== PUBLISHED_TRACK) {
+    say(`${track.track_id} has no published capture. Record ${path} with \`mlxfast record-golden\`.`);
+    return;
+  }
   const url = address(env, "MLXFAST_CAPTURES_BASE_URL", PUBLISHER);
   const bytes = CAPTURE_BYTES[mode];
   const settings = downloadSettings(env);

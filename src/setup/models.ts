@@ -59,7 +59,12 @@ export function below(base: Source, path: string): Source {
   return { ...base, url: `${base.url}/${path.split("/").map(encodeURIComponent).join("/")}` };
 }
 
-/** The target may have an address of its own, which gets its own header and never the hub's token. */
+/** Another address, which keeps the credentials only on the same origin. */
+export function movedTo(source: Source, url: string): Source {
+  return new URL(url).origin === new URL(source.url).origin ? { ...source, url } : { url };
+}
+
+/** The target may have an address of its own, with a header of its own. */
 function targetBases(env: Environment, hub: Source): Source[] {
   const header = env.MLXFAST_REFERENCE_AUTH_HEADER?.trim();
   const [, name, value] = /^([\w-]+):\s*([ -~]+)$/.exec(header ?? "") ?? [];
@@ -69,18 +74,16 @@ function targetBases(env: Environment, hub: Source): Source[] {
       'MLXFAST_REFERENCE_AUTH_HEADER is no header. Write it as "Name: value".',
     );
   }
-  const at = (url: string): Source =>
-    new URL(url).origin === new URL(hub.url).origin ? { ...hub, url } : { url };
-  const first = at(address(env, "MLXFAST_REFERENCE_BASE_URL", hub.url));
+  const first = movedTo(hub, address(env, "MLXFAST_REFERENCE_BASE_URL", hub.url));
   const accessRemedy = "Check MLXFAST_REFERENCE_AUTH_HEADER.";
   const fallback = address(env, "MLXFAST_REFERENCE_FALLBACK_BASE_URL");
   return [
     name ? { ...first, credentials: { [name]: value }, accessRemedy } : first,
-    ...(fallback ? [at(fallback)] : []),
+    ...(fallback ? [movedTo(hub, fallback)] : []),
   ];
 }
 
-function readPins(path: string): PinnedFile[] {
+export function readPins(path: string): PinnedFile[] {
   using file = new InputFile(path, "bad_argument");
   return parsePins(file.read(0, file.size).toString(), path);
 }

@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [bonsai2-27b-mlx-v1]

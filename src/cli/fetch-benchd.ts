@@ -1,0 +1,14 @@
+import { fetchBenchd } from "../setup/benchd.ts";
+import { defineScript, say, UsageError } from "./script.ts";
+
+export default defineScript({
+  name: "fetch-benchd",
+  description: "Install the track's benchmarker, verified, and print its path",
+  usage: ["tools/fetch-benchd.sh"],
+  prefix: "fetch-benchd.sh:",
+  async run(words, root) {
+    if (words.length > 0) throw new UsageError(`It takes no argument, but got "${words[0]}".`);
+    process.stdout.write(`${await fetchBenchd(root, process.env, say)}\n`);
+    return 0;
+  },
+});

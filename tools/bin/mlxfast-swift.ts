@@ -1,0 +1,5 @@
+#!/usr/bin/env bun
+import { buildOnFirstRun } from "./first-run.ts";
+
+await buildOnFirstRun();
+await import("../../src/cli/main.ts");

@@ -1,0 +1,63 @@
+// Packs the built executables for this platform: bun tools/release.ts FOLDER
+
+import { cpSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { z } from "zod";
+import { name, version } from "../package.json";
+import { sha256 } from "../src/bench/hashes.ts";
+import { readJsonFile } from "../src/checkpoint/json-file.ts";
+import { scratchFolder } from "../src/checkpoint/output-folder.ts";
+import { messageOf } from "../src/errors.ts";
+import { RELEASE_DIRECTORY } from "./build.ts";
+import { ROOT } from "./native/target.ts";
+
+const Package = z.object({ dependencies: z.record(z.string(), z.string()).default({}) });
+
+/** The packages that the one in `folder` needs at run time, directly or not. */
+export function dependenciesOf(folder: string, found = new Set<string>()): Set<string> {
+  const { dependencies } = readJsonFile(join(folder, "package.json"), Package, "bad_argument");
+  for (const dependency of Object.keys(dependencies)) {
+    if (!found.has(dependency)) dependenciesOf(join(ROOT, "node_modules", dependency), found.add(dependency));
+  }
+  return found;
+}
+
+function licenceOf(dependency: string): string {
+  const folder = join(ROOT, "node_modules", dependency);
+  const file = readdirSync(folder).find((entry) => /^licen[cs]e/i.test(entry));
+  if (!file) throw new Error(`${dependency} ships no licence file. Find its terms before releasing it.`);
+  return `==== ${dependency} ====\n\n${readFileSync(join(folder, file), "utf8")}\n`;
+}
+
+/** Writes the archive and its .sha256 into `output`, and returns the archive's path. */
+export function packRelease(output: string): string {
+  const stem = `${name}-${version}-${process.platform}-${process.arch}`;
+  const archive = `${stem}.tar.gz`;
+  using scratch = scratchFolder(output, 0);
+  const folder = join(scratch.path, stem);
+  mkdirSync(folder);
+  for (const file of readdirSync(RELEASE_DIRECTORY).filter((entry) => !entry.startsWith("."))) {
+    cpSync(join(RELEASE_DIRECTORY, file), join(folder, file), { verbatimSymlinks: true });
+  }
+  for (const file of ["LICENSE", "NOTICE"]) cpSync(join(ROOT, file), join(folder, file));
+  writeFileSync(
+    join(folder, "THIRD-PARTY-LICENSES"),
+    [...dependenciesOf(ROOT)].sort().map(licenceOf).join(""),
+  );
+  const { success, stderr } = Bun.spawnSync(["tar", "-czf", archive, stem], { cwd: scratch.path });
+  if (!success) throw new Error(`tar failed: ${stderr}`);
+  const path = resolve(output, archive);
+  renameSync(join(scratch.path, archive), path);
+  writeFileSync(`${path}.sha256`, `${sha256(readFileSync(path))}  ${archive}\n`);
+  return path;
+}
+
+if (import.meta.main) {
+  try {
+    if (process.argv.length !== 3) throw new Error("Name the folder to write: bun tools/release.ts FOLDER");
+    process.stdout.write(`${packRelease(process.argv[2])}\n`);
+  } catch (error) {
+    process.stderr.write(`release: ${messageOf(error)}\n`);
+    process.exitCode = 1;
+  }
+}
