@@ -1,4 +1,5 @@
 import { EngineError, messageOf } from "../errors.ts";
+import { type Drafting, specOf } from "../protocol/spec.ts";
 import {
   FLOAT_KEYS,
   FREE_RUN_CAPABILITY,
@@ -77,6 +78,31 @@ export class Client {
     const { tokens } = await this.ask({ kind: "correctness", prompt_tokens, steps }, "tokens");
     if (tokens.length !== steps) violation(`correctness gave ${tokens.length} tokens, not ${steps}.`);
     return tokens;
+  }
+
+  /** Returns the seed token. A serial run sends no `spec`. */
+  async beginRun(seed_tokens: number[], drafting: Drafting | undefined): Promise<number> {
+    const request = { kind: "free_decode_begin", seed_tokens } as const;
+    if (!drafting) return (await this.ask(request, "seed_token")).seed_token;
+    const { spec_modes = [] } = this.hello;
+    if (!spec_modes.includes(drafting.mode)) {
+      violation(
+        `The hello's spec_modes are [${spec_modes}], without ${drafting.mode}. Check which drafter ` +
+          "BENCH_WORKER_DRAFTER names, or in an official run the declaration.",
+      );
+    }
+    const spec = specOf(drafting);
+    const { seed_token, effective_spec: echo } = await this.ask(
+      { ...request, spec },
+      "seed_token",
+      "effective_spec",
+    );
+    // Only the dflash block may gain keys.
+    const judged = echo.dflash ? { ...echo, dflash: { depth: echo.dflash.depth } } : echo;
+    if (!Bun.deepEquals(judged, spec)) {
+      violation(`effective_spec is ${JSON.stringify(echo)}, but the request was ${JSON.stringify(spec)}.`);
+    }
+    return seed_token;
   }
 
   async freeRun(count: number): Promise<RunReply> {

@@ -26,7 +26,11 @@ export interface GateResult {
 type Trace = ReplyWith<"token" | "top_logits">;
 
 /** A token's rank from 1 and its distance from the top. A badly ordered list places no token. */
-function standing({ token: best, top_logits: top }: Trace, token: number, vocab: number) {
+export function standing(
+  { token: best, top_logits: top }: Trace,
+  token: number,
+  vocab: number,
+): { rank: number; distance: number } | undefined {
   const sorted = top.slice(1).every((entry, i) => {
     const above = top[i];
     return above.logit > entry.logit || (above.logit === entry.logit && above.token < entry.token);

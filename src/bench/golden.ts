@@ -4,7 +4,7 @@ import { MAX_JSON_BYTES, parseJson } from "../checkpoint/json-file.ts";
 import { EngineError } from "../errors.ts";
 import { TOP_LOGITS } from "../protocol/wire.ts";
 import { sha256 } from "./hashes.ts";
-import { decodeSteps, type LocalMode, type Track } from "./track.ts";
+import { decodeSteps, type Mode, type Track } from "./track.ts";
 
 export interface Provenance {
   readonly repository: string;
@@ -29,14 +29,14 @@ export interface Pin {
   readonly bytes: number;
 }
 
-export function goldenRules(track: Track, mode: LocalMode): GoldenRules {
+export function goldenRules(track: Track, mode: Mode): GoldenRules {
   const steps = decodeSteps(track, mode);
   return {
     modelType: track.golden_model_type,
     provenances: [{ repository: track.target.upstream_model_id, revision: track.target.upstream_revision }],
     vocab: track.vocab_size,
     promptTokens: track.seed_tokens,
-    caseTokens: Math.max(steps + 1, track.correctness_steps),
+    caseTokens: Math.max(mode === "official" ? 0 : steps + 1, track.correctness_steps),
     decodeTokens: steps,
   };
 }

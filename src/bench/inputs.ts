@@ -1,51 +1,76 @@
-// Finds, or makes, the weights and the golden of a local run.
+// Finds, fetches or makes the weights, the drafter and the golden of a run.
 
 import { existsSync, readdirSync, writeFileSync } from "node:fs";
-import { basename, join, resolve } from "node:path";
+import { join } from "node:path";
+import { CONFIG_FILE } from "../checkpoint/config.ts";
+import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import { isDirectory } from "../checkpoint/files.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { BYSTANDERS } from "../checkpoint/output-folder.ts";
 import { openPack } from "../checkpoint/pack.ts";
-import { defaultReference, defaultWeights, type Environment } from "../checkpoint/reference.ts";
+import { defaultWeights, type Environment } from "../checkpoint/reference.ts";
 import { transformJob } from "../checkpoint/transform.ts";
 import { EngineError } from "../errors.ts";
+import { ensureReady } from "../setup/ready.ts";
 import type { SyntheticSize } from "../synthetic/sizes.ts";
-import { type Golden, type GoldenRules, goldenRules, type Pin, readGolden } from "./golden.ts";
+import { type GoldenRules, goldenRules, type Pin } from "./golden.ts";
 import { hashWeights, type WeightsDigest } from "./hashes.ts";
+import type { GoldenFile } from "./plan.ts";
 import {
   type JobRunner,
   recordGolden,
+  syntheticDrafter,
   syntheticFolder,
   syntheticProvenance,
   syntheticWeights,
 } from "./synthetic.ts";
-import { type LocalMode, publicCapturePath, type Track } from "./track.ts";
+import { drafterOf, type Mode, publicCapturePath, type Track } from "./track.ts";
 import type { Transport } from "./worker-process.ts";
-
-const CAPTURES_URL =
-  "https://raw.githubusercontent.com/Layr-Labs/mlxfast-bonsai2-27b-engine/5f50d4177492a6c9d85ae30cdbdac04d001314f0";
 
 export interface InputRequest {
   readonly track: Track;
-  readonly mode: LocalMode;
+  readonly mode: Mode;
   readonly synthetic?: SyntheticSize;
+  readonly drafter?: DrafterMode;
   readonly env: Environment;
   readonly run: JobRunner;
   say(line: string): void;
+  /** Starts a worker with no drafter. */
   start(weights: string): Transport;
 }
 
 export interface Inputs {
   readonly weights: string;
+  readonly drafter?: string;
+  readonly golden: GoldenFile;
+  /** Set if the worker under test has just recorded the golden, from these weights. */
+  readonly recordedFrom?: WeightsIdentity;
+}
+
+export interface WeightsIdentity {
   readonly digest: WeightsDigest;
   /** Whether `mlxfast synth` wrote the weights, however they were chosen. */
   readonly synthetic: boolean;
+  /** What a golden for these weights must be. */
   readonly rules: GoldenRules;
-  readonly golden: Golden;
-  readonly goldenPath: string;
-  readonly goldenSha256: string;
-  /** Whether the worker under test recorded the golden, in this run. */
-  readonly selfRecorded: boolean;
+}
+
+export async function identifyWeights(
+  weights: string,
+  track: Track,
+  mode: Mode,
+  run: JobRunner,
+): Promise<WeightsIdentity> {
+  using pack = openPack(weights);
+  const { synthetic } = pack;
+  const digest = await run("hash", hashWeights(weights));
+  const real = goldenRules(track, mode);
+  const rules = {
+    ...real,
+    vocab: Math.min(real.vocab, pack.geometry.vocab),
+    provenances: synthetic ? [syntheticProvenance(digest)] : real.provenances,
+  };
+  return { digest, synthetic, rules };
 }
 
 function goldenPin(env: Environment): Pin | undefined {
@@ -62,75 +87,70 @@ function goldenPin(env: Environment): Pin | undefined {
   );
 }
 
-/** Names everything that is missing at once, before any long work starts. */
-async function realWeights({ track, env, run }: InputRequest, goldenPath: string): Promise<string> {
-  const [weights, reference] = [defaultWeights(env), defaultReference(env)];
-  const present = isDirectory(weights) && readdirSync(weights).some((name) => !BYSTANDERS.includes(name));
-  const { upstream_model_id: model, upstream_revision: revision } = track.target;
-  const missing: string[] = [];
-  if (!present && !isDirectory(reference)) {
-    const destination = env.MLXFAST_REFERENCE_DIR || join("reference_weights", basename(model));
-    missing.push(
-      `${resolve(weights)} holds no model, and there is none to transform in ${reference}.`,
-      "Download it with Hugging Face's client (pip install huggingface_hub):",
-      `  hf download ${model} --revision ${revision} --local-dir "${destination}"`,
-      "or set MLXFAST_REFERENCE_DIR to a copy.",
-    );
+function goldenFile({ track, mode, synthetic, env }: InputRequest): GoldenFile {
+  const pin = goldenPin(env);
+  const path = env.MLXFAST_CORRECTNESS_GOLDEN_PATH;
+  if (path && existsSync(path)) return { path, pin };
+  if (path) {
+    const message = `MLXFAST_CORRECTNESS_GOLDEN_PATH names ${path}, which does not exist in ${process.cwd()}. Correct it or unset it.`;
+    throw new EngineError("bad_golden", message);
   }
-  if (!env.MLXFAST_CORRECTNESS_GOLDEN_PATH && !existsSync(goldenPath)) {
-    missing.push(
-      `There is no golden at ${goldenPath}. Download it with`,
-      `  curl -fL --create-dirs -o ${goldenPath} ${CAPTURES_URL}/${goldenPath}`,
-      "or set MLXFAST_CORRECTNESS_GOLDEN_PATH to a copy.",
-    );
+  if (mode === "official") {
+    const message =
+      "An official run has no public golden. Set MLXFAST_CORRECTNESS_GOLDEN_PATH, or run " +
+      "tools/bonsai2-27b-measure-and-score.sh on the staged ones.";
+    throw new EngineError("bad_golden", message);
   }
-  if (missing.length > 0) {
-    const way = "To run on seeded random weights instead, with no download: ./benchmark.sh --synthetic";
-    throw new EngineError("bad_argument", [...missing, way].join("\n"));
+  return {
+    path: synthetic
+      ? join(syntheticFolder(synthetic), `${mode}.golden.json`)
+      : publicCapturePath(track, mode),
+    pin,
+  };
+}
+
+/** Whatever the user has named is taken as it is. Setup fetches the rest. */
+async function realInputs(
+  { track, mode, drafter, env, run }: InputRequest,
+  golden: GoldenFile,
+): Promise<Inputs> {
+  const weights = defaultWeights(env);
+  const present = (): boolean =>
+    isDirectory(weights) && readdirSync(weights).some((name) => !BYSTANDERS.includes(name));
+  const { MLXFAST_REFERENCE_DIR: reference, BENCH_WORKER_DRAFTER: named } = env;
+  if (!present() && reference && existsSync(join(reference, CONFIG_FILE))) {
+    await run("transform", transformJob({ reference, output: weights }));
   }
-  if (!present) await run("transform", transformJob({ reference, output: weights }));
-  return weights;
+  const staged = drafter && !named ? drafterOf(track, drafter).staging_path : undefined;
+  const missing = {
+    drafter: staged && !existsSync(join(staged, CONFIG_FILE)) ? drafter : undefined,
+    capture: mode !== "official" && !existsSync(golden.path) ? mode : undefined,
+  };
+  if (!present() || missing.drafter || missing.capture) await ensureReady({ env, ...missing });
+  return { weights, drafter: named || staged, golden };
+}
+
+async function syntheticInputs(
+  request: InputRequest,
+  size: SyntheticSize,
+  golden: GoldenFile,
+): Promise<Inputs> {
+  const { track, mode, env, run } = request;
+  const weights = await syntheticWeights(size, run);
+  const drafter = request.drafter && (await syntheticDrafter(size, request.drafter, run));
+  if (env.MLXFAST_CORRECTNESS_GOLDEN_PATH) return { weights, drafter, golden };
+
+  const identity = await identifyWeights(weights, track, mode, run);
+  request.say(`Recording ${identity.rules.caseTokens} tokens serially with this engine, as ${golden.path}`);
+  await using worker = request.start(weights);
+  const recorded = await recordGolden(worker, identity.rules, syntheticProvenance(identity.digest));
+  writeFileSync(golden.path, sortedJson(recorded));
+  return { weights, drafter, golden, recordedFrom: identity };
 }
 
 export async function gatherInputs(request: InputRequest): Promise<Inputs> {
-  const { track, mode, synthetic: size, env, run } = request;
-  const pin = goldenPin(env);
-  const given = env.MLXFAST_CORRECTNESS_GOLDEN_PATH;
-  if (given && !existsSync(given)) {
-    throw new EngineError(
-      "bad_golden",
-      `MLXFAST_CORRECTNESS_GOLDEN_PATH names ${given}, which does not exist in ${process.cwd()}. Correct it or unset it.`,
-    );
-  }
-  const goldenPath =
-    given || (size ? join(syntheticFolder(size), `${mode}.golden.json`) : publicCapturePath(track, mode));
-  const weights = size ? await syntheticWeights(size, run) : await realWeights(request, goldenPath);
-
-  using pack = openPack(weights);
-  const digest = await run("hash", hashWeights(weights));
-  const real = goldenRules(track, mode);
-  const own = syntheticProvenance(digest);
-  const rules: GoldenRules = {
-    ...real,
-    vocab: Math.min(real.vocab, pack.geometry.vocab),
-    provenances: [...(pack.synthetic ? [own] : []), ...(size ? [] : real.provenances)],
-  };
-
-  const selfRecorded = size !== undefined && !given;
-  if (selfRecorded) {
-    request.say(`Recording ${rules.caseTokens} tokens with this engine, as ${goldenPath}`);
-    await using worker = request.start(weights);
-    writeFileSync(goldenPath, sortedJson(await recordGolden(worker, rules, own)));
-  }
-  const { golden, sha256: goldenSha256 } = readGolden(goldenPath, rules, pin);
-  return {
-    weights,
-    digest,
-    synthetic: pack.synthetic,
-    rules,
-    golden,
-    goldenPath,
-    goldenSha256,
-    selfRecorded,
-  };
+  const golden = goldenFile(request);
+  return request.synthetic
+    ? syntheticInputs(request, request.synthetic, golden)
+    : realInputs(request, golden);
 }

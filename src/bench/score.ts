@@ -3,20 +3,26 @@ import { basename, dirname, join } from "node:path";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { asWriteFailure } from "../checkpoint/output-folder.ts";
 import { EngineError } from "../errors.ts";
+import { clearsFloor } from "./composite.ts";
 import { hashHarness, sha256 } from "./hashes.ts";
-import type { Inputs } from "./inputs.ts";
+import type { WeightsIdentity } from "./inputs.ts";
 import type { Verdict } from "./judge.ts";
-import type { LocalMode, Track } from "./track.ts";
-import type { Measured } from "./window.ts";
+import type { GateRecord } from "./machine.ts";
+import type { PairedVerdict } from "./paired.ts";
+import type { Plan } from "./plan.ts";
+import { headCommit } from "./processes.ts";
+import type { Mode } from "./track.ts";
+import { type Measured, paceOf } from "./window.ts";
 
-export interface LocalRun {
-  readonly track: Track;
-  readonly mode: LocalMode;
-  readonly inputs: Inputs;
-  readonly verdict: Verdict;
-  /** The precision that the worker was asked for. The wire does not carry it. */
-  readonly precision: string;
-  readonly wallSeconds: number;
+export interface JudgedRun {
+  readonly plan: Plan;
+  readonly weights: WeightsIdentity;
+  readonly verdict: Verdict & Partial<PairedVerdict>;
+  /** Of the candidate's goldens, by prompt. */
+  readonly goldenHashes: ReadonlyMap<string, string>;
+  readonly machineGates: readonly GateRecord[];
+  /** Where the control leg of a paired run ran. */
+  readonly control?: { readonly tree?: string; readonly commit?: string; readonly box?: string };
 }
 
 export type Score = ReturnType<typeof scoreOf>;
@@ -26,24 +32,30 @@ function coarse(value: number): number {
   return Number(value.toPrecision(2));
 }
 
-function currentCommit(): string {
-  if (!Bun.which("git")) return "unknown";
-  const { success, stdout } = Bun.spawnSync(["git", "rev-parse", "HEAD"], { stderr: "ignore" });
-  return success ? stdout.toString().trim() : "unknown";
+type PaceKey<Prefix extends string> =
+  `${Prefix}${"prefill" | "decode" | "decode_with_seed"}_seconds_per_token`;
+
+function paceMetrics<Prefix extends string>(
+  prefix: Prefix,
+  measured: Measured | undefined,
+): Record<PaceKey<Prefix>, number | null> {
+  const pace = measured && paceOf(measured);
+  return {
+    [`${prefix}prefill_seconds_per_token`]: pace?.prefill ?? null,
+    [`${prefix}decode_seconds_per_token`]: pace?.decode ?? null,
+    [`${prefix}decode_with_seed_seconds_per_token`]: pace?.decodeWithSeed ?? null,
+  } as Record<PaceKey<Prefix>, number | null>;
 }
 
-function timingMetrics(measured: Measured | undefined) {
+function timingMetrics({ plan: { drafting }, verdict: { measured } }: JudgedRun) {
   const { prefillSeconds = 0, seedSeconds = 0, decodeSeconds = 0, run } = measured ?? {};
-  const perToken = (seconds: number, tokens?: number): number | null => (tokens ? seconds / tokens : null);
   const drafted = run?.drafted_total ?? 0;
   return {
-    prefill_seconds_per_token: perToken(prefillSeconds, measured?.promptTokens),
-    decode_seconds_per_token: perToken(decodeSeconds, run?.tokens.length),
-    decode_with_seed_seconds_per_token: perToken(seedSeconds + decodeSeconds, run?.tokens.length),
+    ...paceMetrics("", measured),
     decode_tokens: run?.tokens.length ?? 0,
     timed_benchmark_seconds: coarse(prefillSeconds + seedSeconds + decodeSeconds),
-    effective_spec_mode: "serial",
-    effective_spec_depth: 0,
+    effective_spec_mode: drafting?.mode ?? "serial",
+    effective_spec_depth: drafting?.depth ?? 0,
     spec_rounds: run?.acceptance_lengths.length ?? 0,
     spec_drafted_total: drafted,
     spec_accepted_total: run?.accepted_total ?? 0,
@@ -68,43 +80,84 @@ function correctnessMetrics({ correctness, timing, error, gates, mismatch }: Ver
   };
 }
 
-/** A local run has no control leg, so it has no speed-ups and no score. */
-export function scoreOf({ track, mode, inputs, verdict, precision, wallSeconds }: LocalRun) {
+/** Acceptance on synthetic weights is the generator's doing, so a gain that comes of it is withheld. */
+function pairedMetrics({ plan, weights, verdict, goldenHashes, control }: JudgedRun) {
+  const { track } = plan;
+  const { scored, pairs = [] } = verdict;
+  const gains = weights.synthetic && plan.drafting ? undefined : scored?.gains;
   return {
-    score: null,
-    passed: verdict.correctness === "passed" && verdict.timing === "passed",
+    baseline_source: control ? "serial-control-leg" : "none (local mode: unscored)",
+    baseline_tree: control ? (control.tree ?? "this tree") : null,
+    baseline_box: control?.box ?? null,
+    baseline_reference_commit: control?.commit ?? null,
+    baseline_band_passed: verdict.withinBand ?? null,
+    ...paceMetrics("baseline_", scored?.control),
+    composite: gains?.composite ?? null,
+    prefill_speedup: gains?.prefill ?? null,
+    decode_speedup: gains?.decode ?? null,
+    decode_with_seed_speedup: gains?.decodeWithSeed ?? null,
+    prefill_speedup_floor: track.prefill_speedup_floor,
+    decode_speedup_floor: track.decode_speedup_floor,
+    passed_prefill_speedup_floor: gains ? clearsFloor(track, gains, "prefill") : null,
+    passed_decode_speedup_floor: gains ? clearsFloor(track, gains, "decode") : null,
+    token_mismatch_count: verdict.tokenMismatches ?? null,
+    paired_legs: pairs.map(({ prompt, control, candidate }, i) => ({
+      pair: i + 1,
+      prompt_sha256: goldenHashes.get(prompt.name),
+      ...paceMetrics("control_", control),
+      ...paceMetrics("candidate_", candidate),
+    })),
+    per_prompt: pairs.map(({ prompt, candidate: { run } }) => ({
+      prompt_sha256: goldenHashes.get(prompt.name),
+      effective_mean_draft_len: run.tokens.length / run.acceptance_lengths.length,
+    })),
+  };
+}
+
+function identityMetrics({ plan, weights, verdict: { hello, scored }, goldenHashes }: JudgedRun) {
+  const prompt = plan.prompts.find(({ name }) => name === scored?.prompt.name) ?? plan.prompts[0];
+  return {
+    official: false,
+    runtime: `mlxfast-${plan.mode}`,
+    synthetic: weights.synthetic,
+    golden_source: plan.selfRecorded
+      ? "recorded by this engine, so a pass shows repeatability only"
+      : `read from ${prompt.candidate.path}`,
+    golden_hash: goldenHashes.get(prompt.name),
+    contract_sha256: plan.track.sha256,
+    harness_hash: hashHarness("."),
+    weights_hash: weights.digest.sha256,
+    weights_byte_count: weights.digest.bytes,
+    weights_file_count: weights.digest.files,
+    commit: headCommit(".") ?? "unknown",
+    timestamp: new Date().toISOString(),
+    engine_backend: hello?.backend ?? null,
+    engine_device: hello?.device ?? null,
+    engine_precision: plan.env.BENCH_WORKER_PRECISION ?? null,
+    runner_id: hello?.runner?.id ?? null,
+    runner_model_type: hello?.runner?.model_type ?? null,
+    runner_manifest_sha256: hello?.runner?.manifest_sha256 ?? null,
+    runner_build: hello?.runner?.build ?? null,
+    head_provenance_sha256: hello?.head_provenance?.sha256 ?? null,
+  };
+}
+
+/** Only a paired run that passed has a score. */
+export function scoreOf(run: JudgedRun, wallSeconds: number) {
+  const { verdict } = run;
+  const passed = verdict.correctness === "passed" && verdict.timing === "passed";
+  const { composite, ...paired } = pairedMetrics(run);
+  return {
+    score: passed ? composite : null,
+    passed,
     metrics: {
-      ...timingMetrics(verdict.measured),
+      ...timingMetrics(run),
       ...correctnessMetrics(verdict),
+      ...paired,
+      ...identityMetrics(run),
+      gates: run.machineGates,
       benchmark_wall_seconds: coarse(wallSeconds),
       peak_ram_gb: coarse(verdict.peakRamGb),
-      baseline_source: "none (local mode: unscored)",
-      baseline_prefill_seconds_per_token: null,
-      baseline_decode_seconds_per_token: null,
-      prefill_speedup: null,
-      decode_speedup: null,
-      prefill_speedup_floor: track.prefill_speedup_floor,
-      decode_speedup_floor: track.decode_speedup_floor,
-      passed_prefill_speedup_floor: null,
-      passed_decode_speedup_floor: null,
-
-      official: false,
-      runtime: `mlxfast-${mode}`,
-      synthetic: inputs.synthetic,
-      golden_source: inputs.selfRecorded
-        ? "recorded by this engine, so a pass shows repeatability only"
-        : `read from ${inputs.goldenPath}`,
-      golden_hash: inputs.goldenSha256,
-      contract_sha256: track.sha256,
-      harness_hash: hashHarness("."),
-      weights_hash: inputs.digest.sha256,
-      weights_byte_count: inputs.digest.bytes,
-      weights_file_count: inputs.digest.files,
-      commit: currentCommit(),
-      timestamp: new Date().toISOString(),
-      engine_backend: verdict.hello?.backend ?? null,
-      engine_device: verdict.hello?.device ?? null,
-      engine_precision: precision,
     },
   };
 }
@@ -115,7 +168,7 @@ export class ScoreFiles {
   private readonly checksumPath: string;
   private readonly integrityPath: string;
 
-  constructor(mode: LocalMode, path?: string) {
+  constructor(mode: Mode, path?: string) {
     const infix = mode === "local-iterate" ? ".local-iterate" : "";
     this.path = path || `score${infix}.json`;
     this.checksumPath = `${this.path}.sha256`;

@@ -1,11 +1,15 @@
 // Weights and a golden for a benchmark that downloads nothing.
 
-import { existsSync, rmSync } from "node:fs";
+import { rmSync } from "node:fs";
 import { join } from "node:path";
+import { openDrafter } from "../checkpoint/drafter.ts";
+import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import type { Job } from "../checkpoint/job.ts";
 import { openPack } from "../checkpoint/pack.ts";
 import { transformJob } from "../checkpoint/transform.ts";
+import type { Pack } from "../checkpoint/types.ts";
 import { EngineError } from "../errors.ts";
+import { synthDrafterJob } from "../synthetic/drafter.ts";
 import { synthJob } from "../synthetic/pack.ts";
 import { Random } from "../synthetic/random.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
@@ -24,11 +28,10 @@ export function syntheticFolder(size: SyntheticSize): string {
   return join(".build/synthetic", size);
 }
 
-function holds(weights: string, size: SyntheticSize): boolean {
-  if (!existsSync(weights)) return false;
+function opens<T extends Disposable>(open: () => T, fits: (opened: T) => boolean): boolean {
   try {
-    using pack = openPack(weights);
-    return pack.synthetic && Bun.deepEquals(pack.geometry, GEOMETRIES[size]);
+    using opened = open();
+    return fits(opened);
   } catch (error) {
     if (error instanceof EngineError) return false;
     throw error;
@@ -38,12 +41,32 @@ function holds(weights: string, size: SyntheticSize): boolean {
 /** Writes a pack and transforms it, unless an earlier run left the result. Returns the weights folder. */
 export async function syntheticWeights(size: SyntheticSize, run: JobRunner): Promise<string> {
   const [reference, weights] = ["reference", "weights"].map((name) => join(syntheticFolder(size), name));
-  if (holds(weights, size)) return weights;
+  const fits = (pack: Pack): boolean => pack.synthetic && Bun.deepEquals(pack.geometry, GEOMETRIES[size]);
+  if (opens(() => openPack(weights), fits)) return weights;
   for (const folder of [reference, weights]) rmSync(folder, { recursive: true, force: true });
   await run("synth", synthJob({ size, seed: SEED, output: reference }));
   await run("transform", transformJob({ reference, output: weights }));
   rmSync(reference, { recursive: true });
   return weights;
+}
+
+/** Writes a drafter for `syntheticWeights`, unless an earlier run left it. Returns its folder. */
+export async function syntheticDrafter(
+  size: SyntheticSize,
+  mode: DrafterMode,
+  run: JobRunner,
+): Promise<string> {
+  const output = join(syntheticFolder(size), mode);
+  if (
+    opens(
+      () => openDrafter(output, GEOMETRIES[size]),
+      (drafter) => drafter.synthetic && drafter.mode === mode,
+    )
+  )
+    return output;
+  rmSync(output, { recursive: true, force: true });
+  await run(`synth ${mode}`, synthDrafterJob({ size, seed: SEED, mode, output }));
+  return output;
 }
 
 /** Ties a golden to one set of synthetic weights, so that it cannot pass for a capture of the real model. */

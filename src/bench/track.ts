@@ -51,7 +51,6 @@ const Fixture = z.object({
   prefill_speedup_floor: Positive,
   decode_speedup_floor: Positive,
   prefill_band_up_tolerance: Positive,
-  prefill_band_down_tolerance: Positive,
   decode_band_up_tolerance: Positive,
   scored_exponents: z.object({ prefill_gain_exponent: Positive, decode_gain_exponent: Positive }),
   decode_window_includes_seed: z.boolean().default(false),

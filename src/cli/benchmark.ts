@@ -1,35 +1,58 @@
 import { existsSync } from "node:fs";
-import { resolve } from "node:path";
 import { defineCommand, type ParsedArgs } from "citty";
+import { type Benchd, findBenchd } from "../bench/benchd.ts";
+import { draftingFault } from "../bench/declaration.ts";
 import { gatherInputs } from "../bench/inputs.ts";
-import { judge } from "../bench/judge.ts";
-import { ScoreFiles, scoreOf } from "../bench/score.ts";
-import { summarize } from "../bench/summary.ts";
-import { decodeSteps, type LocalMode, readTrack, type Track } from "../bench/track.ts";
-import { startWorker, type Transport } from "../bench/worker-process.ts";
+import { type Pairing, promptOf } from "../bench/plan.ts";
+import { localPairing, officialPairing } from "../bench/ranked.ts";
+import { ScoreFiles } from "../bench/score.ts";
+import {
+  builtInTrack,
+  checkTrackId,
+  MANIFEST_FILE,
+  type Mode,
+  readTrack,
+  type Track,
+} from "../bench/track.ts";
+import { startWorker } from "../bench/worker-process.ts";
+import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { EngineError } from "../errors.ts";
+import type { Drafting } from "../protocol/spec.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
-import { deviceArgs, deviceOptions } from "./device-options.ts";
-import { parseChoice } from "./options.ts";
+import { deviceArgs } from "./device-options.ts";
+import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
+import { parseChoice, parseCount } from "./options.ts";
 import { runWithProgress } from "./progress.ts";
-import { WORKER_PRECISION } from "./worker-options.ts";
+import { say } from "./script.ts";
 
-const DEFAULT_ENGINE = ".build/release/bench-worker";
 const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 const MODES = ["local-iterate", "local-submit", "official"] as const;
 
-/** Options of the track's script, with why each is refused. */
+/** Options that the track's script refuses, with the variable to set in place of each. */
 const REFUSED = {
-  weights: "Set MLXFAST_WEIGHTS_PATH instead",
-  golden: "Set MLXFAST_CORRECTNESS_GOLDEN_PATH instead",
-  "score-path": "Set MLXFAST_SCORE_PATH instead",
-  "mtp-depth": "The MTP head is not built yet, so runs are serial",
-  "dflash-depth": "DFlash is not built yet, so runs are serial",
+  weights: "MLXFAST_WEIGHTS_PATH",
+  golden: "MLXFAST_CORRECTNESS_GOLDEN_PATH",
+  "score-path": "MLXFAST_SCORE_PATH",
 } as const;
 
 const args = {
   "local-iterate": { type: "boolean", description: "Check the golden and time 128 tokens (the default)" },
   "local-submit": { type: "boolean", description: "Check the golden and time 1,023 tokens" },
+  official: {
+    type: "boolean",
+    description: "The paired run against the reference tree, within its calibration",
+  },
+  paired: { type: "boolean", description: "Score a local mode against a serial control leg" },
+  "mtp-depth": {
+    type: "string",
+    valueHint: "N",
+    description: `Draft with the MTP head, 1 to ${MAX_DEPTH.mtp} deep`,
+  },
+  "dflash-depth": {
+    type: "string",
+    valueHint: "N",
+    description: `Draft with DFlash 2, 1 to ${MAX_DEPTH.dflash} deep`,
+  },
   synthetic: {
     type: "string",
     valueHint: SIZES.join("|"),
@@ -37,89 +60,103 @@ const args = {
     description: "Use seeded random weights and download nothing (tiny without a value)",
   },
   strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
+  "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },
   ...deviceArgs,
-  official: { type: "boolean", description: "Refused. The paired run is not built yet" },
   ...Object.fromEntries(
-    Object.entries(REFUSED).map(([name, reason]) => [
+    Object.entries(REFUSED).map(([name, variable]) => [
       name,
-      { type: "string", valueHint: "VALUE", description: `Refused. ${reason}` } as const,
+      { type: "string", valueHint: "VALUE", description: `Refused. Set ${variable} instead` } as const,
     ]),
   ),
 } as const;
+
+type Given = ParsedArgs<typeof args>;
 
 function refuse(message: string): never {
   throw new EngineError("bad_argument", message);
 }
 
-function say(line: string): void {
-  process.stderr.write(`${line}\n`);
-}
-
-function chooseMode(given: ParsedArgs<typeof args>): LocalMode {
+function chooseMode(given: Given): Mode {
   const chosen = MODES.filter((mode) => given[mode]);
   if (chosen.length > 1) refuse(`--${chosen[0]} and --${chosen[1]} exclude each other. Give one mode.`);
   const [mode = process.env.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
-  if (mode === "official") {
-    const source = chosen.length > 0 ? "--official" : "MLXFAST_OFFICIAL_BENCHMARK_RUN=1";
-    refuse(
-      `${source} asks for the paired run, which is not built yet. Use --local-iterate or --local-submit.`,
-    );
-  }
-  if (chosen.length === 0) say("No mode was given, so this is --local-iterate.");
+  if (chosen.length === 0) say(`No mode was given, so this is --${mode}.`);
   return mode;
 }
 
-function checkEnvironment(track: Track): void {
-  const { MLXFAST_QWEN_MTP_TRACK_ID: trackId } = process.env;
-  if (trackId && trackId !== track.track_id) {
-    refuse(`MLXFAST_QWEN_MTP_TRACK_ID is "${trackId}", but this tree is for ${track.track_id}. Unset it.`);
+function chooseDrafting(given: Given, track: Track): Drafting | undefined {
+  const [drafting, other] = (["mtp", "dflash"] as const).flatMap((mode) => {
+    const text = given[`${mode}-depth`];
+    return text === undefined ? [] : [{ mode, depth: parseCount(`--${mode}-depth`, text, MAX_DEPTH[mode]) }];
+  });
+  if (other) refuse("--mtp-depth and --dflash-depth exclude each other. Give one.");
+  const fault = drafting && draftingFault(track, drafting);
+  return fault ? refuse(`--${drafting.mode}-depth is ${drafting.depth}, but ${fault}.`) : drafting;
+}
+
+/** A reference tree holds the real model, so a synthetic run has only this tree for its control. */
+function choosePairing(given: Given, mode: Mode, track: Track): Pairing | undefined {
+  if (mode !== "official") {
+    const unset = { MLXFAST_BASELINE_WORKSPACE: undefined, MLXFAST_BASELINE_CALIBRATION: undefined };
+    return localPairing(given.paired === true, { ...process.env, ...(given.synthetic && unset) });
   }
-  const benchd = ["BENCHD", "BENCHCTL"].find((name) => process.env[name]);
-  if (benchd) refuse(`${benchd} is set, but handing over to benchd is not built yet. Unset it.`);
+  if (given.synthetic)
+    refuse(
+      "An official run needs the real model. For its procedure on random weights, use --paired --synthetic.",
+    );
+  return officialPairing(track, process.env);
+}
+
+function chooseBenchd(
+  given: Given,
+  pairing: Pairing | undefined,
+  engine: readonly string[],
+): Benchd | undefined {
+  if (given["built-in"] || given.synthetic) return undefined;
+  const benchd = findBenchd(process.env);
+  const lack =
+    (pairing &&
+      !(pairing.reference && pairing.calibration) &&
+      "a reference tree and a calibration to pair a run") ||
+    (engine.length > 1 && "a compiled worker");
+  if (!benchd || !lack) return benchd;
+  say(`benchd needs ${lack}, so the built-in judge runs.`);
 }
 
 export default defineCommand({
   meta: { name: "benchmark", description: "Check bench-worker against a golden and time it, as benchd does" },
   args,
   async run({ args: given }): Promise<void> {
-    const started = performance.now();
-    for (const [name, reason] of Object.entries(REFUSED)) {
-      if (given[name] !== undefined) refuse(`--${name} is refused. ${reason}.`);
+    for (const [name, variable] of Object.entries(REFUSED)) {
+      if (given[name] !== undefined) refuse(`--${name} is refused. Set ${variable} instead.`);
     }
     const synthetic =
       given.synthetic === undefined ? undefined : parseChoice("--synthetic", given.synthetic, SIZES);
-    const { backend, precision, threads } = deviceOptions(given, WORKER_PRECISION);
+    const env = withDevice(given);
     const mode = chooseMode(given);
-    const track = readTrack(".");
-    checkEnvironment(track);
-    const engine = resolve(process.env.MLXFAST_ENGINE_BIN || DEFAULT_ENGINE);
-    if (!existsSync(engine)) refuse(`There is no worker at ${engine}. Build one with \`bun run build\`.`);
-
-    // benchd's command line has no room for the device, so it travels in the environment.
-    const env = {
-      ...process.env,
-      BENCH_WORKER_BACKEND: backend,
-      BENCH_WORKER_PRECISION: precision,
-      BENCH_WORKER_THREADS: threads?.toString(),
-    };
-    const start = (weights: string): Transport => startWorker({ engine, weights, env, log: say });
-    const files = new ScoreFiles(mode, process.env.MLXFAST_SCORE_PATH);
+    const track = synthetic && !existsSync(MANIFEST_FILE) ? builtInTrack() : readTrack(".");
+    checkTrackId(track, env);
+    const drafting = chooseDrafting(given, track);
+    const pairing = choosePairing(given, mode, track);
+    const engine = findWorker(env);
+    const benchd = chooseBenchd(given, pairing, engine);
+    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH);
     files.clear();
-    const inputs = await gatherInputs({ track, mode, synthetic, env, run: runWithProgress, say, start });
 
-    const worker = start(inputs.weights);
-    const verdict = await judge(worker, inputs.golden, {
-      caseSteps: track.correctness_steps,
-      decodeSteps: decodeSteps(track, mode),
-      vocab: inputs.rules.vocab,
+    const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
+    const { weights, drafter, golden, recordedFrom } = await gatherInputs({
+      ...{ track, mode, synthetic, env, say },
+      drafter: drafting?.mode,
+      run: runWithProgress,
+      start: (weights) => startWorker({ engine, weights, env: serial, log: say }),
+    });
+    const plan = {
+      ...{ track, mode, engine, weights, drafting, pairing },
+      prompts: [promptOf(golden)],
       strict: given.strict === true,
-      onStage: say,
-    }).finally(() => worker[Symbol.asyncDispose]());
-
-    const wallSeconds = (performance.now() - started) / 1000;
-    const score = scoreOf({ track, mode, inputs, verdict, precision, wallSeconds });
-    process.stdout.write(files.write(score));
-    say(`\n${summarize(score, mode, files)}`);
-    if (!score.passed) process.exitCode = 1;
+      selfRecorded: recordedFrom !== undefined,
+      env: { ...env, BENCH_WORKER_DRAFTER: drafter },
+    };
+    process.exitCode = await judgeAndReport(plan, files, { benchd, weights: recordedFrom });
   },
 });

@@ -1,6 +1,6 @@
 import { describe, expect, test } from "bun:test";
 import { judge } from "../../src/bench/judge.ts";
-import { fullGolden, mockWorker } from "./support.ts";
+import { fullGolden, mockWorker, on } from "./support.ts";
 
 const OPTIONS = { caseSteps: 64, decodeSteps: 128, vocab: 5000, strict: true };
 
@@ -8,14 +8,6 @@ function run({ tamper, edit = () => {}, ...options } = {}) {
   const golden = fullGolden();
   edit(golden);
   return judge(mockWorker(tamper), golden, { ...OPTIONS, ...options });
-}
-
-/** Changes the replies to one kind of request, by a function or by fields to set. */
-function on(kind, change) {
-  return (reply, request) => {
-    if (request.kind !== kind) return undefined;
-    return typeof change === "function" ? change(reply, request) : Object.assign(reply, change);
-  };
 }
 
 /** Makes the runner-up win the first `steps` steps of the case, by `gap`. */

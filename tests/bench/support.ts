@@ -1,4 +1,6 @@
-import { resolve } from "node:path";
+import { mkdirSync, writeFileSync } from "node:fs";
+import { dirname, resolve } from "node:path";
+import { bandOf } from "../../src/bench/calibration.ts";
 import { readTrack } from "../../src/bench/track.ts";
 
 export const ROOT = resolve(import.meta.dir, "../..");
@@ -49,14 +51,19 @@ export function mockWorker(tamper = () => {}) {
     top_logits: countFrom(last, 8).map((token, rank) => ({ token, logit: 10 - rank })),
   });
   const answers = {
-    hello: () => ({ protocol_version: 1, backend: "mock", capabilities: ["free_run_decode"] }),
+    hello: () => ({
+      protocol_version: 1,
+      backend: "mock",
+      capabilities: ["free_run_decode"],
+      spec_modes: ["serial", "mtp", "dflash"],
+    }),
     prefill: ({ prompt_tokens }) => ({ token: prompt_tokens.at(-1) + 1 }),
     correctness_begin: ({ prompt_tokens }) => trace(prompt_tokens.at(-1)),
     correctness_step: ({ token }) => trace(token),
     correctness: ({ prompt_tokens, steps }) => ({ tokens: countFrom(prompt_tokens.at(-1), steps) }),
-    free_decode_begin: ({ seed_tokens }) => {
+    free_decode_begin: ({ seed_tokens, spec }) => {
       anchor = seed_tokens.at(-1) + 1;
-      return { seed_token: anchor };
+      return { seed_token: anchor, effective_spec: structuredClone(spec) };
     },
     free_decode_run: ({ count }) => ({
       tokens: countFrom(anchor, count),
@@ -84,4 +91,27 @@ export function mockWorker(tamper = () => {}) {
     },
     receive: async () => output.shift(),
   };
+}
+
+/** Changes the replies to one kind of request, by a function or by fields to set. */
+export function on(kind, change) {
+  return (reply, request) => {
+    if (request.kind !== kind) return undefined;
+    return typeof change === "function" ? change(reply, request) : Object.assign(reply, change);
+  };
+}
+
+/** The band of a box that always takes `seconds` for a token. */
+export function steadyBand(prompt, seconds) {
+  return bandOf(TRACK, prompt, Array(2).fill({ prefill: seconds, decode: seconds }));
+}
+
+export function calibrationOf(reference_commit, prompts) {
+  const header = { version: 2, track_id: TRACK.track_id, box: "box", benchd_source_commit: "c".repeat(40) };
+  return { ...header, reference_commit, captured_at: "2099-01-01T00:00:00Z", prompts };
+}
+
+export function writeScript(path, body) {
+  mkdirSync(dirname(path), { recursive: true });
+  writeFileSync(path, `#!/bin/sh\n${body}\n`, { mode: 0o755 });
 }

@@ -1,4 +1,4 @@
-import { beforeAll, describe, expect, test } from "bun:test";
+import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
 import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
@@ -6,6 +6,8 @@ import type { Score } from "../../src/bench/score.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, run, WORKER } from "./support.ts";
+
+setDefaultTimeout(120_000);
 
 const PROMPT_TOKENS = 24;
 const FIXTURE = "fixtures/bonsai2_27b_mlx_v1_track.json";
@@ -23,7 +25,10 @@ function checkout() {
     local_submit_benchmark_decode_steps: 150,
   });
   const benchmark = (args, env) =>
-    run([MLXFAST, "benchmark", ...args], { cwd, env: { MLXFAST_ENGINE_BIN: WORKER, ...env } });
+    run([MLXFAST, "benchmark", ...args], {
+      cwd,
+      env: { MLXFAST_ENGINE_BIN: WORKER, HF_HUB_OFFLINE: "1", ...env },
+    });
   return { cwd, read, write, benchmark };
 }
 
@@ -133,17 +138,24 @@ describe("after a synthetic run", () => {
   });
 });
 
-test("with no weights and no golden, it says how to get both and names --synthetic", () => {
-  const { status, stderr } = checkout().benchmark(["--local-submit"]);
+test("offline, with no weights and no golden, it says so and names --synthetic", () => {
+  const env = { MLXFAST_REFERENCE_MIN_FREE_GIB: "0" };
+  const { status, stderr } = checkout().benchmark(["--local-submit"], env);
   expect(status).toBe(1);
-  expect(stderr).toMatch(/hf download prism-ml.*curl .*public-local-submit\.golden\.json.*--synthetic\n$/s);
+  expect(stderr).toMatch(/HF_HUB_OFFLINE is set.*--synthetic\n$/s);
 });
 
 test.each([
-  [["--official"], {}, "not built yet"],
-  [[], { MLXFAST_OFFICIAL_BENCHMARK_RUN: "1" }, "not built yet"],
-  [["--mtp-depth", "3"], {}, "not built yet"],
-  [["--dflash-depth=7"], {}, "not built yet"],
+  [["--official"], { MLXFAST_ENGINE_BIN: "" }, "MLXFAST_BASELINE_WORKSPACE is not set"],
+  [[], { MLXFAST_OFFICIAL_BENCHMARK_RUN: "1" }, "an official leg boots this checkout"],
+  [["--official", "--synthetic"], {}, "--paired --synthetic"],
+  [["--paired"], { BENCH_WORKER_RESIDENT_SOCKET: "s" }, "each leg boots its own"],
+  [[], { MLXFAST_BASELINE_CALIBRATION: "c" }, "there is no control leg"],
+  [[], { MLXFAST_BASELINE_WORKSPACE: "." }, "has no .build/release/bench-worker"],
+  [["--mtp-depth", "8"], {}, "from 1 to 7"],
+  [["--mtp-depth", "0"], {}, "from 1 to 7"],
+  [["--dflash-depth=17"], {}, "from 1 to 16"],
+  [["--mtp-depth=1", "--dflash-depth=1"], {}, "exclude each other"],
   [["--local-iterate", "--local-submit"], {}, "exclude each other"],
   [["--weights", "w"], {}, "MLXFAST_WEIGHTS_PATH"],
   [["--golden", "g"], {}, "MLXFAST_CORRECTNESS_GOLDEN_PATH"],
@@ -152,7 +164,7 @@ test.each([
   [["--backend", "tpu"], {}, '--backend is "tpu"'],
   [[], { MLXFAST_QWEN_MTP_TRACK_ID: "other" }, "bonsai2-27b-mlx-v1"],
   [[], { MLXFAST_SCORE_PATH: "fixtures" }, "not a regular file"],
-  [[], { BENCHD: "benchd" }, "BENCHD is set"],
+  [[], { BENCHD: "./absent" }, "not an executable"],
   [[], { MLXFAST_ENGINE_BIN: "absent" }, "There is no worker"],
   [[], { MLXFAST_CORRECTNESS_GOLDEN_PATH: "absent" }, "names absent"],
   [[], { MLXFAST_CORRECTNESS_GOLDEN_BYTES: "5" }, "needs both"],
