@@ -1,7 +1,10 @@
 // Each op's fields as kernel arguments. This part of lowering is the same on every device.
 
+import type { BlockConvOp, ChainOp, DenseProductOp, NormOp, WindowAttentionOp } from "../graph/draft-ops.ts";
+import { tensor } from "../graph/graph.ts";
 import {
   type AttentionOp,
+  type CopyRowsOp,
   type DeltaNetOp,
   type EmbedOp,
   journalWidth,
@@ -11,6 +14,7 @@ import {
   type RotateOp,
   type TopKOp,
 } from "../graph/ops.ts";
+import type { SampleOp } from "../graph/sampling.ts";
 import type { Tensor } from "../graph/tensor.ts";
 import { type Arguments, type Bound, bind } from "./launch.ts";
 import { PARAMS, PROLOGUES } from "./params.ts";
@@ -80,11 +84,13 @@ export function bindDeltaNet({ step, mixed, gates, weights, state, out }: DeltaN
 }
 
 export function bindAttention(
-  { step, mixed, weights, cache, out }: AttentionOp,
+  { step, mixed, weights, cache, out }: AttentionOp | WindowAttentionOp,
   work: { queries: Tensor; partials: Tensor | undefined; splits: number },
 ): Bound {
   return bind(PARAMS.Attention, {
-    ...cache,
+    ...("ring" in cache
+      ? { ...cache, pool: cache.ring, blockTable: undefined, blocksPerSlot: 0 }
+      : { ...cache, window: 0, capacity: 0 }),
     ...work,
     rowRecords: step.rows,
     segments: step.segments,
@@ -111,4 +117,68 @@ export function bindTopK(
   work: { partials: Tensor | undefined; slices: number },
 ): Bound {
   return bind(PARAMS.TopK, { ...work, x, out, rows: x.rows, width: x.width, k });
+}
+
+export function bindCopyRows({ from, to, count, width }: CopyRowsOp): Bound {
+  return bind(PARAMS.CopyRows, {
+    from: from.place,
+    to: to.place,
+    fromIndices: from.indices,
+    toIndices: to.indices,
+    count,
+    width,
+    fromStride: from.stride,
+    fromColumn: from.column,
+    fromIndexed: Number(from.indices !== undefined),
+    toStride: to.stride,
+    toColumn: to.column,
+    toIndexed: Number(to.indices !== undefined),
+  });
+}
+
+export function bindSample({ logits, records, tokens, counts, out }: SampleOp): Bound {
+  const { rows, width } = logits;
+  return bind(PARAMS.Sample, {
+    logits,
+    records,
+    tokens,
+    counts,
+    scores: tensor(rows, width),
+    out,
+    rows,
+    width,
+  });
+}
+
+export function bindNorm({ x, norm, out }: NormOp): Bound {
+  return bind(PARAMS.Norm, { ...norm, x, out, rows: x.rows, width: x.width });
+}
+
+export function bindDenseProduct({ x, matrix, residual, out }: DenseProductOp, narrowed?: Tensor): Bound {
+  return bind(PARAMS.DenseProduct, {
+    ...matrix,
+    x,
+    narrowed,
+    terms: matrix.terms,
+    residual,
+    out,
+    rows: x.rows,
+    paired: Number(matrix.paired),
+    hasResidual: Number(residual !== undefined),
+  });
+}
+
+export function bindBlockConv(op: BlockConvOp): Bound {
+  return bind(PARAMS.BlockConv, {
+    ...op,
+    residual: op.residual,
+    rows: op.x.rows,
+    width: op.x.width,
+    groups: op.coefficients.width / 4,
+    hasResidual: Number(op.residual !== undefined),
+  });
+}
+
+export function bindChain(op: ChainOp): Bound {
+  return bind(PARAMS.Chain, { ...op, k: op.candidates.width / 2, rank: op.features.width });
 }

@@ -10,6 +10,7 @@ export type Pointee = `${"const " | ""}${
   | "uint32_t"
   | "uint16_t"
   | "RowRecord"
+  | "SampleRecord"
   | "SegmentRecord"}`;
 
 export interface Params {
@@ -99,7 +100,10 @@ export const PARAMS = {
       lengthEpsilon: "float",
     },
   },
-  /** Shared by the launches of one attention. `queries` and `partials` carry values between them. */
+  /**
+   * Shared by the launches of one attention. `queries` and `partials` carry values between them.
+   * A windowAttention has its ring as `pool`, no block table, and a `window` and `capacity` that are not 0.
+   */
   Attention: {
     buffers: {
       rowRecords: "const RowRecord",
@@ -122,8 +126,92 @@ export const PARAMS = {
       ropePairs: "uint32_t",
       blocksPerSlot: "uint32_t",
       splits: "uint32_t",
+      window: "uint32_t",
+      capacity: "uint32_t",
       epsilon: "float",
     },
+  },
+  /** `fromIndices` and `toIndices` are absent unless the matching `…Indexed` is 1. */
+  CopyRows: {
+    buffers: {
+      from: "const uint32_t",
+      to: "uint32_t",
+      fromIndices: "const int32_t",
+      toIndices: "const int32_t",
+    },
+    scalars: {
+      count: "uint32_t",
+      width: "uint32_t",
+      fromStride: "uint32_t",
+      fromColumn: "uint32_t",
+      fromIndexed: "uint32_t",
+      toStride: "uint32_t",
+      toColumn: "uint32_t",
+      toIndexed: "uint32_t",
+    },
+  },
+  /** `scores` is working memory, a float for each logit. */
+  Sample: {
+    buffers: {
+      logits: "const float",
+      records: "const SampleRecord",
+      tokens: "const int32_t",
+      counts: "const int32_t",
+      scores: "float",
+      out: "uint32_t",
+    },
+    scalars: { rows: "uint32_t", width: "uint32_t" },
+  },
+  Norm: {
+    buffers: { x: "const float", gain: "const float", out: "float" },
+    scalars: { rows: "uint32_t", width: "uint32_t", epsilon: "float" },
+  },
+  /** `narrowed` is working memory for a device that first rounds x. `outputs` counts rows of weights. */
+  DenseProduct: {
+    buffers: {
+      x: "const float",
+      narrowed: "void",
+      data: "const uint32_t",
+      terms: "const float",
+      residual: "const float",
+      out: "float",
+    },
+    scalars: {
+      rows: "uint32_t",
+      inputs: "uint32_t",
+      outputs: "uint32_t",
+      bits: "uint32_t",
+      paired: "uint32_t",
+      hasResidual: "uint32_t",
+    },
+  },
+  BlockConv: {
+    buffers: {
+      x: "const float",
+      coefficients: "const float",
+      base: "const float",
+      residual: "const float",
+      out: "float",
+    },
+    scalars: {
+      rows: "uint32_t",
+      width: "uint32_t",
+      groups: "uint32_t",
+      blockRows: "uint32_t",
+      side: "uint32_t",
+      hasResidual: "uint32_t",
+    },
+  },
+  Chain: {
+    buffers: {
+      candidates: "const uint32_t",
+      features: "const float",
+      anchors: "const int32_t",
+      predecessors: "const uint16_t",
+      successors: "const uint16_t",
+      out: "uint32_t",
+    },
+    scalars: { depth: "uint32_t", k: "uint32_t", rank: "uint32_t" },
   },
   PickRows: {
     buffers: { x: "const float", picks: "const int32_t", out: "float" },

@@ -18,6 +18,8 @@ interface Run {
   readonly slot: number;
   readonly from: number;
   readonly to: number;
+  /** Stores keys and values, with no query heads. A pass is all of one kind. */
+  readonly storeOnly?: boolean;
 }
 
 /** Attention over a pool whose blocks are shuffled, and whose unwritten entries are NaN. */
@@ -40,11 +42,7 @@ function attention(rig: Rig, { heads, kvHeads, pairs, cached }: Shape) {
     }
   }
   const cache = { pool: rig.buffer(pool), blockTable: rig.buffer(table), blocksPerSlot };
-  const rope = {
-    pairs,
-    frequencies: rig.buffer(Float32Array.from({ length: pairs }, (_, i) => 1e7 ** (-i / pairs))),
-    axes: rig.buffer(Int32Array.from({ length: pairs }, (_, i) => i % 3)),
-  };
+  const rope = rig.rope(pairs);
   const weights = {
     heads,
     kvHeads,
@@ -64,6 +62,15 @@ function attention(rig: Rig, { heads, kvHeads, pairs, cached }: Shape) {
     });
     const step = rig.step(phase, segments);
     const mixed = concat(runs.map(({ from, to }) => rowsOf(text, width, from, to)));
+    if (runs[0].storeOnly) {
+      const rows = mixed.length / width;
+      const stored = Array.from({ length: rows }, (_, r) =>
+        rowsOf(mixed, width, r, r + 1).subarray(2 * heads * ATTENTION_HEAD),
+      );
+      return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
+        g.attention(step, input(concat(stored)), { ...weights, heads: 0 }, cache),
+      );
+    }
     return rig.evaluate({ rows: mixed.length / width, rowCount: step.rowCount }, (g, input) =>
       g.attention(step, input(mixed), weights, cache),
     );
@@ -105,6 +112,18 @@ export const ATTENTION_CASES: readonly Case[] = [
   agreement({ heads: 2, kvHeads: 2, pairs: 32, cached: 3 }, 70, true),
   agreement({ heads: 24, kvHeads: 4, pairs: 32, cached: 200 }, 12, true),
   agreement({ heads: 6, kvHeads: 1, pairs: 32, cached: 4500 }, 2, true),
+  {
+    name: "attention that only stores leaves the same cache",
+    pairs: (rig) => {
+      const pass = attention(rig, { heads: 6, kvHeads: 1, pairs: 32, cached: 0 });
+      const [full, storing] = [false, true].map((storeOnly, slot) => {
+        pass("prefill", { slot, from: 0, to: 5, storeOnly });
+        pass("decode", { slot, from: 5, to: 8, storeOnly });
+        return pass("decode", { slot, from: 8, to: 9 });
+      });
+      return [[storing, full]];
+    },
+  },
   identity("decode", 58, [1, 2, 5, 6, 7, 12]),
   identity("decode", 2030, [1, 17, 18, 19, 36, 64]),
   identity("prefill", 120, [1, 9, 50, 75]),

@@ -1,9 +1,9 @@
 import { GROUP, type TernarySource } from "../checkpoint/types.ts";
 import { type Backend, type HostArray, upload } from "../graph/backend.ts";
 import { Graph } from "../graph/graph.ts";
-import type { Norm } from "../graph/ops.ts";
+import type { Norm, Rope } from "../graph/ops.ts";
 import { encodeStep, type SegmentInput, type Step, stepIn } from "../graph/step.ts";
-import type { DeviceBuffer, Phase, Precision, Tensor } from "../graph/tensor.ts";
+import type { DeviceBuffer, Phase, Precision, Region, Tensor } from "../graph/tensor.ts";
 import { Random } from "../synthetic/random.ts";
 
 /** The largest error allowed, as a share of the largest value in the reference's result. */
@@ -12,6 +12,7 @@ export type Tolerance = Readonly<Record<Precision, number>>;
 export const NO_ERROR: Tolerance = { exact: 0, fast: 0 };
 export const F32_ERROR: Tolerance = { exact: 2e-5, fast: 2e-5 };
 export const F16_ERROR: Tolerance = { exact: 2e-3, fast: 2e-3 };
+export const BF16_ERROR: Tolerance = { exact: 1e-2, fast: 1e-2 };
 export const ACTIVATION_ERROR: Tolerance = { exact: 1e-3, fast: 2e-2 };
 
 interface Named {
@@ -57,6 +58,18 @@ export class Rig implements Disposable {
     return { gain: this.buffer(this.random.normals(width, 1, 0.2)), epsilon: 1e-6 };
   }
 
+  rope(pairs: number): Rope {
+    return {
+      pairs,
+      frequencies: this.buffer(Float32Array.from({ length: pairs }, (_, i) => 1e7 ** (-i / pairs))),
+      axes: this.buffer(Int32Array.from({ length: pairs }, (_, i) => i % 3)),
+    };
+  }
+
+  integers(values: readonly number[]): Region {
+    return { buffer: this.buffer(Int32Array.of(-1, ...values)), offset: 4 };
+  }
+
   /** All four codes occur, and scales have both signs: no kernel may assume more than the format says. */
   ternary(outputs: number, inputs: number): TernarySource & { codes: Uint32Array; scales: Uint16Array } {
     const codes = this.random.fillTrits(new Uint32Array((outputs * inputs) / 16));
@@ -98,10 +111,11 @@ export class Rig implements Disposable {
     });
     g.output(out);
     using program = this.backend.compile(g);
-    program.write(out, new Float32Array(out.rows * out.width).fill(Number.NaN));
+    if (out.width > 0) program.write(out, new Float32Array(out.rows * out.width).fill(Number.NaN));
     for (const [x, data] of feeds) program.write(x, data);
     program.run();
-    return program.read(out, new Float32Array(Math.min(rows, out.rows) * out.width));
+    const result = new Float32Array(Math.min(rows, out.rows) * out.width);
+    return result.length > 0 ? program.read(out, result) : result;
   }
 
   [Symbol.dispose](): void {
@@ -121,4 +135,10 @@ export function rowsOf(data: Float32Array, width: number, begin: number, end: nu
 /** A segment of `rows` placeholder tokens, for ops that read no token. */
 export function segmentOf(rows: number, fields: Partial<SegmentInput>): SegmentInput {
   return { tokens: new Array(rows).fill(0), slot: 0, start: 0, replay: 0, commit: rows, bank: 0, ...fields };
+}
+
+/** Column `column` of a row-major array, whose words there are i32, as numbers. */
+export function integerColumn(data: Float32Array, width: number, column: number): Float32Array {
+  const words = new Int32Array(data.buffer, data.byteOffset, data.length);
+  return Float32Array.from({ length: data.length / width }, (_, row) => words[row * width + column]);
 }

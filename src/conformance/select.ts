@@ -1,13 +1,10 @@
-import { type Case, NO_ERROR, type Rig } from "./case.ts";
+import { rowsOf, tensor } from "../graph/graph.ts";
+import { type Case, integerColumn, NO_ERROR, type Rig } from "./case.ts";
 
 /** The columns and the values of each row's best, as two arrays. */
 function topK(rig: Rig, x: Float32Array, rows: number, k: number): Float32Array[] {
   const pairs = rig.evaluate({ rows }, (g, input) => g.topK(input(x), k));
-  const columns = new Int32Array(pairs.buffer);
-  return [
-    Float32Array.from({ length: rows * k }, (_, i) => columns[2 * i]),
-    Float32Array.from({ length: rows * k }, (_, i) => pairs[2 * i + 1]),
-  ];
+  return [integerColumn(pairs, 2, 0), Float32Array.from({ length: rows * k }, (_, i) => pairs[2 * i + 1])];
 }
 
 function topKCase(rows: number, width: number, k: number): Case {
@@ -38,6 +35,25 @@ export const SELECT_CASES: readonly Case[] = [
       const bits = new Uint32Array(x.buffer);
       [bits[77], bits[300 + 200]] = [0x7fc00000, 0xffc00000];
       return topK(rig, x, 2, 2).slice(0, 1);
+    },
+  },
+  {
+    name: "copy rows: gather, concatenate, scatter and skip",
+    tolerance: NO_ERROR,
+    run: (rig) => {
+      const [x, y] = [rig.random.normals(5 * 2048), rig.random.normals(5 * 3)];
+      const pool = { buffer: rig.buffer(rig.random.normals(50)), offset: 8 };
+      const gathered = rig.evaluate({ rows: 5 }, (g, input) =>
+        g.gather(g.concat([input(y), input(x)]), rig.integers([4, 0, 4]), 3),
+      );
+      const moved = rig.evaluate({ rows: 5 }, (g, input) => {
+        const scattered = { place: pool, stride: 7, column: 2, indices: rig.integers([3, -1, 0, 5]) };
+        g.copyRows({ ...rowsOf(input(y)), column: 1, indices: rig.integers([1, 2, -1, 4]) }, scattered, 4, 2);
+        const out = tensor(1, 48);
+        g.copyRows({ place: pool, stride: 0, column: 0 }, rowsOf(out), 1, 48);
+        return out;
+      });
+      return [gathered, moved];
     },
   },
   {

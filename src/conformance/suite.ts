@@ -5,7 +5,9 @@ import { ReferenceBackend } from "../graph/reference/backend.ts";
 import { ATTENTION_CASES } from "./attention.ts";
 import { type Agreement, type Case, Rig } from "./case.ts";
 import { DELTA_NET_CASES } from "./delta-net.ts";
+import { DRAFT_CASES } from "./draft.ts";
 import { LINEAR_CASES } from "./linear.ts";
+import { SAMPLE_CASES } from "./sample.ts";
 import { SELECT_CASES } from "./select.ts";
 
 export const CASES: readonly Case[] = [
@@ -13,6 +15,8 @@ export const CASES: readonly Case[] = [
   ...DELTA_NET_CASES,
   ...ATTENTION_CASES,
   ...SELECT_CASES,
+  ...SAMPLE_CASES,
+  ...DRAFT_CASES,
 ];
 
 export interface Verdict {

@@ -1,7 +1,8 @@
+import { AFFINE_GROUP, type DenseSource } from "../checkpoint/drafter-types.ts";
 import type { TernarySource } from "../checkpoint/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
-import type { DeviceBuffer, Matrix, Phase, Precision, Region, Tensor } from "./tensor.ts";
+import type { DenseMatrix, DeviceBuffer, Matrix, Phase, Precision, Region, Tensor } from "./tensor.ts";
 
 export type HostArray = Float32Array | Int32Array | Uint32Array | Uint16Array | Float16Array | Uint8Array;
 
@@ -64,6 +65,33 @@ export function upload(backend: Backend, data: HostArray): DeviceBuffer {
   const buffer = backend.allocate(data.byteLength);
   backend.write({ buffer, offset: 0 }, data);
   return buffer;
+}
+
+const DENSE_PIECE_WEIGHTS = 4 * 2 ** 20;
+
+/** Streams a dense matrix to the device, which holds it in the source's layout. */
+export function uploadDense(backend: Backend, source: DenseSource, paired = false): DenseMatrix {
+  const { outputs, inputs, bits } = source;
+  const rowWords = (inputs * bits) / 32;
+  const rowTerms = bits === 16 ? 0 : (2 * inputs) / AFFINE_GROUP;
+  const data = backend.allocate(4 * outputs * rowWords);
+  const terms = rowTerms > 0 ? backend.allocate(4 * outputs * rowTerms) : undefined;
+  const pieceRows = Math.min(outputs, Math.ceil(DENSE_PIECE_WEIGHTS / inputs));
+  const piece = {
+    data: new Uint32Array(pieceRows * rowWords),
+    terms: new Float32Array(pieceRows * rowTerms),
+  };
+  for (let first = 0; first < outputs; first += pieceRows) {
+    const rows = Math.min(pieceRows, outputs - first);
+    const [words, pairs] = [
+      piece.data.subarray(0, rows * rowWords),
+      piece.terms.subarray(0, rows * rowTerms),
+    ];
+    source.readRows(first, rows, words, pairs);
+    backend.write({ buffer: data, offset: 4 * first * rowWords }, words);
+    if (terms) backend.write({ buffer: terms, offset: 4 * first * rowTerms }, pairs);
+  }
+  return { data, terms, outputs, inputs, bits, paired };
 }
 
 export function shapeOf(source: MatrixSource): Omit<Matrix, "buffer"> & { parts: readonly TernarySource[] } {

@@ -1,3 +1,4 @@
+import { type BlockConv, type ChainOp, WINDOW_HEAD, type WindowCache } from "./draft-ops.ts";
 import {
   ATTENTION_HEAD,
   type AttentionWeights,
@@ -8,12 +9,28 @@ import {
   type Op,
   type Prologue,
   type RecurrentState,
+  type Rows,
 } from "./ops.ts";
+import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
-import type { DeviceBuffer, EmbeddingTable, Matrix, Phase, Region, Rotated, Tensor } from "./tensor.ts";
+import type {
+  DenseMatrix,
+  DeviceBuffer,
+  EmbeddingTable,
+  Matrix,
+  Phase,
+  Region,
+  Rotated,
+  Tensor,
+} from "./tensor.ts";
 
 export function tensor(rows: number, width: number): Tensor {
   return { format: "words", rows, width };
+}
+
+/** The rows of a tensor, as one side of a copy. */
+export function rowsOf(x: Tensor): Rows {
+  return { place: x, stride: x.width, column: 0 };
 }
 
 /** Records ops in the order they are to run. ops.ts says what each computes. */
@@ -79,7 +96,59 @@ export class Graph {
     return this.record({ kind: "topK", x, k, out: tensor(x.rows, 2 * k) });
   }
 
-  private record<O extends Op>(op: O): O["out"] {
+  copyRows(from: Rows, to: Rows, count: number, width: number): void {
+    this.ops.push({ kind: "copyRows", from, to, count, width });
+  }
+
+  /** `count` rows of x, by index, in a tensor of `rowCount` rows. */
+  gather(x: Tensor, indices: Region, count: number, rowCount = count): Tensor {
+    const out = tensor(rowCount, x.width);
+    this.copyRows({ ...rowsOf(x), indices }, rowsOf(out), count, x.width);
+    return out;
+  }
+
+  /** The parts side by side. */
+  concat(parts: readonly Tensor[]): Tensor {
+    const out = tensor(
+      parts[0].rows,
+      parts.reduce((sum, { width }) => sum + width, 0),
+    );
+    let column = 0;
+    for (const part of parts) {
+      this.copyRows(rowsOf(part), { ...rowsOf(out), column }, part.rows, part.width);
+      column += part.width;
+    }
+    return out;
+  }
+
+  sample(logits: Tensor, inputs: Pick<SampleOp, "records" | "tokens" | "counts">): Tensor {
+    return this.record({ kind: "sample", logits, ...inputs, out: tensor(logits.rows, 2) });
+  }
+
+  norm(x: Tensor, norm: Norm): Tensor {
+    return this.record({ kind: "norm", x, norm, out: tensor(x.rows, x.width) });
+  }
+
+  denseProduct(x: Tensor, matrix: DenseMatrix, residual?: Tensor): Tensor {
+    const out = tensor(x.rows, matrix.paired ? matrix.outputs / 2 : matrix.outputs);
+    return this.record({ kind: "denseProduct", x, matrix, residual, out });
+  }
+
+  blockConv(x: Tensor, conv: BlockConv, side: 0 | 1, residual?: Tensor): Tensor {
+    return this.record({ kind: "blockConv", x, ...conv, side, residual, out: tensor(x.rows, x.width) });
+  }
+
+  windowAttention(step: Step, mixed: Tensor, weights: AttentionWeights, cache: WindowCache): Tensor {
+    const out = tensor(mixed.rows, weights.heads * WINDOW_HEAD);
+    return this.record({ kind: "windowAttention", step, mixed, weights, cache, out });
+  }
+
+  chain(inputs: Omit<ChainOp, "kind" | "out">): Tensor {
+    const out = tensor(inputs.chains * inputs.depth, 1 + inputs.candidates.width / 2);
+    return this.record({ kind: "chain", ...inputs, out });
+  }
+
+  private record<O extends Extract<Op, { out: unknown }>>(op: O): O["out"] {
     this.ops.push(op);
     return op.out;
   }

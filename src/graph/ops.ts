@@ -1,6 +1,9 @@
-// Every operation that a back end implements. reference/ holds the definition of each, as plain code.
+// The operations that a back end implements; draft-ops.ts and sampling.ts have the rest.
+// reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
+import type { DraftOp } from "./draft-ops.ts";
+import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
 
@@ -133,7 +136,10 @@ export interface KvCache {
   readonly blocksPerSlot: number;
 }
 
-/** Norms and turns q and k, stores k and v, attends causally, and applies the sigmoid gate. */
+/**
+ * Norms and turns q and k, stores k and v, attends causally, and applies the sigmoid gate. With no query
+ * heads it only stores: it then reads no segment, and `out` is empty.
+ */
 export interface AttentionOp {
   readonly kind: "attention";
   readonly step: Step;
@@ -143,6 +149,24 @@ export interface AttentionOp {
   readonly cache: KvCache;
   /** [rows, heads * ATTENTION_HEAD]. Padding rows are unspecified. */
   readonly out: Tensor;
+}
+
+/** One side of a copy. Row i begins at word `(indices ? indices[i] : i) * stride + column` of `place`. */
+export interface Rows {
+  readonly place: Tensor | Region;
+  readonly stride: number;
+  readonly column: number;
+  /** i32 [count]. A negative index on either side leaves that row out. */
+  readonly indices?: Region;
+}
+
+/** Copies `count` rows of `width` words, bit for bit. No word is written twice, or both read and written. */
+export interface CopyRowsOp {
+  readonly kind: "copyRows";
+  readonly from: Rows;
+  readonly to: Rows;
+  readonly count: number;
+  readonly width: number;
 }
 
 /** out[i] = x[picks[i]]. */
@@ -165,7 +189,17 @@ export interface TopKOp {
 }
 
 export type Op =
-  EmbedOp | RotateOp | ProductOp | NormProjectOp | DeltaNetOp | AttentionOp | PickRowsOp | TopKOp;
+  | EmbedOp
+  | RotateOp
+  | ProductOp
+  | NormProjectOp
+  | DeltaNetOp
+  | AttentionOp
+  | PickRowsOp
+  | CopyRowsOp
+  | TopKOp
+  | SampleOp
+  | DraftOp;
 
 type DeltaHeads = Pick<DeltaNetWeights, "keyHeads" | "valueHeads">;
 

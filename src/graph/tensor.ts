@@ -1,3 +1,5 @@
+import type { DenseBits } from "../checkpoint/drafter-types.ts";
+
 /** Zero-filled device memory that lives until it is disposed. */
 export interface DeviceBuffer extends Disposable {
   readonly bytes: number;
@@ -45,6 +47,18 @@ export interface Matrix {
   /** Rows of weights. In a paired matrix, half are gate rows and half are up rows. */
   readonly outputs: number;
   readonly inputs: number;
+  readonly paired: boolean;
+}
+
+/** Unrotated weights, row by row as a DenseSource gives them. A paired matrix has all its gate rows first. */
+export interface DenseMatrix {
+  readonly data: DeviceBuffer;
+  /** F32 [outputs, inputs / AFFINE_GROUP, scale or bias], unless `bits` is 16. */
+  readonly terms?: DeviceBuffer;
+  readonly outputs: number;
+  /** A multiple of 128. */
+  readonly inputs: number;
+  readonly bits: DenseBits;
   readonly paired: boolean;
 }
 

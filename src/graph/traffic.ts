@@ -1,4 +1,5 @@
 import { GROUP } from "../checkpoint/types.ts";
+import { WINDOW_HEAD } from "./draft-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
 
 /** 2-bit codes and one F16 scale per GROUP. */
@@ -18,7 +19,19 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
     case "deltaNet":
       return sequences * 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
     case "attention":
+      if (op.weights.heads === 0) return 0;
       return (sequences * context * kvBlockBytes(op.weights.kvHeads)) / KV_BLOCK;
+    case "denseProduct":
+      return op.matrix.data.bytes + (op.matrix.terms?.bytes ?? 0);
+    case "windowAttention":
+      return op.weights.heads === 0
+        ? 0
+        : sequences * Math.min(context, op.cache.window) * op.weights.kvHeads * 4 * WINDOW_HEAD;
+    case "norm":
+    case "blockConv":
+    case "chain":
+    case "sample":
+    case "copyRows":
     case "rotate":
     case "pickRows":
     case "topK":

@@ -1,5 +1,7 @@
 import { type Params, type ParamsTable, PROLOGUES } from "../../src/backends/params.ts";
+import { AFFINE_GROUP } from "../../src/checkpoint/drafter-types.ts";
 import { GROUP } from "../../src/checkpoint/types.ts";
+import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import {
   ATTENTION_HEAD,
   CONV_TAPS,
@@ -8,6 +10,7 @@ import {
   KV_BLOCK,
   MAX_TOP_K,
 } from "../../src/graph/ops.ts";
+import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
 import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
 
 export type Constants = Readonly<Record<string, number>>;
@@ -20,6 +23,8 @@ const COMMON: Constants = {
   CONV_TAPS,
   KV_BLOCK,
   MAX_TOP_K,
+  AFFINE_GROUP,
+  WINDOW_HEAD,
   ...Object.fromEntries(
     PROLOGUES.map((name, value) => [`PROLOGUE_${name.replace(/[A-Z]/g, "_$&").toUpperCase()}`, value]),
   ),
@@ -43,6 +48,7 @@ export function sharedDeclarations(constants: Constants): string[] {
     `enum {\n${values.join("")}};\n`,
     struct("RowRecord", record(ROW_FIELDS)),
     struct("SegmentRecord", record(SEGMENT_FIELDS)),
+    struct("SampleRecord", [...record(SAMPLE_INTEGERS), ...SAMPLE_FLOATS.map((field) => `float ${field}`)]),
   ];
 }
 

@@ -1,5 +1,6 @@
+import { WINDOW_HEAD, type WindowAttentionOp } from "../draft-ops.ts";
 import { ATTENTION_HEAD, type AttentionOp, KV_BLOCK, type Rope } from "../ops.ts";
-import { decodeRecord, ROW_FIELDS, type RowRecord } from "../step.ts";
+import { decodeRecord, ROW_FIELDS, type RowRecord, SEGMENT_FIELDS } from "../step.ts";
 import { dot, rmsNorm, sigmoid } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
 
@@ -18,41 +19,86 @@ function turn(x: Float32Array, rope: Rope, row: RowRecord): Float32Array {
   return out;
 }
 
-export function attention({ step, mixed, weights, cache, out }: AttentionOp, values: Values): void {
-  const { heads, kvHeads, rope } = weights;
-  const pool = view(Float16Array, cache.pool);
-  const blockTable = view(Int32Array, cache.blockTable);
-  const cached = (side: number, slot: number, kvHead: number, index: number): Float16Array => {
-    const block = blockTable[slot * cache.blocksPerSlot + Math.floor(index / KV_BLOCK)];
-    return run(pool, ((2 * block + side) * kvHeads + kvHead) * KV_BLOCK + (index % KV_BLOCK), ATTENTION_HEAD);
-  };
+/** What differs between the two kinds of attention. */
+interface Kind {
+  readonly head: number;
+  /** Parts of `mixed` for each query head: with a gate there are two. */
+  readonly parts: 1 | 2;
+  cached(side: number, slot: number, kvHead: number, index: number): Float16Array;
+  /** The first and the last index that a row sees. */
+  visible(row: RowRecord): readonly [number, number];
+}
 
-  for (let r = 0; r < step.rowCount; r++) {
-    const row = decodeRecord(view(Int32Array, step.rows), r, ROW_FIELDS);
-    if (row.slot < 0) continue;
-    const part = (index: number): Float32Array => run(values.row(mixed, r), index, ATTENTION_HEAD);
+function attend(
+  { step, mixed, weights, out }: AttentionOp | WindowAttentionOp,
+  kind: Kind,
+  values: Values,
+): void {
+  const { heads, kvHeads, rope } = weights;
+  const { cached, parts } = kind;
+  const live = Array.from({ length: step.rowCount }, (_, r) => ({
+    r,
+    row: decodeRecord(view(Int32Array, step.rows), r, ROW_FIELDS),
+    part: (index: number): Float32Array => run(values.row(mixed, r), index, kind.head),
+  })).filter(({ row }) => row.slot >= 0);
+
+  for (const { row, part } of live) {
     for (let m = 0; m < kvHeads; m++) {
-      cached(KEY, row.slot, m, row.index).set(turn(rmsNorm(part(2 * heads + m), weights.keyNorm), rope, row));
-      cached(VALUE, row.slot, m, row.index).set(part(2 * heads + kvHeads + m));
+      cached(KEY, row.slot, m, row.index).set(
+        turn(rmsNorm(part(parts * heads + m), weights.keyNorm), rope, row),
+      );
+      cached(VALUE, row.slot, m, row.index).set(part(parts * heads + kvHeads + m));
     }
+  }
+  for (const { r, row, part } of live) {
     for (let head = 0; head < heads; head++) {
+      const [first, last] = kind.visible(row);
       const m = Math.floor(head / (heads / kvHeads));
-      const q = turn(rmsNorm(part(2 * head), weights.queryNorm), rope, row);
+      const q = turn(rmsNorm(part(parts * head), weights.queryNorm), rope, row);
       const scores = Array.from(
-        { length: row.index + 1 },
-        (_, t) => dot(q, cached(KEY, row.slot, m, t)) / Math.sqrt(ATTENTION_HEAD),
+        { length: last - first + 1 },
+        (_, t) => dot(q, cached(KEY, row.slot, m, first + t)) / Math.sqrt(kind.head),
       );
       const best = scores.reduce((a, b) => Math.max(a, b));
-      const sum = new Float64Array(ATTENTION_HEAD);
+      const sum = new Float64Array(kind.head);
       let total = 0;
       for (const [t, score] of scores.entries()) {
         const share = Math.exp(score - best);
-        const value = cached(VALUE, row.slot, m, t);
+        const value = cached(VALUE, row.slot, m, first + t);
         total += share;
-        for (let i = 0; i < ATTENTION_HEAD; i++) sum[i] += share * value[i];
+        for (let i = 0; i < kind.head; i++) sum[i] += share * value[i];
       }
-      const gated = part(2 * head + 1).map((gate, i) => (sum[i] / total) * sigmoid(gate));
-      values.row(out, r).set(gated, head * ATTENTION_HEAD);
+      const gates = parts === 2 ? part(2 * head + 1).map(sigmoid) : undefined;
+      values.row(out, r).set(
+        sum.map((value, i) => (value / total) * (gates?.[i] ?? 1)),
+        head * kind.head,
+      );
     }
   }
+}
+
+export function attention(op: AttentionOp, values: Values): void {
+  const pool = view(Float16Array, op.cache.pool);
+  const blockTable = view(Int32Array, op.cache.blockTable);
+  const cached: Kind["cached"] = (side, slot, kvHead, index) => {
+    const block = blockTable[slot * op.cache.blocksPerSlot + Math.floor(index / KV_BLOCK)];
+    return run(
+      pool,
+      ((2 * block + side) * op.weights.kvHeads + kvHead) * KV_BLOCK + (index % KV_BLOCK),
+      ATTENTION_HEAD,
+    );
+  };
+  attend(op, { head: ATTENTION_HEAD, parts: 2, cached, visible: (row) => [0, row.index] }, values);
+}
+
+export function windowAttention(op: WindowAttentionOp, values: Values): void {
+  const { capacity, window } = op.cache;
+  const ring = view(Float16Array, op.cache.ring);
+  const cached: Kind["cached"] = (side, slot, kvHead, index) =>
+    run(ring, ((2 * slot + side) * op.weights.kvHeads + kvHead) * capacity + (index % capacity), WINDOW_HEAD);
+  const visible: Kind["visible"] = (row) => {
+    const { start, rows } = decodeRecord(view(Int32Array, op.step.segments), row.segment, SEGMENT_FIELDS);
+    return [Math.max(0, row.index - window + 1), start + rows - 1];
+  };
+  attend(op, { head: WINDOW_HEAD, parts: 1, cached, visible }, values);
 }

@@ -12,15 +12,33 @@ import type { Graph } from "../graph.ts";
 import type { Op } from "../ops.ts";
 import type { DeviceBuffer, Matrix, Region } from "../tensor.ts";
 import { ternaryBytes } from "../traffic.ts";
-import { attention } from "./attention.ts";
+import { attention, windowAttention } from "./attention.ts";
 import { deltaNet } from "./delta-net.ts";
+import { blockConv, chain, denseProduct, norm } from "./draft.ts";
 import { embed, matrixViews, normProject, product, rotate } from "./linear.ts";
 import { HostBuffer, Values, view } from "./memory.ts";
-import { pickRows, topK } from "./select.ts";
+import { sample } from "./sample.ts";
+import { copyRows, pickRows, topK } from "./select.ts";
 
 type Definitions = { [K in Op["kind"]]: (op: Extract<Op, { kind: K }>, values: Values) => void };
 
-const DEFINITIONS: Definitions = { embed, rotate, product, normProject, deltaNet, attention, pickRows, topK };
+const DEFINITIONS: Definitions = {
+  embed,
+  rotate,
+  product,
+  normProject,
+  deltaNet,
+  attention,
+  pickRows,
+  copyRows,
+  topK,
+  sample,
+  norm,
+  denseProduct,
+  blockConv,
+  windowAttention,
+  chain,
+};
 
 function bytesOf(array: HostArray): Uint8Array {
   return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);

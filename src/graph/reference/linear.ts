@@ -1,4 +1,5 @@
 import { GROUP } from "../../checkpoint/types.ts";
+import type { DenseProductOp } from "../draft-ops.ts";
 import { DELTA_HEAD, type EmbedOp, type NormProjectOp, type ProductOp, type RotateOp } from "../ops.ts";
 import type { Matrix } from "../tensor.ts";
 import { dot, hadamard, rmsNorm, silu } from "./math.ts";
@@ -13,7 +14,8 @@ export function matrixViews(matrix: Matrix): { codes: Uint32Array; scales: Float
   };
 }
 
-function ternaryRow(codes: Uint32Array, scales: Float16Array, row: number, into: Float32Array): Float32Array {
+function ternaryRow(codes: Uint32Array, scales: Float16Array, row: number, width: number): Float32Array {
+  const into = new Float32Array(width);
   const words = run(codes, row, into.length / 16);
   const groupScales = run(scales, row, into.length / GROUP);
   for (let i = 0; i < into.length; i++) {
@@ -29,7 +31,7 @@ export function embed(op: EmbedOp, values: Values): void {
   const scales = view(Float16Array, op.table.scales);
   for (let row = 0; row < op.out.rows; row++) {
     const token = view(Int32Array, op.tokens)[row];
-    const stored = ternaryRow(codes, scales, token, new Float32Array(op.table.width));
+    const stored = ternaryRow(codes, scales, token, op.table.width);
     values.row(op.out, row).set(hadamard(stored).map((value, i) => signs[i] * value));
   }
 }
@@ -60,19 +62,26 @@ export function rotate(op: RotateOp, values: Values): void {
   }
 }
 
-export function product({ x, matrix, residual, out }: ProductOp, values: Values): void {
-  const { codes, scales } = matrixViews(matrix);
-  const first = new Float32Array(matrix.inputs);
-  const second = new Float32Array(matrix.inputs);
+/** A product with the matrix whose rows `weightsOf` gives. */
+export function multiply(
+  { x, matrix, residual, out }: ProductOp | DenseProductOp,
+  weightsOf: (row: number) => Float32Array,
+  values: Values,
+): void {
   for (let n = 0; n < out.width; n++) {
-    ternaryRow(codes, scales, n, first);
-    if (matrix.paired) ternaryRow(codes, scales, out.width + n, second);
+    const first = weightsOf(n);
+    const second = matrix.paired ? weightsOf(out.width + n) : undefined;
     for (let row = 0; row < x.rows; row++) {
       const input = values.row(x, row);
-      const y = matrix.paired ? silu(dot(first, input)) * dot(second, input) : dot(first, input);
+      const y = second ? silu(dot(first, input)) * dot(second, input) : dot(first, input);
       values.row(out, row)[n] = y + (residual ? values.row(residual, row)[n] : 0);
     }
   }
+}
+
+export function product(op: ProductOp, values: Values): void {
+  const { codes, scales } = matrixViews(op.matrix);
+  multiply(op, (row) => ternaryRow(codes, scales, row, op.matrix.inputs), values);
 }
 
 export function normProject({ x, norm, weights, out }: NormProjectOp, values: Values): void {

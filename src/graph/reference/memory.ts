@@ -27,6 +27,11 @@ export class Values {
     return array;
   }
 
+  /** The same memory as integers. */
+  words(x: Tensor): Int32Array {
+    return new Int32Array(this.all(x).buffer);
+  }
+
   row(x: Tensor | Rotated, row: number): Float32Array {
     return run(this.all(x), row, x.width);
   }

@@ -1,9 +1,21 @@
-import type { PickRowsOp, TopKOp } from "../ops.ts";
+import type { CopyRowsOp, PickRowsOp, Rows, TopKOp } from "../ops.ts";
 import { type Values, view } from "./memory.ts";
 
 export function pickRows({ x, picks, out }: PickRowsOp, values: Values): void {
   for (let row = 0; row < out.rows; row++) {
     values.row(out, row).set(values.row(x, view(Int32Array, picks)[row]));
+  }
+}
+
+export function copyRows({ from, to, count, width }: CopyRowsOp, values: Values): void {
+  const rowOf = ({ place, stride, column, indices }: Rows, i: number): Int32Array | undefined => {
+    const words = "format" in place ? values.words(place) : view(Int32Array, place);
+    const index = indices ? view(Int32Array, indices)[i] : i;
+    return index < 0 ? undefined : words.subarray(index * stride + column, index * stride + column + width);
+  };
+  for (let i = 0; i < count; i++) {
+    const source = rowOf(from, i);
+    if (source) rowOf(to, i)?.set(source);
   }
 }
 
@@ -13,7 +25,7 @@ export function topK({ x, k, out }: TopKOp, values: Values): void {
     const isNan = (column: number): number => Number(Number.isNaN(entries[column]));
     const order = [...entries.keys()].sort((a, b) => isNan(b) - isNan(a) || entries[b] - entries[a] || a - b);
     const pairs = values.row(out, row);
-    const columns = new Int32Array(pairs.buffer, pairs.byteOffset);
+    const columns = values.words(out).subarray(row * out.width);
     for (let rank = 0; rank < k; rank++) {
       columns[2 * rank] = order[rank];
       pairs[2 * rank + 1] = entries[order[rank]];

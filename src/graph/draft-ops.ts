@@ -1,0 +1,95 @@
+// The ops that only drafters use. A draft decides no token, so unlike the target's ops these may round
+// differently at different widths. DFlash 2's activations overflow F16: keep them in F32 or BF16.
+
+import type { AttentionWeights, Norm } from "./ops.ts";
+import type { Step } from "./step.ts";
+import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "./tensor.ts";
+
+export const WINDOW_HEAD = 128;
+
+/** out = norm(x). The width is a multiple of 128. */
+export interface NormOp {
+  readonly kind: "norm";
+  readonly x: Tensor;
+  readonly norm: Norm;
+  readonly out: Tensor;
+}
+
+/** out = residual + W x, or silu(W_gate x) * (W_up x), for any number of rows. x and W may be rounded to BF16. */
+export interface DenseProductOp {
+  readonly kind: "denseProduct";
+  readonly x: Tensor;
+  readonly matrix: DenseMatrix;
+  /** Never given with a paired matrix. */
+  readonly residual?: Tensor;
+  readonly out: Tensor;
+}
+
+export interface BlockConv {
+  /** [rows, side, lag, group], with two sides and two lags. A group is a multiple of 4 adjacent channels. */
+  readonly coefficients: Tensor;
+  /** F32 [side, lag, channel]. */
+  readonly base: DeviceBuffer;
+  /** Rows in each sequence's block. The first row of a block has no row before it. */
+  readonly blockRows: number;
+}
+
+/** out[i] = residual[i] + the sum over both lags of (base + coefficients[i]) * x[i - lag]. */
+export interface BlockConvOp extends BlockConv {
+  readonly kind: "blockConv";
+  readonly x: Tensor;
+  readonly side: 0 | 1;
+  readonly residual?: Tensor;
+  readonly out: Tensor;
+}
+
+export interface WindowCache {
+  /**
+   * F16 [slot, key or value, kvHead, capacity, WINDOW_HEAD]. Cache index i is entry i % capacity. Unwritten
+   * entries may hold anything.
+   */
+  readonly ring: DeviceBuffer;
+  /** A multiple of KV_BLOCK, and at least `window` + MAX_DECODE_ROWS. */
+  readonly capacity: number;
+  readonly window: number;
+}
+
+/**
+ * Norms and turns q and k, and stores k and v for each segment's last `capacity` rows. A row then attends to
+ * the indices from its own - `window` + 1 to the end of its segment, so to later rows too. There is no gate.
+ * With no query heads it only stores, and `out` is empty. With them, the phase is `decode`.
+ */
+export interface WindowAttentionOp {
+  readonly kind: "windowAttention";
+  readonly step: Step;
+  /** All queries, then all keys, then all values. */
+  readonly mixed: Tensor;
+  readonly weights: AttentionWeights;
+  readonly cache: WindowCache;
+  /** [rows, heads * WINDOW_HEAD]. Padding rows are unspecified. */
+  readonly out: Tensor;
+}
+
+/**
+ * DFlash 2's selector. Each chain walks `depth` consecutive rows from its anchor. In a row, candidate y scores
+ * its logit + sum(predecessors[previous token] * features * successors[y]), and the first of the best wins.
+ * Whatever the scores, even NaN, the winner is one of the candidates.
+ */
+export interface ChainOp {
+  readonly kind: "chain";
+  readonly chains: number;
+  readonly depth: number;
+  /** What topK gives. */
+  readonly candidates: Tensor;
+  /** [rows, rank], where the rank is a multiple of 128. */
+  readonly features: Tensor;
+  /** i32 [chains]. */
+  readonly anchors: Region;
+  /** Both BF16 [vocab, rank]. */
+  readonly predecessors: DeviceBuffer;
+  readonly successors: DeviceBuffer;
+  /** Each row's token as i32, then its candidates' scores. */
+  readonly out: Tensor;
+}
+
+export type DraftOp = NormOp | DenseProductOp | BlockConvOp | WindowAttentionOp | ChainOp;

@@ -1,0 +1,84 @@
+import {
+  mix,
+  SAMPLE_FLOATS,
+  SAMPLE_INTEGERS,
+  SAMPLE_WORDS,
+  type SampleOp,
+  type SampleRecord,
+} from "../sampling.ts";
+import { type Values, view } from "./memory.ts";
+
+function recordOf(op: SampleOp, row: number): SampleRecord {
+  const integers = view(Int32Array, op.records).subarray(row * SAMPLE_WORDS);
+  const floats = view(Float32Array, op.records).subarray(row * SAMPLE_WORDS + SAMPLE_INTEGERS.length);
+  return Object.fromEntries([
+    ...SAMPLE_INTEGERS.map((field, i) => [field, integers[i]]),
+    ...SAMPLE_FLOATS.map((field, i) => [field, floats[i]]),
+  ]);
+}
+
+function penalised(op: SampleOp, logits: Float32Array, record: SampleRecord): Float32Array {
+  if (record.slot < 0) return logits;
+  const counts = view(Int32Array, op.counts).slice(
+    record.slot * logits.length,
+    (record.slot + 1) * logits.length,
+  );
+  for (let i = 0; i < record.drafts; i++) counts[view(Int32Array, op.tokens)[record.firstDraft + i]] += 2;
+  return logits.map((logit, token) => {
+    if (counts[token] === 0) return logit;
+    const generated = counts[token] >> 1;
+    const repeated = logit > 0 ? logit / record.repetition : logit * record.repetition;
+    return generated > 0 ? repeated - (record.presence + generated * record.frequency) : repeated;
+  });
+}
+
+/** The least score that passes top-k, and then top-p among those. */
+function cutoff(
+  scores: Float32Array,
+  weightOf: (score: number) => number,
+  { topK, topP }: SampleRecord,
+): number {
+  const falling = scores.toSorted().reverse();
+  const kept =
+    topK > 0 && topK < scores.length ? falling.filter((score) => score >= falling[topK - 1]) : falling;
+  if (topP >= 1) return kept[kept.length - 1];
+  let missing = topP * kept.reduce((sum, score) => sum + weightOf(score), 0);
+  for (const score of kept) {
+    missing -= weightOf(score);
+    if (missing <= 0) return score;
+  }
+  return kept[kept.length - 1];
+}
+
+/**
+ * Gumbel noise for a token. The winners come from small `uniform`, where F32 is finest, so the tail is as
+ * good as 32 bits allow.
+ */
+function noise(token: number, { key0, key1 }: SampleRecord): number {
+  const uniform = Math.min((mix(mix(token ^ key0) + key1) + 0.5) / 2 ** 32, 1 - 2 ** -24);
+  return -Math.log(-Math.log1p(-uniform));
+}
+
+function draw(scores: Float32Array, record: SampleRecord): number {
+  const best = scores.reduce((a, b) => Math.max(a, b));
+  if (Number.isNaN(best)) return scores.findIndex(Number.isNaN);
+  if (record.temperature === 0 || !Number.isFinite(best)) return scores.indexOf(best);
+  const logWeightOf = (score: number): number => (score - best) / record.temperature;
+  const least = cutoff(scores, (score) => Math.exp(logWeightOf(score)), record);
+  const noisy = Float64Array.from(scores, (score, token) =>
+    score >= least && Math.exp(logWeightOf(score)) >= record.minP
+      ? logWeightOf(score) + noise(token, record)
+      : Number.NEGATIVE_INFINITY,
+  );
+  return noisy.indexOf(noisy.reduce((a, b) => Math.max(a, b)));
+}
+
+export function sample(op: SampleOp, values: Values): void {
+  for (let row = 0; row < op.logits.rows; row++) {
+    const logits = values.row(op.logits, row);
+    const record = recordOf(op, row);
+    const token = draw(penalised(op, logits, record), record);
+    values.words(op.out)[2 * row] = token;
+    values.row(op.out, row)[1] = logits[token];
+  }
+}
