@@ -57,6 +57,7 @@ function startOf({ status, headers }: Reply, gap: Gap, source: Source, bytes: nu
 
 class Downloader {
   private open = 0;
+  private readonly servesRanges = new Set<Source>();
   private readonly waiting: (() => void)[] = [];
 
   constructor(
@@ -90,8 +91,11 @@ class Downloader {
     for (let copy = 1; ; copy++) {
       const fill = (piece: number, stop: AbortSignal): Promise<void> =>
         this.fillPiece(partial, piece, source, stop);
-      // The first request goes alone, since a server that ignores Range answers it with every piece.
-      for (const piece of partial.missing().slice(0, 1)) await fill(piece, signal);
+      // Requests go one at a time until Range is seen to work: a server that ignores it sends every piece.
+      for (const piece of partial.missing()) {
+        if (this.servesRanges.has(source)) break;
+        await fill(piece, signal);
+      }
       await inParallel(partial.missing(), this.settings.jobs, fill, signal);
 
       if (file.bytes >= LARGE_FILE_BYTES) this.meter.say(`Checking the sha256 of ${basename(file.path)}`);
@@ -112,6 +116,7 @@ class Downloader {
     const { bytes } = partial.pin;
     const store = async (reply: Reply, gap: Gap): Promise<void> => {
       let position = startOf(reply, gap, source, bytes);
+      if (reply.status === 206) this.servesRanges.add(source);
       for await (const chunk of reply.body) {
         if (position + chunk.length > bytes) {
           throw new TransferError(

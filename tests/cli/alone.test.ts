@@ -1,0 +1,94 @@
+// What a release and the package promise: they work away from the checkout.
+
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { copyFileSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { version } from "../../package.json";
+import { sha256 } from "../../src/bench/hashes.ts";
+import { ROOT } from "../../tools/native/target.ts";
+import { dependenciesOf, packRelease } from "../../tools/release.ts";
+import { copyOfProject, fullSuiteTest, HANG_MS, start } from "../setup/support.ts";
+import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { MLXFAST, repliesOf, run, WORKER } from "./support.ts";
+
+setDefaultTimeout(HANG_MS);
+
+function copiedAlone(executable) {
+  const cwd = temporaryDirectory();
+  const path = join(cwd, basename(executable));
+  copyFileSync(executable, path);
+  return { path, cwd, env: { PATH: temporaryDirectory() } };
+}
+
+function expectTokens(worker, options) {
+  const input = JSON.stringify({ id: 1, kind: "correctness", prompt_tokens: [4, 5, 6], steps: 4 });
+  expect(
+    repliesOf(run([worker, "--weights", tinyPackDirectory()], { input, ...options }))[1].tokens,
+  ).toHaveLength(4);
+}
+
+function expectSyntheticPass(mlxfast, options) {
+  const result = run([mlxfast, "benchmark", "--synthetic"], options);
+  expect(result).toMatchObject({ status: 0 });
+  expect(JSON.parse(result.stdout)).toMatchObject({ passed: true, metrics: { synthetic: true } });
+}
+
+test("bench-worker serves alone, with nothing on PATH", () => {
+  const { path, ...options } = copiedAlone(WORKER);
+  expectTokens(path, options);
+});
+
+test("mlxfast runs the synthetic benchmark alone, with nothing on PATH", () => {
+  const { path, ...options } = copiedAlone(MLXFAST);
+  expectSyntheticPass(path, options);
+});
+
+test("NOTICE names every package inside the executables", () => {
+  const notice = readFileSync(join(ROOT, "NOTICE"), "utf8");
+  expect([...dependenciesOf(ROOT)].filter((name) => !notice.includes(name))).toEqual([]);
+});
+
+fullSuiteTest("the release archive unpacks to working executables and their licences", async () => {
+  const output = temporaryDirectory();
+  const archive = packRelease(output);
+  expect(readFileSync(`${archive}.sha256`, "utf8")).toStartWith(sha256(readFileSync(archive)));
+  await Bun.$`tar -xzf ${archive} -C ${output}`;
+  const folder = archive.replace(".tar.gz", "");
+  expect(readdirSync(folder)).toEqual(expect.arrayContaining(["LICENSE", "NOTICE", "THIRD-PARTY-LICENSES"]));
+  expect(readlinkSync(join(folder, "mlxfast-swift"))).toBe("mlxfast");
+  expectTokens(join(folder, "bench-worker"));
+});
+
+/** The dependencies come from this checkout, and the registry is an empty one on loopback. */
+async function installAndRun(source) {
+  const cwd = temporaryDirectory();
+  const overrides = {};
+  for (const name of dependenciesOf(ROOT)) {
+    const [folder, tarball] = [join(ROOT, "node_modules", name), join(cwd, `${basename(name)}.tgz`)];
+    await Bun.$`tar -czf ${tarball} -C ${dirname(folder)} ${basename(folder)}`;
+    overrides[name] = `file:${tarball}`;
+  }
+  writeFileSync(join(cwd, "package.json"), JSON.stringify({ name: "user", overrides }));
+  using registry = Bun.serve({
+    hostname: "127.0.0.1",
+    port: 0,
+    fetch: () => new Response("", { status: 404 }),
+  });
+  const added = await start([process.execPath, "add", source, `--registry=${registry.url}`], { cwd }).result;
+  expect(added).toMatchObject({ status: 0 });
+  const options = { cwd, env: { NVCC: "none" } };
+  const bin = (name) => join(cwd, "node_modules/.bin", name);
+  expectSyntheticPass(bin("mlxfast"), options);
+  expectTokens(bin("bench-worker"), options);
+  expect(run([bin("mlxfast-swift"), "fly"], options).stderr).toStartWith("mlxfast-swift: ");
+}
+
+fullSuiteTest("the package works from `bun pm pack`", async () => {
+  const output = temporaryDirectory();
+  await Bun.$`${process.execPath} pm pack --quiet --destination ${output}`.cwd(ROOT).quiet();
+  await installAndRun(join(output, `mlxfast-${version}.tgz`));
+});
+
+fullSuiteTest("the package works from a git URL", () =>
+  installAndRun(`git+file://${copyOfProject("mlxfast")}`),
+);

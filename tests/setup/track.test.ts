@@ -1,0 +1,152 @@
+// benchmark.json's lint and byte budget, and new-track.
+
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { appendFileSync, chmodSync, existsSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { readTrack } from "../../src/bench/track.ts";
+import { measureSurface } from "../../src/setup/byte-budget.ts";
+import { manifestFaults, readManifest } from "../../src/setup/manifest.ts";
+import { parsePins } from "../../src/setup/pins.ts";
+import { ROOT } from "../../tools/native/target.ts";
+import {
+  copyOfProject,
+  editJson,
+  FIXTURE,
+  git,
+  HANG_MS,
+  loopbackServers,
+  mlxfast,
+  pinsOf,
+  sendFile,
+} from "./support.ts";
+
+setDefaultTimeout(HANG_MS);
+const serve = loopbackServers();
+
+test("this tree meets its own manifest", async () => {
+  expect(await mlxfast(["lint-manifest"], { cwd: ROOT })).toMatchObject({ status: 0, stderr: "" });
+});
+
+test.each([
+  [(m) => (m.leaderboard.namespace = "other"), 'leaderboard.namespace is "other", but track_id'],
+  [(m) => (m.scoring.decodeSpeedupFloor = 0.5), "decode_speedup_floor"],
+  [(m) => m.editablePaths.push("absent"), "absent does not exist"],
+  [(m) => m.editablePaths.push("src/bench/judge.ts"), "overlaps src/bench"],
+  [(m) => m.editablePaths.push("cpu/embed.c"), "cpu and cpu/embed.c overlap"],
+  [(m) => m.optionalEditablePaths.push("docs"), "docs is not in editablePaths"],
+  [(m) => (m.setupCommand[2] = "./LICENSE"), "./LICENSE, which is missing or not executable"],
+])("an inconsistent manifest is named (%#)", (change, reason) => {
+  const manifest = readManifest(ROOT);
+  change(manifest);
+  expect(manifestFaults(ROOT, manifest)).toEqual([expect.stringContaining(reason)]);
+});
+
+test("the byte budget holds to the byte, and a submission stays in its paths", async () => {
+  const root = copyOfProject();
+  const manifest = readManifest(root);
+  const { maxGrowthBytes, maxFileBytes } = manifest.editableSurfaceByteBudget;
+  const faults = () => measureSurface(root, manifest, "HEAD").faults;
+  const added = join(root, "cpu/table.h");
+  writeFileSync(added, Buffer.alloc(maxGrowthBytes));
+  expect(faults()).toEqual([]);
+  appendFileSync(added, "x");
+  expect(faults()).toEqual([expect.stringContaining(`grown by ${maxGrowthBytes + 1} bytes`)]);
+
+  writeFileSync(added, Buffer.alloc(maxFileBytes + 1));
+  symlinkSync("../LICENSE", join(root, "metal/link.h"));
+  chmodSync(join(root, "NOTICE"), 0o755);
+  editJson(join(root, "benchmark.json"), (m) => (m.editableSurfaceByteBudget.maxTotalBytes = 1000));
+  const { status, stderr } = await mlxfast(["lint-manifest", "--base", "HEAD"], { cwd: root });
+  expect(status).toBe(1);
+  for (const reason of [
+    `table.h has ${maxFileBytes + 1} bytes`,
+    "link.h is not a regular",
+    "limit of 1000",
+    "NOTICE differs",
+    "benchmark.json differs",
+  ]) {
+    expect(stderr).toContain(reason);
+  }
+});
+
+const [TRACK, REVISION] = ["fern1.5-8b-cuda-v2", "b".repeat(40)];
+const FILES = { "config.json": Buffer.from("{}"), "model.safetensors": Buffer.from("weights") };
+
+async function stamping() {
+  const [small, large] = pinsOf(FILES);
+  const tree = `/api/models/acme/fern/tree/${REVISION}?recursive=true`;
+  const file = (path, size, lfs) => ({ type: "file", path, size, lfs });
+  const pages = {
+    [tree]: [
+      file(large.path, 7, { oid: large.sha256, size: 7 }),
+      file("logo.png", 1),
+      { type: "directory", path: "d" },
+    ],
+    "/page2": [file(small.path, 2), file(".gitattributes", 1)],
+  };
+  const hub = await serve((request) => {
+    const { path, response } = request;
+    if (!pages[path])
+      return sendFile(
+        request,
+        path === `/acme/fern/resolve/${REVISION}/config.json` ? FILES["config.json"] : undefined,
+      );
+    response
+      .writeHead(200, path === tree ? { link: '</page2>; rel="next"' } : {})
+      .end(JSON.stringify(pages[path]));
+  });
+  const root = copyOfProject();
+  const run = (id, ...more) =>
+    mlxfast(
+      [
+        "new-track",
+        "--track-id",
+        id,
+        "--fork-sha",
+        "a".repeat(40),
+        "--checkpoint",
+        `acme/fern@${REVISION}`,
+        ...more,
+      ],
+      {
+        cwd: root,
+        env: { HF_ENDPOINT: hub.url },
+      },
+    );
+  return { root, run };
+}
+
+test("a stamped tree has the new identity and pins, is unarmed, and passes the lint", async () => {
+  const { root, run } = await stamping();
+  expect(await run(TRACK, "--hash-non-lfs")).toMatchObject({ status: 0 });
+  const text = (path) => readFileSync(join(root, path), "utf8");
+  expect(readManifest(root)).toMatchObject({
+    name: "cudafast-fern15-8b",
+    contractPath: "fixtures/fern1_5_8b_cuda_v2_track.json",
+  });
+  expect(readTrack(root)).toMatchObject({
+    track_id: TRACK,
+    official_scoring_enabled: false,
+    timed_prompt_pool: [],
+  });
+  expect(parsePins(text(FIXTURE.target.manifest_path), "pins")).toEqual(pinsOf(FILES));
+  expect(text(".github/workflows/benchmark.yml")).toContain(`[self-hosted, Linux, ${TRACK}]`);
+  expect(text("src/checkpoint/reference.ts")).toContain('"acme/fern"');
+  expect(
+    existsSync(join(root, "src/bench", /"(\.\.\/\.\.\/fixtures.*?)"/.exec(text("src/bench/track.ts"))[1])),
+  ).toBe(true);
+  expect(git(root, "grep", "-lF", FIXTURE.track_id)).toBe("src/setup/captures.ts");
+  expect(git(root, "diff", "--summary")).not.toContain("mode change");
+  expect(await mlxfast(["lint-manifest"], { cwd: root })).toMatchObject({ status: 0 });
+});
+
+test("a refused stamp changes nothing", async () => {
+  const { root, run } = await stamping();
+  const refused = (reason) => ({ status: 1, stderr: expect.stringContaining(reason) });
+  expect(await run(TRACK)).toMatchObject(refused("no sha256 for config.json. Pass --hash-non-lfs"));
+  expect(await run("Fern")).toMatchObject(refused('--track-id is "Fern"'));
+  expect(await run(FIXTURE.track_id)).toMatchObject(refused("already names"));
+  expect(git(root, "status", "--porcelain")).toBe("");
+  writeFileSync(join(root, "draft.txt"), "");
+  expect(await run(TRACK, "--hash-non-lfs")).toMatchObject(refused("uncommitted changes"));
+});
