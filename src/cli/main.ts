@@ -10,6 +10,10 @@ import { resident, runtimeWorker } from "./worker-commands.ts";
 
 const FAILED = 1;
 const UNKNOWN_COMMAND = 2;
+/** The track's scripts know this program by the name of a link to it. */
+const PROGRAM = [process.argv0, Bun.main].some((path) => /\bmlxfast-swift(\.ts)?$/.test(path))
+  ? "mlxfast-swift"
+  : "mlxfast";
 
 /** citty types a command by its own arguments, so commands share no type without a cast. */
 function lazy(load: () => Promise<{ default: unknown }>): () => Promise<CommandDef> {
@@ -17,15 +21,27 @@ function lazy(load: () => Promise<{ default: unknown }>): () => Promise<CommandD
 }
 
 const COMMANDS: Record<string, () => Promise<CommandDef>> = {
+  "attach-benchmark-oracle": lazy(() => import("./attach-benchmark-oracle.ts")),
   bench: lazy(() => import("./bench.ts")),
   benchmark: lazy(() => import("./benchmark.ts")),
+  "checkpoint-shards": lazy(() => import("./checkpoint-shards.ts")),
+  "calibrate-box": lazy(() => import("./calibrate-box.ts")),
   doctor: lazy(() => import("./doctor.ts")),
+  "fetch-benchd": lazy(() => import("./fetch-benchd.ts")),
+  "fetch-goldens": lazy(() => import("./fetch-goldens.ts")),
   "gpu-lock": lazy(() => import("./gpu-lock.ts")),
+  "lint-manifest": lazy(() => import("./lint-manifest.ts")),
+  "mtp-verify": lazy(() => import("./mtp-verify.ts")),
+  "new-track": lazy(() => import("./new-track.ts")),
+  "record-golden": lazy(() => import("./record-golden.ts")),
+  "measure-and-score": lazy(() => import("./measure-and-score.ts")),
+  "ranked-box-preflight": lazy(() => import("./ranked-box-preflight.ts")),
   resident: async () => resident,
   "resident-up": lazy(() => import("./resident-up.ts")),
   "runtime-worker": async () => runtimeWorker,
-  "spec-declaration": lazy(() => import("./spec-declaration.ts")),
   setup: lazy(() => import("./setup.ts")),
+  "spec-declaration": lazy(() => import("./spec-declaration.ts")),
+  "stage-baseline-workspace": lazy(() => import("./stage-baseline-workspace.ts")),
   synth: lazy(() => import("./synth.ts")),
   transform: lazy(() => import("./transform.ts")),
   "verify-transform": lazy(() => import("./verify-transform.ts")),
@@ -34,7 +50,7 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
 const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description }, subCommands: COMMANDS });
 
 function fail(reason: string, status: number): void {
-  process.stderr.write(`mlxfast: ${reason}\n`);
+  process.stderr.write(`${PROGRAM}: ${reason}\n`);
   process.exitCode = status;
 }
 
