@@ -11,7 +11,7 @@ export const MLXFAST = join(RELEASE_DIRECTORY, "mlxfast");
 export function run(command, { env = {}, input = "", cwd = temporaryDirectory() } = {}) {
   const { exitCode, stdout, stderr } = Bun.spawnSync(command, {
     cwd,
-    env: { PATH: process.env.PATH, HOME: cwd, BENCH_WORKER_BACKEND: "cpu", ...env },
+    env: { PATH: process.env.PATH, HOME: cwd, BENCH_WORKER_BACKEND: "cpu", HF_HUB_OFFLINE: "1", ...env },
     stdin: Buffer.from(input),
   });
   return { status: exitCode, stdout: stdout.toString(), stderr: stderr.toString() };

@@ -108,6 +108,15 @@ test("a local run fetches the target, its own drafter and its own capture, and n
   expect(hub.requests.filter(({ path }) => path.includes(FIXTURE.mtp_head.upstream_model_id))).toEqual([]);
 });
 
+test("a benchmark in a bare tree sets itself up and reaches a verdict", async () => {
+  const { hub, run } = await scene();
+  const { stdout } = await run(["benchmark", "--local-iterate"]);
+  // The capture's tokens are made up, so the engine must disagree with them.
+  expect(JSON.parse(stdout)).toMatchObject({ passed: false, metrics: { first_failing_case: "made-up" } });
+  const fetched = new Set(hub.requests.map(({ path }) => path.split("/").at(-1)));
+  expect(fetched).toEqual(new Set([...Object.keys(TARGET), "public-local-iterate.golden.json"]));
+});
+
 test("a local run with its own weights and golden fetches nothing", async () => {
   const { hub, ready } = await scene();
   const own = { MLXFAST_WEIGHTS_PATH: tinyPackDirectory(), MLXFAST_CORRECTNESS_GOLDEN_PATH: "mine.json" };
