@@ -1,12 +1,13 @@
 // attention_prepare, attention_attend, attention_merge: gated causal attention over a paged F16 cache.
+// window_prepare, window_attend, window_merge: the same steps over a sliding window in a ring, with no gate.
 //
-// Shapes  See AttentionOp in src/graph/ops.ts.
-// Layout  queries is F32 [rows, heads, ATTENTION_HEAD]. partials is [rows, splits, heads] of Softmax.
+// Shapes  See AttentionOp in src/graph/ops.ts, and WindowAttentionOp in src/graph/draft-ops.ts.
+// Layout  queries is F32 [rows, heads, head size]. partials is [rows, splits, heads] of Softmax.
 // Work    prepare  KV head x of row y: norms and turns its queries and key, and stores the key and value.
-//         attend   Rows are divided along x, for KV head y. Split z takes every `splits`-th block of the
-//                  cache, so what it sums depends on the row's index alone. Query heads share each load.
+//         attend   Rows are divided along x, for KV head y. Split z takes every `splits`-th block that the
+//                  row sees, so what it sums depends on no other row. Query heads share each load.
 //         merge    The heads of KV head x, in row y: joins the splits in order, and applies the gate.
-// Bound   Multiplies: 2 * ATTENTION_HEAD for each head and cached token.
+// Bound   Multiplies: twice the head size, for each head and visible token.
 // Oracle  src/graph/reference/attention.ts.
 
 #include "functions.h"
@@ -22,24 +23,44 @@ typedef struct {
 } Softmax;
 _Static_assert(sizeof(Softmax) == SOFTMAX_WORDS * sizeof(float), "The lowering sizes partials.");
 
-static uint16_t* cache_block(const AttentionParams* p, int32_t slot, size_t block, size_t side,
+// Every function takes its kind as a constant, so that the size of a head is one too.
+typedef enum { PAGED, WINDOWED } Kind;
+
+INLINE size_t head_size(Kind kind) { return kind == PAGED ? ATTENTION_HEAD : WINDOW_HEAD; }
+
+// The entries for the cache indices from `block` * KV_BLOCK.
+INLINE uint16_t* cache_block(const AttentionParams* p, Kind kind, int32_t slot, size_t block, size_t side,
                              size_t kv_head) {
+  if (kind == WINDOWED) {
+    const size_t ring = (2 * (size_t)slot + side) * p->kvHeads + kv_head;
+    return p->pool + (ring * p->capacity + block * KV_BLOCK % p->capacity) * WINDOW_HEAD;
+  }
   const size_t pooled = (size_t)p->blockTable[(size_t)slot * p->blocksPerSlot + block];
   return p->pool + ((2 * pooled + side) * p->kvHeads + kv_head) * KV_BLOCK * ATTENTION_HEAD;
 }
 
-static const float* mixed_part(const AttentionParams* p, size_t row, size_t part) {
-  return p->mixed + (row * 2 * (p->heads + p->kvHeads) + part) * ATTENTION_HEAD;
+// The cache indices that a row attends to.
+INLINE Range seen_by(const AttentionParams* p, Kind kind, RowRecord row) {
+  const size_t next = (size_t)row.index + 1;
+  if (kind == PAGED) return (Range){0, next};
+  const SegmentRecord* segment = p->segments + row.segment;
+  return (Range){next - smaller(next, p->window), (size_t)segment->start + (size_t)segment->rows};
+}
+
+// Parts of `mixed` for each query head: with a gate there are two.
+INLINE size_t query_parts(Kind kind) { return kind == PAGED ? 2 : 1; }
+
+INLINE const float* mixed_part(const AttentionParams* p, Kind kind, size_t row, size_t part) {
+  return p->mixed + (row * (query_parts(kind) * p->heads + 2 * p->kvHeads) + part) * head_size(kind);
 }
 
 typedef struct {
   float cos[ATTENTION_HEAD / 2], sin[ATTENTION_HEAD / 2];
 } Turns;
 
-static void norm_and_turn(const AttentionParams* p, const float* x, const float* gain, const Turns* turns,
-                          float* restrict out) {
-  const float scale = inverse_rms(x, ATTENTION_HEAD, p->epsilon);
-  for (size_t i = 0; i < ATTENTION_HEAD; i += LANES) store(out + i, load(x + i) * scale * load(gain + i));
+INLINE void norm_and_turn(const AttentionParams* p, Kind kind, const float* x, const float* gain,
+                          const Turns* turns, float* restrict out) {
+  rms_norm(x, gain, head_size(kind), p->epsilon, out);
   for (size_t i = 0, pairs = p->ropePairs; i < pairs; i++) {
     const float a = out[i], b = out[i + pairs];
     out[i] = a * turns->cos[i] - b * turns->sin[i];
@@ -47,8 +68,8 @@ static void norm_and_turn(const AttentionParams* p, const float* x, const float*
   }
 }
 
-static void attention_prepare(const void* params, const Task* task) {
-  const AttentionParams* p = params;
+INLINE void prepare(const AttentionParams* p, const Task* task, Kind kind) {
+  const size_t size = head_size(kind);
   const size_t kv_head = task->x, row = task->y, group = p->heads / p->kvHeads;
   const RowRecord record = p->rowRecords[row];
   if (record.slot < 0) return;
@@ -61,53 +82,58 @@ static void attention_prepare(const void* params, const Task* task) {
     turns.sin[i] = sinf(angle);
   }
   for (size_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-    float* query = (float*)p->queries + (row * p->heads + head) * ATTENTION_HEAD;
-    norm_and_turn(p, mixed_part(p, row, 2 * head), p->queryGain, &turns, query);
+    float* query = (float*)p->queries + (row * p->heads + head) * size;
+    norm_and_turn(p, kind, mixed_part(p, kind, row, query_parts(kind) * head), p->queryGain, &turns, query);
   }
 
+  // A later row of the segment has the same entry of the ring.
+  if (kind == WINDOWED && (size_t)record.index + p->capacity < seen_by(p, kind, record).end) return;
+  const size_t key_part = query_parts(kind) * p->heads + kv_head;
   float key[ATTENTION_HEAD];
-  norm_and_turn(p, mixed_part(p, row, 2 * p->heads + kv_head), p->keyGain, &turns, key);
-  const float* entries[] = {[KEYS] = key, [VALUES] = mixed_part(p, row, 2 * p->heads + p->kvHeads + kv_head)};
+  norm_and_turn(p, kind, mixed_part(p, kind, row, key_part), p->keyGain, &turns, key);
+  const float* entries[] = {[KEYS] = key, [VALUES] = mixed_part(p, kind, row, key_part + p->kvHeads)};
   const size_t index = (size_t)record.index;
   for (size_t side = KEYS; side <= VALUES; side++) {
     uint16_t* to =
-        cache_block(p, record.slot, index / KV_BLOCK, side, kv_head) + index % KV_BLOCK * ATTENTION_HEAD;
-    for (size_t i = 0; i < ATTENTION_HEAD; i++) to[i] = to_half(entries[side][i]);
+        cache_block(p, kind, record.slot, index / KV_BLOCK, side, kv_head) + index % KV_BLOCK * size;
+    for (size_t i = 0; i < size; i++) to[i] = to_half(entries[side][i]);
   }
 }
 
-// The visible tokens of one block of one KV head. The entries after them may hold anything.
+// One block of one KV head. The entries outside `begin` to `end` may hold anything.
 typedef struct {
   const uint16_t *keys, *values;
-  size_t count;
+  size_t begin, end;
 } Visible;
 
-INLINE void score_keys(const float* queries, int heads, Visible block, float scores[][KV_BLOCK]) {
-  for (size_t first = 0; first < block.count; first += TILE_WIDTH) {
-    const uint16_t* keys = block.keys + first * ATTENTION_HEAD;
+INLINE void score_keys(const float* queries, int heads, size_t size, Visible block,
+                       float scores[][KV_BLOCK]) {
+  for (size_t first = block.begin / TILE_WIDTH * TILE_WIDTH; first < block.end; first += TILE_WIDTH) {
+    const uint16_t* keys = block.keys + first * size;
     Floats sums[HEADS_AT_ONCE][TILE_WIDTH] = {0};
-    for (size_t i = 0; i < ATTENTION_HEAD; i += LANES) {
+    for (size_t i = 0; i < size; i += LANES) {
       // The values are read next, and in an order that hardware does not foresee.
-      prefetch(block.values + first * ATTENTION_HEAD + i * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
-      prefetch(keys + (ATTENTION_HEAD + i) * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
+      prefetch(block.values + first * size + i * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
+      prefetch(keys + (size + i) * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
       UNROLL for (int t = 0; t < TILE_WIDTH; t++) {
-        const Floats key = load_halves(keys + t * ATTENTION_HEAD + i);
+        const Floats key = load_halves(keys + t * size + i);
         UNROLL for (int h = 0; h < heads; h++) {
-          sums[h][t] = mul_add(load(queries + h * ATTENTION_HEAD + i), key, sums[h][t]);
+          sums[h][t] = mul_add(load(queries + h * size + i), key, sums[h][t]);
         }
       }
     }
     UNROLL for (int h = 0; h < heads; h++) {
       UNROLL for (int t = 0; t < TILE_WIDTH; t++) {
-        scores[h][first + t] = sum_lanes(sums[h][t]) * (1 / sqrtf(ATTENTION_HEAD));
+        scores[h][first + t] = sum_lanes(sums[h][t]) * (1 / sqrtf((float)size));
       }
     }
   }
 }
 
 // Turns scores into weights, and returns the factor by which the earlier sums shrink.
-static float weigh_scores(float scores[KV_BLOCK], size_t count, Softmax* softmax) {
-  for (size_t t = count; t < KV_BLOCK; t++) scores[t] = -INFINITY;
+static float weigh_scores(float scores[KV_BLOCK], Visible block, Softmax* softmax) {
+  for (size_t t = 0; t < block.begin; t++) scores[t] = -INFINITY;
+  for (size_t t = block.end; t < KV_BLOCK; t++) scores[t] = -INFINITY;
   Floats highest = splat(softmax->best), total = {0};
   for (size_t t = 0; t < KV_BLOCK; t += LANES) highest = higher(highest, load(scores + t));
   UNROLL for (int span = LANES / 2; span > 0; span /= 2) highest = higher(highest, swap_lanes(highest, span));
@@ -122,20 +148,20 @@ static float weigh_scores(float scores[KV_BLOCK], size_t count, Softmax* softmax
   return shrink;
 }
 
-INLINE void attend_block(const float* queries, int heads, Visible block, Softmax* softmax) {
+INLINE void attend_block(const float* queries, int heads, size_t size, Visible block, Softmax* softmax) {
   float weights[HEADS_AT_ONCE][KV_BLOCK], shrink[HEADS_AT_ONCE];
-  score_keys(queries, heads, block, weights);
-  for (int h = 0; h < heads; h++) shrink[h] = weigh_scores(weights[h], block.count, softmax + h);
+  score_keys(queries, heads, size, block, weights);
+  for (int h = 0; h < heads; h++) shrink[h] = weigh_scores(weights[h], block, softmax + h);
 
-  for (size_t first = 0; first < ATTENTION_HEAD; first += TILE_WIDTH * LANES) {
+  for (size_t first = 0; first < size; first += TILE_WIDTH * LANES) {
     Floats sums[HEADS_AT_ONCE][TILE_WIDTH];
     UNROLL for (int h = 0; h < heads; h++) {
       UNROLL for (int i = 0; i < TILE_WIDTH; i++) sums[h][i] =
           load(softmax[h].values + first + i * LANES) * shrink[h];
     }
-    for (size_t t = 0; t < block.count; t++) {
+    for (size_t t = block.begin; t < block.end; t++) {
       UNROLL for (int i = 0; i < TILE_WIDTH; i++) {
-        const Floats value = load_halves(block.values + t * ATTENTION_HEAD + first + i * LANES);
+        const Floats value = load_halves(block.values + t * size + first + i * LANES);
         UNROLL for (int h = 0; h < heads; h++) sums[h][i] = mul_add(splat(weights[h][t]), value, sums[h][i]);
       }
     }
@@ -149,42 +175,49 @@ static Softmax* softmax_of(const AttentionParams* p, size_t row, size_t split, s
   return (Softmax*)p->partials + (row * p->splits + split) * p->heads + head;
 }
 
-static void attention_attend(const void* params, const Task* task) {
-  const AttentionParams* p = params;
+INLINE void attend(const AttentionParams* p, const Task* task, Kind kind) {
+  const size_t size = head_size(kind);
   const size_t kv_head = task->y, split = task->z, group = p->heads / p->kvHeads;
   const Range rows = share_of(task, p->rows);
   bool more = true;
-  for (size_t block = split; more; block += p->splits) {
+  for (size_t nth = split; more; nth += p->splits) {
     more = false;
     for (size_t row = rows.begin; row < rows.end; row++) {
       const RowRecord record = p->rowRecords[row];
-      if (record.slot < 0 || (size_t)record.index < block * KV_BLOCK) continue;
+      if (record.slot < 0) continue;
+      const Range seen = seen_by(p, kind, record);
+      const size_t block = seen.begin / KV_BLOCK + nth;
+      if (seen.end <= block * KV_BLOCK) continue;
       more = true;
       const Visible visible = {
-          .keys = cache_block(p, record.slot, block, KEYS, kv_head),
-          .values = cache_block(p, record.slot, block, VALUES, kv_head),
-          .count = smaller(KV_BLOCK, (size_t)record.index + 1 - block * KV_BLOCK),
+          .keys = cache_block(p, kind, record.slot, block, KEYS, kv_head),
+          .values = cache_block(p, kind, record.slot, block, VALUES, kv_head),
+          .begin = nth == 0 ? seen.begin % KV_BLOCK : 0,
+          .end = smaller(KV_BLOCK, seen.end - block * KV_BLOCK),
       };
-      const float* queries = (const float*)p->queries + (row * p->heads + kv_head * group) * ATTENTION_HEAD;
+      const float* queries = (const float*)p->queries + (row * p->heads + kv_head * group) * size;
       Softmax* softmax = softmax_of(p, row, split, kv_head * group);
-      if (block == split) {
+      if (nth == split) {
         for (size_t h = 0; h < group; h++) softmax[h] = (Softmax){.best = -INFINITY};
       }
+      // The target has six heads to a group, and DFlash four.
+      const int together = kind == PAGED ? HEADS_AT_ONCE : 2;
       size_t h = 0;
-      for (; h + HEADS_AT_ONCE <= group; h += HEADS_AT_ONCE) {
-        attend_block(queries + h * ATTENTION_HEAD, HEADS_AT_ONCE, visible, softmax + h);
+      for (; h + together <= group; h += together) {
+        attend_block(queries + h * size, together, size, visible, softmax + h);
       }
-      for (; h < group; h++) attend_block(queries + h * ATTENTION_HEAD, 1, visible, softmax + h);
+      for (; h < group; h++) attend_block(queries + h * size, 1, size, visible, softmax + h);
     }
   }
 }
 
-static void attention_merge(const void* params, const Task* task) {
-  const AttentionParams* p = params;
+INLINE void merge(const AttentionParams* p, const Task* task, Kind kind) {
+  const size_t size = head_size(kind);
   const size_t row = task->y, group = p->heads / p->kvHeads;
   const RowRecord record = p->rowRecords[row];
   if (record.slot < 0) return;
-  const size_t splits = smaller(p->splits, (size_t)record.index / KV_BLOCK + 1);
+  const Range seen = seen_by(p, kind, record);
+  const size_t splits = smaller(p->splits, (seen.end - 1) / KV_BLOCK - seen.begin / KV_BLOCK + 1);
   for (size_t head = task->x * group; head < (task->x + 1) * group; head++) {
     float best = -INFINITY, total = 0;
     for (size_t split = 0; split < splits; split++) best = fmaxf(best, softmax_of(p, row, split, head)->best);
@@ -193,11 +226,21 @@ static void attention_merge(const void* params, const Task* task) {
       const Softmax* part = softmax_of(p, row, split, head);
       const float weight = expf(part->best - best);
       total += weight * part->total;
-      for (size_t i = 0; i < ATTENTION_HEAD; i += LANES) sums[i / LANES] += weight * load(part->values + i);
+      for (size_t i = 0; i < size; i += LANES) sums[i / LANES] += weight * load(part->values + i);
     }
-    const float* gate = mixed_part(p, row, 2 * head + 1);
-    float* out = p->out + (row * p->heads + head) * ATTENTION_HEAD;
-    for (size_t i = 0; i < ATTENTION_HEAD; i += LANES)
-      store(out + i, sums[i / LANES] / total * sigmoid(load(gate + i)));
+    float* out = p->out + (row * p->heads + head) * size;
+    for (size_t i = 0; i < size; i += LANES) {
+      const Floats gate =
+          kind == PAGED ? sigmoid(load(mixed_part(p, kind, row, 2 * head + 1) + i)) : splat(1);
+      store(out + i, sums[i / LANES] / total * gate);
+    }
   }
 }
+
+static void attention_prepare(const void* params, const Task* task) { prepare(params, task, PAGED); }
+static void attention_attend(const void* params, const Task* task) { attend(params, task, PAGED); }
+static void attention_merge(const void* params, const Task* task) { merge(params, task, PAGED); }
+
+static void window_prepare(const void* params, const Task* task) { prepare(params, task, WINDOWED); }
+static void window_attend(const void* params, const Task* task) { attend(params, task, WINDOWED); }
+static void window_merge(const void* params, const Task* task) { merge(params, task, WINDOWED); }

@@ -42,6 +42,11 @@ INLINE float inverse_rms(const float* x, size_t count, float epsilon) {
   return 1 / sqrtf(sum_of_squares(x, count) / (float)count + epsilon);
 }
 
+INLINE void rms_norm(const float* x, const float* gain, size_t count, float epsilon, float* out) {
+  const float scale = inverse_rms(x, count, epsilon);
+  for (size_t i = 0; i < count; i += LANES) store(out + i, load(x + i) * scale * load(gain + i));
+}
+
 enum { HADAMARD_VECTORS = HADAMARD_BLOCK / LANES };
 
 // The butterflies among `radix` vectors that lie `stride` apart, all through a block.
@@ -75,6 +80,12 @@ static void hadamard(Floats block[HADAMARD_VECTORS]) {
   butterflies(block, 1, 8);
   butterflies(block, 8, 8);
   if (HADAMARD_VECTORS > 64) butterflies(block, 64, HADAMARD_VECTORS / 64);
+}
+
+// An integer that orders as the float does. The zeros are equal, and so are all NaNs, at the top.
+INLINE int32_t rank_of(int32_t bits) {
+  const int32_t magnitude = bits & INT32_MAX;
+  return magnitude > 0x7f800000 ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
 }
 
 // The nearest F16, ties to even.

@@ -1,11 +1,13 @@
-// pick_rows: out[i] = x[picks[i]]. top_k: each row's k largest entries.
+// copy_rows: gathers and scatters rows of words. top_k: each row's k largest entries.
 //
-// Shapes  x [rows, width]. top_k writes [rows, k] pairs of column and value, k <= min(MAX_TOP_K, width).
-// Work    Row x. top_k keeps a sorted list, and skips each run of entries whose largest cannot enter it.
-// Bound   Reading the row once.
+// Shapes  copy_rows  See CopyRowsOp in src/graph/ops.ts.
+//         top_k      x [rows, width] to [rows, k] pairs of column and value, k <= min(MAX_TOP_K, width).
+// Work    copy_rows  Rows are divided along x, and y picks COPY_WORDS columns.
+//         top_k      Row x. Keeps a sorted list, and skips each run of entries whose largest cannot enter it.
+// Bound   Reading each row once.
 // Oracle  src/graph/reference/select.ts.
 
-#include "vector.h"
+#include "functions.h"
 
 enum { SKIP_RUN = 128 };
 
@@ -15,10 +17,17 @@ static void pick_rows(const void* params, const Task* task) {
   memcpy(p->out + task->x * width, p->x + (size_t)p->picks[task->x] * width, width * sizeof(float));
 }
 
-// An integer that orders as the float does. The zeros are equal, and so are all NaNs, at the top.
-INLINE int32_t rank_of(int32_t bits) {
-  const int32_t magnitude = bits & INT32_MAX;
-  return magnitude > 0x7f800000 ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
+static void copy_rows(const void* params, const Task* task) {
+  const CopyRowsParams* p = params;
+  const size_t first = (size_t)task->y * COPY_WORDS, words = smaller(COPY_WORDS, p->width - first);
+  const Range rows = share_of(task, p->count);
+  for (size_t i = rows.begin; i < rows.end; i++) {
+    const int64_t from = p->fromIndexed ? p->fromIndices[i] : (int64_t)i;
+    const int64_t to = p->toIndexed ? p->toIndices[i] : (int64_t)i;
+    if (from < 0 || to < 0) continue;
+    memcpy(p->to + (size_t)to * p->toStride + p->toColumn + first,
+           p->from + (size_t)from * p->fromStride + p->fromColumn + first, words * sizeof(uint32_t));
+  }
 }
 
 static void top_k(const void* params, const Task* task) {

@@ -3,6 +3,8 @@
 
 #include "attention.c"
 #include "delta_net.c"
+#include "dense_product.c"
+#include "draft.c"
 #include "embed.c"
 #include "norm_project.c"
 #include "probe.c"
@@ -10,6 +12,7 @@
 #include "product_prefill.c"
 #include "repack.c"
 #include "rotate.c"
+#include "sample.c"
 #include "select.c"
 
 #define KERNEL(name, Params) {#name, sizeof(Params), name}
@@ -29,6 +32,17 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(attention_prepare, AttentionParams),
     KERNEL(attention_attend, AttentionParams),
     KERNEL(attention_merge, AttentionParams),
+    KERNEL(window_prepare, AttentionParams),
+    KERNEL(window_attend, AttentionParams),
+    KERNEL(window_merge, AttentionParams),
+    KERNEL(dense_arrange, DenseProductParams),
+    KERNEL(dense_stream, DenseProductParams),
+    KERNEL(dense_panel, DenseProductParams),
+    KERNEL(norm, NormParams),
+    KERNEL(block_conv, BlockConvParams),
+    KERNEL(chain, ChainParams),
+    KERNEL(sample, SampleParams),
+    KERNEL(copy_rows, CopyRowsParams),
     KERNEL(pick_rows, PickRowsParams),
     KERNEL(top_k, TopKParams),
     {NULL, 0, NULL},

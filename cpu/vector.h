@@ -59,6 +59,20 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 enum { CACHE_LINE = 64 };
 
+#if defined(VARIANT_avx512vnni) || defined(__aarch64__)
+enum { REGISTERS = 32 };
+#else
+enum { REGISTERS = 16 };
+#endif
+
+// Stops the compiler from loading `v` again for each use.
+INLINE Floats in_register(Floats v) {
+#ifdef __x86_64__
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
 INLINE Floats load(const float* from) {
   Floats v;
   memcpy(&v, from, sizeof v);

@@ -10,6 +10,12 @@ export const CPU_CONSTANTS = {
   PANEL: 64,
   /** Outputs in one task of `norm_project`. */
   DENSE_OUTPUTS: 8,
+  /** Outputs of a dense product that are widened together. */
+  DENSE_PANEL: 16,
+  /** The most columns in one task of `copy_rows`. */
+  COPY_WORDS: 65536,
+  /** Scores that `sample` skips or reads together. */
+  SAMPLE_RUN: 128,
   /** One head's share of an attention split: its values, then a cache line for the best score and total. */
   SOFTMAX_WORDS: ATTENTION_HEAD + 16,
 } as const;

@@ -2,10 +2,12 @@
 // decides how work is divided, never how it is summed.
 
 import { GROUP } from "../../checkpoint/types.ts";
+import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
   ATTENTION_HEAD,
   type AttentionOp,
+  type CopyRowsOp,
   DELTA_HEAD,
   HADAMARD_BLOCK,
   type Op,
@@ -15,12 +17,18 @@ import type { Phase, Precision } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import {
   bindAttention,
+  bindBlockConv,
+  bindChain,
+  bindCopyRows,
   bindDeltaNet,
+  bindDenseProduct,
   bindEmbed,
+  bindNorm,
   bindNormProject,
   bindPickRows,
   bindProduct,
   bindRotate,
+  bindSample,
   bindTopK,
 } from "../arguments.ts";
 import { ceilDiv, type Launch, launch, roundUp } from "../launch.ts";
@@ -28,7 +36,8 @@ import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
 
-const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, SOFTMAX_WORDS } = CPU_CONSTANTS;
+const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN, SOFTMAX_WORDS } =
+  CPU_CONSTANTS;
 
 const PREFILL_ROWS = 256;
 /** A padding row costs as much as a real one, so only long passes are rounded up, and not by much. */
@@ -47,14 +56,20 @@ const PROBE_KIBIBYTES = 4096;
 /** Rows that share what a task has brought into its cache. */
 const DENSE_ROWS = 32;
 const ATTENTION_ROWS = 8;
+/** The most rows for which widening dense weights in registers, for each row, beats widening them once. */
+const DENSE_STREAM_ROWS = 2;
+const WIDEST_VECTOR_BYTES = 64;
 /** Prefill has rows enough to occupy the threads. */
 const ATTENTION_SPLITS: Record<Phase, number> = { decode: 8, prefill: 1 };
+
+function taskCount(pieces: number, fewest: number, threads: number): number {
+  return Math.min(pieces, roundUp(Math.max(fewest, TASKS_PER_THREAD * threads), threads));
+}
 
 function lowerProduct(op: ProductOp, precision: Precision, threads: number): Launch {
   const { rows } = op.x;
   const { outputs, inputs } = op.matrix;
-  const tasks = (fewest: number): number =>
-    Math.min(ceilDiv(outputs, ROW_TILE), roundUp(Math.max(fewest, TASKS_PER_THREAD * threads), threads));
+  const tasks = (fewest: number): number => taskCount(ceilDiv(outputs, ROW_TILE), fewest, threads);
   if (rows <= STREAM_ROWS) {
     const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
     return launch(`product_decode_${precision}`, bindProduct(op), { grid });
@@ -66,21 +81,44 @@ function lowerProduct(op: ProductOp, precision: Precision, threads: number): Lau
   });
 }
 
-function lowerAttention(op: AttentionOp): Launch[] {
+function lowerDenseProduct(op: DenseProductOp, threads: number): Launch[] {
+  const { rows } = op.x;
+  const { outputs, inputs, bits } = op.matrix;
+  const bound = bindDenseProduct(op, tensor(rows, inputs));
+  const streams = ceilDiv((outputs * inputs * bits) / 8, STREAM_BYTES);
+  const grid = [taskCount(ceilDiv(outputs, DENSE_PANEL), streams, threads)] as const;
+  return [
+    launch("dense_arrange", bound, { grid: [rows] }),
+    rows <= DENSE_STREAM_ROWS
+      ? launch("dense_stream", bound, { grid })
+      : launch("dense_panel", bound, { grid, sharedBytes: rows * DENSE_PANEL * WIDEST_VECTOR_BYTES }),
+  ];
+}
+
+function lowerCopyRows(op: CopyRowsOp): Launch {
+  const parts = Math.min(op.count, ceilDiv(op.count * op.width, COPY_WORDS));
+  return launch("copy_rows", bindCopyRows(op), { grid: [parts, ceilDiv(op.width, COPY_WORDS)] });
+}
+
+function lowerAttention(op: AttentionOp | WindowAttentionOp): Launch[] {
+  const [family, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
   const { rows } = op.mixed;
   const { heads, kvHeads } = op.weights;
   const splits = ATTENTION_SPLITS[op.step.phase];
-  const queries = tensor(rows, heads * ATTENTION_HEAD);
+  const queries = tensor(rows, heads * head);
   const partials = tensor(rows, splits * heads * SOFTMAX_WORDS);
   const bound = bindAttention(op, { queries, partials, splits });
+  const prepare = launch(`${family}_prepare`, bound, { grid: [kvHeads, rows] });
+  if (heads === 0) return [prepare];
   return [
-    launch("attention_prepare", bound, { grid: [kvHeads, rows] }),
-    launch("attention_attend", bound, { grid: [ceilDiv(rows, ATTENTION_ROWS), kvHeads, splits] }),
-    launch("attention_merge", bound, { grid: [kvHeads, rows] }),
+    prepare,
+    launch(`${family}_attend`, bound, { grid: [ceilDiv(rows, ATTENTION_ROWS), kvHeads, splits] }),
+    launch(`${family}_merge`, bound, { grid: [kvHeads, rows] }),
   ];
 }
 
 function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
+  if (op.kind === "copyRows") return [lowerCopyRows(op)];
   const { rows, width } = op.out;
   switch (op.kind) {
     case "embed":
@@ -100,11 +138,24 @@ function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
       return [launch("delta_net", bindDeltaNet(op), { grid, sharedBytes: 4 * DELTA_HEAD ** 2 })];
     }
     case "attention":
+    case "windowAttention":
       return lowerAttention(op);
     case "pickRows":
       return [launch("pick_rows", bindPickRows(op), { grid: [rows] })];
     case "topK":
       return [launch("top_k", bindTopK(op, { partials: undefined, slices: 1 }), { grid: [rows] })];
+    case "sample": {
+      const sharedBytes = 4 * ceilDiv(op.logits.width, SAMPLE_RUN);
+      return [launch("sample", bindSample(op), { grid: [rows], sharedBytes })];
+    }
+    case "norm":
+      return [launch("norm", bindNorm(op), { grid: [rows] })];
+    case "denseProduct":
+      return lowerDenseProduct(op, threads);
+    case "blockConv":
+      return [launch("block_conv", bindBlockConv(op), { grid: [rows] })];
+    case "chain":
+      return [launch("chain", bindChain(op), { grid: [op.chains] })];
   }
 }
 

@@ -1,0 +1,190 @@
+// sample: draws a token from each row of logits.
+//
+// Shapes  logits [rows, width], out [rows, 2]. See SampleOp in src/graph/sampling.ts.
+// Layout  scores holds the rows that have penalties. Scratch holds the peak of each SAMPLE_RUN of scores.
+// Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a time, from
+// histograms.
+//         Every pass but the first skips the runs whose peak is too low to matter.
+// Bound   Reading the row once. Top-p without top-k adds an exponential for each logit, and no filter a hash.
+// Oracle  src/graph/reference/sample.ts.
+
+#include "functions.h"
+
+enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS, TOP_DIGIT = 2 * DIGIT_BITS };
+
+static float penalised(float logit, int32_t count, const SampleRecord* record) {
+  const int32_t generated = count >> 1;
+  const double repetition = record->repetition,
+               repeated = logit > 0 ? logit / repetition : logit * repetition;
+  return (float)(generated > 0 ? repeated - (record->presence + generated * (double)record->frequency)
+                               : repeated);
+}
+
+static void penalise(const SampleParams* p, const SampleRecord* record, const float* logits, float* scores) {
+  const size_t width = p->width;
+  const int32_t* counts = p->counts + (size_t)record->slot * width;
+  for (size_t i = 0; i < width; i++)
+    scores[i] = counts[i] ? penalised(logits[i], counts[i], record) : logits[i];
+  for (int32_t i = 0; i < record->drafts; i++) {
+    const int32_t *drafts = p->tokens + record->firstDraft, token = drafts[i];
+    int32_t count = counts[token];
+    for (int32_t other = 0; other < record->drafts; other++) count += 2 * (drafts[other] == token);
+    scores[token] = penalised(logits[token], count, record);
+  }
+}
+
+// A score's rank, unsigned so that its digits order it too. Zero is below every score.
+INLINE uint32_t key_of(float score) {
+  int32_t bits;
+  memcpy(&bits, &score, sizeof bits);
+  return (uint32_t)rank_of(bits) ^ 0x80000000;
+}
+
+INLINE float score_of(uint32_t key) {
+  const uint32_t bits = key >> 31 ? key ^ 0x80000000 : 0u - key;
+  float score;
+  memcpy(&score, &bits, sizeof score);
+  return score;
+}
+
+static float peak_of(const float* scores, size_t count) {
+  int32_t rank = INT32_MIN;
+  for (const int32_t* bits = (const int32_t*)scores; count > 0; count--, bits++) {
+    rank = rank_of(*bits) > rank ? rank_of(*bits) : rank;
+  }
+  return score_of((uint32_t)rank ^ 0x80000000);
+}
+
+typedef struct {
+  const float* scores;
+  // Null if no run may be skipped.
+  const float* peaks;
+  size_t width;
+  float best, temperature;
+} Scores;
+
+typedef enum { BY_COUNT, BY_MASS } Measure;
+
+// Adds each score whose key is from `low` to `high` to the bin of its digit at `shift`.
+static void fill_bins(const Scores* row, Measure measure, uint32_t low, uint32_t high, int shift,
+                      double* bins) {
+  for (size_t begin = 0; begin < row->width; begin += SAMPLE_RUN) {
+    if (row->peaks && key_of(row->peaks[begin / SAMPLE_RUN]) < low) continue;
+    const size_t count = smaller(SAMPLE_RUN, row->width - begin);
+    float weights[SAMPLE_RUN] = {0};
+    memcpy(weights, row->scores + begin, count * sizeof(float));
+    for (size_t i = 0; i < SAMPLE_RUN; i += LANES) {
+      store(weights + i,
+            measure == BY_MASS ? exponential((load(weights + i) - row->best) / row->temperature) : splat(1));
+    }
+    for (size_t i = 0; i < count; i++) {
+      const uint32_t key = key_of(row->scores[begin + i]);
+      if (key >= low && key <= high) bins[(key >> shift) % DIGITS] += weights[i];
+    }
+  }
+}
+
+// Falls through the keys that are at least `least`, and returns the one at which `wanted` is reached: a
+// number of scores, or a share of their mass.
+static uint32_t find_edge(const Scores* row, Measure measure, uint32_t least, double wanted) {
+  uint32_t low = 0, high = UINT32_MAX;
+  for (int shift = TOP_DIGIT; shift >= 0; shift -= DIGIT_BITS) {
+    double bins[DIGITS] = {0};
+    fill_bins(row, measure, low > least ? low : least, high, shift, bins);
+    if (measure == BY_MASS && shift == TOP_DIGIT) {
+      double total = 0;
+      for (size_t digit = 0; digit < DIGITS; digit++) total += bins[digit];
+      wanted *= total;
+    }
+    // If rounding leaves something wanted after the last bin, that bin is the edge.
+    uint32_t edge = 0;
+    double passed = 0;
+    for (uint32_t digit = DIGITS; digit-- > 0;) {
+      if (bins[digit] == 0) continue;
+      wanted -= passed;
+      edge = digit;
+      passed = bins[digit];
+      if (wanted <= passed) break;
+    }
+    low |= edge << shift;
+    high = low | ((1u << shift) - 1);
+  }
+  return low;
+}
+
+// The least key that passes top-k, and then top-p among those.
+static uint32_t cutoff(const Scores* row, const SampleRecord* record) {
+  const size_t runs = (row->width + SAMPLE_RUN - 1) / SAMPLE_RUN, k = (size_t)record->topK;
+  uint32_t least = 0;
+  if (k > 0 && k < row->width) {
+    // At least k scores reach the k-th highest peak.
+    if (k <= runs) least = find_edge(&(Scores){.scores = row->peaks, .width = runs}, BY_COUNT, 0, (double)k);
+    least = find_edge(row, BY_COUNT, least, (double)k);
+  }
+  return record->topP < 1 ? find_edge(row, BY_MASS, least, record->topP) : least;
+}
+
+INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return x ^ x >> 16;
+}
+
+static double log_weight(const Scores* row, float score) {
+  return ((double)score - row->best) / row->temperature;
+}
+
+static size_t noisy_best(const Scores* row, const SampleRecord* record, uint32_t least) {
+  const uint32_t key0 = (uint32_t)record->key0, key1 = (uint32_t)record->key1;
+  size_t winner = 0;
+  double highest = -INFINITY;
+  for (size_t begin = 0; begin < row->width; begin += SAMPLE_RUN) {
+    const float peak = row->peaks[begin / SAMPLE_RUN];
+    if (key_of(peak) < least || peak == -INFINITY || exp(log_weight(row, peak)) < record->minP) continue;
+    // The noise is less than -log(uniform), so only a hash up to this can take the lead.
+    const uint32_t limit = (uint32_t)fmin(0x1p32 * exp(log_weight(row, peak) - highest) * 1.001, UINT32_MAX);
+    uint32_t hashes[SAMPLE_RUN], lowest = UINT32_MAX;
+    for (uint32_t i = 0; i < SAMPLE_RUN; i++) {
+      hashes[i] = mix(mix(((uint32_t)begin + i) ^ key0) + key1);
+      lowest = hashes[i] < lowest ? hashes[i] : lowest;
+    }
+    if (lowest > limit) continue;
+    for (size_t token = begin; token < smaller(begin + SAMPLE_RUN, row->width); token++) {
+      if (hashes[token - begin] > limit || key_of(row->scores[token]) < least) continue;
+      const double weight = log_weight(row, row->scores[token]);
+      if (exp(weight) < record->minP) continue;
+      const double uniform = fmin((hashes[token - begin] + 0.5) * 0x1p-32, 1 - 0x1p-24);
+      const double noisy = weight - log(-log1p(-uniform));
+      if (noisy > highest) highest = noisy, winner = token;
+    }
+  }
+  return winner;
+}
+
+static size_t first_best(const Scores* row) {
+  size_t token = 0;
+  while (key_of(row->peaks[token / SAMPLE_RUN]) != key_of(row->best)) token += SAMPLE_RUN;
+  while (key_of(row->scores[token]) != key_of(row->best)) token++;
+  return token;
+}
+
+static void sample(const void* params, const Task* task) {
+  const SampleParams* p = params;
+  const SampleRecord* record = p->records + task->x;
+  const size_t width = p->width;
+  const float *logits = p->logits + task->x * width, *scores = logits;
+  if (record->slot >= 0) {
+    penalise(p, record, logits, p->scores + task->x * width);
+    scores = p->scores + task->x * width;
+  }
+  float* peaks = task->scratch;
+  size_t runs = 0;
+  for (size_t at = 0; at < width; at += SAMPLE_RUN)
+    peaks[runs++] = peak_of(scores + at, smaller(SAMPLE_RUN, width - at));
+
+  const Scores row = {scores, peaks, width, peak_of(peaks, runs), record->temperature};
+  const bool greedy = row.temperature == 0 || !isfinite(row.best);
+  const size_t token = greedy ? first_best(&row) : noisy_best(&row, record, cutoff(&row, record));
+  p->out[2 * task->x] = (uint32_t)token;
+  memcpy(p->out + 2 * task->x + 1, logits + token, sizeof(float));
+}
