@@ -108,11 +108,11 @@ test("a local run fetches the target, its own drafter and its own capture, and n
   expect(hub.requests.filter(({ path }) => path.includes(FIXTURE.mtp_head.upstream_model_id))).toEqual([]);
 });
 
-test("a benchmark in a bare tree sets itself up and reaches a verdict", async () => {
+test("a benchmark in a bare tree fetches and transforms what it needs", async () => {
   const { hub, run } = await scene();
-  const { stdout } = await run(["benchmark", "--local-iterate"]);
-  // The capture's tokens are made up, so the engine must disagree with them.
-  expect(JSON.parse(stdout)).toMatchObject({ passed: false, metrics: { first_failing_case: "made-up" } });
+  const { stderr } = await run(["benchmark", "--local-iterate"]);
+  // Only a judge that has opened both the weights and the capture can tell that the target is a stand-in.
+  expect(stderr).toMatch(/model_provenance: .* not mlxfast\/synthetic/);
   const fetched = new Set(hub.requests.map(({ path }) => path.split("/").at(-1)));
   expect(fetched).toEqual(new Set([...Object.keys(TARGET), "public-local-iterate.golden.json"]));
 });
