@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { defineCommand, runMain } from "citty";
 import { consola } from "consola";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
+import { openDrafter } from "../src/checkpoint/drafter.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
 import { Engine } from "../src/engine/engine.ts";
 import { messageOf } from "../src/errors.ts";
@@ -10,6 +11,7 @@ import type { Backend } from "../src/graph/backend.ts";
 import { ReferenceBackend } from "../src/graph/reference/backend.ts";
 import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
 import { buildLibraries } from "./native/build.ts";
+import { checkDrafter, HIDDEN_LIMIT } from "./oracle/drafter.ts";
 import { checkTarget, LOGIT_LIMITS } from "./oracle/target.ts";
 
 type Choice = BackendChoice | "reference";
@@ -34,6 +36,20 @@ async function check(directory: string, choice: Choice): Promise<boolean> {
       console.log(`  ${result.passed ? "ok  " : "FAIL"} ${result.name}: ${figures}, ${tokens}`);
       passed &&= result.passed;
     }
+    for (const folder of ["mtp", "dflash"]
+      .map((mode) => join(directory, mode))
+      .filter((path) => existsSync(path))) {
+      using drafter = openDrafter(folder, pack.geometry);
+      console.log(`  ${drafter.mode}, limit ${100 * HIDDEN_LIMIT}% on its hidden states`);
+      for (const result of checkDrafter(new Engine(backend, pack, { drafter }), folder)) {
+        const { name, hiddenError, verifyError, rightRounds, rounds } = result;
+        const figures = `hidden error ${(100 * hiddenError).toPrecision(2)}%, verify logit error ${verifyError.toPrecision(3)}`;
+        console.log(
+          `  ${result.passed ? "ok  " : "FAIL"} ${name}: ${figures}, ${rightRounds} of ${rounds} rounds the same`,
+        );
+        passed &&= result.passed;
+      }
+    }
   }
   return passed;
 }
@@ -44,7 +60,7 @@ await runMain(
     args: {
       directory: {
         type: "positional",
-        description: "A pack with expected.json, or a folder with one as target/",
+        description: "A pack with expected.json, or a folder with one as target/, and any mtp/ and dflash/",
       },
       backend: { type: "enum", options: [...BACKEND_CHOICES, "reference"], default: "auto" },
     },

@@ -91,7 +91,7 @@ function runOnce(engine: Engine, options: SpeedOptions, profiles?: { prefill: Op
 
   const turns = streams.map((stream) => ({ stream, draft: [] }));
   const began = performance.now();
-  const tokens = Array.from({ length: profiles ? 0 : options.steps }, () => round(engine, turns)[0][0]);
+  const tokens = Array.from({ length: profiles ? 0 : options.steps }, () => round(engine, turns)[0].tokens[0]);
   return { prefill: prefill / options.streams, step: (performance.now() - began) / options.steps, tokens };
 }
 

@@ -89,7 +89,7 @@ export class Rig implements Disposable {
     const rows = segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
     const segmentCount = phase === "decode" ? segments.length + 1 : 1;
     const shape = { phase, rowCount: this.backend.bucket(rows, phase), segmentCount };
-    return stepIn(this.buffer(encodeStep(shape, segments)), shape);
+    return stepIn({ buffer: this.buffer(encodeStep(shape, segments)), offset: 0 }, shape);
   }
 
   /**

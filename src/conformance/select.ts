@@ -56,13 +56,4 @@ export const SELECT_CASES: readonly Case[] = [
       return [gathered, moved];
     },
   },
-  {
-    name: "pick rows",
-    tolerance: NO_ERROR,
-    run: (rig) => {
-      const picks = { buffer: rig.buffer(Int32Array.of(9, 4, 0, 4)), offset: 4 };
-      const x = rig.random.normals(5 * 2048);
-      return [rig.evaluate({ rows: 5 }, (g, input) => g.pickRows(input(x), picks, 3))];
-    },
-  },
 ];

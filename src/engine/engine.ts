@@ -1,11 +1,18 @@
+import { type DrafterMode, type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry, Pack } from "../checkpoint/types.ts";
+import { Dflash } from "../drafters/dflash.ts";
+import type { Drafter } from "../drafters/drafter.ts";
+import { DrafterLoader } from "../drafters/loader.ts";
+import { MtpHead } from "../drafters/mtp.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { CONV_TAPS, DELTA_HEAD, journalWidth, MAX_TOP_K, type RecurrentState } from "../graph/ops.ts";
-import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
-import { loadWeights } from "../model/weights.ts";
+import type { SegmentInput } from "../graph/step.ts";
+import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
+import { loadWeights, type TowerWeights } from "../model/weights.ts";
 import { KvPool } from "./kv-pool.ts";
 import { Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
+import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
 
 export const DEFAULT_CONTEXT = 4096;
@@ -18,8 +25,18 @@ export interface EngineOptions {
   readonly context?: number;
   /** The most that the KV cache may grow to. */
   readonly kvBytes?: number;
-  /** The most tokens of one window that can be taken back. The default is 0. */
+  /** The most tokens of one window that can be taken back. The default is the drafter's greatest depth, or 0. */
   readonly maxTentative?: number;
+  readonly drafter?: DrafterPack;
+  /** Re-quantises the drafter's matrices as they load. */
+  readonly drafterBits?: 4 | 8;
+}
+
+export interface SequenceOptions {
+  /** Whether the drafter follows this sequence, and so can draft for it. That costs a little in every pass. */
+  readonly drafted?: boolean;
+  /** The default is greedy. */
+  readonly sampling?: Sampling;
 }
 
 /** Tokens to append to a sequence in one decode pass. */
@@ -28,6 +45,14 @@ export interface Window {
   readonly tokens: readonly number[];
   /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
   readonly tentative?: number;
+  /** How many tentative tokens the drafter adds after the window's one token. A pass has one such depth. */
+  readonly draft?: number;
+}
+
+interface Part {
+  readonly sequence: Sequence;
+  readonly segment: SegmentInput;
+  readonly drafted?: boolean;
 }
 
 function refuse(message: string): never {
@@ -40,27 +65,29 @@ function refuse(message: string): never {
  */
 export class Engine {
   readonly geometry: Geometry;
+  readonly drafter: { readonly mode: DrafterMode; readonly maxDepth: number } | undefined;
   private readonly sequences: (Sequence | undefined)[];
   private readonly maxTentative: number;
+  private readonly counts: DeviceBuffer;
   private readonly kv: KvPool;
   private readonly passes: Passes;
 
   constructor(
     readonly backend: Backend,
     pack: Pack,
-    {
-      slots = 1,
-      context = DEFAULT_CONTEXT,
-      kvBytes = DEFAULT_KV_BYTES,
-      maxTentative = 0,
-    }: EngineOptions = {},
+    options: EngineOptions = {},
   ) {
+    const { slots = 1, context = DEFAULT_CONTEXT, kvBytes = DEFAULT_KV_BYTES, drafter } = options;
     const { geometry } = pack;
     this.geometry = geometry;
     this.sequences = Array.from({ length: slots }, () => undefined);
-    this.maxTentative = maxTentative;
+    this.maxTentative = options.maxTentative ?? (drafter ? MAX_DEPTH[drafter.mode] : 0);
+    this.drafter = drafter && {
+      mode: drafter.mode,
+      maxDepth: Math.min(MAX_DEPTH[drafter.mode], this.maxTentative),
+    };
     const weights = loadWeights(backend, pack);
-    const journalRows = CONV_TAPS - 1 + maxTentative;
+    const journalRows = CONV_TAPS - 1 + this.maxTentative;
     const recurrent = geometry.layers.map((kind): RecurrentState | undefined => {
       if (kind !== "linear_attention") return undefined;
       return {
@@ -69,25 +96,44 @@ export class Engine {
         journalRows,
       };
     });
-    this.kv = new KvPool(backend, geometry, { slots, context, budgetBytes: kvBytes }, () =>
+    // The MTP head's cache is one more layer of the pool.
+    const layers = [...geometry.layers.keys()].filter((layer) => !recurrent[layer]);
+    if (drafter?.mode === "mtp") layers.push(geometry.layers.length);
+    this.kv = new KvPool(backend, geometry, { layers, slots, context, budgetBytes: kvBytes }, () =>
       this.passes.forget(),
     );
-    this.passes = new Passes(backend, weights, {
-      recurrent: (layer) => recurrent[layer] as RecurrentState,
-      cache: (layer) => this.kv.cache(layer),
+    this.counts = backend.allocate(4 * slots * geometry.vocab);
+    this.passes = new Passes(backend, {
+      weights,
+      state: {
+        recurrent: (layer) => recurrent[layer] as RecurrentState,
+        cache: (layer) => this.kv.cache(layer),
+      },
+      drafter: drafter && this.loadDrafter(drafter, options.drafterBits, weights),
+      counts: this.counts,
     });
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
-  open(): Sequence {
+  open({ drafted = false, sampling }: SequenceOptions = {}): Sequence {
+    if (drafted && !this.drafter) refuse("No drafter is loaded. Name one with --drafter.");
     const slot = this.sequences.indexOf(undefined);
     if (slot < 0) refuse(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
-    const sequence = new Sequence(slot, () => {
+    const { vocab } = this.geometry;
+    const sampler =
+      sampling &&
+      new Sampler(this.backend, sampling, vocab, { buffer: this.counts, offset: 4 * slot * vocab });
+    const sequence = new Sequence(slot, drafted, sampler, () => {
       this.kv.release(slot);
       this.sequences[slot] = undefined;
     });
     this.sequences[slot] = sequence;
     return sequence;
+  }
+
+  /** How many more tokens the model's context and the KV budget allow a sequence. */
+  room(sequence: Sequence): number {
+    return Math.min(this.geometry.maxPositions, this.kv.room(sequence.slot)) - sequence.length;
   }
 
   /** Makes room for `count` more tokens, or refuses before anything is computed. */
@@ -108,7 +154,7 @@ export class Engine {
     return this.prefillChunks(sequence, tokens, "last", readout)[0];
   }
 
-  /** Reads a prompt, and predicts the token after each of its positions. */
+  /** Reads a prompt, and gives the argmax after each of its positions. */
   score(sequence: Sequence, tokens: readonly number[], readout: Readout = {}): Prediction[] {
     return this.prefillChunks(sequence, tokens, "all", readout);
   }
@@ -118,27 +164,80 @@ export class Engine {
    * the same to the bit however tokens are divided among windows and passes.
    */
   decode(windows: readonly Window[], readout: Readout = {}): Prediction[][] {
-    const rows = windows.reduce((sum, { tokens }) => sum + tokens.length, 0);
+    const parts = windows.map((window) => this.partOf(window));
+    const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
     if (rows < 1 || rows > MAX_DECODE_ROWS)
       refuse(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
     if (new Set(windows.map(({ sequence }) => sequence)).size < windows.length) {
       refuse("A pass takes one window from each sequence.");
     }
-    for (const { sequence, tokens, tentative = 0 } of windows) {
+    if (new Set(windows.flatMap(({ draft }) => draft || [])).size > 1) refuse("A pass drafts at one depth.");
+    for (const { sequence, segment } of parts) this.admit(sequence, segment.tokens, readout);
+
+    const predictions = this.run("decode", parts, "all", readout);
+    return parts.map(({ sequence, segment, drafted }) => {
+      const own = predictions.splice(0, segment.tokens.length);
+      sequence.sampler?.afterDecode(
+        drafted ? { ...segment, tokens: own.map(({ input }) => input as number) } : segment,
+      );
+      return own;
+    });
+  }
+
+  private loadDrafter(pack: DrafterPack, bits: 4 | 8 | undefined, target: TowerWeights): Drafter {
+    const { backend, geometry, maxTentative } = this;
+    const load = new DrafterLoader(backend, pack, bits);
+    const slots = this.sequences.length;
+    if (pack.mode === "dflash") return new Dflash(backend, pack, load, target, slots);
+    const cache = () => this.kv.cache(geometry.layers.length);
+    return new MtpHead(backend, load, geometry, target, { slots, maxTentative, cache });
+  }
+
+  private partOf({ sequence, tokens, tentative = 0, draft = 0 }: Window): Part {
+    if (draft === 0) {
       const most = Math.min(this.maxTentative, tokens.length);
       if (!Number.isInteger(tentative) || tentative < 0 || tentative > most) {
         refuse(`This window can have 0 to ${most} tentative tokens, not ${tentative}.`);
       }
-      this.admit(sequence, tokens, readout);
+      return { sequence, segment: sequence.segment(tokens, tentative) };
     }
-    const segments = windows.map(({ sequence, tokens, tentative }) =>
-      sequence.segment(tokens, tentative ?? 0),
-    );
-    const predictions = this.passes.run("decode", segments, "all", readout);
-    return windows.map(({ sequence, tokens }, i) => {
-      sequence.advance(segments[i]);
-      return predictions.splice(0, tokens.length);
-    });
+    if (!this.drafter || !sequence.drafted) refuse("No drafter follows this sequence. Open it as drafted.");
+    const { mode, maxDepth } = this.drafter;
+    if (!Number.isInteger(draft) || draft < 0 || draft > maxDepth) {
+      refuse(`The ${mode} drafter takes a depth of 1 to ${maxDepth}, not ${draft}.`);
+    }
+    if (tokens.length !== 1 || sequence.length === 0) refuse("Drafts follow one token, after a prompt.");
+    return {
+      sequence,
+      segment: sequence.segment([tokens[0], ...new Array(draft).fill(0)], draft),
+      drafted: true,
+    };
+  }
+
+  private run(phase: Phase, parts: readonly Part[], predicted: Predicted, readout: Readout): Prediction[] {
+    let firstRow = 0;
+    const draws = phase === "decode" || predicted === "last";
+    const samples =
+      draws && parts.some(({ sequence }) => sequence.sampler)
+        ? parts.flatMap(({ sequence: { sampler }, segment }) => {
+            const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
+            const records = rows.map((i) => sampler?.record(phase, segment, firstRow, i) ?? GREEDY);
+            firstRow += segment.tokens.length;
+            return records;
+          })
+        : undefined;
+    for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
+    const pass = {
+      phase,
+      predicted,
+      samples,
+      segments: parts.map(({ segment }) => segment),
+      drafted: parts.filter(({ drafted }) => drafted).map(({ segment }) => segment),
+      observed: parts.some(({ sequence }) => sequence.drafted),
+    };
+    const predictions = this.passes.run(pass, readout);
+    for (const { sequence, segment } of parts) sequence.advance(segment);
+    return predictions;
   }
 
   private prefillChunks(
@@ -153,10 +252,10 @@ export class Engine {
     for (let done = 0; done < tokens.length; ) {
       const chunk = tokens.slice(done, done + prefillRows - (sequence.length % prefillRows));
       done += chunk.length;
-      const segment = sequence.segment(chunk, 0);
       const wanted = predicted === "last" && done < tokens.length ? "none" : predicted;
-      predictions.push(...this.passes.run("prefill", [segment], wanted, readout));
-      sequence.advance(segment);
+      predictions.push(
+        ...this.run("prefill", [{ sequence, segment: sequence.segment(chunk, 0) }], wanted, readout),
+      );
     }
     return predictions;
   }
@@ -165,8 +264,9 @@ export class Engine {
     const { vocab } = this.geometry;
     if (tokens.length === 0) refuse("There are no tokens to read. Send at least one.");
     const bad = tokens.findIndex((token) => !Number.isInteger(token) || token < 0 || token >= vocab);
-    if (bad >= 0)
+    if (bad >= 0) {
       refuse(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
+    }
     const mostK = Math.min(MAX_TOP_K, vocab);
     if (!Number.isInteger(topK) || topK < 1 || topK > mostK) refuse(`Top-k is 1 to ${mostK}, not ${topK}.`);
     this.reserve(sequence, tokens.length);

@@ -5,6 +5,8 @@ import { KV_BLOCK, type KvCache, kvBlockBytes } from "../graph/ops.ts";
 import type { DeviceBuffer } from "../graph/tensor.ts";
 
 export interface KvPoolOptions {
+  /** The layers that have a cache. */
+  readonly layers: readonly number[];
   readonly slots: number;
   /** Tokens that the pool holds before it first grows. */
   readonly context: number;
@@ -31,7 +33,7 @@ export class KvPool {
     private readonly options: KvPoolOptions,
     private readonly beforeMove: () => void,
   ) {
-    const layers = [...geometry.layers.keys()].filter((layer) => geometry.layers[layer] === "full_attention");
+    const { layers } = options;
     this.blockBytes = kvBlockBytes(geometry.attention.kvHeads);
     this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
     const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
@@ -49,6 +51,11 @@ export class KvPool {
     return { pool, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
   }
 
+  /** The most tokens that `slot` can have, with the pool at its budget. */
+  room(slot: number): number {
+    return (this.maxBlocks - this.capacity + this.free.length + this.held[slot].length) * KV_BLOCK;
+  }
+
   /** Gives `slot` room for `tokens` in all, growing the pool if it must. */
   reserve(slot: number, tokens: number): void {
     const held = this.held[slot];
@@ -56,11 +63,10 @@ export class KvPool {
     if (wanted <= 0) return;
     const needed = this.capacity + wanted - this.free.length;
     if (needed > this.maxBlocks) {
-      const room = (this.maxBlocks - this.capacity + this.free.length + held.length) * KV_BLOCK;
       throw new EngineError(
         "context_too_large",
         `A context of ${tokens} tokens does not fit the KV budget of ${this.options.budgetBytes} bytes, ` +
-          `which has room for ${room}. Raise --kv-bytes or send fewer tokens.`,
+          `which has room for ${this.room(slot)}. Raise --kv-bytes or send fewer tokens.`,
       );
     }
     if (needed > this.capacity) this.grow(Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));

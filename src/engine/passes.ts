@@ -1,14 +1,20 @@
+import type { Draft, Drafter, DraftPass } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend, OpTime, Program } from "../graph/backend.ts";
-import { Graph } from "../graph/graph.ts";
-import { encodeStep, type SegmentInput, type StepShape, stepBytes, stepIn } from "../graph/step.ts";
-import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
+import { Feed } from "../graph/feed.ts";
+import { Graph, rowsOf, tensor } from "../graph/graph.ts";
+import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
+import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
+import type { DeviceBuffer, Phase, Tensor } from "../graph/tensor.ts";
 import { head, type TowerState, trunk } from "../model/tower.ts";
 import type { TowerWeights } from "../model/weights.ts";
+import { GREEDY } from "./sampler.ts";
 
-const MAX_PROGRAMS = 48;
+const MAX_PROGRAMS = 64;
+/** Far more than the steps, indices and sample records of the widest pass take. */
+const FEED_BYTES = 2 ** 20;
 
-/** What to bring back for each predicted row, beyond its best token. */
+/** What to bring back for each predicted row, beyond its token. */
 export interface Readout {
   /** How many of the best tokens. The default is 1. */
   readonly topK?: number;
@@ -16,69 +22,111 @@ export interface Readout {
   readonly logits?: boolean;
   /** Runs each pass one launch at a time and reports how long its ops took. */
   readonly onProfile?: (times: OpTime[]) => void;
+  /** Reports what the drafter's output head read and gave. */
+  readonly onDraft?: (trace: { hidden: Float32Array; logits: Float32Array }[]) => void;
 }
 
 export interface Prediction {
-  /** The argmax, the lowest id on a tie. */
+  /** The draw, or for a greedy sequence the argmax, the lowest id on a tie. */
   readonly token: number;
+  /** Of the raw logits. */
   readonly top: readonly { readonly token: number; readonly logit: number }[];
   readonly logits?: Float32Array;
+  /** The token that the row read, in a pass that made its own drafts. */
+  readonly input?: number;
 }
 
 /** Which rows of a pass go through the output head. */
 export type Predicted = "none" | "last" | "all";
 
-interface Recorded {
-  readonly program: Program;
-  readonly result?: { readonly logits: Tensor; readonly best: Tensor };
+export interface Pass extends DraftPass {
+  readonly phase: Phase;
+  readonly predicted: Predicted;
+  /** Whether the drafter takes the rows in. */
+  readonly observed: boolean;
+  /** One for each predicted row, unless all are greedy. */
+  readonly samples?: readonly SampleRecord[];
 }
 
-/** Runs passes of the tower, recording a program for each shape the first time that it is needed. */
+/** All that a program depends on. */
+interface Plan extends StepShape {
+  readonly predicted: Predicted;
+  readonly observed: boolean;
+  readonly sampled: boolean;
+  readonly k: number;
+  readonly streams: number;
+  readonly depth: number;
+  readonly traced: boolean;
+}
+
+interface Recorded {
+  readonly program: Program;
+  readonly feed: Feed<Pass>;
+  /** A row of `answer` is k (token, logit) pairs, then the drawn pair if sampled, then the input if drafted. */
+  readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
+  readonly trace?: Draft["trace"];
+}
+
+export interface Model {
+  readonly weights: TowerWeights;
+  readonly state: TowerState;
+  readonly drafter: Drafter | undefined;
+  /** The sample op's. */
+  readonly counts: DeviceBuffer;
+}
+
+function rowsIn(segments: readonly SegmentInput[]): number {
+  return segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
+}
+
+/**
+ * Runs passes, recording a program for each shape the first time that it is needed. A whole round, drafts
+ * included, is one copy to the device, one submit and one read.
+ */
 export class Passes {
   /** Least recently used first. */
   private readonly recorded = new Map<string, Recorded>();
-  private readonly stepBuffer: DeviceBuffer;
+  private readonly feedBuffer: DeviceBuffer;
 
   constructor(
     private readonly backend: Backend,
-    private readonly weights: TowerWeights,
-    private readonly state: TowerState,
+    private readonly model: Model,
   ) {
-    const rowCount = Math.max(backend.prefillRows, MAX_DECODE_ROWS);
-    this.stepBuffer = backend.allocate(
-      stepBytes({ phase: "prefill", rowCount, segmentCount: MAX_DECODE_ROWS }),
-    );
+    this.feedBuffer = backend.allocate(FEED_BYTES);
   }
 
-  run(phase: Phase, segments: readonly SegmentInput[], predicted: Predicted, readout: Readout): Prediction[] {
-    const rows = segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
-    const rowCount = this.backend.bucket(rows, phase);
-    const shape = { phase, rowCount, segmentCount: 2 ** Math.ceil(Math.log2(segments.length)) };
-    const k = readout.topK ?? 1;
-    const { program, result } = this.programFor(shape, predicted, k);
-    this.backend.write({ buffer: this.stepBuffer, offset: 0 }, encodeStep(shape, segments));
+  run(pass: Pass, readout: Readout): Prediction[] {
+    const { phase, segments, predicted, drafted } = pass;
+    const plan: Plan = {
+      phase,
+      rowCount: this.backend.bucket(rowsIn(segments), phase),
+      segmentCount: 2 ** Math.ceil(Math.log2(segments.length)),
+      predicted,
+      observed: pass.observed,
+      sampled: pass.samples !== undefined,
+      k: predicted === "none" ? 0 : (readout.topK ?? 1),
+      streams: drafted.length,
+      depth: (drafted[0]?.tokens.length ?? 1) - 1,
+      traced: readout.onDraft !== undefined,
+    };
+    const { program, feed, result, trace } = this.programFor(plan);
+    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
     if (readout.onProfile) readout.onProfile(program.profile());
     else program.run();
-    if (!result) return [];
 
-    const count = predicted === "all" ? rows : 1;
-    const vocab = result.logits.width;
-    const ids = program.read(result.best, new Int32Array(count * 2 * k));
-    const scores = new Float32Array(ids.buffer);
-    const logits = readout.logits ? program.read(result.logits, new Float32Array(count * vocab)) : undefined;
-    return Array.from({ length: count }, (_, row) => {
-      const top = Array.from({ length: k }, (_, rank) => {
-        const at = 2 * (row * k + rank);
-        return { token: ids[at], logit: scores[at + 1] };
-      });
-      if (!top.every(({ logit }) => Number.isFinite(logit))) {
-        throw new EngineError(
-          "device_failure",
-          "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.",
-        );
-      }
-      return { token: top[0].token, top, logits: logits?.subarray(row * vocab, (row + 1) * vocab) };
-    });
+    const read = (x: Tensor, rows: number): Float32Array => program.read(x, new Float32Array(rows * x.width));
+    if (trace)
+      readout.onDraft?.(
+        trace.map(({ hidden, logits, rows }) => ({ hidden: read(hidden, rows), logits: read(logits, rows) })),
+      );
+    if (!result) return [];
+    const count = predicted === "all" ? rowsIn(segments) : 1;
+    const logits = readout.logits ? read(result.logits, count) : undefined;
+    const [answers, vocab] = [read(result.answer, count), result.logits.width];
+    return Array.from({ length: count }, (_, row) => ({
+      ...predictionOf(answers.subarray(row * result.answer.width), plan),
+      logits: logits?.subarray(row * vocab, (row + 1) * vocab),
+    }));
   }
 
   /** Drops every program, because a buffer that they refer to is going away. */
@@ -87,9 +135,9 @@ export class Passes {
     this.recorded.clear();
   }
 
-  private programFor(shape: StepShape, predicted: Predicted, k: number): Recorded {
-    const key = `${shape.phase} ${shape.rowCount} ${shape.segmentCount} ${predicted === "none" || predicted + k}`;
-    const entry = this.recorded.get(key) ?? this.record(shape, predicted, k);
+  private programFor(plan: Plan): Recorded {
+    const key = Object.values(plan).join();
+    const entry = this.recorded.get(key) ?? this.record(plan);
     this.recorded.delete(key);
     this.recorded.set(key, entry);
     if (this.recorded.size > MAX_PROGRAMS) {
@@ -100,16 +148,77 @@ export class Passes {
     return entry;
   }
 
-  private record(shape: StepShape, predicted: Predicted, k: number): Recorded {
+  private record(plan: Plan): Recorded {
+    const { weights, state, drafter } = this.model;
     const g = new Graph();
-    const step = stepIn(this.stepBuffer, shape);
-    const h = trunk(g, this.weights, this.state, step);
-    if (predicted === "none") return { program: this.backend.compile(g) };
-    const logits =
-      predicted === "all"
-        ? head(g, h, this.weights, shape.phase)
-        : head(g, g.pickRows(h, step.lastRow, 1), this.weights, "decode");
-    const result = { logits: g.output(logits), best: g.output(g.topK(logits, k)) };
-    return { program: this.backend.compile(g), result };
+    const feed = new Feed<Pass>(this.feedBuffer);
+    const step = feed.step(plan, ({ segments }) => segments);
+
+    const draft = plan.depth > 0 ? drafter?.propose(g, feed, plan.streams, plan.depth) : undefined;
+    if (draft) {
+      const indices = feed.integers(plan.streams, ({ segments, drafted }) =>
+        drafted.map((segment) => rowsIn(segments.slice(0, segments.indexOf(segment)))),
+      );
+      g.copyRows(
+        rowsOf(draft.tokens),
+        { place: step.tokens, stride: 1, column: 1, indices },
+        plan.streams,
+        plan.depth,
+      );
+    }
+    const trace = plan.traced ? draft?.trace : undefined;
+    for (const { hidden, logits } of trace ?? []) g.outputs.push(hidden, logits);
+
+    const stream = trunk(g, weights, state, step);
+    if (plan.observed) drafter?.observe(g, feed, step, stream);
+    const result =
+      plan.predicted === "none" ? undefined : this.recordHead(g, feed, plan, step, stream[stream.length - 1]);
+    return { program: this.backend.compile(g), feed, result, trace };
   }
+
+  private recordHead(g: Graph, feed: Feed<Pass>, plan: Plan, step: Step, h: Tensor): Recorded["result"] {
+    const { weights, counts } = this.model;
+    const logits =
+      plan.predicted === "all"
+        ? head(g, h, weights, plan.phase)
+        : head(
+            g,
+            g.gather(
+              h,
+              feed.integers(1, ({ segments }) => [rowsIn(segments) - 1]),
+              1,
+            ),
+            weights,
+            "decode",
+          );
+    const parts = [g.topK(logits, plan.k)];
+    if (plan.sampled) {
+      const records = feed.integers(logits.rows * SAMPLE_WORDS, ({ samples }) =>
+        encodeSampleRecords(Array.from({ length: logits.rows }, (_, row) => samples?.[row] ?? GREEDY)),
+      );
+      parts.push(g.sample(logits, { records, tokens: step.tokens, counts }));
+    }
+    if (plan.depth > 0) {
+      const inputs = tensor(logits.rows, 1);
+      g.copyRows({ place: step.tokens, stride: 1, column: 0 }, rowsOf(inputs), logits.rows, 1);
+      parts.push(inputs);
+    }
+    return { logits: g.output(logits), answer: g.output(parts.length > 1 ? g.concat(parts) : parts[0]) };
+  }
+}
+
+function predictionOf(answer: Float32Array, { k, sampled, depth }: Plan): Prediction {
+  const ids = new Int32Array(answer.buffer, answer.byteOffset);
+  const top = Array.from({ length: k }, (_, rank) => ({ token: ids[2 * rank], logit: answer[2 * rank + 1] }));
+  if (!top.every(({ logit }) => Number.isFinite(logit))) {
+    throw new EngineError(
+      "device_failure",
+      "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.",
+    );
+  }
+  return {
+    token: ids[sampled ? 2 * k : 0],
+    top,
+    input: depth > 0 ? ids[2 * k + (sampled ? 2 : 0)] : undefined,
+  };
 }

@@ -1,5 +1,6 @@
 import { EngineError } from "../errors.ts";
 import type { SegmentInput } from "../graph/step.ts";
+import type { Sampler } from "./sampler.ts";
 
 /** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
 export class Sequence implements Disposable {
@@ -11,6 +12,8 @@ export class Sequence implements Disposable {
 
   constructor(
     readonly slot: number,
+    readonly drafted: boolean,
+    readonly sampler: Sampler | undefined,
     private readonly release: () => void,
   ) {}
 

@@ -1,4 +1,4 @@
-import type { DeviceBuffer, Phase, Region } from "./tensor.ts";
+import type { Phase, Region } from "./tensor.ts";
 
 /** One row of a pass. Rows that only pad a bucket have `slot` -1, and no op stores state for them. */
 export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "widthAt"] as const;
@@ -32,8 +32,6 @@ export interface StepShape {
 
 /** Where a program finds its pass. */
 export interface Step extends StepShape {
-  /** One i32: the last live row. */
-  readonly lastRow: Region;
   /** i32 [rowCount]. */
   readonly tokens: Region;
   /** [rowCount] records of ROW_FIELDS. */
@@ -43,29 +41,27 @@ export interface Step extends StepShape {
 }
 
 function wordOffsets({ rowCount, segmentCount }: StepShape) {
-  const tokens = 1;
-  const rows = tokens + rowCount;
+  const rows = rowCount;
   const segments = rows + rowCount * ROW_FIELDS.length;
-  return { tokens, rows, segments, end: segments + segmentCount * SEGMENT_FIELDS.length };
+  return { rows, segments, end: segments + segmentCount * SEGMENT_FIELDS.length };
 }
 
 export function stepBytes(shape: StepShape): number {
   return 4 * wordOffsets(shape).end;
 }
 
-export function stepIn(buffer: DeviceBuffer, shape: StepShape): Step {
+export function stepIn({ buffer, offset }: Region, shape: StepShape): Step {
   const at = wordOffsets(shape);
-  const region = (word: number): Region => ({ buffer, offset: 4 * word });
+  const region = (word: number): Region => ({ buffer, offset: offset + 4 * word });
   return {
     ...shape,
-    lastRow: region(0),
-    tokens: region(at.tokens),
+    tokens: region(0),
     rows: region(at.rows),
     segments: region(at.segments),
   };
 }
 
-/** The contents of a step buffer. Segments take consecutive rows, in order. */
+/** The contents of a step buffer. Segments take consecutive rows, in order. A row before index 0 is padding. */
 export function encodeStep(shape: StepShape, inputs: readonly SegmentInput[]): Int32Array {
   const at = wordOffsets(shape);
   const words = new Int32Array(at.end);
@@ -76,11 +72,17 @@ export function encodeStep(shape: StepShape, inputs: readonly SegmentInput[]): I
     for (const [i, token] of input.tokens.entries()) {
       const index = input.start + i;
       const [timeAt, heightAt, widthAt] = input.positions?.[i] ?? [index, index, index];
-      words[at.tokens + row] = token;
-      put(words, at.rows, row++, ROW_FIELDS, { slot: input.slot, segment, index, timeAt, heightAt, widthAt });
+      words[row] = token;
+      put(words, at.rows, row++, ROW_FIELDS, {
+        slot: index < 0 ? -1 : input.slot,
+        segment,
+        index,
+        timeAt,
+        heightAt,
+        widthAt,
+      });
     }
   }
-  words[0] = row - 1;
   for (; row < shape.rowCount; row++) words[at.rows + row * ROW_FIELDS.length] = -1;
   return words;
 }

@@ -52,9 +52,10 @@ function mlp(g: Graph, h: Tensor, w: LayerWeights, phase: Phase): Tensor {
   return project(g, gated, w.down, phase, { residual: h });
 }
 
-/** The step's tokens → the residual stream after the last layer, [rows, hidden]. */
-export function trunk(g: Graph, w: TowerWeights, state: TowerState, step: Step): Tensor {
+/** The step's tokens → the residual stream at its start and after each layer, each [rows, hidden]. */
+export function trunk(g: Graph, w: TowerWeights, state: TowerState, step: Step): Tensor[] {
   let h = g.embed(step, w.embedding, w.embeddingSigns);
+  const stream = [h];
   for (const [index, layer] of w.layers.entries()) {
     const { inputNorm, mixer } = layer;
     h =
@@ -62,8 +63,9 @@ export function trunk(g: Graph, w: TowerWeights, state: TowerState, step: Step):
         ? attention(g, h, inputNorm, mixer, state.cache(index), step)
         : deltaNet(g, h, inputNorm, mixer, state.recurrent(index), step);
     h = mlp(g, h, layer, step.phase);
+    stream.push(h);
   }
-  return h;
+  return stream;
 }
 
 /** [rows, hidden] → logits, [rows, vocab]. */

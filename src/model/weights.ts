@@ -70,7 +70,10 @@ function loadEmbedding(backend: Backend, source: TernarySource): EmbeddingTable 
 }
 
 /** Frequencies take the time, height and width positions in turn, until an axis has had its share. */
-export function loadRope(backend: Backend, attention: Geometry["attention"]): Rope {
+export function loadRope(
+  backend: Backend,
+  attention: Pick<Geometry["attention"], "ropeDim" | "ropeTheta" | "ropeSections">,
+): Rope {
   const pairs = attention.ropeDim / 2;
   const frequencies = Float32Array.from({ length: pairs }, (_, i) => attention.ropeTheta ** (-i / pairs));
   const axes = Int32Array.from({ length: pairs }, (_, i) =>

@@ -1,3 +1,4 @@
+import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { Prediction, Readout } from "../engine/passes.ts";
 import { freeRun, type Stream } from "../engine/round.ts";
@@ -5,6 +6,7 @@ import type { Sequence } from "../engine/sequence.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import type { Line } from "./lines.ts";
 import { runnerIdentity } from "./manifest.ts";
+import { type Drafting, draftingOf, specModes, specOf } from "./spec.ts";
 import {
   FREE_RUN_CAPABILITY,
   firstIssue,
@@ -33,9 +35,16 @@ const NO_EXPERTS: Reply["expert_stats"] = {
   expert_peak_cached_tensors: 0,
 };
 
+export interface LoadedDrafter {
+  readonly mode: DrafterMode;
+  readonly provenance: Reply["head_provenance"];
+}
+
 export interface ConnectionOptions {
   /** Whether `spec` and the free-run kinds are served. */
   readonly speculative: boolean;
+  /** The one that the engine was loaded with. */
+  readonly drafter?: LoadedDrafter;
 }
 
 type Answer = Omit<Reply, "id" | "nonce" | "ok">;
@@ -85,6 +94,7 @@ export class Connection implements Disposable {
 
   hello(): Reply {
     const { name, device } = this.engine.backend;
+    const { speculative, drafter } = this.options;
     return {
       id: 0,
       nonce: this.nonce,
@@ -94,7 +104,8 @@ export class Connection implements Disposable {
       device,
       runner: runnerIdentity(name),
       expert_stats: NO_EXPERTS,
-      ...(this.options.speculative && { capabilities: [FREE_RUN_CAPABILITY], spec_modes: ["serial"] }),
+      ...(drafter && { head_provenance: drafter.provenance }),
+      ...(speculative && { capabilities: [FREE_RUN_CAPABILITY], spec_modes: specModes(drafter?.mode) }),
     };
   }
 
@@ -121,7 +132,7 @@ export class Connection implements Disposable {
       case "prefill":
         return { token: this.begin(field(request, "prompt_tokens")).token };
       case "decode_begin": {
-        const echo = request.spec && { effective_spec: this.effectiveSpec(request.spec) };
+        const echo = request.spec && { effective_spec: specOf(this.drafting(request.spec)) };
         return this.count(1, { seed_token: this.begin(field(request, "seed_tokens")).token, ...echo });
       }
       case "decode_step":
@@ -157,11 +168,8 @@ export class Connection implements Disposable {
     }
   }
 
-  private effectiveSpec({ mode, ...blocks }: Spec = { mode: "serial" }): Spec {
-    if (mode !== "serial") refuse(`No drafter for the mode "${mode}" is loaded. The only mode is serial.`);
-    const [stray] = Object.keys(blocks);
-    if (stray) refuse(`A serial spec has no ${stray} block. Leave it out.`);
-    return { mode };
+  private drafting(spec: Spec | undefined): Drafting | undefined {
+    return spec && draftingOf(spec, this.options.drafter?.mode);
   }
 
   private count(work: number, answer: Answer): Answer {
@@ -189,27 +197,27 @@ export class Connection implements Disposable {
     using sequence = this.engine.open();
     this.engine.reserve(sequence, prompt.length + steps - 1);
     const first = this.engine.prefill(sequence, prompt).token;
-    const rest = freeRun(this.engine, { sequence, anchor: first }, steps - 1).flat();
+    const rest = freeRun(this.engine, { sequence, anchor: first }, steps - 1).flatMap(({ tokens }) => tokens);
     return { tokens: [first, ...rest], peak_ram_gb: this.peakGigabytes() };
   }
 
   private beginRun(seed: readonly number[], spec: Spec | undefined): Answer {
-    const effective_spec = this.effectiveSpec(spec);
+    const drafting = this.drafting(spec);
     this.running?.sequence[Symbol.dispose]();
     using onFailure = new DisposableStack();
     const sequence = onFailure.use(this.engine.open());
     this.running = { sequence, anchor: this.engine.prefill(sequence, seed).token };
     onFailure.move();
-    return this.count(1, { seed_token: this.running.anchor, effective_spec });
+    return this.count(1, { seed_token: this.running.anchor, effective_spec: specOf(drafting) });
   }
 
   private run(count: number): Answer {
     const stream = this.running ?? refuse("No free run is open. Send free_decode_begin first.");
     const rounds = freeRun(this.engine, stream, count);
-    const tokens = rounds.flat();
+    const tokens = rounds.flatMap((round) => round.tokens);
     return this.count(rounds.length, {
       tokens,
-      acceptance_lengths: rounds.map(({ length }) => length),
+      acceptance_lengths: rounds.map((round) => round.tokens.length),
       committed_total: tokens.length,
       drafted_total: 0,
       accepted_total: 0,

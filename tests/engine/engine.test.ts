@@ -68,7 +68,7 @@ onEachBackend((options) => {
           stream: streams[i],
           draft: truth(i, depth).map((token, at) => (at === right ? token ^ 1 : token)),
         }));
-        for (const [i, emitted] of round(engine, turns).entries()) {
+        for (const [i, { tokens: emitted }] of round(engine, turns).entries()) {
           expect(emitted).toEqual(truth(i, Math.min(guesses[i].depth, guesses[i].right) + 1));
           streams[i].done += emitted.length;
         }

@@ -1,8 +1,10 @@
 import { expect, test } from "bun:test";
 import { resolve } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import { checkDrafter } from "../../tools/oracle/drafter.ts";
 import { checkTarget } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { sharedPath, tinyPackDirectory } from "../support/packs.ts";
@@ -26,6 +28,34 @@ onEachBackend((options) => {
   test.skipIf(!transformersOracle)("the shared oracle's logits are those that transformers recorded", () => {
     expect(failures(check(options, transformersOracle, transformersOracle))).toEqual([]);
   });
+
+  for (const mode of ["mtp", "dflash"]) {
+    const oracle = sharedPath(`oracle/${mode}`);
+    const checkWith = (alter) => {
+      using backend = openBackend(options);
+      using pack = openPack(transformersOracle);
+      using drafter = openDrafter(oracle, pack.geometry);
+      return failures(checkDrafter(new Engine(backend, pack, { drafter: alter(drafter) }), oracle));
+    };
+
+    test.skipIf(!oracle)(`the ${mode} drafter's rounds are the shared oracle's`, () => {
+      expect(checkWith((drafter) => drafter)).toEqual([]);
+    });
+
+    test.skipIf(!oracle || options.backend !== "cpu")(
+      `a subtly wrong ${mode} drafter fails the check`,
+      () => {
+        const wrong = (drafter) => {
+          const floats = (name) =>
+            drafter.floats(name).map((value) => (name.includes("k_norm") ? 1 + value : value));
+          return new Proxy(drafter, {
+            get: (to, key) => (key === "floats" ? floats : (to[key]?.bind?.(to) ?? to[key])),
+          });
+        };
+        expect(checkWith(wrong)).not.toEqual([]);
+      },
+    );
+  }
 
   test.if(options.backend === "cpu")("a subtly wrong model fails the check", () => {
     const wrongTheta = (pack) => {

@@ -4,13 +4,15 @@ import { join } from "node:path";
 import { z } from "zod";
 import { readJsonFile } from "../../src/checkpoint/json-file.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
+import { concat } from "../../src/conformance/case.ts";
 import type { Engine } from "../../src/engine/engine.ts";
+import type { Prediction } from "../../src/engine/passes.ts";
 import type { Precision } from "../../src/graph/tensor.ts";
 
 /** The largest absolute logit error: for F16 activations and cache, and for 8-bit activations. */
 export const LOGIT_LIMITS: Readonly<Record<Precision, number>> = { exact: 0.03, fast: 0.5 };
 
-const Tokens = z.array(z.int().nonnegative()).min(1);
+export const Tokens = z.array(z.int().nonnegative()).min(1);
 const Expected = z.object({
   cases: z.array(z.object({ name: z.string(), prompt: Tokens, generated: Tokens })).min(1),
 });
@@ -24,26 +26,25 @@ export interface CaseResult {
   readonly passed: boolean;
 }
 
+/** Between the predictions' logits and `wanted`, which has as many rows. NaN if it does not. */
+export function largestDifference(rows: readonly Prediction[], wanted: Float32Array): number {
+  const got = concat(rows.map(({ logits }) => logits as Float32Array));
+  if (got.length !== wanted.length) return Number.NaN;
+  return got.reduce((largest, logit, i) => Math.max(largest, Math.abs(logit - wanted[i])), 0);
+}
+
 /** Feeds each case's recorded tokens back in. `recording` holds expected.json and expected.safetensors. */
 export function checkTarget(engine: Engine, recording: string): CaseResult[] {
   const { cases } = readJsonFile(join(recording, "expected.json"), Expected, "bad_golden");
   using arrays = new SafetensorsFile(join(recording, "expected.safetensors"));
   const { precision } = engine.backend;
-  const { vocab } = engine.geometry;
   return cases.map(({ name, prompt, generated }) => {
     using sequence = engine.open();
     const rows = [
       engine.prefill(sequence, prompt, { logits: true }),
       ...generated.map((token) => engine.decode([{ sequence, tokens: [token] }], { logits: true })[0][0]),
     ];
-    let largestError = 0;
-    const wanted = new Float32Array(vocab);
-    for (const [row, { logits }] of rows.entries()) {
-      arrays.readInto(`${name}.logits`, row * wanted.byteLength, wanted);
-      for (const [i, logit] of (logits as Float32Array).entries()) {
-        largestError = Math.max(largestError, Math.abs(logit - wanted[i]));
-      }
-    }
+    const largestError = largestDifference(rows, arrays.floats(`${name}.logits`));
     const changed = generated.filter((token, row) => rows[row].token !== token).length;
     const passed = largestError <= LOGIT_LIMITS[precision] && (precision === "fast" || changed === 0);
     return { name, largestError, changed, tokens: generated.length, passed };

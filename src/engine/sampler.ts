@@ -1,0 +1,106 @@
+import { z } from "zod";
+import { EngineError } from "../errors.ts";
+import type { Backend } from "../graph/backend.ts";
+import { mix, type SampleRecord } from "../graph/sampling.ts";
+import type { SegmentInput } from "../graph/step.ts";
+import type { Phase, Region } from "../graph/tensor.ts";
+
+/** Below this a temperature is 0, so that dividing by it stays finite. */
+const COLDEST = 1e-5;
+
+const Settings = z.strictObject({
+  /** 0 is greedy. */
+  temperature: z.number().min(0).max(100).default(1),
+  /** 0 keeps every token. */
+  topK: z
+    .int()
+    .min(0)
+    .max(2 ** 31 - 1)
+    .default(0),
+  topP: z.number().min(0).max(1).default(1),
+  minP: z.number().min(0).max(1).default(0),
+  /** Taken from the logit of a generated token: once, and for each time that it was generated. */
+  presence: z.number().min(-100).max(100).default(0),
+  frequency: z.number().min(-100).max(100).default(0),
+  /** Divides a positive logit, and multiplies a negative one, of any token in the prompt or the output. */
+  repetition: z.number().min(0.01).max(100).default(1),
+  seed: z.int().default(0),
+});
+
+export type Sampling = z.input<typeof Settings>;
+
+export const GREEDY: SampleRecord = {
+  ...Settings.parse({ temperature: 0 }),
+  slot: -1,
+  firstDraft: 0,
+  drafts: 0,
+  key0: 0,
+  key1: 0,
+};
+
+/**
+ * One sequence's sampling. A row's noise depends on the seed and the row's position alone, and a draft stands
+ * only where it equals the draw. So a seed gives the same text with any drafter or none.
+ */
+export class Sampler {
+  private readonly settings: z.output<typeof Settings>;
+  /** A copy of the slot's row of the op's `counts`, when there are penalties. */
+  private readonly counts: Int32Array | undefined;
+  /** The last decode pass, whose tokens are counted once it is known which were kept. */
+  private uncounted: SegmentInput | undefined;
+  private stale = true;
+
+  constructor(
+    private readonly backend: Backend,
+    sampling: Sampling,
+    vocab: number,
+    private readonly countsOnDevice: Region,
+  ) {
+    const { data, error } = Settings.safeParse(sampling);
+    if (!data)
+      throw new EngineError("bad_request", `The sampling settings are not usable. ${z.prettifyError(error)}`);
+    this.settings = { ...data, temperature: data.temperature < COLDEST ? 0 : data.temperature };
+    const penalised = data.presence !== 0 || data.frequency !== 0 || data.repetition !== 1;
+    this.counts = penalised ? new Int32Array(vocab) : undefined;
+  }
+
+  /** Brings the penalties up to date. Prefill reads the prompt; decode passes read generated tokens. */
+  beforePass(phase: Phase, segment: SegmentInput): void {
+    const { counts, uncounted, countsOnDevice } = this;
+    if (!counts) return;
+    const kept = uncounted?.tokens.slice(0, segment.start - uncounted.start) ?? [];
+    this.uncounted = undefined;
+    for (const token of kept) counts[token] += 2;
+    if (phase === "prefill") for (const token of segment.tokens) counts[token] |= 1;
+    if (this.stale || phase === "prefill") {
+      this.backend.write(countsOnDevice, counts);
+      this.stale = false;
+      return;
+    }
+    for (const token of kept) {
+      this.backend.write(
+        { ...countsOnDevice, offset: countsOnDevice.offset + 4 * token },
+        counts.subarray(token, token + 1),
+      );
+    }
+  }
+
+  afterDecode(segment: SegmentInput): void {
+    this.uncounted = segment;
+  }
+
+  /** For row `i` of a segment that begins at `firstRow` of its pass. */
+  record(phase: Phase, { slot, start }: SegmentInput, firstRow: number, i: number): SampleRecord {
+    const { seed } = this.settings;
+    const [low, high] = [seed >>> 0, Math.floor(seed / 2 ** 32)];
+    const key0 = mix(mix(low + 0x9e3779b9) + Math.imul(start + i, 0x7feb352d));
+    return {
+      ...this.settings,
+      slot: this.counts ? slot : -1,
+      firstDraft: firstRow,
+      drafts: phase === "decode" ? i + 1 : 0,
+      key0,
+      key1: mix(key0 ^ mix(low ^ mix(high + 0x846ca68b))),
+    };
+  }
+}
