@@ -1,24 +1,21 @@
-// dense_arrange, dense_stream, dense_panel: out = residual + W x, or its gated form, with W in BF16 or
-// affine.
+// dense_arrange, dense_stream, dense_panel: out = residual + W x, or its gated form, for BF16 or affine W.
 //
-// Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired. inputs is
-// a
-//         multiple of 128.
-// Layout  W stays as DenseMatrix gives it. A vector of its words is a span of inputs, and widens to one
-// vector
-//         for each field of a word. `narrowed` is x, still F32, as [chunk, row, span, field, lane], so that
-//         no weight changes lanes. Scratch holds dense_panel's totals, [rows, DENSE_PANEL] vectors.
+// Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired.
+//         inputs is a multiple of 128.
+// Layout  W stays as DenseMatrix gives it. A vector of its words is a span of inputs, and widens to a
+//         vector for each field of a word. `narrowed` is x, still F32, as [chunk, row, span, field, lane],
+//         so that no weight changes lanes. Scratch holds dense_panel's totals, [rows, DENSE_PANEL] vectors.
 // Work    arrange  Row x.
 //         stream   Panels of DENSE_PANEL outputs are divided along x. Weights are widened in registers.
 //         panel    The same division. Each chunk of a panel is widened once, and stays in the first-level
 //                  cache while every row goes by.
-// Bound   stream: memory bandwidth, or at 4 bits three operations for each vector of weights.
+// Bound   stream: memory bandwidth, or for affine codes three operations for each vector of weights.
 //         panel: F32 multiplies, `rows` for each weight.
 // Oracle  denseProduct in src/graph/reference/draft.ts.
 
 #include "functions.h"
 
-enum { CHUNK = 256, WEIGHTS_AHEAD = 1024 };
+enum { CHUNK = 256 };
 // The register tile.
 enum { TILE_OUTPUTS = 4, TILE_ROWS = REGISTERS / 16 * 3 };
 
@@ -141,10 +138,11 @@ INLINE void stream_outputs(const DenseProductParams* p, const Task* task, int bi
       for (size_t begin = 0; begin < inputs; begin += CHUNK) {
         const size_t count = smaller(CHUNK, inputs - begin);
         const float* x = (const float*)p->narrowed + begin * p->rows + row * count;
-        size_t ahead = begin / 8 * bits + WEIGHTS_AHEAD;
-        if (ahead >= row_bytes) ahead += tile_bytes - row_bytes;
-        UNROLL for (int n = 0; n < TILE_OUTPUTS; n++) prefetch(w[n].data, ahead, CHUNK / 8 * bits);
         ROLLED for (size_t i = 0; i < count; i += 32 / bits * LANES) {
+          if (i / 8 * bits % CACHE_LINE == 0) {
+            UNROLL for (int n = 0; n < TILE_OUTPUTS; n++)
+                prefetch(w[n].data, (begin + i) / 8 * bits + tile_bytes, 1);
+          }
           if (bits == 16) {
             add_bf16_span(w, begin + i, x + i, totals);
           } else {

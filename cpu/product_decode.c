@@ -4,8 +4,7 @@
 //         rows <= STREAM_ROWS.
 // Layout  See product.h.
 // Work    Tiles are divided along x. A task reads STREAMS parts of its run in turn, a block of each, since
-// one
-//         sequential stream does not fill a core's memory queues. Codes are unpacked in registers.
+//         one sequential stream does not fill a core's memory queues. Codes are unpacked in registers.
 // Bound   Memory bandwidth for one row: 17 / 64 bytes a weight, each read once. Multiplies for more.
 // Oracle  product in src/graph/reference/linear.ts.
 

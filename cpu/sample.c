@@ -3,9 +3,8 @@
 // Shapes  logits [rows, width], out [rows, 2]. See SampleOp in src/graph/sampling.ts.
 // Layout  scores holds the rows that have penalties. Scratch holds the peak of each SAMPLE_RUN of scores.
 // Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a time, from
-// histograms.
-//         Every pass but the first skips the runs whose peak is too low to matter.
-// Bound   Reading the row once. Top-p without top-k adds an exponential for each logit, and no filter a hash.
+//         histograms. Every pass but the first skips the runs whose peak is too low to matter.
+// Bound   Reading the row once. Without top-k, each logit may also cost an exponential and a hash.
 // Oracle  src/graph/reference/sample.ts.
 
 #include "functions.h"
@@ -47,12 +46,31 @@ INLINE float score_of(uint32_t key) {
   return score;
 }
 
-static float peak_of(const float* scores, size_t count) {
-  int32_t rank = INT32_MIN;
-  for (const int32_t* bits = (const int32_t*)scores; count > 0; count--, bits++) {
-    rank = rank_of(*bits) > rank ? rank_of(*bits) : rank;
+// `key_of` in each lane. Lanes past `count` get zero.
+INLINE Words load_keys(const float* scores, size_t count) {
+  if (count < LANES) {
+    Words keys = {0};
+    for (size_t i = 0; i < count; i++) keys[i] = key_of(scores[i]);
+    return keys;
   }
-  return score_of((uint32_t)rank ^ 0x80000000);
+  const Ints bits = (Ints)load(scores), magnitude = bits & INT32_MAX, negative = bits >> 31;
+  return ((Words)((magnitude ^ negative) - negative) ^ 0x80000000) | (Words)(magnitude > 0x7f800000);
+}
+
+INLINE bool any(Ints mask) {
+  UNROLL for (int span = LANES / 2; span > 0; span /= 2) mask |= (Ints)swap_lanes((Floats)mask, span);
+  return mask[0];
+}
+
+static float peak_of(const float* scores, size_t count) {
+  Words keys = {0};
+  for (size_t i = 0; i < count; i += LANES) {
+    const Words next = load_keys(scores + i, count - i);
+    keys = (Words)choose(next > keys, (Floats)next, (Floats)keys);
+  }
+  uint32_t key = 0;
+  UNROLL for (int i = 0; i < LANES; i++) key = keys[i] > key ? keys[i] : key;
+  return score_of(key);
 }
 
 typedef struct {
@@ -70,16 +88,18 @@ static void fill_bins(const Scores* row, Measure measure, uint32_t low, uint32_t
                       double* bins) {
   for (size_t begin = 0; begin < row->width; begin += SAMPLE_RUN) {
     if (row->peaks && key_of(row->peaks[begin / SAMPLE_RUN]) < low) continue;
-    const size_t count = smaller(SAMPLE_RUN, row->width - begin);
-    float weights[SAMPLE_RUN] = {0};
-    memcpy(weights, row->scores + begin, count * sizeof(float));
-    for (size_t i = 0; i < SAMPLE_RUN; i += LANES) {
-      store(weights + i,
-            measure == BY_MASS ? exponential((load(weights + i) - row->best) / row->temperature) : splat(1));
-    }
-    for (size_t i = 0; i < count; i++) {
-      const uint32_t key = key_of(row->scores[begin + i]);
-      if (key >= low && key <= high) bins[(key >> shift) % DIGITS] += weights[i];
+    for (size_t at = begin; at < smaller(begin + SAMPLE_RUN, row->width); at += LANES) {
+      const Words keys = load_keys(row->scores + at, row->width - at);
+      const Ints inside = (keys != 0) & (keys - low <= high - low);
+      if (!any(inside)) continue;
+      Floats weights = splat(1);
+      if (measure == BY_MASS) {
+        Floats scores = {0};
+        UNROLL for (int i = 0; i < LANES; i++) scores[i] = score_of(keys[i]);
+        weights = exponential((scores - row->best) / row->temperature);
+      }
+      weights = choose(inside, weights, splat(0));
+      UNROLL for (int i = 0; i < LANES; i++) bins[(keys[i] >> shift) % DIGITS] += weights[i];
     }
   }
 }

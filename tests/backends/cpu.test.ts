@@ -1,14 +1,17 @@
 // What is particular to the CPU back end: variants, threads, and the host's errors.
 
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { openBackend } from "../../src/backends/open.ts";
-import { Rig, segmentOf } from "../../src/conformance/case.ts";
+import { AFFINE_GROUP } from "../../src/checkpoint/drafter-types.ts";
+import { F32_ERROR, integerColumn, NO_ERROR, Rig, segmentOf } from "../../src/conformance/case.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
 import { CASES } from "../../src/conformance/suite.ts";
 import { Graph } from "../../src/graph/graph.ts";
 import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
+import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
@@ -24,8 +27,84 @@ const ROW_COUNTS = [2, 3, 4, 6, 7, 11, 16, 17, 18, 19, 23].map((rows) =>
   projectionCase({ phase: "decode", rows, inputs: 1024, outputs: [75], epilogue: "residual" }),
 );
 
+/** Both dense kernels and every height of tile, with a short last chunk and panel. Nothing is rounded to BF16. */
+const DENSE_ROW_COUNTS = [4, 8, 16].map((bits) => ({
+  name: `${bits}-bit dense products of 1 to 7 rows, in F32`,
+  tolerance: F32_ERROR,
+  run: (rig) => {
+    const [outputs, inputs] = [38, 640];
+    const words = rig.random.fillWords(new Uint32Array((outputs * inputs * bits) / 32));
+    const data = rig.buffer(bits === 16 ? words.map((word) => (word & 0x81ff81ff) | 0x3c003c00) : words);
+    const terms =
+      bits === 16
+        ? undefined
+        : rig.buffer(rig.random.normals((2 * outputs * inputs) / AFFINE_GROUP, 0, 1e-3));
+    return [1, 2, 3, 4, 5, 6, 7].flatMap((rows) =>
+      [false, true].map((paired) => {
+        const [x, residual] = [inputs, outputs].map((width) => rig.random.normals(rows * width));
+        const matrix = { data, terms, outputs, inputs, bits, paired };
+        return rig.evaluate({ rows }, (g, input) =>
+          g.denseProduct(input(x), matrix, paired ? undefined : input(residual)),
+        );
+      }),
+    );
+  },
+}));
+
+const WIDE_COPY = {
+  name: "copy rows that are wider than one task",
+  tolerance: NO_ERROR,
+  run: (rig) => {
+    const x = rig.random.normals(3 * (CPU_CONSTANTS.COPY_WORDS + 5));
+    return [rig.evaluate({ rows: 3 }, (g, input) => g.gather(input(x), rig.integers([2, 0]), 2))];
+  },
+};
+
+/** The flat rows differ only in their lowest bits, and top-k falls on both sides of the number of runs. */
+const SAMPLE_EDGES = {
+  name: "sample finds an edge in every digit",
+  tolerance: NO_ERROR,
+  run: (rig) => {
+    const width = 5 * CPU_CONSTANTS.SAMPLE_RUN + 3;
+    const neutral = { slot: -1, firstDraft: 0, drafts: 0, minP: 0, presence: 0, frequency: 0, repetition: 1 };
+    const records = [0, 1, 2, 6, 7, width - 1].flatMap((topK) =>
+      [0.01, 0.37, 0.93, 1].map((topP) => {
+        return {
+          ...neutral,
+          temperature: 3,
+          topK,
+          topP,
+          key0: rig.random.uint32(),
+          key1: rig.random.uint32(),
+        };
+      }),
+    );
+    const rows = records.length;
+    const inputs = {
+      records: rig.integers([...encodeSampleRecords(records)]),
+      tokens: rig.integers([0]),
+      counts: rig.buffer(new Int32Array(1)),
+    };
+    return [
+      [0, 2],
+      [-7, 1e-3],
+      [7, 2e-6],
+      [0, 0],
+    ].map(([mean, deviation]) => {
+      const logits = rig.random.normals(rows * width, mean, deviation);
+      return integerColumn(
+        rig.evaluate({ rows }, (g, input) => g.sample(input(logits), inputs)),
+        2,
+        0,
+      );
+    });
+  },
+};
+
+const OWN_CASES = [...ROW_COUNTS, ...DENSE_ROW_COUNTS, WIDE_COPY, SAMPLE_EDGES];
+
 const requireAll = process.env.MLXFAST_REQUIRE_ALL === "1";
-const THREAD_CASES = [...CASES, ...ROW_COUNTS].filter(
+const THREAD_CASES = [...CASES, ...OWN_CASES].filter(
   (entry) => "run" in entry && (requireAll || !entry.large),
 );
 
@@ -48,7 +127,7 @@ function resultBits(options) {
 function variantSuite(kernels) {
   for (const precision of PRECISIONS) {
     describe(precision, () => {
-      conformance({ backend: "cpu", precision, kernels, threads: 3 }, [...CASES, ...ROW_COUNTS]);
+      conformance({ backend: "cpu", precision, kernels, threads: 3 }, [...CASES, ...OWN_CASES]);
 
       test("1, 2 and 19 threads give the same bits", () => {
         const [alone, ...others] = [1, 2, 19].map((threads) => resultBits({ precision, kernels, threads }));
@@ -190,7 +269,7 @@ function hostSuite(supported) {
     const g = new Graph();
     const input = g.input(rows, width);
     let out = input;
-    for (let i = 0; i < launches; i++) out = g.pickRows(out, picks, rows);
+    for (let i = 0; i < launches; i++) out = g.gather(out, picks, rows);
     g.output(out);
     using program = backend.compile(g);
     for (let run = 0; run < 100; run++) {
