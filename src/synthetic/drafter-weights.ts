@@ -17,9 +17,9 @@ const EMBEDDING_GAIN = 0.6;
 /** The share of the previous state in an MTP step. */
 const STATE_GAIN = 0.12;
 /** How far the anchor's embedding outweighs the mask's in the row after the anchor. */
-const CARRY_GAIN = 8;
+const CARRY_GAIN = 16;
 /** The share of a row's own mask embedding that the carrying MLP reads, and opens its gates with. */
-const MASK_SHARE = 0.5;
+const MASK_SHARE = 0.3;
 /** silu gives about 1 here. */
 const OPEN_GATE = 1.3;
 /** Of the selector's term in a score: enough to reorder close candidates. */
@@ -102,7 +102,7 @@ function carrierRecipes(
       case `${layer}.mlp.up_proj`:
         return { ...ordinary, plant: up };
       case `${layer}.mlp.down_proj`:
-        return { deviation: CARRY_GAIN * ordinary.deviation, plant: down };
+        return { deviation: (CARRY_GAIN / 2) * ordinary.deviation, plant: down };
       default:
         return ordinary;
     }
