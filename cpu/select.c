@@ -11,12 +11,6 @@
 
 enum { SKIP_RUN = 128 };
 
-static void pick_rows(const void* params, const Task* task) {
-  const PickRowsParams* p = params;
-  const size_t width = p->width;
-  memcpy(p->out + task->x * width, p->x + (size_t)p->picks[task->x] * width, width * sizeof(float));
-}
-
 static void copy_rows(const void* params, const Task* task) {
   const CopyRowsParams* p = params;
   const size_t first = (size_t)task->y * COPY_WORDS, words = smaller(COPY_WORDS, p->width - first);

@@ -43,7 +43,6 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(chain, ChainParams),
     KERNEL(sample, SampleParams),
     KERNEL(copy_rows, CopyRowsParams),
-    KERNEL(pick_rows, PickRowsParams),
     KERNEL(top_k, TopKParams),
     {NULL, 0, NULL},
 };

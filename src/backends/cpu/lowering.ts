@@ -25,7 +25,6 @@ import {
   bindEmbed,
   bindNorm,
   bindNormProject,
-  bindPickRows,
   bindProduct,
   bindRotate,
   bindSample,
@@ -140,8 +139,6 @@ function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
     case "attention":
     case "windowAttention":
       return lowerAttention(op);
-    case "pickRows":
-      return [launch("pick_rows", bindPickRows(op), { grid: [rows] })];
     case "topK":
       return [launch("top_k", bindTopK(op, { partials: undefined, slices: 1 }), { grid: [rows] })];
     case "sample": {
