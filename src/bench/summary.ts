@@ -3,6 +3,7 @@
 import { existsSync } from "node:fs";
 import { z } from "zod";
 import { readJsonFile } from "../checkpoint/json-file.ts";
+import { acceptanceWarning } from "../drafters/acceptance.ts";
 import { messageOf } from "../errors.ts";
 import type { ScoreFiles } from "./score.ts";
 import type { Mode } from "./track.ts";
@@ -97,13 +98,15 @@ function* speedRows(metrics: Metrics, baselinePath: string): Generator<Row> {
 }
 
 function* draftRows(metrics: Metrics): Generator<Row> {
-  const { spec_drafted_total: drafted, spec_rounds: rounds } = metrics;
-  if (!drafted) return;
+  const { spec_drafted_total: drafted, spec_rounds: rounds, effective_spec_mode: mode } = metrics;
+  if (!drafted || !rounds) return;
   const accepted = metrics.spec_accepted_total ?? 0;
   const share = `${Math.round((100 * accepted) / drafted)}%`;
   yield ["acceptance", `${accepted} of ${drafted} drafts (${share}) in ${rounds} rounds`];
-  if (metrics.synthetic)
+  const warning = (mode === "mtp" || mode === "dflash") && acceptanceWarning(mode, rounds, accepted);
+  if (metrics.synthetic) {
     yield ["", "a property of the weight generator, as is the decode speed: neither is a result"];
+  } else if (warning) yield ["warning", warning];
 }
 
 function scoreText({ score, passed, metrics }: Shown): string {

@@ -1,6 +1,8 @@
+import { openDrafter } from "../checkpoint/drafter.ts";
+import type { DrafterPack } from "../checkpoint/drafter-types.ts";
 import { openPack } from "../checkpoint/pack.ts";
 import { Engine } from "../engine/engine.ts";
-import { CONNECTION_SLOTS } from "../protocol/connection.ts";
+import { CONNECTION_SLOTS, type ConnectionOptions } from "../protocol/connection.ts";
 import { openDevice } from "./device-options.ts";
 import { type LoadOptions, WORKER_PRECISION } from "./worker-options.ts";
 
@@ -10,15 +12,39 @@ export function say(text: string): void {
   process.stderr.write(`bench-worker: ${reworded}\n`);
 }
 
+type Provenance = ConnectionOptions["provenance"];
+
+function provenanceOf(drafter: DrafterPack): Provenance {
+  const { sha256, bytes, fileCount } = drafter.provenance();
+  return { sha256, bytes, file_count: fileCount };
+}
+
+/** The track lets an engine re-quantise the MTP head, but not DFlash. */
+function bitsFor(drafter: DrafterPack | undefined, { mtpBits }: LoadOptions): LoadOptions["mtpBits"] {
+  if (drafter?.mode === "mtp") return mtpBits;
+  if (drafter && mtpBits) say("--mtp-bits is for the MTP head. DFlash 2 is loaded as published.");
+}
+
 /** Loads the model and passes it to `warm`. The back end goes on `owner`. */
-export function load(options: LoadOptions, owner: DisposableStack, warm?: (engine: Engine) => void): Engine {
+export function load(
+  options: LoadOptions,
+  owner: DisposableStack,
+  warm?: (engine: Engine) => void,
+): { engine: Engine; provenance: Provenance } {
   const started = performance.now();
   for (const name of options.resources) say(`This model does not use the resource ${name}.`);
   using pack = openPack(options.weights);
   if (pack.synthetic) say("The weights are synthetic, so the tokens mean nothing.");
-  if (options.drafter) throw new Error(`This build cannot load the drafter ${options.drafter}.`);
+  using drafter = options.drafter === undefined ? undefined : openDrafter(options.drafter, pack.geometry);
   const backend = owner.use(openDevice(options.device, WORKER_PRECISION));
-  const engine = new Engine(backend, pack, { slots: CONNECTION_SLOTS, kvBytes: options.kvBytes });
+  const drafterBits = bitsFor(drafter, options);
+  const engine = new Engine(backend, pack, {
+    slots: CONNECTION_SLOTS,
+    kvBytes: options.kvBytes,
+    drafter,
+    drafterBits,
+  });
+  const provenance = drafter && provenanceOf(drafter);
   const loaded = performance.now();
   warm?.(engine);
 
@@ -30,7 +56,8 @@ export function load(options: LoadOptions, owner: DisposableStack, warm?: (engin
       backend: backend.name,
       device: backend.device,
       precision: backend.precision,
-      drafter: "none",
+      drafter: drafter?.mode ?? "none",
+      drafter_bits: drafterBits ?? "as stored",
       kv_bytes: options.kvBytes,
       allocated_bytes: backend.memory().allocated,
       load_seconds: ((loaded - started) / 1000).toFixed(3),
@@ -38,5 +65,5 @@ export function load(options: LoadOptions, owner: DisposableStack, warm?: (engin
     };
     for (const [key, value] of Object.entries(summary)) process.stderr.write(`${key}=${value}\n`);
   }
-  return engine;
+  return { engine, provenance };
 }

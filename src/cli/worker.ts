@@ -8,7 +8,7 @@ import { attach } from "../protocol/attach.ts";
 import { runnerIdentity, runnerManifest } from "../protocol/manifest.ts";
 import { listen, vacate } from "../protocol/resident.ts";
 import { type Channel, serve } from "../protocol/serve.ts";
-import { warmUp } from "../protocol/warm-up.ts";
+import { warmDepths, warmUp } from "../protocol/warm-up.ts";
 import { deviceOptions, openDevice } from "./device-options.ts";
 import { asksForHelp, usageOf } from "./options.ts";
 import { load, say } from "./worker-load.ts";
@@ -26,8 +26,9 @@ type OptionsOf<Verb> = Extract<WorkerOptions, { verb: Verb }>;
 /** On a CPU recording is cheap, and long prompts are not. */
 function warmWith(...prompts: number[]): (engine: Engine) => void {
   return (engine) => {
-    if (engine.backend.name === "cpu") warmUp(engine, 4, 2);
-    else for (const prompt of prompts) warmUp(engine, prompt, 8);
+    if (engine.backend.name === "cpu") return warmUp(engine, 4, 2);
+    for (const prompt of prompts) warmUp(engine, prompt, 8);
+    warmDepths(engine);
   };
 }
 
@@ -43,8 +44,8 @@ async function serveStandardStreams(options: OptionsOf<"runtime-worker">): Promi
     await attach(standardChannel(), { ...options, socket, identify: identify === "1" });
   } else {
     using owner = new DisposableStack();
-    const engine = load(options, owner, warmWith(TRACK_PROMPT));
-    await serve(engine, standardChannel(), options);
+    const { engine, provenance } = load(options, owner, warmWith(TRACK_PROMPT));
+    await serve(engine, standardChannel(), { ...options, provenance });
   }
   return 0;
 }
@@ -53,9 +54,13 @@ async function reside(options: OptionsOf<"resident">): Promise<number> {
   await vacate(options.socket);
   const cold = /^(0|false|no|off)$/i.test(process.env.BENCH_WORKER_RESIDENT_WARM?.trim() ?? "");
   using owner = new DisposableStack();
-  const engine = load(options, owner, cold ? undefined : warmWith(RESIDENT_PROMPT, TRACK_PROMPT));
+  const { engine, provenance } = load(
+    options,
+    owner,
+    cold ? undefined : warmWith(RESIDENT_PROMPT, TRACK_PROMPT),
+  );
   const stopped = new Promise((resolve) => process.on("SIGINT", resolve).on("SIGTERM", resolve));
-  owner.use(await listen(engine, options));
+  owner.use(await listen(engine, { ...options, provenance }));
   say(`Listening at ${options.socket}`);
   await stopped;
   return 0;
@@ -74,7 +79,7 @@ function printManifest({ weights, device, digest }: OptionsOf<"manifest">): numb
 function compareWithGolden(options: OptionsOf<"diag-parity">): number {
   const golden = readParityCase(options.golden, options.steps);
   using owner = new DisposableStack();
-  const steps = traceParity(load(options, owner), golden);
+  const steps = traceParity(load(options, owner).engine, golden);
   process.stdout.write(parityReport(steps));
   return steps.every(agrees) ? 0 : DIFFERS;
 }

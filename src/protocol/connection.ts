@@ -1,6 +1,6 @@
-import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { Prediction, Readout } from "../engine/passes.ts";
+import { type DraftPolicy, fixedDepth, NO_DRAFTS, withLookup } from "../engine/policies.ts";
 import { freeRun, type Stream } from "../engine/round.ts";
 import type { Sequence } from "../engine/sequence.ts";
 import { EngineError, messageOf } from "../errors.ts";
@@ -35,16 +35,15 @@ const NO_EXPERTS: Reply["expert_stats"] = {
   expert_peak_cached_tensors: 0,
 };
 
-export interface LoadedDrafter {
-  readonly mode: DrafterMode;
-  readonly provenance: Reply["head_provenance"];
-}
-
 export interface ConnectionOptions {
   /** Whether `spec` and the free-run kinds are served. */
   readonly speculative: boolean;
-  /** The one that the engine was loaded with. */
-  readonly drafter?: LoadedDrafter;
+  /** Identifies the files of the engine's drafter. */
+  readonly provenance?: Reply["head_provenance"];
+}
+
+interface FreeRun extends Stream {
+  readonly policy: DraftPolicy;
 }
 
 type Answer = Omit<Reply, "id" | "nonce" | "ok">;
@@ -83,7 +82,7 @@ function positive(request: Request, key: "steps" | "count"): number {
 export class Connection implements Disposable {
   private readonly nonce = crypto.randomUUID();
   private stepping: Sequence | undefined;
-  private running: Stream | undefined;
+  private running: FreeRun | undefined;
   private completedWork = 0;
 
   /** `engine` has CONNECTION_SLOTS free slots. */
@@ -94,7 +93,7 @@ export class Connection implements Disposable {
 
   hello(): Reply {
     const { name, device } = this.engine.backend;
-    const { speculative, drafter } = this.options;
+    const { speculative, provenance } = this.options;
     return {
       id: 0,
       nonce: this.nonce,
@@ -104,8 +103,11 @@ export class Connection implements Disposable {
       device,
       runner: runnerIdentity(name),
       expert_stats: NO_EXPERTS,
-      ...(drafter && { head_provenance: drafter.provenance }),
-      ...(speculative && { capabilities: [FREE_RUN_CAPABILITY], spec_modes: specModes(drafter?.mode) }),
+      ...(provenance && { head_provenance: provenance }),
+      ...(speculative && {
+        capabilities: [FREE_RUN_CAPABILITY],
+        spec_modes: specModes(this.engine.drafter?.mode),
+      }),
     };
   }
 
@@ -169,7 +171,7 @@ export class Connection implements Disposable {
   }
 
   private drafting(spec: Spec | undefined): Drafting | undefined {
-    return spec && draftingOf(spec, this.options.drafter?.mode);
+    return spec && draftingOf(spec, this.engine.drafter?.mode);
   }
 
   private count(work: number, answer: Answer): Answer {
@@ -205,22 +207,26 @@ export class Connection implements Disposable {
     const drafting = this.drafting(spec);
     this.running?.sequence[Symbol.dispose]();
     using onFailure = new DisposableStack();
-    const sequence = onFailure.use(this.engine.open());
-    this.running = { sequence, anchor: this.engine.prefill(sequence, seed).token };
+    const sequence = onFailure.use(this.engine.open({ drafted: drafting !== undefined }));
+    const anchor = this.engine.prefill(sequence, seed).token;
+    const policy = drafting
+      ? withLookup([...seed, anchor], drafting.depth, fixedDepth(drafting.depth))
+      : NO_DRAFTS;
+    this.running = { sequence, anchor, policy };
     onFailure.move();
-    return this.count(1, { seed_token: this.running.anchor, effective_spec: specOf(drafting) });
+    return this.count(1, { seed_token: anchor, effective_spec: specOf(drafting) });
   }
 
   private run(count: number): Answer {
     const stream = this.running ?? refuse("No free run is open. Send free_decode_begin first.");
-    const rounds = freeRun(this.engine, stream, count);
+    const rounds = freeRun(this.engine, stream, count, stream.policy);
     const tokens = rounds.flatMap((round) => round.tokens);
     return this.count(rounds.length, {
       tokens,
       acceptance_lengths: rounds.map((round) => round.tokens.length),
       committed_total: tokens.length,
-      drafted_total: 0,
-      accepted_total: 0,
+      drafted_total: rounds.reduce((sum, { drafts }) => sum + drafts.length, 0),
+      accepted_total: rounds.reduce((sum, { accepted }) => sum + accepted, 0),
     });
   }
 

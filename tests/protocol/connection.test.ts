@@ -234,6 +234,6 @@ describe("the warm-up", () => {
   test("shortens a prompt that does not fit", () => {
     const prefill = spyOn(cold, "prefill");
     warmUp(cold, 512, 8);
-    expect(prefill.mock.calls.map(([, tokens]) => tokens.length)).toEqual([64]);
+    expect(prefill.mock.calls.map(([, tokens]) => tokens.length)).toEqual([CONTEXT - 8]);
   });
 });
