@@ -35,13 +35,14 @@ export async function runInForeground(
   { cwd, env = process.env, stdout = "inherit" }: Place & { readonly stdout?: "inherit" | 2 } = {},
 ): Promise<number> {
   let child: Bun.Subprocess;
+  // Listening starts first, since the program may prompt a signal as soon as it runs.
+  using _forwarding = onStopSignals((signal) => child.kill(signal));
   try {
     child = Bun.spawn([...command], { cwd, env, stdio: ["inherit", stdout, "inherit"] });
   } catch (cause) {
     const message = `Cannot start ${command[0]}: ${messageOf(cause)}. Check that it exists and is executable.`;
     throw new EngineError("bad_argument", message, { cause });
   }
-  using _forwarding = onStopSignals((signal) => child.kill(signal));
   return await child.exited;
 }
 

@@ -75,9 +75,7 @@ async function wrap(words: readonly string[], command: readonly string[], root: 
   await using running = new AsyncDisposableStack();
   running.defer(() => forgetResident(root, env));
   const resident = running.use(await bringUp({ ...request, spec: "serial", draftLength: 0 }, env));
-  // From here a stop signal goes to the command, and the resident ends after it.
-  resident.release();
-  return await runInForeground(command, {
+  const status = runInForeground(command, {
     env: {
       ...env,
       BENCH_WORKER_RESIDENT_SOCKET: socket,
@@ -86,6 +84,9 @@ async function wrap(words: readonly string[], command: readonly string[], root: 
       ...(given["hello-identity"] && { BENCH_WORKER_RESIDENT_HELLO: "1" }),
     },
   });
+  // From here a stop signal goes to the command, and the resident ends after it.
+  resident.release();
+  return await status;
 }
 
 async function dispatch(words: readonly string[], root: string): Promise<number> {
