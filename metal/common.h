@@ -29,6 +29,22 @@ INLINE float add_dot(float sum, float4 a, float4 b) {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+// The sum over a threadgroup of THREADS, in one fixed order. `scratch` is SIMDS long, and is free afterwards.
+INLINE float sum_of_threads(float own, threadgroup float* scratch, uint simd_index, uint lane) {
+  float sum = simd_sum(own);
+  if (lane == 0) scratch[simd_index] = sum;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  float total = 0.0f;
+  UNROLL for (uint i = 0; i < SIMDS; i++) total += scratch[i];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return total;
+}
+
+// Two words of BF16.
+INLINE float4 from_bf16(uint first, uint second) {
+  return as_type<float4>(uint4(first << 16, first & 0xFFFF0000u, second << 16, second & 0xFFFF0000u));
+}
+
 INLINE float inverse_rms(float squares, uint count, float epsilon) {
   return rsqrt(squares / float(count) + epsilon);
 }

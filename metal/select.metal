@@ -1,35 +1,30 @@
-// select: picking rows, and each row's k largest entries. Argmax is k = 1.
+// select: copying rows, and each row's k largest entries. Argmax is k = 1.
 //
-// Shapes  x [rows, width] f32, partials [rows, slices, k] of (rank, column), out [rows, k] of (column,
-// value).
-//         slices is at most LANES.
-// Work    top_k_slices: each thread finds the best of its columns. A SIMD-group takes the best of its lanes
+// Shapes  copy_rows: as CopyRowsOp gives them. top_k: x [rows, width] f32, partials [rows, slices, k] of
+//         (rank, column), out [rows, k] of (column, value). slices is at most LANES.
+// Work    copy_rows: a threadgroup moves COPY_WORDS of a row, a word at a time, as rows have no alignment.
+//         top_k_slices: each thread finds the best of its columns. A SIMD-group takes the best of its lanes
 //         k times, and only the winning lane looks again. Sorted lists are then merged with a lane on each:
 //         the threadgroup's eight, and in top_k_merge the row's slices. Entries compare as integers.
 // Bound   Launch latency: 4 bytes and about 10 operations for each entry, and three sums across lanes for
 //         each of k entries at each level.
-// Oracle  The reference pickRows and topK.
+// Oracle  The reference copyRows and topK.
 
-#include "common.h"
+#include "ranks.h"
 
 kernel void pick_rows(PICK_ROWS_ARGUMENTS, POSITION) {
   uint column = group.x * THREADS + simd_index * LANES + lane;
   if (column < p.width) out[group.y * p.width + column] = x[uint(picks[group.y]) * p.width + column];
 }
 
-// Orders floats as TopKOp does. No float has rank 0, which stands for no entry.
-INLINE uint rank_of(uint bits) {
-  uint size = bits & 0x7FFFFFFFu;
-  if (size > 0x7F800000u) return 0xFFFFFFFFu;
-  return bits == size ? 0x80000000u + size : 0x80000000u - size;
-}
-
-INLINE uint2 no_entry() { return uint2(0u, 0xFFFFFFFFu); }
-
-INLINE uint2 best_of_lanes(uint2 entry) {
-  uint rank = simd_max(entry.x);
-  uint column = simd_min(entry.x == rank ? entry.y : 0xFFFFFFFFu);
-  return uint2(rank, column);
+kernel void copy_rows(COPY_ROWS_ARGUMENTS, POSITION) {
+  int source = p.fromIndexed != 0 ? fromIndices[group.y] : int(group.y);
+  int target = p.toIndexed != 0 ? toIndices[group.y] : int(group.y);
+  if (source < 0 || target < 0) return;
+  from += ulong(source) * ulong(p.fromStride) + ulong(p.fromColumn);
+  to += ulong(target) * ulong(p.toStride) + ulong(p.toColumn);
+  uint end = min((group.x + 1) * COPY_WORDS, p.width);
+  for (uint i = group.x * COPY_WORDS + simd_index * LANES + lane; i < end; i += THREADS) to[i] = from[i];
 }
 
 // The best of columns `first`, `first + stride` and so on. If `bounded`, the best that comes after `bound`.

@@ -13,7 +13,7 @@
 
 #pragma once
 
-#include "common.h"
+#include "epilogue.h"
 
 enum {
   PIECE = 8,
@@ -72,17 +72,4 @@ INLINE uint terms_index(uint row, uint block, uint rows, uint width, uint togeth
 // The only rounding steps of a decode product before the strands meet.
 INLINE float add_block(float strand, float biased_sum, float2 terms, float weight_scale) {
   return fma(biased_sum - terms.y, weight_scale * terms.x, strand);
-}
-
-// Finishes outputs `output`, which is even, and `output + 1` of a row.
-INLINE void store_outputs(device float* out, device const float* residual, constant ProductScalars& p,
-                          uint row, uint output, float2 sums) {
-  if (row >= p.rows || output >= p.outputs) return;
-  uint at = row * p.outputs + output;
-  if (p.paired != 0) {
-    out[at / 2] = sums.x * sigmoid(sums.x) * sums.y;
-    return;
-  }
-  out[at] = p.hasResidual != 0 ? residual[at] + sums.x : sums.x;
-  if (output + 1 < p.outputs) out[at + 1] = p.hasResidual != 0 ? residual[at + 1] + sums.y : sums.y;
 }

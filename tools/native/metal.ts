@@ -5,16 +5,25 @@ import type { Params } from "../../src/backends/params.ts";
 import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
 
-/** `<Name>Scalars`, and a macro `<NAME>_ARGUMENTS` that gives each buffer its slot and the scalars the next. */
+/**
+ * `<Name>Scalars`, and three macros. `<NAME>_ARGUMENTS` gives each buffer of a kernel its slot and the scalars
+ * the next. A function that kernels share declares `<NAME>_PARAMETERS`, and is called with `<NAME>_NAMES`.
+ */
 function declarations(name: string, params: Params): string {
   const pointers = Object.entries(params.buffers).map(
     ([member, type]) => `device ${type.replace("void", "uchar")}* ${member}`,
   );
-  const slots = [...pointers, `constant ${name}Scalars& p`].map(
-    (text, slot) => `${text} [[buffer(${slot})]]`,
+  const parameters = [...pointers, `constant ${name}Scalars& p`];
+  const lists = {
+    ARGUMENTS: parameters.map((text, slot) => `${text} [[buffer(${slot})]]`),
+    PARAMETERS: parameters,
+    NAMES: [...Object.keys(params.buffers), "p"],
+  };
+  const prefix = name.replace(/\B[A-Z]/g, "_$&").toUpperCase();
+  const macros = Object.entries(lists).map(
+    ([kind, list]) => `#define ${prefix}_${kind} ${list.join(", ")}\n`,
   );
-  const macro = `${name.replace(/\B[A-Z]/g, "_$&").toUpperCase()}_ARGUMENTS`;
-  return `${struct(`${name}Scalars`, scalarMembers(params))}#define ${macro} ${slots.join(", ")}\n`;
+  return struct(`${name}Scalars`, scalarMembers(params)) + macros.join("");
 }
 
 /** The files of metal/ by name, and the params.h that they include. */

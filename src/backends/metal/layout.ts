@@ -23,8 +23,16 @@ export const SIZES = {
   DELTA_ROWS: 32,
   /** Queries in a threadgroup of prefill attention. */
   PREFILL_QUERIES: 16,
-  /** Floats that a split of decode attention leaves for a head: 256 sums, the best score, the total, padding. */
-  PARTIAL_WIDTH: 260,
+  /** Floats that a split of decode attention leaves after a head's sums: the best score, the total, padding. */
+  PARTIAL_EXTRA: 4,
+  /** SIMD-groups in a threadgroup of a dense product. */
+  DENSE_SIMDS: 4,
+  /** Outputs, inputs and the most rows that a SIMD-group of a dense product multiplies at once as matrices. */
+  DENSE_SIDE: 32,
+  /** Logits in a threadgroup of `sample_scores`. */
+  SAMPLE_SLICE: 8192,
+  /** Words of a row in a threadgroup of `copy_rows`. */
+  COPY_WORDS: 1024,
   /** Kibibytes that a threadgroup of the probe reads. */
   PROBE_KIBIBYTES: 64,
 } as const;

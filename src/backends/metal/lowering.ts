@@ -1,4 +1,5 @@
 import { GROUP } from "../../checkpoint/types.ts";
+import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
   ATTENTION_HEAD,
@@ -11,11 +12,17 @@ import {
   type RotateOp,
   type TopKOp,
 } from "../../graph/ops.ts";
-import type { Phase, Rotated } from "../../graph/tensor.ts";
+import type { SampleOp } from "../../graph/sampling.ts";
+import { MAX_DECODE_ROWS, type Phase, type Rotated } from "../../graph/tensor.ts";
 import {
   bindAttention,
+  bindBlockConv,
+  bindChain,
+  bindCopyRows,
   bindDeltaNet,
+  bindDenseProduct,
   bindEmbed,
+  bindNorm,
   bindNormProject,
   bindPickRows,
   bindProduct,
@@ -28,10 +35,18 @@ import { METAL_PARAMS, SIZES } from "./layout.ts";
 
 const { LANES, MAX_SCALAR_ROWS, PREFILL_SIDE, STRIP_ROWS, TILE } = SIZES;
 const SIMDS = 8;
+const THREADS = SIMDS * LANES;
 const PREFILL_ROWS = 512;
-/** The same at every width, because it decides the order of a row's sums. */
-const ATTENTION_SPLITS = LANES;
 const COLUMNS_A_SLICE = 2048;
+
+/**
+ * `splits` is the same at every width, because it decides the order of a row's sums. A window needs fewer:
+ * it is short, and always has a block of rows.
+ */
+const ATTENTION_KINDS = {
+  attention: { kernels: "attention", head: ATTENTION_HEAD, splits: LANES },
+  windowAttention: { kernels: "window", head: WINDOW_HEAD, splits: 8 },
+} as const;
 
 function shape(grid: Shape["grid"], simds = SIMDS): Shape {
   return { grid, threads: simds * LANES };
@@ -70,26 +85,54 @@ function normProject(op: NormProjectOp): Launch {
   return launch("norm_project_tiled", bindNormProject(op), shape(grid));
 }
 
-function attention(op: AttentionOp): Launch[] {
+function denseProduct(op: DenseProductOp): Launch {
+  const { DENSE_SIDE, DENSE_SIMDS } = SIZES;
+  const { rows } = op.x;
+  const { outputs, bits } = op.matrix;
+  const covering = (kernel: string, rowsEach: number, outputsEach: number): Launch =>
+    launch(
+      kernel,
+      bindDenseProduct(op),
+      shape([ceilDiv(rows, rowsEach), ceilDiv(outputs, outputsEach)], DENSE_SIMDS),
+    );
+  if (rows < TILE) {
+    const together = rows === 1 ? 1 : MAX_SCALAR_ROWS;
+    return covering(`dense${bits}_rows_${together}`, together, 4 * DENSE_SIMDS);
+  }
+  if (rows <= MAX_DECODE_ROWS) return covering("dense_tiles", DENSE_SIDE, DENSE_SIDE);
+  return covering("dense_prefill", DENSE_SIDE, DENSE_SIMDS * DENSE_SIDE);
+}
+
+function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
+  const { kernels, head, splits } = ATTENTION_KINDS[op.kind];
   const { rows } = op.mixed;
   const { heads, kvHeads } = op.weights;
   const decoding = op.step.phase === "decode";
   const bound = bindAttention(op, {
-    queries: tensor(rows, (heads * ATTENTION_HEAD) / 2),
-    partials: decoding ? tensor(rows, heads * ATTENTION_SPLITS * SIZES.PARTIAL_WIDTH) : undefined,
-    splits: ATTENTION_SPLITS,
+    queries: tensor(rows, (heads * head) / 2),
+    partials: decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined,
+    splits,
   });
-  const prepare = launch("attention_prepare", bound, shape([heads + kvHeads, rows], 1));
+  const prepare = launch(`${kernels}_prepare`, bound, shape([heads + kvHeads, rows], 1));
+  if (heads === 0) return [prepare];
   if (!decoding) {
     const grid = [heads, ceilDiv(rows, SIZES.PREFILL_QUERIES), op.step.segmentCount] as const;
-    return [prepare, launch("attention_prefill", bound, shape(grid, 4))];
+    return [prepare, launch(`${kernels}_prefill`, bound, shape(grid, 4))];
   }
   const headTiles = kvHeads * ceilDiv(heads / kvHeads, TILE);
   return [
     prepare,
-    launch("attention_split", bound, shape([rows, headTiles, ATTENTION_SPLITS], 4)),
-    launch("attention_merge", bound, shape([heads, rows], ATTENTION_HEAD / 4 / LANES)),
+    launch(`${kernels}_split`, bound, shape([rows, headTiles, splits], 4)),
+    launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES)),
   ];
+}
+
+function sample(op: SampleOp): Launch[] {
+  const { rows, width } = op.logits;
+  const slices = ceilDiv(width, SIZES.SAMPLE_SLICE);
+  const scores = tensor(rows, slices * (SIZES.SAMPLE_SLICE + THREADS));
+  const bound = bind(METAL_PARAMS.Sample, { ...op, scores, rows, width });
+  return [launch("sample_scores", bound, shape([slices, rows])), launch("sample_draw", bound, shape([rows]))];
 }
 
 function topK(op: TopKOp): Launch[] {
@@ -103,6 +146,9 @@ function topK(op: TopKOp): Launch[] {
 }
 
 function launchesOf(op: Op): Launch[] {
+  if (op.kind === "copyRows") {
+    return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
+  }
   const { rows, width } = op.out;
   switch (op.kind) {
     case "embed":
@@ -118,11 +164,22 @@ function launchesOf(op: Op): Launch[] {
       return [launch("delta_net", bindDeltaNet(op), shape(grid))];
     }
     case "attention":
+    case "windowAttention":
       return attention(op);
     case "pickRows":
       return [launch("pick_rows", bindPickRows(op), shape([ceilDiv(width, SIMDS * LANES), rows]))];
     case "topK":
       return topK(op);
+    case "sample":
+      return sample(op);
+    case "norm":
+      return [launch("rms_norm", bindNorm(op), shape([rows]))];
+    case "denseProduct":
+      return [denseProduct(op)];
+    case "blockConv":
+      return [launch("block_conv", bindBlockConv(op), shape([ceilDiv(width, 4 * THREADS), rows]))];
+    case "chain":
+      return [launch("walk_chain", bindChain(op), shape([op.chains]))];
   }
 }
 

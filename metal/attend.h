@@ -1,0 +1,213 @@
+// The online softmax that every attention kernel runs. A threadgroup of four SIMD-groups takes one cache
+// block at a time: each scores 16 keys, and each sums a quarter of the values' columns. Keys and values are
+// read in place, as matrices. HEAD also tells the two caches apart: at WINDOW_HEAD it is a ring.
+
+#pragma once
+
+#include "common.h"
+
+enum {
+  ATTENTION_SIMDS = 4,
+  KEY_TILES = KV_BLOCK / TILE / ATTENTION_SIMDS,
+  // A SIMD-group has HEAD / VALUE_STEP tiles of the values' columns.
+  VALUE_STEP = TILE * ATTENTION_SIMDS,
+  // In the softmax a thread has four keys of one query.
+  QUERY_LANES = KV_BLOCK / 4,
+};
+
+constant float NO_SCORE = -1e30f;
+// Shares are f16, and are scaled up so that small ones stay clear of its subnormals.
+constant float LARGEST_SHARE = 16384.0f;
+
+// log2(e) / sqrt(head): scores are kept as exponents of two.
+INLINE float score_scale(uint head) {
+  return head == WINDOW_HEAD ? 0.12751743082459868f : 0.09016844005556021f;
+}
+
+// In halves: the keys of cache indices from KV_BLOCK * block on, for one KV head.
+template <uint HEAD>
+INLINE ulong keys_offset(device const int* table, constant AttentionScalars& p, uint slot, uint block,
+                         uint kv_head) {
+  if (HEAD == WINDOW_HEAD) {
+    return ulong((2 * slot * p.kvHeads + kv_head) * p.capacity + block * KV_BLOCK % p.capacity) * ulong(HEAD);
+  }
+  return ulong(2 * uint(table[slot * p.blocksPerSlot + block]) * p.kvHeads + kv_head) *
+         ulong(KV_BLOCK * HEAD);
+}
+
+// In halves: from a key to its value.
+template <uint HEAD>
+INLINE uint values_offset(constant AttentionScalars& p) {
+  return p.kvHeads * (HEAD == WINDOW_HEAD ? p.capacity : uint(KV_BLOCK)) * HEAD;
+}
+
+// A threadgroup's memory, for each tile of eight queries.
+struct Workspace {
+  // [head size][8], transposed so that keys can be read as they lie.
+  threadgroup half* queries;
+  // [8][KV_BLOCK] each.
+  threadgroup float4* scores;
+  threadgroup half4* shares;
+  // [8][8], diagonal: a matrix's rows are scaled by multiplying with it.
+  threadgroup float* factors;
+  // [ATTENTION_SIMDS][8][8], whatever the number of tiles: values at the edge of what is visible.
+  threadgroup half2* edge;
+};
+
+// Queries past `count` are zero. A NaN among them would reach the others through `factors`.
+template <uint HEAD, uint TILES>
+INLINE void stage_queries(Workspace work, device const half* first, uint stride, uint count, uint worker) {
+  for (uint i = worker; i < TILES * TILE * HEAD; i += ATTENTION_SIMDS * LANES) {
+    uint query = i / (TILE * HEAD) * TILE + i % TILE;
+    work.queries[i] = query < count ? first[query * stride + i / TILE % HEAD] : half(0.0f);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+template <uint HEAD, uint TILES>
+INLINE void score_block(Workspace work, device const half* keys, uint simd_index) {
+  uint first_key = simd_index * KEY_TILES * TILE;
+  simdgroup_float8x8 scores[TILES * KEY_TILES];
+  UNROLL for (uint i = 0; i < TILES * KEY_TILES; i++) scores[i] = zero_tile();
+  // One cache line of each key at a time.
+  for (uint line = 0; line < HEAD; line += 64) {
+    UNROLL for (uint within = 0; within < 64; within += TILE) {
+      uint column = line + within;
+      simdgroup_half8x8 q[TILES];
+      UNROLL for (uint t = 0; t < TILES; t++)
+          simdgroup_load(q[t], work.queries + (t * HEAD + column) * TILE, TILE);
+      UNROLL for (uint n = 0; n < KEY_TILES; n++) {
+        simdgroup_half8x8 k;
+        simdgroup_load(k, keys + (first_key + TILE * n) * HEAD + column, HEAD);
+        UNROLL for (uint t = 0; t < TILES; t++) {
+          simdgroup_multiply_accumulate(scores[t * KEY_TILES + n], k, q[t], scores[t * KEY_TILES + n]);
+        }
+      }
+    }
+  }
+  UNROLL for (uint i = 0; i < TILES * KEY_TILES; i++) {
+    uint at = i / KEY_TILES * TILE * KV_BLOCK + first_key + i % KEY_TILES * TILE;
+    simdgroup_store(scores[i], (threadgroup float*)work.scores + at, KV_BLOCK, ulong2(0, 0), true);
+  }
+}
+
+// `at` counts threads over all tiles, QUERY_LANES to a query.
+INLINE void set_factor(Workspace work, uint at, float factor) {
+  uint query = at / QUERY_LANES;
+  uint column = at % QUERY_LANES;
+  if (column < TILE) work.factors[query * TILE + column] = column == query % TILE ? factor : 0.0f;
+}
+
+// Turns a thread's four scores into shares. The query sees the block's keys from `begin` up to `end`.
+// `running` is the query's best score, and this thread's part of its total.
+INLINE float2 share_scores(Workspace work, uint at, float scale, int begin, int end, float2 running) {
+  begin -= int(4 * (at % QUERY_LANES));
+  end -= int(4 * (at % QUERY_LANES));
+  float4 scores = work.scores[at] * scale;
+  float best = running.x;
+  UNROLL for (int i = 0; i < 4; i++) best = i >= begin && i < end ? max(best, scores[i]) : best;
+  UNROLL for (uint stage = 0; stage < 4; stage++) {
+    best = max(best, simd_shuffle_xor(best, ushort(1u << stage)));
+  }
+
+  float4 exact = float4(0.0f);
+  UNROLL for (int i = 0; i < 4; i++) exact[i] =
+      i >= begin && i < end ? fast::exp2(scores[i] - best) * LARGEST_SHARE : 0.0f;
+  half4 shares = half4(exact);
+  float factor = best == running.x ? 1.0f : fast::exp2(max(running.x - best, -120.0f));
+  work.shares[at] = shares;
+  set_factor(work, at, factor);
+  return float2(best, add_dot(running.y * factor, float4(shares), float4(1.0f)));
+}
+
+template <uint HEAD, uint TILES>
+INLINE void scale_rows(Workspace work, thread simdgroup_float8x8* sums) {
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    simdgroup_float8x8 factors;
+    simdgroup_load(factors, work.factors + t * TILE * TILE, TILE);
+    UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
+      simdgroup_multiply(sums[t * (HEAD / VALUE_STEP) + n], factors, sums[t * (HEAD / VALUE_STEP) + n]);
+    }
+  }
+}
+
+// Adds the values of the eight keys from `key`. Outside `begin` up to `end` the cache may hold anything, and
+// a share of zero does not cancel a NaN. So a tile at an EDGE is read through threadgroup memory, with zeros.
+template <uint HEAD, uint TILES, bool EDGE>
+INLINE void add_values(Workspace work, thread simdgroup_float8x8* sums, device const half* values, uint key,
+                       uint begin, uint end, uint simd_index, uint lane) {
+  simdgroup_half8x8 shares[TILES];
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    simdgroup_load(shares[t], (threadgroup const half*)work.shares + t * TILE * KV_BLOCK + key, KV_BLOCK);
+  }
+  UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
+    simdgroup_half8x8 v;
+    if (EDGE) {
+      uint own = key + lane / 4;
+      half2 pair = half2(half(0.0f));
+      if (own >= begin && own < end) pair = ((device const half2*)(values + own * HEAD + TILE * n))[lane % 4];
+      work.edge[simd_index * LANES + lane] = pair;
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+      simdgroup_load(v, (threadgroup const half*)(work.edge + simd_index * LANES), TILE);
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+    } else {
+      simdgroup_load(v, values + key * HEAD + TILE * n, HEAD);
+    }
+    UNROLL for (uint t = 0; t < TILES; t++) {
+      uint at = t * (HEAD / VALUE_STEP) + n;
+      simdgroup_multiply_accumulate(sums[at], shares[t], v, sums[at]);
+    }
+  }
+}
+
+// Which cache entries a threadgroup attends to.
+struct Span {
+  uint slot;
+  uint kv_head;
+  uint first_block;
+  uint block_stride;
+  // Query i sees cache indices from `oldest` up to first_index + i, and none past last_index.
+  uint oldest;
+  uint first_index;
+  uint last_index;
+};
+
+// Leaves the SIMD-group's columns of the weighted values in `sums`, and in `running` the best score and the
+// total of query `worker / QUERY_LANES` of each tile.
+template <uint HEAD, uint TILES>
+INLINE void attend(Workspace work, Span span, device const ushort* pool, device const int* table,
+                   constant AttentionScalars& p, thread simdgroup_float8x8* sums, thread float2* running,
+                   uint simd_index, uint lane) {
+  UNROLL for (uint i = 0; i < TILES * HEAD / VALUE_STEP; i++) sums[i] = zero_tile();
+  UNROLL for (uint t = 0; t < TILES; t++) running[t] = float2(float(NO_SCORE), 0.0f);
+  for (uint block = span.first_block; block * KV_BLOCK <= span.last_index; block += span.block_stride) {
+    uint base = block * KV_BLOCK;
+    uint begin = max(span.oldest, base) - base;
+    uint end = min(span.last_index + 1 - base, uint(KV_BLOCK));
+    device const half* keys =
+        (device const half*)pool + keys_offset<HEAD>(table, p, span.slot, block, span.kv_head);
+    score_block<HEAD, TILES>(work, keys, simd_index);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    UNROLL for (uint t = 0; t < TILES; t++) {
+      uint at = (t * ATTENTION_SIMDS + simd_index) * LANES + lane;
+      uint index = min(span.first_index + at / QUERY_LANES, span.last_index);
+      running[t] =
+          share_scores(work, at, score_scale(HEAD), int(begin), int(index + 1) - int(base), running[t]);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    scale_rows<HEAD, TILES>(work, sums);
+    device const half* values = keys + values_offset<HEAD>(p) + simd_index * (HEAD / ATTENTION_SIMDS);
+    for (uint key = begin / TILE * TILE; key < end; key += TILE) {
+      if (key >= begin && key + TILE <= end) {
+        add_values<HEAD, TILES, false>(work, sums, values, key, begin, end, simd_index, lane);
+      } else {
+        add_values<HEAD, TILES, true>(work, sums, values, key, begin, end, simd_index, lane);
+      }
+    }
+  }
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    float total = running[t].y;
+    UNROLL for (uint stage = 0; stage < 4; stage++) total += simd_shuffle_xor(total, ushort(1u << stage));
+    running[t] = float2(running[t].x, total);
+  }
+}

@@ -1,0 +1,223 @@
+// sample: one token from each row of logits, by the best score under Gumbel noise.
+//
+// Shapes  As SampleOp gives them. scores [rows, slices, 1 + STRIPE_COLUMNS, THREADS] u32. A thread's columns
+//         of a slice are a stripe, stored as its peak, which is the best of its ranks, and then those ranks.
+// Work    sample_scores applies the penalties, on the whole GPU. sample_draw has a threadgroup for a row, and
+//         reads only stripes whose peak can matter. Top-k bisects the ranks. Top-p needs no edge: a token is
+//         drawn, and if too much weight lies above it, the same noise draws again among those above. Nothing
+//         is sorted, and sums have one order, so a row's token depends on the row and its record alone.
+// Bound   Latency. Scoring moves 8 bytes a logit, or 12 with penalties. A step of top-k reads the peaks, 1/8
+//         of a byte a logit, and at most k stripes. A draw, or a sum of weights, is at most 4 bytes and 40
+//         operations a logit, and top-p takes 1 + ln(1 / topP) of each on average.
+// Oracle  The reference sample.
+
+#include "ranks.h"
+
+enum { STRIPE_COLUMNS = SAMPLE_SLICE / THREADS, SLICE_WORDS = SAMPLE_SLICE + THREADS };
+
+// Noise lies between -2.9 and 22.9, so a token that is further below the best cannot win.
+constant float HOPELESS = -26.0f;
+
+INLINE uint slice_count(uint width) { return (width + SAMPLE_SLICE - 1) / SAMPLE_SLICE; }
+
+INLINE float penalised(float logit, device const SampleRecord* record, device const int* tokens, int count,
+                       uint column) {
+  for (int i = 0; i < record->drafts; i++) count += uint(tokens[record->firstDraft + i]) == column ? 2 : 0;
+  if (count == 0) return logit;
+  float repeated = logit > 0.0f ? logit / record->repetition : logit * record->repetition;
+  return count > 1 ? repeated - fma(float(count >> 1), record->frequency, record->presence) : repeated;
+}
+
+// The grid is [slices, rows].
+kernel void sample_scores(SAMPLE_ARGUMENTS, POSITION) {
+  device const SampleRecord* record = records + group.y;
+  uint worker = simd_index * LANES + lane;
+  device uint* stripe =
+      (device uint*)scores + (group.y * slice_count(p.width) + group.x) * SLICE_WORDS + worker;
+  int slot = record->slot;
+  uint peak = 0;
+  for (uint i = 0; i < STRIPE_COLUMNS; i++) {
+    uint column = group.x * SAMPLE_SLICE + i * THREADS + worker;
+    uint rank = 0;
+    if (column < p.width) {
+      float score = logits[group.y * p.width + column];
+      if (slot >= 0) score = penalised(score, record, tokens, counts[uint(slot) * p.width + column], column);
+      rank = rank_of(as_type<uint>(score));
+    }
+    stripe[(1 + i) * THREADS] = rank;
+    peak = max(peak, rank);
+  }
+  stripe[0] = peak;
+}
+
+// A thread's part of a row: its stripe in each slice.
+struct Stripes {
+  device const uint* first;
+  uint slices;
+  uint worker;
+};
+
+INLINE uint peak_of(Stripes own, uint slice) { return own.first[slice * SLICE_WORDS]; }
+
+INLINE uint rank_at(Stripes own, uint slice, uint i) {
+  return own.first[slice * SLICE_WORDS + (1 + i) * THREADS];
+}
+
+INLINE uint column_at(Stripes own, uint slice, uint i) {
+  return slice * SAMPLE_SLICE + i * THREADS + own.worker;
+}
+
+// `scratch` is SIMDS long, and is free afterwards.
+INLINE uint2 best_of_threads(uint2 entry, threadgroup uint2* scratch, uint simd_index, uint lane) {
+  uint2 best = best_of_lanes(entry);
+  if (lane == 0) scratch[simd_index] = best;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  best = scratch[lane % SIMDS];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return best_of_lanes(best);
+}
+
+INLINE uint2 likeliest(Stripes own) {
+  uint peak = 0;
+  uint best_slice = 0;
+  for (uint slice = 0; slice < own.slices; slice++) {
+    uint rank = peak_of(own, slice);
+    best_slice = rank > peak ? slice : best_slice;
+    peak = max(peak, rank);
+  }
+  uint first = 0;
+  UNROLL for (uint i = STRIPE_COLUMNS; i > 0; i--) first =
+      rank_at(own, best_slice, i - 1) == peak ? i - 1 : first;
+  return uint2(peak, column_at(own, best_slice, first));
+}
+
+INLINE float count_peaks(Stripes own, uint least) {
+  uint count = 0;
+  for (uint slice = 0; slice < own.slices; slice++) count += peak_of(own, slice) >= least ? 1u : 0u;
+  return float(count);
+}
+
+INLINE float count_ranks(Stripes own, uint least) {
+  uint count = 0;
+  for (uint slice = 0; slice < own.slices; slice++) {
+    if (peak_of(own, slice) < least) continue;
+    UNROLL for (uint i = 0; i < STRIPE_COLUMNS; i++) count += rank_at(own, slice, i) >= least ? 1u : 0u;
+  }
+  return float(count);
+}
+
+// A rank that only the best k tokens and their ties reach. Counts stay below 2^24, so floats hold them.
+INLINE uint top_k_edge(Stripes own, float k, uint best, threadgroup float* scratch, uint simd_index,
+                       uint lane) {
+  uint low = 1;
+  uint high = best;
+  while (low < high) {
+    uint middle = high - (high - low) / 2;
+    float count = sum_of_threads(count_peaks(own, middle), scratch, simd_index, lane);
+    if (count <= k) count = sum_of_threads(count_ranks(own, middle), scratch, simd_index, lane);
+    if (count == k) return middle;
+    low = count > k ? middle : low;
+    high = count > k ? high : middle - 1;
+  }
+  return low;
+}
+
+// What a row's weights and noise are made from.
+struct Odds {
+  float best;
+  float temperature;
+  float min_p;
+  uint key0;
+  uint key1;
+};
+
+INLINE float log_weight(Odds odds, uint rank) { return (value_of(rank) - odds.best) / odds.temperature; }
+
+INLINE float weight_from(Stripes own, Odds odds, uint least) {
+  float sum = 0.0f;
+  for (uint slice = 0; slice < own.slices; slice++) {
+    if (peak_of(own, slice) < least) continue;
+    float part = 0.0f;
+    UNROLL for (uint i = 0; i < STRIPE_COLUMNS; i++) {
+      uint rank = rank_at(own, slice, i);
+      part += rank >= least ? exp(log_weight(odds, rank)) : 0.0f;
+    }
+    sum += part;
+  }
+  return sum;
+}
+
+// `mix` of src/graph/sampling.ts. Metal has a function of that name.
+INLINE uint scrambled(uint word) {
+  uint x = (word ^ (word >> 16)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+  return x ^ (x >> 16);
+}
+
+// Winners come from small u, where 1 - u would round and Metal has no log1p, so that takes a series.
+INLINE float gumbel_noise(Odds odds, uint column) {
+  uint word = scrambled(scrambled(column ^ odds.key0) + odds.key1);
+  float u = min((float(word) + 0.5f) / 4294967296.0f, 0.99999994f);
+  float series = u * fma(u, fma(u, fma(u, fma(u, 0.2f, 0.25f), 1.0f / 3.0f), 0.5f), 1.0f);
+  return -log(u < 0.0625f ? series : -log(1.0f - u));
+}
+
+INLINE bool can_win(Odds odds, uint rank, uint least) {
+  if (rank < least) return false;
+  float exponent = log_weight(odds, rank);
+  return exponent >= HOPELESS && exp(exponent) >= odds.min_p;
+}
+
+INLINE uint2 luckiest(Stripes own, Odds odds, uint least) {
+  uint2 best = no_entry();
+  for (uint slice = 0; slice < own.slices; slice++) {
+    if (!can_win(odds, peak_of(own, slice), least)) continue;
+    for (uint i = 0; i < STRIPE_COLUMNS; i++) {
+      uint rank = rank_at(own, slice, i);
+      if (!can_win(odds, rank, least)) continue;
+      uint column = column_at(own, slice, i);
+      float noisy = log_weight(odds, rank) + gumbel_noise(odds, column);
+      uint luck = rank_of(as_type<uint>(noisy));
+      if (luck > best.x) best = uint2(luck, column);
+    }
+  }
+  return best;
+}
+
+// The grid is [rows].
+kernel void sample_draw(SAMPLE_ARGUMENTS, POSITION) {
+  threadgroup uint2 entries[SIMDS];
+  threadgroup float sums[SIMDS];
+  device const SampleRecord* record = records + group.x;
+  uint slices = slice_count(p.width);
+  uint worker = simd_index * LANES + lane;
+  device const uint* row = (device const uint*)scores + group.x * slices * SLICE_WORDS;
+  Stripes own = {row + worker, slices, worker};
+
+  uint2 best = best_of_threads(likeliest(own), entries, simd_index, lane);
+  uint token = best.y;
+  bool best_is_finite = best.x > rank_of(0xFF800000u) && best.x < rank_of(0x7F800000u);
+  if (record->temperature != 0.0f && best_is_finite) {
+    Odds odds = {value_of(best.x), record->temperature, record->minP, uint(record->key0), uint(record->key1)};
+    uint least = 1;
+    if (record->topK > 0 && uint(record->topK) < p.width) {
+      least = top_k_edge(own, float(record->topK), best.x, sums, simd_index, lane);
+    }
+    bool nucleus = record->topP < 1.0f;
+    float allowed = 0.0f;
+    if (nucleus)
+      allowed = record->topP * sum_of_threads(weight_from(own, odds, least), sums, simd_index, lane);
+    while (least <= best.x) {
+      uint2 drawn = best_of_threads(luckiest(own, odds, least), entries, simd_index, lane);
+      if (drawn.x == 0) break;
+      token = drawn.y;
+      if (!nucleus) break;
+      least = row[token / SAMPLE_SLICE * SLICE_WORDS + THREADS + token % SAMPLE_SLICE] + 1;
+      if (sum_of_threads(weight_from(own, odds, least), sums, simd_index, lane) < allowed) break;
+    }
+  }
+  if (worker == 0) {
+    out[2 * group.x] = token;
+    out[2 * group.x + 1] = ((device const uint*)logits)[group.x * p.width + token];
+  }
+}
