@@ -56,28 +56,28 @@ INLINE half2 masked_codes(uint word, uint mask, uint exponents) {
   return as_type<half2>((word & mask) | exponents);
 }
 
-// Weights 4 * quad to 4 * quad + 3 of a run.
-INLINE float4 widen(Run run, uint bits, uint quad) {
+// Weights 4 * part to 4 * part + 3 of a run.
+INLINE float4 widen(Run run, uint bits, uint part) {
   if (bits == 16) {
     uint4 words = run.low;
-    if (quad >= 2) words = run.high;
-    return quad % 2 == 0 ? from_bf16(words.x, words.y) : from_bf16(words.z, words.w);
+    if (part >= 2) words = run.high;
+    return part % 2 == 0 ? from_bf16(words.x, words.y) : from_bf16(words.z, words.w);
   }
   float4 scale = float4(run.terms.x);
   float less_1024 = fma(run.terms.x, -1024.0f, run.terms.y);
   if (bits == 8) {
-    uint word = run.low[quad];
+    uint word = run.low[part];
     half2 even = masked_codes(word, 0x00FF00FFu, 0x64006400u);
     half2 odd = masked_codes(word >> 8, 0x00FF00FFu, 0x64006400u);
     return fma(float4(half4(even.x, odd.x, even.y, odd.y)), scale, float4(less_1024));
   }
-  uint word = run.low[quad / 2];
+  uint word = run.low[part / 2];
   half2 a = masked_codes(word, 0x000F000Fu, 0x64006400u);
   half2 b = masked_codes(word, 0x00F000F0u, 0x54005400u);
   half2 c = masked_codes(word >> 8, 0x000F000Fu, 0x64006400u);
   half2 d = masked_codes(word >> 8, 0x00F000F0u, 0x54005400u);
   float less_64 = fma(run.terms.x, -64.0f, run.terms.y);
-  half4 codes = half4(a[quad % 2], b[quad % 2], c[quad % 2], d[quad % 2]);
+  half4 codes = half4(a[part % 2], b[part % 2], c[part % 2], d[part % 2]);
   return fma(float4(codes), scale, float4(less_1024, less_64, less_1024, less_64));
 }
 
@@ -93,13 +93,13 @@ INLINE void dense_rows(DENSE_PRODUCT_PARAMETERS, uint3 group, uint simd_index, u
   for (uint index = lane; index < p.inputs / RUN_WEIGHTS; index += LANES) {
     Run runs[4];
     UNROLL for (uint n = 0; n < 4; n++) runs[n] = fetch_run(data, terms, BITS, starts[n] + index);
-    UNROLL for (uint quad = 0; quad < RUN_WEIGHTS / 4; quad++) {
+    UNROLL for (uint part = 0; part < RUN_WEIGHTS / 4; part++) {
       float4 inputs[ROWS];
       UNROLL for (uint r = 0; r < ROWS; r++) {
-        inputs[r] = load4(x + min(first_row + r, p.rows - 1) * p.inputs + RUN_WEIGHTS * index + 4 * quad);
+        inputs[r] = load4(x + min(first_row + r, p.rows - 1) * p.inputs + RUN_WEIGHTS * index + 4 * part);
       }
       UNROLL for (uint n = 0; n < 4; n++) {
-        float4 w = widen(runs[n], BITS, quad);
+        float4 w = widen(runs[n], BITS, part);
         UNROLL for (uint r = 0; r < ROWS; r++) sums[4 * r + n] = add_dot(sums[4 * r + n], w, inputs[r]);
       }
     }
@@ -176,8 +176,8 @@ INLINE void dense_matrices(DENSE_PRODUCT_PARAMETERS, threadgroup float4* stages,
   Run runs[2];
   UNROLL for (uint i = 0; i < 2; i++) runs[i] = fetch_run(data, terms, p.bits, start + 2 * split + i);
   for (uint input = split * DENSE_SIDE; input < p.inputs; input += SPLITS * DENSE_SIDE) {
-    UNROLL for (uint quad = 0; quad < DENSE_SIDE / 4; quad++) {
-      stage[2 * (quad / 2 * DENSE_SIDE + lane) + quad % 2] = widen(runs[quad / 4], p.bits, quad % 4);
+    UNROLL for (uint part = 0; part < DENSE_SIDE / 4; part++) {
+      stage[2 * (part / 2 * DENSE_SIDE + lane) + part % 2] = widen(runs[part / 4], p.bits, part % 4);
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
     uint next = min(input + SPLITS * DENSE_SIDE, p.inputs - DENSE_SIDE) / RUN_WEIGHTS;

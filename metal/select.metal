@@ -12,11 +12,6 @@
 
 #include "ranks.h"
 
-kernel void pick_rows(PICK_ROWS_ARGUMENTS, POSITION) {
-  uint column = group.x * THREADS + simd_index * LANES + lane;
-  if (column < p.width) out[group.y * p.width + column] = x[uint(picks[group.y]) * p.width + column];
-}
-
 kernel void copy_rows(COPY_ROWS_ARGUMENTS, POSITION) {
   int source = p.fromIndexed != 0 ? fromIndices[group.y] : int(group.y);
   int target = p.toIndexed != 0 ? toIndices[group.y] : int(group.y);

@@ -24,7 +24,6 @@ import {
   bindEmbed,
   bindNorm,
   bindNormProject,
-  bindPickRows,
   bindProduct,
   bindRotate,
   bindTopK,
@@ -166,8 +165,6 @@ function launchesOf(op: Op): Launch[] {
     case "attention":
     case "windowAttention":
       return attention(op);
-    case "pickRows":
-      return [launch("pick_rows", bindPickRows(op), shape([ceilDiv(width, SIMDS * LANES), rows]))];
     case "topK":
       return topK(op);
     case "sample":
