@@ -2,7 +2,8 @@
 
 import { EngineError, messageOf } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
-import { type Case, rowsOf } from "./case.ts";
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { BF16_ERROR, type Case, rowsOf } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
 
 /** Metal picks other kernels at each of these widths, and fuses the rotation at some. */
@@ -30,7 +31,21 @@ const SHARED_NORM: Case = {
   },
 };
 
-export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM];
+/** The suite reaches the dense prefill kernels only with cases that are too large for a quick test. */
+const DENSE_PREFILL: Case = {
+  name: "a small dense product at a prefill width",
+  tolerance: BF16_ERROR,
+  run: (rig) => {
+    const [rows, inputs, outputs] = [MAX_DECODE_ROWS + 3, 128, 36];
+    // The high half of each float is a BF16 weight.
+    const halves = new Uint16Array(rig.random.normals(outputs * inputs).buffer).filter((_, i) => i % 2 === 1);
+    const matrix = { data: rig.buffer(halves), outputs, inputs, bits: 16, paired: false } as const;
+    const x = rig.random.normals(rows * inputs);
+    return [rig.evaluate({ rows }, (g, input) => g.denseProduct(input(x), matrix))];
+  },
+};
+
+export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM, DENSE_PREFILL];
 export const QUICK_CHECKS: readonly Case[] = ALL_CHECKS.filter((entry) => !entry.large);
 
 export interface Finding {

@@ -1,7 +1,16 @@
 // Shapes that the Metal kernels have code for, and that the shared suite does not reach.
 
-import { ACTIVATION_ERROR, F16_ERROR, segmentOf } from "../../src/conformance/case.ts";
+import {
+  ACTIVATION_ERROR,
+  F16_ERROR,
+  F32_ERROR,
+  integerColumn,
+  NO_ERROR,
+  segmentOf,
+} from "../../src/conformance/case.ts";
+import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { ATTENTION_HEAD, kvBlockBytes } from "../../src/graph/ops.ts";
+import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { encodeStep, stepIn } from "../../src/graph/step.ts";
 
 function unbucketed(phase, rows) {
@@ -34,7 +43,7 @@ function twoSequences(phase, heads, lengths) {
       const rows = lengths[0] + lengths[1];
       const shape = { phase, rowCount: rig.backend.bucket(rows, phase), segmentCount: 2 };
       const segments = lengths.map((length, slot) => segmentOf(length, { slot }));
-      const step = stepIn(rig.buffer(encodeStep(shape, segments)), shape);
+      const step = stepIn({ buffer: rig.buffer(encodeStep(shape, segments)), offset: 0 }, shape);
       const mixed = rig.random.normals(rows * 2 * (heads + 1) * ATTENTION_HEAD);
       const weights = { heads, kvHeads: 1, rope, queryNorm, keyNorm };
       return [
@@ -44,10 +53,87 @@ function twoSequences(phase, heads, lengths) {
   };
 }
 
+/** Metal rounds neither x nor W, so it is held to F32. */
+function dense(rows, outputs, paired) {
+  return {
+    name: `dense product of ${rows} rows and ${outputs} ${paired ? "paired" : "single"} outputs`,
+    tolerance: F32_ERROR,
+    run: (rig) => {
+      const inputs = 640;
+      const halves = new Uint16Array(rig.random.normals(outputs * inputs).buffer).filter((_, i) => i % 2);
+      const matrix = { data: rig.buffer(halves), outputs, inputs, bits: 16, paired };
+      const x = rig.random.normals(rows * inputs);
+      return [rig.evaluate({ rows }, (g, input) => g.denseProduct(input(x), matrix))];
+    },
+  };
+}
+
+const FULL_RING = {
+  name: "window attention of the widest block in the smallest ring, with NaN just before the window",
+  tolerance: F16_ERROR,
+  run: (rig) => {
+    const [window, capacity] = [64, 128];
+    const ring = rig.buffer(new Float16Array(2 * capacity * WINDOW_HEAD).fill(Number.NaN));
+    const [queryNorm, keyNorm] = [rig.norm(WINDOW_HEAD), rig.norm(WINDOW_HEAD)];
+    const weights = { kvHeads: 1, rope: rig.rope(WINDOW_HEAD / 2), queryNorm, keyNorm };
+    const pass = (heads, start, rows) => {
+      const step = rig.step("decode", [segmentOf(rows, { start })]);
+      const mixed = rig.random.normals(rows * (heads + 2) * WINDOW_HEAD);
+      return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
+        g.windowAttention(step, input(mixed), { ...weights, heads }, { ring, capacity, window }),
+      );
+    };
+    pass(0, 106, 63);
+    return [pass(2, 169, 2), pass(2, 169, 64)];
+  },
+};
+
+const NARROW_FILTERS = {
+  name: "sample over several slices: a top-k of ties below zero, and a top-p that rejects most draws",
+  tolerance: NO_ERROR,
+  run: (rig) => {
+    const width = 20000;
+    const logits = rig.random.normals(width, -20, 1).map((logit) => Math.round(16 * logit) / 16);
+    const records = [
+      { topK: 1 },
+      { topK: 1000 },
+      { topK: width - 1 },
+      { topP: 0.01 },
+      { topK: 300, topP: 0.05 },
+    ]
+      .flatMap((filter) => [filter, filter])
+      .map((filter) => {
+        const keys = { key0: rig.random.uint32(), key1: rig.random.uint32() };
+        return { slot: -1, temperature: 3, topK: 0, topP: 1, minP: 0, ...filter, ...keys };
+      });
+    const rows = records.length;
+    const none = rig.integers([0]);
+    const inputs = {
+      records: rig.integers([...encodeSampleRecords(records)]),
+      tokens: none,
+      counts: none.buffer,
+    };
+    const x = Float32Array.from({ length: rows * width }, (_, i) => logits[i % width]);
+    return [
+      integerColumn(
+        rig.evaluate({ rows }, (g, input) => g.sample(input(x), inputs)),
+        2,
+        0,
+      ),
+    ];
+  },
+};
+
 export const EDGE_CASES = [
   unbucketed("decode", 5),
   unbucketed("decode", 13),
   unbucketed("prefill", 35),
   twoSequences("decode", 11, [2, 3]),
   twoSequences("prefill", 2, [19, 5]),
+  dense(7, 19, false),
+  dense(9, 34, true),
+  dense(33, 33, false),
+  dense(65, 134, true),
+  FULL_RING,
+  NARROW_FILTERS,
 ];

@@ -91,7 +91,7 @@ slowSuite("the compiled worker", () => {
 
   test("says nothing but why when a kernel is subtly wrong", async () => {
     const kept = [...kernelFiles().keys()];
-    const source = plantedSource({ file: "attention.metal", from: "0.0901", to: "0.0921", kept });
+    const source = plantedSource({ file: "attend.h", from: "0.0901", to: "0.0921", kept });
     const library = await buildEmulator("library", { source, directory: temporaryDirectory() });
     const result = await exchange("metal", { env: { BENCH_WORKER_LIBRARY_DIR: dirname(library) } });
     expect(result).toMatchObject({ status: 2, stdout: "" });

@@ -79,7 +79,7 @@ slowSuite("a planted fault", () => {
     [
       "before a matrix of floats is loaded",
       "attention.metal",
-      "\n  scale_rows<QUERY",
+      "\n  scale_rows<ATTENTION_HEAD",
       /^attention, .* 0 tokens/,
     ],
   ])("TSan sees a missing barrier %s", async (_, file, after, name) => {

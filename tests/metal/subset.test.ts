@@ -47,6 +47,8 @@ emulatorSuite("the portable subset", () => {
     ["struct S { int x; }; struct T : S {};", "do not inherit"],
     ["int f() { return [] { return 1; }(); }", "no lambdas"],
     ["uint f(uint n) { return n == 0 ? 0 : f(n - 1); }", "no recursion"],
+    ["uint f(uint quad) { return quad; }", "reserved in Metal"],
+    ["uint mix(uint x) { return x; }", "library has this name"],
     ["long long f() { return 1; }", "outside the subset"],
     ["float f(thread simdgroup_float8x8& m) { return m.opaque[0]; }", "opaque"],
     ["float f(float x) { return simd_sum(x) + simd_max(x); }", "share a line"],

@@ -65,7 +65,7 @@ slowSuite("the Swift host", () => {
 
   test("doctor names the checks that a faulty GPU fails, and goes on", () => {
     const { status, stdout, stderr } = doctor({ fault: "skipped-merge" });
-    expect(stdout).toMatch(/FAIL attention, .*\n[\s\S]*ok {3}pick rows/);
+    expect(stdout).toMatch(/FAIL attention, .*\n[\s\S]*ok {3}copy rows/);
     expect(stderr).toMatch(/[1-9] of \d+ checks failed on metal/);
     expect(status).toBe(1);
   });

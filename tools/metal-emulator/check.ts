@@ -31,10 +31,22 @@ const TREE_RULES: readonly [RegExp, string][] = [
   [/-(?:public|private|protected) '/, "structs do not inherit"],
 ];
 
+/** Keywords and reserved types of Metal that plain C++ would take as names. */
+const RESERVED = `vertex fragment ray_data object_data threadgroup_imageblock main assert restrict quad llong
+  ullong complex imaginary bfloat vec matrix atomic`.split(/\s+/);
+
+/** Names in Metal's library that the stand-in lacks. `using namespace metal` makes a second one ambiguous. */
+const LIBRARY_NAMES = new Set(
+  `access all any array bias ceil clamp copysign cross distance divide dot exp2 extent filter floor fmod fract
+  length length_squared level log2 mix normalize pow rank reflect rotate round sampler saturate select sign
+  sqrt step tanh tensor transpose trunc`.split(/\s+/),
+);
+
 /** Patterns in a line of source. */
 const TEXT_RULES: readonly [RegExp, string][] = [
   [/(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?(?![\w.])/, "a floating literal has no suffix"],
   [/\b(?:double|long long|goto|static)\b/, "double, long long, goto and static are outside the subset"],
+  [new RegExp(String.raw`\b(?:${RESERVED.join("|")})\b`), "a name is reserved in Metal"],
   [/\bopaque\b|\bthread_elements\b/, "SIMD-group matrices are opaque"],
   [/(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|\w+group_barrier)\(.*){2}/, "two SIMD operations share a line"],
 ];
@@ -63,6 +75,8 @@ function lintTree(tree: string): string[] {
     implicitDepth = /Decl .* implicit /.test(node) ? depth : Number.POSITIVE_INFINITY;
     const declared = DECLARATION.exec(node);
     if (declared) within = { id: declared[1], name: declared[2] ?? declared[3] };
+    if (declared && LIBRARY_NAMES.has(within.name))
+      problems.push(`${within.name}: Metal's library has this name`);
     if (node.includes(` Function ${within.id} `)) problems.push(`${within.name}: there is no recursion`);
     for (const [pattern, rule] of TREE_RULES)
       if (pattern.test(node)) problems.push(`${within.name}: ${rule}`);

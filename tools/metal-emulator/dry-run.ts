@@ -6,6 +6,18 @@ import type { NativeDevice } from "../../src/backends/library.ts";
 import type { Lowering } from "../../src/backends/lowering.ts";
 import { metalLowering } from "../../src/backends/metal/lowering.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { checkDflashConfig } from "../../src/checkpoint/drafter-config.ts";
+import {
+  type DrafterParameter,
+  dflashParameters,
+  mtpParameters,
+} from "../../src/checkpoint/drafter-inventory.ts";
+import {
+  type DenseBits,
+  type DrafterMode,
+  type DrafterPack,
+  MAX_DEPTH,
+} from "../../src/checkpoint/drafter-types.ts";
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
 import type { Geometry, Pack } from "../../src/checkpoint/types.ts";
 import { Engine } from "../../src/engine/engine.ts";
@@ -13,17 +25,26 @@ import { HADAMARD_BLOCK } from "../../src/graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
 import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
+import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 
 const MAX_TENTATIVE = 16;
+
+export interface Drafting {
+  readonly mode: DrafterMode;
+  readonly depth: number;
+  /** Quantises the drafter, which otherwise has the format of its pinned files. */
+  readonly bits?: 4 | 8;
+}
 
 export interface DryRun {
   readonly largestBufferBytes: number;
   /** With the worker's slots, `context` tokens of KV cache, and the widest program of each kind. */
   readonly peakBytes: number;
-  readonly dispatchesPerToken: number;
+  /** Without a drafter, a round is one token. */
+  readonly dispatchesPerRound: number;
   /** Weights, state and KV cache at `context` tokens, and each launch's tensors in full. */
-  readonly bytesPerToken: number;
+  readonly bytesPerRound: number;
 }
 
 /** A pack with the geometry's shapes and no data. */
@@ -45,6 +66,34 @@ function emptyPack(geometry: Geometry): Pack {
     ternary: (path) => ({ outputs: shapeOf(path)[0], inputs: shapeOf(path)[1], readRows: () => {} }),
     [Symbol.dispose]: () => {},
   };
+}
+
+function emptyDrafter(target: Geometry, { mode, bits }: Drafting): DrafterPack {
+  const contents = (parameters: readonly DrafterParameter[], stored: DenseBits) => {
+    const find = (path: string): DrafterParameter => {
+      const parameter = parameters.find((entry) => entry.path === path);
+      if (!parameter) throw new RangeError(`The drafter has no ${path}.`);
+      return parameter;
+    };
+    return {
+      directory: "",
+      synthetic: true,
+      normEpsilon: target.normEpsilon,
+      floats: (name: string) => new Float32Array(find(name).shape.reduce((a, b) => a * b)),
+      matrix: (...paths: string[]) => ({
+        outputs: paths.reduce((sum, path) => sum + find(path).shape[0], 0),
+        inputs: find(paths[0]).shape[1],
+        bits: find(paths[0]).kind === "codebook" ? (16 as const) : stored,
+        readRows: () => {},
+      }),
+      provenance: () => ({ sha256: "", bytes: 0, fileCount: 0 }),
+      [Symbol.dispose]: () => {},
+    };
+  };
+  if (mode === "mtp")
+    return { ...contents(mtpParameters(target, target), bits ?? MTP_BITS), mode, norms: "gains" };
+  const config = checkDflashConfig("config.json", dflashConfigJson(target), target);
+  return { ...contents(dflashParameters(config, target), bits ?? 16), mode, geometry: config.geometry };
 }
 
 function idleDevice(onBuffer: (bytes: number) => void): NativeDevice {
@@ -77,7 +126,7 @@ function bytesMoved({ op, launches }: Lowered, lowering: Lowering, context: numb
   return bytes;
 }
 
-export function dryRun(geometry: Geometry, context: number): DryRun {
+export function dryRun(geometry: Geometry, context: number, drafting?: Drafting): DryRun {
   const lowering = metalLowering();
   let largestBufferBytes = 0;
   let latest: Lowered[] = [];
@@ -91,26 +140,40 @@ export function dryRun(geometry: Geometry, context: number): DryRun {
       return latest;
     },
   });
-  const options = { slots: CONNECTION_SLOTS, context, maxTentative: MAX_TENTATIVE };
+  const drafter = drafting && emptyDrafter(geometry, drafting);
+  const options = { slots: CONNECTION_SLOTS, context, maxTentative: MAX_TENTATIVE, drafter };
   const engine = new Engine(backend, emptyPack(geometry), options);
-  using sequence = engine.open();
+  using sequence = engine.open({ drafted: drafting !== undefined });
   const tokens = (count: number): number[] => new Array(count).fill(0);
 
   engine.prefill(sequence, tokens(backend.prefillRows));
-  engine.decode([{ sequence, tokens: tokens(1) }]);
-  const token = latest;
+  engine.decode([{ sequence, tokens: tokens(1), draft: drafting?.depth }]);
+  const round = latest;
+  if (drafting) engine.decode([{ sequence, tokens: tokens(1), draft: MAX_DEPTH[drafting.mode] }]);
   engine.decode([{ sequence, tokens: tokens(MAX_DECODE_ROWS), tentative: MAX_TENTATIVE }]);
   engine.score(sequence, tokens(2 * backend.prefillRows));
   return {
     largestBufferBytes,
     peakBytes: backend.memory().peak,
-    dispatchesPerToken: token.flatMap(({ launches }) => launches).length,
-    bytesPerToken: token.reduce((sum, entry) => sum + bytesMoved(entry, lowering, context), 0),
+    dispatchesPerRound: round.flatMap(({ launches }) => launches).length,
+    bytesPerRound: round.reduce((sum, entry) => sum + bytesMoved(entry, lowering, context), 0),
   };
 }
 
 if (import.meta.main) {
+  const runs: [context: number, drafting?: Drafting][] = [
+    [4096],
+    [16384],
+    [4096, { mode: "mtp", depth: 3 }],
+    [4096, { mode: "dflash", depth: 7 }],
+    [4096, { mode: "dflash", depth: 7, bits: 8 }],
+    [4096, { mode: "dflash", depth: 7, bits: 4 }],
+  ];
   console.table(
-    Object.fromEntries([4096, 16384].map((context) => [context, dryRun(GEOMETRIES["27b"], context)])),
+    runs.map(([context, drafting]) => ({
+      context,
+      ...drafting,
+      ...dryRun(GEOMETRIES["27b"], context, drafting),
+    })),
   );
 }
