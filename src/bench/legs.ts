@@ -83,7 +83,9 @@ export function treeLeg(
       await stopping;
     };
     await using owner = new AsyncDisposableStack();
+    owner.defer(stop);
     owner.use(beforeInterrupt(stop));
+    // Again, so that an ordinary stop is still under the guard.
     owner.defer(stop);
     const launch = { engine: resolve(tree, WORKER_PATH), weights: resolve(tree, "weights"), env, log };
     return attachTo(socket, launch, owner);

@@ -12,9 +12,16 @@ export interface Place {
   readonly env?: Environment;
 }
 
-/** Runs `work` before a stop signal ends this process, unless the result has been disposed. */
+let interrupted = false;
+
+/**
+ * Runs `work` before a stop signal ends this process, unless the result has been disposed. Throws once such a
+ * signal has come, so that nothing starts that would be left behind.
+ */
 export function beforeInterrupt(work: () => Promise<void>): Disposable {
+  if (interrupted) throw new EngineError("worker_failure", "The run was interrupted.");
   const stop = (signal: (typeof STOP_SIGNALS)[number]): void => {
+    interrupted = true;
     void work().finally(() => process.exit(128 + constants.signals[signal]));
   };
   return onStopSignals(stop);

@@ -138,12 +138,12 @@ async function untilHealthy(
 /** Returns once the resident has said hello. If it never does, nothing is left of it but its log. */
 export async function startResident(launch: ResidentLaunch): Promise<Resident> {
   const { socket } = launch;
-  // Fails, if it is going to, before there is a process to lose track of.
-  writeFileSync(`${socket}.pid`, "");
   const guard = beforeInterrupt(() => stopResident(socket));
   await using onFailure = new AsyncDisposableStack();
   onFailure.use(guard);
   onFailure.defer(() => stopResident(socket));
+  // Fails, if it is going to, before there is a process to lose track of.
+  writeFileSync(`${socket}.pid`, "");
   const child = spawn(launch);
   child.unref();
   appendFileSync(`${socket}.pid`, `${child.pid}\n`);
