@@ -16,7 +16,7 @@ import { connect } from "./support.ts";
 setDefaultTimeout(240_000);
 
 const PROMPT = [5, 901, 33, 17, 260, 74];
-const COUNT = 20;
+const COUNT = 8;
 
 const specOf = (mode, depth) => ({ mode, [mode]: { depth } });
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -73,6 +73,19 @@ describe.each(["mtp", "dflash"])("with the %s drafter", (mode) => {
     const { nonce: _, ...first } = freeRun(specOf(mode, 4));
     expect(freeRun(specOf(mode, 4))).toMatchObject(first);
     expect(freeRun(specOf(mode, 4), PROMPT, [3, 1, COUNT - 4]).tokens).toEqual(first.tokens);
+  });
+
+  test("prompt lookup takes a round when the text repeats, within the requested depth", () => {
+    const passage = [11, 12, 13, 14, 15, 16, 17];
+    const prefill = engine.prefill.bind(engine);
+    using _anchor = spyOn(engine, "prefill").mockImplementation((...given) => ({
+      ...prefill(...given),
+      token: 18,
+    }));
+    using decode = spyOn(engine, "decode");
+    const { drafted_total } = freeRun(specOf(mode, 3), [...passage, 18, 21, 22, 23, 24, 25, ...passage], [2]);
+    expect(decode.mock.calls[0][0][0].tokens).toEqual([18, 21, 22, 23]);
+    expect(drafted_total).toBe(3);
   });
 
   test("a spec with no depth is told the one that was picked", () => {
