@@ -16,7 +16,9 @@ class IsolatingBackend extends NativeBackend {
     const buffers = new Map();
     const place = (x) => {
       if (!buffers.has(x)) {
-        const bytes = x.format === "rotated" ? this.lowering.rotatedBytes(x) : 4 * x.rows * x.width;
+        const size = x.format === "rotated" ? this.lowering.rotatedBytes(x) : 4 * x.rows * x.width;
+        // An empty tensor still needs a buffer to be bound to.
+        const bytes = Math.max(size, 1);
         buffers.set(x, owned.use(this.allocate(bytes)));
         this.write({ buffer: buffers.get(x), offset: 0 }, new Uint8Array(bytes).fill(0xff));
       }
