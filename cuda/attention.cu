@@ -1,4 +1,5 @@
-// attention: gated causal attention at head size 256, over an F16 cache behind a block table.
+// attention: gated causal attention at head size 256, over an F16 cache behind a block table, and
+// DFlash's windowed attention at head size 128, over a ring.
 //
 // store   One warp per head of a row: norm, RoPE, then F16 queries, keys and values.
 // attend  One block per KV head and QUERY_TILE (row, query head) pairs of a segment, 16 pairs a warp, with
@@ -13,28 +14,49 @@
 
 namespace attention {
 
-constexpr int HEAD = ATTENTION_HEAD;
-// log2(e) / sqrt(HEAD): scores are kept as powers of two.
-constexpr float SCORE_SCALE = 1.44269504f / 16.0f;
+// Launches earlier in the same program may have stored this many rows before a segment's start.
+constexpr int RECENT = 64;
 
-MF_DEVICE const float* partOf(const AttendParams& p, int row, int part) {
-  return p.mixed + (size_t(row) * 2 * (p.heads + p.kvHeads) + part) * HEAD;
-}
+// What differs between the two kinds. Side 0 of a cache is the key and side 1 the value.
+template <bool WINDOWED>
+struct Kind {
+  static constexpr int HEAD = WINDOWED ? WINDOW_HEAD : ATTENTION_HEAD;
+  // Parts of `mixed` for each query head: with a gate there are two.
+  static constexpr int PARTS = WINDOWED ? 1 : 2;
+  // log2(e) / sqrt(HEAD): scores are kept as powers of two.
+  static constexpr float SCORE_SCALE = 1.44269504f / (WINDOWED ? 11.3137085f : 16.0f);
 
-// Side 0 is the key and side 1 the value.
-MF_DEVICE half* cached(const AttendParams& p, int slot, int side, int kvHead, int index) {
-  const size_t block = p.blockTable[slot * p.blocksPerSlot + index / KV_BLOCK];
-  return reinterpret_cast<half*>(p.pool) +
-         (((2 * block + side) * p.kvHeads + kvHead) * KV_BLOCK + index % KV_BLOCK) * HEAD;
-}
+  MF_DEVICE static const float* partOf(const AttendParams& p, int row, int part) {
+    return p.mixed + (size_t(row) * (PARTS * p.heads + 2 * p.kvHeads) + part) * HEAD;
+  }
 
+  // Tokens that a head's keys, or its values, have side by side.
+  MF_DEVICE static int run(const AttendParams& p) { return WINDOWED ? p.capacity : KV_BLOCK; }
+
+  MF_DEVICE static half* cached(const AttendParams& p, int slot, int side, int kvHead, int index) {
+    const size_t block = WINDOWED ? slot : p.blockTable[slot * p.blocksPerSlot + index / KV_BLOCK];
+    return reinterpret_cast<half*>(p.pool) +
+           (((2 * block + side) * p.kvHeads + kvHead) * run(p) + index % run(p)) * HEAD;
+  }
+
+  // The first and last key that the row at `index` sees.
+  MF_DEVICE static int2 visible(const AttendParams& p, const SegmentRecord& segment, int index) {
+    return WINDOWED ? int2{max(0, index + 1 - int(p.window)), segment.start + segment.rows - 1}
+                    : int2{0, index};
+  }
+};
+
+template <bool WINDOWED>
 __global__ void __launch_bounds__(128) store(AttendParams p) {
+  using K = Kind<WINDOWED>;
+  constexpr int HEAD = K::HEAD, EACH = HEAD / 64;
   __shared__ float turns[HEAD / 2][2];
   __shared__ float normed[4][HEAD];
   startNext();
   const int r = blockIdx.y, warp = warpId(), lane = laneId(), unit = blockIdx.x * 4 + warp;
   const RowRecord row = p.rowRecords[r];
   if (row.slot < 0) return;
+  if (WINDOWED && row.index + int(p.capacity) <= K::visible(p, p.segments[row.segment], row.index).y) return;
   if (threadIdx.x < p.ropePairs) {
     const int axis = p.axes[threadIdx.x], position = axis == 0   ? row.timeAt
                                                      : axis == 1 ? row.heightAt
@@ -46,24 +68,25 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
 
   // Units are the query heads, the key heads, then the value heads. A lane has dimensions 2 lane + 64 i, + 1.
   const bool isQuery = unit < p.heads, isValue = unit >= p.heads + p.kvHeads;
-  float2 gain[4], v[4];
+  float2 gain[EACH], v[EACH];
 #pragma unroll
-  for (int i = 0; i < 4; i++)
+  for (int i = 0; i < EACH; i++)
     gain[i] = reinterpret_cast<const float2*>(isQuery ? p.queryGain : p.keyGain)[lane + 32 * i];
   half* to = isQuery ? static_cast<half*>(p.queries) + (size_t(r) * p.heads + unit) * HEAD
-                     : cached(p, row.slot, isValue, (unit - p.heads) % p.kvHeads, row.index);
+                     : K::cached(p, row.slot, isValue, (unit - p.heads) % p.kvHeads, row.index);
   awaitInputs();
-  const float2* from = reinterpret_cast<const float2*>(partOf(p, r, isQuery ? 2 * unit : p.heads + unit));
+  const float2* from = reinterpret_cast<const float2*>(
+      K::partOf(p, r, isQuery ? K::PARTS * unit : (K::PARTS - 1) * p.heads + unit));
   float squares = 0.0f;
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
+  for (int i = 0; i < EACH; i++) {
     v[i] = from[lane + 32 * i];
     squares = fmaf(v[i].y, v[i].y, fmaf(v[i].x, v[i].x, squares));
   }
   if (!isValue) {
     const float factor = rsqrtf(sumLanes(squares) / HEAD + p.epsilon);
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < EACH; i++) {
       reinterpret_cast<float2*>(normed[warp])[lane + 32 * i] = {v[i].x * factor * gain[i].x,
                                                                 v[i].y * factor * gain[i].y};
     }
@@ -75,40 +98,48 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
       return d < 2 * pairs ? fmaf(x[d], turns[d - pairs][0], x[d - pairs] * turns[d - pairs][1]) : x[d];
     };
 #pragma unroll
-    for (int i = 0; i < 4; i++) v[i] = {turned(2 * lane + 64 * i), turned(2 * lane + 64 * i + 1)};
+    for (int i = 0; i < EACH; i++) v[i] = {turned(2 * lane + 64 * i), turned(2 * lane + 64 * i + 1)};
   }
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
+  for (int i = 0; i < EACH; i++) {
     // A query's words go in the order in which lane t of `attend` takes them: word w to [w % 4][w / 4].
     const int word = lane + 32 * i;
-    reinterpret_cast<uint32_t*>(to)[isQuery ? word % 4 * 32 + word / 4 : word] = packHalves(v[i].x, v[i].y);
+    reinterpret_cast<uint32_t*>(to)[isQuery ? word % 4 * (HEAD / 8) + word / 4 : word] =
+        packHalves(v[i].x, v[i].y);
   }
 }
 
+template <int HEAD>
 struct KeyTile {
-  half sides[2][KEY_TILE][KV_STRIDE];
+  // Padded so that eight rows lie in different banks.
+  static constexpr int STRIDE = HEAD + KV_PADDING;
+  half sides[2][KEY_TILE][STRIDE];
 };
 
-// Starts copying a tile. Keys past `lastKey` arrive as zeros, whatever the cache holds there.
-MF_DEVICE void fetchTile(const AttendParams& p, KeyTile& to, int slot, int tile, int lastKey) {
-  const half* keys = cached(p, slot, 0, blockIdx.y, tile * KEY_TILE) + 8 * laneId();
+// Starts copying a tile. Keys outside `wanted` arrive as zeros, whatever the cache holds there.
+template <typename K>
+MF_DEVICE void fetchTile(const AttendParams& p, KeyTile<K::HEAD>& to, int slot, int tile, int2 wanted) {
+  constexpr int PIECES = K::HEAD / 8, AT_ONCE = 2 * QUERY_TILE / PIECES;
+  const int at = 8 * (threadIdx.x % PIECES);
+  const half* keys = K::cached(p, slot, 0, blockIdx.y, tile * KEY_TILE) + at;
 #pragma unroll
-  for (int i = 0; i < 2 * KEY_TILE / 4; i++) {
-    const int side = i / (KEY_TILE / 4), key = 4 * (i % (KEY_TILE / 4)) + threadIdx.x / 32;
-    copy16(&to.sides[side][key][8 * laneId()], keys + (side * p.kvHeads * KV_BLOCK + key) * HEAD,
-           tile * KEY_TILE + key <= lastKey);
+  for (int i = 0; i < 2 * KEY_TILE; i += AT_ONCE) {
+    const int side = i / KEY_TILE, key = i % KEY_TILE + threadIdx.x / PIECES, index = tile * KEY_TILE + key;
+    copy16(&to.sides[side][key][at], keys + (side * p.kvHeads * K::run(p) + key) * K::HEAD,
+           index >= wanted.x && index <= wanted.y);
   }
 }
 
 // A warp's running softmax for 16 pairs. Index h is 0 for the lane's pair g, and 1 for pair g + 8.
+template <bool WINDOWED>
 struct Softmax {
+  static constexpr int HEAD = Kind<WINDOWED>::HEAD, KV_STRIDE = KeyTile<HEAD>::STRIDE;
   uint32_t queries[HEAD / 16][4];
   float sums[HEAD / 8][4] = {};
   float best[2] = {-1e30f, -1e30f};
   float total[2] = {};  // This lane's share.
 
-  // `visible[h]` is the last key of the tile that the pair may see.
-  MF_DEVICE void add(const KeyTile& tile, const int (&visible)[2]) {
+  MF_DEVICE void add(const KeyTile<HEAD>& tile, int firstKey, const int2 (&visible)[2]) {
     const int lane = laneId();
     float scores[KEY_TILE / 8][4] = {};
     const uint32_t keys = sharedAddress(&tile.sides[0][lane % 8][8 * (lane / 8)]);
@@ -130,7 +161,9 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < KEY_TILE / 4; i++) {
         float& score = scores[i / 2][2 * h + i % 2];
-        score = 8 * (i / 2) + 2 * (lane % 4) + i % 2 <= visible[h] ? score * SCORE_SCALE : -INFINITY;
+        const int key = firstKey + 8 * (i / 2) + 2 * (lane % 4) + i % 2;
+        const bool seen = key <= visible[h].y && (!WINDOWED || key >= visible[h].x);
+        score = seen ? score * Kind<WINDOWED>::SCORE_SCALE : -INFINITY;
         top = fmaxf(top, score);
       }
       top = maxLanes<4>(top);
@@ -167,10 +200,12 @@ MF_DEVICE float* partialOf(const AttendParams& p, int row, int head, int split) 
   return p.partials + ((size_t(row) * p.heads + head) * p.splits + split) * SPLIT_STRIDE;
 }
 
-template <bool SPLIT>
+template <bool WINDOWED, bool SPLIT>
 __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   extern __shared__ __align__(128) char memory[];
-  KeyTile* tiles = reinterpret_cast<KeyTile*>(memory);
+  using K = Kind<WINDOWED>;
+  constexpr int HEAD = K::HEAD;
+  KeyTile<HEAD>* tiles = reinterpret_cast<KeyTile<HEAD>*>(memory);
   startNext();
   const int group = p.heads / p.kvHeads, rowsPerBlock = QUERY_TILE / group;
   // Each segment's rows fall into runs of rowsPerBlock. The last runs, which see the most keys, start first.
@@ -183,12 +218,14 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     skipped -= (segment.rows + rowsPerBlock - 1) / rowsPerBlock * rowsPerBlock;
   }
   const int firstRow = segment.firstRow + skipped, firstKey = segment.start + skipped;
-  const int rows = min(rowsPerBlock, segment.rows - skipped), lastKey = firstKey + rows - 1;
-  if (blockIdx.x * KEY_TILE > lastKey) return;
+  const int rows = min(rowsPerBlock, segment.rows - skipped);
+  const int2 wanted{K::visible(p, segment, segment.start).x, K::visible(p, segment, firstKey + rows - 1).y};
+  const int firstTile = wanted.x / KEY_TILE + blockIdx.x, lastTile = wanted.y / KEY_TILE;
+  if (firstTile > lastTile) return;
 
-  const bool isOld = (blockIdx.x + 1) * KEY_TILE <= segment.start;
+  const bool isOld = (firstTile + 1) * KEY_TILE <= segment.start - RECENT;
   if (!isOld) awaitInputs();
-  fetchTile(p, tiles[0], segment.slot, blockIdx.x, lastKey);
+  fetchTile<K>(p, tiles[0], segment.slot, firstTile, wanted);
   if (isOld) awaitInputs();
 
   const int t = laneId() % 4, firstPair = 16 * warpId(), pairs = rows * group;
@@ -196,26 +233,27 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   const auto pairOf = [&](int h) { return firstPair + 8 * h + laneId() / 4; };
   const auto rowOf = [&](int h) { return min(pairOf(h), pairs - 1) / group; };
   const auto headOf = [&](int h) { return blockIdx.y * group + pairOf(h) % group; };
-  const int last[2] = {firstKey + rowOf(0), firstKey + rowOf(1)};
-  Softmax softmax;
+  const int2 visible[2] = {K::visible(p, segment, firstKey + rowOf(0)),
+                           K::visible(p, segment, firstKey + rowOf(1))};
+  Softmax<WINDOWED> softmax;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const uint4* from = static_cast<const uint4*>(p.queries) +
-                        (size_t(firstRow + rowOf(h)) * p.heads + headOf(h)) * 32 + 8 * t;
+                        (size_t(firstRow + rowOf(h)) * p.heads + headOf(h)) * (HEAD / 8) + HEAD / 32 * t;
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < HEAD / 32; i++) {
       const uint4 words = computes ? from[i] : uint4{};
       softmax.queries[2 * i][h] = words.x, softmax.queries[2 * i][2 + h] = words.y;
       softmax.queries[2 * i + 1][h] = words.z, softmax.queries[2 * i + 1][2 + h] = words.w;
     }
   }
 
-  for (int tile = blockIdx.x, stage = 0; tile * KEY_TILE <= lastKey; tile += gridDim.x, stage ^= 1) {
+  for (int tile = firstTile, stage = 0; tile <= lastTile; tile += gridDim.x, stage ^= 1) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
-    if ((tile + gridDim.x) * KEY_TILE <= lastKey)
-      fetchTile(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, lastKey);
-    if (computes) softmax.add(tiles[stage], {last[0] - tile * KEY_TILE, last[1] - tile * KEY_TILE});
+    if (tile + gridDim.x <= lastTile)
+      fetchTile<K>(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, wanted);
+    if (computes) softmax.add(tiles[stage], tile * KEY_TILE, visible);
   }
 
 #pragma unroll
@@ -229,7 +267,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
       for (int n = 0; n < HEAD / 8; n++) to[4 * n + t] = {softmax.sums[n][2 * h], softmax.sums[n][2 * h + 1]};
       if (t == 0) to[HEAD / 2] = {softmax.best[h], total};
     } else {
-      const float2* gates = reinterpret_cast<const float2*>(partOf(p, row, 2 * head + 1));
+      const float2* gates = reinterpret_cast<const float2*>(K::partOf(p, row, 2 * head + 1));
       float2* to = reinterpret_cast<float2*>(p.out + (size_t(row) * p.heads + head) * HEAD);
       const float factor = 1.0f / total;
 #pragma unroll
@@ -244,18 +282,23 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   }
 }
 
-__global__ void __launch_bounds__(HEAD) merge(AttendParams p) {
+template <bool WINDOWED>
+__global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
+  using K = Kind<WINDOWED>;
+  constexpr int HEAD = K::HEAD;
   static_assert(MAX_SPLITS == 64, "a lane holds the weights of two splits");
   constexpr int AT_ONCE = 32;
   startNext();
   const int head = blockIdx.x, r = blockIdx.y;
   const RowRecord row = p.rowRecords[r];
   if (row.slot < 0) return;
-  const int splits = min(int(p.splits), row.index / KEY_TILE + 1);
+  const SegmentRecord segment = p.segments[row.segment];
+  const int firstTile = K::visible(p, segment, segment.start).x / KEY_TILE;
+  const int splits = min(int(p.splits), K::visible(p, segment, row.index).y / KEY_TILE + 1 - firstTile);
   const float* partials = partialOf(p, r, head, 0);
   awaitInputs();
 
-  const float gate = partOf(p, r, 2 * head + 1)[threadIdx.x];
+  const float gate = WINDOWED ? 0.0f : K::partOf(p, r, 2 * head + 1)[threadIdx.x];
   float2 terms[2];
   float parts[AT_ONCE];
   const auto loadParts = [&](int first) {
@@ -280,12 +323,15 @@ __global__ void __launch_bounds__(HEAD) merge(AttendParams p) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) sum = fmaf(__shfl_sync(ALL_LANES, weights[half], i), parts[i], sum);
   }
-  p.out[(size_t(r) * p.heads + head) * HEAD + threadIdx.x] = sum / total * sigmoid(gate);
+  p.out[(size_t(r) * p.heads + head) * HEAD + threadIdx.x] = sum / total * (WINDOWED ? 1.0f : sigmoid(gate));
 }
 
-MF_KERNEL("attention_store", store);
-MF_KERNEL("attention_whole", attend<false>);
-MF_KERNEL("attention_split", attend<true>);
-MF_KERNEL("attention_merge", merge);
+MF_KERNEL("attention_store", store<false>);
+MF_KERNEL("attention_whole", attend<false, false>);
+MF_KERNEL("attention_split", attend<false, true>);
+MF_KERNEL("attention_merge", merge<false>);
+MF_KERNEL("window_store", store<true>);
+MF_KERNEL("window_split", attend<true, true>);
+MF_KERNEL("window_merge", merge<true>);
 
 }  // namespace attention

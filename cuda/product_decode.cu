@@ -17,8 +17,8 @@ namespace product_decode {
 
 constexpr int WORKERS = CHUNK_GROUPS;
 constexpr int FINISHERS = DECODE_WARPS - WORKERS - 1;
-// Stages asked for before the input exists. The input's copy queues behind them, so more would delay it.
-constexpr int EARLY_STAGES = 6;
+// Stages asked for before the input exists. The kernel that makes it, and its copy, queue behind them.
+constexpr int EARLY_STAGES = 3;
 // Of the next product, for each block: 22 MB in all on an H100, which its L2 cache holds.
 constexpr uint32_t PREFETCHED_RECORDS = 39;
 

@@ -1,78 +1,80 @@
-// pick_rows and top_k.
+// copy_rows and top_k.
 //
-// Work    top_k turns each entry into a 64-bit key that orders as the op does, so no two are equal. A block
-//         finds the k largest keys of a slice by k searches, and one block per row does the same for those.
+// Work    top_k: a block holds a slice's keys in registers and finds the k largest by k searches. One block
+//         per row then does the same for those.
 // Bound   Latency.
 
-#include "common.cuh"
+#include "ranking.cuh"
 
 namespace selection {
 
-using Key = unsigned long long;
 constexpr int THREADS = 256;
 
-__global__ void __launch_bounds__(THREADS) pickRows(PickRowsParams p) {
+__global__ void __launch_bounds__(THREADS) copyRows(CopyRowsParams p) {
   startNext();
   awaitInputs();
-  const float* from = p.x + size_t(p.picks[blockIdx.x]) * p.width;
-  for (int i = threadIdx.x; i < p.width; i += THREADS) p.out[size_t(blockIdx.x) * p.width + i] = from[i];
+  const int row = blockIdx.y, from = p.fromIndexed ? p.fromIndices[row] : row,
+            to = p.toIndexed ? p.toIndices[row] : row;
+  if (from < 0 || to < 0) return;
+  const int first = blockIdx.x * COPY_WORDS + threadIdx.x;
+  uint32_t words[COPY_WORDS / THREADS];
+#pragma unroll
+  for (int i = 0; i < COPY_WORDS / THREADS; i++) {
+    if (first + i * THREADS < p.width)
+      words[i] = p.from[size_t(from) * p.fromStride + p.fromColumn + first + i * THREADS];
+  }
+#pragma unroll
+  for (int i = 0; i < COPY_WORDS / THREADS; i++) {
+    if (first + i * THREADS < p.width)
+      p.to[size_t(to) * p.toStride + p.toColumn + first + i * THREADS] = words[i];
+  }
 }
 
-// Above 0, which stands for no entry.
-MF_DEVICE Key keyOf(float value, uint32_t column) {
-  const uint32_t bits = __float_as_uint(value) == 0x80000000u ? 0 : __float_as_uint(value);
-  const uint32_t rank = isnan(value) ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
-  return Key(rank) << 32 | (0xfffffffeu - column);
-}
-
-MF_DEVICE uint32_t columnOf(Key key) { return 0xfffffffeu - uint32_t(key); }
-
-// Calls emit(rank, key) in one thread for each of the k largest of keyAt(begin) … keyAt(end - 1).
-template <typename KeyAt, typename Emit>
-MF_DEVICE void findLargest(int begin, int end, int k, KeyAt keyAt, Emit emit) {
-  __shared__ Key leaders[2][THREADS / 32];
-  Key ceiling = ~0ull;
+// Thread r gets the r-th largest of keyAt(begin) … keyAt(end - 1), for r < k. Keys past the first TOP_K_SLICE
+// are read again for each search.
+template <typename KeyAt>
+MF_DEVICE Key findLargest(int begin, int end, int k, KeyAt keyAt) {
+  Key held[TOP_K_SLICE / THREADS];
+#pragma unroll
+  for (int i = 0; i < TOP_K_SLICE / THREADS; i++) {
+    const int at = begin + i * THREADS + threadIdx.x;
+    held[i] = keyAt(min(at, end - 1));
+  }
+  Key ceiling = ~0ull, own = 0;
   for (int rank = 0; rank < k; rank++) {
     Key best = 0;
-#pragma unroll 8
-    for (int i = begin + threadIdx.x; i < end; i += THREADS) {
-      const Key key = keyAt(i);
-      if (key < ceiling) best = max(best, key);
-    }
+    const auto consider = [&](Key key) { best = key < ceiling ? max(best, key) : best; };
 #pragma unroll
-    for (int step = 16; step > 0; step /= 2) best = max(best, __shfl_xor_sync(ALL_LANES, best, step));
-    if (laneId() == 0) leaders[rank % 2][threadIdx.x / 32] = best;
-    __syncthreads();
-    for (const Key leader : leaders[rank % 2]) best = max(best, leader);
-    if (threadIdx.x == rank) emit(rank, best);
-    ceiling = best;
+    for (const Key key : held) consider(key);
+    for (int at = begin + TOP_K_SLICE + threadIdx.x; at < end; at += THREADS) consider(keyAt(at));
+    ceiling = reduceBlock<THREADS, Largest>(best, rank);
+    if (threadIdx.x == rank) own = ceiling;
   }
+  return own;
 }
 
 __global__ void __launch_bounds__(THREADS) topKSlices(TopKParams p) {
   startNext();
   awaitInputs();
   const float* x = p.x + size_t(blockIdx.y) * p.width;
-  Key* out = static_cast<Key*>(p.partials) + (size_t(blockIdx.y) * p.slices + blockIdx.x) * p.k;
-  const int length = (p.width + p.slices - 1) / p.slices, begin = blockIdx.x * length;
-  findLargest(
-      begin, min(begin + length, int(p.width)), p.k, [&](int i) { return keyOf(x[i], i); },
-      [&](int rank, Key key) { out[rank] = key; });
+  const int begin = blockIdx.x * TOP_K_SLICE;
+  const Key key =
+      findLargest(begin, min(begin + TOP_K_SLICE, int(p.width)), p.k, [&](int i) { return keyOf(x[i], i); });
+  if (threadIdx.x < p.k)
+    static_cast<Key*>(p.partials)[(size_t(blockIdx.y) * p.slices + blockIdx.x) * p.k + threadIdx.x] = key;
 }
 
 __global__ void __launch_bounds__(THREADS) topKMerge(TopKParams p) {
   startNext();
   awaitInputs();
   const Key* keys = static_cast<const Key*>(p.partials) + size_t(blockIdx.x) * p.slices * p.k;
-  uint2* out = reinterpret_cast<uint2*>(p.out) + size_t(blockIdx.x) * p.k;
-  findLargest(
-      0, p.slices * p.k, p.k, [&](int i) { return keys[i]; },
-      [&](int rank, Key key) {
-        out[rank] = {columnOf(key), __float_as_uint(p.x[size_t(blockIdx.x) * p.width + columnOf(key)])};
-      });
+  const uint32_t column = columnOf(findLargest(0, p.slices * p.k, p.k, [&](int i) { return keys[i]; }));
+  if (threadIdx.x >= p.k) return;
+  reinterpret_cast<uint2*>(p.out)[blockIdx.x * p.k + threadIdx.x] = {
+      column, __float_as_uint(p.x[size_t(blockIdx.x) * p.width + column])};
 }
 
-MF_KERNEL("pick_rows", pickRows);
+MF_KERNEL("copy_rows", copyRows);
 MF_KERNEL("top_k_slices", topKSlices);
 MF_KERNEL("top_k_merge", topKMerge);
 

@@ -40,7 +40,8 @@ async function check(directory: string, choice: Choice): Promise<boolean> {
       .map((mode) => join(directory, mode))
       .filter((path) => existsSync(path))) {
       using drafter = openDrafter(folder, pack.geometry);
-      console.log(`  ${drafter.mode}, limit ${100 * HIDDEN_LIMIT}% on its hidden states`);
+      const limit = precision === "exact" ? `, limit ${100 * HIDDEN_LIMIT}% on its hidden states` : "";
+      console.log(`  ${drafter.mode}${limit}`);
       for (const result of checkDrafter(new Engine(backend, pack, { drafter }), folder)) {
         const { name, hiddenError, verifyError, rightRounds, rounds } = result;
         const figures = `hidden error ${(100 * hiddenError).toPrecision(2)}%, verify logit error ${verifyError.toPrecision(3)}`;

@@ -9,7 +9,6 @@ import {
   type EmbedOp,
   journalWidth,
   type NormProjectOp,
-  type PickRowsOp,
   type ProductOp,
   type RotateOp,
   type TopKOp,
@@ -106,10 +105,6 @@ export function bindAttention(
     ropePairs: weights.rope.pairs,
     epsilon: weights.queryNorm.epsilon,
   });
-}
-
-export function bindPickRows({ x, picks, out }: PickRowsOp): Bound {
-  return bind(PARAMS.PickRows, { x, picks, out, rows: out.rows, width: out.width });
 }
 
 export function bindTopK(

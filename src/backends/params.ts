@@ -213,10 +213,6 @@ export const PARAMS = {
     },
     scalars: { depth: "uint32_t", k: "uint32_t", rank: "uint32_t" },
   },
-  PickRows: {
-    buffers: { x: "const float", picks: "const int32_t", out: "float" },
-    scalars: { rows: "uint32_t", width: "uint32_t" },
-  },
   /** A row may be searched in `slices`, whose best entries meet in `partials`. */
   TopK: {
     buffers: { x: "const float", partials: "void", out: "uint32_t" },

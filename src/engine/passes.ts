@@ -1,7 +1,7 @@
 import type { Draft, Drafter, DraftPass } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend, OpTime, Program } from "../graph/backend.ts";
-import { Feed } from "../graph/feed.ts";
+import { type Feed, FeedLayout } from "../graph/feed.ts";
 import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
@@ -61,7 +61,7 @@ interface Plan extends StepShape {
 
 interface Recorded {
   readonly program: Program;
-  readonly feed: Feed<Pass>;
+  readonly feed: FeedLayout<Pass>;
   /** A row of `answer` is k (token, logit) pairs, then the drawn pair if sampled, then the input if drafted. */
   readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
   readonly trace?: Draft["trace"];
@@ -151,7 +151,7 @@ export class Passes {
   private record(plan: Plan): Recorded {
     const { weights, state, drafter } = this.model;
     const g = new Graph();
-    const feed = new Feed<Pass>(this.feedBuffer);
+    const feed = new FeedLayout<Pass>(this.feedBuffer);
     const step = feed.step(plan, ({ segments }) => segments);
 
     const draft = plan.depth > 0 ? drafter?.propose(g, feed, plan.streams, plan.depth) : undefined;

@@ -88,10 +88,6 @@ export class Graph {
     return this.record({ kind: "attention", step, mixed, weights, cache, out });
   }
 
-  pickRows(x: Tensor, picks: Region, count: number): Tensor {
-    return this.record({ kind: "pickRows", x, picks, out: tensor(count, x.width) });
-  }
-
   topK(x: Tensor, k: number): Tensor {
     return this.record({ kind: "topK", x, k, out: tensor(x.rows, 2 * k) });
   }

@@ -169,14 +169,6 @@ export interface CopyRowsOp {
   readonly width: number;
 }
 
-/** out[i] = x[picks[i]]. */
-export interface PickRowsOp {
-  readonly kind: "pickRows";
-  readonly x: Tensor;
-  readonly picks: Region;
-  readonly out: Tensor;
-}
-
 /**
  * Each row's k largest entries as (i32 column, F32 value) pairs, falling, the lower column first on ties.
  * The two zeros tie. A NaN ranks above every number, so that the host sees it.
@@ -195,7 +187,6 @@ export type Op =
   | NormProjectOp
   | DeltaNetOp
   | AttentionOp
-  | PickRowsOp
   | CopyRowsOp
   | TopKOp
   | SampleOp

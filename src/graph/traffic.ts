@@ -33,7 +33,6 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
     case "sample":
     case "copyRows":
     case "rotate":
-    case "pickRows":
     case "topK":
       return 0;
   }

@@ -11,7 +11,10 @@ import type { Engine } from "../../src/engine/engine.ts";
 import { round } from "../../src/engine/round.ts";
 import { LOGIT_LIMITS, largestDifference, Tokens } from "./target.ts";
 
-/** Relative RMS error of a round's hidden states, for 16-bit activations. */
+/**
+ * Relative RMS error of a round's hidden states. The oracles state it for 16-bit activations, and give none
+ * for a drafter that reads an 8-bit target's states. There the drafts must still be identical.
+ */
 export const HIDDEN_LIMIT = 0.06;
 
 const Expected = z.object({
@@ -73,7 +76,9 @@ export function checkDrafter(engine: Engine, recording: string): DrafterResult[]
       }
     }
     const passed =
-      rightRounds === rounds.length && hiddenError <= HIDDEN_LIMIT && verifyError <= LOGIT_LIMITS[precision];
+      rightRounds === rounds.length &&
+      (precision === "fast" || hiddenError <= HIDDEN_LIMIT) &&
+      verifyError <= LOGIT_LIMITS[precision];
     return { name, hiddenError, verifyError, rightRounds, rounds: rounds.length, passed };
   });
 }

@@ -18,9 +18,11 @@ export const CUDA_CONSTANTS = {
   DELTA_THREADS: 224,
   KEY_TILE: 32,
   QUERY_TILE: 64,
-  KV_STRIDE: 264,
+  KV_PADDING: 8,
   MAX_SPLITS: 64,
   SPLIT_STRIDE: 260,
+  TOP_K_SLICE: 2048,
+  COPY_WORDS: 1024,
 } as const;
 
 export const CUDA_PARAMS = {

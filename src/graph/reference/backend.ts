@@ -18,7 +18,7 @@ import { blockConv, chain, denseProduct, norm } from "./draft.ts";
 import { embed, matrixViews, normProject, product, rotate } from "./linear.ts";
 import { HostBuffer, Values, view } from "./memory.ts";
 import { sample } from "./sample.ts";
-import { copyRows, pickRows, topK } from "./select.ts";
+import { copyRows, topK } from "./select.ts";
 
 type Definitions = { [K in Op["kind"]]: (op: Extract<Op, { kind: K }>, values: Values) => void };
 
@@ -29,7 +29,6 @@ const DEFINITIONS: Definitions = {
   normProject,
   deltaNet,
   attention,
-  pickRows,
   copyRows,
   topK,
   sample,

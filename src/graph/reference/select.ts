@@ -1,11 +1,5 @@
-import type { CopyRowsOp, PickRowsOp, Rows, TopKOp } from "../ops.ts";
+import type { CopyRowsOp, Rows, TopKOp } from "../ops.ts";
 import { type Values, view } from "./memory.ts";
-
-export function pickRows({ x, picks, out }: PickRowsOp, values: Values): void {
-  for (let row = 0; row < out.rows; row++) {
-    values.row(out, row).set(values.row(x, view(Int32Array, picks)[row]));
-  }
-}
 
 export function copyRows({ from, to, count, width }: CopyRowsOp, values: Values): void {
   const rowOf = ({ place, stride, column, indices }: Rows, i: number): Int32Array | undefined => {

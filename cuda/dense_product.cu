@@ -1,0 +1,162 @@
+// dense_product: out = residual + W x, or silu(gate) * up, with W in BF16 or affine 8 or 4 bits.
+//
+// Work    One block per TILES x 16 rows of weights and OPERANDS x 8 rows of x. Its eight warps divide the
+// inputs,
+//         128 at a time, and read weights straight into the A operand of a BF16 mma. The order of inputs
+//         within an mma is free, so each lane takes the bytes that it can load 16 at a time.
+// Bound   Memory bandwidth: bits / 8 bytes a weight, and 1/8 more when affine.
+
+#include <cuda_bf16.h>
+
+#include "mma.cuh"
+
+namespace dense_product {
+
+constexpr int WARPS = 8;
+constexpr int SLICE = 128;
+
+MF_DEVICE uint32_t packBrains(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// A lane's 32 weights from one slice of one row, as four pieces of eight.
+template <int BITS>
+struct Weights {
+  uint4 words[BITS / 4];
+  float4 terms;  // The scale and bias of both groups.
+
+  MF_DEVICE static int inputAt(int piece, int t) {
+    return BITS == 16  ? 32 * piece + 8 * t
+           : BITS == 8 ? 64 * (piece / 2) + 16 * t + 8 * (piece % 2)
+                       : 32 * t + 8 * piece;
+  }
+
+  MF_DEVICE void load(const DenseProductParams& p, int row, int slice, int t) {
+    const size_t at = size_t(row) * (p.inputs / SLICE) + slice;
+    const uint4* data = reinterpret_cast<const uint4*>(p.data) + at * BITS;
+#pragma unroll
+    for (int i = 0; i < BITS / 4; i++) words[i] = __ldcs(data + 4 * i + t);
+    // Registers hold one slice, so memory is kept busy with this warp's next one meanwhile.
+    if (BITS == 16 && t < 2 && slice + WARPS < p.inputs / SLICE) prefetch(data + WARPS * BITS + 8 * t);
+    if (BITS < 16) terms = __ldcs(reinterpret_cast<const float4*>(p.terms) + at);
+  }
+
+  MF_DEVICE uint4 widen(int piece, int t) const {
+    if constexpr (BITS == 16) return words[piece];
+    const uint4& from = words[piece * BITS / 16];
+    const uint32_t all[4] = {from.x, from.y, from.z, from.w};
+    const bool second = inputAt(piece, t) >= AFFINE_GROUP;
+    const float scale = second ? terms.z : terms.x, bias = second ? terms.w : terms.y;
+    // Under the exponent of 2^23 a byte counts one.
+    const auto weight = [&](int i) {
+      const uint32_t bytes =
+          BITS == 8 ? all[2 * (piece % 2) + i / 4] : all[piece] >> 4 * (i % 2) & 0x0f0f0f0f;
+      return fmaf(
+          __uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7440 + (BITS == 8 ? i % 4 : i / 2))) - 8388608.0f,
+          scale, bias);
+    };
+    return {packBrains(weight(0), weight(1)), packBrains(weight(2), weight(3)),
+            packBrains(weight(4), weight(5)), packBrains(weight(6), weight(7))};
+  }
+};
+
+template <int BITS, int TILES, int OPERANDS>
+__global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
+                                              : TILES == 1 ? 3
+                                                           : 2) kernel(DenseProductParams p) {
+  // A load that is issued alone waits behind all the weights in flight, so x is asked for along with them,
+  // where there are registers for it.
+  constexpr bool HOLDS_X = OPERANDS <= 3;
+  __shared__ float partials[WARPS][8][16 * TILES + 4];
+  startNext();
+  const int warp = warpId(), g = laneId() / 4, t = laneId() % 4, slices = p.inputs / SLICE;
+  // In a paired matrix a tile is eight gate rows, then their up rows.
+  const int width = p.paired ? p.outputs / 2 : p.outputs, perTile = p.paired ? 8 : 16;
+  const int firstOutput = blockIdx.y * TILES * perTile, firstRow = blockIdx.x * 8 * OPERANDS;
+
+  Weights<BITS> weights[TILES][2];
+  float4 held[HOLDS_X ? OPERANDS : 1][4][2];
+  const auto inputOf = [&](int slice, int n, int piece, int half) {
+    const int row = min(firstRow + 8 * n + g, p.rows - 1);
+    return load4(p.x + (row * p.inputs + slice * SLICE) + Weights<BITS>::inputAt(piece, t) + 4 * half);
+  };
+  const auto loadInputs = [&](int slice) {
+    if constexpr (HOLDS_X) {
+#pragma unroll
+      for (int i = 0; i < 8 * OPERANDS; i++)
+        held[i / 8][i / 2 % 4][i % 2] = inputOf(slice, i / 8, i / 2 % 4, i % 2);
+    }
+  };
+  const auto loadWeights = [&](int slice) {
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; i++) {
+      const int output = min(firstOutput + i / 2 * perTile + g + (p.paired ? 0 : 8 * (i % 2)), width - 1);
+      weights[i / 2][i % 2].load(p, output + (p.paired ? i % 2 * width : 0), slice, t);
+    }
+  };
+  if (warp < slices) loadWeights(warp);
+  awaitInputs();
+  if (warp < slices) loadInputs(warp);
+
+  float sums[TILES][OPERANDS][4] = {};
+  for (int slice = warp; slice < slices; slice += WARPS) {
+#pragma unroll
+    for (int piece = 0; piece < 4; piece++) {
+      uint4 x[OPERANDS];
+#pragma unroll
+      for (int n = 0; n < OPERANDS; n++) {
+        const auto half = [&](int i) {
+          return HOLDS_X ? held[HOLDS_X ? n : 0][piece][i] : inputOf(slice, n, piece, i);
+        };
+        const float4 low = half(0), high = half(1);
+        x[n] = {packBrains(low.x, low.y), packBrains(low.z, low.w), packBrains(high.x, high.y),
+                packBrains(high.z, high.w)};
+      }
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++) {
+        const uint4 upper = weights[tile][0].widen(piece, t), lower = weights[tile][1].widen(piece, t);
+#pragma unroll
+        for (int n = 0; n < OPERANDS; n++) {
+          mmaBrains(sums[tile][n], {upper.x, lower.x, upper.y, lower.y}, x[n].x, x[n].y);
+          mmaBrains(sums[tile][n], {upper.z, lower.z, upper.w, lower.w}, x[n].z, x[n].w);
+        }
+      }
+    }
+    if (slice + WARPS >= slices) break;
+    loadWeights(slice + WARPS);
+    loadInputs(slice + WARPS);
+  }
+
+#pragma unroll
+  for (int n = 0; n < OPERANDS; n++) {
+    if (n > 0) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++)
+      partials[warp][2 * t + i % 2][8 * (i / 2) + g] = sums[i / 4][n][i % 4];
+    __syncthreads();
+    const auto total = [&](int at) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int w = 0; w < WARPS; w++) sum += partials[w][warp][at];
+      return sum;
+    };
+    const int row = firstRow + 8 * n + warp;
+    for (int i = laneId(); row < p.rows && i < min(TILES * perTile, width - firstOutput); i += 32) {
+      const int at = row * width + firstOutput + i, gate = i / 8 * 16 + i % 8;
+      p.out[at] =
+          p.paired ? silu(total(gate)) * total(gate + 8) : total(i) + (p.hasResidual ? p.residual[at] : 0.0f);
+    }
+  }
+}
+
+#define MF_DENSE(BITS)                                          \
+  MF_KERNEL("dense_product_" #BITS "_1x1", kernel<BITS, 1, 1>); \
+  MF_KERNEL("dense_product_" #BITS "_2x1", kernel<BITS, 2, 1>); \
+  MF_KERNEL("dense_product_" #BITS "_2x3", kernel<BITS, 2, 3>); \
+  MF_KERNEL("dense_product_" #BITS "_3x6", kernel<BITS, 3, 6>)
+MF_DENSE(16);
+MF_DENSE(8);
+MF_DENSE(4);
+
+}  // namespace dense_product

@@ -1,0 +1,100 @@
+// norm, block_conv and chain: the drafters' small ops.
+//
+// Work    norm: one block per row. block_conv: four channels a thread. chain: one block per walk, one warp
+// per
+//         candidate, with every codebook row that the walk could need prefetched first.
+// Bound   Latency.
+
+#include "common.cuh"
+
+namespace draft {
+
+constexpr int NORM_THREADS = 512;
+constexpr int CHAIN_WARPS = 16;
+
+__global__ void __launch_bounds__(NORM_THREADS) norm(NormParams p) {
+  __shared__ float squares[NORM_THREADS / 32];
+  startNext();
+  for (int at = 32 * threadIdx.x; at < p.width; at += 32 * NORM_THREADS) prefetch(p.gain + at);
+  awaitInputs();
+  const float* x = p.x + size_t(blockIdx.x) * p.width;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int at = 4 * threadIdx.x; at < p.width; at += 4 * NORM_THREADS)
+    sum = dot4(load4(x + at), load4(x + at), sum);
+  sum = sumLanes(sum);
+  if (laneId() == 0) squares[threadIdx.x / 32] = sum;
+  __syncthreads();
+  const float total = sumLanes<NORM_THREADS / 32>(squares[laneId() % (NORM_THREADS / 32)]);
+  const float factor = rsqrtf(__fdividef(total, p.width) + p.epsilon);
+#pragma unroll 4
+  for (int at = 4 * threadIdx.x; at < p.width; at += 4 * NORM_THREADS) {
+    store4(p.out + size_t(blockIdx.x) * p.width + at, load4(x + at) * factor * load4(p.gain + at));
+  }
+}
+
+__global__ void __launch_bounds__(256) blockConv(BlockConvParams p) {
+  startNext();
+  const int row = blockIdx.y, channel = 4 * (blockIdx.x * blockDim.x + threadIdx.x),
+            at = row * p.width + channel;
+  if (channel >= p.width) return;
+  const float* base = p.base + 2 * p.side * p.width + channel;
+  const float4 own = load4(base), before = load4(base + p.width);
+  const float* computed = p.coefficients + (4 * row + 2 * p.side) * p.groups + channel / (p.width / p.groups);
+  const bool hasBefore = row % p.blockRows > 0;
+  awaitInputs();
+  const float4 residual = p.hasResidual ? load4(p.residual + at) : splat4(0.0f);
+  const float4 earlier = hasBefore ? load4(p.x + at - p.width) : splat4(0.0f);
+  store4(p.out + at, residual + (own + splat4(computed[0])) * load4(p.x + at) +
+                         (before + splat4(computed[p.groups])) * earlier);
+}
+
+MF_DEVICE float4 loadBrains(const uint16_t* from) {
+  const uint2 words = *reinterpret_cast<const uint2*>(from);
+  return {__uint_as_float(words.x << 16), __uint_as_float(words.x & 0xffff0000u),
+          __uint_as_float(words.y << 16), __uint_as_float(words.y & 0xffff0000u)};
+}
+
+__global__ void __launch_bounds__(32 * CHAIN_WARPS) chain(ChainParams p) {
+  __shared__ uint2 scored[2][MAX_TOP_K];  // Token and score.
+  startNext();
+  awaitInputs();
+  const int firstRow = blockIdx.x * p.depth, lines = p.rank / 64;
+  const uint2* candidates = reinterpret_cast<const uint2*>(p.candidates) + firstRow * p.k;
+  for (int i = threadIdx.x; i < p.depth * p.k * lines; i += blockDim.x) {
+    const size_t at = size_t(candidates[i / lines].x) * p.rank + 64 * (i % lines);
+    prefetch(p.predecessors + at);
+    prefetch(p.successors + at);
+  }
+
+  uint32_t previous = p.anchors[blockIdx.x];
+  for (int step = 0; step < p.depth; step++) {
+    const float* features = p.features + (firstRow + step) * p.rank;
+    uint32_t* out = p.out + (firstRow + step) * (1 + p.k);
+    for (int i = warpId(); i < p.k; i += CHAIN_WARPS) {
+      const uint2 candidate = candidates[step * p.k + i];
+      float sum = 0.0f;
+#pragma unroll 2
+      for (int at = 4 * laneId(); at < p.rank; at += 128) {
+        const float4 query =
+            loadBrains(p.predecessors + size_t(previous) * p.rank + at) * load4(features + at);
+        sum = dot4(query, loadBrains(p.successors + size_t(candidate.x) * p.rank + at), sum);
+      }
+      const uint32_t score = __float_as_uint(__uint_as_float(candidate.y) + sumLanes(sum));
+      if (laneId() == 0) scored[step % 2][i] = {candidate.x, out[1 + i] = score};
+    }
+    __syncthreads();
+    uint2 best = scored[step % 2][0];
+    for (int i = 1; i < p.k; i++) {
+      if (__uint_as_float(scored[step % 2][i].y) > __uint_as_float(best.y)) best = scored[step % 2][i];
+    }
+    previous = best.x;
+    if (threadIdx.x == 0) out[0] = previous;
+  }
+}
+
+MF_KERNEL("norm", norm);
+MF_KERNEL("block_conv", blockConv);
+MF_KERNEL("chain", chain);
+
+}  // namespace draft
