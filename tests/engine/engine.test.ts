@@ -1,42 +1,21 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { Engine } from "../../src/engine/engine.ts";
+import type { Engine } from "../../src/engine/engine.ts";
 import { freeRun, round } from "../../src/engine/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
-import { Random } from "../../src/synthetic/random.ts";
 import { onEachBackend } from "../support/backends.ts";
-import { tinyPackDirectory } from "../support/packs.ts";
+import { begin, loadTiny, nextLogits, text } from "../support/engine.ts";
 
 const LOGITS = { logits: true };
-
-function text(seed, length) {
-  const random = new Random(seed);
-  return Array.from({ length }, () => random.below(1000));
-}
-
-function load(backend, options) {
-  using pack = openPack(tinyPackDirectory());
-  return new Engine(backend, pack, options);
-}
-
-function begin(engine, prompt) {
-  const sequence = engine.open();
-  return { sequence, anchor: engine.prefill(sequence, prompt).token };
-}
-
-function nextLogits(engine, { sequence, anchor }) {
-  return engine.decode([{ sequence, tokens: [anchor] }], LOGITS)[0][0].logits;
-}
 
 onEachBackend((options) => {
   let backend: Backend;
   let engine: Engine;
   beforeAll(() => {
     backend = openBackend(options);
-    engine = load(backend, { slots: 4, maxTentative: 16 });
+    engine = loadTiny(backend, { slots: 4, maxTentative: 16 });
   });
   afterAll(() => backend[Symbol.dispose]());
 
@@ -114,7 +93,7 @@ onEachBackend((options) => {
   });
 
   test("a KV cache that grows under two sequences changes no result", () => {
-    const results = [engine, load(backend, { slots: 2, context: 1 })].map((model) => {
+    const results = [engine, loadTiny(backend, { slots: 2, context: 1 })].map((model) => {
       const streams = [begin(model, text(10, 62)), begin(model, text(11, 3))];
       using _first = streams[0].sequence;
       using _second = streams[1].sequence;
@@ -129,7 +108,7 @@ describe("refusals", () => {
   let engine: Engine;
   beforeAll(() => {
     backend = openBackend({ backend: "cpu", precision: "exact" });
-    engine = load(backend, { slots: 2, maxTentative: 2, kvBytes: 2 * kvBlockBytes(2) });
+    engine = loadTiny(backend, { slots: 2, maxTentative: 2, kvBytes: 2 * kvBlockBytes(2) });
   });
   afterAll(() => backend[Symbol.dispose]());
 

@@ -1,0 +1,28 @@
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { Random } from "../../src/synthetic/random.ts";
+import { tinyDrafterDirectory, tinyPackDirectory } from "./packs.ts";
+
+export function text(seed, length) {
+  const random = new Random(seed);
+  return Array.from({ length }, () => random.below(1000));
+}
+
+/** The tiny synthetic pack, with the drafter of `mode` if one is named. */
+export function loadTiny(backend, options = {}, mode = undefined) {
+  using pack = openPack(tinyPackDirectory());
+  using drafter = mode && openDrafter(tinyDrafterDirectory(mode), pack.geometry);
+  return new Engine(backend, pack, { ...options, drafter });
+}
+
+export function begin(engine, prompt, options = {}) {
+  const sequence = engine.open(options);
+  return { sequence, anchor: engine.prefill(sequence, prompt).token };
+}
+
+export function nextLogits(engine, { sequence, anchor }) {
+  return engine.decode([{ sequence, tokens: [anchor] }], { logits: true })[0][0].logits;
+}
+
+export const tokensOf = (rounds) => rounds.flatMap(({ tokens }) => tokens);
