@@ -1,4 +1,5 @@
 import type { PhaseSpeed, Speed, SpeedOptions } from "./speed.ts";
+import type { DraftSpeed } from "./speed-drafts.ts";
 
 /** Also the JSON form. `version` changes when a key's meaning does. */
 export interface SpeedReport extends Speed, SpeedOptions {
@@ -8,7 +9,9 @@ export interface SpeedReport extends Speed, SpeedOptions {
   readonly backend: string;
   readonly device: string;
   readonly precision: string;
-  readonly drafter: "none";
+  /** `prefill` and `decode` are undrafted either way. */
+  readonly drafter: string;
+  readonly drafts?: DraftSpeed;
   /** Tokens that the KV cache was allocated for. */
   readonly context: number;
   readonly loadSeconds: number;
@@ -48,6 +51,22 @@ function opTable(title: string, { ops }: PhaseSpeed): string[] {
   return table([[title, "count", "ms", "share", "GB/s"], ...rows]);
 }
 
+function draftTable({ rounds, prefillMilliseconds, adaptive }: DraftSpeed, step: number): string[] {
+  const rows = rounds.map(({ depth, milliseconds, steps, breakEven }) => [
+    String(depth),
+    milliseconds.toFixed(3),
+    steps.toFixed(2),
+    `${(100 * breakEven).toFixed(1)}%`,
+  ]);
+  return [
+    ...table([["Draft depth", "ms a round", "plain steps", "break-even acceptance"], ...rows]),
+    `A prompt that the drafter follows takes ${prefillMilliseconds.toFixed(1)} ms.`,
+    `On this random prompt the adaptive depth averaged ${adaptive.meanDepth.toFixed(2)}, and a token took ` +
+      `${(adaptive.milliseconds / step).toFixed(2)} plain steps. That says nothing about real text.`,
+    "",
+  ];
+}
+
 export function formatSpeedReport(report: SpeedReport): string {
   const { prefill, decode, memory, readBytesPerSecond } = report;
   const rate = (bytes: number): string => {
@@ -58,7 +77,7 @@ export function formatSpeedReport(report: SpeedReport): string {
     memory.deviceBytes === undefined ? "" : `${gigabytes(memory.deviceBytes)} GB in use on the device, `;
   const facts = [
     ["Model", `${report.model}${report.synthetic ? " (synthetic weights)" : ""}`],
-    ["Device", `${report.backend}, ${report.device}, ${report.precision}, no drafter`],
+    ["Device", `${report.backend}, ${report.device}, ${report.precision}, drafter: ${report.drafter}`],
     [
       "Work",
       `${report.streams} x (${report.promptTokens} + ${report.steps} tokens), median of ${report.runs}`,
@@ -82,6 +101,7 @@ export function formatSpeedReport(report: SpeedReport): string {
   return [
     ...facts.map(([label, text]) => `${label.padEnd(14)}${text}`),
     "",
+    ...(report.drafts ? draftTable(report.drafts, decode.milliseconds) : []),
     ...opTable("Decode step", decode),
     "",
     ...opTable("Prefill", prefill),

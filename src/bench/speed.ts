@@ -46,7 +46,8 @@ export interface Speed {
 }
 
 function nameOf(op: Op): string {
-  if (op.kind === "product") return `product ${op.matrix.inputs} -> ${op.matrix.outputs}`;
+  if (op.kind === "product" || op.kind === "denseProduct")
+    return `${op.kind} ${op.matrix.inputs} -> ${op.matrix.outputs}`;
   return op.kind === "rotate" ? `rotate ${op.x.width}` : op.kind;
 }
 
@@ -65,7 +66,7 @@ function sum(values: readonly number[]): number {
   return values.reduce((a, b) => a + b, 0);
 }
 
-function median(values: readonly number[]): number {
+export function median(values: readonly number[]): number {
   return values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)];
 }
 
@@ -91,7 +92,10 @@ function runOnce(engine: Engine, options: SpeedOptions, profiles?: { prefill: Op
 
   const turns = streams.map((stream) => ({ stream, draft: [] }));
   const began = performance.now();
-  const tokens = Array.from({ length: profiles ? 0 : options.steps }, () => round(engine, turns)[0].tokens[0]);
+  const tokens = Array.from(
+    { length: profiles ? 0 : options.steps },
+    () => round(engine, turns)[0].tokens[0],
+  );
   return { prefill: prefill / options.streams, step: (performance.now() - began) / options.steps, tokens };
 }
 

@@ -4,39 +4,58 @@ import { join } from "node:path";
 import { defineCommand } from "citty";
 import type { NativeBackend } from "../backends/native-backend.ts";
 import { measureSpeed, type SpeedOptions } from "../bench/speed.ts";
+import { measureDrafts } from "../bench/speed-drafts.ts";
 import { formatSpeedReport, type SpeedReport } from "../bench/speed-report.ts";
+import { findOwnDrafter, openDrafter } from "../checkpoint/drafter.ts";
+import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { isDirectory } from "../checkpoint/files.ts";
 import { openPack } from "../checkpoint/pack.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
-import { DEFAULT_CONTEXT, Engine } from "../engine/engine.ts";
+import { DEFAULT_CONTEXT, Engine, type EngineOptions } from "../engine/engine.ts";
 import { EngineError } from "../errors.ts";
 import { KV_BLOCK } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { synthDrafterJob } from "../synthetic/drafter.ts";
 import { synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
 import { parseChoice, parseCount } from "./options.ts";
-import { runWithProgress } from "./progress.ts";
 
 const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 /** Far more than any cache holds. */
 const PROBE_BYTES = 2 * 2 ** 30;
 
-function load(backend: NativeBackend, directory: string, slots: number, context: number) {
+const MODES = Object.keys(MAX_DEPTH) as DrafterMode[];
+
+interface Loading extends Pick<EngineOptions, "slots" | "context" | "drafterBits"> {
+  /** A folder, or with a synthetic pack a mode. */
+  readonly drafter: string | undefined;
+}
+
+function load(backend: NativeBackend, directory: string, options: Loading) {
   const began = performance.now();
   using pack = openPack(directory);
-  const engine = new Engine(backend, pack, { slots, context, kvBytes: Number.MAX_SAFE_INTEGER });
+  const folder = options.drafter ?? findOwnDrafter(directory);
+  using drafter = folder === undefined ? undefined : openDrafter(folder, pack.geometry);
+  const engine = new Engine(backend, pack, { ...options, drafter, kvBytes: Number.MAX_SAFE_INTEGER });
   return { engine, synthetic: pack.synthetic, loadSeconds: (performance.now() - began) / 1000 };
 }
 
-async function loadSynthetic(backend: NativeBackend, size: SyntheticSize, slots: number, context: number) {
+async function loadSynthetic(backend: NativeBackend, size: SyntheticSize, options: Loading) {
+  const mode = options.drafter && parseChoice("With --synthetic, --drafter", options.drafter, MODES);
   const scratch = mkdtempSync(join(tmpdir(), "mlxfast-bench-"));
+  // An interrupted run exits without unwinding.
+  const remove = (): void => rmSync(scratch, { recursive: true, force: true });
+  process.once("exit", remove);
   try {
-    const output = join(scratch, size);
+    const [output, drafter] = [join(scratch, size), mode && join(scratch, mode)];
     await runWithProgress("synth", synthJob({ size, seed: 1, output }));
-    return load(backend, output, slots, context);
+    if (mode && drafter)
+      await runWithProgress("synth", synthDrafterJob({ size, seed: 1, mode, output: drafter }));
+    return load(backend, output, { ...options, drafter });
   } finally {
-    rmSync(scratch, { recursive: true, force: true });
+    remove();
   }
 }
 
@@ -58,6 +77,12 @@ export default defineCommand({
     tokens: { type: "string", valueHint: "N", default: "128", description: "Tokens to decode after it" },
     streams: { type: "string", valueHint: "N", default: "1", description: "Sequences that decode together" },
     runs: { type: "string", valueHint: "N", description: "Timed runs (default: 5, or 1 on the CPU)" },
+    drafter: {
+      type: "string",
+      valueHint: "DIR",
+      description: "Also time drafted rounds (default: the pack's own head). With --synthetic: mtp or dflash",
+    },
+    "drafter-bits": { type: "string", valueHint: "4|8", description: "Quantise the drafter as it loads" },
     json: { type: "boolean", description: "Print JSON instead of tables" },
   },
   async run({ args }): Promise<void> {
@@ -73,7 +98,11 @@ export default defineCommand({
     const promptTokens = parseCount("--prompt", args.prompt, maxPositions);
     const steps = parseCount("--tokens", args.tokens, maxPositions);
     const streams = parseCount("--streams", args.streams, MAX_DECODE_ROWS);
+    if (args.drafter && streams > 1) {
+      throw new EngineError("bad_argument", "Drafted rounds are timed for one stream. Leave out --streams.");
+    }
     const runs = args.runs === undefined ? undefined : parseCount("--runs", args.runs, 1000);
+    const bits = args["drafter-bits"] && parseChoice("--drafter-bits", args["drafter-bits"], ["4", "8"]);
 
     using backend = openDevice(args, "fast");
     const options: SpeedOptions = {
@@ -87,10 +116,17 @@ export default defineCommand({
       DEFAULT_CONTEXT,
       streams * KV_BLOCK * Math.ceil((promptTokens + steps) / KV_BLOCK),
     );
+    const loading: Loading = {
+      slots: streams,
+      context,
+      drafter: args.drafter,
+      drafterBits: bits ? (Number(bits) as 4 | 8) : undefined,
+    };
     const { engine, ...loaded } = size
-      ? await loadSynthetic(backend, size, streams, context)
-      : load(backend, directory, streams, context);
+      ? await loadSynthetic(backend, size, loading)
+      : load(backend, directory, loading);
     const speed = measureSpeed(engine, options);
+    const drafts = measureDrafts(engine, options, speed.decode.milliseconds);
     const memory = backend.memory();
     const report: SpeedReport = {
       version: 1,
@@ -98,7 +134,8 @@ export default defineCommand({
       backend: backend.name,
       device: backend.device,
       precision: backend.precision,
-      drafter: "none",
+      drafter: engine.drafter ? `${engine.drafter.mode}${bits ? `, ${bits}-bit` : ""}` : "none",
+      drafts,
       ...loaded,
       ...options,
       context,

@@ -16,13 +16,13 @@ import {
 } from "../bench/track.ts";
 import { startWorker } from "../bench/worker-process.ts";
 import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { EngineError } from "../errors.ts";
 import type { Drafting } from "../protocol/spec.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs } from "./device-options.ts";
 import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
 import { parseChoice, parseCount } from "./options.ts";
-import { runWithProgress } from "./progress.ts";
 import { say } from "./script.ts";
 
 const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];

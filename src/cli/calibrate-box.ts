@@ -17,7 +17,7 @@ import { checkTrackId, decodeSteps, readTrack, type Track } from "../bench/track
 import { paceOf } from "../bench/window.ts";
 import { WORKER_PATH } from "../bench/worker-process.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
-import { runWithProgress } from "./progress.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 const DEFAULT_PASSES = 4;

@@ -9,10 +9,10 @@ import { runPlan } from "../bench/run.ts";
 import { type ScoreFiles, scoreOf } from "../bench/score.ts";
 import { Shown, summarize } from "../bench/summary.ts";
 import { WORKER_PATH } from "../bench/worker-process.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import type { Environment } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
 import { type DeviceArgs, deviceOptions } from "./device-options.ts";
-import { runWithProgress } from "./progress.ts";
 import { say } from "./script.ts";
 import { WORKER_PRECISION } from "./worker-options.ts";
 

@@ -4,6 +4,7 @@ import { hashWeights } from "../bench/hashes.ts";
 import { syntheticProvenance } from "../bench/synthetic.ts";
 import { openTokenizer } from "../chat/tokenizer.ts";
 import { openPack } from "../checkpoint/pack.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
 import { Engine } from "../engine/engine.ts";
 import { EngineError } from "../errors.ts";
@@ -11,7 +12,6 @@ import { parseTokenIds, readText, writeGolden } from "../setup/golden-file.ts";
 import { currentTrack } from "../setup/ready.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
 import { parseCount } from "./options.ts";
-import { runWithProgress } from "./progress.ts";
 import { say } from "./script.ts";
 import { WORKER_PRECISION } from "./worker-options.ts";
 

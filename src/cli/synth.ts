@@ -1,10 +1,10 @@
 import { resolve } from "node:path";
 import { defineCommand } from "citty";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { EngineError } from "../errors.ts";
 import { DRAFTER_MODES } from "../synthetic/drafter.ts";
 import { drafterFolder, synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, isSyntheticSize } from "../synthetic/sizes.ts";
-import { runWithProgress } from "./progress.ts";
 
 const SIZES = Object.keys(GEOMETRIES);
 

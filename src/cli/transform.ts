@@ -1,7 +1,7 @@
 import { defineCommand } from "citty";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultReference, defaultWeights } from "../checkpoint/reference.ts";
 import { transformJob } from "../checkpoint/transform.ts";
-import { runWithProgress } from "./progress.ts";
 
 export default defineCommand({
   meta: {

@@ -1,9 +1,9 @@
 import { defineCommand } from "citty";
 import { sortedJson } from "../checkpoint/json-file.ts";
+import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultReference, defaultWeights } from "../checkpoint/reference.ts";
 import { DEFAULT_MAX_WEIGHTS_BYTES, verifyJob } from "../checkpoint/verify-transform.ts";
 import { EngineError } from "../errors.ts";
-import { runWithProgress } from "./progress.ts";
 
 export default defineCommand({
   meta: {

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { readdirSync } from "node:fs";
 import { join, resolve } from "node:path";
-import { ProgressBar } from "../../src/cli/progress.ts";
+import { ProgressBar } from "../../src/checkpoint/progress.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { sha256, smallPack } from "./support.ts";
 
@@ -75,7 +75,7 @@ test.each([
 test("Ctrl-C removes the partial output", () => {
   const cwd = temporaryDirectory();
   const script = `
-    import { runWithProgress } from ${JSON.stringify(join(SOURCE, "cli/progress.ts"))};
+    import { runWithProgress } from ${JSON.stringify(join(SOURCE, "checkpoint/progress.ts"))};
     import { synthJob } from ${JSON.stringify(join(SOURCE, "synthetic/pack.ts"))};
     function* interrupted() {
       for (const progress of synthJob({ size: "tiny", seed: 1, output: "out/pack" })) {

@@ -1,7 +1,7 @@
 import { constants } from "node:os";
 import { setImmediate } from "node:timers/promises";
-import { formatBytes } from "../checkpoint/files.ts";
-import type { Job } from "../checkpoint/job.ts";
+import { formatBytes } from "./files.ts";
+import type { Job } from "./job.ts";
 
 const BAR_CELLS = 24;
 const REDRAW_MS = 100;

@@ -1,0 +1,53 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { resolve } from "node:path";
+import "../support/backends.ts";
+
+setDefaultTimeout(600_000);
+
+function bench(...words) {
+  const main = resolve(import.meta.dir, "../../src/cli/main.ts");
+  const { exitCode, stdout, stderr } = Bun.spawnSync([
+    process.execPath,
+    main,
+    "bench",
+    "--backend",
+    "cpu",
+    ...words,
+  ]);
+  return { exitCode, stdout: String(stdout), stderr: String(stderr) };
+}
+
+const SHORT = ["--synthetic", "tiny", "--prompt", "8", "--tokens", "4"];
+
+test("the JSON counts the tiny pack's weights, and its figures agree with each other", () => {
+  const report = JSON.parse(bench(...SHORT, "--drafter", "mtp", "--json").stdout);
+  expect(report).toMatchObject({
+    version: 1,
+    synthetic: true,
+    backend: "cpu",
+    precision: "fast",
+    drafter: "mtp",
+  });
+  const weights = 2048 * (3 * 8192 + 7168 + 4 * 2048 + 1024) + 4 * 2048 * (3072 + 1024);
+  expect(report.decode.weightBytes).toBe((weights * 17) / 64);
+  expect(report.decode.tokensPerSecond * report.decode.milliseconds).toBeCloseTo(1000);
+  expect(report.drafts.rounds.map(({ depth }) => depth)).toEqual([1, 2, 3, 5, 7]);
+  for (const { depth, milliseconds, breakEven } of report.drafts.rounds) {
+    expect(milliseconds / (1 + depth * breakEven)).toBeCloseTo(report.decode.milliseconds);
+  }
+});
+
+test("the tables say that the weights are synthetic", () => {
+  const { stdout } = bench(...SHORT, "--streams", "2");
+  expect(stdout).toContain("tiny (synthetic weights)");
+  expect(stdout).toMatch(/^deltaNet +3 /m);
+});
+
+test.each([
+  [["--model", "nowhere"], "--synthetic 27b"],
+  [["--synthetic", "huge"], "tiny, 27b"],
+  [[...SHORT, "--drafter", "eagle"], "mtp, dflash"],
+])("%j is refused with a remedy", (words, remedy) => {
+  const { exitCode, stderr } = bench(...words);
+  expect([exitCode, stderr]).toEqual([1, expect.stringContaining(remedy)]);
+});
