@@ -37,13 +37,14 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(sharedAddress(this)), "r"(arrivals) : "memory");
   }
 
+  MF_DEVICE void arrive() {
+    asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(sharedAddress(this)) : "memory");
+  }
+
   // One arrival for the calling warp, once all its lanes are done with the stage.
   MF_DEVICE void arriveWarp() {
     __syncwarp();
-    if (isLeader()) {
-      asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(sharedAddress(this))
-                   : "memory");
-    }
+    if (isLeader()) arrive();
   }
 
   // Returns once the phase of this parity is complete.

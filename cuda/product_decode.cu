@@ -222,7 +222,7 @@ MF_DEVICE void multiply(const DecodeProductParams& p, const Share& share, Barrie
         }
       }
     }
-    barriers.summed.arriveWarp();
+    barriers.summed.arrive();
   }
 }
 
@@ -265,7 +265,7 @@ MF_DEVICE void finish(const DecodeProductParams& p, const Share& share, Barriers
         if (i < live) p.out[at + 8 * n * width + i] = sums[i] + residuals[n][i];
       }
     }
-    barriers.finished.arriveWarp();
+    barriers.finished.arrive();
   }
 }
 
@@ -276,8 +276,8 @@ __global__ void __maxnreg__(OPERANDS == 1 ? 80 : 168) kernel(const __grid_consta
   __shared__ Barriers barriers;
   startNext();
   if (threadIdx.x == 0) {
-    barriers.summed.init(WORKERS);
-    barriers.finished.init(FINISHERS);
+    barriers.summed.init(32 * WORKERS);
+    barriers.finished.init(32 * FINISHERS);
   }
   barriers.ring.init(WORKERS);
   const int blocks = gridDim.x - p.sideBlocks, warp = warpId();

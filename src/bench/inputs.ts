@@ -11,7 +11,6 @@ import { openPack } from "../checkpoint/pack.ts";
 import { defaultWeights, type Environment } from "../checkpoint/reference.ts";
 import { transformJob } from "../checkpoint/transform.ts";
 import { EngineError } from "../errors.ts";
-import { ensureReady } from "../setup/ready.ts";
 import type { SyntheticSize } from "../synthetic/sizes.ts";
 import { type GoldenRules, goldenRules, type Pin } from "./golden.ts";
 import { hashWeights, type WeightsDigest } from "./hashes.ts";
@@ -24,10 +23,12 @@ import {
   syntheticProvenance,
   syntheticWeights,
 } from "./synthetic.ts";
-import { drafterOf, type Mode, publicCapturePath, type Track } from "./track.ts";
+import { drafterOf, type LocalMode, type Mode, publicCapturePath, type Track } from "./track.ts";
 import type { Transport } from "./worker-process.ts";
 
 export interface InputRequest {
+  /** Downloads and transforms whatever is missing. */
+  setUp(missing: { drafter?: DrafterMode; capture?: LocalMode }): Promise<void>;
   readonly track: Track;
   readonly mode: Mode;
   readonly synthetic?: SyntheticSize;
@@ -111,7 +112,7 @@ function goldenFile({ track, mode, synthetic, env }: InputRequest): GoldenFile {
 
 /** Whatever the user has named is taken as it is. Setup fetches the rest. */
 async function realInputs(
-  { track, mode, drafter, env, run }: InputRequest,
+  { track, mode, drafter, env, run, setUp }: InputRequest,
   golden: GoldenFile,
 ): Promise<Inputs> {
   const weights = defaultWeights(env);
@@ -126,7 +127,7 @@ async function realInputs(
     drafter: staged && !existsSync(join(staged, CONFIG_FILE)) ? drafter : undefined,
     capture: mode !== "official" && !existsSync(golden.path) ? mode : undefined,
   };
-  if (!present() || missing.drafter || missing.capture) await ensureReady({ env, ...missing });
+  if (!present() || missing.drafter || missing.capture) await setUp(missing);
   return { weights, drafter: named || staged, golden };
 }
 

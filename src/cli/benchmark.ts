@@ -19,6 +19,7 @@ import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import { EngineError } from "../errors.ts";
 import type { Drafting } from "../protocol/spec.ts";
+import { ensureReady } from "../setup/ready.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs } from "./device-options.ts";
 import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
@@ -145,6 +146,7 @@ export default defineCommand({
 
     const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
     const { weights, drafter, golden, recordedFrom } = await gatherInputs({
+      setUp: (missing) => ensureReady({ env, ...missing }),
       ...{ track, mode, synthetic, env, say },
       drafter: drafting?.mode,
       run: runWithProgress,
