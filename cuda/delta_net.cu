@@ -25,7 +25,7 @@ struct Batch {
 };
 
 // Passed once a batch: it is ready, and the one before it has been scanned.
-MF_DEVICE void handOver() { asm volatile("barrier.sync 1, %0;" ::"n"(DELTA_THREADS) : "memory"); }
+MF_DEVICE void handOver() { asm volatile("barrier.sync 1, %0;" ::"n"(int(DELTA_THREADS)) : "memory"); }
 
 // One place in every row of a Timeline.
 struct Column {

@@ -50,6 +50,7 @@ function decoderLayer(g: Graph, u: Tensor, w: Layer, step: Step, blockRows: numb
 }
 
 export class Dflash implements Drafter {
+  readonly reads: readonly number[];
   private readonly geometry: DflashGeometry;
   private readonly fc: DenseMatrix;
   private readonly contextNorm: Norm;
@@ -74,6 +75,7 @@ export class Dflash implements Drafter {
     });
     const codebook = (name: string): DeviceBuffer =>
       uploadDense(backend, pack.matrix(`candidate_selector.${name}_codebook`)).data;
+    this.reads = pack.geometry.taps.map((layer) => layer + 1);
     this.geometry = pack.geometry;
     this.fc = load.matrix(["fc"]);
     this.contextNorm = load.norm("hidden_norm");
@@ -121,9 +123,8 @@ export class Dflash implements Drafter {
     return { tokens, trace: [{ hidden, logits, rows }] };
   }
 
-  observe(g: Graph, _feed: Feed<DraftPass>, step: Step, stream: readonly Tensor[]): void {
-    const taps = g.concat(this.geometry.taps.map((layer) => stream[layer + 1]));
-    const context = g.norm(g.denseProduct(taps, this.fc), this.contextNorm);
+  observe(g: Graph, _feed: Feed<DraftPass>, step: Step, taps: readonly Tensor[]): void {
+    const context = g.norm(g.denseProduct(g.concat(taps), this.fc), this.contextNorm);
     for (const { storeProj, attention, cache } of this.layers) {
       g.windowAttention(step, g.denseProduct(context, storeProj), { ...attention, heads: 0 }, cache);
     }

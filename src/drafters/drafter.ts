@@ -1,7 +1,7 @@
 import type { Feed } from "../graph/feed.ts";
 import type { Graph } from "../graph/graph.ts";
 import type { SegmentInput, Step } from "../graph/step.ts";
-import type { Tensor } from "../graph/tensor.ts";
+import type { Region, Tensor } from "../graph/tensor.ts";
 
 /** A pass of the target, as a drafter's program is told about it. */
 export interface DraftPass {
@@ -19,12 +19,27 @@ export interface Draft {
 
 /** Guesses how sequences continue. A poor guess costs time, never correctness. */
 export interface Drafter {
+  /** Which of the target's residual streams it observes: 0 is the embedding, and l + 1 the output of layer l. */
+  readonly reads: readonly number[];
   /** Records the ops that guess `depth` tokens after each drafted anchor. Leaves the target's state alone. */
   propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft;
   /**
-   * Records the ops that take in every row of the target's pass. `stream` is the embedding, then each layer's
-   * output. What a row leaves behind is filed under its position, so a row that is later taken back is simply
-   * written over, and nothing waits for the host to accept it.
+   * Records the ops that take in every row of the target's pass. `seen` has the streams that it `reads`.
+   * What a row leaves behind is filed under its position, so a row that is later taken back is simply written
+   * over, and nothing waits for the host to accept it.
    */
-  observe(g: Graph, feed: Feed<DraftPass>, step: Step, stream: readonly Tensor[]): void;
+  observe(g: Graph, feed: Feed<DraftPass>, step: Step, seen: readonly Tensor[]): void;
+}
+
+/** Indices for a copy: `index` of row i of each segment, and -1 for the rows that pad the pass. */
+export function indexPerRow(
+  feed: Feed<DraftPass>,
+  rowCount: number,
+  index: (segment: SegmentInput, i: number) => number,
+): Region {
+  return feed.integers(rowCount, ({ segments }) => {
+    const indices = new Int32Array(rowCount).fill(-1);
+    indices.set(segments.flatMap((segment) => segment.tokens.map((_, i) => index(segment, i))));
+    return indices;
+  });
 }

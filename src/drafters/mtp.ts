@@ -6,11 +6,11 @@ import type { Backend } from "../graph/backend.ts";
 import type { Feed } from "../graph/feed.ts";
 import { type Graph, rowsOf, tensor } from "../graph/graph.ts";
 import type { KvCache, Norm, Rows } from "../graph/ops.ts";
-import type { SegmentInput, Step } from "../graph/step.ts";
+import type { Step } from "../graph/step.ts";
 import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "../graph/tensor.ts";
 import { head } from "../model/tower.ts";
 import { loadRope, type TowerWeights } from "../model/weights.ts";
-import type { Draft, Drafter, DraftPass } from "./drafter.ts";
+import { type Draft, type Drafter, type DraftPass, indexPerRow } from "./drafter.ts";
 import type { DrafterLoader, DraftLayer } from "./loader.ts";
 
 export interface MtpRoom {
@@ -21,6 +21,7 @@ export interface MtpRoom {
 }
 
 export class MtpHead implements Drafter {
+  readonly reads: readonly number[];
   private readonly embeddingNorm: Norm;
   private readonly stateNorm: Norm;
   private readonly fc: DenseMatrix;
@@ -37,6 +38,7 @@ export class MtpHead implements Drafter {
     private readonly target: TowerWeights,
     private readonly room: MtpRoom,
   ) {
+    this.reads = [0, geometry.layers.length];
     this.embeddingNorm = load.norm("pre_fc_norm_embedding");
     this.stateNorm = load.norm("pre_fc_norm_hidden");
     this.fc = load.matrix(["fc"]);
@@ -89,23 +91,17 @@ export class MtpHead implements Drafter {
   }
 
   /** Each row's token meets the state before it, so the cache is what a fresh prefill would give. */
-  observe(g: Graph, feed: Feed<DraftPass>, step: Step, stream: readonly Tensor[]): void {
-    const states = g.norm(stream[stream.length - 1], this.target.norm);
+  observe(g: Graph, feed: Feed<DraftPass>, step: Step, [embedding, last]: readonly Tensor[]): void {
+    const states = g.norm(last, this.target.norm);
     const { rows, width } = states;
-    const perRow = (index: (segment: SegmentInput, i: number) => number): Region =>
-      feed.integers(rows, ({ segments }) => {
-        const indices = new Int32Array(rows).fill(-1);
-        indices.set(segments.flatMap((segment) => segment.tokens.map((_, i) => index(segment, i))));
-        return indices;
-      });
 
     const before = tensor(rows, width);
     if (rows > 1) g.copyRows(rowsOf(states), { ...rowsOf(before), column: width }, rows - 1, width);
-    const earlier = perRow(({ slot, start }, i) =>
+    const earlier = indexPerRow(feed, rows, ({ slot, start }, i) =>
       i === 0 && start > 0 ? this.stateAt(slot, start - 1) : -1,
     );
     g.copyRows(this.stateRows(earlier), rowsOf(before), rows, width);
-    const kept = perRow(({ slot, start, commit }, i) =>
+    const kept = indexPerRow(feed, rows, ({ slot, start, commit }, i) =>
       i >= commit - 1 ? this.stateAt(slot, start + i) : -1,
     );
     g.copyRows(rowsOf(states), this.stateRows(kept), rows, width);
@@ -114,7 +110,7 @@ export class MtpHead implements Drafter {
       segments.map((segment) => ({ ...segment, start: segment.start - 1 })),
     );
     const { inputNorm, storeProj, attention } = this.layer;
-    const kv = g.denseProduct(g.norm(this.fuse(g, stream[0], before), inputNorm), storeProj);
+    const kv = g.denseProduct(g.norm(this.fuse(g, embedding, before), inputNorm), storeProj);
     g.attention(shifted, kv, { ...attention, heads: 0 }, this.room.cache());
   }
 

@@ -10,8 +10,9 @@ import { CONV_TAPS, DELTA_HEAD, journalWidth, MAX_TOP_K, type RecurrentState } f
 import type { SegmentInput } from "../graph/step.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
 import { loadWeights, type TowerWeights } from "../model/weights.ts";
+import { BACKLOG_ROWS, Backlog } from "./backlog.ts";
 import { KvPool } from "./kv-pool.ts";
-import { Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
+import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
 
@@ -103,13 +104,15 @@ export class Engine {
       this.passes.forget(),
     );
     this.counts = backend.allocate(4 * slots * geometry.vocab);
+    const loaded = drafter && this.loadDrafter(drafter, options.drafterBits, weights);
     this.passes = new Passes(backend, {
       weights,
       state: {
         recurrent: (layer) => recurrent[layer] as RecurrentState,
         cache: (layer) => this.kv.cache(layer),
       },
-      drafter: drafter && this.loadDrafter(drafter, options.drafterBits, weights),
+      drafter: loaded,
+      backlog: loaded && new Backlog(backend, loaded, geometry.hidden, slots),
       counts: this.counts,
     });
   }
@@ -233,11 +236,33 @@ export class Engine {
       samples,
       segments: parts.map(({ segment }) => segment),
       drafted: parts.filter(({ drafted }) => drafted).map(({ segment }) => segment),
-      observed: parts.some(({ sequence }) => sequence.drafted),
+      observed: this.prepareDrafter(phase, parts),
     };
     const predictions = this.passes.run(pass, readout);
-    for (const { sequence, segment } of parts) sequence.advance(segment);
+    for (const { sequence, segment } of parts) {
+      sequence.advance(segment);
+      if (pass.observed === "later" && sequence.drafted) sequence.unobserved++;
+    }
     return predictions;
+  }
+
+  /** Plain steps go to the backlog. Before any other pass, or when that is full, the drafter catches up. */
+  private prepareDrafter(phase: Phase, parts: readonly Part[]): Observed {
+    if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
+    const plain =
+      phase === "decode" && parts.every(({ segment }) => segment.tokens.length === 1 && segment.commit === 1);
+    for (const { sequence, segment } of parts) {
+      const rows = sequence.unobserved;
+      if (rows < (plain ? BACKLOG_ROWS : 1)) continue;
+      this.passes.catchUp({
+        ...segment,
+        start: segment.start - rows,
+        tokens: new Array(rows).fill(0),
+        commit: rows,
+      });
+      sequence.unobserved = 0;
+    }
+    return plain ? "later" : "now";
   }
 
   private prefillChunks(

@@ -8,6 +8,7 @@ import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
 import type { DeviceBuffer, Phase, Tensor } from "../graph/tensor.ts";
 import { head, type TowerState, trunk } from "../model/tower.ts";
 import type { TowerWeights } from "../model/weights.ts";
+import type { Backlog } from "./backlog.ts";
 import { GREEDY } from "./sampler.ts";
 
 const MAX_PROGRAMS = 64;
@@ -39,11 +40,13 @@ export interface Prediction {
 /** Which rows of a pass go through the output head. */
 export type Predicted = "none" | "last" | "all";
 
+/** When the drafter takes a pass's rows in. `later` leaves them in the backlog. */
+export type Observed = "never" | "now" | "later";
+
 export interface Pass extends DraftPass {
   readonly phase: Phase;
   readonly predicted: Predicted;
-  /** Whether the drafter takes the rows in. */
-  readonly observed: boolean;
+  readonly observed: Observed;
   /** One for each predicted row, unless all are greedy. */
   readonly samples?: readonly SampleRecord[];
 }
@@ -51,7 +54,7 @@ export interface Pass extends DraftPass {
 /** All that a program depends on. */
 interface Plan extends StepShape {
   readonly predicted: Predicted;
-  readonly observed: boolean;
+  readonly observed: Observed;
   readonly sampled: boolean;
   readonly k: number;
   readonly streams: number;
@@ -71,6 +74,7 @@ export interface Model {
   readonly weights: TowerWeights;
   readonly state: TowerState;
   readonly drafter: Drafter | undefined;
+  readonly backlog: Backlog | undefined;
   /** The sample op's. */
   readonly counts: DeviceBuffer;
 }
@@ -109,7 +113,9 @@ export class Passes {
       depth: (drafted[0]?.tokens.length ?? 1) - 1,
       traced: readout.onDraft !== undefined,
     };
-    const { program, feed, result, trace } = this.programFor(plan);
+    const { program, feed, result, trace } = this.programFor(Object.values(plan).join(), () =>
+      this.record(plan),
+    );
     this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
     if (readout.onProfile) readout.onProfile(program.profile());
     else program.run();
@@ -129,15 +135,32 @@ export class Passes {
     }));
   }
 
+  /** Has the drafter take in a segment's rows from the backlog. */
+  catchUp(segment: SegmentInput): void {
+    const { program, feed } = this.programFor("catch up", () => {
+      const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
+      this.model.backlog?.catchUp(g, feed);
+      return { program: this.backend.compile(g), feed };
+    });
+    const pass: Pass = {
+      phase: "decode",
+      predicted: "none",
+      observed: "now",
+      segments: [segment],
+      drafted: [],
+    };
+    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
+    program.run();
+  }
+
   /** Drops every program, because a buffer that they refer to is going away. */
   forget(): void {
     for (const { program } of this.recorded.values()) program[Symbol.dispose]();
     this.recorded.clear();
   }
 
-  private programFor(plan: Plan): Recorded {
-    const key = Object.values(plan).join();
-    const entry = this.recorded.get(key) ?? this.record(plan);
+  private programFor(key: string, record: () => Recorded): Recorded {
+    const entry = this.recorded.get(key) ?? record();
     this.recorded.delete(key);
     this.recorded.set(key, entry);
     if (this.recorded.size > MAX_PROGRAMS) {
@@ -149,7 +172,7 @@ export class Passes {
   }
 
   private record(plan: Plan): Recorded {
-    const { weights, state, drafter } = this.model;
+    const { weights, state, drafter, backlog } = this.model;
     const g = new Graph();
     const feed = new FeedLayout<Pass>(this.feedBuffer);
     const step = feed.step(plan, ({ segments }) => segments);
@@ -170,7 +193,14 @@ export class Passes {
     for (const { hidden, logits } of trace ?? []) g.outputs.push(hidden, logits);
 
     const stream = trunk(g, weights, state, step);
-    if (plan.observed) drafter?.observe(g, feed, step, stream);
+    if (plan.observed === "now")
+      drafter?.observe(
+        g,
+        feed,
+        step,
+        drafter.reads.map((index) => stream[index]),
+      );
+    if (plan.observed === "later") backlog?.keep(g, feed, stream);
     const result =
       plan.predicted === "none" ? undefined : this.recordHead(g, feed, plan, step, stream[stream.length - 1]);
     return { program: this.backend.compile(g), feed, result, trace };

@@ -4,6 +4,8 @@ import type { Sampler } from "./sampler.ts";
 
 /** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
 export class Sequence implements Disposable {
+  /** The last tokens, whose rows wait in the backlog for the drafter. */
+  unobserved = 0;
   private tokens = 0;
   /** Tokens folded into the recurrent state. Those after them are journalled and can be taken back. */
   private settled = 0;

@@ -2,6 +2,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import { MAX_DEPTH } from "../../src/checkpoint/drafter-types.ts";
+import { BACKLOG_ROWS } from "../../src/engine/backlog.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/policies.ts";
 import { freeRun, round } from "../../src/engine/round.ts";
@@ -68,7 +69,9 @@ onEachBackend((options) => {
       const [stepped, other] = [PROMPT, text(2, 3)].map((prompt) => begin(engine, prompt, { drafted: true }));
       for (const { sequence } of [stepped, other]) open.use(sequence);
       const first = stepped.anchor;
-      const later = [3, 0, [5, 6]].flatMap((draft) => round(engine, [{ stream: stepped, draft }])[0].tokens);
+      const later = [3, 0, [5, 6], ...new Array(BACKLOG_ROWS + 3).fill(0)].flatMap(
+        (draft) => round(engine, [{ stream: stepped, draft }])[0].tokens,
+      );
       const fresh = begin(engine, [...PROMPT, first, ...later.slice(0, -1)], { drafted: true });
       open.use(fresh.sequence);
       fresh.anchor = stepped.anchor;
