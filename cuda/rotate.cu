@@ -9,73 +9,95 @@
 
 namespace rotate {
 
-// The signs and the gain of the four entries from `at`.
-MF_DEVICE float4 weightsAt(const RotateColumnsParams& p, int at) {
-  const float4 signs = load4(p.signs + at);
-  if (p.prologue == PROLOGUE_NONE) return signs;
-  return signs * load4(p.gain + (p.prologue == PROLOGUE_NORM ? at : at % DELTA_HEAD));
-}
+// Four entries of a row, from `at`. A warp holds one head of a gated head norm.
+template <int PROLOGUE>
+struct Input {
+  const float *x, *gate;
 
-// Four entries of the input, with the part of a gated head norm that is not a weight. A warp holds one head.
-MF_DEVICE float4 inputAt(const RotateColumnsParams& p, int row, int at) {
-  const float4 v = load4(p.x + size_t(row) * p.width + at);
-  if (p.prologue != PROLOGUE_GATED_HEAD_NORM) return v;
-  const float4 gate = load4(p.gate + size_t(row + 1) * p.gateStride - p.width + at);
-  return v * silu(gate) * rsqrtf(sumLanes(dot4(v, v)) / DELTA_HEAD + p.epsilon);
-}
+  MF_DEVICE Input(const RotateColumnsParams& p, int row, int at)
+      : x(p.x + size_t(row) * p.width + at), gate(p.gate + size_t(row + 1) * p.gateStride - p.width + at) {}
 
-// HADAMARD_SCALE, over the row's RMS if it is normed. `squares` has each warp's sum.
-MF_DEVICE float rowFactor(const RotateColumnsParams& p, const float* squares, int warps) {
-  if (p.prologue != PROLOGUE_NORM) return HADAMARD_SCALE;
+  // The signs and the gain.
+  MF_DEVICE static float4 weights(const RotateColumnsParams& p, int at) {
+    const float4 signs = load4(p.signs + at);
+    if (PROLOGUE == PROLOGUE_NONE) return signs;
+    return signs * load4(p.gain + (PROLOGUE == PROLOGUE_NORM ? at : at % DELTA_HEAD));
+  }
+
+  // With the part of a gated head norm that is not a weight.
+  MF_DEVICE float4 read(const RotateColumnsParams& p, int offset = 0) const {
+    const float4 v = load4(x + offset);
+    if (PROLOGUE != PROLOGUE_GATED_HEAD_NORM) return v;
+    return v * silu(load4(gate + offset)) * rsqrtf(sumLanes(dot4(v, v)) / DELTA_HEAD + p.epsilon);
+  }
+};
+
+// HADAMARD_SCALE over a row's RMS. `squares` has each warp's sum.
+MF_DEVICE float normFactor(const RotateColumnsParams& p, const float* squares, int warps) {
   float sum = 0.0f;
-  for (int warp = 0; warp < warps; warp++) sum += squares[warp];
+#pragma unroll
+  for (int warp = 0; warp < CHUNK_GROUPS; warp++) sum += warp < warps ? squares[warp] : 0.0f;
   return HADAMARD_SCALE * rsqrtf(__fdividef(sum, p.width) + p.epsilon);
 }
 
-MF_DEVICE void sumSquares(const RotateColumnsParams& p, int row, float* squares) {
-  if (p.prologue != PROLOGUE_NORM) return;
-  const float* x = p.x + size_t(row) * p.width;
+// This thread's share of a row's sum of squares: four entries in every `stride`, from `x`.
+MF_DEVICE float shareOfSquares(const float* x, int remaining, int stride) {
   constexpr int AT_ONCE = 5;
   float sum = 0.0f;
-  for (int first = 4 * threadIdx.x; first < p.width; first += AT_ONCE * 4 * blockDim.x) {
+#pragma unroll 1
+  for (; remaining > 0; x += AT_ONCE * stride, remaining -= AT_ONCE * stride) {
     float4 v[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-      const int at = first + i * 4 * blockDim.x;
-      v[i] = at < p.width ? load4(x + at) : splat4(0.0f);
-    }
+    for (int i = 0; i < AT_ONCE; i++) v[i] = i * stride < remaining ? load4(x + i * stride) : splat4(0.0f);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) sum += dot4(v[i], v[i]);
   }
-  sum = sumLanes(sum);
-  if (laneId() == 0) squares[threadIdx.x / 32] = sum;
+  return sum;
 }
 
-MF_DEVICE void storeColumn(const RotateColumnsParams& p, int column, const int (&q)[4], float scale) {
-  const ColumnChunk layout{int(p.columns)};
-  const int pass = column / layout.columns, group = threadIdx.x / 32, s = laneId() / 4, t = laneId() % 4;
-  char* chunk = static_cast<char*>(p.out) + size_t(pass * gridDim.x + blockIdx.x) * layout.bytes();
-  column %= layout.columns;
-  const uint32_t bytes = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
-  reinterpret_cast<uint32_t*>(chunk + layout.quadsAt(group, s % 4 / 2, column, t))[2 * (s % 2) + s / 4] =
-      bytes;
-  const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
-  if (laneId() == 0) {
-    *reinterpret_cast<ColumnTerms*>(chunk + layout.termsAt(group, column)) = {scale / CODE_UNIT,
-                                                                              -CODE_UNIT * sum};
+// Where a lane's four bytes of a column go, and its warp's terms.
+struct Column {
+  uint32_t* quad;
+  ColumnTerms* terms;
+
+  MF_DEVICE Column(const RotateColumnsParams& p, int column) {
+    const ColumnChunk layout{int(p.columns)};
+    const int pass = column / layout.columns, group = threadIdx.x / 32, s = laneId() / 4, t = laneId() % 4;
+    char* chunk = static_cast<char*>(p.out) + size_t(pass * gridDim.x + blockIdx.x) * layout.bytes();
+    column %= layout.columns;
+    quad = reinterpret_cast<uint32_t*>(chunk + layout.quadsAt(group, s % 4 / 2, column, t)) + 2 * (s % 2) +
+           s / 4;
+    terms = reinterpret_cast<ColumnTerms*>(chunk + layout.termsAt(group, column));
   }
-}
 
-template <bool EXACT>
+  // `plane` 1 is the column after this one, which is in the same pass.
+  MF_DEVICE void store(int plane, const int (&q)[4], float scale) const {
+    quad[16 * plane] = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
+    const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
+    if (laneId() == 0) terms[plane] = {scale / CODE_UNIT, -CODE_UNIT * sum};
+  }
+};
+
+// Every instruction after the wait is on the step's critical path, so addresses are worked out before it.
+template <bool EXACT, int PROLOGUE>
 __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   __shared__ float squares[CHUNK_GROUPS];
   startNext();
   const int row = blockIdx.y, at = blockIdx.x * HADAMARD_BLOCK + 4 * threadIdx.x;
-  const float4 weights = weightsAt(p, at);
+  const float4 weights = Input<PROLOGUE>::weights(p, at);
+  Input<PROLOGUE> input(p, row, at);
+  Column column(p, EXACT ? 2 * row : row);
+  const float* first = input.x - blockIdx.x * HADAMARD_BLOCK;
+  asm volatile("" : "+l"(input.x), "+l"(input.gate), "+l"(first), "+l"(column.quad), "+l"(column.terms));
   awaitInputs();
-  const float4 input = inputAt(p, row, at);
-  sumSquares(p, row, squares);
-  const float4 v = transformInBlock(input * weights);
+
+  const float4 x = input.read(p);
+  if (PROLOGUE == PROLOGUE_NORM) {
+    const float sum = sumLanes(shareOfSquares(first, p.width - 4 * threadIdx.x, HADAMARD_BLOCK));
+    if (laneId() == 0) squares[threadIdx.x / 32] = sum;
+  }
+  const float4 v = transformInBlock(x * weights);
+  const float factor = PROLOGUE == PROLOGUE_NORM ? normFactor(p, squares, CHUNK_GROUPS) : HADAMARD_SCALE;
 
   // As integers, so that a NaN is the largest, and reaches the product through the scale.
   const auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
@@ -85,7 +107,7 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   const float4 scaled = v * (largest > 1e-30f ? __fdividef(LIMIT, largest) : 0.0f);
   const int q[4] = {__float2int_rn(scaled.x), __float2int_rn(scaled.y), __float2int_rn(scaled.z),
                     __float2int_rn(scaled.w)};
-  const float scale = largest * (1.0f / LIMIT) * rowFactor(p, squares, CHUNK_GROUPS);
+  const float scale = largest * (1.0f / LIMIT) * factor;
   if constexpr (EXACT) {
     int high[4], low[4];
 #pragma unroll
@@ -93,34 +115,36 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
       high[i] = (q[i] + 128) >> 8;
       low[i] = q[i] - 256 * high[i];
     }
-    storeColumn(p, 2 * row, high, scale);
-    storeColumn(p, 2 * row + 1, low, scale);
+    column.store(0, high, scale);
+    column.store(1, low, scale);
   } else {
-    storeColumn(p, row, q, scale);
+    column.store(0, q, scale);
   }
 }
 
+template <int PROLOGUE>
 __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
   __shared__ float squares[CHUNK_GROUPS];
   startNext();
   awaitInputs();
   const int row = blockIdx.x, warps = blockDim.x / 32, s = laneId() / 4, t = laneId() % 4;
-  sumSquares(p, row, squares);
-  __syncthreads();
-  const float factor = rowFactor(p, squares, warps);
+  float factor = HADAMARD_SCALE;
+  if (PROLOGUE == PROLOGUE_NORM) {
+    const int at = 4 * threadIdx.x;
+    const float sum =
+        sumLanes(shareOfSquares(p.x + size_t(row) * p.width + at, p.width - at, 4 * blockDim.x));
+    if (laneId() == 0) squares[threadIdx.x / 32] = sum;
+    __syncthreads();
+    factor = normFactor(p, squares, warps);
+  }
   for (int chunk = warpId(); chunk < p.width / HADAMARD_BLOCK; chunk += warps) {
     const int first = chunk * HADAMARD_BLOCK + 4 * laneId();
     float4 v[CHUNK_GROUPS];
-    // Apart, so that the loads of the common case are issued together.
-    if (p.prologue == PROLOGUE_GATED_HEAD_NORM) {
+    const Input<PROLOGUE> input(p, row, first);
 #pragma unroll
-      for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = inputAt(p, row, first + i * GROUP);
-    } else {
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = input.read(p, i * GROUP);
 #pragma unroll
-      for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = inputAt(p, row, first + i * GROUP);
-    }
-#pragma unroll
-    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * weightsAt(p, first + i * GROUP);
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * input.weights(p, first + i * GROUP);
     transformInWarp(v);
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) {
@@ -136,8 +160,12 @@ __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
   }
 }
 
-MF_KERNEL("rotate_fast", forDecode<false>);
-MF_KERNEL("rotate_exact", forDecode<true>);
-MF_KERNEL("rotate_prefill", forPrefill);
+#define MF_ROTATE(NAME, PROLOGUE)                             \
+  MF_KERNEL("rotate_fast_" NAME, forDecode<false, PROLOGUE>); \
+  MF_KERNEL("rotate_exact_" NAME, forDecode<true, PROLOGUE>); \
+  MF_KERNEL("rotate_prefill_" NAME, forPrefill<PROLOGUE>)
+MF_ROTATE("none", PROLOGUE_NONE);
+MF_ROTATE("norm", PROLOGUE_NORM);
+MF_ROTATE("gatedHeadNorm", PROLOGUE_GATED_HEAD_NORM);
 
 }  // namespace rotate

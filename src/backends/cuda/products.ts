@@ -57,9 +57,12 @@ export function rotate(op: RotateOp, card: Card): Launch {
   const bound = extended(bindRotate(op), phase === "decode" ? columnsOf(rows, card).columns : 0);
   if (phase === "prefill") {
     const warps = Math.min(width / HADAMARD_BLOCK, 6);
-    return launch("rotate_prefill", bound, { grid: [rows], threads: 32 * warps });
+    return launch(`rotate_prefill_${op.prologue.kind}`, bound, { grid: [rows], threads: 32 * warps });
   }
-  return launch(`rotate_${card.precision}`, bound, { grid: [width / HADAMARD_BLOCK, rows], threads: 256 });
+  return launch(`rotate_${card.precision}_${op.prologue.kind}`, bound, {
+    grid: [width / HADAMARD_BLOCK, rows],
+    threads: 256,
+  });
 }
 
 /** A decode product, with the dense projection that rides in its launch. */
