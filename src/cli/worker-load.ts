@@ -36,6 +36,7 @@ export function load(
   using pack = openPack(options.weights);
   if (pack.synthetic) say("The weights are synthetic, so the tokens mean nothing.");
   using drafter = options.drafter === undefined ? undefined : openDrafter(options.drafter, pack.geometry);
+  if (drafter?.mode === "mtp") say(`The MTP head stores its norms as ${drafter.norms}.`);
   const backend = owner.use(openDevice(options.device, WORKER_PRECISION));
   const drafterBits = bitsFor(drafter, options);
   const engine = new Engine(backend, pack, {
