@@ -22,10 +22,15 @@ export function defaultReference(env: Environment): string {
   if (env.MLXFAST_REFERENCE_DIR) return env.MLXFAST_REFERENCE_DIR;
   if (lstatSync(LOCAL_REFERENCE, { throwIfNoEntry: false })?.isDirectory()) return LOCAL_REFERENCE;
   if (env.MLXFAST_REFERENCE_CACHE_DIR) return env.MLXFAST_REFERENCE_CACHE_DIR;
+  const repository = env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY;
+  return snapshotOf(env, repository, env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
+}
+
+/** Where the Hugging Face cache keeps a revision of a model. */
+export function snapshotOf(env: Environment, repository: string, revision: string): string {
   const hub =
     env.HF_HUB_CACHE || join(env.HF_HOME || join(env.HOME || homedir(), ".cache/huggingface"), "hub");
-  const repository = (env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY).replaceAll("/", "--");
-  return join(hub, `models--${repository}`, "snapshots", env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
+  return join(hub, `models--${repository.replaceAll("/", "--")}`, "snapshots", revision);
 }
 
 export function defaultWeights(env: Environment): string {

@@ -1,4 +1,5 @@
-import { AFFINE_GROUP, type DenseSource } from "../checkpoint/drafter-types.ts";
+import { rowTerms, rowWords } from "../checkpoint/dense.ts";
+import type { DenseSource } from "../checkpoint/drafter-types.ts";
 import type { TernarySource } from "../checkpoint/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
@@ -72,24 +73,23 @@ const DENSE_PIECE_WEIGHTS = 4 * 2 ** 20;
 /** Streams a dense matrix to the device, which holds it in the source's layout. */
 export function uploadDense(backend: Backend, source: DenseSource, paired = false): DenseMatrix {
   const { outputs, inputs, bits } = source;
-  const rowWords = (inputs * bits) / 32;
-  const rowTerms = bits === 16 ? 0 : (2 * inputs) / AFFINE_GROUP;
-  const data = backend.allocate(4 * outputs * rowWords);
-  const terms = rowTerms > 0 ? backend.allocate(4 * outputs * rowTerms) : undefined;
+  const [wordsEach, termsEach] = [rowWords(source), rowTerms(source)];
+  const data = backend.allocate(4 * outputs * wordsEach);
+  const terms = termsEach > 0 ? backend.allocate(4 * outputs * termsEach) : undefined;
   const pieceRows = Math.min(outputs, Math.ceil(DENSE_PIECE_WEIGHTS / inputs));
   const piece = {
-    data: new Uint32Array(pieceRows * rowWords),
-    terms: new Float32Array(pieceRows * rowTerms),
+    data: new Uint32Array(pieceRows * wordsEach),
+    terms: new Float32Array(pieceRows * termsEach),
   };
   for (let first = 0; first < outputs; first += pieceRows) {
     const rows = Math.min(pieceRows, outputs - first);
     const [words, pairs] = [
-      piece.data.subarray(0, rows * rowWords),
-      piece.terms.subarray(0, rows * rowTerms),
+      piece.data.subarray(0, rows * wordsEach),
+      piece.terms.subarray(0, rows * termsEach),
     ];
     source.readRows(first, rows, words, pairs);
-    backend.write({ buffer: data, offset: 4 * first * rowWords }, words);
-    if (terms) backend.write({ buffer: terms, offset: 4 * first * rowTerms }, pairs);
+    backend.write({ buffer: data, offset: 4 * first * wordsEach }, words);
+    if (terms) backend.write({ buffer: terms, offset: 4 * first * termsEach }, pairs);
   }
   return { data, terms, outputs, inputs, bits, paired };
 }

@@ -1,14 +1,13 @@
 // The three pinned models: where each comes from and where it goes.
 
 import { lstatSync } from "node:fs";
-import { homedir } from "node:os";
 import { basename, dirname, join, resolve } from "node:path";
 import targetPins from "../../fixtures/reference_bonsai2_27b_2bit.sha256" with { type: "text" };
 import dflashPins from "../../fixtures/reference_bonsai2_27b_dflash2_drafter.sha256" with { type: "text" };
 import mtpPins from "../../fixtures/reference_bonsai2_27b_mtp_head_4bit.sha256" with { type: "text" };
 import { drafterOf, type Track } from "../bench/track.ts";
 import { InputFile } from "../checkpoint/files.ts";
-import { defaultReference, type Environment } from "../checkpoint/reference.ts";
+import { defaultReference, type Environment, snapshotOf } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
 import { bearer, type Source } from "./http.ts";
 import { type PinnedFile, parsePins } from "./pins.ts";
@@ -86,12 +85,6 @@ function targetBases(env: Environment, hub: Source): Source[] {
 export function readPins(path: string): PinnedFile[] {
   using file = new InputFile(path, "bad_argument");
   return parsePins(file.read(0, file.size).toString(), path);
-}
-
-function snapshotOf(env: Environment, repository: string, revision: string): string {
-  const cache =
-    env.HF_HUB_CACHE || join(env.HF_HOME || join(env.HOME || homedir(), ".cache/huggingface"), "hub");
-  return join(cache, `models--${repository.replaceAll("/", "--")}`, "snapshots", revision);
 }
 
 export function locateModel(name: ModelName, track: Track, env: Environment): Model {

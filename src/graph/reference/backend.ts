@@ -1,3 +1,4 @@
+import { bytesOf } from "../../checkpoint/files.ts";
 import { GROUP } from "../../checkpoint/types.ts";
 import {
   type Backend,
@@ -38,10 +39,6 @@ const DEFINITIONS: Definitions = {
   windowAttention,
   chain,
 };
-
-function bytesOf(array: HostArray): Uint8Array {
-  return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
-}
 
 function fill<T extends HostArray>(into: T, from: Uint8Array): T {
   bytesOf(into).set(from.subarray(0, into.byteLength));
