@@ -1,0 +1,147 @@
+// The launches of each op that runs alone.
+
+import { EngineError } from "../../errors.ts";
+import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import { tensor } from "../../graph/graph.ts";
+import {
+  ATTENTION_HEAD,
+  type AttentionOp,
+  DELTA_HEAD,
+  type DeltaNetOp,
+  HADAMARD_BLOCK,
+  type Op,
+  type TopKOp,
+} from "../../graph/ops.ts";
+import {
+  bindAttention,
+  bindBlockConv,
+  bindChain,
+  bindCopyRows,
+  bindDeltaNet,
+  bindDenseProduct,
+  bindEmbed,
+  bindNorm,
+  bindNormProject,
+  bindSample,
+  bindTopK,
+} from "../arguments.ts";
+import { ceilDiv, extended, type Launch, launch } from "../launch.ts";
+import { CUDA_CONSTANTS } from "./params.ts";
+import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
+
+const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
+const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, SPLIT_STRIDE } = CUDA_CONSTANTS;
+const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
+
+function deltaNet(op: DeltaNetOp, card: Card): Launch {
+  const { keyHeads, valueHeads } = op.weights;
+  const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
+  const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), op.step.segmentCount] as const;
+  const sharedBytes = op.step.phase === "prefill" ? aloneBytes(card) : 0;
+  return launch("delta_net", bindDeltaNet(op), { grid, threads: DELTA_THREADS, sharedBytes });
+}
+
+function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
+  const { heads, kvHeads } = op.weights;
+  const { rows } = op.mixed;
+  const [name, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
+  const rowsPerBlock = Math.floor(QUERY_TILE / (heads / kvHeads));
+  if (rowsPerBlock < 1) {
+    const message = `CUDA attention takes at most ${QUERY_TILE} query heads for each KV head. Use --backend cpu.`;
+    throw new EngineError("unsupported_model", message);
+  }
+  const split = op.step.phase === "decode";
+  // A window is short, so fewer splits already fill the card.
+  const splits = !split ? 1 : op.kind === "attention" ? MAX_SPLITS : MAX_SPLITS / 2;
+  const common = bindAttention(op, {
+    queries: tensor(rows * heads, head / 2),
+    partials: split ? tensor(rows * heads * splits, SPLIT_STRIDE) : undefined,
+    splits,
+  });
+  const bound = extended(common, op.step.segmentCount);
+  const store = launch(`${name}_store`, bound, {
+    grid: [ceilDiv(heads + 2 * kvHeads, 4), rows],
+    threads: 128,
+  });
+  if (heads === 0) return [store];
+  const attend = launch(`${name}_${split ? "split" : "whole"}`, bound, {
+    grid: [splits, kvHeads, ceilDiv(rows, rowsPerBlock) + op.step.segmentCount - 1],
+    threads: 2 * QUERY_TILE,
+    sharedBytes: 2 * 2 * KEY_TILE * (head + KV_PADDING) * 2,
+  });
+  return split
+    ? [store, attend, launch(`${name}_merge`, bound, { grid: [heads, rows], threads: head })]
+    : [store, attend];
+}
+
+/** Taller tiles read x less often; a short matrix needs low ones to fill the card. */
+function denseProduct(op: DenseProductOp, card: Card): Launch {
+  const { bits, outputs } = op.matrix;
+  const { rows } = op.x;
+  const [tiles, operands] =
+    rows > 24 ? [3, 6] : rows > 8 ? [2, 3] : [outputs < 64 * card.multiprocessors ? 1 : 2, 1];
+  const grid = [ceilDiv(rows, 8 * operands), ceilDiv(outputs, 16 * tiles)] as const;
+  return launch(`dense_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), { grid, threads: 256 });
+}
+
+function topK(op: TopKOp): Launch[] {
+  const slices = ceilDiv(op.x.width, TOP_K_SLICE);
+  const bound = bindTopK(op, { slices, partials: tensor(op.x.rows, 2 * slices * op.k) });
+  return [
+    launch("top_k_slices", bound, { grid: [slices, op.x.rows], threads: 256 }),
+    launch("top_k_merge", bound, { grid: [op.x.rows], threads: 256 }),
+  ];
+}
+
+export function lowerOp(op: Op, card: Card): Launch[] {
+  switch (op.kind) {
+    case "embed":
+      return [
+        launch("embed", bindEmbed(op), { grid: [op.out.width / HADAMARD_BLOCK, op.out.rows], threads: 256 }),
+      ];
+    case "rotate":
+      return [rotate(op, card)];
+    case "product":
+      return [prefillProduct(op, card)];
+    case "normProject": {
+      const grid = [ceilDiv(op.out.width, DENSE_OUTPUTS), ceilDiv(op.out.rows, DENSE_ROWS)] as const;
+      const sharedBytes = Math.max(DENSE_STAGES * (DENSE_ROWS + DENSE_OUTPUTS + 1) * 512, aloneBytes(card));
+      return [
+        launch("norm_project", bindNormProject(op), {
+          grid,
+          threads: DENSE_ROWS * DENSE_OUTPUTS,
+          sharedBytes,
+        }),
+      ];
+    }
+    case "deltaNet":
+      return [deltaNet(op, card)];
+    case "attention":
+    case "windowAttention":
+      return attention(op);
+    case "denseProduct":
+      return [denseProduct(op, card)];
+    case "norm":
+      return [launch("norm", bindNorm(op), { grid: [op.x.rows], threads: 512 })];
+    case "blockConv":
+      return [
+        launch("block_conv", bindBlockConv(op), {
+          grid: [ceilDiv(op.x.width, 1024), op.x.rows],
+          threads: 256,
+        }),
+      ];
+    case "chain":
+      return [launch("chain", bindChain(op), { grid: [op.chains], threads: 512 })];
+    case "sample":
+      return [launch("sample", bindSample(op), { grid: [op.logits.rows], threads: 1024 })];
+    case "copyRows":
+      return [
+        launch("copy_rows", bindCopyRows(op), {
+          grid: [ceilDiv(op.width, COPY_WORDS), op.count],
+          threads: 256,
+        }),
+      ];
+    case "topK":
+      return topK(op);
+  }
+}

@@ -1,0 +1,148 @@
+// Kernels and launch sizes for every op but the rotations and ternary products.
+
+import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import { tensor } from "../../graph/graph.ts";
+import {
+  ATTENTION_HEAD,
+  type AttentionOp,
+  DELTA_HEAD,
+  HADAMARD_BLOCK,
+  type NormProjectOp,
+  type Op,
+  type ProductOp,
+  type RotateOp,
+  type TopKOp,
+} from "../../graph/ops.ts";
+import type { SampleOp } from "../../graph/sampling.ts";
+import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
+import {
+  bindAttention,
+  bindBlockConv,
+  bindChain,
+  bindCopyRows,
+  bindDeltaNet,
+  bindDenseProduct,
+  bindEmbed,
+  bindNorm,
+  bindNormProject,
+  bindTopK,
+} from "../arguments.ts";
+import { bind, ceilDiv, type Launch, launch, type Shape } from "../launch.ts";
+import { METAL_PARAMS, SIZES } from "./layout.ts";
+
+const { LANES, MAX_SCALAR_ROWS, TILE } = SIZES;
+export const SIMDS = 8;
+const THREADS = SIMDS * LANES;
+const COLUMNS_A_SLICE = 2048;
+
+/**
+ * `splits` is the same at every width, because it decides the order of a row's sums. A window needs fewer:
+ * it is short, and always has a block of rows.
+ */
+const ATTENTION_KINDS = {
+  attention: { kernels: "attention", head: ATTENTION_HEAD, splits: LANES },
+  windowAttention: { kernels: "window", head: WINDOW_HEAD, splits: 8 },
+} as const;
+
+export function shape(grid: Shape["grid"], simds = SIMDS): Shape {
+  return { grid, threads: simds * LANES };
+}
+
+function normProject(op: NormProjectOp): Launch {
+  const { rows, width } = op.out;
+  if (rows <= MAX_SCALAR_ROWS) return launch("norm_project", bindNormProject(op), shape([width, rows]));
+  const grid = [ceilDiv(width, SIZES.PROJECT_SIDE), ceilDiv(rows, SIZES.PROJECT_SIDE)] as const;
+  return launch("norm_project_tiled", bindNormProject(op), shape(grid));
+}
+
+function denseProduct(op: DenseProductOp): Launch {
+  const { DENSE_SIDE, DENSE_SIMDS } = SIZES;
+  const { rows } = op.x;
+  const { outputs, bits } = op.matrix;
+  const covering = (kernel: string, rowsEach: number, outputsEach: number): Launch =>
+    launch(
+      kernel,
+      bindDenseProduct(op),
+      shape([ceilDiv(rows, rowsEach), ceilDiv(outputs, outputsEach)], DENSE_SIMDS),
+    );
+  if (rows < TILE) {
+    const together = rows === 1 ? 1 : MAX_SCALAR_ROWS;
+    return covering(`dense${bits}_rows_${together}`, together, 4 * DENSE_SIMDS);
+  }
+  if (rows <= MAX_DECODE_ROWS) return covering("dense_tiles", DENSE_SIDE, DENSE_SIDE);
+  return covering("dense_prefill", DENSE_SIDE, DENSE_SIMDS * DENSE_SIDE);
+}
+
+function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
+  const { kernels, head, splits } = ATTENTION_KINDS[op.kind];
+  const { rows } = op.mixed;
+  const { heads, kvHeads } = op.weights;
+  const decoding = op.step.phase === "decode";
+  const bound = bindAttention(op, {
+    queries: tensor(rows, (heads * head) / 2),
+    partials: decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined,
+    splits,
+  });
+  const prepare = launch(`${kernels}_prepare`, bound, shape([heads + kvHeads, rows], 1));
+  if (heads === 0) return [prepare];
+  if (!decoding) {
+    const grid = [heads, ceilDiv(rows, SIZES.PREFILL_QUERIES), op.step.segmentCount] as const;
+    return [prepare, launch(`${kernels}_prefill`, bound, shape(grid, 4))];
+  }
+  const headTiles = kvHeads * ceilDiv(heads / kvHeads, TILE);
+  return [
+    prepare,
+    launch(`${kernels}_split`, bound, shape([rows, headTiles, splits], 4)),
+    launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES)),
+  ];
+}
+
+function sample(op: SampleOp): Launch[] {
+  const { rows, width } = op.logits;
+  const slices = ceilDiv(width, SIZES.SAMPLE_SLICE);
+  const scores = tensor(rows, slices * (SIZES.SAMPLE_SLICE + THREADS));
+  const bound = bind(METAL_PARAMS.Sample, { ...op, scores, rows, width });
+  return [launch("sample_scores", bound, shape([slices, rows])), launch("sample_draw", bound, shape([rows]))];
+}
+
+function topK(op: TopKOp): Launch[] {
+  const { rows, width } = op.x;
+  const slices = Math.min(ceilDiv(width, COLUMNS_A_SLICE), LANES);
+  const bound = bindTopK(op, { partials: tensor(rows, 2 * slices * op.k), slices });
+  return [
+    launch("top_k_slices", bound, shape([slices, rows])),
+    launch("top_k_merge", bound, shape([rows], 1)),
+  ];
+}
+
+export function launchesOf(op: Exclude<Op, RotateOp | ProductOp>): Launch[] {
+  if (op.kind === "copyRows") {
+    return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
+  }
+  const { rows, width } = op.out;
+  switch (op.kind) {
+    case "embed":
+      return [launch("embed", bindEmbed(op), shape([width / HADAMARD_BLOCK, rows]))];
+    case "normProject":
+      return [normProject(op)];
+    case "deltaNet": {
+      const grid = [DELTA_HEAD / SIZES.DELTA_ROWS, op.weights.valueHeads, op.step.segmentCount] as const;
+      return [launch("delta_net", bindDeltaNet(op), shape(grid))];
+    }
+    case "attention":
+    case "windowAttention":
+      return attention(op);
+    case "topK":
+      return topK(op);
+    case "sample":
+      return sample(op);
+    case "norm":
+      return [launch("rms_norm", bindNorm(op), shape([rows]))];
+    case "denseProduct":
+      return [denseProduct(op)];
+    case "blockConv":
+      return [launch("block_conv", bindBlockConv(op), shape([ceilDiv(width, 4 * THREADS), rows]))];
+    case "chain":
+      return [launch("walk_chain", bindChain(op), shape([op.chains]))];
+  }
+}
