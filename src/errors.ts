@@ -5,6 +5,7 @@ export type ErrorCode =
   | "bad_golden"
   | "bad_request"
   | "backend_unavailable"
+  | "busy"
   | "context_too_large"
   | "device_failure"
   | "io_failure"
@@ -27,4 +28,18 @@ export class EngineError extends Error {
 
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
+}
+
+/** Carries its numbers, because each API words this refusal in a way that its clients look for. */
+export class PromptTooLong extends EngineError {
+  constructor(
+    readonly tokens: number,
+    readonly context: number,
+  ) {
+    super(
+      "context_too_large",
+      `The prompt has ${tokens} tokens, and the context of ${context} must hold the reply too. ` +
+        "Send less, or raise --context.",
+    );
+  }
 }

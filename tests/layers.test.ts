@@ -15,10 +15,14 @@ const ORDER = [
   "engine",
   "conformance",
   "backends",
+  "images",
   "chat",
   "protocol",
   "bench",
   "setup",
+  "runtime",
+  "server",
+  "index.ts",
   "cli",
 ];
 

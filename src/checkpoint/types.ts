@@ -1,3 +1,5 @@
+import type { VisionSource } from "./vision-types.ts";
+
 /** Inputs that share one scale in a ternary matrix. */
 export const GROUP = 128;
 
@@ -55,4 +57,6 @@ export interface Pack extends Disposable {
   floats(name: string): Float32Array;
   /** A packed module, such as `model.layers.0.mlp.up_proj`. */
   ternary(path: string): TernarySource;
+  /** Present if the files have a vision tower. Calling it checks the tower's tensors. */
+  readonly vision?: () => VisionSource;
 }

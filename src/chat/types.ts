@@ -1,0 +1,140 @@
+// The one request and the one event stream that every API, command and library call translates to.
+
+import type { JobCounts, Load } from "../engine/job.ts";
+import type { Sampling } from "../engine/sampler.ts";
+
+export type JsonObject = Readonly<Record<string, unknown>>;
+
+export type Part =
+  | { readonly type: "text"; readonly text: string }
+  /** The bytes of a PNG, JPEG or WebP file. */
+  | { readonly type: "image"; readonly data: Uint8Array };
+
+export type Content = string | readonly Part[];
+
+export interface ToolCall {
+  readonly id?: string;
+  readonly name: string;
+  readonly arguments: JsonObject;
+}
+
+/** Any order is served. System messages at the start merge, and a later one stays in its place. */
+export type Message =
+  | { readonly role: "system" | "user"; readonly content: Content }
+  | {
+      readonly role: "assistant";
+      readonly content: Content;
+      readonly reasoning?: string;
+      readonly toolCalls?: readonly ToolCall[];
+    }
+  | { readonly role: "tool"; readonly content: Content; readonly callId?: string };
+
+export interface Tool {
+  readonly name: string;
+  readonly description?: string;
+  /** A JSON schema. */
+  readonly parameters?: JsonObject;
+}
+
+export const EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"] as const;
+export type Effort = (typeof EFFORTS)[number];
+
+export interface ReplyOptions {
+  /** Thinking counts too. The default is all that the context has room for. */
+  readonly maxTokens?: number;
+  /** A setting that is left out takes the model card's value, which depends on thinking; the seed is random. */
+  readonly sampling?: Sampling;
+  /** Strings that end the answer. They are not looked for in thinking or in tool calls. */
+  readonly stop?: readonly string[];
+  /** Asks for log-probabilities, with this many alternatives: 0 to 20. */
+  readonly logprobs?: number;
+  /** Goes on past the model's end of turn until `maxTokens`, for measuring speed. */
+  readonly ignoreEnd?: boolean;
+}
+
+export interface ChatRequest extends ReplyOptions {
+  readonly messages: readonly Message[];
+  /** The reply goes on from the text of the last message, which is the assistant's. */
+  readonly continueLast?: boolean;
+  readonly tools?: readonly Tool[];
+  readonly toolChoice?: "auto" | "none" | "required" | { readonly name: string };
+  /** The default is true. */
+  readonly parallelToolCalls?: boolean;
+  /** `none` turns thinking off. The default is the template's. */
+  readonly effort?: Effort;
+  /** The most tokens of thinking, after which it is closed and the answer follows. */
+  readonly thinkingBudget?: number;
+  /** The answer is JSON that fits this schema. */
+  readonly schema?: JsonObject;
+}
+
+/** Text or token ids to continue, with no template. The reply is all `text`. */
+export interface CompletionRequest extends ReplyOptions {
+  readonly prompt: string | readonly number[];
+}
+
+export type ModelRequest = ChatRequest | CompletionRequest;
+
+export interface TokenLogprob {
+  readonly text: string;
+  readonly bytes: readonly number[];
+  readonly logprob: number;
+}
+
+export interface ChosenLogprob extends TokenLogprob {
+  readonly top: readonly TokenLogprob[];
+}
+
+export interface Usage extends JobCounts {
+  /** The whole prompt, `cached` included. */
+  readonly prompt: number;
+  /** Those of `generated` that were thinking. */
+  readonly reasoning: number;
+}
+
+export type FinishReason = "end" | "stop" | "tools" | "length";
+
+/**
+ * A reply is `start`, any `thinking`, then `text` and calls, then `finish`. No text is empty or holds half a
+ * character. A call is `call`, `arguments` that join to one JSON object, then `callEnd`, unless `length` cut it.
+ */
+export type ReplyEvent =
+  | { readonly type: "start"; readonly prompt: number; readonly cached: number }
+  | { readonly type: "thinking"; readonly text: string }
+  /** `logprobs` has the answer's tokens since the last `text`. */
+  | { readonly type: "text"; readonly text: string; readonly logprobs?: readonly ChosenLogprob[] }
+  | { readonly type: "call"; readonly id: string; readonly name: string }
+  | { readonly type: "arguments"; readonly json: string }
+  | { readonly type: "callEnd" }
+  /** `stop` is the stop string that was met. */
+  | { readonly type: "finish"; readonly reason: FinishReason; readonly stop?: string; readonly usage: Usage };
+
+export interface Reply {
+  readonly promptTokens: number;
+  /** Each array is what was ready. A failure is thrown. Leaving the loop early cancels the reply. */
+  readonly events: AsyncIterable<readonly ReplyEvent[]>;
+}
+
+export interface ModelInfo {
+  readonly name: string;
+  readonly backend: string;
+  readonly device: string;
+  readonly precision: string;
+  /** "none" if there is none. */
+  readonly drafter: string;
+  readonly context: number;
+  readonly synthetic: boolean;
+  readonly vision: boolean;
+}
+
+/** A loaded model, which takes many requests at once. */
+export interface ChatModel extends AsyncDisposable {
+  readonly info: ModelInfo;
+  countTokens(request: ModelRequest): Promise<number>;
+  /**
+   * Resolves once the request is queued. Before that it rejects with `bad_request`, `busy` or `PromptTooLong`.
+   * `signal` cancels the reply, whose events then end without `finish`.
+   */
+  reply(request: ModelRequest, signal?: AbortSignal): Promise<Reply>;
+  load(): Promise<Load>;
+}

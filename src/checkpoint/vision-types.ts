@@ -1,0 +1,17 @@
+/** The vision tower's shape, from `vision_config`. */
+export interface VisionGeometry {
+  readonly blocks: number;
+  readonly hidden: number;
+  readonly heads: number;
+  readonly intermediate: number;
+  /** Entries on each side of the square table of learned positions. */
+  readonly positionSide: number;
+  readonly output: number;
+}
+
+/** A vision tower that stays in its file until a tensor is asked for. */
+export interface VisionSource {
+  readonly geometry: VisionGeometry;
+  /** F16 bit patterns of a tensor, by the MLX pack's name after `vision_tower.`, and in that pack's layout. */
+  halves(name: string): Uint16Array;
+}
