@@ -3,6 +3,9 @@ import { type Dtype, elementCount, type StoredTensor } from "./safetensors.ts";
 
 export const FLOAT_DTYPES: readonly Dtype[] = ["BF16", "F16", "F32"];
 
+/** All of these bits are set in an F16 that is not finite. */
+export const F16_EXPONENT = 0x7c00;
+
 /** BF16 bit patterns as F32, which is exact. */
 export function widenBf16(source: Uint16Array, target: Float32Array): void {
   const bits = new Int32Array(target.buffer, target.byteOffset, target.length);
@@ -39,4 +42,29 @@ export function readFloats(
     );
   }
   return target;
+}
+
+/** A whole tensor in one of FLOAT_DTYPES as F16 bit patterns. */
+export function readHalves(tensor: StoredTensor): Uint16Array {
+  const subject = `${tensor.file.path}: tensor ${tensor.name}`;
+  if (tensor.dtype !== "F16") return checkHalves(subject, roundToF16(readFloats(tensor)));
+  const halves = new Uint16Array(elementCount(tensor));
+  tensor.file.readInto(tensor.name, 0, halves);
+  return checkHalves(subject, halves);
+}
+
+export function roundToF16(values: Float32Array): Uint16Array {
+  return new Uint16Array(new Float16Array(values).buffer);
+}
+
+/** Refuses F16 bit patterns that are not finite. `subject` names their file and tensor. */
+export function checkHalves(subject: string, halves: Uint16Array): Uint16Array {
+  for (let i = 0; i < halves.length; i++) {
+    if ((halves[i] & F16_EXPONENT) !== F16_EXPONENT) continue;
+    throw new EngineError(
+      "bad_checkpoint",
+      `${subject} has no finite F16 value at index ${i}. The file is damaged; download it again.`,
+    );
+  }
+  return halves;
 }

@@ -1,6 +1,6 @@
-import { resolve } from "node:path";
+import { join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
-import { type PackConfig, readConfig, readStopTokens } from "./config.ts";
+import { CONFIG_FILE, type PackConfig, readConfig, readStopTokens } from "./config.ts";
 import { isDirectory } from "./files.ts";
 import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
@@ -9,6 +9,8 @@ import type { StoredTensor } from "./safetensors.ts";
 import { openShards, type Shards } from "./shards.ts";
 import { StoredTernary } from "./ternary.ts";
 import type { Geometry, Pack, TernarySource } from "./types.ts";
+import { storedVision, VISION_PREFIX, visionGeometryOf } from "./vision.ts";
+import type { VisionSource } from "./vision-types.ts";
 
 /** Opens a downloaded pack or a transformed weights folder, and checks all but the weights' values. */
 export function openPack(directory: string): Pack {
@@ -23,6 +25,7 @@ export class StoredPack implements Pack {
   readonly shards: Shards;
   readonly synthetic: boolean;
   readonly rotationBlock = ROTATION_BLOCK;
+  readonly vision?: () => VisionSource;
   private readonly rotation: Signs;
 
   constructor(readonly directory: string) {
@@ -45,6 +48,15 @@ export class StoredPack implements Pack {
     checkInventory(this.shards, this.geometry);
     for (const { path, inputs } of modules)
       checkStoredSigns(this.tensor(`${path}.signs`), this.signs(inputs));
+    if (this.shards.tensors.keys().some((name) => name.startsWith(VISION_PREFIX))) {
+      const path = join(directory, CONFIG_FILE);
+      this.vision = () =>
+        storedVision(
+          path,
+          visionGeometryOf(path, this.config.json, this.geometry.hidden),
+          this.shards.tensors,
+        );
+    }
     stack.move();
   }
 

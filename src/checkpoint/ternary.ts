@@ -1,10 +1,10 @@
 import { EngineError } from "../errors.ts";
+import { F16_EXPONENT } from "./floats.ts";
 import { CODES_PER_WORD } from "./inventory.ts";
 import type { StoredTensor } from "./safetensors.ts";
 import { GROUP, type TernarySource } from "./types.ts";
 
 const F16_SIGN = 0x8000;
-const F16_EXPONENT = 0x7c00;
 const F16_MAGNITUDE = 0x7fff;
 
 /** Biases are only compared, so every matrix passes them through this one small buffer. */
