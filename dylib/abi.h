@@ -50,7 +50,7 @@ MF_EXPORT int32_t mf_open(uint32_t threads, const char* options, mf_handle* devi
 MF_EXPORT void mf_close(mf_handle device);
 
 // A JSON object, valid until the next call: name, kernels (the variant in use), units (multiprocessors or
-// threads), and usedBytes where the device has memory of its own. A library may add keys.
+// threads), and usedBytes and totalBytes where the device has memory of its own. A library may add keys.
 MF_EXPORT const char* mf_facts(mf_handle device);
 
 // Zero-filled, and aligned to at least 256 bytes.

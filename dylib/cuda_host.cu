@@ -208,7 +208,8 @@ const char* mf_facts(mf_handle handle) {
                  (device.hopper ? "sm_90a" : "sm_80") +
                  "\",\"units\":" + std::to_string(device.properties.multiProcessorCount) +
                  ",\"sharedBytes\":" + std::to_string(device.properties.sharedMemPerBlockOptin) +
-                 ",\"usedBytes\":" + std::to_string(total - free) + "}";
+                 ",\"usedBytes\":" + std::to_string(total - free) +
+                 ",\"totalBytes\":" + std::to_string(total) + "}";
   return device.facts.c_str();
 }
 
