@@ -40,6 +40,7 @@ const Facts = z.looseObject({
   kernels: z.string(),
   units: z.int().positive(),
   usedBytes: z.number().optional(),
+  totalBytes: z.number().optional(),
 });
 export type Facts = z.infer<typeof Facts>;
 

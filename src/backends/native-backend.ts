@@ -130,7 +130,8 @@ export class NativeBackend implements Backend {
   }
 
   memory(): MemoryUse {
-    return { allocated: this.allocated, peak: this.peak, device: this.native.facts().usedBytes };
+    const { usedBytes, totalBytes } = this.native.facts();
+    return { allocated: this.allocated, peak: this.peak, device: usedBytes, capacity: totalBytes };
   }
 
   /** Bytes a second at which the device reads a buffer of `bytes` of noise: the best of several runs. */

@@ -40,6 +40,8 @@ export interface MemoryUse {
   readonly peak: number;
   /** All memory in use on a device that has its own, the driver's included. */
   readonly device?: number;
+  /** The most that `device` can be. */
+  readonly capacity?: number;
 }
 
 /** One open device. Calls take effect in order. Disposing it frees everything that it made. */

@@ -1,0 +1,285 @@
+// How much device memory a model takes, and what to ask of a device of a given size. Nothing here allocates.
+
+import { dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
+import {
+  AFFINE_GROUP,
+  type DenseBits,
+  type DflashGeometry,
+  type DrafterMode,
+  type DrafterPack,
+  MAX_DEPTH,
+} from "../checkpoint/drafter-types.ts";
+import { formatBytes } from "../checkpoint/files.ts";
+import { parametersOf } from "../checkpoint/inventory.ts";
+import { type Geometry, GROUP } from "../checkpoint/types.ts";
+import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { EngineError } from "../errors.ts";
+import { WINDOW_HEAD } from "../graph/draft-ops.ts";
+import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { ternaryBytes } from "../graph/traffic.ts";
+import { BACKLOG_ROWS } from "./backlog.ts";
+
+/** The widest of any back end. */
+const PREFILL_ROWS = 1024;
+const ATTENTION_SPLITS = 64;
+/** The loader's staging area and the feed. */
+const FIXED_BYTES = 10 * 2 ** 20;
+/** Values in one patch of a picture, and the patches of the largest picture. */
+const PATCH_VALUES = 2 * 16 * 16 * 3;
+const PATCHES = 4 * 2048;
+
+/** How the device stores what has more than one form. */
+export interface Layout {
+  /** Of a ternary weight, with its share of a scale. */
+  readonly bytesPerWeight: number;
+  readonly bytesPerKvValue: number;
+}
+
+export const STANDARD_LAYOUT: Layout = { bytesPerWeight: ternaryBytes(1, GROUP) / GROUP, bytesPerKvValue: 2 };
+
+/** What a drafter's size depends on. */
+export interface DrafterShape {
+  readonly mode: DrafterMode;
+  /** Those that can be re-quantised. */
+  readonly matrices: readonly { readonly weights: number; readonly bits: DenseBits }[];
+  readonly otherBytes: number;
+  readonly dflash?: DflashGeometry;
+}
+
+export interface ModelShape {
+  readonly geometry: Geometry;
+  readonly drafter?: DrafterShape;
+  readonly drafterBits?: 4 | 8;
+  readonly vision?: VisionGeometry;
+  /** The engine's option, with its default. */
+  readonly maxTentative?: number;
+  readonly prefillRows?: number;
+  readonly layout?: Layout;
+}
+
+/** In bytes. */
+export interface Footprint {
+  readonly weights: number;
+  readonly drafter: number;
+  /** With its working memory. It is taken when the first picture comes. */
+  readonly vision: number;
+  /** A bound on what passes need while they run. */
+  readonly working: number;
+  /** For each sequence that can be open. */
+  readonly slot: number;
+  /** For each token of KV cache. */
+  readonly token: number;
+  /** For each entry of the prefix cache, beside its tokens. */
+  readonly checkpoint: number;
+}
+
+const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
+const sizeOf = (shape: readonly number[]): number => shape.reduce((a, b) => a * b, 1);
+
+/** Reads no weights. */
+export function drafterShapeOf(pack: DrafterPack, target: Geometry): DrafterShape {
+  const common = { intermediate: pack.matrix("layers.0.mlp.up_proj").outputs, normEpsilon: pack.normEpsilon };
+  const dflash = pack.mode === "dflash" ? pack.geometry : undefined;
+  const selectorRank = dflash ? pack.matrix("candidate_selector.hidden_projection").outputs : 0;
+  const parameters = dflash
+    ? dflashParameters({ ...common, geometry: dflash, selectorRank }, target)
+    : mtpParameters(common, target);
+  const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, ({ kind }) => kind);
+  const valuesIn = (group: typeof parameters): number => sum(group.map(({ shape }) => sizeOf(shape)));
+  return {
+    mode: pack.mode,
+    // Keys and values have a second matrix, for rows that are only stored.
+    matrices: matrix.map(({ path, shape }) => ({
+      weights: (/[kv]_proj$/.test(path) ? 2 : 1) * sizeOf(shape),
+      bits: pack.matrix(path).bits,
+    })),
+    otherBytes: 2 * valuesIn(codebook) + 4 * valuesIn(floats),
+    dflash,
+  };
+}
+
+function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBits): number {
+  const bytesEach = (bits: number): number => bits / 8 + (bits < 16 ? 8 / AFFINE_GROUP : 0);
+  return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
+}
+
+function visionBytes({ blocks, hidden, intermediate, positionSide, output }: VisionGeometry): number {
+  const block = hidden * (4 * hidden + 2 * intermediate);
+  const merger = 4 * hidden * (4 * hidden + output);
+  const weights = blocks * block + merger + hidden * (PATCH_VALUES + positionSide ** 2);
+  return 2 * weights + 4 * PATCHES * (PATCH_VALUES + 6 * hidden + intermediate);
+}
+
+/** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
+function workingBytes({ geometry, drafter, prefillRows = PREFILL_ROWS }: ModelShape): number {
+  const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
+  const mixed = Math.max(
+    2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
+    2 * (attention.heads + attention.kvHeads) * attention.headDim,
+  );
+  const row = (3 + 2 * streamsRead(drafter)) * hidden + 2 * Math.max(intermediate, mixed);
+  const decodeRow = row + 2 * vocab + ATTENTION_SPLITS * attention.heads * attention.headDim;
+  return FIXED_BYTES + 4 * (prefillRows * row + MAX_DECODE_ROWS * decodeRow);
+}
+
+function streamsRead(drafter: DrafterShape | undefined): number {
+  return drafter ? (drafter.dflash?.taps.length ?? 2) : 0;
+}
+
+function cachedLayers({ geometry, drafter }: ModelShape): number {
+  return geometry.layers.filter((kind) => kind === "full_attention").length + Number(drafter?.mode === "mtp");
+}
+
+export function footprintOf(shape: ModelShape): Footprint {
+  const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
+  const { hidden, vocab, attention, deltaNet } = geometry;
+  const tentative = shape.maxTentative ?? (drafter ? MAX_DEPTH[drafter.mode] : 0);
+  const journal = 2 * (CONV_TAPS - 1 + tentative) * journalWidth(deltaNet);
+  const recurrentLayers = geometry.layers.filter((kind) => kind === "linear_attention").length;
+  const recurrent = 4 * recurrentLayers * (deltaNet.valueHeads * DELTA_HEAD ** 2 + journal);
+  const { dflash } = drafter ?? {};
+  const drafterState = dflash
+    ? 4 * dflash.layers * dflash.kvHeads * WINDOW_HEAD * (dflash.window + MAX_DECODE_ROWS)
+    : 4 * (drafter ? tentative + 1 : 0) * hidden;
+  const backlog = 4 * BACKLOG_ROWS * streamsRead(drafter) * hidden;
+  return {
+    weights: sum(
+      parametersOf(geometry).map((parameter) =>
+        parameter.kind === "packed"
+          ? layout.bytesPerWeight * parameter.outputs * parameter.inputs
+          : 4 * sizeOf(parameter.shape),
+      ),
+    ),
+    drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
+    vision: vision ? visionBytes(vision) : 0,
+    working: workingBytes(shape),
+    slot: recurrent + drafterState + backlog + 4 * (vocab + geometry.maxPositions / KV_BLOCK),
+    token: cachedLayers(shape) * 2 * attention.kvHeads * attention.headDim * layout.bytesPerKvValue,
+    checkpoint: recurrent + drafterState + backlog,
+  };
+}
+
+/** Everything together, with `tokens` of KV cache. */
+export function totalBytes(footprint: Footprint, tokens: number, slots = 1): number {
+  const { weights, drafter, vision, working, slot, token } = footprint;
+  return weights + drafter + vision + working + slots * slot + tokens * token;
+}
+
+/** Left for the driver's programs and for rounding in its allocator. */
+const RESERVE = 0.03;
+/** The context that is provided for before any further slot or checkpoint. */
+export const BASE_CONTEXT = 16384;
+/** A drafter is worth its memory only while this much context remains. */
+const ROOMY_CONTEXT = 24576;
+const LEAST_CONTEXT = 1024;
+/** Shares of what the base context leaves. The rest is KV cache. */
+const SLOT_SHARE = 0.2;
+const CHECKPOINT_SHARE = 0.3;
+
+export interface Device {
+  readonly name: string;
+  readonly freeBytes: number;
+  /** Whether the memory is the host's too, so that none should be taken before it is used. */
+  readonly shared: boolean;
+}
+
+/** What the user named must be met exactly. The rest is chosen. */
+export interface Demand {
+  readonly context?: number;
+  readonly slots?: number;
+  readonly cacheBytes?: number;
+  /** The most that would be of use. */
+  readonly usefulSlots: number;
+  readonly usefulCheckpoints: number;
+}
+
+export interface MemoryPlan {
+  readonly drafterBits?: 4 | 8;
+  readonly slots: number;
+  /** The most tokens of one sequence. */
+  readonly context: number;
+  /** The KV pool, which all sequences and the prefix cache share: at the start, and at most. */
+  readonly firstKvTokens: number;
+  readonly kvBytes: number;
+  /** For the prefix cache's checkpoints. */
+  readonly cacheBytes: number;
+  /** The most that all this can take, at the worst moment of the pool's growth. */
+  readonly peakBytes: number;
+  /** Whether the drafter leaves a context that is long enough for everyday use. */
+  readonly roomy: boolean;
+}
+
+/** The pool grows by copying one layer at a time, so for a moment a layer exists twice. */
+function growingTokenBytes(shape: ModelShape): number {
+  return footprintOf(shape).token * (1 + 1 / cachedLayers(shape));
+}
+
+function tokensIn(bytes: number, shape: ModelShape): number {
+  return Math.max(0, KV_BLOCK * Math.floor(bytes / growingTokenBytes(shape) / KV_BLOCK));
+}
+
+function bytesForKv(shape: ModelShape, device: Device, { slots = 1, cacheBytes = 0 }: Demand): number {
+  return (1 - RESERVE) * device.freeBytes - totalBytes(footprintOf(shape), 0, slots) - cacheBytes;
+}
+
+function refuse(shape: ModelShape, device: Device, demand: Demand, largest: number): never {
+  const { context = LEAST_CONTEXT, slots = 1, cacheBytes = 0 } = demand;
+  const needed = totalBytes(footprintOf(shape), 0, slots) + cacheBytes + context * growingTokenBytes(shape);
+  const savings = [
+    largest >= LEAST_CONTEXT && `pass --context ${largest}`,
+    slots > 1 && "lower --slots",
+    cacheBytes > 0 && "lower --cache",
+    shape.drafter && "pass --drafter lookup",
+    shape.vision && "pass --text-only",
+    "close other programs",
+  ].filter(Boolean);
+  throw new EngineError(
+    largest >= LEAST_CONTEXT ? "context_too_large" : "out_of_memory",
+    `The model needs ${formatBytes(Math.ceil(needed / (1 - RESERVE)))} with a context of ${context} tokens, ` +
+      `but ${device.name} has ${formatBytes(device.freeBytes)} free. To make it fit, ${savings.join(", or ")}.`,
+  );
+}
+
+/** Unless `model.drafterBits` is given, the drafter keeps as many bits as leave a roomy context. */
+export function planMemory(model: ModelShape, device: Device, demand: Demand): MemoryPlan {
+  const { maxPositions } = model.geometry;
+  if (demand.context !== undefined && demand.context > maxPositions) {
+    const message = `The model's context ends at ${maxPositions} tokens. Pass --context ${maxPositions} or less.`;
+    throw new EngineError("context_too_large", message);
+  }
+  const largestWith = (shape: ModelShape): number => tokensIn(bytesForKv(shape, device, demand), shape);
+  const isRoomy = (shape: ModelShape): boolean =>
+    largestWith(shape) >= (demand.context ?? Math.min(ROOMY_CONTEXT, maxPositions));
+  const narrower = ([8, 4] as const)
+    .filter((bits) => !model.drafterBits && model.drafter?.matrices.some((matrix) => matrix.bits > bits))
+    .map((drafterBits) => ({ ...model, drafterBits }));
+  const shape = [model, ...narrower].find(isRoomy) ?? narrower.at(-1) ?? model;
+  const largest = largestWith(shape);
+  if (largest < (demand.context ?? LEAST_CONTEXT)) refuse(shape, device, demand, largest);
+
+  const footprint = footprintOf(shape);
+  const base = KV_BLOCK * Math.ceil((demand.context ?? Math.min(largest, BASE_CONTEXT)) / KV_BLOCK);
+  const spare = bytesForKv(shape, device, demand) - base * growingTokenBytes(shape);
+  const afford = (share: number, each: number): number => Math.floor((share * spare) / each);
+  const slots = demand.slots ?? Math.min(demand.usefulSlots, 1 + afford(SLOT_SHARE, footprint.slot));
+  const checkpoints = Math.min(demand.usefulCheckpoints, afford(CHECKPOINT_SHARE, footprint.checkpoint));
+  const cacheBytes = demand.cacheBytes ?? checkpoints * footprint.checkpoint;
+  const affordable = tokensIn(bytesForKv(shape, device, { ...demand, slots, cacheBytes }), shape);
+  const context = demand.context ?? Math.min(affordable, maxPositions);
+  // Cached prefixes keep their tokens too, so even one slot has use for more than one context.
+  const wanted = (slots + Number(cacheBytes > 0)) * KV_BLOCK * Math.ceil(context / KV_BLOCK);
+  const kvTokens = Math.min(affordable, wanted);
+  // Growing records every program again, which a server should not make its clients wait for.
+  const first = slots > 1 && !device.shared ? maxPositions : BASE_CONTEXT;
+  return {
+    drafterBits: shape.drafterBits,
+    slots,
+    context,
+    firstKvTokens: Math.min(first, kvTokens),
+    kvBytes: kvTokens * footprint.token,
+    cacheBytes,
+    peakBytes: totalBytes(footprint, 0, slots) + cacheBytes + kvTokens * growingTokenBytes(shape),
+    roomy: isRoomy(shape),
+  };
+}
