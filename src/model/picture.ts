@@ -1,5 +1,7 @@
 /** Pixels on each side of the square that becomes one token: 2 x 2 patches of 16. */
 export const TOKEN_PIXELS = 32;
+/** A larger image is scaled down. A 1920 x 1080 screen just fits. */
+export const MAX_PICTURE_TOKENS = 2048;
 
 /** An image as the vision tower takes it. It fills `rows * columns` tokens, row by row. */
 export interface Picture {

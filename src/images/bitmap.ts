@@ -1,0 +1,21 @@
+import { setImmediate } from "node:timers/promises";
+
+/** RGB bytes, row by row. */
+export interface Bitmap {
+  readonly width: number;
+  readonly height: number;
+  readonly pixels: Uint8Array;
+}
+
+const TURN_MS = 5;
+
+/** Calls `work` for each row, and lets the event loop run every few milliseconds. */
+export async function eachRow(height: number, work: (y: number) => void): Promise<void> {
+  let began = performance.now();
+  for (let y = 0; y < height; y++) {
+    work(y);
+    if (performance.now() - began < TURN_MS) continue;
+    await setImmediate();
+    began = performance.now();
+  }
+}

@@ -1,0 +1,50 @@
+import { type Picture, TOKEN_PIXELS } from "../model/picture.ts";
+import { badImage } from "./container.ts";
+import { decodeImage } from "./decode.ts";
+import { resize, tokenGrid } from "./resize.ts";
+
+export const MAX_IMAGE_BYTES = 32 * 2 ** 20;
+const CACHE_BYTES = 64 * 2 ** 20;
+
+/** By the file's hash, least recently used first. Chat clients send every image again with each turn. */
+const cache = new Map<string, Picture>();
+/** Images are decoded one at a time, which bounds the memory that they take. */
+let queue: Promise<unknown> = Promise.resolve();
+
+function remember(key: string, picture: Picture): Picture {
+  cache.delete(key);
+  cache.set(key, picture);
+  let bytes = [...cache.values()].reduce((sum, { pixels }) => sum + pixels.length, 0);
+  for (const [oldest, { pixels }] of cache) {
+    if (bytes <= CACHE_BYTES) break;
+    cache.delete(oldest);
+    bytes -= pixels.length;
+  }
+  return picture;
+}
+
+async function prepare(file: Buffer): Promise<Picture> {
+  const bitmap = await decodeImage(file);
+  const [rows, columns] = tokenGrid(bitmap.width, bitmap.height);
+  const pixels = await resize(bitmap, columns * TOKEN_PIXELS, rows * TOKEN_PIXELS);
+  const digest = new Bun.CryptoHasher("sha256").update(`${rows}x${columns}:`).update(pixels).digest("hex");
+  return { rows, columns, pixels, digest };
+}
+
+/** A PNG, JPEG or WebP file as the model sees it. Results are shared: never change or transfer their pixels. */
+export async function readPicture(data: Uint8Array): Promise<Picture> {
+  if (data.length > MAX_IMAGE_BYTES) {
+    throw badImage(
+      `has ${data.length} bytes, and the limit is ${MAX_IMAGE_BYTES}`,
+      "Scale it down, or use JPEG.",
+    );
+  }
+  const key = Bun.SHA256.hash(data, "hex");
+  const known = cache.get(key);
+  if (known) return remember(key, known);
+  // The decoder reads from another thread, so it gets a copy that the caller cannot change.
+  const file = Buffer.from(data);
+  const picture = queue.then(async () => remember(key, cache.get(key) ?? (await prepare(file))));
+  queue = picture.catch(() => {});
+  return await picture;
+}
