@@ -51,7 +51,7 @@ final class Device {
       "system": ProcessInfo.processInfo.operatingSystemVersionString,
       "apple7": gpu.supportsFamily(.apple7),
       "maxBufferBytes": gpu.maxBufferLength,
-      "workingSetBytes": Int(clamping: gpu.recommendedMaxWorkingSetSize),
+      "totalBytes": Int(clamping: gpu.recommendedMaxWorkingSetSize),
       "residencySet": residency != nil,
       "pipelines": described,
     ]

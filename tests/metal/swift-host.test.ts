@@ -43,7 +43,7 @@ slowSuite("the Swift host", () => {
 
   test("gives doctor its limits and pipelines", () => {
     const { status, stdout } = doctor();
-    expect(stdout).toContain("workingSetBytes: 536870912");
+    expect(stdout).toContain("totalBytes: 536870912");
     expect(stdout).toContain("product_tiles_8: up to 256 threads, 16384 threadgroup bytes");
     expect(status).toBe(0);
   });

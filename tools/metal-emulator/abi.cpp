@@ -3,6 +3,8 @@
 
 #include "abi.h"
 
+#include <unistd.h>
+
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -126,8 +128,9 @@ const char* mf_facts(mf_handle device) {
   for (const emulator::Kernel* kernel = emulator::KERNELS; kernel->name; kernel++) {
     names += std::string(names.empty() ? "\"" : ",\"") + kernel->name + "\"";
   }
-  device_of(device).facts =
-      R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"pipelines":[)" + names + "]}";
+  std::string memory = std::to_string(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE));
+  device_of(device).facts = R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"totalBytes":)" +
+                            memory + R"(,"pipelines":[)" + names + "]}";
   return device_of(device).facts.c_str();
 }
 
