@@ -14,7 +14,7 @@ interface NativeBuffer extends DeviceBuffer {
   readonly handle: bigint;
 }
 
-/** Working memory, shared by the programs that were compiled while it was the largest. */
+/** Working memory, shared by programs that fit in it. */
 interface Arena {
   readonly buffer: DeviceBuffer;
   users: number;
@@ -33,7 +33,7 @@ export class NativeBackend implements Backend {
   private readonly buffers = new Set<DeviceBuffer>();
   private readonly programs = new Set<Program>();
   private readonly loader: MatrixLoader;
-  private arena: Arena | undefined;
+  private readonly arenas = new Set<Arena>();
   private allocated = 0;
   private peak = 0;
   private closed = false;
@@ -118,7 +118,10 @@ export class NativeBackend implements Backend {
           milliseconds: launches.reduce((sum) => sum + times[next++], 0),
         }));
       },
-      read: (output, into) => this.read(place(output), into),
+      read: (output, into, firstRow = 0) => {
+        const { buffer, offset } = place(output);
+        return this.read({ buffer, offset: offset + 4 * firstRow * output.width }, into);
+      },
       [Symbol.dispose]: () => {
         if (!this.programs.delete(program)) return;
         this.native.destroyProgram(handle);
@@ -189,15 +192,16 @@ export class NativeBackend implements Backend {
   }
 
   private takeArena(bytes: number): Arena {
-    if (!this.arena || this.arena.buffer.bytes < bytes)
-      this.arena = { buffer: this.allocate(bytes), users: 0 };
-    this.arena.users++;
-    return this.arena;
+    const fitting = [...this.arenas].findLast(({ buffer }) => buffer.bytes >= bytes);
+    const arena = fitting ?? { buffer: this.allocate(bytes), users: 0 };
+    this.arenas.add(arena);
+    arena.users++;
+    return arena;
   }
 
   private releaseArena(arena: Arena): void {
     if (--arena.users > 0) return;
     arena.buffer[Symbol.dispose]();
-    if (this.arena === arena) this.arena = undefined;
+    this.arenas.delete(arena);
   }
 }

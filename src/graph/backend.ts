@@ -30,8 +30,8 @@ export interface Program extends Disposable {
   run(): void;
   /** Like `run`, but one launch at a time, so the times add up to more than a run takes. */
   profile(): OpTime[];
-  /** Fills `into` from the start of an output. */
-  read<T extends HostArray>(output: Tensor, into: T): T;
+  /** Fills `into` from an output, starting at `firstRow`. */
+  read<T extends HostArray>(output: Tensor, into: T, firstRow?: number): T;
 }
 
 export interface MemoryUse {
