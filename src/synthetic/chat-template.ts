@@ -4,10 +4,13 @@ export const CHAT_TEMPLATE = String.raw`{%- macro text_of(content) -%}
     {{- content -}}
   {%- elif content -%}
     {%- for part in content -%}
-      {%- if part.text is not defined -%}
-        {{- raise_exception('A synthetic pack takes text only.') -}}
+      {%- if part.type == 'image' -%}
+        {{- '<|vision_start|><|image_pad|><|vision_end|>' -}}
+      {%- elif part.text is defined -%}
+        {{- part.text -}}
+      {%- else -%}
+        {{- raise_exception('A synthetic pack takes text and images only.') -}}
       {%- endif -%}
-      {{- part.text -}}
     {%- endfor -%}
   {%- endif -%}
 {%- endmacro -%}

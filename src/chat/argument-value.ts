@@ -1,0 +1,62 @@
+// The model writes every argument as bare text. Its schema says which JSON value that stands for.
+
+import { type ParameterType, typeOf } from "./tool-schema.ts";
+
+const NULLS = /^(null|None)$/;
+/** A quoted string of either kind, or one of Python's constants. */
+const PYTHON = /"(?:[^"\\]|\\.)*"|'((?:[^'\\]|\\.)*)'|\b(?:True|False|None)\b/gs;
+const CONSTANTS: Record<string, string> = { True: "true", False: "false", None: "null" };
+/** A value that is longer than this is not a spelling of null. */
+const LONGEST_NULL = 16;
+
+/** Whether a value that is already this long can only be a string, and so can be streamed. */
+export function isSurelyString({ types }: ParameterType, length: number): boolean {
+  return (
+    types.includes("string") &&
+    types.every((type) => type === "string" || (type === "null" && length > LONGEST_NULL))
+  );
+}
+
+/** The value as JSON, or undefined if it is to be left out. Text that fits no allowed type stays a string. */
+export function typedJson(text: string, { types, required }: ParameterType): string | undefined {
+  const bare = text.trim();
+  const open = types.every((type) => type === "null");
+  const takesText = open || types.includes("string");
+  if (NULLS.test(bare) && types.includes("null")) return "null";
+  if (!takesText && types.includes("boolean") && /^(true|false)$/i.test(bare)) return bare.toLowerCase();
+  if (!takesText && (bare === "" || NULLS.test(bare)))
+    return required && types.includes("null") ? "null" : undefined;
+
+  for (const json of takesText ? [bare] : [bare, fromPython(bare), withoutPadding(bare)]) {
+    const value = parse(json);
+    const type = typeOf(value);
+    if (typeof value === "number" && types.includes("integer") && !types.includes("number")) {
+      // The digits are kept where they can be, since a double loses those of a large integer.
+      if (Number.isInteger(value)) return /^-?\d+(\.0+)?$/.test(json) ? json.split(".")[0] : String(value);
+      if (!takesText) return json;
+    } else if (value !== undefined && type !== "string" && (open || types.includes(type))) {
+      return json;
+    }
+  }
+  return JSON.stringify(text);
+}
+
+function parse(json: string): unknown {
+  try {
+    return JSON.parse(json);
+  } catch {
+    return undefined;
+  }
+}
+
+function fromPython(text: string): string {
+  return text.replace(PYTHON, (found, quoted?: string) => {
+    if (quoted === undefined) return CONSTANTS[found] ?? found;
+    return `"${quoted.replace(/\\.|"/gs, (escaped) => ({ '"': '\\"', "\\'": "'" })[escaped] ?? escaped)}"`;
+  });
+}
+
+/** `+5`, `007` and `"5"` are numbers where the schema takes nothing else. */
+function withoutPadding(text: string): string {
+  return text.replace(/^"(.*)"$/, "$1").replace(/^\+?(-?)0*(?=\d)/, "$1");
+}

@@ -1,0 +1,5 @@
+import type { JsonObject } from "./types.ts";
+
+export function constrainable(schema: JsonObject): string {
+  return JSON.stringify(schema);
+}

@@ -1,0 +1,63 @@
+import type { PlacedPicture } from "../engine/job.ts";
+import { PromptTooLong } from "../errors.ts";
+import type { Picture } from "../model/picture.ts";
+import type { Tokenizer } from "./tokenizer.ts";
+
+/** Longer work is paused this often, so that the thread's other replies keep streaming. */
+const SLICE_MS = 8;
+const TYPICAL_TOKEN_LENGTH = 4;
+
+/** One prompt's tokens, as they are gathered. It throws `PromptTooLong` as soon as there are more than `most`. */
+export class PromptBuilder {
+  readonly tokens: number[] = [];
+  readonly pictures: PlacedPicture[] = [];
+  /** Characters that are still to come, for estimating the length of a prompt that is given up. */
+  unread = 0;
+  private resumed = performance.now();
+
+  constructor(
+    private readonly tokenizer: Tokenizer,
+    private readonly most: number,
+    private readonly context: number,
+  ) {}
+
+  /** The tokens of `text`, which are to be added next. `plain` gives the text between markers its final form. */
+  async encode(text: string, plain = (between: string) => between): Promise<Int32Array> {
+    const { tokenizer } = this;
+    const tokens: number[] = [];
+    let read = 0;
+    for (const part of tokenizer.splitAtMarkers(text)) {
+      const marker = tokenizer.markers.get(part);
+      const pieces =
+        marker === undefined ? tokenizer.encodePlain(plain(part)) : [{ tokens: [marker], read: part.length }];
+      for (const piece of pieces) {
+        for (const token of piece.tokens) tokens.push(token);
+        read += piece.read;
+        this.check(tokens.length, ((text.length - read) * tokens.length) / read);
+        if (performance.now() - this.resumed > SLICE_MS) await this.pause();
+      }
+    }
+    return Int32Array.from(tokens);
+  }
+
+  add(tokens: ArrayLike<number>): void {
+    this.check(tokens.length);
+    for (let i = 0; i < tokens.length; i++) this.tokens.push(tokens[i]);
+  }
+
+  addPicture(picture: Picture, pad: number): void {
+    this.pictures.push({ ...picture, start: this.tokens.length });
+    this.add(new Int32Array(picture.rows * picture.columns).fill(pad));
+  }
+
+  private check(more: number, expected = 0): void {
+    const known = this.tokens.length + more;
+    if (known <= this.most) return;
+    throw new PromptTooLong(known + Math.round(expected + this.unread / TYPICAL_TOKEN_LENGTH), this.context);
+  }
+
+  private async pause(): Promise<void> {
+    await new Promise(setImmediate);
+    this.resumed = performance.now();
+  }
+}

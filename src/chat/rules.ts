@@ -1,0 +1,32 @@
+import type { Job } from "../engine/job.ts";
+import type { ParameterTypes } from "./tool-schema.ts";
+
+/** How one reply is read and steered. Plain data, so it can cross to another thread. */
+export interface Rules {
+  readonly promptTokens: number;
+  /** Where the prompt leaves off. `text` is in mid-answer, or in a completion. */
+  readonly opening: "thinking" | "answer" | "text";
+  readonly stop: readonly string[];
+  readonly ignoreEnd: boolean;
+  readonly thinkingBudget?: number;
+  /** The tokens that close a thought in the model's stead. */
+  readonly closeThinking: readonly number[];
+  /** By name. With none, nothing is read as a call. */
+  readonly tools: ReadonlyMap<string, ParameterTypes>;
+  readonly calls: "free" | "none" | "one";
+  /** The answer begins with these tokens. They name the tool, or stop short of `=NAME>` if there is a choice. */
+  readonly forcedCall?: readonly number[];
+  /** `json` is the schema as text, and `begun` is the part of the answer that the prompt holds. */
+  readonly schema?: { readonly json: string; readonly begun: string };
+}
+
+export interface Prepared {
+  readonly job: Job;
+  readonly rules: Rules;
+}
+
+export interface VocabularyOptions {
+  readonly stopTokens: readonly number[];
+  /** The number of logits, padding included. */
+  readonly vocab: number;
+}

@@ -1,0 +1,75 @@
+import { z } from "zod";
+import { checkJson } from "../checkpoint/json-file.ts";
+import { readTokenizerFiles } from "../checkpoint/text-files.ts";
+import { isObject } from "./request.ts";
+import type { VocabularyOptions } from "./rules.ts";
+
+const Definition = z.object({
+  model: z.object({ vocab: z.custom<Record<string, number>>(isObject, "expected tokens and their ids") }),
+  added_tokens: z.array(z.object({ id: z.int(), content: z.string() })),
+});
+
+/** Byte-level BPE spells visible Latin-1 bytes as themselves, and these as U+0100 onwards. */
+const INVISIBLE = Array.from({ length: 256 }, (_, byte) => byte).filter(
+  (byte) => byte <= 0x20 || (byte >= 0x7f && byte <= 0xa0) || byte === 0xad,
+);
+
+/** What each token stands for. It holds no merges, so it loads much faster than a tokenizer. */
+export class Vocabulary {
+  /** Byte-level spellings, by id. Added tokens and padding have "". */
+  readonly spellings: string[];
+  readonly stopTokens: readonly number[];
+  private readonly markers: ReadonlyMap<string, number>;
+  private readonly known = new Map<number, Uint8Array>();
+
+  /** `model` is whatever `openPack` takes. */
+  constructor(model: string, { stopTokens, vocab }: VocabularyOptions) {
+    const { path, definition } = readTokenizerFiles(model);
+    const { model: ordinary, added_tokens: added } = checkJson(
+      definition,
+      path,
+      Definition,
+      "bad_checkpoint",
+    );
+    this.stopTokens = stopTokens;
+    this.markers = new Map(added.map(({ id, content }) => [content, id]));
+    this.spellings = new Array<string>(vocab).fill("");
+    for (const spelling in ordinary.vocab) this.spellings[ordinary.vocab[spelling]] = spelling;
+    for (const { id, content } of added) {
+      this.spellings[id] = "";
+      this.known.set(id, Buffer.from(content));
+    }
+    this.spellings.length = vocab;
+  }
+
+  /** -1 if the vocabulary lacks it. */
+  marker(text: string): number {
+    return this.markers.get(text) ?? -1;
+  }
+
+  /** None for padding. */
+  bytes(token: number): Uint8Array {
+    return this.known.getOrInsertComputed(token, () =>
+      Uint8Array.from(this.spellings[token] ?? "", (letter) => {
+        const code = letter.charCodeAt(0);
+        return code < 256 ? code : INVISIBLE[code - 256];
+      }),
+    );
+  }
+
+  /** The set of tokens that pass `test`, as `Guide.allowed` gives it. */
+  mask(test: (token: number) => boolean): Int32Array {
+    const mask = new Int32Array(Math.ceil(this.spellings.length / 32));
+    for (let token = 0; token < this.spellings.length; token++) {
+      if (test(token)) mask[token >> 5] |= 1 << token;
+    }
+    return mask;
+  }
+}
+
+export function spellingOf(text: string): string {
+  const codes = [...Buffer.from(text)].map((byte) =>
+    INVISIBLE.includes(byte) ? 256 + INVISIBLE.indexOf(byte) : byte,
+  );
+  return String.fromCharCode(...codes);
+}

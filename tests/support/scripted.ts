@@ -1,0 +1,242 @@
+// A model whose output is written by the test. All above the scheduler is the real code.
+
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { runnerHost } from "../../src/chat/host.ts";
+import { chatModel } from "../../src/chat/model.ts";
+import { Prompter } from "../../src/chat/prompter.ts";
+import { Replier } from "../../src/chat/replier.ts";
+import { openTokenizer, type Tokenizer } from "../../src/chat/tokenizer.ts";
+import type { Guide, Job, JobRunner } from "../../src/engine/job.ts";
+import { EngineError, PromptTooLong } from "../../src/errors.ts";
+import { CHAT_TEMPLATE } from "../../src/synthetic/chat-template.ts";
+import { markerId, tokenizerJson } from "../../src/synthetic/tokenizer.ts";
+import { sharedPath, temporaryDirectory } from "./packs.ts";
+
+export const DELIVERIES = ["whole", "token", "draft"] as const;
+export const VOCABULARY = {
+  vocab: 1024,
+  stopTokens: [markerId("<|im_end|>", 1024), markerId("<|endoftext|>", 1024)],
+};
+
+const TOKENS_A_STEP = { whole: Number.POSITIVE_INFINITY, token: 1, draft: 5 };
+/** What a refused model says instead, if it can: whatever ends its JSON soonest. */
+const FALLBACKS = [...VOCABULARY.stopTokens, ...Buffer.from('"}]:0,tn{[')];
+
+/**
+ * The output for a prompt. An end of turn is added. If the model must go on after that, the script is asked again,
+ * with the output so far after the prompt.
+ */
+export type Script = string | ((prompt: string) => string);
+
+export interface ScriptOptions {
+  readonly delivery?: (typeof DELIVERIES)[number];
+  /** One token for each byte of the output, markers aside. */
+  readonly bytes?: boolean;
+  /** The least time between a job's steps, and before its first token. */
+  readonly stepMs?: number;
+  readonly prefillMs?: number;
+  readonly slots?: number;
+  /** The most jobs that wait for a slot. */
+  readonly queue?: number;
+  readonly context?: number;
+  readonly vision?: boolean;
+  /** The default is true if ../shared is there. */
+  readonly realTemplate?: boolean;
+}
+
+interface Run {
+  readonly index: number;
+  readonly job: Job;
+  readonly guide: Guide;
+  readonly output: number[];
+  /** What the script has yet to say, last token first. */
+  ahead?: number[];
+  due: number;
+  begun: number;
+  firstToken?: number;
+}
+
+const folders = new Map<boolean, string>();
+
+/** A folder with the synthetic tokenizer and a chat template, and no weights. */
+export function textFolder(realTemplate = true): string {
+  return folders.getOrInsertComputed(realTemplate, () => {
+    const folder = temporaryDirectory();
+    const real = realTemplate && sharedPath("data/target/chat_template.jinja");
+    writeFileSync(join(folder, "tokenizer.json"), JSON.stringify(tokenizerJson(VOCABULARY.vocab)));
+    writeFileSync(join(folder, "chat_template.jinja"), real ? readFileSync(real) : CHAT_TEMPLATE);
+    return folder;
+  });
+}
+
+export class ScriptedRunner implements JobRunner {
+  readonly context: number;
+  /** For each job that was taken: the job, its prompt's text, the tokens that were kept, and how it ended. */
+  readonly jobs: Job[] = [];
+  readonly prompts: string[] = [];
+  readonly outputs: number[][] = [];
+  readonly outcomes: Parameters<Guide["end"]>[0][] = [];
+  private readonly slots: number;
+  private readonly running = new Set<Run>();
+  private readonly queued = new Set<Run>();
+
+  constructor(
+    private readonly script: Script,
+    private readonly options: ScriptOptions = {},
+    private readonly tokenizer: Tokenizer = openTokenizer(textFolder()),
+  ) {
+    this.context = options.context ?? 262144;
+    this.slots = options.slots ?? 8;
+  }
+
+  submit(job: Job, guide: Guide): () => void {
+    if (job.prompt.length >= this.context) throw new PromptTooLong(job.prompt.length, this.context);
+    if (this.running.size + this.queued.size >= this.slots + (this.options.queue ?? 64)) {
+      throw new EngineError("busy", "The queue is full. Try again shortly.");
+    }
+    const run: Run = { index: this.jobs.length, job, guide, output: [], due: 0, begun: 0 };
+    this.jobs.push(job);
+    this.prompts.push(this.tokenizer.decode(job.prompt));
+    this.outputs.push(run.output);
+    this.queued.add(run);
+    return () => this.end(run, "cancelled");
+  }
+
+  step(): boolean {
+    for (const run of this.queued) {
+      if (this.running.size >= this.slots) break;
+      this.queued.delete(run);
+      this.running.add(run);
+      run.begun = performance.now();
+      run.due = run.begun + (this.options.prefillMs ?? 0);
+      run.guide.begin(this.cached(run));
+    }
+    if (this.running.size === 0) return false;
+    const due = [...this.running].filter((run) => run.due <= performance.now());
+    if (due.length === 0) Bun.sleepSync(1);
+    for (const run of due) {
+      run.due = performance.now() + (this.options.stepMs ?? 0);
+      try {
+        const tokens = TOKENS_A_STEP[this.options.delivery ?? "token"];
+        for (let i = 0; i < tokens && this.running.has(run); i++) this.advance(run);
+      } catch (error) {
+        this.end(run, error as Error);
+      }
+    }
+    return true;
+  }
+
+  load() {
+    const { running, queued, slots } = this;
+    return {
+      running: running.size,
+      queued: queued.size,
+      slots,
+      cacheEntries: 0,
+      cacheBytes: 0,
+      kvTokens: 0,
+      deviceBytes: 0,
+    };
+  }
+
+  /** As a cache that holds every earlier job's branch points would find it. */
+  private cached({ job, index }: Run): number {
+    const reusable = this.jobs
+      .slice(Math.max(0, index - 16), index)
+      .flatMap(({ prompt, branchPoints = [] }) => {
+        const differs = prompt.findIndex((token, i) => token !== job.prompt[i]);
+        return branchPoints.filter((point) => point < job.prompt.length && (differs < 0 || point <= differs));
+      });
+    return Math.max(0, ...reusable);
+  }
+
+  private advance(run: Run): void {
+    const { job, guide, output } = run;
+    run.firstToken ??= performance.now();
+    const token = this.draw(run);
+    const top = Array.from({ length: job.logprobs ?? 0 }, (_, i) => ({
+      token: i ? 96 + i : token,
+      logprob: -0.25 - i,
+    }));
+    const verdict = guide.take(job.logprobs === undefined ? { token } : { token, logprob: -0.25, top });
+    output.push(...(typeof verdict === "string" ? [token] : verdict).slice(0, job.maxTokens - output.length));
+    if (typeof verdict !== "string") this.resume(run, token, verdict);
+    if (verdict === "stop") this.end(run, "stopped");
+    else if (output.length >= job.maxTokens) this.end(run, "length");
+  }
+
+  private draw(run: Run): number {
+    if (!run.ahead?.length) {
+      const { script } = this;
+      const sofar = () => this.prompts[run.index] + this.tokenizer.decode(run.output);
+      run.ahead = this.tokensOf(`${typeof script === "string" ? script : script(sofar())}<|im_end|>`);
+    }
+    const wanted = run.ahead.pop() as number;
+    if (run.guide.allows(wanted)) return wanted;
+    const mask = run.guide.allowed();
+    const has = (token: number) => (mask[token >> 5] >>> token) & 1;
+    if (has(wanted)) throw new Error(`The guide refused the token ${wanted}, which its mask allows.`);
+    const next = run.ahead.findLastIndex(has);
+    if (next >= 0) return run.ahead.splice(next)[0];
+    const other =
+      FALLBACKS.find(has) ?? [...Array(VOCABULARY.vocab).keys()].find((token) => token > 32 && has(token));
+    if (other === undefined) throw new Error("The guide allows no token.");
+    run.ahead = [VOCABULARY.stopTokens[0]];
+    return other;
+  }
+
+  /** After forced tokens, the script goes on from the like place in its own text. */
+  private resume(run: Run, replaced: number, forced: readonly number[]): void {
+    const said = this.tokenizer.decode(forced);
+    let rest = this.tokenizer.decode([replaced, ...(run.ahead ?? []).toReversed()]);
+    if (said.includes("</think>")) rest = /<\/think>\s*(.*)/s.exec(rest)?.[1] ?? "";
+    if (said.endsWith("<function"))
+      rest = /<function(=.*)/s.exec(rest)?.[1] ?? "=\n</function>\n</tool_call><|im_end|>";
+    else if (said.includes("<function="))
+      rest = /<function=.*?>\n(.*)/s.exec(rest)?.[1] ?? "</function>\n</tool_call><|im_end|>";
+    run.ahead = this.tokensOf(rest);
+  }
+
+  private tokensOf(text: string): number[] {
+    const { tokenizer } = this;
+    if (!this.options.bytes) return tokenizer.encode(text).reverse();
+    const parts = tokenizer.splitAtMarkers(text);
+    return parts.flatMap((part) => tokenizer.markers.get(part) ?? [...Buffer.from(part)]).reverse();
+  }
+
+  private end(run: Run, outcome: Parameters<Guide["end"]>[0]): void {
+    if (!this.running.delete(run) && !this.queued.delete(run)) return;
+    const now = performance.now();
+    const { begun, firstToken = now } = run;
+    this.outcomes[run.index] = outcome;
+    run.guide.end(outcome, {
+      cached: this.cached(run),
+      generated: run.output.length,
+      drafted: 0,
+      accepted: 0,
+      prefillMs: firstToken - begun,
+      decodeMs: now - firstToken,
+    });
+  }
+}
+
+let replier: Replier | undefined;
+
+export function scriptedModel(script: Script, options: ScriptOptions = {}) {
+  const { realTemplate, vision = false } = options;
+  const folder = textFolder(realTemplate);
+  const runner = new ScriptedRunner(script, options);
+  const { context } = runner;
+  const prompter = new Prompter(folder, { ...VOCABULARY, context, vision });
+  // Models share one, so that the grammar library loads once.
+  replier ??= new Replier(folder, VOCABULARY);
+  const info = { name: "scripted", backend: "script", device: "none", precision: "exact", drafter: "none" };
+  const model = chatModel(prompter, runnerHost(runner, replier), {
+    ...info,
+    context,
+    synthetic: true,
+    vision,
+  });
+  return Object.assign(model, { runner });
+}
