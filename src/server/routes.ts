@@ -1,0 +1,115 @@
+import { type Context, Hono } from "hono";
+import type { ChatModel } from "../chat/types.ts";
+import { quote } from "../checkpoint/json-file.ts";
+import { messageOf } from "../errors.ts";
+import { checkHost, checkKey, checkOrigin } from "./access.ts";
+import { type Api, unixTime } from "./apis/api.ts";
+import { chatCompletions } from "./apis/chat-request.ts";
+import { completions } from "./apis/completions.ts";
+import { messages } from "./apis/messages-request.ts";
+import { modelEntry, modelList } from "./apis/models.ts";
+import { responses } from "./apis/responses-request.ts";
+import { Attachments } from "./attachments.ts";
+import { readJson } from "./body.ts";
+import type { Network } from "./download.ts";
+import { Exchange } from "./exchange.ts";
+import { type Dialect, Failure } from "./failure.ts";
+import type { Ledger } from "./ledger.ts";
+import type { Limits } from "./limits.ts";
+import { pageRoutes } from "./page-files.ts";
+
+const APIS: Record<string, Api> = {
+  "/v1/chat/completions": chatCompletions,
+  "/v1/completions": completions,
+  "/v1/responses": responses,
+  "/v1/messages": messages,
+};
+
+const COUNTERS: Record<string, [Api, object]> = {
+  "/v1/messages/count_tokens": [messages, {}],
+  "/v1/responses/input_tokens": [responses, { object: "response.input_tokens" }],
+};
+
+const POSTED = [...Object.keys(APIS), ...Object.keys(COUNTERS)];
+
+export interface Rules {
+  readonly apiKey: string | undefined;
+  readonly hosts: readonly string[];
+  readonly origins: readonly string[];
+  /** For pictures given by address. */
+  readonly network: Network | undefined;
+  readonly limits: Limits;
+}
+
+function dialectOf({ req }: Context): Dialect {
+  if (req.path.startsWith("/v1/messages")) return "anthropic";
+  return req.header("anthropic-version") && !POSTED.includes(req.path) ? "anthropic" : "openai";
+}
+
+export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
+  const { limits } = rules;
+  const started = unixTime();
+  const app = new Hono<{ Bindings: Bun.Server<undefined> }>({ strict: false });
+
+  async function translate(api: Api, c: Context, signal: AbortSignal) {
+    const body = await readJson(c.req.raw, limits);
+    // Bun's idle timer has watched over the upload. From here on, the silence is ours.
+    c.env.timeout(c.req.raw, 0);
+    const attachments = new Attachments(limits, rules.network);
+    const translation = api(body, { model: model.info.name, limits, attachments });
+    await attachments.fetch(signal);
+    return translation;
+  }
+
+  app.use(checkHost(rules.hosts), checkOrigin(rules.origins));
+  app.route("/", pageRoutes());
+  app.get("/health", async (c) => {
+    ledger.checkOpen();
+    await model.load().catch((error) => {
+      throw new Failure(503, messageOf(error));
+    });
+    return c.json({ status: "ok" });
+  });
+
+  if (rules.apiKey !== undefined) app.use(checkKey(rules.apiKey));
+  app.get("/metrics", async (c) =>
+    c.body(ledger.metrics.render(await model.load()), 200, {
+      "content-type": "text/plain; version=0.0.4; charset=utf-8",
+    }),
+  );
+  app.get("/v1/models", (c) => c.json(modelList(model.info, started)));
+  app.get("/v1/models/:id{.+}", (c) => c.json(modelEntry(model.info, c.req.param("id"), started)));
+
+  for (const [path, api] of Object.entries(APIS)) {
+    app.post(path, (c) => {
+      ledger.checkOpen();
+      const exchange = new Exchange(c.req.raw.signal, dialectOf(c), limits);
+      ledger.track(path, exchange);
+      return exchange.serve(model, () => translate(api, c, exchange.signal));
+    });
+  }
+  for (const [path, [api, fields]] of Object.entries(COUNTERS)) {
+    app.post(path, async (c) => {
+      ledger.checkOpen();
+      const { requests } = await translate(api, c, c.req.raw.signal);
+      const tokens = await model.countTokens(requests[0]);
+      ledger.record(path, { status: 200 });
+      return c.json({ ...fields, input_tokens: tokens });
+    });
+  }
+
+  app.all("*", ({ req }) => {
+    if (POSTED.includes(req.path)) throw new Failure(405, `${req.path} takes only POST.`);
+    throw new Failure(
+      404,
+      `There is no ${req.method} ${quote(req.path)}. An OpenAI client's base URL ends in /v1, and an Anthropic client's does not.`,
+    );
+  });
+  app.onError((error, c) => {
+    const failure = Failure.of(error);
+    const route = [...POSTED, "/health"].includes(c.req.path) ? c.req.path : "other";
+    ledger.record(route, { status: failure.status, error: failure.message });
+    return failure.response(dialectOf(c));
+  });
+  return app;
+}

@@ -1,0 +1,94 @@
+import { isIPv6 } from "node:net";
+import type { ChatModel } from "../chat/types.ts";
+import { EngineError, messageOf } from "../errors.ts";
+import { isLoopback } from "./access.ts";
+import { INTERNET } from "./download.ts";
+import { Ledger } from "./ledger.ts";
+import { DEFAULT_LIMITS, type Limits } from "./limits.ts";
+import { routes } from "./routes.ts";
+
+export { DEFAULT_LIMITS };
+export const DEFAULT_PORT = 11688;
+
+/** Longer than proxies and clients keep an unused connection, so that they are the ones to close it. */
+const IDLE_SECONDS = 120;
+/** How long the last bytes may take to leave after a drain. */
+const FLUSH_MS = 2000;
+
+export interface ServerOptions {
+  /** The default is loopback. */
+  readonly host?: string;
+  /** 0 takes any free port. */
+  readonly port?: number;
+  readonly apiKey?: string;
+  /** Other sites whose pages may call the server. "*" is any. */
+  readonly allowedOrigins?: readonly string[];
+  /** Names for the server besides `host`, localhost and the machine's own. "*" is any. */
+  readonly allowedHosts?: readonly string[];
+  /** Fetches pictures that are given by a public http(s) URL. */
+  readonly imageUrls?: boolean;
+  readonly limits?: Partial<Limits>;
+  /** Gets a line for each request, free of control characters. */
+  readonly log?: (line: string) => void;
+}
+
+export interface RunningServer {
+  readonly url: string;
+  /** For the operator to read. */
+  readonly warnings: readonly string[];
+  /** Refuses new requests, lets those under way finish, and closes the port. The model stays loaded. */
+  drain(): Promise<void>;
+}
+
+export function startServer(model: ChatModel, options: ServerOptions = {}): RunningServer {
+  const { port = DEFAULT_PORT, apiKey, allowedOrigins: origins = [] } = options;
+  const host = (options.host ?? "127.0.0.1").replace(/^\[|\]$/g, "");
+  const given = Object.entries(options.limits ?? {}).filter(([, value]) => value !== undefined);
+  const limits = { ...DEFAULT_LIMITS, ...Object.fromEntries(given) };
+  const ledger = new Ledger(options.log);
+  const hosts = [host, ...(options.allowedHosts ?? [])];
+  const network = options.imageUrls ? INTERNET : undefined;
+  const server = listen(host, port, routes(model, { apiKey, hosts, origins, network, limits }, ledger));
+
+  const warnings: string[] = [];
+  if (apiKey === undefined && !isLoopback(host))
+    warnings.push(`Anyone who can reach ${host} can use this server, because it has no key. Pass --api-key.`);
+  if (apiKey === undefined && origins.includes("*"))
+    warnings.push("Any web page can use this server, because it has no key. Pass --api-key.");
+
+  async function drain(): Promise<void> {
+    await ledger.drain(limits.drainMs);
+    const flushed = Promise.withResolvers<void>();
+    const timer = setTimeout(flushed.resolve, FLUSH_MS);
+    await Promise.race([server.stop(), flushed.promise]);
+    clearTimeout(timer);
+    await server.stop(true);
+  }
+  let draining: Promise<void> | undefined;
+  return {
+    url: `http://${isIPv6(host) ? `[${host}]` : host}:${server.port}`,
+    warnings,
+    drain: () => (draining ??= drain()),
+  };
+}
+
+function listen(hostname: string, port: number, app: ReturnType<typeof routes>): Bun.Server<undefined> {
+  try {
+    return Bun.serve({
+      hostname,
+      port,
+      fetch: app.fetch,
+      development: false,
+      reusePort: false,
+      idleTimeout: IDLE_SECONDS,
+      // The routes apply the limit, so that the refusal has the API's shape.
+      maxRequestBodySize: Number.MAX_SAFE_INTEGER,
+    });
+  } catch (cause) {
+    throw new EngineError(
+      "io_failure",
+      `The server cannot listen on ${hostname}, port ${port} (${messageOf(cause)}). Choose another --port or --host.`,
+      { cause },
+    );
+  }
+}
