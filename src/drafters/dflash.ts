@@ -49,8 +49,18 @@ function decoderLayer(g: Graph, u: Tensor, w: Layer, step: Step, blockRows: numb
   );
 }
 
+function ringCapacity({ window }: DflashGeometry): number {
+  return KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
+}
+
+/** One layer's keys and values, for one slot. */
+export function ringBytes(geometry: DflashGeometry): number {
+  return 2 * geometry.kvHeads * ringCapacity(geometry) * WINDOW_HEAD * Float16Array.BYTES_PER_ELEMENT;
+}
+
 export class Dflash implements Drafter {
   readonly reads: readonly number[];
+  readonly memory: readonly DeviceBuffer[];
   private readonly geometry: DflashGeometry;
   private readonly fc: DenseMatrix;
   private readonly contextNorm: Norm;
@@ -68,7 +78,7 @@ export class Dflash implements Drafter {
   ) {
     const { layers, heads, kvHeads, ropeTheta, window } = pack.geometry;
     const rope = loadRope(backend, { ropeDim: WINDOW_HEAD, ropeTheta, ropeSections: [0, 0, 0] });
-    const capacity = KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
+    const capacity = ringCapacity(pack.geometry);
     const convolution = (path: string): Convolution => ({
       projection: load.matrix([`${path}.kernel_projection`]),
       base: load.floats(`${path}.base_kernel`),
@@ -83,8 +93,9 @@ export class Dflash implements Drafter {
       ...load.layer(index, { heads, kvHeads, rope }),
       attentionConv: convolution(`layers.${index}.attention_conv`),
       mlpConv: convolution(`layers.${index}.mlp_conv`),
-      cache: { ring: backend.allocate(2 * slots * 2 * kvHeads * capacity * WINDOW_HEAD), capacity, window },
+      cache: { ring: backend.allocate(slots * ringBytes(pack.geometry)), capacity, window },
     }));
+    this.memory = this.layers.map(({ cache }) => cache.ring);
     this.norm = load.norm("norm");
     this.featureProj = load.matrix(["candidate_selector.hidden_projection"]);
     this.codebooks = { predecessors: codebook("predecessor"), successors: codebook("successor") };

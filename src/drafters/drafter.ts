@@ -1,13 +1,27 @@
 import type { Feed } from "../graph/feed.ts";
 import type { Graph } from "../graph/graph.ts";
 import type { SegmentInput, Step } from "../graph/step.ts";
-import type { Region, Tensor } from "../graph/tensor.ts";
+import type { DeviceBuffer, Region, Tensor } from "../graph/tensor.ts";
+
+/** Time, height and width. */
+export type Position = readonly [number, number, number];
+
+export interface Segment extends SegmentInput {
+  /** For any cache index of a sequence that has pictures. */
+  readonly positionAt?: (index: number) => Position;
+}
+
+/** The segment with other rows of its sequence. */
+export function moved(segment: Segment, start: number, tokens = segment.tokens): Segment {
+  const { positionAt } = segment;
+  return { ...segment, start, tokens, positions: positionAt && tokens.map((_, i) => positionAt(start + i)) };
+}
 
 /** A pass of the target, as a drafter's program is told about it. */
 export interface DraftPass {
-  readonly segments: readonly SegmentInput[];
+  readonly segments: readonly Segment[];
   /** Those segments that are to be drafted. Each holds its anchor, then a placeholder for each draft. */
-  readonly drafted: readonly SegmentInput[];
+  readonly drafted: readonly Segment[];
 }
 
 export interface Draft {
@@ -21,6 +35,8 @@ export interface Draft {
 export interface Drafter {
   /** Which of the target's residual streams it observes: 0 is the embedding, and l + 1 the output of layer l. */
   readonly reads: readonly number[];
+  /** All that it remembers outside the KV pool. Each buffer has an equal part for each slot. */
+  readonly memory: readonly DeviceBuffer[];
   /** Records the ops that guess `depth` tokens after each drafted anchor. Leaves the target's state alone. */
   propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft;
   /**

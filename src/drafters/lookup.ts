@@ -9,6 +9,10 @@ export class PromptLookup {
   /** Where each run of MIN_MATCH tokens has ended, by its hash. */
   private readonly ends = new Map<number, number[]>();
 
+  get length(): number {
+    return this.text.length;
+  }
+
   append(tokens: readonly number[]): void {
     for (const token of tokens) {
       if (this.text.length >= MIN_MATCH) {
@@ -43,7 +47,11 @@ export class PromptLookup {
   }
 
   private tailHash(): number {
-    return this.text.slice(-MIN_MATCH).reduce((hash, token) => (Math.imul(hash, 1000003) + token) | 0, 0);
+    const { text } = this;
+    let hash = 0;
+    for (let i = text.length - MIN_MATCH; i < text.length; i++)
+      hash = (Math.imul(hash, 1000003) + text[i]) | 0;
+    return hash;
   }
 
   private matchLength(end: number): number {

@@ -10,7 +10,7 @@ import type { Step } from "../graph/step.ts";
 import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "../graph/tensor.ts";
 import { head } from "../model/tower.ts";
 import { loadRope, type TowerWeights } from "../model/weights.ts";
-import { type Draft, type Drafter, type DraftPass, indexPerRow } from "./drafter.ts";
+import { type Draft, type Drafter, type DraftPass, indexPerRow, moved } from "./drafter.ts";
 import type { DrafterLoader, DraftLayer } from "./loader.ts";
 
 export interface MtpRoom {
@@ -22,6 +22,7 @@ export interface MtpRoom {
 
 export class MtpHead implements Drafter {
   readonly reads: readonly number[];
+  readonly memory: readonly DeviceBuffer[];
   private readonly embeddingNorm: Norm;
   private readonly stateNorm: Norm;
   private readonly fc: DenseMatrix;
@@ -46,6 +47,7 @@ export class MtpHead implements Drafter {
     this.norm = load.norm("norm");
     this.keptStates = room.maxTentative + 1;
     this.states = backend.allocate(4 * room.slots * this.keptStates * geometry.hidden);
+    this.memory = [this.states];
   }
 
   propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft {
@@ -64,11 +66,7 @@ export class MtpHead implements Drafter {
     const trace: Draft["trace"][number][] = [];
     for (let i = 0; i < depth; i++) {
       const step = feed.step(shape, ({ drafted }) =>
-        drafted.map((segment) => ({
-          ...segment,
-          start: segment.start - 1 + i,
-          tokens: segment.tokens.slice(0, 1),
-        })),
+        drafted.map((segment) => moved(segment, segment.start - 1 + i, segment.tokens.slice(0, 1))),
       );
       if (i > 0)
         g.copyRows(
@@ -107,7 +105,7 @@ export class MtpHead implements Drafter {
     g.copyRows(rowsOf(states), this.stateRows(kept), rows, width);
 
     const shifted = feed.step(step, ({ segments }) =>
-      segments.map((segment) => ({ ...segment, start: segment.start - 1 })),
+      segments.map((segment) => moved(segment, segment.start - 1)),
     );
     const { inputNorm, storeProj, attention } = this.layer;
     const kv = g.denseProduct(g.norm(this.fuse(g, embedding, before), inputNorm), storeProj);

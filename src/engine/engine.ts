@@ -1,18 +1,18 @@
 import { type DrafterMode, type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry, Pack } from "../checkpoint/types.ts";
 import { Dflash } from "../drafters/dflash.ts";
-import type { Drafter } from "../drafters/drafter.ts";
+import { type Drafter, moved, type Segment } from "../drafters/drafter.ts";
 import { DrafterLoader } from "../drafters/loader.ts";
 import { MtpHead } from "../drafters/mtp.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { CONV_TAPS, DELTA_HEAD, journalWidth, MAX_TOP_K, type RecurrentState } from "../graph/ops.ts";
-import type { SegmentInput } from "../graph/step.ts";
-import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
+import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Region } from "../graph/tensor.ts";
 import { loadWeights, type TowerWeights } from "../model/weights.ts";
 import { BACKLOG_ROWS, Backlog } from "./backlog.ts";
 import { KvPool } from "./kv-pool.ts";
 import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
+import { checkPictures, type PictureInput, PictureRows } from "./picture-rows.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
 
@@ -38,6 +38,8 @@ export interface SequenceOptions {
   readonly drafted?: boolean;
   /** The default is greedy. */
   readonly sampling?: Sampling;
+  /** In order. Prefill reads their features in place of those tokens, and all later positions follow from them. */
+  readonly pictures?: readonly PictureInput[];
 }
 
 /** Tokens to append to a sequence in one decode pass. */
@@ -50,14 +52,36 @@ export interface Window {
   readonly draft?: number;
 }
 
+/** A pass that is likely to come: `streams` windows of `rows` tokens each, the drafts included. */
+export interface Shape {
+  readonly phase: Phase;
+  readonly predicted: Predicted;
+  readonly streams: number;
+  readonly rows: number;
+  /** Whether the drafter follows the sequences, and whether it makes all but the first token of each window. */
+  readonly followed: boolean;
+  readonly drafted?: boolean;
+  readonly sampled?: boolean;
+}
+
+export interface Span extends Region {
+  readonly bytes: number;
+}
+
 interface Part {
   readonly sequence: Sequence;
-  readonly segment: SegmentInput;
+  readonly segment: Segment;
   readonly drafted?: boolean;
 }
 
 function refuse(message: string): never {
   throw new EngineError("bad_request", message);
+}
+
+function whenObserved(phase: Phase, segments: readonly Segment[]): Observed {
+  const plain =
+    phase === "decode" && segments.every(({ tokens, commit }) => tokens.length === 1 && commit === 1);
+  return plain ? "later" : "now";
 }
 
 /**
@@ -67,10 +91,13 @@ function refuse(message: string): never {
 export class Engine {
   readonly geometry: Geometry;
   readonly drafter: { readonly mode: DrafterMode; readonly maxDepth: number } | undefined;
+  readonly slots: number;
+  readonly maxTentative: number;
+  readonly kv: KvPool;
   private readonly sequences: (Sequence | undefined)[];
-  private readonly maxTentative: number;
+  private readonly recurrent: readonly RecurrentState[];
+  private readonly drafterMemory: readonly DeviceBuffer[];
   private readonly counts: DeviceBuffer;
-  private readonly kv: KvPool;
   private readonly passes: Passes;
 
   constructor(
@@ -81,6 +108,7 @@ export class Engine {
     const { slots = 1, context = DEFAULT_CONTEXT, kvBytes = DEFAULT_KV_BYTES, drafter } = options;
     const { geometry } = pack;
     this.geometry = geometry;
+    this.slots = slots;
     this.sequences = Array.from({ length: slots }, () => undefined);
     this.maxTentative = options.maxTentative ?? (drafter ? MAX_DEPTH[drafter.mode] : 0);
     this.drafter = drafter && {
@@ -105,6 +133,8 @@ export class Engine {
     );
     this.counts = backend.allocate(4 * slots * geometry.vocab);
     const loaded = drafter && this.loadDrafter(drafter, options.drafterBits, weights);
+    this.recurrent = recurrent.filter((state) => state !== undefined);
+    this.drafterMemory = loaded?.memory ?? [];
     this.passes = new Passes(backend, {
       weights,
       state: {
@@ -118,15 +148,17 @@ export class Engine {
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
-  open({ drafted = false, sampling }: SequenceOptions = {}): Sequence {
+  open({ drafted = false, sampling, pictures = [] }: SequenceOptions = {}): Sequence {
     if (drafted && !this.drafter) refuse("No drafter is loaded. Name one with --drafter.");
     const slot = this.sequences.indexOf(undefined);
     if (slot < 0) refuse(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
-    const { vocab } = this.geometry;
+    const { vocab, hidden, maxPositions } = this.geometry;
+    checkPictures(pictures, maxPositions);
+    const pictureRows = pictures.length > 0 ? new PictureRows(pictures, hidden) : undefined;
     const sampler =
       sampling &&
       new Sampler(this.backend, sampling, vocab, { buffer: this.counts, offset: 4 * slot * vocab });
-    const sequence = new Sequence(slot, drafted, sampler, () => {
+    const sequence = new Sequence(slot, drafted, sampler, pictureRows, () => {
       this.kv.release(slot);
       this.sequences[slot] = undefined;
     });
@@ -187,10 +219,86 @@ export class Engine {
     });
   }
 
+  /** Reads tokens and predicts nothing: a prompt's by prefill, or up to 64 generated ones as decoding would. */
+  read(sequence: Sequence, tokens: readonly number[], phase: Phase): void {
+    if (phase === "prefill") {
+      this.prefillChunks(sequence, tokens, "none", {});
+      return;
+    }
+    if (tokens.length > MAX_DECODE_ROWS)
+      refuse(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${tokens.length}.`);
+    this.admit(sequence, tokens, {});
+    const segment = sequence.segment(tokens, 0);
+    this.run(phase, [{ sequence, segment }], "none", {});
+    sequence.sampler?.afterDecode(segment);
+  }
+
+  /** The logits of one prediction of the last pass, counted over all its windows. Any other program spoils them. */
+  logits(row: number): Float32Array {
+    return this.passes.logits(row);
+  }
+
+  /** Draws the token after a sequence's last again, with the same settings and noise, from other logits. */
+  redraw({ sampler, slot, length }: Sequence, logits: Float32Array): number {
+    return this.passes.draw(logits, sampler?.again(slot, length) ?? { record: GREEDY, tokens: [] });
+  }
+
+  /** Records the programs for passes of these shapes, without running any. */
+  prepare(shapes: readonly Shape[]): void {
+    for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
+      const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
+      const segments = new Array<Segment>(streams).fill(segment);
+      const observed = followed ? whenObserved(phase, segments) : "never";
+      const samples = sampled ? [] : undefined;
+      this.passes.prepare(
+        { phase, predicted, observed, samples, segments, drafted: drafted ? segments : [] },
+        {},
+      );
+      if (observed === "later") this.passes.prepareCatchUp();
+    }
+  }
+
+  /** Keeps at least this many recorded programs. */
+  keepPrograms(count: number): void {
+    this.passes.capacity = Math.max(this.passes.capacity, count);
+  }
+
+  /** Has the drafter take in the sequence's rows that wait in the backlog. */
+  catchUp(sequence: Sequence): void {
+    const rows = sequence.unobserved;
+    if (rows === 0) return;
+    this.passes.catchUp(moved(sequence.segment(new Array(rows).fill(0), 0), sequence.length - rows));
+    sequence.unobserved = 0;
+  }
+
+  /** Where a slot's state is, apart from its KV and its backlog, when its journal is in `bank`. */
+  stateOf(slot: number, bank: number, drafted: boolean): Span[] {
+    const part = (buffer: DeviceBuffer, parts: number, nth: number): Span => {
+      const bytes = buffer.bytes / parts;
+      return { buffer, offset: nth * bytes, bytes };
+    };
+    return [
+      ...this.recurrent.flatMap(({ matrices, journal }) => [
+        part(matrices, this.slots, slot),
+        part(journal, 2 * this.slots, 2 * slot + bank),
+      ]),
+      ...(drafted ? this.drafterMemory : []).map((buffer) => part(buffer, this.slots, slot)),
+    ];
+  }
+
+  /** Refuses an empty list, and any token outside the vocabulary. */
+  checkTokens(tokens: readonly number[]): void {
+    const { vocab } = this.geometry;
+    if (tokens.length === 0) refuse("There are no tokens to read. Send at least one.");
+    const bad = tokens.findIndex((token) => !Number.isInteger(token) || token < 0 || token >= vocab);
+    if (bad >= 0) {
+      refuse(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
+    }
+  }
+
   private loadDrafter(pack: DrafterPack, bits: 4 | 8 | undefined, target: TowerWeights): Drafter {
-    const { backend, geometry, maxTentative } = this;
+    const { backend, geometry, maxTentative, slots } = this;
     const load = new DrafterLoader(backend, pack, bits);
-    const slots = this.sequences.length;
     if (pack.mode === "dflash") return new Dflash(backend, pack, load, target, slots);
     const cache = () => this.kv.cache(geometry.layers.length);
     return new MtpHead(backend, load, geometry, target, { slots, maxTentative, cache });
@@ -219,9 +327,9 @@ export class Engine {
 
   private run(phase: Phase, parts: readonly Part[], predicted: Predicted, readout: Readout): Prediction[] {
     let firstRow = 0;
-    const draws = phase === "decode" || predicted === "last";
+    const draws = predicted === (phase === "decode" ? "all" : "last");
     const samples =
-      draws && parts.some(({ sequence }) => sequence.sampler)
+      draws && (readout.sampled || parts.some(({ sequence }) => sequence.sampler))
         ? parts.flatMap(({ sequence: { sampler }, segment }) => {
             const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
             const records = rows.map((i) => sampler?.record(phase, segment, firstRow, i) ?? GREEDY);
@@ -229,11 +337,19 @@ export class Engine {
             return records;
           })
         : undefined;
+    const [
+      {
+        sequence: first,
+        segment: { start, tokens },
+      },
+    ] = parts;
+    const overlay = phase === "prefill" ? first.pictures?.overlay(start, tokens.length) : undefined;
     for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
     const pass = {
       phase,
       predicted,
       samples,
+      overlay,
       segments: parts.map(({ segment }) => segment),
       drafted: parts.filter(({ drafted }) => drafted).map(({ segment }) => segment),
       observed: this.prepareDrafter(phase, parts),
@@ -249,20 +365,14 @@ export class Engine {
   /** Plain steps go to the backlog. Before any other pass, or when that is full, the drafter catches up. */
   private prepareDrafter(phase: Phase, parts: readonly Part[]): Observed {
     if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
-    const plain =
-      phase === "decode" && parts.every(({ segment }) => segment.tokens.length === 1 && segment.commit === 1);
-    for (const { sequence, segment } of parts) {
-      const rows = sequence.unobserved;
-      if (rows < (plain ? BACKLOG_ROWS : 1)) continue;
-      this.passes.catchUp({
-        ...segment,
-        start: segment.start - rows,
-        tokens: new Array(rows).fill(0),
-        commit: rows,
-      });
-      sequence.unobserved = 0;
+    const observed = whenObserved(
+      phase,
+      parts.map(({ segment }) => segment),
+    );
+    for (const { sequence } of parts) {
+      if (observed === "now" || sequence.unobserved === BACKLOG_ROWS) this.catchUp(sequence);
     }
-    return plain ? "later" : "now";
+    return observed;
   }
 
   private prefillChunks(
@@ -286,13 +396,8 @@ export class Engine {
   }
 
   private admit(sequence: Sequence, tokens: readonly number[], { topK = 1 }: Readout): void {
-    const { vocab } = this.geometry;
-    if (tokens.length === 0) refuse("There are no tokens to read. Send at least one.");
-    const bad = tokens.findIndex((token) => !Number.isInteger(token) || token < 0 || token >= vocab);
-    if (bad >= 0) {
-      refuse(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
-    }
-    const mostK = Math.min(MAX_TOP_K, vocab);
+    this.checkTokens(tokens);
+    const mostK = Math.min(MAX_TOP_K, this.geometry.vocab);
     if (!Number.isInteger(topK) || topK < 1 || topK > mostK) refuse(`Top-k is 1 to ${mostK}, not ${topK}.`);
     this.reserve(sequence, tokens.length);
   }

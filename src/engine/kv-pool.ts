@@ -14,7 +14,10 @@ export interface KvPoolOptions {
   readonly budgetBytes: number;
 }
 
-/** The attention layers' KV blocks, and the table that lends them to sequence slots. */
+/**
+ * The attention layers' KV blocks, and the table that lends them to sequence slots. Slots and checkpoints can
+ * share a block, which is free once none has it.
+ */
 export class KvPool {
   private readonly pools = new Map<number, DeviceBuffer>();
   private readonly blockTable: DeviceBuffer;
@@ -25,6 +28,10 @@ export class KvPool {
   /** Falling, so the lowest block goes out first and a lone sequence's blocks are contiguous. */
   private free: number[] = [];
   private capacity = 0;
+  /** For each block, the slots that have it, and the checkpoints. */
+  private readonly lent: Int32Array;
+  private readonly kept: Int32Array;
+  private lentBlocks = 0;
 
   /** `beforeMove` is called before the pool's buffers are replaced, which outdates recorded programs. */
   constructor(
@@ -38,6 +45,8 @@ export class KvPool {
     this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
     const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
     this.maxBlocks = Math.min(affordable, options.slots * this.blocksPerSlot);
+    this.lent = new Int32Array(this.maxBlocks);
+    this.kept = new Int32Array(this.maxBlocks);
     this.blockTable = backend.allocate(4 * options.slots * this.blocksPerSlot);
     this.held = Array.from({ length: options.slots }, () => []);
     const blocks = Math.min(Math.ceil(options.context / KV_BLOCK), this.maxBlocks);
@@ -49,6 +58,20 @@ export class KvPool {
   cache(layer: number): KvCache {
     const pool = this.pools.get(layer) as DeviceBuffer;
     return { pool, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
+  }
+
+  /** What the pool can hold at its budget, and what is taken now. */
+  get maxTokens(): number {
+    return this.maxBlocks * KV_BLOCK;
+  }
+
+  get usedTokens(): number {
+    return (this.capacity - this.free.length) * KV_BLOCK;
+  }
+
+  /** Whether a slot could have `tokens` in all, if no checkpoint kept any block. */
+  couldHold(slot: number, tokens: number): boolean {
+    return this.lentBlocks + Math.ceil(tokens / KV_BLOCK) - this.held[slot].length <= this.maxBlocks;
   }
 
   /** The most tokens that `slot` can have, with the pool at its budget. */
@@ -70,14 +93,59 @@ export class KvPool {
       );
     }
     if (needed > this.capacity) this.grow(Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));
-    const blocks = this.free.splice(-wanted).reverse();
+    this.lend(slot, this.free.splice(-wanted).reverse());
+  }
+
+  /** Adds blocks to the end of a slot's own. */
+  lend(slot: number, blocks: readonly number[]): void {
+    if (blocks.length === 0) return;
+    const held = this.held[slot];
     const offset = 4 * (slot * this.blocksPerSlot + held.length);
-    held.push(...blocks);
+    for (const block of blocks) {
+      held.push(block);
+      if (this.lent[block]++ === 0) this.lentBlocks++;
+    }
     this.backend.write({ buffer: this.blockTable, offset }, Int32Array.from(blocks));
   }
 
   release(slot: number): void {
-    this.free = [...this.free, ...this.held[slot].splice(0)].sort((a, b) => b - a);
+    const blocks = this.held[slot].splice(0);
+    for (const block of blocks) if (--this.lent[block] === 0) this.lentBlocks--;
+    this.collect(blocks);
+  }
+
+  /** The blocks with a slot's first `tokens`, which stay taken until `drop`. */
+  keep(slot: number, tokens: number): number[] {
+    const blocks = this.held[slot].slice(0, Math.ceil(tokens / KV_BLOCK));
+    for (const block of blocks) this.kept[block]++;
+    return blocks;
+  }
+
+  drop(blocks: readonly number[]): void {
+    for (const block of blocks) this.kept[block]--;
+    this.collect(blocks);
+  }
+
+  isLent(block: number): boolean {
+    return this.lent[block] > 0;
+  }
+
+  /** Fills the slot's `nth` block from another. */
+  copy(block: number, slot: number, nth: number): void {
+    const { blockBytes } = this;
+    const to = this.held[slot][nth] * blockBytes;
+    for (const buffer of this.pools.values())
+      this.backend.copy({ buffer, offset: block * blockBytes }, { buffer, offset: to }, blockBytes);
+  }
+
+  /** Grows to the budget, after which the pool never moves. */
+  fill(): void {
+    if (this.capacity < this.maxBlocks) this.grow(this.maxBlocks);
+  }
+
+  private collect(blocks: readonly number[]): void {
+    const freed = blocks.filter((block) => this.lent[block] === 0 && this.kept[block] === 0);
+    if (freed.length > 0) this.free = [...this.free, ...freed].sort((a, b) => b - a);
   }
 
   /** Moves one layer at a time, so running out of memory leaves every sequence as it was. */

@@ -1,15 +1,16 @@
-import type { Draft, Drafter, DraftPass } from "../drafters/drafter.ts";
+import type { Draft, Drafter, DraftPass, Segment } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend, OpTime, Program } from "../graph/backend.ts";
 import { type Feed, FeedLayout } from "../graph/feed.ts";
 import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
-import type { DeviceBuffer, Phase, Tensor } from "../graph/tensor.ts";
+import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
 import { head, type TowerState, trunk } from "../model/tower.ts";
 import type { TowerWeights } from "../model/weights.ts";
 import type { Backlog } from "./backlog.ts";
-import { GREEDY } from "./sampler.ts";
+import type { Overlay } from "./picture-rows.ts";
+import { type Draw, GREEDY } from "./sampler.ts";
 
 const MAX_PROGRAMS = 64;
 /** Far more than the steps, indices and sample records of the widest pass take. */
@@ -21,6 +22,8 @@ export interface Readout {
   readonly topK?: number;
   /** The whole row of logits. */
   readonly logits?: boolean;
+  /** Draws greedy rows with the sample op too, so that one program serves any mix of sequences. */
+  readonly sampled?: boolean;
   /** Runs each pass one launch at a time and reports how long its ops took. */
   readonly onProfile?: (times: OpTime[]) => void;
   /** Reports what the drafter's output head read and gave. */
@@ -49,6 +52,7 @@ export interface Pass extends DraftPass {
   readonly observed: Observed;
   /** One for each predicted row, unless all are greedy. */
   readonly samples?: readonly SampleRecord[];
+  readonly overlay?: Overlay;
 }
 
 /** All that a program depends on. */
@@ -60,6 +64,7 @@ interface Plan extends StepShape {
   readonly streams: number;
   readonly depth: number;
   readonly traced: boolean;
+  readonly overlaid: boolean;
 }
 
 interface Recorded {
@@ -68,6 +73,14 @@ interface Recorded {
   /** A row of `answer` is k (token, logit) pairs, then the drawn pair if sampled, then the input if drafted. */
   readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
   readonly trace?: Draft["trace"];
+  readonly features?: Tensor;
+}
+
+interface Redraw {
+  readonly program: Program;
+  readonly feed: FeedLayout<Draw>;
+  readonly logits: Tensor;
+  readonly drawn: Tensor;
 }
 
 export interface Model {
@@ -88,9 +101,13 @@ function rowsIn(segments: readonly SegmentInput[]): number {
  * included, is one copy to the device, one submit and one read.
  */
 export class Passes {
+  /** How many programs are kept. */
+  capacity = MAX_PROGRAMS;
   /** Least recently used first. */
   private readonly recorded = new Map<string, Recorded>();
   private readonly feedBuffer: DeviceBuffer;
+  private last: Recorded | undefined;
+  private redraw: Redraw | undefined;
 
   constructor(
     private readonly backend: Backend,
@@ -99,7 +116,8 @@ export class Passes {
     this.feedBuffer = backend.allocate(FEED_BYTES);
   }
 
-  run(pass: Pass, readout: Readout): Prediction[] {
+  /** The program for a pass, recorded if it has to be. */
+  prepare(pass: Pass, readout: Readout): { plan: Plan; recorded: Recorded } {
     const { phase, segments, predicted, drafted } = pass;
     const plan: Plan = {
       phase,
@@ -112,10 +130,17 @@ export class Passes {
       streams: drafted.length,
       depth: (drafted[0]?.tokens.length ?? 1) - 1,
       traced: readout.onDraft !== undefined,
+      overlaid: pass.overlay !== undefined,
     };
-    const { program, feed, result, trace } = this.programFor(Object.values(plan).join(), () =>
-      this.record(plan),
-    );
+    return { plan, recorded: this.programFor(Object.values(plan).join(), () => this.record(plan)) };
+  }
+
+  run(pass: Pass, readout: Readout): Prediction[] {
+    const { segments, predicted, overlay } = pass;
+    const { plan, recorded } = this.prepare(pass, readout);
+    const { program, feed, result, trace, features } = recorded;
+    this.last = recorded;
+    if (features && overlay) program.write(features, overlay.features);
     this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
     if (readout.onProfile) readout.onProfile(program.profile());
     else program.run();
@@ -135,13 +160,33 @@ export class Passes {
     }));
   }
 
-  /** Has the drafter take in a segment's rows from the backlog. */
-  catchUp(segment: SegmentInput): void {
-    const { program, feed } = this.programFor("catch up", () => {
+  /** One predicted row of the last pass, so long as no other program has run. */
+  logits(row: number): Float32Array {
+    const { program, result } = this.last as Required<Recorded>;
+    return program.read(result.logits, new Float32Array(result.logits.width), row);
+  }
+
+  /** Draws from logits that the host gives. */
+  draw(scores: Float32Array, draw: Draw): number {
+    this.redraw ??= this.recordRedraw(scores.length);
+    const { program, feed, logits, drawn } = this.redraw;
+    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(draw));
+    program.write(logits, scores);
+    program.run();
+    return program.read(drawn, new Int32Array(1))[0];
+  }
+
+  prepareCatchUp(): Recorded {
+    return this.programFor("catch up", () => {
       const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
       this.model.backlog?.catchUp(g, feed);
       return { program: this.backend.compile(g), feed };
     });
+  }
+
+  /** Has the drafter take in a segment's rows from the backlog. */
+  catchUp(segment: Segment): void {
+    const { program, feed } = this.prepareCatchUp();
     const pass: Pass = {
       phase: "decode",
       predicted: "none",
@@ -157,13 +202,15 @@ export class Passes {
   forget(): void {
     for (const { program } of this.recorded.values()) program[Symbol.dispose]();
     this.recorded.clear();
+    this.redraw?.program[Symbol.dispose]();
+    this.redraw = undefined;
   }
 
   private programFor(key: string, record: () => Recorded): Recorded {
     const entry = this.recorded.get(key) ?? record();
     this.recorded.delete(key);
     this.recorded.set(key, entry);
-    if (this.recorded.size > MAX_PROGRAMS) {
+    if (this.recorded.size > this.capacity) {
       const [[oldestKey, oldest]] = this.recorded;
       oldest.program[Symbol.dispose]();
       this.recorded.delete(oldestKey);
@@ -192,7 +239,14 @@ export class Passes {
     const trace = plan.traced ? draft?.trace : undefined;
     for (const { hidden, logits } of trace ?? []) g.outputs.push(hidden, logits);
 
-    const stream = trunk(g, weights, state, step);
+    const features = plan.overlaid ? g.input(plan.rowCount, weights.embedding.width) : undefined;
+    const replaced = features && {
+      ...rowsOf(features),
+      indices: feed.integers(plan.rowCount, ({ overlay }) =>
+        Array.from({ length: plan.rowCount }, (_, row) => overlay?.rows[row] ?? -1),
+      ),
+    };
+    const stream = trunk(g, weights, state, step, replaced);
     if (plan.observed === "now")
       drafter?.observe(
         g,
@@ -203,7 +257,16 @@ export class Passes {
     if (plan.observed === "later") backlog?.keep(g, feed, stream);
     const result =
       plan.predicted === "none" ? undefined : this.recordHead(g, feed, plan, step, stream[stream.length - 1]);
-    return { program: this.backend.compile(g), feed, result, trace };
+    return { program: this.backend.compile(g), feed, result, trace, features };
+  }
+
+  private recordRedraw(vocab: number): Redraw {
+    const [g, feed] = [new Graph(), new FeedLayout<Draw>(this.feedBuffer)];
+    const logits = g.input(1, vocab);
+    const records = feed.integers(SAMPLE_WORDS, ({ record }) => encodeSampleRecords([record]));
+    const tokens = feed.integers(MAX_DECODE_ROWS, ({ tokens }) => tokens);
+    const drawn = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
+    return { program: this.backend.compile(g), feed, logits, drawn };
   }
 
   private recordHead(g: Graph, feed: Feed<Pass>, plan: Plan, step: Step, h: Tensor): Recorded["result"] {

@@ -38,7 +38,7 @@ export function withLookup(text: readonly number[], depth: number, otherwise: Dr
 }
 
 /** Each is a program to record, so not every depth is tried. 7 and 15 fill 8 and 16 rows. */
-const DEPTHS = [0, 1, 2, 3, 5, 7, 11, 15];
+export const DEPTHS = [0, 1, 2, 3, 5, 7, 11, 15];
 /** What a round's evidence is worth one drafted round later. */
 const MEMORY = 0.95;
 /** Plain rounds before the drafter is tried again. The wait doubles while it keeps losing. */
@@ -58,8 +58,8 @@ export class AdaptiveDepth implements DraftPolicy {
   private wait = FIRST_WAIT;
   private plainRounds = 0;
 
-  constructor(maxDepth: number) {
-    this.depths = DEPTHS.filter((depth) => depth <= maxDepth);
+  constructor(maxDepth: number, depths = DEPTHS) {
+    this.depths = depths.filter((depth) => depth <= maxDepth);
   }
 
   next(most: number): number {
@@ -81,15 +81,25 @@ export class AdaptiveDepth implements DraftPolicy {
     return depths[1];
   }
 
-  learn({ drafts, accepted }: Round, milliseconds: number): void {
+  learn(round: Round, milliseconds: number): void {
+    this.learnAll([round], milliseconds);
+  }
+
+  /** For a pass that several streams shared, at one depth. */
+  learnAll(rounds: readonly Round[], milliseconds: number): void {
+    const [{ drafts }] = rounds;
     this.times.set(drafts.length, [...(this.times.get(drafts.length) ?? []).slice(-3), milliseconds]);
     if (drafts.length === 0) {
       this.plainRounds++;
       return;
     }
     const memory = MEMORY ** (1 + this.plainRounds / 4);
-    this.stood = memory * this.stood + accepted;
-    this.judged = memory * this.judged + Math.min(accepted + 1, drafts.length);
+    this.stood *= memory;
+    this.judged *= memory;
+    for (const { accepted } of rounds) {
+      this.stood += accepted;
+      this.judged += Math.min(accepted + 1, drafts.length);
+    }
     this.plainRounds = 0;
   }
 

@@ -29,6 +29,25 @@ const Settings = z.strictObject({
 
 export type Sampling = z.input<typeof Settings>;
 
+type Checked = z.output<typeof Settings>;
+
+function checked(sampling: Sampling): Checked {
+  const { data, error } = Settings.safeParse(sampling);
+  if (!data)
+    throw new EngineError("bad_request", `The sampling settings are not usable. ${z.prettifyError(error)}`);
+  return { ...data, temperature: data.temperature < COLDEST ? 0 : data.temperature };
+}
+
+function isPenalised({ presence, frequency, repetition }: Checked): boolean {
+  return presence !== 0 || frequency !== 0 || repetition !== 1;
+}
+
+/** Whether the settings always choose the argmax. It refuses those that are not usable. */
+export function isGreedy(sampling: Sampling): boolean {
+  const settings = checked(sampling);
+  return settings.temperature === 0 && !isPenalised(settings);
+}
+
 export const GREEDY: SampleRecord = {
   ...Settings.parse({ temperature: 0 }),
   slot: -1,
@@ -38,12 +57,18 @@ export const GREEDY: SampleRecord = {
   key1: 0,
 };
 
+/** The sample op's inputs for a lone row. */
+export interface Draw {
+  readonly record: SampleRecord;
+  readonly tokens: readonly number[];
+}
+
 /**
  * One sequence's sampling. A row's noise depends on the seed and the row's position alone, and a draft stands
  * only where it equals the draw. So a seed gives the same text with any drafter or none.
  */
 export class Sampler {
-  private readonly settings: z.output<typeof Settings>;
+  private readonly settings: Checked;
   /** A copy of the slot's row of the op's `counts`, when there are penalties. */
   private readonly counts: Int32Array | undefined;
   /** The last decode pass, whose tokens are counted once it is known which were kept. */
@@ -56,12 +81,18 @@ export class Sampler {
     vocab: number,
     private readonly countsOnDevice: Region,
   ) {
-    const { data, error } = Settings.safeParse(sampling);
-    if (!data)
-      throw new EngineError("bad_request", `The sampling settings are not usable. ${z.prettifyError(error)}`);
-    this.settings = { ...data, temperature: data.temperature < COLDEST ? 0 : data.temperature };
-    const penalised = data.presence !== 0 || data.frequency !== 0 || data.repetition !== 1;
-    this.counts = penalised ? new Int32Array(vocab) : undefined;
+    this.settings = checked(sampling);
+    this.counts = isPenalised(this.settings) ? new Int32Array(vocab) : undefined;
+  }
+
+  /** Before any pass, counts the first `length` tokens of a text, which the sequence has without reading them. */
+  recall(text: readonly number[], length: number, promptLength: number): void {
+    const { counts } = this;
+    if (!counts) return;
+    for (let i = 0; i < length; i++) {
+      if (i < promptLength) counts[text[i]] |= 1;
+      else counts[text[i]] += 2;
+    }
   }
 
   /** Brings the penalties up to date. Prefill reads the prompt; decode passes read generated tokens. */
@@ -89,8 +120,23 @@ export class Sampler {
     this.uncounted = segment;
   }
 
+  /** What the last pass drew by after the sequence's first `length` tokens, and the tokens that this refers to. */
+  again(slot: number, length: number): Draw {
+    const { uncounted } = this;
+    if (!uncounted) return { record: this.record("prefill", { slot, start: length - 1 }, 0, 0), tokens: [] };
+    return {
+      record: this.record("decode", uncounted, 0, length - 1 - uncounted.start),
+      tokens: uncounted.tokens,
+    };
+  }
+
   /** For row `i` of a segment that begins at `firstRow` of its pass. */
-  record(phase: Phase, { slot, start }: SegmentInput, firstRow: number, i: number): SampleRecord {
+  record(
+    phase: Phase,
+    { slot, start }: Pick<SegmentInput, "slot" | "start">,
+    firstRow: number,
+    i: number,
+  ): SampleRecord {
     const { seed } = this.settings;
     const [low, high] = [seed >>> 0, Math.floor(seed / 2 ** 32)];
     const key0 = mix(mix(low + 0x9e3779b9) + Math.imul(start + i, 0x7feb352d));

@@ -1,6 +1,15 @@
+import { moved, type Segment } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { SegmentInput } from "../graph/step.ts";
+import type { PictureRows } from "./picture-rows.ts";
 import type { Sampler } from "./sampler.ts";
+
+/** How far a sequence has come, which says how to read its slot's state. */
+export interface Progress {
+  readonly length: number;
+  readonly settled: number;
+  readonly bank: number;
+}
 
 /** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
 export class Sequence implements Disposable {
@@ -16,12 +25,24 @@ export class Sequence implements Disposable {
     readonly slot: number,
     readonly drafted: boolean,
     readonly sampler: Sampler | undefined,
+    readonly pictures: PictureRows | undefined,
     private readonly release: () => void,
   ) {}
 
   /** Tokens that the model has read. */
   get length(): number {
     return this.tokens;
+  }
+
+  get progress(): Progress {
+    return { length: this.tokens, settled: this.settled, bank: this.bank };
+  }
+
+  /** Notes that the slot has been given the state of a sequence that had come this far. */
+  resume({ length, settled, bank }: Progress): void {
+    this.tokens = length;
+    this.settled = settled;
+    this.bank = bank;
   }
 
   /** Takes back tentative tokens of the last pass, leaving `length`. */
@@ -34,9 +55,17 @@ export class Sequence implements Disposable {
   }
 
   /** Describes a pass that appends `tokens`, the last `tentative` of which may be taken back. */
-  segment(tokens: readonly number[], tentative: number): SegmentInput {
+  segment(tokens: readonly number[], tentative: number): Segment {
     const { slot, bank, tokens: start } = this;
-    return { slot, bank, tokens, start, replay: start - this.settled, commit: tokens.length - tentative };
+    const segment = {
+      slot,
+      bank,
+      tokens,
+      start,
+      replay: start - this.settled,
+      commit: tokens.length - tentative,
+    };
+    return this.pictures ? moved({ ...segment, positionAt: this.pictures.positionAt }, start) : segment;
   }
 
   /** Notes that the pass has run. */

@@ -1,5 +1,5 @@
-import type { Graph } from "../graph/graph.ts";
-import type { KvCache, Norm, Prologue, RecurrentState } from "../graph/ops.ts";
+import { type Graph, rowsOf } from "../graph/graph.ts";
+import type { KvCache, Norm, Prologue, RecurrentState, Rows } from "../graph/ops.ts";
 import type { Step } from "../graph/step.ts";
 import type { Phase, Tensor } from "../graph/tensor.ts";
 import type { AttentionMixer, DeltaNetMixer, LayerWeights, Projection, TowerWeights } from "./weights.ts";
@@ -52,9 +52,13 @@ function mlp(g: Graph, h: Tensor, w: LayerWeights, phase: Phase): Tensor {
   return project(g, gated, w.down, phase, { residual: h });
 }
 
-/** The step's tokens → the residual stream at its start and after each layer, each [rows, hidden]. */
-export function trunk(g: Graph, w: TowerWeights, state: TowerState, step: Step): Tensor[] {
+/**
+ * The step's tokens → the residual stream at its start and after each layer, each [rows, hidden]. The rows that
+ * `features` has take the place of their tokens' embeddings.
+ */
+export function trunk(g: Graph, w: TowerWeights, state: TowerState, step: Step, features?: Rows): Tensor[] {
   let h = g.embed(step, w.embedding, w.embeddingSigns);
+  if (features) g.copyRows(features, rowsOf(h), h.rows, h.width);
   const stream = [h];
   for (const [index, layer] of w.layers.entries()) {
     const { inputNorm, mixer } = layer;
