@@ -14,6 +14,7 @@
 #include "rotate.c"
 #include "sample.c"
 #include "select.c"
+#include "vision.c"
 
 #define KERNEL(name, Params) {#name, sizeof(Params), name}
 
@@ -44,5 +45,10 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(sample, SampleParams),
     KERNEL(copy_rows, CopyRowsParams),
     KERNEL(top_k, TopKParams),
+    KERNEL(layer_norm, LayerNormParams),
+    KERNEL(linear_arrange, LinearParams),
+    KERNEL(linear, LinearParams),
+    KERNEL(patch_prepare, PatchAttentionParams),
+    KERNEL(patch_attend, PatchAttentionParams),
     {NULL, 0, NULL},
 };

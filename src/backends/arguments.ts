@@ -15,6 +15,13 @@ import {
 } from "../graph/ops.ts";
 import type { SampleOp } from "../graph/sampling.ts";
 import type { Tensor } from "../graph/tensor.ts";
+import {
+  ACTIVATIONS,
+  type LayerNormOp,
+  type LinearOp,
+  PATCH_HEAD,
+  type PatchAttentionOp,
+} from "../graph/vision-ops.ts";
 import { type Arguments, type Bound, bind } from "./launch.ts";
 import { PARAMS, PROLOGUES } from "./params.ts";
 
@@ -176,4 +183,29 @@ export function bindBlockConv(op: BlockConvOp): Bound {
 
 export function bindChain(op: ChainOp): Bound {
   return bind(PARAMS.Chain, { ...op, k: op.candidates.width / 2, rank: op.features.width });
+}
+
+export function bindLayerNorm({ x, norm, out }: LayerNormOp): Bound {
+  return bind(PARAMS.LayerNorm, { ...norm, x, out, width: x.width });
+}
+
+export function bindLinear({ x, layer, residual, out }: LinearOp, narrowed: Tensor): Bound {
+  return bind(PARAMS.Linear, {
+    ...layer,
+    x,
+    narrowed,
+    factors: tensor(x.rows, 1),
+    residual,
+    out,
+    rows: x.rows,
+    inputs: x.width,
+    outputs: out.width,
+    activation: ACTIVATIONS.indexOf(layer.activation),
+    hasResidual: Number(residual !== undefined),
+  });
+}
+
+export function bindPatchAttention({ mixed, turns, out }: PatchAttentionOp, prepared: Tensor): Bound {
+  const sizes = { rows: mixed.rows, paddedRows: prepared.rows, heads: out.width / PATCH_HEAD };
+  return bind(PARAMS.PatchAttention, { mixed, turns, prepared, out, ...sizes });
 }

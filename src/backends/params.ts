@@ -218,4 +218,32 @@ export const PARAMS = {
     buffers: { x: "const float", partials: "void", out: "uint32_t" },
     scalars: { rows: "uint32_t", width: "uint32_t", k: "uint32_t", slices: "uint32_t" },
   },
+  LayerNorm: {
+    buffers: { x: "const float", gain: "const float", shift: "const float", out: "float" },
+    scalars: { width: "uint32_t", epsilon: "float" },
+  },
+  /** `narrowed` is x in the device's own form, and `factors` what each of its rows was divided by. */
+  Linear: {
+    buffers: {
+      x: "const float",
+      narrowed: "void",
+      factors: "float",
+      weights: "const uint16_t",
+      biases: "const float",
+      residual: "const float",
+      out: "float",
+    },
+    scalars: {
+      rows: "uint32_t",
+      inputs: "uint32_t",
+      outputs: "uint32_t",
+      activation: "uint32_t",
+      hasResidual: "uint32_t",
+    },
+  },
+  /** `prepared` holds `paddedRows` of each head's q, k and v. */
+  PatchAttention: {
+    buffers: { mixed: "const float", turns: "const float", prepared: "void", out: "float" },
+    scalars: { rows: "uint32_t", paddedRows: "uint32_t", heads: "uint32_t" },
+  },
 } as const satisfies ParamsTable;

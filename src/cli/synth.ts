@@ -19,6 +19,7 @@ export default defineCommand({
     },
     seed: { type: "string", valueHint: "N", default: "1", description: "The same seed gives the same bytes" },
     output: { type: "string", valueHint: "DIR", required: true, description: "The folder to write" },
+    vision: { type: "boolean", description: "Add a vision tower: 4 MB, or the real geometry at 0.9 GB" },
     "no-drafters": { type: "boolean", description: "Leave out the MTP head and the DFlash 2 drafter" },
   },
   async run({ args, rawArgs }): Promise<void> {
@@ -35,7 +36,10 @@ export default defineCommand({
     }
     // citty reads a `no-` prefix as the negation of another option.
     const drafters = !rawArgs.includes("--no-drafters");
-    await runWithProgress("synth", synthJob({ size, seed, output: args.output, drafters }));
+    await runWithProgress(
+      "synth",
+      synthJob({ size, seed, output: args.output, drafters, vision: args.vision }),
+    );
     process.stdout.write(`Wrote a synthetic ${size} pack with seed ${seed} to ${resolve(args.output)}\n`);
     for (const mode of drafters ? DRAFTER_MODES : []) {
       process.stdout.write(`Wrote its ${mode} drafter to ${resolve(args.output, drafterFolder(mode))}\n`);

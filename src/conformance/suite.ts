@@ -9,6 +9,7 @@ import { DRAFT_CASES } from "./draft.ts";
 import { LINEAR_CASES } from "./linear.ts";
 import { SAMPLE_CASES } from "./sample.ts";
 import { SELECT_CASES } from "./select.ts";
+import { VISION_CASES } from "./vision.ts";
 
 export const CASES: readonly Case[] = [
   ...LINEAR_CASES,
@@ -17,6 +18,7 @@ export const CASES: readonly Case[] = [
   ...SELECT_CASES,
   ...SAMPLE_CASES,
   ...DRAFT_CASES,
+  ...VISION_CASES,
 ];
 
 export interface Verdict {
@@ -34,7 +36,7 @@ function referenceResult(entry: Agreement): Float32Array[] {
   return result;
 }
 
-function relativeError([got, wanted]: [Float32Array, Float32Array]): number {
+export function relativeError([got, wanted]: [Float32Array, Float32Array]): number {
   let error = got.length === wanted.length && got.length > 0 ? 0 : Number.NaN;
   let scale = Number.MIN_VALUE;
   for (let i = 0; i < wanted.length; i++) {

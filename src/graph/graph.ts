@@ -23,6 +23,7 @@ import type {
   Rotated,
   Tensor,
 } from "./tensor.ts";
+import type { LayerNorm, Linear } from "./vision-ops.ts";
 
 export function tensor(rows: number, width: number): Tensor {
   return { format: "words", rows, width };
@@ -142,6 +143,19 @@ export class Graph {
   chain(inputs: Omit<ChainOp, "kind" | "out">): Tensor {
     const out = tensor(inputs.chains * inputs.depth, 1 + inputs.candidates.width / 2);
     return this.record({ kind: "chain", ...inputs, out });
+  }
+
+  /** Each `joined` rows of x become one. */
+  layerNorm(x: Tensor, norm: LayerNorm, joined = 1): Tensor {
+    return this.record({ kind: "layerNorm", x, norm, out: tensor(x.rows / joined, x.width * joined) });
+  }
+
+  linear(x: Tensor, layer: Linear, residual?: Tensor): Tensor {
+    return this.record({ kind: "linear", x, layer, residual, out: tensor(x.rows, layer.biases.bytes / 4) });
+  }
+
+  patchAttention(mixed: Tensor, turns: Tensor): Tensor {
+    return this.record({ kind: "patchAttention", mixed, turns, out: tensor(mixed.rows, mixed.width / 3) });
   }
 
   private record<O extends Extract<Op, { out: unknown }>>(op: O): O["out"] {

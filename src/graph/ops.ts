@@ -1,4 +1,4 @@
-// The operations that a back end implements; draft-ops.ts and sampling.ts have the rest.
+// The operations that a back end implements; draft-ops.ts, vision-ops.ts and sampling.ts have the rest.
 // reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
@@ -6,6 +6,7 @@ import type { DraftOp } from "./draft-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
+import type { VisionOp } from "./vision-ops.ts";
 
 /** Sizes that the kernels fix at compile time. */
 export const HADAMARD_BLOCK = 1024;
@@ -190,7 +191,8 @@ export type Op =
   | CopyRowsOp
   | TopKOp
   | SampleOp
-  | DraftOp;
+  | DraftOp
+  | VisionOp;
 
 type DeltaHeads = Pick<DeltaNetWeights, "keyHeads" | "valueHeads">;
 

@@ -27,6 +27,10 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
       return op.weights.heads === 0
         ? 0
         : sequences * Math.min(context, op.cache.window) * op.weights.kvHeads * 4 * WINDOW_HEAD;
+    case "linear":
+      return op.layer.weights.bytes;
+    case "layerNorm":
+    case "patchAttention":
     case "norm":
     case "blockConv":
     case "chain":

@@ -3,10 +3,13 @@ import { EMBEDDING, packedModulesOf } from "../checkpoint/inventory.ts";
 import { ROTATION_BLOCK } from "../checkpoint/rotation.ts";
 import { ROPE_SETTINGS, TEXT_SETTINGS } from "../checkpoint/text-config.ts";
 import type { Geometry } from "../checkpoint/types.ts";
+import { VISION_SETTINGS } from "../checkpoint/vision.ts";
+import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { realTower } from "./sizes.ts";
 import { markerId } from "./tokenizer.ts";
 
-/** The content of `config.json`: every key of the real file, and `"vision": false`. */
-export function configJson(geometry: Geometry): Record<string, unknown> {
+/** The content of `config.json`, with every key of the real file. */
+export function configJson(geometry: Geometry, tower?: VisionGeometry): Record<string, unknown> {
   const { vocab } = geometry;
   return {
     ...FORMAT_SETTINGS,
@@ -16,8 +19,9 @@ export function configJson(geometry: Geometry): Record<string, unknown> {
       .map(({ path }) => ({ path, block: ROTATION_BLOCK, embedding: path === EMBEDDING, dtype: "float16" })),
     quantization: QUANTIZATION,
     requires_runtime: "runtime/artifact.py",
-    components: { text: true, vision: false, mtp: false },
-    vision_config: visionConfig(geometry),
+    components: { text: true, vision: tower !== undefined, mtp: false },
+    // Other loaders build a tower from this before they notice that it has no weights.
+    vision_config: visionConfig(tower ?? realTower(geometry)),
     image_token_id: markerId("<|image_pad|>", vocab),
     video_token_id: markerId("<|video_pad|>", vocab),
     vision_start_token_id: markerId("<|vision_start|>", vocab),
@@ -77,22 +81,16 @@ export function textConfig(geometry: Geometry): Record<string, unknown> {
   };
 }
 
-/** Other loaders build the tower from this before they notice that it has no weights. */
-function visionConfig({ hidden }: Geometry): Record<string, unknown> {
+function visionConfig(tower: VisionGeometry): Record<string, unknown> {
   return {
+    ...VISION_SETTINGS,
     model_type: "qwen3_5",
-    depth: 27,
-    hidden_size: 1152,
-    intermediate_size: 4304,
-    out_hidden_size: hidden,
-    num_heads: 16,
-    hidden_act: "gelu_pytorch_tanh",
-    in_channels: 3,
-    patch_size: 16,
-    temporal_patch_size: 2,
-    spatial_merge_size: 2,
-    num_position_embeddings: 2304,
-    deepstack_visual_indexes: [],
+    depth: tower.blocks,
+    hidden_size: tower.hidden,
+    intermediate_size: tower.intermediate,
+    out_hidden_size: tower.output,
+    num_heads: tower.heads,
+    num_position_embeddings: tower.positionSide ** 2,
     initializer_range: 0.02,
   };
 }

@@ -5,13 +5,15 @@ import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { ROTATION_FILE, rotationManifest } from "../checkpoint/rotation.ts";
 import type { Geometry } from "../checkpoint/types.ts";
+import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { CHAT_TEMPLATE } from "./chat-template.ts";
 import { configJson, generationConfigJson } from "./config.ts";
 import { DRAFTER_MODES, drafterModel } from "./drafter.ts";
 import { type SyntheticModel, writeModels } from "./output.ts";
 import { checkSeed } from "./random.ts";
-import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
+import { GEOMETRIES, realTower, type SyntheticSize, tinyTower } from "./sizes.ts";
 import { tokenizerConfigJson, tokenizerJson } from "./tokenizer.ts";
+import { PREPROCESSOR_FILE, PREPROCESSOR_JSON, randomTower } from "./vision.ts";
 import { randomSigns, randomTensors } from "./weights.ts";
 
 /** Every tensor of the real file starts at 6 modulo 32. */
@@ -24,6 +26,8 @@ export interface SynthOptions {
   readonly output: string;
   /** Whether to write both drafters too, each into its `drafterFolder`. */
   readonly drafters?: boolean;
+  /** Whether to add a vision tower: the real one for `27b`, and otherwise a tiny one. */
+  readonly vision?: boolean;
 }
 
 /** Where `synth` puts a drafter, from the pack's folder. Nothing that reads the pack looks there. */
@@ -31,23 +35,25 @@ export function drafterFolder(mode: DrafterMode): string {
   return `drafters/${mode}`;
 }
 
-/** Writes a random text model in the format of the real pack. Size and seed fix every byte. */
+/** Writes a random model in the format of the real pack. Size and seed fix every byte. */
 export function writeSyntheticPack(options: SynthOptions & { readonly onProgress?: OnProgress }): void {
   runJob(synthJob(options), options.onProgress);
 }
 
-export function* synthJob({ size, seed, output, drafters = false }: SynthOptions): Job<void> {
+export function* synthJob({ size, seed, output, drafters = false, vision = false }: SynthOptions): Job<void> {
   checkSeed(seed);
   const geometry = typeof size === "string" ? GEOMETRIES[size] : size;
-  const models = [
-    targetModel(geometry, seed),
-    ...DRAFTER_MODES.map((mode) => ({ ...drafterModel(geometry, seed, mode), folder: drafterFolder(mode) })),
-  ];
-  yield* writeModels(output, seed, drafters ? models : models.slice(0, 1), models);
+  const seeing = targetModel(geometry, seed, size === "27b" ? realTower(geometry) : tinyTower(geometry));
+  const target = vision ? seeing : targetModel(geometry, seed);
+  const extras = DRAFTER_MODES.map((mode) => ({
+    ...drafterModel(geometry, seed, mode),
+    folder: drafterFolder(mode),
+  }));
+  yield* writeModels(output, seed, drafters ? [target, ...extras] : [target], [seeing, ...extras]);
 }
 
-function targetModel(geometry: Geometry, seed: number): SyntheticModel {
-  const config = checkConfig("The synthetic geometry", configJson(geometry));
+function targetModel(geometry: Geometry, seed: number, tower?: VisionGeometry): SyntheticModel {
+  const config = checkConfig("The synthetic geometry", configJson(geometry, tower));
   const signs = randomSigns(geometry, seed);
   const sideFiles = {
     [CONFIG_FILE]: sortedJson(config.json),
@@ -56,11 +62,12 @@ function targetModel(geometry: Geometry, seed: number): SyntheticModel {
     "tokenizer.json": JSON.stringify(tokenizerJson(geometry.vocab)),
     "tokenizer_config.json": sortedJson(tokenizerConfigJson(geometry.vocab, geometry.maxPositions)),
     "chat_template.jinja": CHAT_TEMPLATE,
+    ...(tower && { [PREPROCESSOR_FILE]: sortedJson(PREPROCESSOR_JSON) }),
   };
   return {
     folder: ".",
     sideFiles,
-    tensors: randomTensors(geometry, seed, signs),
+    tensors: [...randomTensors(geometry, seed, signs), ...(tower ? randomTower(tower, seed) : [])],
     format: "mlx",
     skew: REAL_SKEW,
   };

@@ -5,6 +5,7 @@ import {
   layerPattern,
 } from "../checkpoint/text-config.ts";
 import type { Geometry } from "../checkpoint/types.ts";
+import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 
 const BONSAI_27B: Geometry = {
   vocab: 248320,
@@ -36,6 +37,16 @@ const TINY: Geometry = {
 };
 
 export const GEOMETRIES = { tiny: TINY, "27b": BONSAI_27B } as const;
+
+/** The real vision tower, for a text model of this geometry. */
+export function realTower({ hidden }: Geometry): VisionGeometry {
+  return { blocks: 27, hidden: 1152, heads: 16, intermediate: 4304, positionSide: 48, output: hidden };
+}
+
+/** The real head size, and like the real tower an MLP whose width is an odd multiple of 16. */
+export function tinyTower({ hidden }: Geometry): VisionGeometry {
+  return { blocks: 3, hidden: 144, heads: 2, intermediate: 208, positionSide: 12, output: hidden };
+}
 
 export type SyntheticSize = keyof typeof GEOMETRIES;
 

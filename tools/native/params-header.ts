@@ -12,8 +12,15 @@ import {
 } from "../../src/graph/ops.ts";
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
 import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
+import { ACTIVATIONS, PATCH_HEAD, VISION_WIDTH_STEP } from "../../src/graph/vision-ops.ts";
 
 export type Constants = Readonly<Record<string, number>>;
+
+function enumerators(prefix: string, names: readonly string[]): Constants {
+  return Object.fromEntries(
+    names.map((name, value) => [`${prefix}_${name.replace(/[A-Z]/g, "_$&").toUpperCase()}`, value]),
+  );
+}
 
 const COMMON: Constants = {
   GROUP,
@@ -25,9 +32,10 @@ const COMMON: Constants = {
   MAX_TOP_K,
   AFFINE_GROUP,
   WINDOW_HEAD,
-  ...Object.fromEntries(
-    PROLOGUES.map((name, value) => [`PROLOGUE_${name.replace(/[A-Z]/g, "_$&").toUpperCase()}`, value]),
-  ),
+  PATCH_HEAD,
+  VISION_WIDTH_STEP,
+  ...enumerators("PROLOGUE", PROLOGUES),
+  ...enumerators("ACTIVATION", ACTIVATIONS),
 };
 
 export function struct(name: string, members: readonly string[]): string {

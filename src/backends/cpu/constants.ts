@@ -18,4 +18,13 @@ export const CPU_CONSTANTS = {
   SAMPLE_RUN: 128,
   /** One head's share of an attention split: its values, then a cache line for the best score and total. */
   SOFTMAX_WORDS: ATTENTION_HEAD + 16,
+  /** Rows in the widest variant's strip, in cpu/vision.c. */
+  VISION_STRIP: 32,
+  /** Rows and outputs in one task of `linear`, and the inputs that it widens together. */
+  VISION_ROWS: 128,
+  VISION_OUTPUTS: 96,
+  VISION_INPUTS: 256,
+  /** Keys that `patch_attend` scores together. */
+  VISION_KEYS: 48,
+  VISION_SCRATCH: 144 * 1024,
 } as const;

@@ -15,6 +15,7 @@ import {
 } from "../../graph/ops.ts";
 import type { Phase, Precision } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
+import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
   bindAttention,
   bindBlockConv,
@@ -23,8 +24,11 @@ import {
   bindDeltaNet,
   bindDenseProduct,
   bindEmbed,
+  bindLayerNorm,
+  bindLinear,
   bindNorm,
   bindNormProject,
+  bindPatchAttention,
   bindProduct,
   bindRotate,
   bindSample,
@@ -37,6 +41,7 @@ import { CPU_CONSTANTS } from "./constants.ts";
 
 const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN, SOFTMAX_WORDS } =
   CPU_CONSTANTS;
+const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
 
 const PREFILL_ROWS = 256;
 /** A padding row costs as much as a real one, so only long passes are rounded up, and not by much. */
@@ -116,6 +121,27 @@ function lowerAttention(op: AttentionOp | WindowAttentionOp): Launch[] {
   ];
 }
 
+function lowerLinear(op: LinearOp): Launch[] {
+  const { rows, width } = op.x;
+  const bound = bindLinear(op, tensor(roundUp(rows, VISION_STRIP), width));
+  const grid = [ceilDiv(op.out.width, VISION_OUTPUTS), ceilDiv(rows, VISION_ROWS)] as const;
+  return [
+    launch("linear_arrange", bound, { grid: [ceilDiv(rows, VISION_STRIP)] }),
+    launch("linear", bound, { grid, sharedBytes: VISION_SCRATCH }),
+  ];
+}
+
+function lowerPatchAttention(op: PatchAttentionOp): Launch[] {
+  const { rows, width } = op.mixed;
+  const prepared = tensor(roundUp(rows, VISION_KEYS), width);
+  const bound = bindPatchAttention(op, prepared);
+  const grid = [ceilDiv(rows, VISION_ROWS), op.out.width / PATCH_HEAD] as const;
+  return [
+    launch("patch_prepare", bound, { grid: [prepared.rows] }),
+    launch("patch_attend", bound, { grid, sharedBytes: VISION_SCRATCH }),
+  ];
+}
+
 function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
   if (op.kind === "copyRows") return [lowerCopyRows(op)];
   const { rows, width } = op.out;
@@ -151,6 +177,12 @@ function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
       return lowerDenseProduct(op, threads);
     case "blockConv":
       return [launch("block_conv", bindBlockConv(op), { grid: [rows] })];
+    case "layerNorm":
+      return [launch("layer_norm", bindLayerNorm(op), { grid: [op.x.rows] })];
+    case "linear":
+      return lowerLinear(op);
+    case "patchAttention":
+      return lowerPatchAttention(op);
     case "chain":
       return [launch("chain", bindChain(op), { grid: [op.chains] })];
   }

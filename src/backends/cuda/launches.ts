@@ -12,6 +12,7 @@ import {
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
+import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
   bindAttention,
   bindBlockConv,
@@ -20,18 +21,23 @@ import {
   bindDeltaNet,
   bindDenseProduct,
   bindEmbed,
+  bindLayerNorm,
+  bindLinear,
   bindNorm,
   bindNormProject,
+  bindPatchAttention,
   bindSample,
   bindTopK,
 } from "../arguments.ts";
-import { ceilDiv, extended, type Launch, launch } from "../launch.ts";
+import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
+/** As in cuda/vision*.cu. */
+const VISION = { rowThreads: 128, tile: 128, stages: 3, stageInputs: 64, queries: 128 } as const;
 
 function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
@@ -93,6 +99,33 @@ function topK(op: TopKOp): Launch[] {
   ];
 }
 
+function linear(op: LinearOp): Launch[] {
+  const { rowThreads, tile, stages, stageInputs } = VISION;
+  const { rows, width } = op.x;
+  const bound = bindLinear(op, tensor(rows, width / 2));
+  return [
+    launch("linear_narrow", bound, { grid: [rows], threads: rowThreads }),
+    launch(`linear_${op.layer.activation}`, bound, {
+      grid: [ceilDiv(op.out.width, tile), ceilDiv(rows, tile)],
+      threads: 2 * tile,
+      sharedBytes: stages * 2 * tile * 2 * stageInputs + 1024,
+    }),
+  ];
+}
+
+function patchAttention(op: PatchAttentionOp): Launch[] {
+  const { rowThreads, queries } = VISION;
+  const prepared = tensor(roundUp(op.mixed.rows, queries), op.mixed.width / 2);
+  const bound = bindPatchAttention(op, prepared);
+  return [
+    launch("patch_prepare", bound, { grid: [prepared.rows], threads: rowThreads }),
+    launch("patch_attend", bound, {
+      grid: [prepared.rows / queries, op.out.width / PATCH_HEAD],
+      threads: queries,
+    }),
+  ];
+}
+
 export function lowerOp(op: Op, card: Card): Launch[] {
   switch (op.kind) {
     case "embed":
@@ -141,6 +174,12 @@ export function lowerOp(op: Op, card: Card): Launch[] {
           threads: 256,
         }),
       ];
+    case "layerNorm":
+      return [launch("layer_norm", bindLayerNorm(op), { grid: [op.x.rows], threads: VISION.rowThreads })];
+    case "linear":
+      return linear(op);
+    case "patchAttention":
+      return patchAttention(op);
     case "topK":
       return topK(op);
   }

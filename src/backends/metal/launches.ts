@@ -15,6 +15,7 @@ import {
 } from "../../graph/ops.ts";
 import type { SampleOp } from "../../graph/sampling.ts";
 import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
+import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
   bindAttention,
   bindBlockConv,
@@ -23,11 +24,14 @@ import {
   bindDeltaNet,
   bindDenseProduct,
   bindEmbed,
+  bindLayerNorm,
+  bindLinear,
   bindNorm,
   bindNormProject,
+  bindPatchAttention,
   bindTopK,
 } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, launch, type Shape } from "../launch.ts";
+import { bind, ceilDiv, type Launch, launch, roundUp, type Shape } from "../launch.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
 
 const { LANES, MAX_SCALAR_ROWS, TILE } = SIZES;
@@ -115,6 +119,28 @@ function topK(op: TopKOp): Launch[] {
   ];
 }
 
+function linear(op: LinearOp): Launch[] {
+  const side = SIZES.LINEAR_SIDE;
+  const rows = roundUp(op.x.rows, side);
+  const bound = bindLinear(op, tensor(rows, roundUp(op.x.width, side) / 2));
+  return [
+    launch("linear_narrow", bound, shape([rows / TILE], TILE)),
+    launch("linear_tiles", bound, shape([ceilDiv(op.out.width, side), rows / side], 4)),
+  ];
+}
+
+function patchAttention(op: PatchAttentionOp): Launch[] {
+  const { PATCH_KEYS, PATCH_QUERIES, PATCH_SIMDS } = SIZES;
+  const { rows, width } = op.mixed;
+  const prepared = tensor(roundUp(rows, PATCH_KEYS), width / 2);
+  const bound = bindPatchAttention(op, prepared);
+  const grid = [ceilDiv(rows, PATCH_SIMDS * PATCH_QUERIES), op.out.width / PATCH_HEAD] as const;
+  return [
+    launch("patch_prepare", bound, shape([prepared.rows])),
+    launch("patch_attend", bound, shape(grid, PATCH_SIMDS)),
+  ];
+}
+
 export function launchesOf(op: Exclude<Op, RotateOp | ProductOp>): Launch[] {
   if (op.kind === "copyRows") {
     return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
@@ -142,6 +168,12 @@ export function launchesOf(op: Exclude<Op, RotateOp | ProductOp>): Launch[] {
       return [denseProduct(op)];
     case "blockConv":
       return [launch("block_conv", bindBlockConv(op), shape([ceilDiv(width, 4 * THREADS), rows]))];
+    case "layerNorm":
+      return [launch("layer_norm", bindLayerNorm(op), shape([op.x.rows]))];
+    case "linear":
+      return linear(op);
+    case "patchAttention":
+      return patchAttention(op);
     case "chain":
       return [launch("walk_chain", bindChain(op), shape([op.chains]))];
   }

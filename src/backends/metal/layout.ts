@@ -35,6 +35,12 @@ export const SIZES = {
   COPY_WORDS: 1024,
   /** Kibibytes that a threadgroup of the probe reads. */
   PROBE_KIBIBYTES: 64,
+  /** Rows, outputs and inputs that a threadgroup of `linear_tiles` multiplies at once. */
+  LINEAR_SIDE: 64,
+  /** Queries and keys that a SIMD-group of `patch_attend` scores at once, and the SIMD-groups of a threadgroup. */
+  PATCH_QUERIES: 16,
+  PATCH_KEYS: 32,
+  PATCH_SIMDS: 4,
 } as const;
 
 export const METAL_PARAMS = {

@@ -20,6 +20,7 @@ import { embed, matrixViews, normProject, product, rotate } from "./linear.ts";
 import { HostBuffer, Values, view } from "./memory.ts";
 import { sample } from "./sample.ts";
 import { copyRows, topK } from "./select.ts";
+import { layerNorm, linear, patchAttention } from "./vision.ts";
 
 type Definitions = { [K in Op["kind"]]: (op: Extract<Op, { kind: K }>, values: Values) => void };
 
@@ -38,6 +39,9 @@ const DEFINITIONS: Definitions = {
   blockConv,
   windowAttention,
   chain,
+  layerNorm,
+  linear,
+  patchAttention,
 };
 
 function fill<T extends HostArray>(into: T, from: Uint8Array): T {
@@ -102,7 +106,8 @@ export class ReferenceBackend implements Backend {
       write: (input, data) => bytesOf(values.all(input)).set(bytesOf(data)),
       run: () => void profile(),
       profile,
-      read: (output, into) => fill(into, bytesOf(values.all(output))),
+      read: (output, into, firstRow = 0) =>
+        fill(into, bytesOf(values.all(output).subarray(firstRow * output.width))),
       [Symbol.dispose]: () => {},
     };
   }

@@ -1,0 +1,83 @@
+// Times a pack's vision tower on noise, and shows where the device's time goes.
+
+import { defineCommand, runMain } from "citty";
+import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
+import { bytesOf } from "../src/checkpoint/files.ts";
+import { openPack } from "../src/checkpoint/pack.ts";
+import type { VisionSource } from "../src/checkpoint/vision-types.ts";
+import { parseCount } from "../src/cli/options.ts";
+import { relativeError } from "../src/conformance/suite.ts";
+import { EngineError } from "../src/errors.ts";
+import type { Backend, OpTime } from "../src/graph/backend.ts";
+import { type Picture, TOKEN_PIXELS } from "../src/model/picture.ts";
+import { loadVisionTower } from "../src/model/vision.ts";
+import { Random } from "../src/synthetic/random.ts";
+import { buildLibraries } from "./native/build.ts";
+
+function noise(side: number): Picture {
+  const words = new Uint32Array((3 * (side * TOKEN_PIXELS) ** 2) / 4);
+  return { rows: side, columns: side, pixels: bytesOf(new Random(1).fillWords(words)), digest: "" };
+}
+
+/** The same back end, whose programs report the time of each op. */
+function profiling(backend: Backend, report: (times: OpTime[]) => void): Backend {
+  const compile: Backend["compile"] = (graph) => {
+    const program = backend.compile(graph);
+    return { ...program, run: () => report(program.profile()) };
+  };
+  return Object.create(backend, { compile: { value: compile } });
+}
+
+function printOps(times: OpTime[]): void {
+  const kinds = Map.groupBy(times, ({ op }) =>
+    op.kind === "linear" ? `linear ${op.x.width} -> ${op.out.width}` : op.kind,
+  );
+  for (const [kind, ops] of kinds) {
+    const total = ops.reduce((sum, { milliseconds }) => sum + milliseconds, 0);
+    console.log(`  ${kind.padEnd(22)}${total.toFixed(2).padStart(10)} ms`);
+  }
+}
+
+function encodeOnce(backend: Backend, source: VisionSource, picture: Picture): Float32Array {
+  using tower = loadVisionTower(backend, source);
+  return tower.encode(picture);
+}
+
+await runMain(
+  defineCommand({
+    meta: { name: "time-vision", description: "Time the vision tower of a pack." },
+    args: {
+      pack: { type: "positional" },
+      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto" },
+      sides: { type: "string", default: "8,16,32,45", description: "Tokens on a side of each square image" },
+      runs: { type: "string", default: "5" },
+      ops: { type: "boolean", description: "Also time each kind of op" },
+      check: { type: "boolean", description: "Also compare the features with the CPU's" },
+    },
+    async run({ args }) {
+      using pack = openPack(args.pack as string);
+      const source = pack.vision?.();
+      if (!source)
+        throw new EngineError("bad_argument", "The pack has no vision tower. Write one with synth --vision.");
+      await buildLibraries({ only: args.backend === "auto" ? undefined : ["cpu", args.backend] });
+      using backend = openBackend({ backend: args.backend as BackendChoice, precision: "exact" });
+      const loading = performance.now();
+      using tower = loadVisionTower(backend, source);
+      console.log(`${backend.device}: loaded in ${(performance.now() - loading).toFixed(0)} ms`);
+      for (const side of args.sides.split(",")) {
+        const picture = noise(parseCount("--sides", side));
+        const times = Array.from({ length: parseCount("--runs", args.runs) }, () => {
+          const began = performance.now();
+          tower.encode(picture);
+          return performance.now() - began;
+        }).sort((a, b) => a - b);
+        console.log(`${picture.rows ** 2} tokens: ${times[times.length >> 1].toFixed(1)} ms, the median`);
+        if (args.ops) encodeOnce(profiling(backend, printOps), source, picture);
+        if (!args.check) continue;
+        using cpu = openBackend({ backend: "cpu", precision: "exact" });
+        const error = relativeError([tower.encode(picture), encodeOnce(cpu, source, picture)]);
+        console.log(`  differs from the CPU by ${error.toExponential(1)} of the largest feature`);
+      }
+    },
+  }),
+);
