@@ -7,6 +7,15 @@ interface Turn {
   readonly toolCalls: ToolCall[];
 }
 
+/** The template joins texts with nothing between them, but on these APIs each is a paragraph of its own. */
+function apart(part: Part, index: number, parts: readonly Part[]): Part {
+  const before = parts[index - 1];
+  if (part.type !== "text" || before?.type !== "text") return part;
+  return /\S\S/.test(before.text.slice(-1) + part.text.slice(0, 1))
+    ? { ...part, text: `\n${part.text}` }
+    : part;
+}
+
 /** Builds messages from APIs that send an assistant's thinking, text and calls as separate pieces. */
 export class Turns {
   readonly messages: Message[] = [];
@@ -14,8 +23,9 @@ export class Turns {
 
   /** Any message but the assistant's, whose turn it ends. */
   add(message: Message): void {
+    const { content } = message;
     this.open = undefined;
-    this.messages.push(message);
+    this.messages.push({ ...message, content: typeof content === "string" ? content : content.map(apart) });
   }
 
   think(text: string): void {
