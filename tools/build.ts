@@ -12,7 +12,7 @@ import {
   symlinkSync,
   writeFileSync,
 } from "node:fs";
-import { join, relative } from "node:path";
+import { basename, join, relative } from "node:path";
 import { parseArgs } from "node:util";
 import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
 import { parseChoice } from "../src/cli/options.ts";
@@ -22,7 +22,11 @@ import { ROOT } from "./native/target.ts";
 
 export const RELEASE_DIRECTORY = join(ROOT, ".build/release");
 
-const ENTRIES = { "bench-worker": "src/cli/bench-worker.ts", mlxfast: "src/cli/main.ts" } as const;
+/** Each executable's main module, then those that it starts as threads. */
+const ENTRIES = {
+  "bench-worker": ["src/cli/bench-worker.ts"],
+  mlxfast: ["src/cli/main.ts", "src/runtime/engine-worker.ts"],
+} as const;
 /** The name by which the track's scripts call mlxfast. */
 const ALIAS = "mlxfast-swift";
 const STAMP = ".stamp";
@@ -52,16 +56,20 @@ function embeddingModule(libraries: Libraries): string {
 /** Writes the executables and a copy of each library into the empty `scratch`. */
 async function compile(scratch: string, libraries: Libraries): Promise<void> {
   writeFileSync(join(scratch, "libraries.ts"), embeddingModule(libraries));
-  for (const [name, source] of Object.entries(ENTRIES)) {
-    const entry = join(scratch, `${name}.ts`);
-    writeFileSync(entry, `import "./libraries.ts";\nimport ${JSON.stringify(join(ROOT, source))};\n`);
+  for (const [name, sources] of Object.entries(ENTRIES)) {
+    // Side by side, a thread's entry is found from inside the executable by its name in the source.
+    const entrypoints = sources.map((source, index) => {
+      const entry = join(scratch, index === 0 ? `${name}.ts` : basename(source));
+      writeFileSync(entry, `import "./libraries.ts";\nimport ${JSON.stringify(join(ROOT, source))};\n`);
+      return entry;
+    });
     const { success, logs } = await Bun.build({
-      entrypoints: [entry],
+      entrypoints,
       compile: { outfile: join(scratch, name), autoloadDotenv: false, autoloadBunfig: false },
       throw: false,
     });
     if (!success)
-      throw new Error(`${source} does not compile:\n${logs.map((log) => Bun.inspect(log)).join("\n")}`);
+      throw new Error(`${name} does not compile:\n${logs.map((log) => Bun.inspect(log)).join("\n")}`);
   }
   symlinkSync("mlxfast", join(scratch, ALIAS));
   for (const [device, path] of libraries) copyFileSync(path, join(scratch, libraryFileName(device)));

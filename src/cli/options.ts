@@ -13,8 +13,9 @@ function refuse(message: string): never {
 }
 
 /**
- * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments.
- * Returns each option as `--name` or `--name=value`, which citty cannot misread.
+ * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments unless one
+ * is defined. Returns each option as `--name` or `--name=value`, and then any other words after `--`, which
+ * citty cannot misread.
  */
 export function strictOptions(
   rawArgs: readonly string[],
@@ -23,10 +24,18 @@ export function strictOptions(
   const rest = [...rawArgs];
   const seen = new Set<string>();
   const options: string[] = [];
-  const known = Object.keys(definitions).map((name) => `--${name}`);
+  const words: string[] = [];
+  const known = Object.keys(definitions).flatMap((name) =>
+    definitions[name].type === "positional" ? [] : [`--${name}`],
+  );
+  const takesWords = known.length < Object.keys(definitions).length;
   for (let word = rest.shift(); word !== undefined; word = rest.shift()) {
+    if (takesWords && (word === "--" || !/^--?[a-z][\w-]*(=|$)/i.test(word))) {
+      words.push(...(word === "--" ? rest.splice(0) : [word]));
+      continue;
+    }
     const [, name = "", inline] = /^--([^=]+)(?:=(.*))?$/s.exec(word) ?? [];
-    if (!Object.hasOwn(definitions, name)) {
+    if (!known.includes(`--${name}`)) {
       refuse(`"${word}" is not an option here. The options are ${known.join(", ")}.`);
     }
     const { type, bare, repeatable, valueHint = "VALUE" } = definitions[name];
@@ -41,7 +50,17 @@ export function strictOptions(
     if (!value?.trim()) refuse(`--${name} needs a value: --${name} ${valueHint}.`);
     options.push(`--${name}=${value}`);
   }
-  return options;
+  return words.length > 0 ? [...options, "--", ...words] : options;
+}
+
+/** Every value of a repeatable option, of which citty keeps one. `rawArgs` came from `strictOptions`. */
+export function valuesOf(rawArgs: readonly string[], name: string): string[] {
+  const prefix = `--${name}=`;
+  return optionsIn(rawArgs).flatMap((word) => (word.startsWith(prefix) ? [word.slice(prefix.length)] : []));
+}
+
+function optionsIn(rawArgs: readonly string[]): readonly string[] {
+  return rawArgs.includes("--") ? rawArgs.slice(0, rawArgs.indexOf("--")) : rawArgs;
 }
 
 /** `source` is the option or variable that held `text`. */
@@ -57,8 +76,13 @@ export function parseCount(source: string, text: string, most: number = Number.M
   return refuse(`${source} is "${text}". Give a whole number ${range}.`);
 }
 
+/** Any number. Its range is for whoever takes it to check. */
+export function parseNumber(source: string, text: string): number {
+  return Number.isFinite(Number(text)) ? Number(text) : refuse(`${source} is "${text}". Give a number.`);
+}
+
 export function asksForHelp(rawArgs: readonly string[]): boolean {
-  return rawArgs.includes("--help") || rawArgs.includes("-h");
+  return optionsIn(rawArgs).some((word) => word === "--help" || word === "-h");
 }
 
 /** citty's usage text, in colour only for a terminal. */

@@ -1,33 +1,23 @@
 // How much device memory a model takes, and what to ask of a device of a given size. Nothing here allocates.
 
 import { dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
-import {
-  AFFINE_GROUP,
-  type DenseBits,
-  type DflashGeometry,
-  type DrafterMode,
-  type DrafterPack,
-  MAX_DEPTH,
-} from "../checkpoint/drafter-types.ts";
+import { AFFINE_GROUP, type DenseBits, type DrafterPack } from "../checkpoint/drafter-types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
 import { parametersOf } from "../checkpoint/inventory.ts";
 import { type Geometry, GROUP } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { EngineError } from "../errors.ts";
-import { WINDOW_HEAD } from "../graph/draft-ops.ts";
-import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK } from "../graph/ops.ts";
+import { DELTA_HEAD, KV_BLOCK } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import { ternaryBytes } from "../graph/traffic.ts";
-import { BACKLOG_ROWS } from "./backlog.ts";
+import { visionBytes } from "../model/vision.ts";
+import { type DrafterKind, footprint } from "./footprint.ts";
 
 /** The widest of any back end. */
 const PREFILL_ROWS = 1024;
 const ATTENTION_SPLITS = 64;
 /** The loader's staging area and the feed. */
 const FIXED_BYTES = 10 * 2 ** 20;
-/** Values in one patch of a picture, and the patches of the largest picture. */
-const PATCH_VALUES = 2 * 16 * 16 * 3;
-const PATCHES = 4 * 2048;
 
 /** How the device stores what has more than one form. */
 export interface Layout {
@@ -39,13 +29,11 @@ export interface Layout {
 export const STANDARD_LAYOUT: Layout = { bytesPerWeight: ternaryBytes(1, GROUP) / GROUP, bytesPerKvValue: 2 };
 
 /** What a drafter's size depends on. */
-export interface DrafterShape {
-  readonly mode: DrafterMode;
+export type DrafterShape = DrafterKind & {
   /** Those that can be re-quantised. */
   readonly matrices: readonly { readonly weights: number; readonly bits: DenseBits }[];
   readonly otherBytes: number;
-  readonly dflash?: DflashGeometry;
-}
+};
 
 export interface ModelShape {
   readonly geometry: Geometry;
@@ -88,27 +76,19 @@ export function drafterShapeOf(pack: DrafterPack, target: Geometry): DrafterShap
   const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, ({ kind }) => kind);
   const valuesIn = (group: typeof parameters): number => sum(group.map(({ shape }) => sizeOf(shape)));
   return {
-    mode: pack.mode,
+    ...(dflash ? { mode: "dflash", geometry: dflash } : { mode: "mtp" }),
     // Keys and values have a second matrix, for rows that are only stored.
     matrices: matrix.map(({ path, shape }) => ({
       weights: (/[kv]_proj$/.test(path) ? 2 : 1) * sizeOf(shape),
       bits: pack.matrix(path).bits,
     })),
     otherBytes: 2 * valuesIn(codebook) + 4 * valuesIn(floats),
-    dflash,
   };
 }
 
 function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBits): number {
   const bytesEach = (bits: number): number => bits / 8 + (bits < 16 ? 8 / AFFINE_GROUP : 0);
   return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
-}
-
-function visionBytes({ blocks, hidden, intermediate, positionSide, output }: VisionGeometry): number {
-  const block = hidden * (4 * hidden + 2 * intermediate);
-  const merger = 4 * hidden * (4 * hidden + output);
-  const weights = blocks * block + merger + hidden * (PATCH_VALUES + positionSide ** 2);
-  return 2 * weights + 4 * PATCHES * (PATCH_VALUES + 6 * hidden + intermediate);
 }
 
 /** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
@@ -124,7 +104,7 @@ function workingBytes({ geometry, drafter, prefillRows = PREFILL_ROWS }: ModelSh
 }
 
 function streamsRead(drafter: DrafterShape | undefined): number {
-  return drafter ? (drafter.dflash?.taps.length ?? 2) : 0;
+  return drafter?.mode === "dflash" ? drafter.geometry.taps.length : drafter ? 2 : 0;
 }
 
 function cachedLayers({ geometry, drafter }: ModelShape): number {
@@ -133,16 +113,7 @@ function cachedLayers({ geometry, drafter }: ModelShape): number {
 
 export function footprintOf(shape: ModelShape): Footprint {
   const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
-  const { hidden, vocab, attention, deltaNet } = geometry;
-  const tentative = shape.maxTentative ?? (drafter ? MAX_DEPTH[drafter.mode] : 0);
-  const journal = 2 * (CONV_TAPS - 1 + tentative) * journalWidth(deltaNet);
-  const recurrentLayers = geometry.layers.filter((kind) => kind === "linear_attention").length;
-  const recurrent = 4 * recurrentLayers * (deltaNet.valueHeads * DELTA_HEAD ** 2 + journal);
-  const { dflash } = drafter ?? {};
-  const drafterState = dflash
-    ? 4 * dflash.layers * dflash.kvHeads * WINDOW_HEAD * (dflash.window + MAX_DECODE_ROWS)
-    : 4 * (drafter ? tentative + 1 : 0) * hidden;
-  const backlog = 4 * BACKLOG_ROWS * streamsRead(drafter) * hidden;
+  const { slotBytes, checkpointBytes, kvTokenBytes } = footprint(geometry, drafter, shape.maxTentative);
   return {
     weights: sum(
       parametersOf(geometry).map((parameter) =>
@@ -152,17 +123,17 @@ export function footprintOf(shape: ModelShape): Footprint {
       ),
     ),
     drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
-    vision: vision ? visionBytes(vision) : 0,
+    vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
     working: workingBytes(shape),
-    slot: recurrent + drafterState + backlog + 4 * (vocab + geometry.maxPositions / KV_BLOCK),
-    token: cachedLayers(shape) * 2 * attention.kvHeads * attention.headDim * layout.bytesPerKvValue,
-    checkpoint: recurrent + drafterState + backlog,
+    slot: slotBytes,
+    token: (kvTokenBytes * layout.bytesPerKvValue) / STANDARD_LAYOUT.bytesPerKvValue,
+    checkpoint: checkpointBytes,
   };
 }
 
 /** Everything together, with `tokens` of KV cache. */
-export function totalBytes(footprint: Footprint, tokens: number, slots = 1): number {
-  const { weights, drafter, vision, working, slot, token } = footprint;
+export function totalBytes(sizes: Footprint, tokens: number, slots = 1): number {
+  const { weights, drafter, vision, working, slot, token } = sizes;
   return weights + drafter + vision + working + slots * slot + tokens * token;
 }
 
@@ -192,6 +163,8 @@ export interface Demand {
   /** The most that would be of use. */
   readonly usefulSlots: number;
   readonly usefulCheckpoints: number;
+  /** Whether a slower start is worth steadier replies, as it is for a server. */
+  readonly eager?: boolean;
 }
 
 export interface MemoryPlan {
@@ -202,6 +175,8 @@ export interface MemoryPlan {
   /** The KV pool, which all sequences and the prefix cache share: at the start, and at most. */
   readonly firstKvTokens: number;
   readonly kvBytes: number;
+  /** The pool starts at its full size, so programs can be recorded ahead: growing it would outdate them. */
+  readonly eager: boolean;
   /** For the prefix cache's checkpoints. */
   readonly cacheBytes: number;
   /** The most that all this can take, at the worst moment of the pool's growth. */
@@ -258,28 +233,28 @@ export function planMemory(model: ModelShape, device: Device, demand: Demand): M
   const largest = largestWith(shape);
   if (largest < (demand.context ?? LEAST_CONTEXT)) refuse(shape, device, demand, largest);
 
-  const footprint = footprintOf(shape);
+  const sizes = footprintOf(shape);
   const base = KV_BLOCK * Math.ceil((demand.context ?? Math.min(largest, BASE_CONTEXT)) / KV_BLOCK);
   const spare = bytesForKv(shape, device, demand) - base * growingTokenBytes(shape);
   const afford = (share: number, each: number): number => Math.floor((share * spare) / each);
-  const slots = demand.slots ?? Math.min(demand.usefulSlots, 1 + afford(SLOT_SHARE, footprint.slot));
-  const checkpoints = Math.min(demand.usefulCheckpoints, afford(CHECKPOINT_SHARE, footprint.checkpoint));
-  const cacheBytes = demand.cacheBytes ?? checkpoints * footprint.checkpoint;
+  const slots = demand.slots ?? Math.min(demand.usefulSlots, 1 + afford(SLOT_SHARE, sizes.slot));
+  const checkpoints = Math.min(demand.usefulCheckpoints, afford(CHECKPOINT_SHARE, sizes.checkpoint));
+  const cacheBytes = demand.cacheBytes ?? checkpoints * sizes.checkpoint;
   const affordable = tokensIn(bytesForKv(shape, device, { ...demand, slots, cacheBytes }), shape);
   const context = demand.context ?? Math.min(affordable, maxPositions);
   // Cached prefixes keep their tokens too, so even one slot has use for more than one context.
   const wanted = (slots + Number(cacheBytes > 0)) * KV_BLOCK * Math.ceil(context / KV_BLOCK);
   const kvTokens = Math.min(affordable, wanted);
-  // Growing records every program again, which a server should not make its clients wait for.
-  const first = slots > 1 && !device.shared ? maxPositions : BASE_CONTEXT;
+  const eager = demand.eager === true && !device.shared;
   return {
     drafterBits: shape.drafterBits,
     slots,
     context,
-    firstKvTokens: Math.min(first, kvTokens),
-    kvBytes: kvTokens * footprint.token,
+    eager,
+    firstKvTokens: eager ? kvTokens : Math.min(BASE_CONTEXT, kvTokens),
+    kvBytes: kvTokens * sizes.token,
     cacheBytes,
-    peakBytes: totalBytes(footprint, 0, slots) + cacheBytes + kvTokens * growingTokenBytes(shape),
+    peakBytes: totalBytes(sizes, 0, slots) + cacheBytes + kvTokens * growingTokenBytes(shape),
     roomy: isRoomy(shape),
   };
 }

@@ -10,13 +10,17 @@ import { replaceFile } from "./replace-file.ts";
 
 export function readText(path: string): string {
   using file = new InputFile(path, "bad_argument");
-  const bytes = file.read(0, file.size);
+  return decodeText(file.read(0, file.size), path);
+}
+
+/** UTF-8, or UTF-16 with its mark. `source` names the bytes in an error. */
+export function decodeText(bytes: Buffer, source: string): string {
   const marks = { fffe: "utf-16le", feff: "utf-16be" } as const;
   const encoding = marks[bytes.toString("hex", 0, 2) as keyof typeof marks] ?? "utf-8";
   try {
     return new TextDecoder(encoding, { fatal: true }).decode(bytes);
   } catch (cause) {
-    throw new EngineError("bad_argument", `${path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.`, {
+    throw new EngineError("bad_argument", `${source} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.`, {
       cause,
     });
   }

@@ -2,6 +2,7 @@
 
 import { z } from "zod";
 import { sha256 } from "../bench/hashes.ts";
+import { Commit } from "../bench/track.ts";
 import { parseJson } from "../checkpoint/json-file.ts";
 import type { Environment } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
@@ -20,56 +21,91 @@ const Entry = z.object({
   lfs: z.object({ oid: Sha256, size: z.int().nonnegative() }).nullish(),
 });
 
+export type HubFile = z.infer<typeof Entry>;
+
 export interface Checkpoint {
   readonly repository: string;
   readonly revision: string;
 }
 
-/** The hub lists a sha256 for large files only. With `hashSmall` the others are downloaded and hashed. */
-export async function pinCheckpoint(
+function refuse(message: string): never {
+  throw new EngineError("bad_checkpoint", message);
+}
+
+function endpoint(env: Environment, variable: "HF_API_BASE_URL" | "HF_RESOLVE_BASE_URL"): Source {
+  const hub = hubOf(env);
+  return movedTo(hub, address(env, variable, hub.url));
+}
+
+/** The commit that a branch or a tag names. */
+export async function commitOf(
   { repository, revision }: Checkpoint,
-  hashSmall: boolean,
   env: Environment,
   say: Say,
-): Promise<PinnedFile[]> {
-  const hub = hubOf(env);
-  const [api, files] = ["HF_API_BASE_URL", "HF_RESOLVE_BASE_URL"].map((name) =>
-    movedTo(hub, address(env, name, hub.url)),
-  );
-  const options = { settings: downloadSettings(env), say };
-  const entries: z.infer<typeof Entry>[] = [];
+): Promise<string> {
+  const api = below(endpoint(env, "HF_API_BASE_URL"), `api/models/${repository}/revision`);
+  const source = { ...api, url: `${api.url}/${encodeURIComponent(revision)}` };
+  const { content } = await getBytes(source, MAX_PAGE_BYTES, { settings: downloadSettings(env), say });
+  return parseJson(content, nameOf(source), z.object({ sha: Commit }), "bad_checkpoint").sha;
+}
+
+/** In the order of their paths. */
+export async function listFiles(
+  { repository, revision }: Checkpoint,
+  env: Environment,
+  say: Say,
+): Promise<HubFile[]> {
+  const api = endpoint(env, "HF_API_BASE_URL");
+  const entries: HubFile[] = [];
   let url: string | undefined = `${api.url}/api/models/${repository}/tree/${revision}?recursive=true`;
   while (url) {
     const page: Source = movedTo(api, url);
-    const { content, headers } = await getBytes(page, MAX_PAGE_BYTES, options);
+    const { content, headers } = await getBytes(page, MAX_PAGE_BYTES, {
+      settings: downloadSettings(env),
+      say,
+    });
     entries.push(...parseJson(content, nameOf(page), z.array(Entry), "bad_checkpoint"));
     const next = /<([^>]+)>;\s*rel="next"/.exec(headers.get("link") ?? "")?.[1];
     url = next && new URL(next, page.url).href;
   }
+  return entries.filter(({ type }) => type === "file").sort((a, b) => (a.path < b.path ? -1 : 1));
+}
 
-  const wanted = entries.filter(({ type, path }) => type === "file" && !NEVER_LOADED.test(path));
-  const small = wanted.filter(({ lfs }) => !lfs).map(({ path }) => path);
-  const refuse = (message: string): never => {
-    throw new EngineError("bad_checkpoint", message);
-  };
-  if (wanted.length === 0) refuse(`${repository} has no file to pin at ${revision}. Check both.`);
-  if (small.length > 0 && !hashSmall) {
-    refuse(`The hub lists no sha256 for ${small.join(", ")}. Pass --hash-non-lfs to download and hash them.`);
-  }
+/** The hub lists a sha256 for large files only. The others are downloaded and hashed. */
+export async function pinFiles(
+  { repository, revision }: Checkpoint,
+  files: readonly HubFile[],
+  env: Environment,
+  say: Say,
+): Promise<PinnedFile[]> {
+  const base = below(endpoint(env, "HF_RESOLVE_BASE_URL"), `${repository}/resolve/${revision}`);
   const pins: PinnedFile[] = [];
-  for (const { path, size, lfs } of wanted.sort((a, b) => (a.path < b.path ? -1 : 1))) {
+  for (const { path, size, lfs } of files) {
     if (lfs) {
       pins.push({ path, bytes: lfs.size, sha256: lfs.oid });
       continue;
     }
-    const { content } = await getBytes(
-      below(files, `${repository}/resolve/${revision}/${path}`),
-      size,
-      options,
-    );
+    const { content } = await getBytes(below(base, path), size, { settings: downloadSettings(env), say });
     if (content.length !== size)
       refuse(`${path} has ${content.length} bytes, not the listed ${size}. Try again.`);
     pins.push({ path, bytes: size, sha256: sha256(content) });
   }
   return pins;
+}
+
+/** Without `hashSmall`, a file for which the hub lists no sha256 is refused. */
+export async function pinCheckpoint(
+  checkpoint: Checkpoint,
+  hashSmall: boolean,
+  env: Environment,
+  say: Say,
+): Promise<PinnedFile[]> {
+  const { repository, revision } = checkpoint;
+  const wanted = (await listFiles(checkpoint, env, say)).filter(({ path }) => !NEVER_LOADED.test(path));
+  const small = wanted.filter(({ lfs }) => !lfs).map(({ path }) => path);
+  if (wanted.length === 0) refuse(`${repository} has no file to pin at ${revision}. Check both.`);
+  if (small.length > 0 && !hashSmall) {
+    refuse(`The hub lists no sha256 for ${small.join(", ")}. Pass --hash-non-lfs to download and hash them.`);
+  }
+  return pinFiles(checkpoint, wanted, env, say);
 }

@@ -36,7 +36,7 @@ export interface Model {
   /** Set when `directory` is a snapshot of a Hugging Face cache, whose entries are links into this folder. */
   readonly blobs?: string;
   /** Where the tree expects the model. It becomes a link to `directory`. */
-  readonly link: string;
+  readonly link?: string;
   /** A folder that may already hold the files. */
   readonly localCopy?: string;
   readonly stamp: string;
@@ -105,22 +105,29 @@ export function locateModel(name: ModelName, track: Track, env: Environment): Mo
       ? defaultReference(env)
       : env[`${prefix}_DIR`] || (staged ?? snapshotOf(env, repository, revision)),
   );
-  const [, cache, folder] = /^(.*)\/(models--[^/]+)\/snapshots\/[^/]+$/.exec(directory) ?? [];
   return {
     label,
     repository,
     files: manifest ? readPins(manifest) : parsePins(pins, `The built-in pins of ${label}`),
     bases: isTarget ? targetBases(env, hub) : [hub],
-    directory,
-    variable: folder ? "HF_HOME" : `${prefix}_DIR`,
-    blobs: folder && join(cache, folder, "blobs"),
+    ...placeOf(directory, `${prefix}_DIR`),
     link,
     localCopy: isTarget ? undefined : env[`${prefix}_REFERENCE_DIR`] || undefined,
     stamp: (isTarget && env.MLXFAST_REFERENCE_CACHE_LOCK_PATH) || join(directory, VERIFIED_STAMP),
-    // huggingface_hub takes a stray entry in `snapshots` for corruption.
-    lock: folder ? join(cache, ".locks", folder, "mlxfast-setup.lock") : lockBeside(directory),
     minFreeBytes: 2 ** 30 * amount(env, `${prefix}_MIN_FREE_GIB`, 0),
   };
+}
+
+/** `variable` moves a folder that is not in a Hugging Face cache. */
+export function placeOf(
+  directory: string,
+  variable: string,
+): Pick<Model, "directory" | "variable" | "blobs" | "lock"> {
+  const [, cache, folder] = /^(.*)\/(models--[^/]+)\/snapshots\/[^/]+$/.exec(directory) ?? [];
+  if (!folder) return { directory, variable, lock: lockBeside(directory) };
+  // huggingface_hub takes a stray entry in `snapshots` for corruption.
+  const lock = join(cache, ".locks", folder, "mlxfast-setup.lock");
+  return { directory, variable: "HF_HOME", blobs: join(cache, folder, "blobs"), lock };
 }
 
 export function lockBeside(directory: string): string {

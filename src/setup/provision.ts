@@ -47,10 +47,14 @@ function bytesToFetch(model: Model, files: readonly PinnedFile[]): number {
 }
 
 /** Judged by sizes alone, so that it takes no time. */
-export function diskNeedOf(model: Model): DiskNeed {
-  const absent = model.files.filter((file) =>
+export function absentFiles(model: Model): PinnedFile[] {
+  return model.files.filter((file) =>
     [entryOf(model, file), homeOf(model, file)].every((path) => sizeOf(path) !== file.bytes),
   );
+}
+
+export function diskNeedOf(model: Model): DiskNeed {
+  const absent = absentFiles(model);
   const bytes = absent.length > 0 ? Math.max(bytesToFetch(model, absent), model.minFreeBytes) : 0;
   return { what: model.repository, directory: model.directory, bytes, variable: model.variable };
 }
@@ -122,15 +126,19 @@ function writeStamp(model: Model, say: Say): void {
 
 /** A real folder or file at the link's place is left alone. */
 function linkIntoTree({ link, directory }: Model): void {
-  if (lstatSync(link, { throwIfNoEntry: false })?.isSymbolicLink() === false) return;
+  if (!link || lstatSync(link, { throwIfNoEntry: false })?.isSymbolicLink() === false) return;
   if (realPath(link) !== realPath(directory)) replaceLink(resolve(link), directory);
 }
 
 /** A folder that is already right is only read, so it may be read-only or shared. */
-export async function provision(model: Model, context: SetupContext): Promise<void> {
+export async function fetchModel(model: Model, context: SetupContext): Promise<void> {
   const unchecked = unverified(model);
   const wrong = await mismatched(model, unchecked, context.say);
   if (wrong.length > 0) await fetchFiles(model, wrong, context);
   else if (unchecked.length > 0) writeStamp(model, context.say);
+}
+
+export async function provision(model: Model, context: SetupContext): Promise<void> {
+  await fetchModel(model, context);
   linkIntoTree(model);
 }

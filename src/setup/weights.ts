@@ -30,7 +30,7 @@ function stampOf(target: Model, weights: string): string {
   return `${sha256(JSON.stringify([WEIGHTS_VERSION, target.files, output]))}\n`;
 }
 
-function isCurrent(target: Model, weights: string): boolean {
+export function isCurrent(target: Model, weights: string): boolean {
   const stamp = join(weights, SOURCE_STAMP);
   return existsSync(stamp) && readFileSync(stamp, "utf8") === stampOf(target, weights);
 }

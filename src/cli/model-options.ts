@@ -1,0 +1,80 @@
+import type { ArgsDef } from "citty";
+import { EngineError } from "../errors.ts";
+import { DEEPEST, type ModelOptions } from "../runtime/options.ts";
+import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
+import { parseChoice, parseCount } from "./options.ts";
+
+const UNITS: Readonly<Record<string, number>> = {
+  mb: 1e6,
+  gb: 1e9,
+  mib: 2 ** 20,
+  gib: 2 ** 30,
+  m: 1e6,
+  g: 1e9,
+};
+
+/** The options of every command that loads a model for use. */
+export const modelArgs = {
+  model: {
+    type: "string",
+    valueHint: "NAME",
+    description: "A folder, a .gguf file, or owner/name[@revision][:file] (default: Ternary Bonsai 2 27B)",
+  },
+  drafter: {
+    type: "string",
+    valueHint: "NAME",
+    description: "auto (the default), none, lookup, mtp, dflash, or a path or hub name",
+  },
+  depth: { type: "string", valueHint: "N|auto", description: "Drafts in a round (default: it adapts)" },
+  "drafter-bits": { type: "string", valueHint: "4|8", description: "Quantise the drafter as it loads" },
+  context: {
+    type: "string",
+    valueHint: "N",
+    description: "The most tokens of a prompt and its reply (default: all that fit)",
+  },
+  memory: { type: "string", valueHint: "SIZE", description: "The most device memory to use, such as 11GB" },
+  "text-only": { type: "boolean", description: "Keep no room for images" },
+  ...deviceArgs,
+} as const satisfies ArgsDef;
+
+export type ModelArgs = DeviceArgs & {
+  readonly [Name in keyof typeof modelArgs]?: Name extends "text-only" ? boolean : string;
+};
+
+/** Parses `text` if the option was given. */
+export function given<T>(text: string | undefined, parse: (text: string) => T): T | undefined {
+  return text === undefined ? undefined : parse(text);
+}
+
+/** Like `parseCount`, with 0 allowed. */
+export function parseNatural(source: string, text: string, most?: number): number {
+  return text.trim() === "0" ? 0 : parseCount(source, text, most);
+}
+
+export function parseSize(source: string, text: string): number {
+  const [, amount, unit = ""] = /^(\d+(?:\.\d+)?)\s*([a-z]+)?$/.exec(text.trim().toLowerCase()) ?? [];
+  if (Number(amount) === 0) return 0;
+  if (Object.hasOwn(UNITS, unit)) return Math.floor(Number(amount) * UNITS[unit]);
+  throw new EngineError(
+    "bad_argument",
+    `${source} is "${text}". Give a size with its unit, such as 4GB or 500MB.`,
+  );
+}
+
+export function modelOptions(args: ModelArgs): ModelOptions {
+  const { backend, precision, threads } = deviceOptions(args, "fast");
+  return {
+    model: args.model,
+    drafter: args.drafter,
+    depth: given(args.depth, (text) => (text === "auto" ? undefined : parseCount("--depth", text, DEEPEST))),
+    drafterBits: given(args["drafter-bits"], (text) =>
+      parseChoice("--drafter-bits", text, ["4", "8"]) === "4" ? 4 : 8,
+    ),
+    context: given(args.context, (text) => parseCount("--context", text)),
+    memoryBytes: given(args.memory, (text) => parseSize("--memory", text)),
+    textOnly: args["text-only"],
+    backend,
+    precision,
+    threads,
+  };
+}

@@ -1,0 +1,57 @@
+// Text and images that the user names for a prompt.
+
+import { createReadStream } from "node:fs";
+import type { Readable } from "node:stream";
+import type { Content, Part } from "../chat/types.ts";
+import { formatBytes } from "../checkpoint/files.ts";
+import { EngineError, messageOf } from "../errors.ts";
+import { MAX_IMAGE_BYTES, readPicture } from "../images/read.ts";
+import { decodeText } from "../setup/golden-file.ts";
+
+/** Far more than the longest context holds. */
+const MAX_PROMPT_BYTES = 16e6;
+
+/** `source` may be a pipe, whose size is not known ahead. */
+async function readAll(stream: Readable, source: string, most: number): Promise<Buffer> {
+  const chunks: Buffer[] = [];
+  let bytes = 0;
+  try {
+    for await (const chunk of stream) {
+      bytes += chunk.length;
+      if (bytes > most) break;
+      chunks.push(chunk);
+    }
+  } catch (cause) {
+    throw new EngineError("bad_argument", `Cannot read ${source}: ${messageOf(cause)}. Check the path.`, {
+      cause,
+    });
+  }
+  if (bytes <= most) return Buffer.concat(chunks);
+  throw new EngineError("bad_argument", `${source} is over the limit of ${formatBytes(most)}. Send less.`);
+}
+
+/** `-` is standard input. However the text was saved, its lines end in LF. */
+export async function readPrompt(path: string): Promise<string> {
+  const [stream, source] = path === "-" ? [process.stdin, "Standard input"] : [createReadStream(path), path];
+  const text = decodeText(await readAll(stream, source, MAX_PROMPT_BYTES), source);
+  if (text.includes("\0")) {
+    throw new EngineError(
+      "bad_argument",
+      `${source} holds zero bytes, so it is not plain text. Save it as UTF-8.`,
+    );
+  }
+  return text.replace(/\r\n?/g, "\n");
+}
+
+/** Decodes it now, so that a bad file is reported by its name and before the model loads. */
+export async function readImage(path: string): Promise<Part> {
+  const data = await readAll(createReadStream(path), path, MAX_IMAGE_BYTES);
+  await readPicture(data).catch((cause) => {
+    throw new EngineError("bad_argument", `${path}: ${messageOf(cause)}`, { cause });
+  });
+  return { type: "image", data };
+}
+
+export function contentOf(images: readonly Part[], text: string): Content {
+  return images.length > 0 ? [...images, { type: "text", text }] : text;
+}

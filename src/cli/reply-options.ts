@@ -1,0 +1,69 @@
+import { z } from "zod";
+import { type ChatRequest, EFFORTS } from "../chat/types.ts";
+import { parseJson, readJsonFile } from "../checkpoint/json-file.ts";
+import type { Sampling } from "../engine/sampler.ts";
+import { given, parseNatural } from "./model-options.ts";
+import { type OptionDef, parseChoice, parseCount, parseNumber, valuesOf } from "./options.ts";
+
+const SAMPLING = {
+  temperature: "temperature",
+  "top-k": "topK",
+  "top-p": "topP",
+  "min-p": "minP",
+  "presence-penalty": "presence",
+  "frequency-penalty": "frequency",
+  "repetition-penalty": "repetition",
+  seed: "seed",
+} as const satisfies Record<string, keyof Sampling>;
+
+const numeric = (description: string) => ({ type: "string", valueHint: "N", description }) as const;
+
+/** The options that `generate` and `chat` share. */
+export const replyArgs = {
+  system: { type: "string", valueHint: "TEXT", description: "A system message" },
+  image: {
+    type: "string",
+    valueHint: "FILE",
+    repeatable: true,
+    description: "A PNG, JPEG or WebP file; repeatable",
+  },
+  "max-tokens": numeric("The most tokens of a reply, thinking included (default: all that fit)"),
+  effort: { type: "string", valueHint: "LEVEL", description: `How much to think: ${EFFORTS.join(", ")}` },
+  "thinking-budget": numeric("The most tokens of thinking"),
+  schema: { type: "string", valueHint: "FILE|JSON", description: "The answer is JSON that fits this schema" },
+  stop: { type: "string", valueHint: "TEXT", repeatable: true, description: "Ends the answer; repeatable" },
+  temperature: numeric("0 is greedy (this and those below default to the model card's)"),
+  "top-k": numeric("Draw from this many tokens"),
+  "top-p": numeric("Draw from this share of the probability"),
+  "min-p": numeric("Drop tokens below this share of the likeliest"),
+  "presence-penalty": numeric("Taken once from a token that was generated"),
+  "frequency-penalty": numeric("Taken for each time that it was generated"),
+  "repetition-penalty": numeric("Divides the logit of a token that has occurred"),
+  seed: numeric("The same seed gives the same text (default: random)"),
+} as const satisfies Record<string, OptionDef>;
+
+export type ReplyArgs = { readonly [Name in keyof typeof replyArgs]?: string };
+export type ReplySettings = Omit<ChatRequest, "messages">;
+
+const Schema = z.looseObject({});
+
+function readSchema(text: string): ChatRequest["schema"] {
+  if (text.trimStart().startsWith("{"))
+    return parseJson(Buffer.from(text), "--schema", Schema, "bad_argument");
+  return readJsonFile(text, Schema, "bad_argument");
+}
+
+export function replySettings(args: ReplyArgs, rawArgs: readonly string[]): ReplySettings {
+  const sampling = Object.entries(SAMPLING).flatMap(([name, key]) => {
+    const text = args[name as keyof typeof SAMPLING];
+    return text === undefined ? [] : [[key, parseNumber(`--${name}`, text)]];
+  });
+  return {
+    maxTokens: given(args["max-tokens"], (text) => parseCount("--max-tokens", text)),
+    effort: given(args.effort, (text) => parseChoice("--effort", text, EFFORTS)),
+    thinkingBudget: given(args["thinking-budget"], (text) => parseNatural("--thinking-budget", text)),
+    schema: given(args.schema, readSchema),
+    stop: valuesOf(rawArgs, "stop"),
+    sampling: Object.fromEntries(sampling),
+  };
+}

@@ -1,0 +1,191 @@
+// Settles what the user left open: the drafter, whether there is room for images, and the memory plan.
+
+import { findOwnDrafter, openDrafter } from "../checkpoint/drafter.ts";
+import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
+import { formatBytes } from "../checkpoint/files.ts";
+import type { Pack } from "../checkpoint/types.ts";
+import {
+  type Demand,
+  drafterShapeOf,
+  type MemoryPlan,
+  type ModelShape,
+  planMemory,
+} from "../engine/memory-plan.ts";
+import { EngineError } from "../errors.ts";
+import { TransferError } from "../setup/http.ts";
+import { fetchChecked } from "../setup/hub-model.ts";
+import { totalBytes } from "../setup/pins.ts";
+import { absentFiles, type SetupContext } from "../setup/provision.ts";
+import { GEOMETRIES } from "../synthetic/sizes.ts";
+import type { OpenedDevice } from "./loading.ts";
+import { locate, pinnedModel } from "./locate.ts";
+import type { ModelOptions } from "./options.ts";
+
+const LOOKUP_DEPTH = 7;
+/** Images and an MTP head are given up before the context gets shorter than this. */
+const SHORT_CONTEXT = 8192;
+
+export interface Choice {
+  readonly drafter?: { readonly path: string; readonly mode: DrafterMode };
+  readonly maxTentative: number;
+  readonly vision: boolean;
+  readonly plan: MemoryPlan;
+}
+
+export interface Situation {
+  /** What `pack` was opened from. */
+  readonly path: string;
+  readonly pack: Pack;
+  readonly device: OpenedDevice;
+  readonly demand: Demand;
+  readonly options: ModelOptions;
+  readonly context: SetupContext;
+}
+
+function refuse(message: string): never {
+  throw new EngineError("bad_argument", message);
+}
+
+function reasonOf(error: unknown): string {
+  if (error instanceof EngineError) return error.message;
+  throw error;
+}
+
+/** The pinned drafters were trained for the real model. Random weights of its shape would load them too. */
+function suitsPinnedDrafters({ synthetic, geometry }: Pack): boolean {
+  const shapeOf = ({ vocab, hidden, intermediate, layers }: Pack["geometry"]) => [
+    vocab,
+    hidden,
+    intermediate,
+    layers,
+  ];
+  return !synthetic && Bun.deepEquals(shapeOf(geometry), shapeOf(GEOMETRIES["27b"]));
+}
+
+class Chooser {
+  private readonly model: ModelShape;
+  private unreachable = false;
+
+  constructor(private readonly situation: Situation) {
+    const { pack, device } = situation;
+    const text = { geometry: pack.geometry, prefillRows: device.prefillRows };
+    this.model = { ...text, vision: this.visionFor(text) };
+  }
+
+  async choose(): Promise<Choice> {
+    const { path, options, context } = this.situation;
+    const { drafter = "auto" } = options;
+    if (drafter === "auto") return this.automatic();
+    if (drafter === "none" && options.depth)
+      refuse("With --drafter none there are no drafts. Leave out --depth.");
+    if (drafter === "none") return this.without(0);
+    if (drafter === "lookup") return this.without();
+    if (drafter === "dflash") return this.with(await this.pinned(drafter));
+    if (drafter === "mtp") return this.with(findOwnDrafter(path) ?? (await this.pinned(drafter)));
+    return this.with(await locate("--drafter", drafter, context));
+  }
+
+  private plan(shape: ModelShape): MemoryPlan {
+    return planMemory(shape, this.situation.device, this.situation.demand);
+  }
+
+  private visionFor(text: ModelShape): ModelShape["vision"] {
+    const { pack, options, demand, context } = this.situation;
+    if (options.textOnly) return undefined;
+    const plain = this.plan(text);
+    let reason = "The device has too little memory for the vision tower beside this context.";
+    try {
+      const vision = pack.vision?.().geometry;
+      const fits = this.plan({ ...text, vision }).context >= Math.min(SHORT_CONTEXT, plain.context);
+      if (fits || demand.context) return vision;
+    } catch (error) {
+      const { code } = error as EngineError;
+      if (code !== "out_of_memory" && code !== "context_too_large") reason = reasonOf(error);
+    }
+    context.say(`Images are off. ${reason}`);
+  }
+
+  private without(
+    maxTentative = Math.min(this.situation.options.depth ?? LOOKUP_DEPTH, LOOKUP_DEPTH),
+  ): Choice {
+    return { maxTentative, vision: !!this.model.vision, plan: this.plan({ ...this.model, maxTentative }) };
+  }
+
+  private with(path: string): Choice {
+    const { pack, options } = this.situation;
+    using opened = openDrafter(path, pack.geometry);
+    const { mode } = opened;
+    const { depth = 1, drafterBits } = options;
+    if (depth > MAX_DEPTH[mode]) refuse(`The ${mode} drafter takes a --depth of 1 to ${MAX_DEPTH[mode]}.`);
+    const plan = this.plan({ ...this.model, drafter: drafterShapeOf(opened, pack.geometry), drafterBits });
+    return { drafter: { path, mode }, maxTentative: MAX_DEPTH[mode], vision: !!this.model.vision, plan };
+  }
+
+  private async pinned(mode: DrafterMode): Promise<string> {
+    const { pack, context } = this.situation;
+    if (!suitsPinnedDrafters(pack)) {
+      refuse(
+        `The pinned ${mode} drafter is for Ternary Bonsai 2 27B. Name one for this model: --drafter PATH.`,
+      );
+    }
+    const model = pinnedModel(mode, context);
+    await fetchChecked(model, context);
+    return model.directory;
+  }
+
+  /** Like `pinned`, but nothing is downloaded that would then be passed over. */
+  private async pinnedIfUseful(mode: DrafterMode): Promise<string> {
+    const { device, demand, context } = this.situation;
+    if (mode === "dflash" && device.backend === "cpu")
+      refuse("On a CPU its wide rounds cost more than they save.");
+    const model = pinnedModel(mode, context);
+    if (absentFiles(model).length > 0) {
+      if (this.unreachable) refuse("It has not been downloaded.");
+      const rest = { ...device, freeBytes: device.freeBytes - totalBytes(model.files) };
+      this.checkRoom(mode, planMemory(this.model, rest, demand));
+      context.say(`Fetching ${model.label}, once. To go without, pass --drafter lookup.`);
+    }
+    return this.pinned(mode).catch((error) => {
+      this.unreachable ||= error instanceof TransferError;
+      throw error;
+    });
+  }
+
+  private checkRoom(mode: DrafterMode, { roomy, context }: MemoryPlan): void {
+    if (roomy || (mode === "mtp" && context >= SHORT_CONTEXT)) return;
+    const { freeBytes } = this.situation.device;
+    refuse(`In ${formatBytes(freeBytes)} it would leave a context of ${context} tokens.`);
+  }
+
+  private async automatic(): Promise<Choice> {
+    const { path, pack, context } = this.situation;
+    const fallback = this.without();
+    const candidates: [string, () => string | undefined | Promise<string>][] = [
+      ["the model's own MTP head", () => findOwnDrafter(path)],
+    ];
+    if (suitsPinnedDrafters(pack)) {
+      candidates.push(["DFlash 2", () => this.pinnedIfUseful("dflash")]);
+      candidates.push(["the pinned MTP head", () => this.pinnedIfUseful("mtp")]);
+    }
+    for (const [name, find] of candidates) {
+      try {
+        const found = await find();
+        const choice = found === undefined ? undefined : this.with(found);
+        if (!choice?.drafter) continue;
+        this.checkRoom(choice.drafter.mode, choice.plan);
+        return choice;
+      } catch (error) {
+        const { code } = error as EngineError;
+        const tooLarge = code === "out_of_memory" || code === "context_too_large";
+        context.say(`Passed over ${name}: ${tooLarge ? "It does not fit in memory." : reasonOf(error)}`);
+      }
+    }
+    if (candidates.length === 1) context.say("Passed over the pinned drafters: They are for another model.");
+    return fallback;
+  }
+}
+
+/** A drafter that was named and cannot be used is an error. `auto` says why it passes one over. */
+export function choose(situation: Situation): Promise<Choice> {
+  return new Chooser(situation).choose();
+}
