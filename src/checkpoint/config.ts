@@ -77,6 +77,13 @@ export function readStopTokens(directory: string, { geometry, endTokens }: PackC
   return [...new Set([...endTokens, ...eos_token_id])].sort((a, b) => a - b);
 }
 
+/** The `modules` of config.json, which run from the output head back to the embedding. */
+export function moduleRecords(geometry: Geometry): z.infer<typeof moduleSchema>[] {
+  return packedModulesOf(geometry)
+    .toReversed()
+    .map(({ path }) => ({ path, block: ROTATION_BLOCK, embedding: path === EMBEDDING, dtype: "float16" }));
+}
+
 function checkEndTokens(path: string, tokens: readonly number[], { vocab }: Geometry): void {
   const stray = tokens.find((token) => token >= vocab);
   if (stray !== undefined)

@@ -1,84 +1,114 @@
-import { lstatSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { basename, dirname, join, resolve } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { DFLASH_ARCHITECTURE, isDflashConfig, type Json, MTP_MODEL_TYPE } from "./drafter-config.ts";
-import { MTP_PREFIX } from "./drafter-tensors.ts";
+import type { DrafterParameter } from "./drafter-inventory.ts";
+import { type DrafterTensors, MTP_PREFIX, matchTensors } from "./drafter-tensors.ts";
 import type { DrafterMode } from "./drafter-types.ts";
-import { isDirectory } from "./files.ts";
+import { isDirectory, isPresent } from "./files.ts";
+import { headPrefixOf, openGgufDrafter } from "./gguf/drafter.ts";
+import { findBlockFile, openBlockFile } from "./gguf/open.ts";
 import { quote, readJsonFile } from "./json-file.ts";
+import { METADATA } from "./metadata.ts";
 import { SafetensorsFile } from "./safetensors.ts";
 import { openShards, type Shards } from "./shards.ts";
+import type { Geometry, Storage } from "./types.ts";
 
-/** Where a pack keeps an MTP head of its own. */
+/** Where a weights folder keeps an MTP head of its own. */
 export const OWN_DRAFTER_FILE = "mtp/mtp.safetensors";
 
+/** A downloaded pack may also keep one where Bonsai 2.5 does. */
+const OWN_HEADS = [OWN_DRAFTER_FILE, "mtp/mtp-v2-head.safetensors"];
+
 /** Files that hold an MTP head and nothing else. Their geometry is the target's. */
-const LONE_HEADS = ["model_mtp.safetensors", "mtp.safetensors", OWN_DRAFTER_FILE];
+const LONE_HEADS = ["model_mtp.safetensors", ...OWN_HEADS.map((name) => basename(name)), ...OWN_HEADS];
 
-const REMEDY = "Name the folder of an MTP head or a DFlash 2 drafter.";
+const REMEDY = "Name the folder or the GGUF file of an MTP head or a DFlash 2 drafter.";
 
-export interface DrafterLocation {
+/** A drafter's open files, not yet held against a target. */
+export interface DrafterStore extends Disposable {
   readonly mode: DrafterMode;
+  readonly format: string;
+  /** The folder, or the GGUF or q27 file. */
   readonly directory: string;
-  readonly config?: { readonly path: string; readonly json: Json };
-  /** Opens the files that hold the drafter's tensors. */
-  open(): Shards;
+  readonly files: readonly string[];
+  readonly synthetic: boolean;
+  /** Of each of the drafter's own tensors. */
+  readonly storage: readonly Storage[];
+  /** Its config.json, or what stands for one. A lone head has none. */
+  readonly config?: (target: Geometry) => { readonly path: string; readonly json: Json };
+  /** Finds each parameter's tensors, and refuses any that is missing, left over or of another shape. */
+  match(parameters: readonly DrafterParameter[]): DrafterTensors;
 }
 
-/** The folder of a pack's own MTP head, if it has one. */
-export function findOwnDrafter(packDirectory: string): string | undefined {
-  const path = join(packDirectory, OWN_DRAFTER_FILE);
-  return isPresent(path) ? dirname(path) : undefined;
+/** What to give `openDrafter` for a model's own MTP head, if it has one. `model` is whatever `openPack` takes. */
+export function findOwnDrafter(model: string): string | undefined {
+  const head = findOwnHead(model);
+  if (head !== undefined) return dirname(head);
+  const single = findBlockFile(resolve(model));
+  if (single === undefined) return undefined;
+  using file = openBlockFile(single);
+  return headPrefixOf(file) === undefined ? undefined : single;
 }
 
-/** Tells which kind of drafter a folder holds, and in which files. `path` may also be a lone head's file. */
-export function locateDrafter(path: string): DrafterLocation {
-  if (!isDirectory(path)) return locateFile(path);
+/** The file of the MTP head that a pack's folder holds, if it does. */
+export function findOwnHead(directory: string): string | undefined {
+  return OWN_HEADS.map((name) => join(directory, name)).find(isPresent);
+}
+
+/** Tells which kind of drafter a folder holds, and opens it. `path` may also be a GGUF or a lone head's file. */
+export function openDrafterStore(path: string): DrafterStore {
+  if (!isDirectory(path)) return openFile(path);
   const configPath = join(path, CONFIG_FILE);
   const json = isPresent(configPath)
     ? readJsonFile(configPath, z.looseObject({}), "bad_checkpoint")
     : undefined;
-  const described = { directory: path, config: json && { path: configPath, json } };
-  if (json && isDflashConfig(json)) return { ...described, mode: "dflash", open: () => openShards(path) };
-
-  const lone = LONE_HEADS.map((name) => join(path, name)).find(isPresent);
-  if (lone !== undefined) return loneHead(lone);
+  const config = json && (() => ({ path: configPath, json }));
+  const lone =
+    json && isDflashConfig(json) ? undefined : LONE_HEADS.map((name) => join(path, name)).find(isPresent);
+  const file = lone ?? findBlockFile(path, ["dflash", "mtp"]) ?? findBlockFile(path);
+  if (file !== undefined) return openFile(file);
   if (!json) {
     const names = [CONFIG_FILE, ...LONE_HEADS].join(", ");
-    throw new EngineError("bad_checkpoint", `${path} holds none of ${names}. ${REMEDY}`);
+    throw new EngineError("bad_checkpoint", `${path} holds none of ${names}, and no GGUF drafter. ${REMEDY}`);
   }
-  if (json.model_type === MTP_MODEL_TYPE) return { ...described, mode: "mtp", open: () => openShards(path) };
-  const refusal = new EngineError(
+  if (isDflashConfig(json)) return storeOf("dflash", path, openShards(path), config);
+  if (json.model_type === MTP_MODEL_TYPE) return storeOf("mtp", path, openShards(path), config);
+
+  const shards = openShards(path, (name) => MTP_PREFIX.test(name));
+  if (shards.tensors.size > 0) return storeOf("mtp", path, shards, config);
+  shards[Symbol.dispose]();
+  throw new EngineError(
     "unsupported_model",
     `${path} holds no drafter: its model_type is ${quote(json.model_type)} and not "${MTP_MODEL_TYPE}", its ` +
       `architectures lack "${DFLASH_ARCHITECTURE}", and no tensor's name has the prefix "mtp.". ${REMEDY}`,
   );
-  return { ...described, mode: "mtp", open: () => openBuiltInHead(path, refusal) };
 }
 
-function locateFile(path: string): DrafterLocation {
+function openFile(path: string): DrafterStore {
+  if (findBlockFile(path) !== undefined) return openGgufDrafter(path);
   if (!isPresent(path)) throw new EngineError("bad_checkpoint", `There is no folder ${path}. ${REMEDY}`);
-  return loneHead(path);
+  const file = new SafetensorsFile(path);
+  const shards = { files: [file], tensors: file.tensors, [Symbol.dispose]: () => file[Symbol.dispose]() };
+  return storeOf("mtp", dirname(path), shards);
 }
 
-function loneHead(path: string): DrafterLocation {
-  const open = (): Shards => {
-    const file = new SafetensorsFile(path);
-    return { files: [file], tensors: file.tensors, [Symbol.dispose]: () => file[Symbol.dispose]() };
+function storeOf(
+  mode: DrafterMode,
+  directory: string,
+  shards: Shards,
+  config?: DrafterStore["config"],
+): DrafterStore {
+  return {
+    mode,
+    format: "safetensors",
+    directory,
+    config,
+    files: shards.files.map(({ path }) => path),
+    synthetic: shards.files.some(({ metadata }) => METADATA.syntheticSeed in metadata),
+    storage: [...shards.tensors.values()].map(({ dtype, bytes }) => ({ type: dtype, bytes })),
+    match: (parameters) => matchTensors(shards, parameters),
+    [Symbol.dispose]: () => shards[Symbol.dispose](),
   };
-  return { mode: "mtp", directory: dirname(path), open };
-}
-
-function openBuiltInHead(directory: string, refusal: EngineError): Shards {
-  const shards = openShards(directory, (name) => MTP_PREFIX.test(name));
-  if (shards.tensors.size > 0) return shards;
-  shards[Symbol.dispose]();
-  throw refusal;
-}
-
-/** A dangling link counts, so that opening it says what is wrong. */
-function isPresent(path: string): boolean {
-  return isDirectory(dirname(path)) && lstatSync(path, { throwIfNoEntry: false }) !== undefined;
 }

@@ -1,33 +1,41 @@
 import { EngineError } from "../errors.ts";
 import { type AffineTensors, storedAffine, storedFloats } from "./dense.ts";
-import type { DrafterParameter } from "./drafter-inventory.ts";
+import { type DrafterParameter, MTP_EMBEDDING_NORM } from "./drafter-inventory.ts";
 import { AFFINE_GROUP, type DenseSource } from "./drafter-types.ts";
-import { FLOAT_DTYPES } from "./floats.ts";
+import { FLOAT_DTYPES, readFloats } from "./floats.ts";
+import { mtpName } from "./gguf/names.ts";
+import { fineAffine } from "./quantize.ts";
 import { describeForm, type StoredTensor } from "./safetensors.ts";
 import type { Shards } from "./shards.ts";
 
 /** What precedes a head's own names inside a larger checkpoint. */
 export const MTP_PREFIX = /^(?:.*\.)?mtp\./;
 
-const AFFINE_GROUPS = [AFFINE_GROUP, 2 * AFFINE_GROUP];
+const AFFINE_GROUPS = [AFFINE_GROUP / 2, AFFINE_GROUP, 2 * AFFINE_GROUP];
 const WRONG_DRAFTER = "Use a drafter made for this target, with all its files from one revision.";
-const WRONG_STORAGE = `Use an export in BF16, or in affine 4 or 8 bits with groups of ${AFFINE_GROUPS.join(" or ")}.`;
+const WRONG_STORAGE = `Use an export in BF16, or in affine 4 or 8 bits with groups of ${AFFINE_GROUPS.join(", ")}.`;
 
 /** A drafter's tensors, by the paths of its parameters. */
 export interface DrafterTensors {
-  readonly floats: ReadonlyMap<string, StoredTensor>;
+  readonly floats: ReadonlyMap<string, () => Float32Array>;
   readonly matrices: ReadonlyMap<string, DenseSource>;
 }
 
 /** Finds each parameter's tensors, and refuses any that is missing, left over or of another shape. */
 export function matchTensors(shards: Shards, parameters: readonly DrafterParameter[]): DrafterTensors {
   const pool = new TensorPool(shards);
-  const floats = new Map<string, StoredTensor>();
+  const floats = new Map<string, () => Float32Array>();
   const matrices = new Map<string, DenseSource>();
-  for (const parameter of parameters) {
-    const { kind, path, shape } = parameter;
-    if (kind === "floats") floats.set(path, checkFloats(pool.take(path), shape));
-    else matrices.set(path, takeMatrix(pool, parameter));
+  // Bonsai 2.5's head keeps the names that it has in a GGUF.
+  const renamed = pool.has(mtpName(MTP_EMBEDDING_NORM)) && parameters[0].path === MTP_EMBEDDING_NORM;
+  for (const { kind, path, shape } of parameters) {
+    const stored = renamed ? mtpName(path) : path;
+    if (kind === "floats") {
+      const tensor = checkFloats(pool.take(stored), shape);
+      floats.set(path, () => readFloats(tensor));
+    } else {
+      matrices.set(path, takeMatrix(pool, { kind, path: stored, shape }));
+    }
   }
   pool.requireEmpty();
   return { floats, matrices };
@@ -96,7 +104,7 @@ function checkAffine(tensors: AffineTensors, shape: readonly number[]): DenseSou
     throw unsupported(weight, `has ${bits} bits a weight in groups of ${group}, given its ${inputs} inputs`);
   }
   for (const terms of [scales, biases]) checkFloats(terms, [outputs, inputs / group]);
-  return storedAffine(tensors, bits);
+  return group < AFFINE_GROUP ? fineAffine(tensors, bits) : storedAffine(tensors, bits);
 }
 
 function checkFloats(tensor: StoredTensor, shape: readonly number[]): StoredTensor {

@@ -26,7 +26,7 @@ interface DrafterFiles extends Disposable {
   floats(name: string): Float32Array;
   /** Matrices that read the same input, such as `layers.0.mlp.gate_proj`, their rows end to end. */
   matrix(...paths: string[]): DenseSource;
-  /** Of its safetensors files end to end, in name order. Reads them all. */
+  /** Of its safetensors or GGUF files end to end, in name order. Reads them all. */
   provenance(): { readonly sha256: string; readonly bytes: number; readonly fileCount: number };
 }
 

@@ -1,20 +1,16 @@
 import { resolve } from "node:path";
 import { stacked } from "./dense.ts";
 import { checkDflashConfig, checkMtpConfig } from "./drafter-config.ts";
-import { locateDrafter } from "./drafter-files.ts";
+import { type DrafterStore, openDrafterStore } from "./drafter-files.ts";
 import {
   type DrafterParameter,
   dflashParameters,
   MTP_EMBEDDING_NORM,
   mtpParameters,
 } from "./drafter-inventory.ts";
-import { matchTensors } from "./drafter-tensors.ts";
 import type { DenseSource, DrafterPack, MtpPack } from "./drafter-types.ts";
 import { CHUNK_BYTES, InputFile } from "./files.ts";
-import { readFloats } from "./floats.ts";
-import { METADATA } from "./metadata.ts";
 import { widened } from "./quantize.ts";
-import type { Shards } from "./shards.ts";
 import type { Geometry } from "./types.ts";
 
 export { findOwnDrafter } from "./drafter-files.ts";
@@ -25,20 +21,19 @@ export interface DrafterOptions {
 }
 
 /** Opens an MTP head or a DFlash 2 drafter, and checks all but the weights' values against the target. */
-export function openDrafter(directory: string, target: Geometry, options: DrafterOptions = {}): DrafterPack {
-  const location = locateDrafter(resolve(directory));
-  const { config } = location;
+export function openDrafter(path: string, target: Geometry, options: DrafterOptions = {}): DrafterPack {
   using stack = new DisposableStack();
-  const shards = stack.use(location.open());
+  const store = stack.use(openDrafterStore(resolve(path)));
+  const config = store.config?.(target);
   let drafter: DrafterPack;
-  if (location.mode === "dflash" && config) {
+  if (store.mode === "dflash" && config) {
     const dflash = checkDflashConfig(config.path, config.json, target);
     const { geometry, normEpsilon } = dflash;
-    const contents = contentsOf(location.directory, shards, dflashParameters(dflash, target));
+    const contents = contentsOf(store, dflashParameters(dflash, target));
     drafter = { ...contents, mode: "dflash", geometry, normEpsilon };
   } else {
     const mtp = config ? checkMtpConfig(config.path, config.json, target) : target;
-    const contents = contentsOf(location.directory, shards, mtpParameters(mtp, target));
+    const contents = contentsOf(store, mtpParameters(mtp, target));
     const norms = options.norms ?? conventionOf(contents.floats(MTP_EMBEDDING_NORM));
     // The head's only vectors are its norms.
     const floats = (name: string): Float32Array =>
@@ -55,11 +50,11 @@ function conventionOf(embeddingNorm: Float32Array): MtpPack["norms"] {
 }
 
 function contentsOf(
-  directory: string,
-  shards: Shards,
+  store: DrafterStore,
   parameters: readonly DrafterParameter[],
 ): Omit<DrafterPack, "mode" | "normEpsilon"> {
-  const { floats, matrices } = matchTensors(shards, parameters);
+  const { directory, synthetic } = store;
+  const { floats, matrices } = store.match(parameters);
   const lookUp = <T>(table: ReadonlyMap<string, T>, path: string): T => {
     const entry = table.get(path);
     if (entry) return entry;
@@ -67,8 +62,8 @@ function contentsOf(
   };
   return {
     directory,
-    synthetic: shards.files.some(({ metadata }) => METADATA.syntheticSeed in metadata),
-    floats: (name) => readFloats(lookUp(floats, name)),
+    synthetic,
+    floats: (name) => lookUp(floats, name)(),
     matrix(...paths): DenseSource {
       const parts = paths.map((path) => lookUp(matrices, path));
       const { bits } = parts.reduce((widest, part) => (part.bits > widest.bits ? part : widest));
@@ -77,16 +72,16 @@ function contentsOf(
         parts.map((part) => widened(part, bits)),
       );
     },
-    provenance: () => provenanceOf(shards),
-    [Symbol.dispose]: () => shards[Symbol.dispose](),
+    provenance: () => provenanceOf(store.files),
+    [Symbol.dispose]: () => store[Symbol.dispose](),
   };
 }
 
-function provenanceOf({ files }: Shards): ReturnType<DrafterPack["provenance"]> {
+function provenanceOf(files: readonly string[]): ReturnType<DrafterPack["provenance"]> {
   const hash = new Bun.CryptoHasher("sha256");
   const buffer = new Uint8Array(CHUNK_BYTES);
   let bytes = 0;
-  for (const { path } of files) {
+  for (const path of files) {
     using file = new InputFile(path, "bad_checkpoint");
     for (const chunk of file.chunks(0, file.size, buffer)) hash.update(chunk);
     bytes += file.size;

@@ -1,4 +1,15 @@
-import { closeSync, fstatSync, fsyncSync, lstatSync, openSync, readSync, statSync, writeSync } from "node:fs";
+import {
+  closeSync,
+  fstatSync,
+  fsyncSync,
+  lstatSync,
+  openSync,
+  readdirSync,
+  readSync,
+  statSync,
+  writeSync,
+} from "node:fs";
+import { dirname } from "node:path";
 import { EngineError, type ErrorCode, messageOf } from "../errors.ts";
 
 /** How much of a large file is held in memory at once. */
@@ -25,6 +36,23 @@ export function isDirectory(path: string): boolean {
     return statSync(path).isDirectory();
   } catch {
     return false;
+  }
+}
+
+/** A dangling link counts, so that opening it says what is wrong. */
+export function isPresent(path: string): boolean {
+  return isDirectory(dirname(path)) && lstatSync(path, { throwIfNoEntry: false }) !== undefined;
+}
+
+/** In order of name. */
+export function visibleEntries(directory: string): string[] {
+  try {
+    return readdirSync(directory)
+      .filter((name) => !name.startsWith("."))
+      .sort();
+  } catch (cause) {
+    const message = `Cannot list ${directory}: ${messageOf(cause)}. Check its permissions.`;
+    throw new EngineError("io_failure", message, { cause });
   }
 }
 

@@ -34,14 +34,23 @@ export function readFloats(
     if (dtype === "BF16") widenBf16(halves, target);
     else target.set(new Float16Array(halves.buffer));
   }
-  for (let i = 0; i < target.length; i++) {
-    if (Number.isFinite(target[i])) continue;
+  return checkFinite(tensor, target, start);
+}
+
+/** `values` are a tensor's from element `start`. */
+export function checkFinite(
+  { file, name }: { readonly file: { readonly path: string }; readonly name: string },
+  values: Float32Array,
+  start = 0,
+): Float32Array {
+  for (let i = 0; i < values.length; i++) {
+    if (Number.isFinite(values[i])) continue;
     throw new EngineError(
       "bad_checkpoint",
-      `${file.path}: tensor ${name} has ${target[i]} at index ${start + i}. The file is damaged; download it again.`,
+      `${file.path}: tensor ${name} has ${values[i]} at index ${start + i}. The file is damaged; download it again.`,
     );
   }
-  return target;
+  return values;
 }
 
 /** A whole tensor in one of FLOAT_DTYPES as F16 bit patterns. */

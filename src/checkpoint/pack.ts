@@ -2,9 +2,12 @@ import { join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE, type PackConfig, readConfig, readStopTokens } from "./config.ts";
 import { isDirectory } from "./files.ts";
+import { checkFinite } from "./floats.ts";
+import { findBlockFile } from "./gguf/open.ts";
+import { GgufPack } from "./gguf/pack.ts";
 import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
-import { checkStoredSigns, ROTATION_BLOCK, readRotation, type Signs } from "./rotation.ts";
+import { checkStoredSigns, ROTATION_BLOCK, readRotation, type Signs, signsOf } from "./rotation.ts";
 import type { StoredTensor } from "./safetensors.ts";
 import { openShards, type Shards } from "./shards.ts";
 import { StoredTernary } from "./ternary.ts";
@@ -12,9 +15,18 @@ import type { Geometry, Pack, TernarySource } from "./types.ts";
 import { storedVision, VISION_PREFIX, visionGeometryOf } from "./vision.ts";
 import type { VisionSource } from "./vision-types.ts";
 
-/** Opens a downloaded pack or a transformed weights folder, and checks all but the weights' values. */
-export function openPack(directory: string): Pack {
-  return new StoredPack(resolve(directory));
+/**
+ * Opens a downloaded pack, a transformed weights folder, a GGUF or q27 file or a folder with one such model, and
+ * checks all but the weights' values.
+ */
+export function openPack(path: string): Pack {
+  return openStoredPack(path);
+}
+
+/** As `openPack`, for code that looks at the files. */
+export function openStoredPack(path: string): StoredPack | GgufPack {
+  const file = findBlockFile(resolve(path));
+  return file === undefined ? new StoredPack(resolve(path)) : new GgufPack(file);
 }
 
 /** A `Pack` that also shows its files, for the code that copies them. */
@@ -26,14 +38,14 @@ export class StoredPack implements Pack {
   readonly synthetic: boolean;
   readonly rotationBlock = ROTATION_BLOCK;
   readonly vision?: () => VisionSource;
-  private readonly rotation: Signs;
+  readonly rotation: Signs;
 
   constructor(readonly directory: string) {
     if (!isDirectory(directory)) {
       throw new EngineError(
         "bad_checkpoint",
-        `There is no folder ${directory}. Name the folder that holds the model's config.json, or write a ` +
-          "random model with `mlxfast synth`.",
+        `There is no folder ${directory}. Name the folder that holds the model's config.json, or a GGUF ` +
+          "file, or write a random model with `mlxfast synth`.",
       );
     }
     this.config = readConfig(directory);
@@ -61,22 +73,16 @@ export class StoredPack implements Pack {
   }
 
   signs(width: number): Float32Array {
-    const signs = this.rotation.get(width);
-    if (!signs) throw new RangeError(`No module of ${this.directory} has ${width} inputs.`);
-    return signs.slice();
+    return signsOf(this.directory, this.rotation, width);
   }
 
   floats(name: string): Float32Array {
     const tensor = this.tensor(name);
-    const values = tensor.file.floats(tensor.name);
-    for (let i = 0; i < values.length; i++) {
-      if (Number.isFinite(values[i])) continue;
-      throw new EngineError(
-        "bad_checkpoint",
-        `${tensor.file.path}: tensor ${tensor.name} has ${values[i]} at index ${i}. The file is damaged; download it again.`,
-      );
-    }
-    return values;
+    return checkFinite(tensor, tensor.file.floats(tensor.name));
+  }
+
+  decayRates(mixer: string): Float32Array {
+    return this.floats(`${mixer}.A_log`).map((logRate) => -Math.exp(logRate));
   }
 
   ternary(path: string): TernarySource {

@@ -1,6 +1,6 @@
-import { denseSource, rowTerms, rowWords } from "./dense.ts";
+import { type AffineTensors, denseSource, rowTerms, rowWords } from "./dense.ts";
 import { AFFINE_GROUP, type DenseBits, type DenseSource } from "./drafter-types.ts";
-import { roundToBf16, widenBf16 } from "./floats.ts";
+import { readFloats, roundToBf16, widenBf16 } from "./floats.ts";
 
 /** Weights converted at a time: few enough that every pass over them finds them in the cache. */
 const BATCH_WEIGHTS = 1 << 16;
@@ -29,12 +29,48 @@ export function widened(source: DenseSource, bits: DenseBits): DenseSource {
   });
 }
 
+/** A BF16 matrix whose `read` fills F32 `values` with a few rows from row `first`. */
+export function roundedToBf16(
+  name: string,
+  outputs: number,
+  inputs: number,
+  read: (first: number, values: Float32Array) => void,
+): DenseSource {
+  const batch = Math.ceil(BATCH_WEIGHTS / inputs);
+  return denseSource(name, { outputs, inputs, bits: 16 }, (first, count, data) => {
+    const buffer = new Float32Array(batch * inputs);
+    for (let done = 0; done < count; done += batch) {
+      const values = buffer.subarray(0, Math.min(batch, count - done) * inputs);
+      read(first + done, values);
+      roundToBf16(values, new Uint16Array(data.buffer, data.byteOffset + 2 * done * inputs, values.length));
+    }
+  });
+}
+
+/** A matrix in MLX's affine storage whose groups are smaller than ours, so that only BF16 can hold it. */
+export function fineAffine({ weight, scales, biases }: AffineTensors, bits: 4 | 8): DenseSource {
+  const [outputs, words] = weight.shape;
+  const [inputs, groups] = [(32 * words) / bits, scales.shape[1]];
+  return roundedToBf16(weight.name, outputs, inputs, (first, values) => {
+    const rows = values.length / inputs;
+    const data = new Uint32Array(rows * words);
+    weight.file.readInto(weight.name, 4 * first * words, data);
+    const terms = new Float32Array(2 * rows * groups);
+    for (const [slot, tensor] of [scales, biases].entries()) {
+      const stored = readFloats(tensor, first * groups, new Float32Array(rows * groups));
+      for (let group = 0; group < stored.length; group++) terms[2 * group + slot] = stored[group];
+    }
+    dequantize(bits, data, terms, values, inputs / groups);
+  });
+}
+
 /** Rows as `readRows` gives them, into F32 `values`. */
 export function dequantize(
   bits: DenseBits,
   data: Uint32Array,
   terms: Float32Array,
   values: Float32Array,
+  group = AFFINE_GROUP,
 ): void {
   if (bits === 16) {
     widenBf16(new Uint16Array(data.buffer, data.byteOffset, values.length), values);
@@ -44,7 +80,7 @@ export function dequantize(
   for (let at = 0, word = 0, term = 0; at < values.length; term += 2) {
     const scale = terms[term];
     const bias = terms[term + 1];
-    for (const end = at + AFFINE_GROUP; at < end; word++) {
+    for (const end = at + group; at < end; word++) {
       for (let shift = 0; shift < 32; shift += bits)
         values[at++] = scale * ((data[word] >>> shift) & top) + bias;
     }

@@ -1,9 +1,10 @@
-import { lstatSync, readdirSync, readlinkSync, statSync } from "node:fs";
+import { lstatSync, readlinkSync, statSync } from "node:fs";
 import { homedir } from "node:os";
 import { dirname, extname, join, resolve } from "node:path";
-import { EngineError, messageOf } from "../errors.ts";
+import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
-import { isDirectory } from "./files.ts";
+import { isDirectory, visibleEntries } from "./files.ts";
+import { findBlockFile } from "./gguf/open.ts";
 import { realPath } from "./output-folder.ts";
 import { INDEX_FILE } from "./shards.ts";
 
@@ -37,9 +38,14 @@ export function defaultWeights(env: Environment): string {
   return env.MLXFAST_WEIGHTS_PATH || "weights";
 }
 
-/** The real path of `reference` if it holds a config.json, else of the one nearest folder below that does. */
+/**
+ * The GGUF or q27 model that `reference` is or holds. Otherwise its real path if it holds a config.json, else that
+ * of the one nearest folder below that does.
+ */
 export function findPack(reference: string): string {
-  const remedy = `Download ${TARGET_REPOSITORY} and pass its folder as --reference.`;
+  const file = findBlockFile(resolve(reference));
+  if (file !== undefined) return file;
+  const remedy = `Download ${TARGET_REPOSITORY} and pass its folder, or a GGUF file, as --reference.`;
   if (!isDirectory(reference))
     throw new EngineError("bad_argument", `There is no folder ${resolve(reference)}. ${remedy}`);
   let level = [realPath(reference)];
@@ -91,15 +97,4 @@ function subfolders(directory: string): string[] {
   return visibleEntries(directory)
     .map((name) => join(directory, name))
     .filter((path) => lstatSync(path, { throwIfNoEntry: false })?.isDirectory());
-}
-
-function visibleEntries(directory: string): string[] {
-  try {
-    return readdirSync(directory)
-      .filter((name) => !name.startsWith("."))
-      .sort();
-  } catch (cause) {
-    const message = `Cannot list ${directory}: ${messageOf(cause)}. Check its permissions.`;
-    throw new EngineError("io_failure", message, { cause });
-  }
 }

@@ -10,6 +10,9 @@ import type { StoredTensor } from "./safetensors.ts";
 
 export const ROTATION_FILE = "hadamard.json";
 
+/** Of every key, in that file and in a GGUF. */
+export const ROTATION_PREFIX = "prism.hadamard.";
+
 /** The transform length that the kernels are compiled for. */
 export const ROTATION_BLOCK = 1024;
 
@@ -47,11 +50,20 @@ export function readRotation(directory: string, modules: readonly PackedModule[]
         "Fetch it from the same revision as the weights.",
     );
   }
-  const json = readJsonFile(path, z.looseObject({}), "bad_checkpoint");
+  return checkRotation(path, readJsonFile(path, z.looseObject({}), "bad_checkpoint"), modules);
+}
+
+/** As `readRotation`, for keys in memory. `nameOf` gives the name under which they list a module. */
+export function checkRotation(
+  path: string,
+  json: Readonly<Record<string, unknown>>,
+  modules: readonly PackedModule[],
+  nameOf = weightName,
+): Signs {
   for (const [key, value] of Object.entries(SETTINGS)) requireSetting(path, key, json[key], value);
   const manifest = checkJson(json, path, manifestSchema, "bad_checkpoint");
   for (const key of [FORWARD, INVERSE] as const)
-    requireSameNames(path, key, manifest[key], weightNames(modules)[key]);
+    requireSameNames(path, key, manifest[key], weightNames(modules, nameOf)[key]);
 
   const signs = splitSigns(path, manifest[WIDTHS], manifest[VALUES]);
   const unsigned = modules.find(({ inputs }) => !signs.has(inputs));
@@ -60,11 +72,18 @@ export function readRotation(directory: string, modules: readonly PackedModule[]
   return signs;
 }
 
+/** A copy of the signs for `width` inputs. `path` names the model in an error. */
+export function signsOf(path: string, signs: Signs, width: number): Float32Array {
+  const vector = signs.get(width);
+  if (!vector) throw new RangeError(`No module of ${path} has ${width} inputs.`);
+  return vector.slice();
+}
+
 /** The content of `hadamard.json`. */
 export function rotationManifest(modules: readonly PackedModule[], signs: Signs): Record<string, unknown> {
   return {
     ...SETTINGS,
-    ...weightNames(modules),
+    ...weightNames(modules, weightName),
     [WIDTHS]: [...signs.keys()],
     [VALUES]: [...signs.values()].flatMap((vector) => [...vector]),
   };
@@ -81,8 +100,14 @@ export function checkStoredSigns({ file, name }: StoredTensor, expected: Float32
   );
 }
 
-function weightNames(modules: readonly PackedModule[]): Record<typeof FORWARD | typeof INVERSE, string[]> {
-  const nameOf = (module: PackedModule): string => packedTensors(module).weight.name;
+function weightName(module: PackedModule): string {
+  return packedTensors(module).weight.name;
+}
+
+function weightNames(
+  modules: readonly PackedModule[],
+  nameOf: typeof weightName,
+): Record<typeof FORWARD | typeof INVERSE, string[]> {
   return {
     [FORWARD]: modules.filter(({ path }) => path !== EMBEDDING).map(nameOf),
     [INVERSE]: modules.filter(({ path }) => path === EMBEDDING).map(nameOf),

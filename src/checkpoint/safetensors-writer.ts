@@ -16,24 +16,33 @@ export interface WriteOptions {
   readonly skew?: number;
 }
 
-/**
- * Streams `tensors` into a file. The format allows no padding between tensors, so the order does the
- * aligning: those whose size is a multiple of ALIGNMENT come first, in the order given, and the rest follow
- * by falling alignment. Without a skew, every tensor then starts on a multiple of its element size.
- */
+/** Streams `tensors` into a file. */
 export function* writeSafetensors(
   path: string,
   tensors: readonly TensorToWrite[],
-  { metadata, skew = 0 }: WriteOptions = {},
+  options: WriteOptions = {},
 ): Job<void> {
-  const ordered = tensors.toSorted((a, b) => sizeAlignment(b) - sizeAlignment(a));
-  const header = encodeHeader(ordered, metadata, skew);
-  const total = ordered.reduce((sum, tensor) => sum + byteLength(tensor), header.length);
+  const { bytes: total, chunks } = encodeSafetensors(tensors, options);
   let done = 0;
-  for (const written of writeChunks(path, contents(header, ordered))) {
+  for (const written of writeChunks(path, chunks())) {
     done += written;
     yield { done, total };
   }
+}
+
+/**
+ * The content of a file. The format allows no padding between tensors, so the order does the aligning: those
+ * whose size is a multiple of ALIGNMENT come first, in the order given, and the rest follow by falling
+ * alignment. Without a skew, every tensor then starts on a multiple of its element size.
+ */
+export function encodeSafetensors(
+  tensors: readonly TensorToWrite[],
+  { metadata, skew = 0 }: WriteOptions,
+): { readonly bytes: number; chunks(): Iterable<Uint8Array> } {
+  const ordered = tensors.toSorted((a, b) => sizeAlignment(b) - sizeAlignment(a));
+  const header = encodeHeader(ordered, metadata, skew);
+  const bytes = ordered.reduce((sum, tensor) => sum + byteLength(tensor), header.length);
+  return { bytes, chunks: () => contents(header, ordered) };
 }
 
 function sizeAlignment(tensor: TensorSpec): number {

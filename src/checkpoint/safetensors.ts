@@ -42,6 +42,9 @@ export interface StoredTensor extends TensorSpec {
   readonly bytes: number;
 }
 
+/** The bytes of a file that belong to one tensor. */
+export type Extent = Pick<StoredTensor, "name" | "offset" | "bytes">;
+
 const natural = z.int().nonnegative();
 const headerSchema = z.object({ __metadata__: z.record(z.string(), z.string()).nullish() }).catchall(
   z.object({
@@ -53,7 +56,7 @@ const headerSchema = z.object({ __metadata__: z.record(z.string(), z.string()).n
 
 const REMEDY = "Download or write the file again.";
 
-export function elementCount({ shape }: TensorSpec): number {
+export function elementCount({ shape }: Pick<TensorSpec, "shape">): number {
   return shape.reduce((product, length) => product * length, 1);
 }
 
@@ -169,7 +172,7 @@ function readHeader(input: InputFile): Header {
   if (opening.toString("latin1", 0, 4) === "GGUF") {
     throw new EngineError(
       "unsupported_model",
-      `${input.path} is a GGUF file. Use the model's MLX 2-bit pack.`,
+      `${input.path} is a GGUF file, not safetensors. Name that file itself as the model.`,
     );
   }
   if (opening.toString("latin1", 8) !== "{") throw refuse("is not a safetensors file: it has no JSON header");
@@ -192,17 +195,22 @@ function readHeader(input: InputFile): Header {
 }
 
 function checkLayout(input: InputFile, tensors: readonly StoredTensor[]): void {
+  const odd = tensors.find((tensor) => tensor.bytes !== byteLength(tensor));
+  if (odd) {
+    throw new EngineError(
+      "bad_checkpoint",
+      `${input.path}: tensor ${odd.name} has ${odd.bytes} bytes, but ${describeForm(odd)} takes ${byteLength(odd)}. ${REMEDY}`,
+    );
+  }
+  checkExtents(input, tensors);
+}
+
+/** Refuses tensors that overlap or leave the file. They must come in order of offset. */
+export function checkExtents(input: InputFile, tensors: readonly Extent[]): void {
   const refuse = (fault: string): EngineError =>
     new EngineError("bad_checkpoint", `${input.path}${fault}. ${REMEDY}`);
-  for (const tensor of tensors) {
-    if (tensor.bytes !== byteLength(tensor)) {
-      throw refuse(
-        `: tensor ${tensor.name} has ${tensor.bytes} bytes, but ${describeForm(tensor)} takes ${byteLength(tensor)}`,
-      );
-    }
-  }
   const needed = tensors.reduce((end, { offset, bytes }) => Math.max(end, offset + bytes), 0);
-  let previous: StoredTensor | undefined;
+  let previous: Extent | undefined;
   for (const tensor of tensors) {
     if (previous && tensor.offset < previous.offset + previous.bytes) {
       throw refuse(`: tensors ${previous.name} and ${tensor.name} overlap`);

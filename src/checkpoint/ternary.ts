@@ -4,7 +4,7 @@ import { CODES_PER_WORD } from "./inventory.ts";
 import type { StoredTensor } from "./safetensors.ts";
 import { GROUP, type TernarySource } from "./types.ts";
 
-const F16_SIGN = 0x8000;
+export const F16_SIGN = 0x8000;
 const F16_MAGNITUDE = 0x7fff;
 
 /** Biases are only compared, so every matrix passes them through this one small buffer. */
@@ -27,17 +27,7 @@ export class StoredTernary implements TernarySource {
   readRows(first: number, count: number, codes: Uint32Array, scales: Uint16Array): void {
     const words = this.inputs / CODES_PER_WORD;
     const groups = this.inputs / GROUP;
-    if (![first, count].every((n) => Number.isInteger(n) && n >= 0) || first + count > this.outputs) {
-      throw new RangeError(
-        `${count} rows from row ${first} are outside the ${this.outputs} of ${this.weight.name}.`,
-      );
-    }
-    if (codes.length < count * words || scales.length < count * groups) {
-      throw new RangeError(
-        `${count} rows of ${this.weight.name} need ${count * words} words and ${count * groups} scales, ` +
-          `but there is room for ${codes.length} and ${scales.length}.`,
-      );
-    }
+    checkRows(this.weight.name, this, first, count, codes, scales);
     readElements(this.weight, first * words, codes.subarray(0, count * words));
     for (let done = 0; done < count * groups; done += biasBuffer.length) {
       const end = Math.min(done + biasBuffer.length, count * groups);
@@ -62,6 +52,23 @@ export class StoredTernary implements TernarySource {
     throw new EngineError(
       "bad_checkpoint",
       `${fault}. The file is damaged or not ternary; download it again.`,
+    );
+  }
+}
+
+/** Refuses rows that a matrix does not have, and arrays that cannot hold them. */
+export function checkRows(
+  name: string,
+  { outputs, inputs }: Pick<TernarySource, "outputs" | "inputs">,
+  ...[first, count, codes, scales]: Parameters<TernarySource["readRows"]>
+): void {
+  if (![first, count].every((n) => Number.isInteger(n) && n >= 0) || first + count > outputs)
+    throw new RangeError(`${count} rows from row ${first} are outside the ${outputs} of ${name}.`);
+  const [words, groups] = [(count * inputs) / CODES_PER_WORD, (count * inputs) / GROUP];
+  if (codes.length < words || scales.length < groups) {
+    throw new RangeError(
+      `${count} rows of ${name} need ${words} words and ${groups} scales, ` +
+        `but there is room for ${codes.length} and ${scales.length}.`,
     );
   }
 }

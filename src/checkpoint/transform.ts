@@ -1,17 +1,18 @@
-import { mkdirSync, statSync } from "node:fs";
+import { mkdirSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE, QUANTIZATION } from "./config.ts";
-import { findOwnDrafter, OWN_DRAFTER_FILE } from "./drafter-files.ts";
-import { CHUNK_BYTES, InputFile, writeChunks } from "./files.ts";
-import { TEXT_PREFIX, textTensorsOf } from "./inventory.ts";
+import { OWN_DRAFTER_FILE } from "./drafter-files.ts";
+import { writeChunks } from "./files.ts";
+import { ggufContent } from "./gguf/content.ts";
 import { type Job, type OnProgress, runJob } from "./job.ts";
 import { sortedJson } from "./json-file.ts";
 import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "./metadata.ts";
 import { isWithin, realPath, writeFolder } from "./output-folder.ts";
-import { StoredPack } from "./pack.ts";
-import { findPack, fingerprint, sideFilesOf } from "./reference.ts";
-import { type Metadata, SafetensorsFile, type StoredTensor } from "./safetensors.ts";
+import { openStoredPack, StoredPack } from "./pack.ts";
+import { type PackContent, storedContent } from "./pack-content.ts";
+import { findPack, fingerprint } from "./reference.ts";
+import { byteLength, type Metadata } from "./safetensors.ts";
 import { writeSafetensors } from "./safetensors-writer.ts";
 import { INDEX_FILE, indexJson } from "./shards.ts";
 
@@ -22,7 +23,7 @@ export interface TransformOptions {
 
 /** Paths are absolute. */
 export interface TransformReport {
-  /** The folder in which the pack was found. */
+  /** The folder in which the pack was found, or the GGUF or q27 file. */
   readonly reference: string;
   readonly output: string;
   readonly tensors: number;
@@ -31,7 +32,7 @@ export interface TransformReport {
   readonly index: string;
 }
 
-/** Checks a pack and copies its text model, aligned but otherwise unchanged, into a weights folder. */
+/** Checks a pack and copies its text model into a weights folder, aligned and in the MLX pack's layout. */
 export function transform(options: TransformOptions & { readonly onProgress?: OnProgress }): TransformReport {
   return runJob(transformJob(options), options.onProgress);
 }
@@ -41,25 +42,18 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   const output = resolve(options.output);
   checkApart(realPath(options.reference), realPath(output));
 
-  using pack = new StoredPack(reference);
-  const sideFiles = [...sideFilesOf(reference), ...ownDrafterFiles(reference)];
-  const tensors = textTensorsOf(pack.geometry).map(({ name }) => pack.tensor(name.slice(TEXT_PREFIX.length)));
-  const sources = [
-    ...pack.shards.files.map(({ path }) => path),
-    ...[CONFIG_FILE, ...sideFiles].map((name) => join(reference, name)),
-  ];
+  using pack = openStoredPack(reference);
+  using content = pack instanceof StoredPack ? storedContent(pack) : ggufContent(pack);
+  const { sources, sideFiles, tensors } = content;
   const before = sources.map(fingerprint);
 
   yield* writeFolder({
     output,
     command: "transform",
-    bytes: sideFiles.reduce(
-      (sum, name) => sum + (statSync(join(reference, name), { throwIfNoEntry: false })?.size ?? 0),
-      totalBytes(tensors),
-    ),
+    bytes: [...sideFiles.map(({ bytes }) => bytes), ...tensors.map(byteLength)].reduce((a, b) => a + b),
     earlierFiles,
     *fill(directory) {
-      yield* writeWeights(directory, pack, tensors, sideFiles);
+      yield* writeWeights(directory, pack.config.json, content);
       const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
       if (changed !== undefined) {
         throw new EngineError(
@@ -73,13 +67,6 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   return { reference, output, tensors: tensors.length, shards: 1, config, index };
 }
 
-/** The pack's own MTP head travels unchanged. Whether it fits is checked when it is opened. */
-function ownDrafterFiles(reference: string): string[] {
-  if (findOwnDrafter(reference) === undefined) return [];
-  using _ = new SafetensorsFile(join(reference, OWN_DRAFTER_FILE));
-  return [OWN_DRAFTER_FILE];
-}
-
 /** The metadata's list is separated by slashes, so the head goes by the name of its folder. */
 function listedName(file: string): string {
   return file.split("/")[0];
@@ -90,47 +77,29 @@ function earlierFiles(directory: string): string[] {
   return names.map((name) => (name === listedName(OWN_DRAFTER_FILE) ? OWN_DRAFTER_FILE : name));
 }
 
-function* writeWeights(
-  directory: string,
-  pack: StoredPack,
-  tensors: readonly StoredTensor[],
-  sideFiles: readonly string[],
-): Job<void> {
-  const buffer = new Uint8Array(CHUNK_BYTES);
+function* writeWeights(directory: string, json: object, content: PackContent): Job<void> {
   const write = (name: string, chunks: Iterable<Uint8Array>): void => {
     mkdirSync(dirname(join(directory, name)), { recursive: true });
     for (const _ of writeChunks(join(directory, name), chunks));
   };
-  for (const name of sideFiles) {
-    using source = new InputFile(join(pack.directory, name), "bad_checkpoint");
-    write(name, source.chunks(0, source.size, buffer));
-  }
-  const config = { ...pack.config.json, quantization: QUANTIZATION, quantization_config: undefined };
+  for (const { name, chunks } of content.sideFiles) write(name, chunks());
+  const config = { ...json, quantization: QUANTIZATION, quantization_config: undefined };
   write(CONFIG_FILE, [Buffer.from(sortedJson(config))]);
-  write(INDEX_FILE, [Buffer.from(indexJson(tensors))]);
-
-  yield* writeSafetensors(
-    join(directory, MODEL_FILE),
-    tensors.map((tensor) => ({ ...tensor, chunks: () => tensor.file.chunks(tensor.name, buffer) })),
-    { metadata: outputMetadata(pack, sideFiles) },
-  );
+  write(INDEX_FILE, [Buffer.from(indexJson(content.tensors))]);
+  yield* writeSafetensors(join(directory, MODEL_FILE), content.tensors, {
+    metadata: outputMetadata(content),
+  });
 }
 
 /** Holds no path or time, so that the same pack always gives the same bytes. */
-function outputMetadata(pack: StoredPack, sideFiles: readonly string[]): Metadata {
-  const seed = pack.shards.files
-    .map(({ metadata }) => metadata[METADATA.syntheticSeed])
-    .find((value) => value !== undefined);
+function outputMetadata({ sideFiles, seed }: PackContent): Metadata {
+  const names = sideFiles.map(({ name }) => listedName(name));
   return {
     format: "mlx",
     [METADATA.weightsVersion]: String(WEIGHTS_VERSION),
-    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...sideFiles.map(listedName)].sort().join("/"),
+    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...names].sort().join("/"),
     ...(seed === undefined ? {} : { [METADATA.syntheticSeed]: seed }),
   };
-}
-
-function totalBytes(tensors: readonly StoredTensor[]): number {
-  return tensors.reduce((sum, { bytes }) => sum + bytes, 0);
 }
 
 function checkApart(reference: string, output: string): void {

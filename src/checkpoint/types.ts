@@ -44,6 +44,7 @@ export interface TernarySource {
 
 /** An opened, validated model. Names are the checkpoint's, without the `language_model.` prefix. */
 export interface Pack extends Disposable {
+  /** The folder of an MLX pack, or the GGUF or q27 file. */
   readonly directory: string;
   readonly geometry: Geometry;
   readonly stopTokens: readonly number[];
@@ -55,8 +56,16 @@ export interface Pack extends Disposable {
   signs(width: number): Float32Array;
   /** A whole F32 tensor, such as `model.norm.weight`. */
   floats(name: string): Float32Array;
+  /** `-exp(A_log)` of a mixer such as `model.layers.0.linear_attn`. A GGUF stores this, and not `A_log`. */
+  decayRates(mixer: string): Float32Array;
   /** A packed module, such as `model.layers.0.mlp.up_proj`. */
   ternary(path: string): TernarySource;
   /** Present if the files have a vision tower. Calling it checks the tower's tensors. */
   readonly vision?: () => VisionSource;
+}
+
+/** How one tensor is stored. */
+export interface Storage {
+  readonly type: string;
+  readonly bytes: number;
 }

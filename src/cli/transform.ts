@@ -6,13 +6,13 @@ import { transformJob } from "../checkpoint/transform.ts";
 export default defineCommand({
   meta: {
     name: "transform",
-    description: "Check a downloaded pack and copy its text model into a weights folder",
+    description: "Check a downloaded pack or GGUF and copy its text model into a weights folder",
   },
   args: {
     reference: {
       type: "string",
-      valueHint: "DIR",
-      description: "The downloaded pack (default: $MLXFAST_REFERENCE_DIR, else the Hugging Face cache)",
+      valueHint: "PATH",
+      description: "The pack or GGUF (default: $MLXFAST_REFERENCE_DIR, else the Hugging Face cache)",
     },
     output: {
       type: "string",

@@ -13,8 +13,8 @@ export default defineCommand({
   args: {
     reference: {
       type: "string",
-      valueHint: "DIR",
-      description: "The downloaded pack (default: $MLXFAST_REFERENCE_DIR, else the Hugging Face cache)",
+      valueHint: "PATH",
+      description: "The pack or GGUF (default: $MLXFAST_REFERENCE_DIR, else the Hugging Face cache)",
     },
     weights: {
       type: "string",

@@ -1,0 +1,117 @@
+import { GENERATION_CONFIG_FILE } from "../config.ts";
+import { rowWords } from "../dense.ts";
+import { openDrafter } from "../drafter.ts";
+import { OWN_DRAFTER_FILE } from "../drafter-files.ts";
+import { mtpParameters } from "../drafter-inventory.ts";
+import type { DenseSource, DrafterPack } from "../drafter-types.ts";
+import { bytesOf, CHUNK_BYTES } from "../files.ts";
+import {
+  CODES_PER_WORD,
+  floatTensor,
+  type PackedModule,
+  packedModulesOf,
+  packedTensors,
+  parametersOf,
+} from "../inventory.ts";
+import { sortedJson } from "../json-file.ts";
+import { METADATA } from "../metadata.ts";
+import type { PackContent, SideFile } from "../pack-content.ts";
+import { ROTATION_FILE, rotationManifest } from "../rotation.ts";
+import { encodeSafetensors, type TensorToWrite } from "../safetensors-writer.ts";
+import { F16_SIGN } from "../ternary.ts";
+import { findChatTemplate, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../text-files.ts";
+import { type Geometry, GROUP, type Pack } from "../types.ts";
+import { headPrefixOf } from "./drafter.ts";
+import { tensorOf } from "./names.ts";
+import type { GgufPack } from "./pack.ts";
+import { tokenizerOf } from "./tokenizer.ts";
+
+/** The tensors and side files of the MLX pack that a GGUF or q27 model stands for. */
+export function ggufContent(pack: GgufPack): PackContent {
+  const { file, geometry } = pack;
+  const seed = file.synthetic ? String(file.metadata[METADATA.syntheticSeed]) : undefined;
+  const sideFiles = textFiles(pack);
+  const head = headPrefixOf(file) === undefined ? undefined : openDrafter(file.path, geometry);
+  if (head) {
+    const metadata = seed === undefined ? undefined : { [METADATA.syntheticSeed]: seed };
+    sideFiles.push({
+      name: OWN_DRAFTER_FILE,
+      ...encodeSafetensors(headTensors(head, geometry), { metadata }),
+    });
+  }
+  const tensors = parametersOf(geometry).flatMap((parameter) =>
+    parameter.kind === "packed"
+      ? moduleTensors(pack, parameter)
+      : [{ ...floatTensor(parameter), chunks: () => [bytesOf(pack.floats(parameter.path))] }],
+  );
+  return { sources: [file.path], sideFiles, tensors, seed, [Symbol.dispose]: () => head?.[Symbol.dispose]() };
+}
+
+function textFiles(pack: GgufPack): SideFile[] {
+  const { definition, config } = tokenizerOf(pack.file);
+  const texts = {
+    [GENERATION_CONFIG_FILE]: sortedJson({ eos_token_id: pack.stopTokens }),
+    [ROTATION_FILE]: sortedJson(rotationManifest(packedModulesOf(pack.geometry), pack.rotation)),
+    [TOKENIZER_FILE]: JSON.stringify(definition),
+    [TOKENIZER_CONFIG_FILE]: sortedJson(config),
+    [TEMPLATE_FILE]: findChatTemplate(pack.file.path),
+  };
+  return Object.entries(texts).flatMap(([name, text]) =>
+    text === undefined ? [] : [{ name, bytes: Buffer.byteLength(text), chunks: () => [Buffer.from(text)] }],
+  );
+}
+
+/** The codes are written first, and leave the scales behind, so that a matrix is decoded once. */
+function moduleTensors(pack: Pack, module: PackedModule): TensorToWrite[] {
+  const { path, outputs, inputs } = module;
+  const specs = packedTensors(module);
+  let scales = new Uint16Array();
+  function* codes(): Generator<Uint8Array> {
+    const source = pack.ternary(path);
+    scales = new Uint16Array((outputs * inputs) / GROUP);
+    yield* rowChunks(outputs, inputs / CODES_PER_WORD, (first, count, words) =>
+      source.readRows(first, count, words, scales.subarray((first * inputs) / GROUP)),
+    );
+  }
+  function* biases(): Generator<Uint8Array> {
+    for (let i = 0; i < scales.length; i++) scales[i] ^= F16_SIGN;
+    yield bytesOf(scales);
+    scales = new Uint16Array();
+  }
+  return [
+    { ...specs.weight, chunks: codes },
+    { ...specs.scales, chunks: () => [bytesOf(scales)] },
+    { ...specs.biases, chunks: biases },
+    { ...specs.signs, chunks: () => [bytesOf(pack.signs(inputs))] },
+  ];
+}
+
+/** Matrices in BF16 and norms as F32 gains, which is how they are loaded from the file itself. */
+function headTensors(head: DrafterPack, geometry: Geometry): TensorToWrite[] {
+  const rowsOf = (matrix: DenseSource): Iterable<Uint8Array> =>
+    rowChunks(matrix.outputs, rowWords(matrix), (first, count, words) =>
+      matrix.readRows(first, count, words, new Float32Array()),
+    );
+  return mtpParameters(geometry, geometry).map((parameter) => {
+    const { kind, path, shape } = parameter;
+    const name = tensorOf(parameter);
+    return kind === "floats"
+      ? { name, shape, dtype: "F32", chunks: () => [bytesOf(head.floats(path))] }
+      : { name, shape, dtype: "BF16", chunks: () => rowsOf(head.matrix(path)) };
+  });
+}
+
+function* rowChunks(
+  rows: number,
+  wordsPerRow: number,
+  read: (first: number, count: number, words: Uint32Array) => void,
+): Generator<Uint8Array> {
+  const step = Math.min(rows, Math.ceil(CHUNK_BYTES / (4 * wordsPerRow)));
+  const buffer = new Uint32Array(step * wordsPerRow);
+  for (let first = 0; first < rows; first += step) {
+    const count = Math.min(step, rows - first);
+    const words = buffer.subarray(0, count * wordsPerRow);
+    read(first, count, words);
+    yield bytesOf(words);
+  }
+}
