@@ -1,4 +1,4 @@
-import { type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
+import { type DflashPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import { ringBytes } from "../drafters/dflash.ts";
 import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK, kvBlockBytes } from "../graph/ops.ts";
@@ -14,9 +14,11 @@ export interface Footprint {
   readonly kvTokenBytes: number;
 }
 
+export type DrafterKind = { readonly mode: "mtp" } | Pick<DflashPack, "mode" | "geometry">;
+
 export function footprint(
   geometry: Geometry,
-  drafter?: DrafterPack,
+  drafter?: DrafterKind,
   maxTentative = drafter ? MAX_DEPTH[drafter.mode] : 0,
 ): Footprint {
   const { layers, hidden, deltaNet } = geometry;
