@@ -62,13 +62,18 @@ function* webpChunks(file: Buffer): Generator<Chunk> {
   }
 }
 
-const [APP1, END_OF_IMAGE] = [0xe1, 0xd9];
+const [APP1, START_OF_SCAN, END_OF_IMAGE] = [0xe1, 0xda, 0xd9];
+/** Encoders write about ten. Each costs a pass over the whole image, however few bytes it has. */
+const MAX_SCANS = 100;
 
 /** The decoder would paint the missing part of a truncated JPEG grey, so this insists on the end marker. */
 function* jpegChunks(file: Buffer): Generator<Chunk> {
+  let scans = 0;
   for (let at = file.indexOf(0xff, 2); at >= 0; at = file.indexOf(0xff, at)) {
     const marker = file[++at];
     if (marker === END_OF_IMAGE) return;
+    if (marker === START_OF_SCAN && ++scans > MAX_SCANS)
+      throw badImage(`is a JPEG file of over ${MAX_SCANS} scans`, "Save it again as a baseline JPEG.");
     const hasLength = marker >= 0xc0 && marker < 0xff && (marker < 0xd0 || marker > 0xd8);
     if (!hasLength || at + 3 > file.length) continue;
     const end = at + 1 + file.readUInt16BE(at + 1);

@@ -1,6 +1,15 @@
-import { join } from "node:path";
+import { readFileSync } from "node:fs";
+import { join, resolve } from "node:path";
 import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { temporaryDirectory } from "./packs.ts";
+
+/** What tools/reference/record_vision.py recorded. */
+export const VISION_FIXTURE = resolve(import.meta.dir, "../fixtures/vision");
+export const RECORDING = JSON.parse(readFileSync(join(VISION_FIXTURE, "expected.json"), "utf8"));
+
+export function fixtureImage(name: string): Buffer {
+  return readFileSync(join(VISION_FIXTURE, "images", name));
+}
 
 let pack: string | undefined;
 

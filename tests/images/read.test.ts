@@ -1,0 +1,151 @@
+import { describe, expect, test } from "bun:test";
+import { crc32 } from "node:zlib";
+import * as fc from "fast-check";
+import { encode } from "fast-png";
+import { orientationOf } from "../../src/images/orientation.ts";
+import { MAX_IMAGE_BYTES, readPicture } from "../../src/images/read.ts";
+import { MIN_PICTURE_TOKENS, tokenGrid } from "../../src/images/resize.ts";
+import { MAX_PICTURE_TOKENS } from "../../src/model/picture.ts";
+import { fixtureImage } from "../support/vision.ts";
+
+const FILES = { PNG: "alpha.png", JPEG: "exif-6.jpg", WebP: "exif-7.webp" };
+
+async function refusal(data) {
+  const error = await readPicture(data).catch((thrown) => thrown);
+  expect(error).toMatchObject({ name: "EngineError", code: "bad_request" });
+  return error.message;
+}
+
+function flatPng(width, height, colour = [1, 2, 3], depth = 8) {
+  const data = (depth === 8 ? Uint8Array : Uint16Array).from(
+    { length: 3 * width * height },
+    (_, i) => colour[i % 3],
+  );
+  return Buffer.from(encode({ width, height, data, depth, channels: 3 }));
+}
+
+/** A PNG whose header promises pixels that it does not have, so that decoding it would fail another way. */
+function claiming(width, height) {
+  const file = flatPng(2, 2);
+  file.writeUInt32BE(width, 16);
+  file.writeUInt32BE(height, 20);
+  file.writeUInt32BE(crc32(file.subarray(12, 29)), 29);
+  return file;
+}
+
+describe("a file that cannot be read is named", () => {
+  test.each([
+    ["is empty", ""],
+    ["Git LFS pointer", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"],
+    ["GIF", "GIF89a\x01\0\x01\0"],
+    ["HEIC", "\0\0\0\x18ftypheic\0\0\0\0"],
+    ["AVIF", "\0\0\0\x1cftypavif\0\0\0\0"],
+    ["video", "\0\0\0\x20ftypisom"],
+    ["BMP", "BM\x46\0\0\0\0\0\0\0\x36\0"],
+    ["TIFF", "II*\0\x08\0\0\0"],
+    ["PDF", "%PDF-1.7"],
+    ["SVG", '\xef\xbb\xbf<?xml version="1.0"?>\r\n<svg xmlns="http://www.w3.org/2000/svg"/>'],
+    ["web page", "<!DOCTYPE html><title>404</title><svg/>"],
+    ["animated WebP", "RIFF\x0c\0\0\0WEBPANMF\0\0\0\0"],
+    ["no known format", "hello"],
+  ])("%s", async (name, text) => {
+    expect(await refusal(Buffer.from(text, "latin1"))).toContain(name);
+  });
+
+  test.each(Object.entries(FILES))("a %s file that stops anywhere is truncated", async (format, name) => {
+    const file = fixtureImage(name);
+    for (let length = 12; length < file.length; length++)
+      expect(await refusal(file.subarray(0, length))).toContain(`truncated ${format}`);
+  });
+
+  test.each([
+    ["PNG", "IDAT"],
+    ["JPEG", "\xff\xc0"],
+    ["WebP", "VP8 "],
+  ])("a %s file with a damaged middle is corrupt", async (format, mark) => {
+    const file = fixtureImage(FILES[format]);
+    const at = file.indexOf(mark, 0, "latin1") + (format === "WebP" ? 8 : 4);
+    expect(await refusal(file.fill(0x55, at, at + 8))).toContain(`corrupt ${format}`);
+  });
+});
+
+describe("limits", () => {
+  test("pixels and the aspect ratio are checked from the header", async () => {
+    expect(await refusal(claiming(8193, 8192))).toContain("8193 x 8192 pixels, and the limit is 67108864");
+    expect(await refusal(claiming(1e6, 1e6))).toContain("the limit is 67108864");
+    expect(await refusal(claiming(201, 1))).toContain("at most 200 times");
+    expect(await readPicture(flatPng(200, 1))).toMatchObject({ rows: 1, columns: 114 });
+  });
+
+  test("bytes", async () => {
+    expect(await refusal(new Uint8Array(MAX_IMAGE_BYTES + 1))).toContain(`the limit is ${MAX_IMAGE_BYTES}`);
+  });
+
+  test("scans", async () => {
+    const file = fixtureImage("progressive.jpg");
+    const lastScan = file.subarray(file.lastIndexOf("\xff\xda", -1, "latin1"), -2);
+    const padded = Buffer.concat([file.subarray(0, -2), ...new Array(100).fill(lastScan), file.subarray(-2)]);
+    expect(await refusal(padded)).toContain("over 100 scans");
+  });
+
+  test("every size that is allowed has a grid within the cap", () => {
+    const side = fc.oneof(fc.integer({ min: 1, max: 300 }), fc.integer({ min: 1, max: 60000 }));
+    const property = fc.property(side, side, (width, height) => {
+      fc.pre(Math.max(width, height) <= 200 * Math.min(width, height));
+      const [rows, columns] = tokenGrid(width, height);
+      expect(rows * columns).toBeGreaterThanOrEqual(MIN_PICTURE_TOKENS);
+      expect(rows * columns).toBeLessThanOrEqual(MAX_PICTURE_TOKENS);
+    });
+    fc.assert(property, { seed: 1, numRuns: 2000 });
+    expect(tokenGrid(1920, 1080)).toEqual([34, 60]);
+  });
+});
+
+test("a damaged file gives a picture or a refusal, and nothing else", async () => {
+  const edits = fc.array(fc.tuple(fc.nat(700), fc.nat(255)), { minLength: 1, maxLength: 4 });
+  const property = fc.asyncProperty(
+    fc.constantFrom(...Object.values(FILES)),
+    edits,
+    async (name, changes) => {
+      const file = fixtureImage(name);
+      for (const [at, byte] of changes) file[at % file.length] = byte;
+      const result = await readPicture(file).catch((thrown) => thrown);
+      if (result instanceof Error) expect(result.code).toBe("bad_request");
+      else expect(result.pixels.length).toBe(result.rows * result.columns * 32 * 32 * 3);
+    },
+  );
+  await fc.assert(property, { seed: 1, numRuns: 150 });
+});
+
+test("any EXIF block gives one of the eight orientations", () => {
+  const property = fc.property(fc.uint8Array({ maxLength: 60 }), (tail) => {
+    const exif = Buffer.concat([Buffer.from("MM\0*\0\0\0\x08\xff\xff\x01\x12", "latin1"), tail]);
+    for (const block of [exif, Buffer.from(tail)]) expect(orientationOf(block)).toBeWithin(1, 9);
+  });
+  fc.assert(property, { seed: 1 });
+});
+
+test("16-bit colour keeps its high bytes", async () => {
+  const { pixels } = await readPicture(flatPng(3, 3, [0x1234, 0x8001, 0xfe10], 16));
+  expect([...pixels.subarray(-3)]).toEqual([0x12, 0x80, 0xfe]);
+});
+
+test("the digest follows the pixels and the shape, and not the file", async () => {
+  const digest = async (file) => (await readPicture(file)).digest;
+  const flat = await digest(flatPng(512, 128));
+  expect(await digest(Buffer.concat([flatPng(512, 128), Buffer.from("trailer")]))).toBe(flat);
+  expect(await digest(flatPng(128, 512))).not.toBe(flat);
+  expect(await digest(flatPng(512, 128, [1, 2, 4]))).not.toBe(flat);
+});
+
+test("a file is decoded once, until others push it out", async () => {
+  const file = flatPng(9, 9);
+  const [first, second] = await Promise.all([readPicture(file), readPicture(Buffer.from(file))]);
+  expect(second).toBe(first);
+  expect(await readPicture(file)).toBe(first);
+  const large = await new Bun.Image(file).resize(2048, 1024).jpeg().bytes();
+  for (let i = 0; i < 11; i++) await readPicture(Buffer.concat([large, Buffer.of(i)]));
+  const again = await readPicture(file);
+  expect(again).not.toBe(first);
+  expect(again.digest).toBe(first.digest);
+});

@@ -1,0 +1,46 @@
+import { expect, test } from "bun:test";
+import { cpSync, readdirSync } from "node:fs";
+import { join } from "node:path";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
+import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
+import { PREPROCESSOR_JSON, randomTower } from "../../src/synthetic/vision.ts";
+import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { tinyVisionPackDirectory } from "../support/vision.ts";
+
+test("the 27b tower has the real pack's count of tensors and of bytes", () => {
+  const tensors = randomTower(realTower(GEOMETRIES["27b"]), 1);
+  expect([tensors.length, tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0)]).toEqual([
+    333, 921_460_192,
+  ]);
+});
+
+test("the preprocessor's settings have the hash of the real pack's file", async () => {
+  const pins = await Bun.file(
+    join(import.meta.dir, "../../fixtures/reference_bonsai2_27b_2bit.sha256"),
+  ).text();
+  const pin = pins.split("\n").find((line) => line.endsWith("preprocessor_config.json"));
+  expect(pin).toContain(Bun.SHA256.hash(JSON.stringify(PREPROCESSOR_JSON, null, 4), "hex"));
+});
+
+test("a tower changes no text weight", () => {
+  using plain = new SafetensorsFile(join(tinyPackDirectory(), "model.safetensors"));
+  using seeing = new SafetensorsFile(join(tinyVisionPackDirectory(), "model.safetensors"));
+  const hashes = (file) =>
+    [...plain.tensors.values()].map(({ name, bytes }) => {
+      const data = new Uint8Array(bytes);
+      file.readInto(name, 0, data);
+      return Bun.hash(data);
+    });
+  expect(hashes(seeing)).toEqual(hashes(plain));
+});
+
+test("a pack without a tower replaces one that has it", () => {
+  const output = join(temporaryDirectory(), "pack");
+  cpSync(tinyVisionPackDirectory(), output, { recursive: true });
+  writeSyntheticPack({ size: "tiny", seed: 1, output });
+  using pack = openPack(output);
+  expect(pack.vision).toBeUndefined();
+  expect(readdirSync(output).sort()).toEqual(readdirSync(tinyPackDirectory()).sort());
+});

@@ -1,0 +1,126 @@
+import { afterAll, beforeAll, expect, test } from "bun:test";
+import { join } from "node:path";
+import { openBackend } from "../../src/backends/open.ts";
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
+import { F32_ERROR } from "../../src/conformance/case.ts";
+import { relativeError } from "../../src/conformance/suite.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { fixedDepth } from "../../src/engine/policies.ts";
+import { freeRun } from "../../src/engine/round.ts";
+import type { Backend } from "../../src/graph/backend.ts";
+import { readPicture } from "../../src/images/read.ts";
+import { loadVisionTower } from "../../src/model/vision.ts";
+import { LOGIT_LIMITS, largestDifference } from "../../tools/oracle/target.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { begin, nextLogits, tokensOf } from "../support/engine.ts";
+import { tinyDrafterDirectory } from "../support/packs.ts";
+import { fixtureImage, RECORDING, tinyVisionPackDirectory, VISION_FIXTURE } from "../support/vision.ts";
+
+/** A feature has been through some 25 roundings to F16, each of at most 2^-11, which add as noise does. */
+const ROUNDED_FEATURE_ERROR = Math.sqrt(25) * 2 ** -11;
+
+const pictures = new Map();
+for (const { file } of RECORDING.cases.flatMap((entry) => entry.pictures))
+  pictures.set(file, await readPicture(fixtureImage(file)));
+const TWO_IMAGES = RECORDING.cases.find((entry) => entry.pictures.length === 2);
+
+function recorded(name) {
+  using arrays = new SafetensorsFile(join(VISION_FIXTURE, "expected.safetensors"));
+  return arrays.floats(name);
+}
+
+function featureError(features, file) {
+  const { rows, columns } = pictures.get(file);
+  const width = features.length / (rows * columns);
+  const sample = features.filter((_, i) => (i % width) % RECORDING.column_step === 0);
+  return relativeError([sample, recorded(`${file}.features`)]);
+}
+
+onEachBackend((options) => {
+  const featureLimit = options.backend === "cpu" ? F32_ERROR.exact : ROUNDED_FEATURE_ERROR;
+  const logitLimit = LOGIT_LIMITS[options.precision];
+  let backend: Backend;
+  let engine: Engine;
+  let features: Map<string, Float32Array>;
+
+  function load(mode = undefined) {
+    using pack = openPack(tinyVisionPackDirectory());
+    using drafter = mode && openDrafter(tinyDrafterDirectory(mode), pack.geometry);
+    return new Engine(backend, pack, { drafter });
+  }
+
+  function encode(files, alter = (source) => source) {
+    using pack = openPack(tinyVisionPackDirectory());
+    using tower = loadVisionTower(backend, alter(pack.vision()));
+    return new Map(files.map((file) => [file, tower.encode(pictures.get(file))]));
+  }
+
+  const inputsOf = (entry) =>
+    entry.pictures.map(({ file, start }) => ({
+      ...pictures.get(file),
+      start,
+      features: () => features.get(file),
+    }));
+
+  function logitError({ name, prompt, generated }, inputs) {
+    using sequence = engine.open({ pictures: inputs });
+    const rows = [
+      engine.prefill(sequence, prompt, { logits: true }),
+      ...generated.map((token) => engine.decode([{ sequence, tokens: [token] }], { logits: true })[0][0]),
+    ];
+    return largestDifference(rows, recorded(`${name}.logits`));
+  }
+
+  beforeAll(() => {
+    backend = openBackend(options);
+    engine = load();
+    features = encode([...pictures.keys()]);
+  });
+  afterAll(() => backend[Symbol.dispose]());
+
+  test.each([...pictures.keys()])("%s has the features that transformers recorded", (file) => {
+    expect(featureError(features.get(file), file)).toBeLessThanOrEqual(featureLimit);
+  });
+
+  test.each(RECORDING.cases)("$name: the logits are those that transformers recorded", (entry) => {
+    expect(logitError(entry, inputsOf(entry))).toBeLessThanOrEqual(logitLimit);
+  });
+
+  if (options.precision !== "exact") return;
+
+  test("swapping the height and width of the text model's positions fails the check", () => {
+    const swapped = inputsOf(TWO_IMAGES).map((input) => ({
+      ...input,
+      rows: input.columns,
+      columns: input.rows,
+    }));
+    expect(logitError(TWO_IMAGES, swapped)).toBeGreaterThan(logitLimit);
+  });
+
+  test("swapping the height and width of the learned positions fails the check", () => {
+    const transposed = ({ geometry, halves }) => {
+      const { hidden, positionSide: side } = geometry;
+      const from = (entry) => (entry % side) * side + Math.floor(entry / side);
+      const swap = (table) =>
+        table.map((_, i) => table[from(Math.floor(i / hidden)) * hidden + (i % hidden)]);
+      return {
+        geometry,
+        halves: (name) => (name === "pos_embed.weight" ? swap(halves(name)) : halves(name)),
+      };
+    };
+    const file = "square.png";
+    expect(featureError(encode([file], transposed).get(file), file)).toBeGreaterThan(ROUNDED_FEATURE_ERROR);
+  });
+
+  test.each(["mtp", "dflash"])("%s drafting gives the serial tokens and state after two images", (mode) => {
+    const generate = (model, drafted) => {
+      const stream = begin(model, TWO_IMAGES.prompt, { pictures: inputsOf(TWO_IMAGES), drafted });
+      using _sequence = stream.sequence;
+      const tokens = tokensOf(freeRun(model, stream, 10, drafted ? fixedDepth(3) : undefined));
+      return { tokens, after: nextLogits(model, stream) };
+    };
+    expect(generate(load(mode), true)).toEqual(generate(engine, false));
+  });
+});

@@ -1,0 +1,102 @@
+import { expect, test } from "bun:test";
+import { openBackend } from "../../src/backends/open.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { elementCount } from "../../src/checkpoint/safetensors.ts";
+import { visionTensorsOf } from "../../src/checkpoint/vision.ts";
+import { relativeError } from "../../src/conformance/suite.ts";
+import { ReferenceBackend } from "../../src/graph/reference/backend.ts";
+import { MAX_PICTURE_TOKENS } from "../../src/model/picture.ts";
+import { loadVisionTower, visionBytes } from "../../src/model/vision.ts";
+import { Random } from "../../src/synthetic/random.ts";
+import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { tinyVisionPackDirectory } from "../support/vision.ts";
+
+const CPU = { backend: "cpu", precision: "exact" };
+
+function noise(rows, columns) {
+  const words = new Random(rows, `${columns}`).fillWords(new Uint32Array(rows * columns * 768));
+  return { rows, columns, pixels: new Uint8Array(words.buffer) };
+}
+
+function loadTower(backend, alter = (source) => source) {
+  using pack = openPack(tinyVisionPackDirectory());
+  return loadVisionTower(backend, alter(pack.vision()));
+}
+
+/** Multiplies the tensors whose names match. */
+const scaled = (pattern, factor) => (source) => ({
+  ...source,
+  halves: (name) => {
+    const halves = source.halves(name);
+    if (!pattern.test(name)) return halves;
+    return new Uint16Array(new Float16Array(halves.slice().buffer).map((value) => value * factor).buffer);
+  },
+});
+
+onEachBackend((options) => {
+  if (options.precision !== "exact") return;
+
+  test("an image has the same bits whatever came before it, and leaves no memory behind", () => {
+    using backend = openBackend(options);
+    const empty = backend.memory().allocated;
+    const tower = loadTower(backend);
+    const loaded = backend.memory().allocated;
+    const first = tower.encode(noise(3, 5));
+    for (const rows of [1, 7, 4]) tower.encode(noise(rows, 3));
+    expect(tower.encode(noise(3, 5))).toEqual(first);
+    expect(backend.memory().allocated).toBe(loaded);
+    tower[Symbol.dispose]();
+    expect(backend.memory().allocated).toBe(empty);
+  });
+
+  test("activations far past the range of F16 in the last block give the reference's features", () => {
+    const loud = scaled(/^blocks\.2\.(norm2|mlp\.linear_fc1)\.weight/, 1000);
+    using backend = openBackend(options);
+    const [got, wanted] = [backend, new ReferenceBackend()].map((on) =>
+      loadTower(on, loud).encode(noise(2, 3)),
+    );
+    expect(relativeError([got, wanted])).toBeLessThan(2.5e-3);
+  });
+
+  test("the real tower stays within its stated memory at the largest image", () => {
+    using backend = openBackend(options);
+    const geometry = { ...realTower(GEOMETRIES["27b"]), blocks: 3 };
+    const sizes = new Map(visionTensorsOf(geometry).map((spec) => [spec.name, elementCount(spec)]));
+    const idle = Object.create(backend, {
+      write: { value: () => {} },
+      allocate: { value: (bytes) => backend.allocate(bytes) },
+      compile: { value: (graph) => ({ ...backend.compile(graph), write() {}, run() {} }) },
+    });
+    using tower = loadVisionTower(idle, { geometry, halves: (name) => new Uint16Array(sizes.get(name)) });
+    const loaded = backend.memory().allocated;
+    tower.encode(noise(MAX_PICTURE_TOKENS / 32, 32));
+    const { weights, working } = visionBytes(geometry);
+    expect(loaded).toBeWithin(0.95 * weights, weights);
+    expect(backend.memory().peak - loaded).toBeWithin(working / 2, working);
+  });
+});
+
+test("the thread count changes no bit", () => {
+  const [one, three] = [1, 3].map((threads) => {
+    using backend = openBackend({ ...CPU, threads });
+    return loadTower(backend).encode(noise(7, 6));
+  });
+  expect(three).toEqual(one);
+});
+
+test("a tower with another head size is refused by name", () => {
+  using backend = openBackend(CPU);
+  const narrow = (source) => ({ ...source, geometry: { ...source.geometry, heads: 4 } });
+  expect(() => loadTower(backend, narrow)).toThrow("has heads of 36");
+});
+
+test("a load that fails part of the way frees what it took", () => {
+  using backend = openBackend(CPU);
+  const failing = ({ geometry, halves }) => ({
+    geometry,
+    halves: (name) => halves(name.startsWith("merger") ? "absent" : name),
+  });
+  expect(() => loadTower(backend, failing)).toThrow("absent");
+  expect(backend.memory().allocated).toBe(0);
+});
