@@ -8,7 +8,9 @@ private let dispatchesPerCommandBuffer = 32
 final class Device {
   private let gpu: any MTLDevice
   private let queue: any MTLCommandQueue
-  private let pipelines: [String: any MTLComputePipelineState]
+  private let pipelines: Pipelines
+  /// Why `pipelines` has none on tensor ops, if it has none.
+  private let noTensorOps: String?
   private let residency: (any Residency)?
   /// Metal wants every slot bound, so handle 0, an absent argument, is a small buffer.
   private var buffers: [UInt64: any MTLBuffer]
@@ -28,7 +30,15 @@ final class Device {
     }
     self.gpu = gpu
     self.queue = queue
-    pipelines = try buildPipelines(on: gpu)
+    var built = try simdgroupPipelines(on: gpu)
+    var reason: String? = nil
+    do {
+      built.merge(try tensorPipelines(on: gpu)) { first, _ in first }
+    } catch let refusal as HostError {
+      reason = refusal.message
+    }
+    pipelines = built
+    noTensorOps = reason
     residency = makeResidency(on: gpu, for: queue)
     buffers = [0: absent]
   }
@@ -44,7 +54,7 @@ final class Device {
       return "\(name): up to \(threads) threads, \(pipeline.staticThreadgroupMemoryLength) threadgroup bytes"
     }
     // Metal does not tell how many cores a GPU has.
-    let facts: [String: Any] = [
+    var facts: [String: Any] = [
       "name": gpu.name,
       "kernels": "simdgroup",
       "units": 1,
@@ -53,8 +63,10 @@ final class Device {
       "maxBufferBytes": gpu.maxBufferLength,
       "totalBytes": Int(clamping: gpu.recommendedMaxWorkingSetSize),
       "residencySet": residency != nil,
+      "sourceHash": sourceHash,
       "pipelines": described,
     ]
+    if let reason = noTensorOps { facts["noTensorOps"] = reason }
     let json = try JSONSerialization.data(withJSONObject: facts, options: [.sortedKeys])
     free(factsText)
     factsText = strdup(String(decoding: json, as: UTF8.self))

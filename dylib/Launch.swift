@@ -15,7 +15,7 @@ struct Launch {
   private let threads: MTLSize
 
   init(
-    _ launch: mf_launch, pipelines: [String: any MTLComputePipelineState],
+    _ launch: mf_launch, pipelines: Pipelines,
     buffer: (UInt64) throws -> any MTLBuffer
   ) throws {
     let name = elements(of: launch.kernel, as: UInt8.self).prefix { $0 != 0 }

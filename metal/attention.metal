@@ -5,21 +5,24 @@
 //         partials [rows, heads, splits, head size + PARTIAL_EXTRA] f32.
 // Work    *_prepare norms and turns a head on each SIMD-group, and stores keys and values. With no query
 //         heads it is the only launch. The others run the online softmax of attend.h.
-//         attention_prefill gives a threadgroup 16 rows of one head, and every block.
+//         attention_prefill_R gives a threadgroup R rows of one head, and every block.
 //         *_split gives it the heads of one row that share a KV head, and every `splits`-th visible block;
 //         *_merge joins the splits in order. So a decoded row's arithmetic depends on its position alone.
+//         attention_alone prepares and splits a pass of one row, and attention_merge_rotate also does the
+//         rotation that follows. Each saves a launch, and changes no bit.
 // Bound   Decoding: bandwidth, 1 KB for each cached token and KV head, against 4,096 multiply-adds; in a
 //         window half of each, and the rows of a block share the bytes.
 //         Prefill: arithmetic, 512 multiply-adds for each query and key, and 32 more to rescale.
 // Oracle  The reference attention and windowAttention.
 
 #include "attend.h"
+#include "rotation.h"
 
 // Parts of `mixed` for each query head: with a gate there are two.
 INLINE uint query_parts(uint head) { return head == WINDOW_HEAD ? 1u : 2u; }
 
-template <uint HEAD>
-INLINE uint mixed_offset(constant AttentionScalars& p, uint row, uint part) {
+template <uint HEAD, typename Scalars>
+INLINE uint mixed_offset(constant Scalars& p, uint row, uint part) {
   return (row * (query_parts(HEAD) * p.heads + 2 * p.kvHeads) + part) * HEAD;
 }
 
@@ -36,8 +39,9 @@ INLINE uint2 seen_by(device const RowRecord* record, device const SegmentRecord*
   return uint2(max(index + 1, p.window) - p.window, segment_end(segments, record) - 1);
 }
 
-template <uint HEAD>
-INLINE void norm_and_turn(device half* to, device const float* from, device const float* gain,
+// `to` points to halves, in any address space, that are STRIDE apart.
+template <uint HEAD, uint STRIDE, typename Pointer>
+INLINE void norm_and_turn(Pointer to, device const float* from, device const float* gain,
                           device const float* frequencies, device const int* axes,
                           device const RowRecord* record, constant AttentionScalars& p, uint lane) {
   float squares = 0.0f;
@@ -53,10 +57,29 @@ INLINE void norm_and_turn(device half* to, device const float* from, device cons
     float sine = precise::sin(angle);
     float a = from[i] * gain[i] * scale;
     float b = from[i + p.ropePairs] * gain[i + p.ropePairs] * scale;
-    to[i] = half(a * cosine - b * sine);
-    to[i + p.ropePairs] = half(b * cosine + a * sine);
+    to[i * STRIDE] = half(fma(a, cosine, -(b * sine)));
+    to[(i + p.ropePairs) * STRIDE] = half(fma(b, cosine, a * sine));
   }
-  for (uint i = 2 * p.ropePairs + lane; i < HEAD; i += LANES) to[i] = half(from[i] * gain[i] * scale);
+  for (uint i = 2 * p.ropePairs + lane; i < HEAD; i += LANES)
+    to[i * STRIDE] = half(from[i] * gain[i] * scale);
+}
+
+// A SIMD-group puts one row's key and value of one head in the cache.
+template <uint HEAD>
+INLINE void store_entry(ATTENTION_PARAMETERS, uint row, uint kv_head, uint lane) {
+  device const RowRecord* record = rowRecords + row;
+  uint index = uint(record->index);
+  // A later row of the same pass takes this entry of the ring.
+  if (HEAD == WINDOW_HEAD && index + p.capacity < segment_end(segments, record)) return;
+  device half* key = (device half*)pool +
+                     keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head) +
+                     index % KV_BLOCK * HEAD;
+  device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
+  norm_and_turn<HEAD, 1>(key, raw, keyGain, frequencies, axes, record, p, lane);
+
+  device half4* value = (device half4*)(key + values_offset<HEAD>(p));
+  raw += p.kvHeads * HEAD;
+  for (uint i = lane; i < HEAD / 4; i += LANES) value[i] = half4(load4(raw + 4 * i));
 }
 
 // The grid is [heads + kvHeads, rows], with one SIMD-group to a threadgroup.
@@ -65,26 +88,13 @@ INLINE void prepare_head(ATTENTION_PARAMETERS, uint3 group, uint lane) {
   uint row = group.y;
   device const RowRecord* record = rowRecords + row;
   if (record->slot < 0) return;
-  if (group.x < p.heads) {
-    device half* query = (device half*)queries + (row * p.heads + group.x) * HEAD;
-    device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * group.x);
-    norm_and_turn<HEAD>(query, raw, queryGain, frequencies, axes, record, p, lane);
+  if (group.x >= p.heads) {
+    store_entry<HEAD>(ATTENTION_NAMES, row, group.x - p.heads, lane);
     return;
   }
-
-  uint kv_head = group.x - p.heads;
-  uint index = uint(record->index);
-  // A later row of the same pass takes this entry of the ring.
-  if (HEAD == WINDOW_HEAD && index + p.capacity < segment_end(segments, record)) return;
-  device half* key = (device half*)pool +
-                     keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head) +
-                     index % KV_BLOCK * HEAD;
-  device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
-  norm_and_turn<HEAD>(key, raw, keyGain, frequencies, axes, record, p, lane);
-
-  device half4* value = (device half4*)(key + values_offset<HEAD>(p));
-  raw += p.kvHeads * HEAD;
-  for (uint i = lane; i < HEAD / 4; i += LANES) value[i] = half4(load4(raw + 4 * i));
+  device half* query = (device half*)queries + (row * p.heads + group.x) * HEAD;
+  device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * group.x);
+  norm_and_turn<HEAD, 1>(query, raw, queryGain, frequencies, axes, record, p, lane);
 }
 
 kernel void attention_prepare(ATTENTION_ARGUMENTS, POSITION) {
@@ -95,21 +105,15 @@ kernel void window_prepare(ATTENTION_ARGUMENTS, POSITION) {
   prepare_head<WINDOW_HEAD>(ATTENTION_NAMES, group, lane);
 }
 
-enum { QUERY_TILES = PREFILL_QUERIES / TILE, VALUE_TILES = ATTENTION_HEAD / VALUE_STEP };
+enum { VALUE_TILES = ATTENTION_HEAD / VALUE_STEP };
 
-// The grid is [heads, rows / PREFILL_QUERIES, segments].
-kernel void attention_prefill(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[PREFILL_QUERIES * ATTENTION_HEAD];
-  threadgroup float4 scores[PREFILL_QUERIES * QUERY_LANES];
-  threadgroup half4 shares[PREFILL_QUERIES * QUERY_LANES];
-  threadgroup float factors[PREFILL_QUERIES * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
-
+// The grid is [heads, rows / (8 * QUERY_TILES), segments].
+template <uint QUERY_TILES>
+INLINE void attend_prompt(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint simd_index, uint lane) {
   device const SegmentRecord* segment = segments + group.z;
-  uint skipped = group.y * PREFILL_QUERIES;
+  uint skipped = group.y * QUERY_TILES * TILE;
   if (skipped >= uint(segment->rows)) return;
-  uint count = min(uint(segment->rows) - skipped, uint(PREFILL_QUERIES));
+  uint count = min(uint(segment->rows) - skipped, QUERY_TILES * TILE);
   uint first_row = uint(segment->firstRow) + skipped;
   uint first_index = uint(segment->start) + skipped;
   uint head = group.x;
@@ -141,13 +145,45 @@ kernel void attention_prefill(ATTENTION_ARGUMENTS, POSITION) {
   }
 }
 
-template <uint HEAD>
-INLINE uint partial_offset(constant AttentionScalars& p, uint row, uint head, uint split) {
+kernel void attention_prefill_8(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[8 * ATTENTION_HEAD];
+  threadgroup float4 scores[8 * QUERY_LANES];
+  threadgroup half4 shares[8 * QUERY_LANES];
+  threadgroup float factors[8 * TILE];
+  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
+  Workspace work = {staged, scores, shares, factors, edge};
+  attend_prompt<1>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+kernel void attention_prefill_16(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[16 * ATTENTION_HEAD];
+  threadgroup float4 scores[16 * QUERY_LANES];
+  threadgroup half4 shares[16 * QUERY_LANES];
+  threadgroup float factors[16 * TILE];
+  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
+  Workspace work = {staged, scores, shares, factors, edge};
+  attend_prompt<2>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+kernel void attention_prefill_24(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[24 * ATTENTION_HEAD];
+  threadgroup float4 scores[24 * QUERY_LANES];
+  threadgroup half4 shares[24 * QUERY_LANES];
+  threadgroup float factors[24 * TILE];
+  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
+  Workspace work = {staged, scores, shares, factors, edge};
+  attend_prompt<3>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+template <uint HEAD, typename Scalars>
+INLINE uint partial_offset(constant Scalars& p, uint row, uint head, uint split) {
   return ((row * p.heads + head) * p.splits + split) * (HEAD + PARTIAL_EXTRA);
 }
 
 // The grid is [rows, kvHeads * tiles of heads, splits], so rows that read the same blocks run together.
-template <uint HEAD>
+// ALONE takes one row and one tile of heads. Only one threadgroup then reads a new entry, so it stores it
+// too.
+template <uint HEAD, bool ALONE>
 INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint simd_index, uint lane) {
   uint row = group.x;
   uint split = group.z;
@@ -164,8 +200,25 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
   uint worker = simd_index * LANES + lane;
   Span span = {uint(record->slot), kv_head, first_block, p.splits, seen.x, seen.y, seen.y};
 
-  device const half* first = (device const half*)queries + (row * p.heads + first_head) * HEAD;
-  stage_queries<HEAD, 1>(work, first, HEAD, count, worker);
+  if (ALONE) {
+    // The last SIMD-group has the fewest queries.
+    if (simd_index == ATTENTION_SIMDS - 1 && seen.y / KV_BLOCK % p.splits == split) {
+      store_entry<HEAD>(ATTENTION_NAMES, row, kv_head, lane);
+    }
+    for (uint query = simd_index; query < TILE; query += ATTENTION_SIMDS) {
+      if (query < count) {
+        device const float* raw =
+            mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * (first_head + query));
+        norm_and_turn<HEAD, TILE>(work.queries + query, raw, queryGain, frequencies, axes, record, p, lane);
+      } else {
+        for (uint i = lane; i < HEAD; i += LANES) work.queries[i * TILE + query] = half(0.0f);
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
+  } else {
+    device const half* first = (device const half*)queries + (row * p.heads + first_head) * HEAD;
+    stage_queries<HEAD, 1>(work, first, HEAD, count, worker);
+  }
   simdgroup_float8x8 sums[HEAD / VALUE_STEP];
   float2 running[1];
   attend<HEAD, 1>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
@@ -190,7 +243,17 @@ kernel void attention_split(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float factors[TILE * TILE];
   threadgroup half2 edge[ATTENTION_SIMDS * LANES];
   Workspace work = {staged, scores, shares, factors, edge};
-  attend_split<ATTENTION_HEAD>(ATTENTION_NAMES, work, group, simd_index, lane);
+  attend_split<ATTENTION_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+kernel void attention_alone(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[TILE * ATTENTION_HEAD];
+  threadgroup float4 scores[TILE * QUERY_LANES];
+  threadgroup half4 shares[TILE * QUERY_LANES];
+  threadgroup float factors[TILE * TILE];
+  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
+  Workspace work = {staged, scores, shares, factors, edge};
+  attend_split<ATTENTION_HEAD, true>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
 kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
@@ -200,16 +263,14 @@ kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float factors[TILE * TILE];
   threadgroup half2 edge[ATTENTION_SIMDS * LANES];
   Workspace work = {staged, scores, shares, factors, edge};
-  attend_split<WINDOW_HEAD>(ATTENTION_NAMES, work, group, simd_index, lane);
+  attend_split<WINDOW_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
-// The grid is [heads, rows], with a thread for every four columns. There are at most LANES splits.
-template <uint HEAD>
-INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uint lane) {
-  uint head = group.x;
-  uint row = group.y;
-  if (rowRecords[row].slot < 0) return;
-  uint2 seen = seen_by<HEAD>(rowRecords + row, segments, p);
+// Stores and returns four columns of a head, all of whose SIMD-group has that head. There are at most LANES
+// splits.
+template <uint HEAD, typename Scalars>
+INLINE float4 merge_columns(device const float* partials, device const float* mixed, device float* out,
+                            constant Scalars& p, uint2 seen, uint row, uint head, uint column, uint lane) {
   uint used = min(seen.y / KV_BLOCK - seen.x / KV_BLOCK + 1, p.splits);
   device const float* partial = partials + partial_offset<HEAD>(p, row, head, 0);
 
@@ -218,7 +279,6 @@ INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uin
   float factor = fast::exp2(max(running.x - simd_max(running.x), -120.0f));
   float share = factor / simd_sum(factor * running.y);
 
-  uint column = 4 * (simd_index * LANES + lane);
   float4 sum = float4(0.0f);
   for (uint split = 0; split < used; split++) {
     float weight = simd_shuffle(share, ushort(split));
@@ -226,6 +286,16 @@ INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uin
   }
   if (HEAD != WINDOW_HEAD) sum *= sigmoid(load4(mixed + mixed_offset<HEAD>(p, row, 2 * head + 1) + column));
   *(device float4*)(out + (row * p.heads + head) * HEAD + column) = sum;
+  return sum;
+}
+
+// The grid is [heads, rows], with a thread for every four columns.
+template <uint HEAD>
+INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uint lane) {
+  uint row = group.y;
+  if (rowRecords[row].slot < 0) return;
+  uint2 seen = seen_by<HEAD>(rowRecords + row, segments, p);
+  merge_columns<HEAD>(partials, mixed, out, p, seen, row, group.x, 4 * (simd_index * LANES + lane), lane);
 }
 
 kernel void attention_merge(ATTENTION_ARGUMENTS, POSITION) {
@@ -234,4 +304,19 @@ kernel void attention_merge(ATTENTION_ARGUMENTS, POSITION) {
 
 kernel void window_merge(ATTENTION_ARGUMENTS, POSITION) {
   merge_splits<WINDOW_HEAD>(ATTENTION_NAMES, group, simd_index, lane);
+}
+
+// The grid is [heads / 4, rows].
+kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
+  threadgroup float4 exchange[THREADS];
+  uint row = group.y;
+  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  float4 v = float4(0.0f);
+  if (rowRecords[row].slot >= 0) {
+    uint2 seen = uint2(0u, uint(rowRecords[row].index));
+    v = merge_columns<ATTENTION_HEAD>(partials, mixed, out, p, seen, row, at / ATTENTION_HEAD,
+                                      at % ATTENTION_HEAD, lane);
+  }
+  v = hadamard(v * load4(signs + at), exchange, simd_index, lane);
+  store_integers(rotated, v, row, at, p.rows, p.heads * ATTENTION_HEAD, p.layout);
 }

@@ -8,6 +8,8 @@
 
 using namespace metal;
 
+// Apple's tensor headers have a macro of this name too.
+#undef INLINE
 #define INLINE inline __attribute__((always_inline))
 
 // An array stays in registers only if every loop that indexes it is unrolled.

@@ -2,8 +2,8 @@
 //
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], all f32. inputs is a multiple of 4.
 // Work    A threadgroup has one row and one output, or in norm_project_tiled four of each. Every sum is
-//         divided among the threads in the same way in both, so their bits agree. rotate_norm_project also
-//         does the decode rotation of the same rows in its first threadgroups, which saves a launch.
+//         divided among the threads in the same way in both, so their bits agree. The rotate_* forms also
+//         do the decode rotation of the same rows in their first threadgroups, which saves a launch.
 // Bound   Memory bandwidth: 4 bytes for each weight, and one multiply-add for each weight and row.
 // Oracle  The reference normProject and rotate.
 
@@ -62,18 +62,34 @@ kernel void norm_project_tiled(NORM_PROJECT_ARGUMENTS, POSITION) {
                         simd_index, lane);
 }
 
+// The grid is one line: a threadgroup for each 1024 columns of each row, then those of the projection.
+template <uint SIDE>
+INLINE void rotate_or_project(ROTATE_PROJECT_PARAMETERS, threadgroup float4* exchange,
+                              threadgroup float* partial, uint3 group, uint simd_index, uint lane) {
+  uint blocks = p.width / HADAMARD_BLOCK;
+  if (group.x >= blocks * p.rows) {
+    uint tile = group.x - blocks * p.rows;
+    uint row_tiles = round_up(p.rows, SIDE) / SIDE;
+    uint2 corner = uint2(tile / row_tiles * SIDE, tile % row_tiles * SIDE);
+    project<SIDE>(x, gain, weights, projected, p.rows, p.width, p.outputs, p.epsilon, corner, partial,
+                  simd_index, lane);
+    return;
+  }
+  uint row = group.x / blocks;
+  uint at = group.x % blocks * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  float4 v = rotate_normed(x + row * p.width, gain, signs, p.width, p.epsilon, at, exchange, partial,
+                           simd_index, lane);
+  store_integers(rotated, v, row, at, p.rows, p.width, p.layout);
+}
+
 kernel void rotate_norm_project(ROTATE_PROJECT_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   threadgroup float partial[2 * SIMDS];
-  uint blocks = p.width / HADAMARD_BLOCK;
-  if (group.x >= blocks) {
-    uint2 corner = uint2(group.x - blocks, group.y);
-    project<1>(x, gain, weights, projected, p.rows, p.width, p.outputs, p.epsilon, corner, partial,
-               simd_index, lane);
-    return;
-  }
-  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
-  float4 v = rotate_normed(x + group.y * p.width, gain, signs, p.width, p.epsilon, at, exchange, partial,
-                           simd_index, lane);
-  store_integers(rotated, v, group.y, at, p.rows, p.width);
+  rotate_or_project<1>(ROTATE_PROJECT_NAMES, exchange, partial, group, simd_index, lane);
+}
+
+kernel void rotate_norm_project_tiled(ROTATE_PROJECT_ARGUMENTS, POSITION) {
+  threadgroup float4 exchange[THREADS];
+  threadgroup float partial[SIMDS * PROJECT_SIDE * (PROJECT_SIDE + 1)];
+  rotate_or_project<PROJECT_SIDE>(ROTATE_PROJECT_NAMES, exchange, partial, group, simd_index, lane);
 }

@@ -4,9 +4,10 @@
 // Work    product_rows_N, N = 1 to 4: a SIMD-group has four outputs. A lane takes one quarter of a block for
 //         all four, so eight blocks go by at once, and there is no threadgroup memory and no barrier. For
 //         16 weights a lane spends 2 shifts, 11 masks and 16 N multiply-adds, and converts no integer.
-//         product_tiles_N, N = 8 or 16: a threadgroup has 32 outputs and N rows, and a SIMD-group has one
-//         strand. It unpacks 32 x 32 codes at a time into its own 2 KB and multiplies them as matrices.
-//         Block sums are exact, and both kernels add them in the order of ternary.h: their bits agree.
+//         product_wide_N, N = 1 or 2: the same with eight outputs, which share the loads of x.
+//         product_tiles_RxS: a threadgroup has R rows and 32 outputs, and its S SIMD-groups share out the
+//         strands. Each unpacks 32 x 32 codes at a time into its own 2 KB and multiplies them as matrices.
+//         Block sums are exact, and every kernel adds them in the order of ternary.h: their bits agree.
 // Bound   17/64 of a byte and 0.8 + N operations for each weight. A core has time for about 3.5 operations
 //         while a weight arrives, so bandwidth should limit one and two rows, and arithmetic four and more.
 // Oracle  The reference product.
@@ -30,39 +31,46 @@ INLINE void add_piece(thread float4* sums, uint4 words, uint first_pair, thread 
   }
 }
 
-template <uint ROWS>
-INLINE void product_rows(device const uchar* x, device const uchar* weights, device const float* residual,
-                         device float* out, constant ProductScalars& p, uint first_output, uint lane) {
-  uint output = first_output + lane % 4;
+// A SIMD-group has RUNS runs of four outputs, all in one strip.
+template <uint ROWS, uint RUNS>
+INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint lane) {
+  uint output = 4 * RUNS * (group.y * p.simds + simd_index) + lane % 4;
   uint strand = lane / 4;
   device const uint4* cells = (device const uint4*)(weights + cells_offset(output, p.inputs)) + 2 * lane;
   device const half* scales = (device const half*)(weights + scales_offset(output, p.inputs)) + 4 * strand;
   device const uint4* pieces = (device const uint4*)x + lane;
   device const float2* terms = (device const float2*)x + terms_index(0, strand, ROWS, p.inputs, 1);
 
-  float totals[ROWS];
-  UNROLL for (uint row = 0; row < ROWS; row++) totals[row] = 0.0f;
+  float totals[RUNS * ROWS];
+  UNROLL for (uint i = 0; i < RUNS * ROWS; i++) totals[i] = 0.0f;
   for (uint done = 0; done < p.inputs; done += CHUNK) {
-    uint4 low = cells[0];
-    uint4 high = cells[1];
-    float scale = float(scales[0]);
-    float4 sums[ROWS];
-    UNROLL for (uint row = 0; row < ROWS; row++) sums[row] = float4(0.0f);
+    uint4 low[RUNS];
+    uint4 high[RUNS];
+    float scale[RUNS];
+    UNROLL for (uint run = 0; run < RUNS; run++) {
+      low[run] = cells[run * (p.inputs / 16)];
+      high[run] = cells[run * (p.inputs / 16) + 1];
+      scale[run] = float(scales[4 * run * (p.inputs / GROUP)]);
+    }
+    float4 sums[RUNS * ROWS];
+    UNROLL for (uint i = 0; i < RUNS * ROWS; i++) sums[i] = float4(0.0f);
     UNROLL for (uint piece = 0; piece < 4; piece++) {
       uint4 inputs[ROWS];
       UNROLL for (uint row = 0; row < ROWS; row++) {
         inputs[row] = pieces[row * (p.inputs / PIECE) + piece * LANES];
       }
-      uint4 words = uint4(low.x, low.z, high.x, high.z);
-      if (piece >= 2) words = uint4(low.y, low.w, high.y, high.w);
-      add_piece<ROWS>(sums, words, 4 * (piece % 2), inputs);
+      UNROLL for (uint run = 0; run < RUNS; run++) {
+        uint4 words = uint4(low[run].x, low[run].z, high[run].x, high[run].z);
+        if (piece >= 2) words = uint4(low[run].y, low[run].w, high[run].y, high[run].w);
+        add_piece<ROWS>(sums + run * ROWS, words, 4 * (piece % 2), inputs);
+      }
     }
     // Slot s of quarter q is output s ^ q, so two exchanges leave the block's sum for output q on lane q.
-    UNROLL for (uint row = 0; row < ROWS; row++) {
-      float2 near = simd_shuffle_xor(float2(sums[row].y, sums[row].w), ushort(1));
-      float far = simd_shuffle_xor(sums[row].z + near.y, ushort(2));
-      totals[row] =
-          add_block(totals[row], sums[row].x + near.x + far, terms[row * (p.inputs / GROUP)], scale);
+    UNROLL for (uint i = 0; i < RUNS * ROWS; i++) {
+      float2 near = simd_shuffle_xor(float2(sums[i].y, sums[i].w), ushort(1));
+      float far = simd_shuffle_xor(sums[i].z + near.y, ushort(2));
+      float2 own = terms[i % ROWS * (p.inputs / GROUP)];
+      totals[i] = add_block(totals[i], sums[i].x + near.x + far - own.y, own.x, scale[i / ROWS]);
     }
     cells += 2 * LANES;
     scales += 4 * STRANDS;
@@ -70,34 +78,44 @@ INLINE void product_rows(device const uchar* x, device const uchar* weights, dev
     terms += STRANDS;
   }
 
-  UNROLL for (uint row = 0; row < ROWS; row++) {
-    float total = totals[row];
+  UNROLL for (uint i = 0; i < RUNS * ROWS; i++) {
+    float total = totals[i];
     total += simd_shuffle_xor(total, ushort(4));
     total += simd_shuffle_xor(total, ushort(8));
     total += simd_shuffle_xor(total, ushort(16));
     float next = simd_shuffle_xor(total, ushort(1));
-    if (lane == 0 || lane == 2) store_outputs(out, residual, p, row, output, float2(total, next));
+    if (lane == 0 || lane == 2) {
+      store_outputs(out, residual, p, i % ROWS, output + i / ROWS * 4, float2(total, next));
+    }
   }
 }
 
 kernel void product_rows_1(PRODUCT_ARGUMENTS, POSITION) {
-  product_rows<1>(x, weights, residual, out, p, 4 * (group.x * SCALAR_SIMDS + simd_index), lane);
+  product_rows<1, 1>(PRODUCT_NAMES, group, simd_index, lane);
 }
 
 kernel void product_rows_2(PRODUCT_ARGUMENTS, POSITION) {
-  product_rows<2>(x, weights, residual, out, p, 4 * (group.x * SCALAR_SIMDS + simd_index), lane);
+  product_rows<2, 1>(PRODUCT_NAMES, group, simd_index, lane);
 }
 
 kernel void product_rows_3(PRODUCT_ARGUMENTS, POSITION) {
-  product_rows<3>(x, weights, residual, out, p, 4 * (group.x * SCALAR_SIMDS + simd_index), lane);
+  product_rows<3, 1>(PRODUCT_NAMES, group, simd_index, lane);
 }
 
 kernel void product_rows_4(PRODUCT_ARGUMENTS, POSITION) {
-  product_rows<4>(x, weights, residual, out, p, 4 * (group.x * SCALAR_SIMDS + simd_index), lane);
+  product_rows<4, 1>(PRODUCT_NAMES, group, simd_index, lane);
 }
 
-// A strand's threadgroup memory, in pieces. It holds codes, then a block's sums, and at last the totals.
-enum { STAGE = 4 * VERIFY_OUTPUTS, OUTPUT_TILES = VERIFY_OUTPUTS / TILE };
+kernel void product_wide_1(PRODUCT_ARGUMENTS, POSITION) {
+  product_rows<1, 2>(PRODUCT_NAMES, group, simd_index, lane);
+}
+
+kernel void product_wide_2(PRODUCT_ARGUMENTS, POSITION) {
+  product_rows<2, 2>(PRODUCT_NAMES, group, simd_index, lane);
+}
+
+// A SIMD-group's threadgroup memory, in pieces. It holds codes, then a block's sums, and at last the totals.
+enum { STAGE = 4 * VERIFY_OUTPUTS, TALL_STAGE = 6 * VERIFY_OUTPUTS, OUTPUT_TILES = VERIFY_OUTPUTS / TILE };
 
 INLINE uint4 biased_piece(uint word, uint first_pair) {
   return uint4(
@@ -143,53 +161,66 @@ INLINE void multiply_block(device const uchar* x, device const uint2* cells, uin
   simdgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-template <uint ROW_TILES>
-INLINE void product_tiles(device const uchar* x, device const uchar* weights, device const float* residual,
-                          device float* out, constant ProductScalars& p, threadgroup uint4* stages,
-                          uint3 group, uint strand, uint lane) {
-  uint first_row = group.y * ROW_TILES * TILE;
-  uint first_output = group.x * VERIFY_OUTPUTS;
-  device const uint2* cells = (device const uint2*)(weights + cells_offset(first_output + lane, p.inputs));
-  device const half* scales = (device const half*)(weights + scales_offset(first_output + lane, p.inputs));
-  threadgroup uint4* stage = stages + strand * STAGE;
+template <uint ROWS, uint WORKERS>
+INLINE void product_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint stride, uint3 group,
+                          uint simd_index, uint lane) {
+  uint first_row = group.x * ROWS;
+  uint output = group.y * VERIFY_OUTPUTS + lane;
+  device const uint2* cells = (device const uint2*)(weights + cells_offset(output, p.inputs));
+  device const half* scales = (device const half*)(weights + scales_offset(output, p.inputs));
+  threadgroup uint4* stage = stages + simd_index * stride;
 
-  float totals[ROW_TILES * TILE];
-  UNROLL for (uint row = 0; row < ROW_TILES * TILE; row++) totals[row] = 0.0f;
-  for (uint block = strand; block < p.inputs / GROUP; block += STRANDS) {
-    float scale = float(scales[4 * block]);
-    multiply_block<ROW_TILES>(x, cells, p.inputs, first_row, block, stage, lane);
-    UNROLL for (uint r = 0; r < ROW_TILES; r++) {
-      uint at = terms_index(first_row + TILE * r, block, p.rows, p.inputs, TILE);
-      device const float2* terms = (device const float2*)x + at;
-      threadgroup const float4* sums = (threadgroup const float4*)stage + 2 * (r * VERIFY_OUTPUTS + lane);
-      UNROLL for (uint row = 0; row < TILE; row++) {
-        totals[TILE * r + row] = add_block(totals[TILE * r + row], sums[row / 4][row % 4], terms[row], scale);
+  float joined[ROWS];
+  for (uint turn = 0; turn < STRANDS / WORKERS; turn++) {
+    float totals[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) totals[row] = 0.0f;
+    for (uint block = simd_index * (STRANDS / WORKERS) + turn; block < p.inputs / GROUP; block += STRANDS) {
+      float scale = float(scales[4 * block]);
+      multiply_block<ROWS / TILE>(x, cells, p.inputs, first_row, block, stage, lane);
+      UNROLL for (uint r = 0; r < ROWS / TILE; r++) {
+        uint at = terms_index(first_row + TILE * r, block, p.rows, p.inputs, TILE);
+        device const float2* terms = (device const float2*)x + at;
+        threadgroup const float4* sums = (threadgroup const float4*)stage + 2 * (r * VERIFY_OUTPUTS + lane);
+        UNROLL for (uint row = 0; row < TILE; row++) {
+          float sum = sums[row / 4][row % 4] - terms[row].y;
+          totals[TILE * r + row] = add_block(totals[TILE * r + row], sum, terms[row].x, scale);
+        }
       }
+      simdgroup_barrier(mem_flags::mem_threadgroup);
     }
-    simdgroup_barrier(mem_flags::mem_threadgroup);
+    UNROLL for (uint row = 0; row < ROWS; row++) {
+      joined[row] = turn == 0 ? totals[row] : joined[row] + totals[row];
+    }
   }
 
-  UNROLL for (uint row = 0; row < ROW_TILES * TILE; row++) {
-    ((threadgroup float*)stage)[row * VERIFY_OUTPUTS + lane] = totals[row];
+  UNROLL for (uint row = 0; row < ROWS; row++) {
+    ((threadgroup float*)stage)[row * VERIFY_OUTPUTS + lane] = joined[row];
   }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  uint first = 2 * (strand * LANES + lane);
-  if (first >= ROW_TILES * TILE * VERIFY_OUTPUTS) return;
-  float2 s[STRANDS];
-  UNROLL for (uint i = 0; i < STRANDS; i++) {
-    s[i] = ((threadgroup const float2*)(stages + i * STAGE))[first / 2];
-  }
-  float2 sums = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
-  store_outputs(out, residual, p, first_row + first / VERIFY_OUTPUTS, first_output + first % VERIFY_OUTPUTS,
-                sums);
+  join_strands<ROWS, WORKERS>((threadgroup const float*)stages, 4 * stride, residual, out, p, group,
+                              simd_index * LANES + lane);
 }
 
-kernel void product_tiles_8(PRODUCT_ARGUMENTS, POSITION) {
-  threadgroup uint4 stages[STRANDS * STAGE];
-  product_tiles<1>(x, weights, residual, out, p, stages, group, simd_index, lane);
+kernel void product_tiles_8x8(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stages[8 * STAGE];
+  product_tiles<8, 8>(PRODUCT_NAMES, stages, STAGE, group, simd_index, lane);
 }
 
-kernel void product_tiles_16(PRODUCT_ARGUMENTS, POSITION) {
-  threadgroup uint4 stages[STRANDS * STAGE];
-  product_tiles<2>(x, weights, residual, out, p, stages, group, simd_index, lane);
+kernel void product_tiles_8x4(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stages[4 * STAGE];
+  product_tiles<8, 4>(PRODUCT_NAMES, stages, STAGE, group, simd_index, lane);
+}
+
+kernel void product_tiles_16x8(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stages[8 * STAGE];
+  product_tiles<16, 8>(PRODUCT_NAMES, stages, STAGE, group, simd_index, lane);
+}
+
+kernel void product_tiles_16x4(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stages[4 * STAGE];
+  product_tiles<16, 4>(PRODUCT_NAMES, stages, STAGE, group, simd_index, lane);
+}
+
+kernel void product_tiles_24x4(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stages[4 * TALL_STAGE];
+  product_tiles<24, 4>(PRODUCT_NAMES, stages, TALL_STAGE, group, simd_index, lane);
 }

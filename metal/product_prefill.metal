@@ -1,32 +1,23 @@
 // product_prefill: out = residual + W x, or silu(W_gate x) * (W_up x), for any number of rows.
 //
-// Shapes  x [rows, inputs] f16, its rows padded to PREFILL_SIDE, and W [outputs, inputs], as in ternary.h.
-// Work    A threadgroup has 64 rows by 64 outputs, and each of its four SIMD-groups 4 x 4 f32 tiles. For 64
-//         inputs at a time, each thread expands 32 weights to f16, exactly, into 8 KB of threadgroup memory,
-//         and fetches the next 32 while they are multiplied. Tiles of x are whole cache lines, and are read
-//         in place. A row's sums run over the inputs in order, whatever rows are beside it.
-// Bound   Arithmetic: a multiply-add for each weight and row, and 3 operations a weight for each 64 rows.
-//         A step of 262,144 multiply-adds reads 8 KB of x and 1 KB of codes.
+// Shapes  x [rows, inputs] f16, its rows padded to a threadgroup's, and W [outputs, inputs], as in ternary.h.
+// Work    product_prefill_R: a threadgroup has R rows by 64 outputs, and each SIMD-group 4 x 4 f32 tiles. For
+//         R inputs at a time, each thread expands 32 weights to f16, exactly, into threadgroup memory, and
+//         fetches the next 32 while they are multiplied. Tiles of x are whole cache lines, and are read in
+//         place. A row's sums run over the inputs in order, whatever R is and whatever rows are beside it.
+// Bound   Arithmetic: a multiply-add for each weight and row, and 3 operations a weight for each R rows.
 // Oracle  The reference product.
 
 #include "ternary.h"
 
-enum { SIDE_TILES = PREFILL_SIDE / TILE, STEP_PIECES = 2 * QUARTER / PIECE };
+enum { SIDE_TILES = PREFILL_SIDE / TILE };
 
-INLINE uint scaled_pair(uint word, uint pair, half scale) {
-  return as_type<uint>((biased_codes(word, pair) - half2(half(code_bias(pair) + 1.0f))) * half2(scale));
-}
-
-INLINE uint4 scaled_piece(uint word, uint first_pair, half scale) {
-  return uint4(scaled_pair(word, first_pair, scale), scaled_pair(word, first_pair + 1, scale),
-               scaled_pair(word, first_pair + 2, scale), scaled_pair(word, first_pair + 3, scale));
-}
-
-// sums += x W^T over quarters `quarter` and `quarter + 1`. `stage` is [piece][STRIP_ROWS].
+// sums += x W^T over QUARTERS quarters from `quarter`. `stage` is [piece][STRIP_ROWS].
+template <uint QUARTERS>
 INLINE void multiply_step(thread simdgroup_float8x8* sums, device const uchar* x, uint width, uint first_row,
                           uint quarter, threadgroup const uint4* stage) {
   device const half* tiles = (device const half*)x + PIECE * piece_index(first_row, quarter, 0, width, TILE);
-  UNROLL for (uint piece = 0; piece < STEP_PIECES; piece++) {
+  UNROLL for (uint piece = 0; piece < 4 * QUARTERS; piece++) {
     simdgroup_half8x8 inputs[SIDE_TILES];
     UNROLL for (uint r = 0; r < SIDE_TILES; r++) {
       simdgroup_load(inputs[r], tiles + PIECE * piece_index(TILE * r, piece / 4, piece % 4, width, TILE),
@@ -43,11 +34,13 @@ INLINE void multiply_step(thread simdgroup_float8x8* sums, device const uchar* x
   }
 }
 
-kernel void product_prefill(PRODUCT_ARGUMENTS, POSITION) {
-  threadgroup uint4 stage[STEP_PIECES * STRIP_ROWS];
+// The SIMD-groups are DOWN by two.
+template <uint DOWN>
+INLINE void prefill_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stage, uint3 group, uint simd_index,
+                          uint lane) {
   uint across = simd_index % 2 * PREFILL_SIDE;
   uint down = simd_index / 2;
-  uint first_row = (2 * group.y + down) * PREFILL_SIDE;
+  uint first_row = (DOWN * group.y + down) * PREFILL_SIDE;
   uint first_output = group.x * STRIP_ROWS + across;
   device const uint2* cells = (device const uint2*)(weights + cells_offset(first_output + lane, p.inputs));
   device const half* scales = (device const half*)(weights + scales_offset(first_output + lane, p.inputs));
@@ -57,16 +50,15 @@ kernel void product_prefill(PRODUCT_ARGUMENTS, POSITION) {
   uint quarters = p.inputs / QUARTER;
   uint2 words = cells[slot_index(lane, down)];
   half scale = scales[0];
-  for (uint quarter = 0; quarter < quarters; quarter += 2) {
+  for (uint quarter = 0; quarter < quarters; quarter += DOWN) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {
-      uint4 expanded = scaled_piece(piece < 2 ? words.x : words.y, 4 * (piece % 2), scale);
-      stage[(4 * down + piece) * STRIP_ROWS + across + lane] = expanded;
+      stage[(4 * down + piece) * STRIP_ROWS + across + lane] = scaled_piece(words, piece, scale);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    uint next = min(quarter + 2 + down, quarters - 1);
+    uint next = min(quarter + DOWN + down, quarters - 1);
     words = cells[slot_index(lane, next)];
     scale = scales[next / 4 * 4];
-    if (first_row < p.rows) multiply_step(sums, x, p.inputs, first_row, quarter, stage + across);
+    if (first_row < p.rows) multiply_step<DOWN>(sums, x, p.inputs, first_row, quarter, stage + across);
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 
@@ -82,4 +74,19 @@ kernel void product_prefill(PRODUCT_ARGUMENTS, POSITION) {
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
   }
+}
+
+kernel void product_prefill_32(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stage[4 * STRIP_ROWS];
+  prefill_tiles<1>(PRODUCT_NAMES, stage, group, simd_index, lane);
+}
+
+kernel void product_prefill_64(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stage[8 * STRIP_ROWS];
+  prefill_tiles<2>(PRODUCT_NAMES, stage, group, simd_index, lane);
+}
+
+kernel void product_prefill_128(PRODUCT_ARGUMENTS, POSITION) {
+  threadgroup uint4 stage[16 * STRIP_ROWS];
+  prefill_tiles<4>(PRODUCT_NAMES, stage, group, simd_index, lane);
 }

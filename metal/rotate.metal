@@ -30,7 +30,7 @@ kernel void rotate_decode(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float squares[SIMDS];
   uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
   float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
-  store_integers(out, v, group.y, at, p.rows, p.width);
+  store_integers(out, v, group.y, at, p.rows, p.width, p.layout);
 }
 
 kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {
@@ -38,5 +38,5 @@ kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float squares[SIMDS];
   uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
   float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
-  store_halves(out, half4(v), group.y, at, p.width, TILE);
+  store_halves(out, half4(v), group.y, at, p.width, p.layout);
 }

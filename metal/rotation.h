@@ -42,13 +42,15 @@ INLINE float4 rotate_normed(device const float* row, device const float* gain, d
   return rotated * inverse_rms(total, width, epsilon);
 }
 
-INLINE void store_halves(device uchar* out, half4 v, uint row, uint at, uint width, uint together) {
-  uint piece = piece_index(row, at / QUARTER, at % QUARTER / PIECE, width, together);
+INLINE void store_halves(device uchar* out, half4 v, uint row, uint at, uint width, uint layout) {
+  uint piece = piece_index(row, at / QUARTER, at % QUARTER / PIECE, width, interleaved_rows(layout));
+  if (layout == LAYOUT_PLAIN) piece = (row * width + at) / PIECE;
   ((device half4*)out)[2 * piece + at / 4 % 2] = v;
 }
 
 // F16 holds every integer up to 2048 and the even ones up to 4096, so a block keeps 12 to 13 bits.
-INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint rows, uint width) {
+INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint rows, uint width,
+                           uint layout) {
   float4 sizes = abs(v);
   float largest = simd_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
   float scale = max(largest, 1e-30f) / float(ACTIVATION_LIMIT);
@@ -58,8 +60,8 @@ INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint 
   float second = code_bias(at % 16 / 2 + 1) + 1.0f;
   float correction = simd_sum(add_dot(0.0f, float4(integers), float4(first, first, second, second)));
 
-  uint together = interleaved_rows(rows);
-  store_halves(out, integers, row, at, width, together);
+  uint together = interleaved_rows(layout);
+  store_halves(out, integers, row, at, width, layout);
   if (at % GROUP == 0) {
     ((device float2*)out)[terms_index(row, at / GROUP, rows, width, together)] = float2(scale, correction);
   }

@@ -7,7 +7,8 @@
 //              matrix alternates gate and up rows.
 // Activations  F16, in pieces of eight inputs. Within 1024 inputs, the first pieces of all 32 quarters come
 //              first, so a SIMD-group with a lane on each quarter reads adjacent pieces. For the matrix
-//              kernels eight rows are interleaved, which makes an 8 x 8 tile one cache line.
+//              kernels eight rows are interleaved, which makes an 8 x 8 tile one cache line. For tensor ops
+//              the rows are plain. LAYOUT_SCALAR, LAYOUT_TILES and LAYOUT_PLAIN name the three.
 // Decode       Activations are integers up to ACTIVATION_LIMIT, and are followed by a scale and a
 //              correction for each block of each row.
 
@@ -55,7 +56,20 @@ INLINE half2 biased_codes(uint word, uint pair) {
 
 INLINE float code_bias(uint pair) { return float(64u >> (2 * ((pair + 1) % 3))); }
 
-INLINE uint interleaved_rows(uint decode_rows) { return decode_rows > MAX_SCALAR_ROWS ? uint(TILE) : 1u; }
+// The same two inputs as weights: (code - 1) * scale, which is exact.
+INLINE uint scaled_pair(uint word, uint pair, half scale) {
+  return as_type<uint>((biased_codes(word, pair) - half2(half(code_bias(pair) + 1.0f))) * half2(scale));
+}
+
+// Piece `piece` of the quarter whose codes are `words`.
+INLINE uint4 scaled_piece(uint2 words, uint piece, half scale) {
+  uint word = piece < 2 ? words.x : words.y;
+  uint first = 4 * (piece % 2);
+  return uint4(scaled_pair(word, first, scale), scaled_pair(word, first + 1, scale),
+               scaled_pair(word, first + 2, scale), scaled_pair(word, first + 3, scale));
+}
+
+INLINE uint interleaved_rows(uint layout) { return layout == LAYOUT_TILES ? uint(TILE) : 1u; }
 
 // In pieces: piece `piece` of quarter `quarter` of a row, with `together` rows interleaved.
 INLINE uint piece_index(uint row, uint quarter, uint piece, uint width, uint together) {
@@ -69,7 +83,23 @@ INLINE uint terms_index(uint row, uint block, uint rows, uint width, uint togeth
   return after_pieces + (row / together * (width / GROUP) + block) * together + row % together;
 }
 
-// The only rounding steps of a decode product before the strands meet.
-INLINE float add_block(float strand, float biased_sum, float2 terms, float weight_scale) {
-  return fma(biased_sum - terms.y, weight_scale * terms.x, strand);
+// The only rounding steps of a decode product before the strands meet. `sum` is a block's exact integer.
+INLINE float add_block(float strand, float sum, float input_scale, float weight_scale) {
+  return fma(sum, weight_scale * input_scale, strand);
+}
+
+// Ends a matrix product of ROWS rows and VERIFY_OUTPUTS outputs, whose WORKERS SIMD-groups have one strand
+// each, or two neighbours already added. Each has left [row][output] at the start of its `stride` floats.
+template <uint ROWS, uint WORKERS>
+INLINE void join_strands(threadgroup const float* totals, uint stride, device const float* residual,
+                         device float* out, constant ProductScalars& p, uint3 group, uint worker) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint at = 2 * worker; at < ROWS * VERIFY_OUTPUTS; at += 2 * WORKERS * LANES) {
+    float2 s[WORKERS];
+    UNROLL for (uint i = 0; i < WORKERS; i++) s[i] = *(threadgroup const float2*)(totals + i * stride + at);
+    float2 sums = (s[0] + s[1]) + (s[2] + s[3]);
+    if (WORKERS == STRANDS) sums += (s[WORKERS - 4] + s[WORKERS - 3]) + (s[WORKERS - 2] + s[WORKERS - 1]);
+    store_outputs(out, residual, p, group.x * ROWS + at / VERIFY_OUTPUTS,
+                  group.y * VERIFY_OUTPUTS + at % VERIFY_OUTPUTS, sums);
+  }
 }

@@ -6,7 +6,7 @@ import { cudaLowering } from "./cuda/lowering.ts";
 import { DEVICE_NAMES, type DeviceName, findLibrary } from "./libraries.ts";
 import { type Facts, NativeDevice } from "./library.ts";
 import type { Lowering } from "./lowering.ts";
-import { metalLowering } from "./metal/lowering.ts";
+import { MetalBackend } from "./metal/backend.ts";
 import { NativeBackend } from "./native-backend.ts";
 
 export const BACKEND_CHOICES = ["auto", ...DEVICE_NAMES] as const;
@@ -21,25 +21,37 @@ export interface BackendOptions {
   readonly kernels?: string;
   /** Whether to check the kernels against the reference first. The default is on Metal only. */
   readonly selfTest?: boolean;
-  /** Hears why `auto` passed over a device. */
-  readonly onPassedOver?: (device: DeviceName, reason: string) => void;
+  /** Whether Metal reads what `mlxfast tune` stored. The default is yes. */
+  readonly tuned?: boolean;
+  /** Hears why `auto` passed over a device, or Metal its tensor ops or its stored tuning. */
+  readonly onPassedOver?: (what: string, reason: string) => void;
 }
 
-const LOWERINGS: Record<DeviceName, (facts: Facts, precision: Precision) => Lowering> = {
-  metal: metalLowering,
+const LOWERINGS: Record<Exclude<DeviceName, "metal">, (facts: Facts, precision: Precision) => Lowering> = {
   cuda: cudaLowering,
   cpu: cpuLowering,
 };
 
 function openDevice(
   device: DeviceName,
-  { precision, threads = 0, kernels = "", selfTest = device === "metal" }: BackendOptions,
+  {
+    precision,
+    threads = 0,
+    kernels = "",
+    selfTest = device === "metal",
+    tuned = true,
+    onPassedOver,
+  }: BackendOptions,
 ): NativeBackend {
   const native = new NativeDevice(findLibrary(device), threads, kernels);
-  const backend = new NativeBackend(device, precision, native, LOWERINGS[device](native.facts(), precision));
+  const backend =
+    device === "metal"
+      ? new MetalBackend(precision, native)
+      : new NativeBackend(device, precision, native, LOWERINGS[device](native.facts(), precision));
   using onFailure = new DisposableStack();
   onFailure.use(backend);
-  if (selfTest) quickSelfTest(backend);
+  if (backend instanceof MetalBackend) backend.chooseKernels({ selfTest, tuned, onPassedOver });
+  else if (selfTest) quickSelfTest(backend);
   onFailure.move();
   return backend;
 }

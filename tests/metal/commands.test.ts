@@ -1,12 +1,12 @@
 import { expect, test } from "bun:test";
-import { readFileSync } from "node:fs";
+import { readFileSync, symlinkSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { buildRelease, RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { kernelFiles } from "../../tools/native/metal.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
-import { emulatorSuite, plantedSource, run, slowSuite } from "./support.ts";
+import { emulatorSuite, plantedFiles, run, slowSuite } from "./support.ts";
 
 const EMULATED = "tools/with-metal-emulator.sh";
 const DOCTOR = [process.execPath, "src/cli/main.ts", "doctor", "--quick", "--precision", "exact"];
@@ -17,7 +17,7 @@ emulatorSuite("under with-metal-emulator.sh", () => {
     const { status, stdout } = run([EMULATED, ...DOCTOR, "--backend", "metal"]);
     expect(stdout).toMatch(/^mlxfast \S+, Bun /);
     expect(stdout).toContain('name: "Metal emulator"');
-    expect(stdout).toContain("\n    product_prefill\n");
+    expect(stdout).toContain("\n    product_prefill_64\n");
     expect(stdout).toMatch(/ok {3}decode product.*a row is the same.*: same bits\n/);
     expect(stdout).toMatch(/All \d+ checks passed on metal\.\n$/);
     expect(status).toBe(0);
@@ -89,10 +89,19 @@ slowSuite("the compiled worker", () => {
     expect(tokensOf(metal)).toEqual(tokensOf(await exchange("cpu")));
   });
 
+  test("gives the same tokens on tensor ops, and says so when it cannot read a stored tuning", async () => {
+    const folder = join(temporaryDirectory(), "loop");
+    symlinkSync(folder, folder);
+    const env = { METAL_EMULATOR_OPTIONS: "tensor-ops", BENCH_WORKER_TUNING_DIR: folder };
+    const metal = await exchange("metal", { wrapper: [EMULATED], env });
+    expect(metal.stderr).toMatch(/Passed over the stored tuning: .* cannot be read .*\n.*\(tensor ops\)/);
+    expect(tokensOf(metal)).toEqual(tokensOf(await exchange("cpu")));
+  });
+
   test("says nothing but why when a kernel is subtly wrong", async () => {
     const kept = [...kernelFiles().keys()];
-    const source = plantedSource({ file: "attend.h", from: "0.0901", to: "0.0921", kept });
-    const library = await buildEmulator("library", { source, directory: temporaryDirectory() });
+    const files = plantedFiles({ file: "attend.h", from: "0.0901", to: "0.0921", kept });
+    const library = await buildEmulator("library", { files, directory: temporaryDirectory() });
     const result = await exchange("metal", { env: { BENCH_WORKER_LIBRARY_DIR: dirname(library) } });
     expect(result).toMatchObject({ status: 2, stdout: "" });
     expect(result.stderr).toMatch(/failed the self-test "attention.*mlxfast doctor --backend metal/);

@@ -6,9 +6,9 @@ import { dryRun } from "../../tools/metal-emulator/dry-run.ts";
 const MEMORY = 16 * 2 ** 30;
 const WEIGHT_BYTES_A_TOKEN = 6.8e9;
 
-test("one token of the 27B model takes at most 700 dispatches and moves at most 8 GB", () => {
+test("one token of the 27B model takes at most 600 dispatches and moves at most 8 GB", () => {
   const { dispatchesPerRound, bytesPerRound } = dryRun(GEOMETRIES["27b"], 4096);
-  expect(dispatchesPerRound).toBeWithin(257, 701);
+  expect(dispatchesPerRound).toBeWithin(257, 601);
   expect(bytesPerRound).toBeWithin(WEIGHT_BYTES_A_TOKEN, 8e9);
 });
 
@@ -22,16 +22,16 @@ test("the 27B model, its widest programs and 16,384 tokens of cache fit a 16 GB 
 const MTP_BYTES_A_STEP = 0.55e9;
 const DFLASH_BYTES = 3.6e9;
 
-test("an MTP round at depth 3 takes at most 750 dispatches, moves at most 10 GB and fits a 16 GB Mac", () => {
+test("an MTP round at depth 3 takes at most 700 dispatches, moves at most 10 GB and fits a 16 GB Mac", () => {
   const round = dryRun(GEOMETRIES["27b"], 4096, { mode: "mtp", depth: 3 });
-  expect(round.dispatchesPerRound).toBeWithin(650, 751);
+  expect(round.dispatchesPerRound).toBeWithin(600, 701);
   expect(round.bytesPerRound).toBeWithin(WEIGHT_BYTES_A_TOKEN + 3 * MTP_BYTES_A_STEP, 10e9);
   expect(round.peakBytes).toBeLessThan((2 * MEMORY) / 3);
 });
 
-test("a DFlash round at depth 7 takes at most 800 dispatches, moves at most 13 GB and fits a 24 GB Mac", () => {
+test("a DFlash round at depth 7 takes at most 750 dispatches, moves at most 13 GB and fits a 24 GB Mac", () => {
   const round = dryRun(GEOMETRIES["27b"], 4096, { mode: "dflash", depth: 7 });
-  expect(round.dispatchesPerRound).toBeWithin(650, 801);
+  expect(round.dispatchesPerRound).toBeWithin(650, 751);
   expect(round.bytesPerRound).toBeWithin(WEIGHT_BYTES_A_TOKEN + DFLASH_BYTES, 13e9);
   expect(round.peakBytes).toBeLessThan((2 * 24 * 2 ** 30) / 3);
 });

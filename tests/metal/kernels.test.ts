@@ -1,13 +1,14 @@
 import { beforeAll, expect, test } from "bun:test";
 import { NativeDevice } from "../../src/backends/library.ts";
-import { metalLowering } from "../../src/backends/metal/lowering.ts";
-import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { MetalBackend } from "../../src/backends/metal/backend.ts";
+import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/conformance/case.ts";
-import { examine, QUICK_CHECKS, quickSelfTest } from "../../src/conformance/self-test.ts";
+import { projectionCase } from "../../src/conformance/linear.ts";
+import { examine, QUICK_CHECKS } from "../../src/conformance/self-test.ts";
 import { hadamard } from "../../src/graph/reference/math.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EDGE_CASES } from "./cases.ts";
-import { emulatorSuite, openEmulator } from "./support.ts";
+import { EVERY_VARIANT, emulatorSuite, openEmulator } from "./support.ts";
 
 emulatorSuite("the emulated kernels", () => {
   let library: string;
@@ -15,17 +16,57 @@ emulatorSuite("the emulated kernels", () => {
     library = await buildEmulator("library");
   });
 
-  test("pass the quick self-test, which launches each one that a model can", () => {
-    const device = new NativeDevice(library, 0, "");
+  /** The kernels that `work` does not launch. */
+  function unusedBy(options, work) {
+    const device = new NativeDevice(library, 0, options);
     const unused = new Set(device.facts().pipelines);
     const createProgram = device.createProgram.bind(device);
     device.createProgram = (launches) => {
       for (const { kernel } of launches) unused.delete(kernel);
       return createProgram(launches);
     };
-    using backend = new NativeBackend("metal", "exact", device, metalLowering());
-    quickSelfTest(backend);
-    expect([...unused]).toEqual(["probe"]);
+    using backend = new MetalBackend("exact", device);
+    work(backend);
+    return [...unused];
+  }
+
+  test("pass the checks of opening and of every variant, which launch each one that a model can", () => {
+    const unused = unusedBy("tensor-ops", (backend) => {
+      const faults = EVERY_VARIANT.map(({ family, choice }) => backend.faultOf(choice, [family]));
+      expect(faults.filter(Boolean)).toEqual([]);
+      backend.chooseKernels({ selfTest: true, tuned: false });
+      expect(backend.device).toBe("Metal emulator (tensor ops)");
+    });
+    expect(unused).toEqual(["probe"]);
+  });
+
+  test("keep the one-row kernel's bits on tensor units that sum in another order", () => {
+    using backend = openEmulator(library, "tensor-ops,reverse-sums");
+    expect(backend.faultOf(defaultChoice(true))).toBeUndefined();
+  });
+
+  test.each([
+    ["", "The emulator has them only with its option tensor-ops."],
+    [
+      "tensor-ops,coarse-tensor-sums",
+      'They failed the self-test "a product of 8 rows has the one-row kernel',
+    ],
+  ])("run without tensor ops, and say why, with the options '%s'", (options, reason) => {
+    using backend = openEmulator(library, options);
+    const heard = [];
+    backend.chooseKernels({ selfTest: false, tuned: false, onPassedOver: (...notice) => heard.push(notice) });
+    expect(heard).toEqual([["Metal's tensor ops", expect.stringContaining(reason)]]);
+    expect([backend.device, backend.choice]).toEqual(["Metal emulator (simdgroup)", defaultChoice(false)]);
+  });
+
+  test("give a prefill product the same bits in every tile of SIMD-group matrices", () => {
+    using backend = openEmulator(library);
+    const [first, ...others] = variantsOf("prefill", false).map((prefill) => {
+      using rig = new Rig(backend, "tiles");
+      const entry = projectionCase({ phase: "prefill", rows: 35, inputs: 1024, outputs: [20] });
+      return backend.under({ ...backend.choice, prefill }, () => entry.run(rig));
+    });
+    expect(others).toEqual([first, first]);
   });
 
   test.each(EDGE_CASES)("$name", (entry) => {

@@ -1,7 +1,6 @@
 import { join } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
-import { metalLowering } from "../../src/backends/metal/lowering.ts";
-import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { MetalBackend } from "../../src/backends/metal/backend.ts";
 import { examine } from "../../src/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
@@ -10,7 +9,7 @@ import { temporaryDirectory } from "../support/packs.ts";
  * Gives each tensor a buffer of exactly its size, full of NaN. In the engine's arena an overrun would land in
  * a neighbour, where ASan cannot see it.
  */
-class IsolatingBackend extends NativeBackend {
+class IsolatingBackend extends MetalBackend {
   compile(graph) {
     const owned = new DisposableStack();
     const buffers = new Map();
@@ -40,8 +39,8 @@ class IsolatingBackend extends NativeBackend {
 /** Runs `cases`, which must pass, and then `more` on the emulator. Returns the file of their calls. */
 export async function record(cases, more = (_backend) => {}) {
   const trace = join(temporaryDirectory(), "trace");
-  const device = new NativeDevice(await buildEmulator("library"), 0, `trace=${trace}`);
-  using backend = new IsolatingBackend("metal", "exact", device, metalLowering());
+  const device = new NativeDevice(await buildEmulator("library"), 0, `tensor-ops,trace=${trace}`);
+  using backend = new IsolatingBackend("exact", device);
   for (const entry of cases) {
     const { name, passed, detail } = examine(entry, backend);
     if (!passed) throw new Error(`${name}: ${detail}`);

@@ -1,23 +1,29 @@
 // A replay fails on any report from its sanitizers, and on any read that differs from the recording by a bit.
 
 import { beforeAll, expect, test } from "bun:test";
+import { FUSION_CHECKS } from "../../src/backends/metal/checks.ts";
+import { defaultChoice } from "../../src/backends/metal/variants.ts";
 import { ALL_CHECKS, examine } from "../../src/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { EDGE_CASES } from "./cases.ts";
 import { record } from "./recording.ts";
-import { openEmulator, plantedSource, run, slowSuite } from "./support.ts";
+import { EVERY_VARIANT, openEmulator, plantedFiles, run, slowSuite } from "./support.ts";
 
 const CLEAN = { status: 0, stdout: expect.stringMatching(/^[1-9]\d* reads match\n$/), stderr: "" };
 
 function replay(program, trace, options = "") {
-  return run([program, trace, options], { env: { TSAN_OPTIONS: "halt_on_error=1" } });
+  return run([program, trace, `tensor-ops,${options}`], { env: { TSAN_OPTIONS: "halt_on_error=1" } });
 }
 
-slowSuite("every conformance case, the real widths included", () => {
+slowSuite("every conformance case, the real widths included, and every variant", () => {
   let trace: string;
   beforeAll(async () => {
-    trace = await record([...ALL_CHECKS, ...EDGE_CASES], (backend) => backend.readBandwidth(100 * 1024));
+    trace = await record([...ALL_CHECKS, ...EDGE_CASES, ...FUSION_CHECKS], (backend) => {
+      backend.readBandwidth(100 * 1024);
+      for (const { family, choice } of EVERY_VARIANT)
+        expect(backend.faultOf(choice, [family])).toBeUndefined();
+    });
   });
 
   test("is clean under ASan and UBSan, and gives the same bits with threads in reverse order", async () => {
@@ -34,7 +40,7 @@ slowSuite("a planted fault", () => {
   const BARRIER = { file: "rotation.h", from: "threadgroup_barrier(mem_flags::mem_threadgroup);" };
   const build = (variant, fault) =>
     buildEmulator(variant, {
-      source: plantedSource({ file: "embed.metal", kept: ["embed.metal"], ...fault }),
+      files: plantedFiles({ file: "embed.metal", kept: ["embed.metal"], ...fault }),
       directory: temporaryDirectory(),
     });
   let trace: string;
@@ -86,6 +92,15 @@ slowSuite("a planted fault", () => {
     const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
     const program = await build("thread", { file, kept, from: BARRIER.from + after, to: after });
     const calls = await record(ALL_CHECKS.filter((entry) => name.test(entry.name)));
+    expect(replay(program, calls).stderr).toContain("data race");
+  });
+
+  test("TSan sees a tensor op's operand overwritten before every lane has passed it", async () => {
+    const file = "tensor_product.metal";
+    const from = "product.run(inputs, right, sums);\n        simdgroup_barrier(mem_flags::mem_threadgroup);";
+    const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
+    const program = await build("thread", { file, kept, from, to: "product.run(inputs, right, sums);" });
+    const calls = await record([], (backend) => backend.faultOf(defaultChoice(true), ["rows-5-8"]));
     expect(replay(program, calls).stderr).toContain("data race");
   });
 

@@ -2,20 +2,23 @@ import { expect, test } from "bun:test";
 import { checkKernels } from "../../tools/metal-emulator/check.ts";
 import { emulatedSource } from "../../tools/metal-emulator/rewrite.ts";
 import { kernelSource } from "../../tools/native/metal.ts";
-import { emulatorSuite, plantedSource } from "./support.ts";
+import { emulatorSuite, plantedFiles } from "./support.ts";
 
+const plantedSource = (fault) => kernelSource("simdgroup", plantedFiles(fault));
 const before = (code) =>
   plantedSource({ file: "probe.metal", from: "kernel void", to: `${code}\nkernel void` });
 
 test("the text for Metal's run-time compiler has no local include, and each header once", () => {
   const source = kernelSource();
   expect(source.match(/^#include.*/gm)).toEqual(["#include <metal_stdlib>"]);
+  expect(source).not.toContain("matmul2d");
   expect(source.match(/^INLINE half2 biased_codes/gm)).toHaveLength(1);
 });
 
 emulatorSuite("the portable subset", () => {
   test("the kernels pass the address-space check and the lint", () => {
-    expect(checkKernels()).toEqual([]);
+    expect(checkKernels(kernelSource())).toEqual([]);
+    expect(checkKernels(kernelSource("tensor"))).toEqual([]);
   });
 
   test("an address space taken out of a real kernel is caught", () => {
@@ -54,6 +57,22 @@ emulatorSuite("the portable subset", () => {
     ["float f(float x) { return simd_sum(x) + simd_max(x); }", "share a line"],
   ])("%s is refused", (code, reason) => {
     expect(checkKernels(before(code)).join("\n")).toContain(reason);
+  });
+
+  test.each([
+    ["descriptor(ROWS, COLUMNS, DEPTH,", "descriptor(8, 8, DEPTH,", "M or N is a multiple of 16"],
+    ["descriptor(ROWS, COLUMNS, DEPTH,", "descriptor(ROWS, COLUMNS, 8,", "K is static"],
+    ["false, true, false", "false, true, true", "precision is not relaxed"],
+    ["execution_simdgroup>", "execution_simdgroups<4>>", "the scope is one SIMD-group"],
+    ["slice<DEPTH, ROWS>(0, 0)", "slice<ROWS, DEPTH>(0, 0)", "K along and M down"],
+    ["tensor<device half", "tensor<device const half", "half that is not const"],
+    ["Right, float>", "Right, half>", "sums are float"],
+    ["tensor<threadgroup half", "tensor<device half", "no matching constructor"],
+    ["product.run(inputs, right", "product.run(right, inputs", "no matching member function"],
+    ["sums[i] = 0.0f", "sums.opaque[i] = 0.0f", "opaque"],
+  ])("a tensor op with %s as %s is refused", (from, to, reason) => {
+    const files = plantedFiles({ file: "tensor_product.metal", from, to });
+    expect(checkKernels(kernelSource("tensor", files)).join("\n")).toContain(reason);
   });
 
   test.each([

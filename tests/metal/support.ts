@@ -1,10 +1,10 @@
 import { describe, setDefaultTimeout, test } from "bun:test";
 import { resolve } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
-import { metalLowering } from "../../src/backends/metal/lowering.ts";
-import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { MetalBackend } from "../../src/backends/metal/backend.ts";
+import { defaultChoice, FAMILIES, variantsOf } from "../../src/backends/metal/variants.ts";
 import { whyNoEmulator } from "../../tools/metal-emulator/clang.ts";
-import { kernelFiles, kernelSource } from "../../tools/native/metal.ts";
+import { kernelFiles } from "../../tools/native/metal.ts";
 
 const ROOT = resolve(import.meta.dir, "../..");
 
@@ -30,16 +30,25 @@ export function slowSuite(name, suite) {
 }
 
 export function openEmulator(library, options = "") {
-  return new NativeBackend("metal", "exact", new NativeDevice(library, 0, options), metalLowering());
+  return new MetalBackend("exact", new NativeDevice(library, 0, options));
 }
 
-/** The kernels of the `kept` files, with one piece of text in `file` replaced. */
-export function plantedSource({ file, from, to, kept = [file] }) {
+/** The headers and the `kept` kernel files, with one piece of text in `file` replaced. */
+export function plantedFiles({ file, from, to, kept = [file] }) {
   const files = new Map([...kernelFiles()].filter(([name]) => name.endsWith(".h") || kept.includes(name)));
   if (!files.get(file).includes(from)) throw new Error(`${file} no longer has "${from}". Update the test.`);
   files.set(file, files.get(file).replace(from, to));
-  return kernelSource(files);
+  return files;
 }
+
+/** The defaults with each variant in turn, and the family that it is of. */
+export const EVERY_VARIANT = FAMILIES.flatMap((family) =>
+  variantsOf(family, true).map((variant) => ({
+    family,
+    variant,
+    choice: { ...defaultChoice(false), [family]: variant },
+  })),
+);
 
 /** Runs a program from the checkout's root, to its end. */
 export function run(command, { env = {}, input = "" } = {}) {

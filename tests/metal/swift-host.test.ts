@@ -18,10 +18,11 @@ slowSuite("the Swift host", () => {
     host = built.stdout.trim();
   });
 
-  function bun(args, { fault = "", library = host } = {}) {
+  function bun(args, { fault = "", library = host, options = "" } = {}) {
     const env = {
       BENCH_WORKER_LIBRARY_DIR: library,
       METAL_STAND_IN_KERNELS: emulator,
+      METAL_EMULATOR_OPTIONS: options,
       METAL_STAND_IN_FAULT: fault,
     };
     return run([WITH_SWIFT, "bun", ...args], { env });
@@ -31,20 +32,37 @@ slowSuite("the Swift host", () => {
   const doctor = (options) =>
     bun(["src/cli/main.ts", "doctor", "--backend", "metal", "--precision", "exact", "--quick"], options);
 
-  test("runs the tiny model to the same bits as the emulator's own host", () => {
-    const [swift, direct] = [tinyRun(), tinyRun({ library: dirname(emulator) })];
+  test("runs the tiny model on tensor ops, to the same bits as the emulator's own host", () => {
+    const [swift, direct] = [tinyRun(), tinyRun({ library: dirname(emulator), options: "tensor-ops" })];
     expect([swift.stderr, direct.stderr]).toEqual(["", ""]);
-    expect(JSON.parse(direct.stdout)).toMatchObject({ device: "Metal emulator (simdgroup)" });
+    expect(JSON.parse(direct.stdout)).toMatchObject({ device: "Metal emulator (tensor ops)", reasons: [] });
     expect(JSON.parse(swift.stdout)).toEqual({
       ...JSON.parse(direct.stdout),
+      device: "Metal stand-in (tensor ops)",
+    });
+  });
+
+  let withoutTensorOps: object;
+  test.each([
+    ["no-tensor-units", "Metal stand-in has no tensor units"],
+    [
+      "no-tensor-compiler",
+      "The trial compile failed: they do not compile (program_source:1:1: error: planted)",
+    ],
+    ["skipped-tensor-ops", "They failed the self-test"],
+  ])("a GPU with the fault %s runs on SIMD-group matrices, and says why", (fault, reason) => {
+    withoutTensorOps ??= JSON.parse(tinyRun({ library: dirname(emulator) }).stdout);
+    expect(JSON.parse(tinyRun({ fault }).stdout)).toEqual({
+      ...withoutTensorOps,
       device: "Metal stand-in (simdgroup)",
+      reasons: [expect.stringContaining(reason)],
     });
   });
 
   test("gives doctor its limits and pipelines", () => {
     const { status, stdout } = doctor();
     expect(stdout).toContain("totalBytes: 536870912");
-    expect(stdout).toContain("product_tiles_8: up to 256 threads, 16384 threadgroup bytes");
+    expect(stdout).toContain("product_tiles_8x8: up to 256 threads, 16384 threadgroup bytes");
     expect(status).toBe(0);
   });
 

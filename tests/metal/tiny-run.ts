@@ -4,7 +4,12 @@ import { openBackend } from "../../src/backends/open.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
 
-using backend = openBackend({ backend: "metal", precision: "exact" });
+const reasons = [];
+using backend = openBackend({
+  backend: "metal",
+  precision: "exact",
+  onPassedOver: (_, reason) => reasons.push(reason),
+});
 using pack = openPack(process.argv[2]);
 // The cache starts at one block, so it is copied when it grows.
 const engine = new Engine(backend, pack, { context: 64, maxTentative: 4 });
@@ -27,4 +32,4 @@ const result = {
   logits: hasher.digest("hex"),
   profiled: times.length,
 };
-console.log(JSON.stringify({ device: backend.device, ...result }));
+console.log(JSON.stringify({ device: backend.device, reasons, ...result }));

@@ -1,5 +1,6 @@
 // dylib/abi.h over the emulated kernels. The options of mf_open are a comma-separated list of
-// `reverse-threads`, `reverse-sums` and `trace=FILE`.
+// `tensor-ops`, `coarse-tensor-sums`, `reverse-threads`, `reverse-sums` and `trace=FILE`. Where it has none,
+// they come from METAL_EMULATOR_OPTIONS.
 
 #include "abi.h"
 
@@ -26,6 +27,7 @@ struct Buffer {
 
 struct Device {
   emulator::Order order = {};
+  bool tensor_ops = false;
   FILE* trace = nullptr;
   mf_handle last_handle = 0;
   std::map<mf_handle, Buffer> buffers;
@@ -53,9 +55,15 @@ void record(mf_handle device, TraceEntry entry, const void* payload = nullptr) {
   if (payload) fwrite(payload, 1, entry.payload_bytes, trace);
 }
 
-int32_t check_launch(const mf_launch& launch) {
+const emulator::Kernel* kernel_of(const Device& device, const mf_launch& launch) {
+  const emulator::Kernel* kernel = emulator::find_kernel(emulator::SIMDGROUP_LIBRARY, launch.kernel);
+  return kernel || !device.tensor_ops ? kernel
+                                      : emulator::find_kernel(emulator::TENSOR_LIBRARY, launch.kernel);
+}
+
+int32_t check_launch(const Device& device, const mf_launch& launch) {
   std::string name = launch.kernel;
-  const emulator::Kernel* kernel = emulator::find_kernel(launch.kernel);
+  const emulator::Kernel* kernel = kernel_of(device, launch);
   if (!kernel) return fail("There is no Metal kernel named " + name + ".");
   if (launch.binding_count + 1 != kernel->slot_count || 4 * launch.scalar_count != kernel->scalar_bytes) {
     return fail("The launch of " + name + " does not match its arguments.");
@@ -75,7 +83,7 @@ int32_t run_launch(Device& device, mf_launch launch) {
     slots[i] = found->second.data + binding.offset;
   }
   slots[launch.binding_count] = launch.scalars;
-  const emulator::Kernel& kernel = *emulator::find_kernel(launch.kernel);
+  const emulator::Kernel& kernel = *kernel_of(device, launch);
   const char* problem = emulator::dispatch(kernel, slots, launch.grid, launch.threads, device.order);
   return problem ? fail(problem) : MF_OK;
 }
@@ -99,9 +107,14 @@ const char* mf_last_error(void) { return last_error.c_str(); }
 
 int32_t mf_open(uint32_t, const char* options, mf_handle* handle) {
   Device device;
-  std::istringstream list(options);
+  const char* inherited = getenv("METAL_EMULATOR_OPTIONS");
+  std::istringstream list(*options || !inherited ? options : inherited);
   for (std::string option; std::getline(list, option, ',');) {
-    if (option == "reverse-threads") {
+    if (option == "tensor-ops") {
+      device.tensor_ops = true;
+    } else if (option == "coarse-tensor-sums") {
+      device.order.coarse_tensor_sums = true;
+    } else if (option == "reverse-threads") {
       device.order.reverse_threads = true;
     } else if (option == "reverse-sums") {
       device.order.reverse_sums = true;
@@ -111,7 +124,7 @@ int32_t mf_open(uint32_t, const char* options, mf_handle* handle) {
         return fail("The emulator cannot write " + option + ". Name a file in a writable folder.");
     } else {
       return fail("The emulator has no option \"" + option +
-                  "\". Use reverse-threads, reverse-sums or trace=FILE.");
+                  "\". Use tensor-ops, coarse-tensor-sums, reverse-threads, reverse-sums or trace=FILE.");
     }
   }
   *handle = reinterpret_cast<mf_handle>(new Device(device));
@@ -123,15 +136,25 @@ void mf_close(mf_handle device) {
   delete &device_of(device);
 }
 
-const char* mf_facts(mf_handle device) {
+const char* mf_facts(mf_handle handle) {
+  Device& device = device_of(handle);
   std::string names;
-  for (const emulator::Kernel* kernel = emulator::KERNELS; kernel->name; kernel++) {
-    names += std::string(names.empty() ? "\"" : ",\"") + kernel->name + "\"";
-  }
-  std::string memory = std::to_string(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE));
-  device_of(device).facts = R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"totalBytes":)" +
-                            memory + R"(,"pipelines":[)" + names + "]}";
-  return device_of(device).facts.c_str();
+  auto list = [&](const emulator::Library& library) {
+    for (const emulator::Kernel* kernel = library.kernels; kernel->name; kernel++) {
+      names += std::string(names.empty() ? "\"" : ",\"") + kernel->name + "\"";
+    }
+  };
+  list(emulator::SIMDGROUP_LIBRARY);
+  if (device.tensor_ops) list(emulator::TENSOR_LIBRARY);
+  std::ostringstream facts;
+  facts << R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"system":"Linux",)"
+        << R"("sourceHash":")" << SOURCE_HASH << R"(","totalBytes":)"
+        << sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)
+        << (device.tensor_ops ? ""
+                              : R"(,"noTensorOps":"The emulator has them only with its option tensor-ops.")")
+        << R"(,"pipelines":[)" << names << "]}";
+  device.facts = facts.str();
+  return device.facts.c_str();
 }
 
 int32_t mf_buffer_create(mf_handle device, uint64_t bytes, mf_handle* buffer) {
@@ -172,7 +195,7 @@ int32_t mf_copy(mf_handle device, mf_handle from, uint64_t from_offset, mf_handl
 
 int32_t mf_program_create(mf_handle device, const mf_launch* launches, uint32_t count, mf_handle* program) {
   for (uint32_t i = 0; i < count; i++) {
-    if (int32_t status = check_launch(launches[i])) return status;
+    if (int32_t status = check_launch(device_of(device), launches[i])) return status;
   }
   record(device, {Call::CREATE_PROGRAM, {count}, count * sizeof(mf_launch)}, launches);
   *program = ++device_of(device).last_handle;

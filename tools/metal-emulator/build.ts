@@ -3,13 +3,14 @@
 import { dirname, join } from "node:path";
 import { libraryFileName } from "../../src/backends/libraries.ts";
 import { messageOf } from "../../src/errors.ts";
-import { kernelSource } from "../native/metal.ts";
+import { kernelFiles, kernelSource, LIBRARIES, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
 import { CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
 import { emulatedSource } from "./rewrite.ts";
 
 export const EMULATOR_DIRECTORY = join(ROOT, ".build/metal-emulator");
 
+const INCLUDED = "tools/metal-emulator/include";
 const COMMON = ["-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-ffp-contract=off", "-fPIC", INCLUDE];
 const HOST = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden", `-I${ROOT}/dylib`];
 /** Metal is C++14, has no double, converts no vector unasked, and rounds half arithmetic at every step. */
@@ -53,15 +54,30 @@ const VARIANTS = {
   thread: replayUnder("replay-tsan", "thread", "FOR_TSAN"),
 } as const satisfies Record<string, Variant>;
 
-function targetOf({ hostFiles, kernelFlags, hostFlags, linkFlags }: Variant, source: string): Target {
+function targetOf(
+  { hostFiles, kernelFlags, hostFlags, linkFlags }: Variant,
+  kernels: ReadonlyMap<string, string>,
+): Target {
   const files = ["runtime.cpp", ...hostFiles];
-  const objects = ["kernels.cpp", ...files].map((file) => file.replace(".cpp", ".o"));
+  const generated = Object.fromEntries(
+    LIBRARIES.map((name) => [`${name}.cpp`, emulatedSource(kernelSource(name, kernels), name)]),
+  );
+  const hash = `-DSOURCE_HASH="${sourceHash(kernels)}"`;
+  const objects = [...Object.keys(generated), ...files].map((file) => file.replace(".cpp", ".o"));
   return {
-    sources: ["dylib", "tools/metal-emulator", "tools/metal-emulator/include"],
-    generated: { "kernels.cpp": emulatedSource(source) },
+    sources: ["dylib", "tools/metal-emulator", INCLUDED, `${INCLUDED}/MetalPerformancePrimitives`],
+    generated,
     commands: [
-      [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", "kernels.cpp"],
-      [CLANG, ...COMMON, ...HOST, ...hostFlags, "-c", ...files.map((file) => join(import.meta.dir, file))],
+      [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", ...Object.keys(generated)],
+      [
+        CLANG,
+        ...COMMON,
+        ...HOST,
+        ...hostFlags,
+        hash,
+        "-c",
+        ...files.map((file) => join(import.meta.dir, file)),
+      ],
       [CLANG, ...linkFlags, ...objects, "-o", OUTPUT],
     ],
   };
@@ -70,12 +86,12 @@ function targetOf({ hostFiles, kernelFlags, hostFlags, linkFlags }: Variant, sou
 /** Brings the library, or a replay program under a sanitizer, up to date. Returns its path. */
 export async function buildEmulator(
   variant: keyof typeof VARIANTS,
-  { source = kernelSource(), directory = EMULATOR_DIRECTORY } = {},
+  { files = kernelFiles(), directory = EMULATOR_DIRECTORY } = {},
 ): Promise<string> {
   const reason = whyNoEmulator();
   if (reason) throw new Error(reason);
   const path = join(directory, VARIANTS[variant].file);
-  await ensureBuilt(targetOf(VARIANTS[variant], source), path);
+  await ensureBuilt(targetOf(VARIANTS[variant], files), path);
   return path;
 }
 

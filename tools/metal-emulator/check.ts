@@ -3,9 +3,9 @@
 // would not, and what would compute something else under the emulator.
 
 import { messageOf } from "../../src/errors.ts";
-import { kernelSource } from "../native/metal.ts";
+import { kernelSource, LIBRARIES } from "../native/metal.ts";
 import { clang, INCLUDE } from "./clang.ts";
-import { preprocess, withoutAttributes } from "./rewrite.ts";
+import { preprocess, standIns, withoutAttributes } from "./rewrite.ts";
 
 const AS_OPENCL = ["-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-target", "spir64", INCLUDE];
 const STRICTLY = ["-cl-single-precision-constant", "-flax-vector-conversions=none", "-Werror"];
@@ -47,7 +47,7 @@ const TEXT_RULES: readonly [RegExp, string][] = [
   [/(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?(?![\w.])/, "a floating literal has no suffix"],
   [/\b(?:double|long long|goto|static)\b/, "double, long long, goto and static are outside the subset"],
   [new RegExp(String.raw`\b(?:${RESERVED.join("|")})\b`), "a name is reserved in Metal"],
-  [/\bopaque\b|\bthread_elements\b/, "SIMD-group matrices are opaque"],
+  [/\bopaque\b|\bthread_elements\b|\bstand_in\b/, "SIMD-group matrices and tensors are opaque"],
   [/(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|\w+group_barrier)\(.*){2}/, "two SIMD operations share a line"],
 ];
 
@@ -85,9 +85,9 @@ function lintTree(tree: string): string[] {
 }
 
 /** Everything that is wrong with `source`, one problem an entry. */
-export function checkKernels(source: string = kernelSource()): string[] {
+export function checkKernels(source: string): string[] {
   const text = preprocess(source);
-  const program = `#include <metal_stdlib>\nnamespace checked_kernels {\n${withoutAttributes(text)}\n}\n`;
+  const program = `${standIns(source)}\nnamespace checked_kernels {\n${withoutAttributes(text)}\n}\n`;
   let tree: string;
   try {
     tree = clang([...AS_OPENCL, ...STRICTLY, ...PRINT_TREE], program);
@@ -98,7 +98,7 @@ export function checkKernels(source: string = kernelSource()): string[] {
 }
 
 if (import.meta.main) {
-  const problems = checkKernels();
+  const problems = LIBRARIES.flatMap((library) => checkKernels(kernelSource(library)));
   console.log(problems.length === 0 ? "The kernels keep to the portable subset." : problems.join("\n"));
   process.exitCode = problems.length === 0 ? 0 : 1;
 }

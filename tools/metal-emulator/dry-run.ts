@@ -63,6 +63,7 @@ function emptyPack(geometry: Geometry): Pack {
     rotationBlock: HADAMARD_BLOCK,
     signs: (width) => new Float32Array(width),
     floats: (name) => new Float32Array(shapeOf(name).reduce((a, b) => a * b)),
+    decayRates: () => new Float32Array(geometry.deltaNet.valueHeads),
     ternary: (path) => ({ outputs: shapeOf(path)[0], inputs: shapeOf(path)[1], readRows: () => {} }),
     [Symbol.dispose]: () => {},
   };

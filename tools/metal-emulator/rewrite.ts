@@ -1,5 +1,6 @@
 // Turns Metal source into C++. Macros do the rest; what they cannot do is attributes and threadgroup arrays.
 
+import type { LibraryName } from "../native/metal.ts";
 import { clang } from "./clang.ts";
 
 const MAX_SLOT = 30;
@@ -16,9 +17,17 @@ const KERNEL = /^kernel void (\w+)\(([^{]*)\) \{$([\s\S]*?)^\}/gm;
 const PARAMETER = /^(.*?)\s*\b\w+\s*\[\[(\w+)(?:\((\d+)\))?\]\]$/;
 const SHARED_ARRAY = /^ {2}threadgroup (\w+) (\w+)(\[.+\]);$/gm;
 
+const SYSTEM_HEADER = /^#include <.+>$/gm;
+
+/** The lines that bring in the stand-ins for `source`, and then drop the stand-ins' own macros. */
+export function standIns(source: string): string {
+  const dropped = ["AND_SITE", "BODY", "FUNCTION"].map((name) => `#undef ${name}`);
+  return ["#include <metal_stdlib>", ...(source.match(SYSTEM_HEADER) ?? []), ...dropped].join("\n");
+}
+
 /** The source with its own macros expanded. The stand-in library is left for the compiler to include. */
 export function preprocess(source: string): string {
-  return clang(["-E", "-x", "c++"], source.replaceAll("#include <metal_stdlib>", ""));
+  return clang(["-E", "-x", "c++"], source.replace(SYSTEM_HEADER, ""));
 }
 
 export function withoutAttributes(text: string): string {
@@ -63,15 +72,15 @@ function signatureOf(name: string, parameters: string): Signature {
   };
 }
 
-/** C++ for the kernels, with the table that runtime.h declares. */
-export function emulatedSource(source: string): string {
+/** C++ for the kernels, as a library that runtime.h declares. */
+export function emulatedSource(source: string, library: LibraryName = "simdgroup"): string {
   const storage: string[] = [];
   const entries: string[] = [];
   const text = preprocess(source);
   const signatures = new Map(
     [...text.matchAll(KERNEL)].map(([, name, list]) => [name, signatureOf(name, list)]),
   );
-  if (signatures.size !== text.match(/\bkernel\s+void\b/g)?.length) {
+  if (signatures.size !== (text.match(/\bkernel\s+void\b/g)?.length ?? 0)) {
     throw new Error(
       "Each kernel must begin a line with `kernel void`, and end at the first unindented brace.",
     );
@@ -97,13 +106,13 @@ export function emulatedSource(source: string): string {
     return `${declarations.join(" ")} ${body}`;
   });
   return [
-    "#include <metal_stdlib>",
+    standIns(source),
     kernels,
     '#line 1 "kernel table"',
     "namespace emulator {",
     ...storage,
-    `const Kernel KERNELS[] = {\n${entries.join("\n")}\n{}};`,
-    `const char SOURCE[] = R"metal(${source})metal";`,
+    `static const Kernel KERNELS[] = {\n${entries.join("\n")}\n{}};`,
+    `const Library ${library.toUpperCase()}_LIBRARY = {KERNELS, R"metal(${source})metal"};`,
     "}\n",
   ].join("\n");
 }

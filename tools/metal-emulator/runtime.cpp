@@ -47,6 +47,9 @@ const Kernel* current_kernel;
 void* const* current_slots;
 unsigned current_group[3];
 Order current_order;
+const char* refusal;
+// One SIMD-group runs at a time, so one product is in flight.
+float tensor_product[64 * 64];
 
 // Barriers alternate between two tokens, or a thread that ran ahead would order itself before the rest.
 long barrier_tokens[1 + MAX_THREADS / LANES][2];
@@ -151,7 +154,7 @@ std::string run_threadgroup(unsigned simd_groups) {
     }
   } while (threads[0].wait != Wait::FINISHED);
   acquire(&finish_token);
-  return "";
+  return refusal ? refusal : "";
 }
 
 std::string run_grid(const unsigned grid[3], unsigned count) {
@@ -210,8 +213,48 @@ void multiply_matrices(float* d, const float* a, const float* b, const float* c)
   for (int i = 0; i < 8; i++) ((Row*)d)[i] = sums[i];
 }
 
-const Kernel* find_kernel(const char* name) {
-  for (const Kernel* kernel = KERNELS; kernel->name; kernel++) {
+void refuse(const char* problem) { refusal = problem; }
+
+int cooperative_place(unsigned i, unsigned capacity) {
+  // A prime above any number of slots permutes them.
+  return (running->index % LANES * capacity + i + 5) * 7919 % (LANES * capacity);
+}
+
+int valid_cooperative_place(unsigned i, unsigned capacity, int count) {
+  int place = cooperative_place(i, capacity);
+  if (i < capacity && place < count) return place;
+  refuse("an element of a cooperative tensor is used, but is not valid");
+  return 0;
+}
+
+void multiply_rows(const float* a, const float* b, int m, int n, int k) {
+  std::fill_n(tensor_product, m * n, 0.0f);
+  for (int step = 0; step < k; step++) {
+    int at = current_order.reverse_sums ? k - 1 - step : step;
+    float column[64];
+    for (int j = 0; j < n; j++) column[j] = b[j * k + at];
+    for (int i = 0; i < m; i++) {
+      float* sums = tensor_product + i * n;
+      float factor = a[i * k + at];
+      for (int j = 0; j < n; j++) sums[j] = std::fma(factor, column[j], sums[j]);
+    }
+  }
+}
+
+void share_product(float* elements, unsigned capacity, int count, bool accumulate, int site) {
+  barrier(Wait::SIMD_BARRIER, false, site);
+  for (unsigned i = 0; i < capacity; i++) {
+    int place = cooperative_place(i, capacity);
+    if (place >= count) continue;
+    float sum = tensor_product[place] + (accumulate ? elements[i] : 0.0f);
+    unsigned kept = current_order.coarse_tensor_sums ? 0xFFFFFF00u : 0xFFFFFFFFu;
+    elements[i] = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, sum) & kept);
+  }
+  barrier(Wait::SIMD_BARRIER, false, site);
+}
+
+const Kernel* find_kernel(const Library& library, const char* name) {
+  for (const Kernel* kernel = library.kernels; kernel->name; kernel++) {
     if (strcmp(kernel->name, name) == 0) return kernel;
   }
   return nullptr;
@@ -225,6 +268,7 @@ const char* dispatch(const Kernel& kernel, void* const* slots, const unsigned gr
   current_kernel = &kernel;
   current_slots = slots;
   current_order = order;
+  refusal = nullptr;
   std::string problem = run_grid(grid, count);
   if (problem.empty()) return nullptr;
   message = std::string("In ") + kernel.name + ", " + problem + ".";

@@ -35,8 +35,15 @@ export function kernelFiles(): Map<string, string> {
   ]);
 }
 
-/** All kernels as one text. Metal's run-time compiler opens no local header, so each is inlined once. */
-export function kernelSource(files: ReadonlyMap<string, string> = kernelFiles()): string {
+/** Metal compiles each by itself. Files named tensor_* need Metal 4, and the rest must run without it. */
+export const LIBRARIES = ["simdgroup", "tensor"] as const;
+export type LibraryName = (typeof LIBRARIES)[number];
+
+/** A library as one text. Metal's run-time compiler opens no local header, so each is inlined once. */
+export function kernelSource(
+  library: LibraryName = "simdgroup",
+  files: ReadonlyMap<string, string> = kernelFiles(),
+): string {
   const seen = new Set<string>();
   const inline = (name: string): string => {
     const text = files.get(name);
@@ -51,13 +58,22 @@ export function kernelSource(files: ReadonlyMap<string, string> = kernelFiles())
     return `#line 1 "${name}"\n${lines.join("\n")}`;
   };
   return [...files.keys()]
-    .filter((name) => name.endsWith(".metal"))
+    .filter((name) => name.endsWith(".metal") && name.startsWith("tensor_") === (library === "tensor"))
     .map(inline)
     .join("\n");
 }
 
+/** Tells a stored tuning whether it timed these kernels. */
+export function sourceHash(files: ReadonlyMap<string, string> = kernelFiles()): string {
+  return new Bun.CryptoHasher("sha256")
+    .update(JSON.stringify([...files]))
+    .digest("hex")
+    .slice(0, 16);
+}
+
 /** The Swift host with the kernels inside it. `platformFlags` say where its Metal comes from. */
-export function swiftHost(platformFlags: readonly string[], source = kernelSource()): Target {
+export function swiftHost(platformFlags: readonly string[]): Target {
+  const texts = LIBRARIES.map((name) => `let ${name}Source = #"""\n${kernelSource(name)}\n"""#\n`);
   const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
   const files = [...filesIn("dylib", ".swift"), "KernelSource.swift"];
   // The tools of macOS 14 have no Swift 6.
@@ -65,7 +81,7 @@ export function swiftHost(platformFlags: readonly string[], source = kernelSourc
   const library = ["-parse-as-library", "-emit-library", "-module-name", "MlxfastMetal", "-o", OUTPUT];
   return {
     sources: ["dylib"],
-    generated: { "KernelSource.swift": `let kernelSource = #"""\n${source}\n"""#\n` },
+    generated: { "KernelSource.swift": `${texts.join("")}let sourceHash = "${sourceHash()}"\n` },
     commands: [["swiftc", ...language, ...library, ...header, ...platformFlags, ...files]],
   };
 }
@@ -85,4 +101,5 @@ export function metalTarget(): Target | undefined {
   ]);
 }
 
-if (import.meta.main) process.stdout.write(kernelSource());
+if (import.meta.main)
+  process.stdout.write(kernelSource(process.argv[2] === "tensor" ? "tensor" : "simdgroup"));

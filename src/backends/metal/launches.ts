@@ -1,9 +1,8 @@
-// Kernels and launch sizes for every op but the rotations and ternary products.
+// Kernels and launch sizes for every op but the rotations, ternary products and the text model's attention.
 
-import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import type { DenseProductOp, WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
-  ATTENTION_HEAD,
   type AttentionOp,
   DELTA_HEAD,
   HADAMARD_BLOCK,
@@ -17,7 +16,6 @@ import type { SampleOp } from "../../graph/sampling.ts";
 import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
 import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
-  bindAttention,
   bindBlockConv,
   bindChain,
   bindCopyRows,
@@ -38,15 +36,6 @@ const { LANES, MAX_SCALAR_ROWS, TILE } = SIZES;
 export const SIMDS = 8;
 const THREADS = SIMDS * LANES;
 const COLUMNS_A_SLICE = 2048;
-
-/**
- * `splits` is the same at every width, because it decides the order of a row's sums. A window needs fewer:
- * it is short, and always has a block of rows.
- */
-const ATTENTION_KINDS = {
-  attention: { kernels: "attention", head: ATTENTION_HEAD, splits: LANES },
-  windowAttention: { kernels: "window", head: WINDOW_HEAD, splits: 8 },
-} as const;
 
 export function shape(grid: Shape["grid"], simds = SIMDS): Shape {
   return { grid, threads: simds * LANES };
@@ -75,30 +64,6 @@ function denseProduct(op: DenseProductOp): Launch {
   }
   if (rows <= MAX_DECODE_ROWS) return covering("dense_tiles", DENSE_SIDE, DENSE_SIDE);
   return covering("dense_prefill", DENSE_SIDE, DENSE_SIMDS * DENSE_SIDE);
-}
-
-function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
-  const { kernels, head, splits } = ATTENTION_KINDS[op.kind];
-  const { rows } = op.mixed;
-  const { heads, kvHeads } = op.weights;
-  const decoding = op.step.phase === "decode";
-  const bound = bindAttention(op, {
-    queries: tensor(rows, (heads * head) / 2),
-    partials: decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined,
-    splits,
-  });
-  const prepare = launch(`${kernels}_prepare`, bound, shape([heads + kvHeads, rows], 1));
-  if (heads === 0) return [prepare];
-  if (!decoding) {
-    const grid = [heads, ceilDiv(rows, SIZES.PREFILL_QUERIES), op.step.segmentCount] as const;
-    return [prepare, launch(`${kernels}_prefill`, bound, shape(grid, 4))];
-  }
-  const headTiles = kvHeads * ceilDiv(heads / kvHeads, TILE);
-  return [
-    prepare,
-    launch(`${kernels}_split`, bound, shape([rows, headTiles, splits], 4)),
-    launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES)),
-  ];
 }
 
 function sample(op: SampleOp): Launch[] {
@@ -141,7 +106,9 @@ function patchAttention(op: PatchAttentionOp): Launch[] {
   ];
 }
 
-export function launchesOf(op: Exclude<Op, RotateOp | ProductOp>): Launch[] {
+export function launchesOf(
+  op: Exclude<Op, RotateOp | ProductOp | AttentionOp | WindowAttentionOp>,
+): Launch[] {
   if (op.kind === "copyRows") {
     return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
   }
@@ -155,9 +122,6 @@ export function launchesOf(op: Exclude<Op, RotateOp | ProductOp>): Launch[] {
       const grid = [DELTA_HEAD / SIZES.DELTA_ROWS, op.weights.valueHeads, op.step.segmentCount] as const;
       return [launch("delta_net", bindDeltaNet(op), shape(grid))];
     }
-    case "attention":
-    case "windowAttention":
-      return attention(op);
     case "topK":
       return topK(op);
     case "sample":

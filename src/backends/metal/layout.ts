@@ -11,18 +11,18 @@ export const SIZES = {
   MAX_SCALAR_ROWS: 4,
   /** The side of a SIMD-group matrix. */
   TILE: 8,
-  /** SIMD-groups in a threadgroup of the scalar decode product. Each has four outputs. */
-  SCALAR_SIMDS: 4,
+  /** The layouts of rotated activations: for scalar arithmetic, SIMD-group matrices and tensor ops. */
+  LAYOUT_SCALAR: 0,
+  LAYOUT_TILES: 1,
+  LAYOUT_PLAIN: 2,
   /** Outputs in a threadgroup of the matrix decode product. */
   VERIFY_OUTPUTS: 32,
-  /** Rows and outputs in a SIMD-group of the prefill product. A threadgroup is two by two of them. */
+  /** Rows and outputs in a SIMD-group of the prefill product. */
   PREFILL_SIDE: 32,
   /** Rows and outputs in a threadgroup of `norm_project_tiled`. */
   PROJECT_SIDE: 4,
   /** Value rows of one head's state in a threadgroup of the delta net. */
   DELTA_ROWS: 32,
-  /** Queries in a threadgroup of prefill attention. */
-  PREFILL_QUERIES: 16,
   /** Floats that a split of decode attention leaves after a head's sums: the best score, the total, padding. */
   PARTIAL_EXTRA: 4,
   /** SIMD-groups in a threadgroup of a dense product. */
@@ -45,6 +45,27 @@ export const SIZES = {
 
 export const METAL_PARAMS = {
   ...PARAMS,
+  Rotate: { ...PARAMS.Rotate, scalars: { ...PARAMS.Rotate.scalars, layout: "uint32_t" } },
+  /** `simds` counts the SIMD-groups in a threadgroup. */
+  Product: { ...PARAMS.Product, scalars: { ...PARAMS.Product.scalars, simds: "uint32_t" } },
+  /** The merge of a decode `Attention`, and the plain `Rotate` of its result. */
+  MergeRotate: {
+    buffers: {
+      rowRecords: "const RowRecord",
+      mixed: "const float",
+      partials: "const float",
+      signs: "const float",
+      out: "float",
+      rotated: "void",
+    },
+    scalars: {
+      rows: "uint32_t",
+      heads: "uint32_t",
+      kvHeads: "uint32_t",
+      splits: "uint32_t",
+      layout: "uint32_t",
+    },
+  },
   /** A decode `Rotate` with a norm, and the `NormProject` of the same rows under the same norm. */
   RotateProject: {
     buffers: {
@@ -55,6 +76,12 @@ export const METAL_PARAMS = {
       rotated: "void",
       projected: "float",
     },
-    scalars: { rows: "uint32_t", width: "uint32_t", outputs: "uint32_t", epsilon: "float" },
+    scalars: {
+      rows: "uint32_t",
+      width: "uint32_t",
+      outputs: "uint32_t",
+      epsilon: "float",
+      layout: "uint32_t",
+    },
   },
 } as const satisfies ParamsTable;

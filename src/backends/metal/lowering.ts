@@ -8,10 +8,12 @@ import {
 } from "../../graph/ops.ts";
 import type { Phase, Rotated } from "../../graph/tensor.ts";
 import { bindProduct, bindRotate } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
+import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Lowering } from "../lowering.ts";
+import { attention, mergeCanRotate } from "./attention.ts";
 import { launchesOf, SIMDS, shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
+import { type Choice, defaultChoice, tilingOf } from "./variants.ts";
 
 const { MAX_SCALAR_ROWS, PREFILL_SIDE, STRIP_ROWS, TILE } = SIZES;
 const PREFILL_ROWS = 512;
@@ -21,37 +23,30 @@ function bucket(rows: number, phase: Phase): number {
   return rows <= MAX_SCALAR_ROWS ? rows : roundUp(rows, TILE);
 }
 
-function rotatedBytes({ rows, width, phase }: Rotated): number {
-  return bucket(rows, phase) * (2 * width + (phase === "decode" ? (8 * width) / GROUP : 0));
+/** A product reads whole tiles of rows, whatever is in those past the end. */
+function rotatedBytes(x: Rotated, choice: Choice): number {
+  const rowBytes = 2 * x.width + (x.phase === "decode" ? (8 * x.width) / GROUP : 0);
+  return roundUp(x.rows, tilingOf(choice, x).rows) * rowBytes;
 }
 
-function product(op: ProductOp): Launch {
-  const { rows, phase } = op.x;
-  const { outputs } = op.matrix;
-  const bound = bindProduct(op);
-  if (phase === "prefill") {
-    const grid = [ceilDiv(outputs, STRIP_ROWS), ceilDiv(rows, 2 * PREFILL_SIDE)] as const;
-    return launch("product_prefill", bound, shape(grid, 4));
-  }
-  if (rows <= MAX_SCALAR_ROWS) {
-    const groups = ceilDiv(outputs, 4 * SIZES.SCALAR_SIMDS);
-    return launch(`product_rows_${rows}`, bound, shape([groups], SIZES.SCALAR_SIMDS));
-  }
-  const together = bucket(rows, phase) % (2 * TILE) === 0 ? 2 * TILE : TILE;
-  const grid = [ceilDiv(outputs, SIZES.VERIFY_OUTPUTS), ceilDiv(rows, together)] as const;
-  return launch(`product_tiles_${together}`, bound, shape(grid));
+/** When decoding, tiles of rows come first in the grid, so that those which read the same weights run together. */
+function product(op: ProductOp, choice: Choice): Launch {
+  const { kernel, rows, outputs, simds } = tilingOf(choice, op.x);
+  const [down, across] = [ceilDiv(op.x.rows, rows), ceilDiv(op.matrix.outputs, outputs)];
+  const grid = op.x.phase === "decode" ? ([down, across] as const) : ([across, down] as const);
+  return launch(kernel, extended(bindProduct(op), simds), shape(grid, simds));
 }
 
-function rotate(op: RotateOp): Launch {
+function rotate(op: RotateOp, choice: Choice): Launch {
   const { rows, width, phase } = op.out;
-  return launch(`rotate_${phase}`, bindRotate(op), shape([width / HADAMARD_BLOCK, rows]));
+  const bound = extended(bindRotate(op), tilingOf(choice, op.out).layout);
+  return launch(`rotate_${phase}`, bound, shape([width / HADAMARD_BLOCK, rows]));
 }
 
-/** A narrow rotation leaves most of the GPU idle, so a projection of the same normed rows runs beside it. */
+/** A decode rotation leaves most of the GPU idle, so a projection of the same normed rows runs beside it. */
 function canShareLaunch({ x, prologue, out }: RotateOp, other: Op): other is NormProjectOp {
-  const narrow = out.phase === "decode" && x.rows <= MAX_SCALAR_ROWS;
   return (
-    narrow &&
+    out.phase === "decode" &&
     prologue.kind === "norm" &&
     other.kind === "normProject" &&
     other.x === x &&
@@ -59,7 +54,7 @@ function canShareLaunch({ x, prologue, out }: RotateOp, other: Op): other is Nor
   );
 }
 
-function rotateAndProject({ x, signs, out }: RotateOp, projection: NormProjectOp): Launch {
+function rotateAndProject({ x, signs, out }: RotateOp, projection: NormProjectOp, choice: Choice): Launch {
   const { rows, width } = x;
   const outputs = projection.out.width;
   const bound = bind(METAL_PARAMS.RotateProject, {
@@ -72,35 +67,49 @@ function rotateAndProject({ x, signs, out }: RotateOp, projection: NormProjectOp
     rows,
     width,
     outputs,
+    layout: tilingOf(choice, out).layout,
   });
-  return launch("rotate_norm_project", bound, shape([width / HADAMARD_BLOCK + outputs, rows]));
+  const [kernel, side] =
+    rows <= MAX_SCALAR_ROWS ? ["rotate_norm_project", 1] : ["rotate_norm_project_tiled", SIZES.PROJECT_SIDE];
+  const groups = (rows * width) / HADAMARD_BLOCK + ceilDiv(outputs, side) * ceilDiv(rows, side);
+  return launch(kernel, bound, shape([groups]));
 }
 
-function lower(ops: readonly Op[]): Lowered[] {
+function lower(ops: readonly Op[], choice: Choice): Lowered[] {
   const fused = new Set<Op>();
   return ops.flatMap((op, index): Lowered[] => {
     if (fused.has(op)) return [];
-    if (op.kind === "rotate") {
-      const projection = ops.slice(index + 1).find((other) => canShareLaunch(op, other));
-      if (projection) {
+    switch (op.kind) {
+      case "rotate": {
+        const projection = ops.slice(index + 1).find((other) => canShareLaunch(op, other));
+        if (!projection) return [{ op, launches: [rotate(op, choice)] }];
         fused.add(projection);
-        return [{ op: projection, launches: [rotateAndProject(op, projection)] }];
+        return [{ op: projection, launches: [rotateAndProject(op, projection, choice)] }];
       }
+      case "product":
+        return [{ op, launches: [product(op, choice)] }];
+      case "attention":
+      case "windowAttention": {
+        const next = ops.at(index + 1);
+        const rotation = mergeCanRotate(op, next) ? next : undefined;
+        if (rotation) fused.add(rotation);
+        return [{ op, launches: attention(op, choice, rotation) }];
+      }
+      default:
+        return [{ op, launches: launchesOf(op) }];
     }
-    if (op.kind === "rotate") return [{ op, launches: [rotate(op)] }];
-    return [{ op, launches: op.kind === "product" ? [product(op)] : launchesOf(op) }];
   });
 }
 
-/** Apple GPUs have no 8-bit dot product, so both precisions run the same kernels. */
-export function metalLowering(): Lowering {
+/** Both precisions run the same kernels. `choice` is asked whenever a program is recorded. */
+export function metalLowering(choice = (): Choice => defaultChoice(false)): Lowering {
   return {
     rowTile: STRIP_ROWS,
     prefillRows: PREFILL_ROWS,
     bucket,
-    rotatedBytes,
+    rotatedBytes: (x) => rotatedBytes(x, choice()),
     repackShape: (rows, inputs) => shape([inputs / HADAMARD_BLOCK, rows / SIMDS]),
     probeShape: (kibibytes) => shape([ceilDiv(kibibytes, SIZES.PROBE_KIBIBYTES)]),
-    lower,
+    lower: (ops) => lower(ops, choice()),
   };
 }

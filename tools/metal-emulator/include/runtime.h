@@ -28,17 +28,23 @@ struct Kernel {
   const SharedArray* arrays;
 };
 
-extern const Kernel KERNELS[];
-// The text that KERNELS was made from.
-extern const char SOURCE[];
+// Kernels that Metal compiles together, and the text that they were made from.
+struct Library {
+  const Kernel* kernels;
+  const char* source;
+};
+
+extern const Library SIMDGROUP_LIBRARY, TENSOR_LIBRARY;
 
 // Choices that Metal leaves to the hardware.
 struct Order {
   bool reverse_threads;
   bool reverse_sums;
+  // Tensor ops keep 16 bits of a sum: close enough for every tolerance, but not exact.
+  bool coarse_tensor_sums;
 };
 
-const Kernel* find_kernel(const char* name);
+const Kernel* find_kernel(const Library& library, const char* name);
 
 // Null, or why the launch is illegal. The text lasts until the calling thread's next dispatch.
 const char* dispatch(const Kernel& kernel, void* const* slots, const unsigned grid[3], unsigned threads,
@@ -108,6 +114,39 @@ __attribute__((noinline)) void store_matrix(const float* a, T* to, unsigned long
   for (int i = 0; i < 8; i++) {
     for (int j = 0; j < 8; j++) to[i * stride + j] = T(transpose ? a[8 * j + i] : a[8 * i + j]);
   }
+}
+
+// Fails the dispatch, once the running threadgroup has ended.
+void refuse(const char* problem);
+
+// Where element `i` of the running lane is in a cooperative tensor, counting along rows. It may be past the
+// end.
+int cooperative_place(unsigned i, unsigned capacity);
+// Refuses an element that is not among the tensor's `count`.
+int valid_cooperative_place(unsigned i, unsigned capacity, int count);
+
+// Leaves a b^T for share_product, which every lane then calls to take its elements.
+void multiply_rows(const float* a, const float* b, int m, int n, int k);
+void share_product(float* elements, unsigned capacity, int count, bool accumulate, int site);
+
+template <typename T>
+__attribute__((noinline)) void load_rows(float* d, const T* from, int stride, int rows, int columns) {
+  typedef T Stored __attribute__((ext_vector_type(4), aligned(4 * sizeof(T))));
+  for (int i = 0; i < rows; i++) {
+    for (int j = 0; j < columns; j += 4) {
+      Register run = __builtin_convertvector(*(const Stored*)(from + i * stride + j), Register);
+      __builtin_memcpy(d + i * columns + j, &run, sizeof run);
+    }
+  }
+}
+
+template <int M, int N, int K, typename T>
+__attribute__((noinline)) void multiply_tensors(const T* left, int left_stride, const T* right,
+                                                int right_stride) {
+  float a[M * K], b[N * K];
+  load_rows(a, left, left_stride, M, K);
+  load_rows(b, right, right_stride, N, K);
+  multiply_rows(a, b, M, N, K);
 }
 
 }  // namespace emulator

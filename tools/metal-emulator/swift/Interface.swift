@@ -5,8 +5,20 @@ import Foundation
 
 public typealias CFTimeInterval = Double
 
-public enum MTLGPUFamily { case apple7 }
-public enum MTLLanguageVersion { case version2_4, version3_0 }
+/// The SDK of macOS 14 names neither Apple10 nor Metal 4.0. Like any C enum, these take unnamed values too.
+public struct MTLGPUFamily: Equatable, Sendable {
+  public let rawValue: Int
+  public init?(rawValue: Int) { self.rawValue = rawValue }
+  public static let apple7 = MTLGPUFamily(rawValue: 1007)!
+}
+
+public struct MTLLanguageVersion: Equatable, Sendable {
+  public let rawValue: UInt
+  public init?(rawValue: UInt) { self.rawValue = rawValue }
+  public static let version2_4 = MTLLanguageVersion(rawValue: 2 << 16 + 4)!
+  public static let version3_0 = MTLLanguageVersion(rawValue: 3 << 16)!
+}
+
 public enum MTLCommandBufferStatus { case notEnqueued, committed, completed, error }
 
 public struct MTLResourceOptions: OptionSet, Sendable {

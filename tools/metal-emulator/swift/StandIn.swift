@@ -12,6 +12,9 @@ private enum Fault: String {
   case fewThreads = "few-threads"
   case watchdog
   case skippedMerge = "skipped-merge"
+  case noTensorUnits = "no-tensor-units"
+  case noTensorCompiler = "no-tensor-compiler"
+  case skippedTensorOps = "skipped-tensor-ops"
 }
 
 private let environment = ProcessInfo.processInfo.environment
@@ -32,12 +35,13 @@ private enum Kernels {
   }
 
   typealias Text = UnsafePointer<CChar>?
-  static let source: @convention(c) () -> Text = symbol("gpu_source")
-  static let name: @convention(c) (UInt32) -> Text = symbol("gpu_kernel_name")
-  static let slotCount: @convention(c) (UInt32) -> UInt32 = symbol("gpu_slot_count")
-  static let scalarBytes: @convention(c) (UInt32) -> UInt32 = symbol("gpu_scalar_bytes")
-  static let sharedBytes: @convention(c) (UInt32) -> UInt32 = symbol("gpu_shared_bytes")
-  static let dispatch: @convention(c) (UInt32, UnsafeRawPointer, UnsafePointer<UInt32>, UInt32) -> Text =
+  static let source: @convention(c) (UInt32) -> Text = symbol("gpu_source")
+  static let kernel: @convention(c) (UInt32, UInt32) -> OpaquePointer? = symbol("gpu_kernel")
+  static let name: @convention(c) (OpaquePointer) -> Text = symbol("gpu_kernel_name")
+  static let slotCount: @convention(c) (OpaquePointer) -> UInt32 = symbol("gpu_slot_count")
+  static let scalarBytes: @convention(c) (OpaquePointer) -> UInt32 = symbol("gpu_scalar_bytes")
+  static let sharedBytes: @convention(c) (OpaquePointer) -> UInt32 = symbol("gpu_shared_bytes")
+  static let dispatch: @convention(c) (OpaquePointer, UnsafeRawPointer, UnsafePointer<UInt32>, UInt32) -> Text =
     symbol("gpu_dispatch")
 }
 
@@ -68,18 +72,22 @@ private final class Buffer: MTLBuffer {
 }
 
 private final class Kernel: MTLFunction, MTLComputePipelineState {
-  let index: UInt32
+  let entry: OpaquePointer
   let maxTotalThreadsPerThreadgroup = fault == .fewThreads ? 128 : 256
   let threadExecutionWidth = fault == .wideSimdGroups ? 64 : 32
-  var name: String { String(cString: Kernels.name(index)!) }
-  var staticThreadgroupMemoryLength: Int { Int(Kernels.sharedBytes(index)) }
+  var name: String { String(cString: Kernels.name(entry)!) }
+  var staticThreadgroupMemoryLength: Int { Int(Kernels.sharedBytes(entry)) }
 
-  init(index: UInt32) { self.index = index }
+  init(entry: OpaquePointer) { self.entry = entry }
 }
 
 private final class Library: MTLLibrary {
-  private let kernels = (UInt32(0)...).prefix { Kernels.name($0) != nil }.map(Kernel.init)
+  private var kernels: [Kernel] = []
   var functionNames: [String] { kernels.map(\.name) }
+
+  init(tensor: UInt32) {
+    while let entry = Kernels.kernel(tensor, UInt32(kernels.count)) { kernels.append(Kernel(entry: entry)) }
+  }
 
   func makeFunction(name: String) -> (any MTLFunction)? { kernels.first { $0.name == name } }
 }
@@ -140,15 +148,16 @@ private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
 
   func dispatchThreadgroups(_ grid: MTLSize, threadsPerThreadgroup threads: MTLSize) {
     guard encoding, let kernel else { preconditionFailure("no encoder is open, or no pipeline is set") }
-    let bound = slots.prefix(Int(Kernels.slotCount(kernel.index))).map { slot -> Slot in
+    let bound = slots.prefix(Int(Kernels.slotCount(kernel.entry))).map { slot -> Slot in
       guard let slot else { preconditionFailure("\(kernel.name) has an unbound slot") }
       return slot
     }
-    precondition(bound.last!.buffer.length >= Kernels.scalarBytes(kernel.index), "too few scalars")
+    precondition(bound.last!.buffer.length >= Kernels.scalarBytes(kernel.entry), "too few scalars")
     precondition(threads.height == 1 && threads.depth == 1, "threadgroups are one-dimensional here")
     // Metal can drop a dispatch with too many threads without a word.
     if threads.width > kernel.maxTotalThreadsPerThreadgroup { return }
     if fault == .skippedMerge && kernel.name == "attention_merge" { return }
+    if fault == .skippedTensorOps && kernel.name.hasPrefix("tensor_") { return }
     work.append((kernel, bound, [grid.width, grid.height, grid.depth].map { UInt32($0) }, UInt32(threads.width)))
   }
 
@@ -174,7 +183,7 @@ private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
     }
     for item in work where error == nil {
       let addresses = item.slots.map { $0.buffer.contents() + $0.offset }
-      if let problem = Kernels.dispatch(item.kernel.index, addresses, item.grid, item.threads) {
+      if let problem = Kernels.dispatch(item.kernel.entry, addresses, item.grid, item.threads) {
         error = Failure(errorDescription: String(cString: problem))
       }
     }
@@ -200,7 +209,10 @@ private final class Gpu: MTLDevice {
   let maxBufferLength = 256 << 20
   let recommendedMaxWorkingSetSize: UInt64 = 512 << 20
 
-  func supportsFamily(_ gpuFamily: MTLGPUFamily) -> Bool { fault != .wideSimdGroups }
+  func supportsFamily(_ gpuFamily: MTLGPUFamily) -> Bool {
+    return fault != .wideSimdGroups && (1007...(fault == .noTensorUnits ? 1009 : 1010)).contains(gpuFamily.rawValue)
+  }
+
   func makeCommandQueue() -> (any MTLCommandQueue)? { Queue() }
   func makeResidencySet(descriptor: MTLResidencySetDescriptor) -> any MTLResidencySet { ResidencySet() }
   func makeComputePipelineState(function: any MTLFunction) -> any MTLComputePipelineState { function as! Kernel }
@@ -211,10 +223,13 @@ private final class Gpu: MTLDevice {
   }
 
   func makeLibrary(source: String, options: MTLCompileOptions?) throws -> any MTLLibrary {
-    precondition(options?.languageVersion == .version3_0, "the language version is not set")
+    let tensor: UInt32 = source.contains("<metal_tensor>") ? 1 : 0
+    precondition(options?.languageVersion.rawValue == UInt(3 + tensor) << 16, "the language version is wrong")
     precondition(options?.fastMathEnabled == false, "fast math is on")
-    precondition(source == String(cString: Kernels.source()!), "the emulator was built from other kernels")
-    if fault == .noCompiler { throw Failure(errorDescription: "program_source:1:1: error: planted") }
-    return Library()
+    precondition(source == String(cString: Kernels.source(tensor)!), "the emulator was built from other kernels")
+    if fault == .noCompiler || (fault == .noTensorCompiler && tensor == 1) {
+      throw Failure(errorDescription: "program_source:1:1: error: planted")
+    }
+    return Library(tensor: tensor)
   }
 }

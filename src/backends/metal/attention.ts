@@ -1,0 +1,69 @@
+// Kernels and launch sizes for attention, and for the rotation that may share its last launch.
+
+import { WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import { tensor } from "../../graph/graph.ts";
+import { ATTENTION_HEAD, type AttentionOp, HADAMARD_BLOCK, type Op, type RotateOp } from "../../graph/ops.ts";
+import { bindAttention } from "../arguments.ts";
+import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
+import { shape } from "./launches.ts";
+import { METAL_PARAMS, SIZES } from "./layout.ts";
+import { type Choice, queriesOf, tilingOf } from "./variants.ts";
+
+const { LANES, TILE } = SIZES;
+
+/**
+ * `splits` is the same at every width, because it decides the order of a row's sums. A window needs fewer:
+ * it is short, and always has a block of rows.
+ */
+const KINDS = {
+  attention: { kernels: "attention", head: ATTENTION_HEAD, splits: LANES },
+  windowAttention: { kernels: "window", head: WINDOW_HEAD, splits: 8 },
+} as const;
+
+/** Whether `next` is a rotation that the merge of `op` can do as well. */
+export function mergeCanRotate(op: Op, next: Op | undefined): next is RotateOp {
+  if (op.kind !== "attention" || op.step.phase !== "decode" || next?.kind !== "rotate") return false;
+  return next.x === op.out && next.prologue.kind === "none" && next.out.phase === "decode";
+}
+
+export function attention(
+  op: AttentionOp | WindowAttentionOp,
+  choice: Choice,
+  rotation?: RotateOp,
+): Launch[] {
+  const { kernels, head, splits } = KINDS[op.kind];
+  const { mixed, step, out } = op;
+  const { rows } = mixed;
+  const { heads, kvHeads } = op.weights;
+  const decoding = step.phase === "decode";
+  const partials = decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined;
+  const bound = bindAttention(op, { queries: tensor(rows, (heads * head) / 2), partials, splits });
+  const prepare = launch(`${kernels}_prepare`, bound, shape([heads + kvHeads, rows], 1));
+  if (heads === 0) return [prepare];
+  if (!decoding) {
+    const queries = queriesOf(choice);
+    const grid = [heads, ceilDiv(rows, queries), step.segmentCount] as const;
+    return [prepare, launch(`${kernels}_prefill_${queries}`, bound, shape(grid, 4))];
+  }
+
+  const splitShape = shape([rows, kvHeads * ceilDiv(heads / kvHeads, TILE), splits], 4);
+  const alone = op.kind === "attention" && rows === 1 && heads / kvHeads <= TILE;
+  const split = alone
+    ? [launch("attention_alone", bound, splitShape)]
+    : [prepare, launch(`${kernels}_split`, bound, splitShape)];
+  if (!rotation) return [...split, launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES))];
+  const merged = bind(METAL_PARAMS.MergeRotate, {
+    rowRecords: step.rows,
+    mixed,
+    partials,
+    signs: rotation.signs,
+    out,
+    rotated: rotation.out,
+    rows,
+    heads,
+    kvHeads,
+    splits,
+    layout: tilingOf(choice, rotation.out).layout,
+  });
+  return [...split, launch("attention_merge_rotate", merged, shape([out.width / HADAMARD_BLOCK, rows]))];
+}

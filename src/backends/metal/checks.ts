@@ -1,0 +1,145 @@
+// Checks of what only Metal has: a choice of variants, and launches that do two ops.
+
+import { type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
+import { projectionCase } from "../../conformance/linear.ts";
+import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../graph/ops.ts";
+import { hadamard } from "../../graph/reference/math.ts";
+import type { Phase } from "../../graph/tensor.ts";
+import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
+
+/** Two blocks in each strand, and outputs that end inside a second strip. */
+const [INPUTS, OUTPUTS] = [2048, 70];
+
+/** Each width that has a kernel of its own, and one that takes a second tile of rows. */
+const WIDTHS: Readonly<Record<DecodeFamily, readonly number[]>> = {
+  "rows-1-2": [1, 2],
+  "rows-3-4": [3, 4],
+  "rows-5-8": [8],
+  "rows-9-16": [16],
+  "rows-17-64": [24, 32, 40],
+};
+
+/** Runs `work` with the programs that it records lowered under `choice`. */
+export type Under = <T>(choice: Choice, work: () => T) => T;
+
+/**
+ * Multiplies rows of one seeded input. The first row and the first output make the largest block sums that
+ * can occur, with their low bits set, so that a matrix unit with narrow sums shows itself.
+ */
+function products(rig: Rig, phase: Phase, rows: number): (begin: number, end: number) => Float32Array {
+  const source = rig.ternary(OUTPUTS, INPUTS);
+  source.codes.fill(0xffffffff, 0, INPUTS / 16);
+  const matrix = rig.backend.loadMatrix({ stacked: [source] });
+  rig.own(matrix.buffer);
+  const signs = rig.buffer(new Float32Array(INPUTS).fill(1));
+  const x = rig.random.normals(rows * INPUTS);
+  x.set(hadamard(Float32Array.from({ length: INPUTS }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1))));
+  return (begin, end) =>
+    rig.evaluate({ rows: end - begin }, (g, input) =>
+      g.product(g.rotate(input(rowsOf(x, INPUTS, begin, end)), signs, phase), matrix),
+    );
+}
+
+function sameAsScalar(widths: readonly number[], under: Under): Case {
+  return {
+    name: `a product of ${widths.join(" or ")} rows has the one-row kernel's bits`,
+    pairs: (rig) => {
+      const rows = Math.max(...widths);
+      const multiply = products(rig, "decode", rows);
+      const alone = under(defaultChoice(false), () =>
+        concat(Array.from({ length: rows }, (_, row) => multiply(row, row + 1))),
+      );
+      return widths.map((width) => [multiply(0, width), rowsOf(alone, OUTPUTS, 0, width)]);
+    },
+  };
+}
+
+const PREFILL_CHECKS: readonly Case[] = [
+  projectionCase({ phase: "prefill", rows: 70, inputs: 1024, outputs: [36, 36], epilogue: "paired" }),
+  {
+    name: "a prefill product is the same however its rows are divided",
+    pairs: (rig) => {
+      const multiply = products(rig, "prefill", 131);
+      return [[concat([multiply(0, 21), multiply(21, 131)]), multiply(0, 131)]];
+    },
+  },
+];
+
+/** What attention needs for one sequence whose cache already holds `tokens` random entries. */
+export function cachedAttention(rig: Rig, heads: number, kvHeads: number, tokens: number) {
+  const blocksPerSlot = Math.ceil(tokens / KV_BLOCK);
+  const entries = new Float16Array(rig.random.normals((blocksPerSlot * kvBlockBytes(kvHeads)) / 2));
+  const blockTable = rig.buffer(Int32Array.from({ length: blocksPerSlot }, (_, i) => i));
+  const [queryNorm, keyNorm] = [rig.norm(ATTENTION_HEAD), rig.norm(ATTENTION_HEAD)];
+  return {
+    cache: { pool: rig.buffer(entries), blockTable, blocksPerSlot },
+    weights: { heads, kvHeads, rope: rig.rope(32), queryNorm, keyNorm },
+    width: 2 * (heads + kvHeads) * ATTENTION_HEAD,
+  };
+}
+
+function sameAttention(under: Under): Case {
+  return {
+    name: "prefill attention has the default kernel's bits",
+    pairs: (rig) => {
+      const [start, rows] = [50, 29];
+      const { cache, weights, width } = cachedAttention(rig, 2, 1, start + rows);
+      const step = rig.step("prefill", [segmentOf(rows, { start })]);
+      const mixed = rig.random.normals(rows * width);
+      const attend = (): Float32Array =>
+        rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
+          g.attention(step, input(mixed), weights, cache),
+        );
+      return [[attend(), under(defaultChoice(false), attend)]];
+    },
+  };
+}
+
+/** What the back end's present variant of `family` must pass. */
+export function variantChecks(family: Family, under: Under): readonly Case[] {
+  if (family === "prefill") return PREFILL_CHECKS;
+  return [family === "attention" ? sameAttention(under) : sameAsScalar(WIDTHS[family], under)];
+}
+
+function fusedMerge(rows: number): Case {
+  return {
+    name: `attention of ${rows} rows gives the same bits when its merge also rotates`,
+    pairs: (rig) => {
+      const [heads, start] = [8, 62];
+      const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows);
+      const step = rig.step("decode", [segmentOf(rows, { start })]);
+      const mixed = rig.random.normals(rows * width);
+      const signs = rig.buffer(rig.random.signs(heads * ATTENTION_HEAD));
+      const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, heads * ATTENTION_HEAD)] });
+      rig.own(matrix.buffer);
+      const [fused, apart] = [false, true].map((copied) =>
+        rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) => {
+          const out = g.attention(step, input(mixed), weights, cache);
+          return g.product(g.rotate(copied ? g.concat([out]) : out, signs, "decode"), matrix);
+        }),
+      );
+      return [[fused, apart]];
+    },
+  };
+}
+
+const FUSED_PROJECTION: Case = {
+  name: "a dense product of 7 rows gives the same bits when it shares the rotation's launch",
+  pairs: (rig) => {
+    const [rows, inputs] = [7, 1024];
+    const norm = rig.norm(inputs);
+    const signs = rig.buffer(rig.random.signs(inputs));
+    const weights = rig.buffer(rig.random.normals(6 * inputs));
+    const x = rig.random.normals(rows * inputs);
+    const [fused, apart] = [true, false].map((beside) =>
+      rig.evaluate({ rows }, (g, input) => {
+        const h = input(x);
+        if (beside) g.rotate(h, signs, "decode", { kind: "norm", norm });
+        return g.normProject(h, norm, weights);
+      }),
+    );
+    return [[fused, apart]];
+  },
+};
+
+export const FUSION_CHECKS: readonly Case[] = [fusedMerge(1), fusedMerge(5), FUSED_PROJECTION];

@@ -1,0 +1,152 @@
+// The hot kernels' variants. Which is fastest depends on the GPU, so `mlxfast tune` chooses among them.
+
+import { MAX_DECODE_ROWS, type Phase } from "../../graph/tensor.ts";
+import { ceilDiv, roundUp } from "../launch.ts";
+import { SIZES } from "./layout.ts";
+
+const { LAYOUT_PLAIN, LAYOUT_SCALAR, LAYOUT_TILES, STRIP_ROWS, TILE, VERIFY_OUTPUTS } = SIZES;
+
+/** A kernel, the rows, outputs and SIMD-groups of its threadgroups, and the layout of activations it reads. */
+export interface Tiling {
+  readonly kernel: string;
+  readonly rows: number;
+  readonly outputs: number;
+  readonly simds: number;
+  readonly layout: number;
+}
+
+type Variant = (rows: number) => Tiling;
+
+function scalar(simds: number, wide = false): Variant {
+  const [name, each] = wide ? ["wide", 8] : ["rows", 4];
+  return (rows) => ({
+    kernel: `product_${name}_${rows}`,
+    rows,
+    outputs: each * simds,
+    simds,
+    layout: LAYOUT_SCALAR,
+  });
+}
+
+/** The fewest passes of at most `most` rows, and then the lowest tile that covers the rows in as many. */
+function fitted(rows: number, most: number, step: number): number {
+  return roundUp(ceilDiv(rows, ceilDiv(rows, most)), step);
+}
+
+function tiles(most: number, simds: number): Variant {
+  return (all) => {
+    const rows = fitted(all, most, TILE);
+    return {
+      kernel: `product_tiles_${rows}x${simds}`,
+      rows,
+      outputs: VERIFY_OUTPUTS,
+      simds,
+      layout: LAYOUT_TILES,
+    };
+  };
+}
+
+function tensorTiles(most: number, simds: number): Variant {
+  return (all) => {
+    const rows = fitted(all, most, 2 * TILE);
+    return {
+      kernel: `tensor_verify_${rows}x${simds}`,
+      rows,
+      outputs: VERIFY_OUTPUTS,
+      simds,
+      layout: LAYOUT_PLAIN,
+    };
+  };
+}
+
+function prefill(rows: number): Variant {
+  const simds = (2 * rows) / SIZES.PREFILL_SIDE;
+  return () => ({
+    kernel: `product_prefill_${rows}`,
+    rows,
+    outputs: STRIP_ROWS,
+    simds,
+    layout: LAYOUT_TILES,
+  });
+}
+
+function tensorPrefill(rows: number, simds: number): Variant {
+  return () => ({
+    kernel: `tensor_prefill_${rows}x${simds}`,
+    rows,
+    outputs: STRIP_ROWS,
+    simds,
+    layout: LAYOUT_PLAIN,
+  });
+}
+
+const SCALAR = { "scalar-16": scalar(4), "scalar-8": scalar(2), "scalar-32": scalar(8) };
+const TILES_8 = { "tiles-8x8": tiles(8, 8), "tiles-8x4": tiles(8, 4) };
+const TILES_16 = { "tiles-16x8": tiles(16, 8), "tiles-16x4": tiles(16, 4) };
+const TENSOR_16 = { "tensor-16x8": tensorTiles(16, 8), "tensor-16x4": tensorTiles(16, 4) };
+
+/**
+ * The variants for each kind of work, by name. The first is the default, or with tensor ops the first that
+ * uses them, from five rows up. All decode variants give the same bits. Prefill has one variant at every width.
+ */
+const PRODUCTS = {
+  "rows-1-2": { ...SCALAR, "wide-16": scalar(2, true), "wide-32": scalar(4, true) },
+  "rows-3-4": { ...SCALAR, "tiles-8x8": tiles(8, 8), "tensor-16x8": tensorTiles(16, 8) },
+  "rows-5-8": { ...TILES_8, ...TENSOR_16 },
+  "rows-9-16": { ...TILES_16, "tiles-8x8": tiles(8, 8), ...TENSOR_16 },
+  "rows-17-64": { "tiles-24x4": tiles(24, 4), ...TILES_16, "tensor-32x4": tensorTiles(32, 4), ...TENSOR_16 },
+  prefill: {
+    "tiles-64": prefill(64),
+    "tiles-32": prefill(32),
+    "tiles-128": prefill(128),
+    "tensor-64x4": tensorPrefill(64, 4),
+    "tensor-128x4": tensorPrefill(128, 4),
+    "tensor-128x8": tensorPrefill(128, 8),
+  },
+} satisfies Record<string, Record<string, Variant>>;
+
+/** Queries in a threadgroup of prefill attention. */
+const QUERIES: Readonly<Record<string, number>> = { "queries-16": 16, "queries-8": 8, "queries-24": 24 };
+
+export type Family = keyof typeof PRODUCTS | "attention";
+export type DecodeFamily = Exclude<Family, "prefill" | "attention">;
+export type Choice = Readonly<Record<Family, string>>;
+
+export const FAMILIES = [...Object.keys(PRODUCTS), "attention"] as readonly Family[];
+
+/** The most rows of each decode family. */
+const DECODE_ROWS: readonly [DecodeFamily, number][] = [
+  ["rows-1-2", 2],
+  ["rows-3-4", SIZES.MAX_SCALAR_ROWS],
+  ["rows-5-8", TILE],
+  ["rows-9-16", 2 * TILE],
+  ["rows-17-64", MAX_DECODE_ROWS],
+];
+
+export function usesTensorOps(variant: string): boolean {
+  return variant.startsWith("tensor-");
+}
+
+export function variantsOf(family: Family, tensorOps: boolean): string[] {
+  const names = Object.keys(family === "attention" ? QUERIES : PRODUCTS[family]);
+  return names.filter((name) => tensorOps || !usesTensorOps(name));
+}
+
+export function defaultChoice(tensorOps: boolean): Choice {
+  const entries = FAMILIES.map((family) => {
+    const names = variantsOf(family, tensorOps && family !== "rows-3-4");
+    return [family, names.find(usesTensorOps) ?? names[0]];
+  });
+  return Object.fromEntries(entries);
+}
+
+export function tilingOf(choice: Choice, { rows, phase }: { rows: number; phase: Phase }): Tiling {
+  const narrowest = DECODE_ROWS.find(([, most]) => rows <= most)?.[0] ?? "rows-17-64";
+  const family = phase === "prefill" ? phase : narrowest;
+  const variants: Record<string, Variant> = PRODUCTS[family];
+  return variants[choice[family]](rows);
+}
+
+export function queriesOf(choice: Choice): number {
+  return QUERIES[choice.attention];
+}

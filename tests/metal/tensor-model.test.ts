@@ -1,0 +1,31 @@
+// The emulator's tensor ops must catch a kernel that relies on what Metal leaves open.
+
+import { expect, test } from "bun:test";
+import { defaultChoice } from "../../src/backends/metal/variants.ts";
+import { buildEmulator } from "../../tools/metal-emulator/build.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+import { openEmulator, plantedFiles, slowSuite } from "./support.ts";
+
+slowSuite("a planted fault in a tensor kernel", () => {
+  const file = "tensor_product.metal";
+  const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
+
+  test.each([
+    ["a layout taken for granted", "uint column = uint(place[0]);", "uint column = lane;", "bits differ"],
+    ["an element that is not valid", "if (sums.is_valid_element(i)) sums[i]", "sums[i]", "is not valid"],
+    ["sums that are not cleared", "      clear_sums(sums);\n", "", "not a number"],
+    [
+      "extents in the wrong order",
+      "Extents(int(p.inputs), ROWS)",
+      "Extents(ROWS, int(p.inputs))",
+      "not inside",
+    ],
+    ["a product that some lanes skip", "  product.run(", "  if (lane < 16) product.run(", "diverge"],
+    ["the default mode, which does not add", "mode::multiply_accumulate", "mode::multiply", "bits differ"],
+  ])("%s fails its check", async (_, from, to, detail) => {
+    const files = plantedFiles({ file, from, to, kept });
+    const library = await buildEmulator("library", { files, directory: temporaryDirectory() });
+    using backend = openEmulator(library, "tensor-ops");
+    expect(backend.faultOf(defaultChoice(true), ["rows-9-16"])).toContain(detail);
+  });
+});

@@ -1,0 +1,108 @@
+// A stand-in for matmul2d, which accepts less than Apple's does: only the subset of docs/metal-tensor-ops.md.
+
+#pragma once
+
+#include <metal_tensor>
+
+// Apple's header leaves this macro behind.
+#define INLINE
+
+namespace stand_in {
+
+template <typename Operand>
+struct Halves {
+  enum { value = 0, columns = 0, rows = 0 };
+};
+template <typename T, int COLUMNS, int ROWS>
+struct Halves<Slice<T, COLUMNS, ROWS>> {
+  enum { value = Same<metal::remove_addrspace_t<T>, half>::value, columns = COLUMNS, rows = ROWS };
+};
+
+struct Place {
+  FUNCTION int operator[](int dimension) const { return dimension == 0 ? opaque[0] : opaque[1]; }
+  int opaque[2];
+};
+
+// A cooperative tensor of ROWS x COLUMNS floats. Metal does not say which lane holds which element, nor that
+// all of a lane's elements exist. So here they are shuffled, some are missing, and the rest begin as NaN.
+template <int ROWS, int COLUMNS, typename Left, typename Right>
+class Cooperative {
+  enum { CAPACITY = ROWS * COLUMNS / 32 + 1 };
+
+ public:
+  FUNCTION Cooperative() BODY(for (float& element : opaque) element = __builtin_nanf(""));
+  FUNCTION ushort get_capacity() const { return CAPACITY; }
+  FUNCTION bool is_valid_element(ushort i) const BODY(return place_of(i) < ROWS * COLUMNS);
+  FUNCTION Place get_multidimensional_index(ushort i) const
+      BODY(int place = valid_place_of(i); return {{place % COLUMNS, place / COLUMNS}});
+  FUNCTION float& operator[](ushort i) BODY(valid_place_of(i); return opaque[i % CAPACITY]);
+
+  float opaque[CAPACITY];
+
+#ifndef __OPENCL_CPP_VERSION__
+  int place_of(unsigned i) const { return emulator::cooperative_place(i, CAPACITY); }
+  int valid_place_of(unsigned i) const {
+    return emulator::valid_cooperative_place(i, CAPACITY, ROWS * COLUMNS);
+  }
+#endif
+};
+
+}  // namespace stand_in
+
+namespace mpp {
+namespace tensor_ops {
+
+struct matmul2d_descriptor {
+  enum class mode { multiply, multiply_accumulate };
+
+  constexpr matmul2d_descriptor(int m, int n, int k = -1, bool transpose_left = false,
+                                bool transpose_right = false, bool relaxed_precision = false,
+                                mode matmul_mode = mode::multiply)
+      : opaque(ulong(ushort(m)) | ulong(ushort(n)) << 16 | ulong(ushort(k)) << 32 |
+               ulong(transpose_left || !transpose_right) << 48 | ulong(relaxed_precision) << 49 |
+               ulong(matmul_mode == mode::multiply_accumulate) << 50) {}
+
+  // Metal takes a struct as a template argument, which C++14 does not.
+  constexpr operator ulong() const { return opaque; }
+  ulong opaque;
+};
+
+template <ulong DESCRIPTOR, typename Scope>
+class matmul2d {
+  enum { M = ushort(DESCRIPTOR), N = ushort(DESCRIPTOR >> 16), K = ushort(DESCRIPTOR >> 32) };
+  static_assert(M % 8 == 0 && N % 8 == 0, "M and N are multiples of 8");
+  static_assert(M % 16 == 0 || N % 16 == 0, "M or N is a multiple of 16");
+  static_assert(K % 16 == 0, "K is static, and a multiple of 16");
+  static_assert(M <= 64 && N <= 64 && K <= 128, "a product is at most 64 x 64 x 128");
+  static_assert((DESCRIPTOR >> 48 & 1) == 0, "the right operand is transposed, and the left is not");
+  static_assert((DESCRIPTOR >> 49 & 1) == 0, "precision is not relaxed");
+  static_assert(stand_in::Same<Scope, metal::execution_simdgroup>::value, "the scope is one SIMD-group");
+
+ public:
+  template <typename Left, typename Right, typename Element>
+  FUNCTION stand_in::Cooperative<M, N, Left, Right> get_destination_cooperative_tensor() const {
+    typedef stand_in::Halves<Left> A;
+    typedef stand_in::Halves<Right> B;
+    static_assert(A::value && B::value && stand_in::Same<Element, float>::value,
+                  "operands are slices of half that is not const, and sums are float");
+    static_assert(int(A::columns) == K && int(A::rows) == M, "the left operand is K along and M down");
+    static_assert(int(B::columns) == K && int(B::rows) == N, "the right operand is K along and N down");
+    return {};
+  }
+
+  // Every lane enters with the same operands. It orders no memory: a barrier must publish what it reads.
+  template <typename Left, typename Right>
+  FUNCTION void run(thread Left& left, thread Right& right,
+                    thread stand_in::Cooperative<M, N, Left, Right>& sums AND_SITE) const {
+#ifndef __OPENCL_CPP_VERSION__
+    emulator::leads(site, left.first);
+    if (emulator::leads(site, right.first)) {
+      emulator::multiply_tensors<M, N, K>(left.first, left.stride, right.first, right.stride);
+    }
+    emulator::share_product(sums.opaque, sums.get_capacity(), M * N, (DESCRIPTOR >> 50 & 1) != 0, site);
+#endif
+  }
+};
+
+}  // namespace tensor_ops
+}  // namespace mpp
