@@ -29,7 +29,7 @@ function gigabytes(bytes: number, digits = 2): string {
   return (bytes / 1e9).toFixed(digits);
 }
 
-function table(rows: readonly (readonly string[])[]): string[] {
+export function table(rows: readonly (readonly string[])[]): string[] {
   const widths = rows[0].map((_, column) => Math.max(...rows.map((row) => row[column].length)));
   return rows.map((row) =>
     row
