@@ -58,6 +58,6 @@ export function visionBytes(geometry: VisionGeometry): { weights: number; workin
       (sum, spec) => sum + byteLength(spec) * (spec.shape.length > 1 ? 1 : 2),
       0,
     ),
-    working: 4 * MAX_PICTURE_TOKENS * TOKEN_PATCHES * (2 * widest + 5 * hidden),
+    working: 4 * MAX_PICTURE_TOKENS * TOKEN_PATCHES * (2 * widest + 6 * hidden),
   };
 }

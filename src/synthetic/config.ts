@@ -1,6 +1,4 @@
-import { FORMAT_SETTINGS, QUANTIZATION } from "../checkpoint/config.ts";
-import { EMBEDDING, packedModulesOf } from "../checkpoint/inventory.ts";
-import { ROTATION_BLOCK } from "../checkpoint/rotation.ts";
+import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION } from "../checkpoint/config.ts";
 import { ROPE_SETTINGS, TEXT_SETTINGS } from "../checkpoint/text-config.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import { VISION_SETTINGS } from "../checkpoint/vision.ts";
@@ -14,9 +12,7 @@ export function configJson(geometry: Geometry, tower?: VisionGeometry): Record<s
   return {
     ...FORMAT_SETTINGS,
     text_config: textConfig(geometry),
-    modules: packedModulesOf(geometry)
-      .toReversed()
-      .map(({ path }) => ({ path, block: ROTATION_BLOCK, embedding: path === EMBEDDING, dtype: "float16" })),
+    modules: moduleRecords(geometry),
     quantization: QUANTIZATION,
     requires_runtime: "runtime/artifact.py",
     components: { text: true, vision: tower !== undefined, mtp: false },

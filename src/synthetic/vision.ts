@@ -10,7 +10,7 @@ export const PREPROCESSOR_FILE = "preprocessor_config.json";
 
 /** The real pack's settings. */
 export const PREPROCESSOR_JSON = {
-  size: { shortest_edge: 65536, longest_edge: 16777216 },
+  size: { longest_edge: 16777216, shortest_edge: 65536 },
   patch_size: VISION_SETTINGS.patch_size,
   temporal_patch_size: VISION_SETTINGS.temporal_patch_size,
   merge_size: VISION_SETTINGS.spatial_merge_size,
