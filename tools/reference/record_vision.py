@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from compare_transformers import DensePack
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import Qwen2VLImageProcessor, Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+from compare_transformers import DensePack
 from vision_images import FOLDER
 
 FIXTURE = FOLDER.parent
