@@ -28,6 +28,10 @@ export function badImage(fault: string, remedy: string, cause?: unknown): Engine
   return new EngineError("bad_request", `The image ${fault}. ${remedy}`, { cause });
 }
 
+export function corrupt(format: Container["format"], detail: string, cause?: unknown): EngineError {
+  return badImage(`is a corrupt ${format} file (${detail})`, "Save or download it again.", cause);
+}
+
 function truncated(format: Container["format"], file: Buffer): EngineError {
   return badImage(
     `is a truncated ${format} file: it stops after ${file.length} bytes`,
@@ -40,12 +44,15 @@ export interface Chunk {
   readonly body: Buffer;
 }
 
+/** The decoder checks no sums, so this does, for the chunks that a picture cannot do without. */
 export function* pngChunks(file: Buffer): Generator<Chunk> {
   for (let at = 8; at + 12 <= file.length; ) {
     const type = file.toString("latin1", at + 4, at + 8);
     if (type === "IEND") return;
     const end = at + 8 + file.readUInt32BE(at);
-    if (end > file.length) break;
+    if (end + 4 > file.length) break;
+    if (/^[^a-z]/.test(type) && Bun.hash.crc32(file.subarray(at + 4, end)) !== file.readUInt32BE(end))
+      throw corrupt("PNG", `the chunk at byte ${at} fails its checksum`);
     yield { type, body: file.subarray(at + 8, end) };
     at = end + 4;
   }
@@ -69,8 +76,9 @@ const MAX_SCANS = 100;
 /** The decoder would paint the missing part of a truncated JPEG grey, so this insists on the end marker. */
 function* jpegChunks(file: Buffer): Generator<Chunk> {
   let scans = 0;
-  for (let at = file.indexOf(0xff, 2); at >= 0; at = file.indexOf(0xff, at)) {
-    const marker = file[++at];
+  for (let at = 2; at < file.length; ) {
+    if (file[at++] !== 0xff) continue;
+    const marker = file[at];
     if (marker === END_OF_IMAGE) return;
     if (marker === START_OF_SCAN && ++scans > MAX_SCANS)
       throw badImage(`is a JPEG file of over ${MAX_SCANS} scans`, "Save it again as a baseline JPEG.");
@@ -84,9 +92,13 @@ function* jpegChunks(file: Buffer): Generator<Chunk> {
   throw truncated("JPEG", file);
 }
 
+const MAX_CHUNKS = 100_000;
+
 function exifAmong(chunks: Iterable<Chunk>): Buffer | undefined {
   let exif: Buffer | undefined;
+  let count = 0;
   for (const { type, body } of chunks) {
+    if (++count > MAX_CHUNKS) throw badImage(`has over ${MAX_CHUNKS} chunks`, "Save it again.");
     if (type === "ANMF") throw badImage("is an animated WebP file", "Send one of its frames.");
     if (type.toLowerCase() === "exif") exif ??= body;
   }

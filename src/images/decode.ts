@@ -2,7 +2,7 @@ import { promisify } from "node:util";
 import { inflate } from "node:zlib";
 import { messageOf } from "../errors.ts";
 import { type Bitmap, eachRow } from "./bitmap.ts";
-import { badImage, containerOf, pngChunks } from "./container.ts";
+import { badImage, containerOf, corrupt, pngChunks } from "./container.ts";
 import { orientationOf, placementOf } from "./orientation.ts";
 
 export const MAX_IMAGE_PIXELS = 8192 * 8192;
@@ -30,13 +30,13 @@ async function scanlinesOf(png: Buffer): Promise<Buffer> {
 /** The image upright, with white behind whatever is transparent. */
 export async function decodeImage(file: Buffer): Promise<Bitmap> {
   const { format, exif } = containerOf(file);
-  const corrupt = (error: unknown): never => {
-    throw badImage(`is a corrupt ${format} file (${messageOf(error)})`, "Save or download it again.", error);
+  const refuse = (error: unknown): never => {
+    throw corrupt(format, messageOf(error), error);
   };
   const open = (maxPixels: number) => new Bun.Image(file, { autoOrient: false, maxPixels });
-  const stored = await open(Number.MAX_SAFE_INTEGER).metadata().catch(corrupt);
+  const stored = await open(Number.MAX_SAFE_INTEGER).metadata().catch(refuse);
   checkSize(stored.width, stored.height);
-  const png = await open(MAX_IMAGE_PIXELS).png({ compressionLevel: 0 }).buffer().catch(corrupt);
+  const png = await open(MAX_IMAGE_PIXELS).png({ compressionLevel: 0 }).buffer().catch(refuse);
   const lines = await scanlinesOf(png);
 
   const { width, height, origin, across, down } = placementOf(

@@ -69,7 +69,21 @@ describe("a file that cannot be read is named", () => {
   });
 });
 
+test("a flipped bit anywhere in a PNG's pixels is noticed", async () => {
+  const file = fixtureImage("wide.png");
+  for (let at = file.indexOf("IDAT") + 4; at < file.length - 12; at += 7)
+    expect(await refusal(file.with(at, file[at] ^ 4))).toContain("corrupt PNG file");
+});
+
 describe("limits", () => {
+  test("chunks", async () => {
+    const file = flatPng(2, 2);
+    const padding = Buffer.alloc(12 * 100_000, "\0\0\0\0noPe\0\0\0\0");
+    expect(await refusal(Buffer.concat([file.subarray(0, 33), padding, file.subarray(33)]))).toContain(
+      "over 100000 chunks",
+    );
+  });
+
   test("pixels and the aspect ratio are checked from the header", async () => {
     expect(await refusal(claiming(8193, 8192))).toContain("8193 x 8192 pixels, and the limit is 67108864");
     expect(await refusal(claiming(1e6, 1e6))).toContain("the limit is 67108864");
