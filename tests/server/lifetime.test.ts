@@ -1,0 +1,152 @@
+// Waiting, failing, leaving and draining.
+
+import { expect, test } from "bun:test";
+import { clientsFor, WAYS } from "./clients.ts";
+import { framesOf, serving, until } from "./harness.ts";
+
+const messages = [{ role: "user", content: "Hello" }];
+const BODIES = Object.entries({
+  "/v1/chat/completions": { messages },
+  "/v1/completions": { prompt: "Hello" },
+  "/v1/responses": { input: "Hello" },
+  "/v1/messages": { messages },
+});
+const SCRIPT = "Hm.</think>Yes.";
+const FOREVER = { prefillMs: 1e9 };
+const IMPATIENT = { keepAliveMs: 4, headersMs: 4 };
+const failureOf = (promise) =>
+  promise.then(
+    () => "no failure",
+    (error) => error,
+  );
+
+test("headers and keep-alives come during a prefill, and a disconnect ends it", async () => {
+  await using server = serving(SCRIPT, { model: FOREVER, limits: IMPATIENT });
+  for (const [path, body] of BODIES) {
+    for (const stream of [true, false]) {
+      const client = new AbortController();
+      const reader = (
+        await server.post(path, { ...body, stream }, { signal: client.signal })
+      ).body.getReader();
+      for (let i = 0; i < 4; i++) expect((await reader.read()).done).toBe(false);
+      client.abort();
+      await until(() => server.runner.load().running === 0);
+    }
+  }
+  expect(server.runner.outcomes).toEqual(Array(8).fill("cancelled"));
+  expect(server.log.filter((line) => line.includes(" 499 "))).toHaveLength(8);
+});
+
+test("a disconnect before any header ends the work too", async () => {
+  await using server = serving(SCRIPT, { model: FOREVER });
+  const client = new AbortController();
+  const asked = failureOf(server.post(...BODIES[0], { signal: client.signal }));
+  await until(() => server.runner.load().running === 1);
+  client.abort();
+  await asked;
+  await until(() => server.runner.outcomes.length === 1);
+  expect(server.runner.outcomes).toEqual(["cancelled"]);
+});
+
+test("keep-alives do not disturb the packages", async () => {
+  await using server = serving(SCRIPT, { model: { prefillMs: 20, stepMs: 10 }, limits: IMPATIENT });
+  const replies = await Promise.all(WAYS.map((way) => way.ask(clientsFor(server.url))));
+  expect(replies).toMatchObject(Array(6).fill({ thinking: "Hm.", text: "Yes." }));
+});
+
+test.each([
+  ["before", {}],
+  ["after", IMPATIENT],
+])("a failure %s the status line is thrown by every package", async (_, limits) => {
+  const failing = () => {
+    throw new Error("The device fell over.");
+  };
+  await using server = serving(failing, { model: { prefillMs: 30 }, limits });
+  const errors = await Promise.all(WAYS.map((way) => failureOf(way.ask(clientsFor(server.url)))));
+  for (const [i, { stream, name }] of WAYS.entries()) {
+    expect(errors[i], name).toBeInstanceOf(Error);
+    if (stream || !limits.headersMs) expect(errors[i].message, name).toContain("The device fell over.");
+  }
+  const frames = framesOf(await (await server.post("/v1/responses", { input: "Go", stream: true })).text());
+  expect(frames.at(-2)).toMatchObject({
+    type: "response.failed",
+    response: { error: { code: "server_error" } },
+  });
+});
+
+test("a prompt that is too long is refused before any stream, in each API's words", async () => {
+  await using server = serving(SCRIPT, { model: { context: 500 } });
+  for (const way of WAYS) {
+    const error = await failureOf(
+      way.ask(clientsFor(server.url), { messages: [{ role: "user", content: "long ".repeat(500) }] }),
+    );
+    expect(error.status).toBe(400);
+    if (way.api === "messages")
+      expect(error.error.error.message).toMatch(/^prompt is too long: \d+ tokens > 499 maximum$/);
+    else
+      expect(error).toMatchObject({
+        code: "context_length_exceeded",
+        message: expect.stringContaining("maximum context length is 500 tokens"),
+      });
+  }
+});
+
+test("a full queue answers 429, and a request that half fits holds nothing", async () => {
+  await using server = serving(SCRIPT, { model: { ...FOREVER, slots: 1, queue: 1 } });
+  expect((await server.post("/v1/chat/completions", { messages, n: 3 })).status).toBe(429);
+  expect(server.runner.outcomes).toEqual(["cancelled", "cancelled"]);
+  await server.post("/v1/chat/completions", { messages, n: 2, stream: true });
+  for (const way of WAYS) {
+    const error = await failureOf(way.ask(clientsFor(server.url)));
+    expect([error.status, error.type, error.headers.get("retry-after")]).toEqual([
+      429,
+      "rate_limit_error",
+      "1",
+    ]);
+  }
+});
+
+test("a drain lets replies finish, refuses new ones, and closes the port", async () => {
+  await using server = serving(SCRIPT, { model: { prefillMs: 1e9 } });
+  const running = await server.post("/v1/messages", { messages, stream: true });
+  await until(() => server.runner.load().running === 1);
+  const drained = server.drain();
+  expect((await fetch(`${server.url}/health`)).status).toBe(503);
+  expect((await (await server.post("/v1/messages", { messages })).json()).error.type).toBe(
+    "overloaded_error",
+  );
+  for (const run of server.runner.running) run.due = 0;
+  expect(framesOf(await running.text()).at(-1).type).toBe("message_stop");
+  await drained;
+  expect(await failureOf(fetch(`${server.url}/health`))).toBeInstanceOf(Error);
+});
+
+test("a drain that runs out of time tells the clients", async () => {
+  await using server = serving(SCRIPT, { model: FOREVER, limits: { drainMs: 1 } });
+  const running = await server.post("/v1/chat/completions", { messages, stream: true });
+  await server.drain();
+  expect(framesOf(await running.text()).at(-1).error.message).toContain("shut down");
+  expect(server.runner.outcomes).toEqual(["cancelled"]);
+});
+
+test("metrics count requests and tokens", async () => {
+  await using server = serving(SCRIPT);
+  const { usage } = await (await server.post(...BODIES[0])).json();
+  await server.post("/v1/messages", {});
+  await server.post('/no"route', {});
+  const lines = (await (await fetch(`${server.url}/metrics`)).text()).trimEnd().split("\n");
+  expect(
+    lines.filter((line) => !/^(# (HELP|TYPE) \w+ .+|\w+(\{(\w+="[^"]*",?)+\})? [\d.e-]+)$/.test(line)),
+  ).toEqual([]);
+  expect(lines).toEqual(
+    expect.arrayContaining([
+      'mlxfast_requests_total{route="/v1/chat/completions",status="200"} 1',
+      'mlxfast_requests_total{route="/v1/messages",status="400"} 1',
+      'mlxfast_requests_total{route="other",status="404"} 1',
+      `mlxfast_prompt_tokens_total ${usage.prompt_tokens}`,
+      `mlxfast_generated_tokens_total ${usage.completion_tokens}`,
+      'mlxfast_first_token_seconds_bucket{le="+Inf"} 1',
+      "mlxfast_slots 8",
+    ]),
+  );
+});
