@@ -68,11 +68,12 @@ onEachBackend((options) => {
       allocate: { value: (bytes) => backend.allocate(bytes) },
       compile: { value: (graph) => ({ ...backend.compile(graph), write() {}, run() {} }) },
     });
+    const empty = backend.memory().allocated;
     using tower = loadVisionTower(idle, { geometry, halves: (name) => new Uint16Array(sizes.get(name)) });
     const loaded = backend.memory().allocated;
     tower.encode(noise(MAX_PICTURE_TOKENS / 32, 32));
     const { weights, working } = visionBytes(geometry);
-    expect(loaded).toBeWithin(0.95 * weights, weights);
+    expect(loaded - empty).toBeWithin(0.95 * weights, weights);
     expect(backend.memory().peak - loaded).toBeWithin(working / 2, working);
   });
 });
