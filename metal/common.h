@@ -1,4 +1,4 @@
-// What every kernel file starts from. docs/metal.md gives the subset of the language that they keep to.
+// What every kernel file starts from. They keep to the subset of docs/metal-emulator.md.
 
 #pragma once
 

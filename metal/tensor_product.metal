@@ -1,5 +1,4 @@
 // tensor_product: the products of product_decode.metal and product_prefill.metal, on Metal 4's tensor ops.
-// Files named tensor_* are a library of their own, so that the rest runs where this does not compile.
 //
 // Shapes  x [rows, inputs] f16 in plain rows, padded to a threadgroup's, and W as in ternary.h.
 // Work    A SIMD-group multiplies rows of x, read in place, by 32 outputs' weights, which are expanded to f16
@@ -12,46 +11,18 @@
 // Bound   Verify: 17/64 of a byte and 1.3 operations to expand a weight. Prefill: the tensor units.
 // Oracle  The reference product, and for the bits product_rows_1.
 
-#include <metal_stdlib>
-#include <metal_tensor>
+#include "tensors.h"
 
-#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
-
-#include "ternary.h"
-
-using mpp::tensor_ops::matmul2d;
-using mpp::tensor_ops::matmul2d_descriptor;
-
-typedef dextents<int, 2> Extents;
-// A tensor's first extent and first index run along a row.
 typedef tensor<device half, Extents, tensor_inline> Inputs;
 typedef tensor<threadgroup half, Extents, tensor_inline> Staged;
 
-enum { COLUMNS = LANES, BAND_ROWS = 16 };
+enum { BAND_ROWS = 16 };
 
 // In pieces: an output's staged weights. The spare piece keeps the lanes' stores in different banks.
 #define STAGED_PIECES(DEPTH) ((DEPTH) / PIECE + 1)
 
 INLINE void stage_quarter(threadgroup uint4* to, uint2 words, half scale) {
   UNROLL for (uint piece = 0; piece < 4; piece++) to[piece] = scaled_piece(words, piece, scale);
-}
-
-template <typename Sums>
-INLINE void clear_sums(thread Sums& sums) {
-  UNROLL for (ushort i = 0; i < sums.get_capacity(); i++) {
-    if (sums.is_valid_element(i)) sums[i] = 0.0f;
-  }
-}
-
-// Stores `count` rows from `first` as [row][COLUMNS].
-template <typename Sums>
-INLINE void spill_rows(thread Sums& sums, uint first, uint count, threadgroup float* to) {
-  UNROLL for (ushort i = 0; i < sums.get_capacity(); i++) {
-    if (!sums.is_valid_element(i)) continue;
-    auto place = sums.get_multidimensional_index(i);
-    uint row = uint(place[1]);
-    if (row >= first && row < first + count) to[(row - first) * COLUMNS + uint(place[0])] = sums[i];
-  }
 }
 
 // A tensor op takes DEPTH inputs at a time.

@@ -1,6 +1,6 @@
 // The work that `mlxfast tune` times: the model's own shapes, with random numbers in them.
 
-import { cachedAttention } from "../backends/metal/checks.ts";
+import { bf16Weights, cachedAttention } from "../backends/metal/checks.ts";
 import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
 import { type Rig, segmentOf } from "../conformance/case.ts";
 import { Graph } from "../graph/graph.ts";
@@ -58,6 +58,8 @@ const TIMED_ROWS: Readonly<Record<DecodeFamily, number>> = {
   "rows-17-64": 24,
 };
 
+const DENSE_PIECE_ROWS = 64;
+
 export interface Work {
   readonly graph: Graph;
   readonly feeds: readonly [Tensor, Float32Array][];
@@ -107,7 +109,21 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
     return fed(g);
   }
 
+  /** One layer is about the size of one of DFlash 2's, and already larger than the caches. */
+  function denseProducts(): Work {
+    const g = new Graph();
+    for (const { inputs, outputs, paired = false } of shapes.layer) {
+      const data = rig.own(backend.allocate(2 * inputs * outputs));
+      const piece = bf16Weights(rig, DENSE_PIECE_ROWS * inputs);
+      for (let offset = 0; offset < data.bytes; offset += piece.byteLength)
+        backend.write({ buffer: data, offset }, piece);
+      g.denseProduct(g.input(TIMED_ROWS["rows-17-64"], inputs), { data, outputs, inputs, bits: 16, paired });
+    }
+    return fed(g);
+  }
+
   return (family) => {
+    if (family === "dense") return denseProducts();
     if (family === "attention") return promptAttention();
     if (family === "prefill") return products("prefill", shapes.prefillRows, shapes.prefillLayers);
     return products("decode", TIMED_ROWS[family], shapes.layers);

@@ -51,6 +51,7 @@ emulatorSuite("the portable subset", () => {
     ["int f() { return [] { return 1; }(); }", "no lambdas"],
     ["uint f(uint n) { return n == 0 ? 0 : f(n - 1); }", "no recursion"],
     ["uint f(uint quad) { return quad; }", "reserved in Metal"],
+    ["uint f(uint bfloat) { return 1; }", "only the element of a tensor"],
     ["uint mix(uint x) { return x; }", "library has this name"],
     ["long long f() { return 1; }", "outside the subset"],
     ["float f(thread simdgroup_float8x8& m) { return m.opaque[0]; }", "opaque"],
@@ -62,14 +63,14 @@ emulatorSuite("the portable subset", () => {
   test.each([
     ["descriptor(ROWS, COLUMNS, DEPTH,", "descriptor(8, 8, DEPTH,", "M or N is a multiple of 16"],
     ["descriptor(ROWS, COLUMNS, DEPTH,", "descriptor(ROWS, COLUMNS, 8,", "K is static"],
-    ["false, true, false", "false, true, true", "precision is not relaxed"],
+    ["false, true, false", "false, true, true", "and not for halves"],
     ["execution_simdgroup>", "execution_simdgroups<4>>", "the scope is one SIMD-group"],
     ["slice<DEPTH, ROWS>(0, 0)", "slice<ROWS, DEPTH>(0, 0)", "K along and M down"],
-    ["tensor<device half", "tensor<device const half", "half that is not const"],
+    ["tensor<device half", "tensor<device const half", "and not const"],
     ["Right, float>", "Right, half>", "sums are float"],
     ["tensor<threadgroup half", "tensor<device half", "no matching constructor"],
     ["product.run(inputs, right", "product.run(right, inputs", "no matching member function"],
-    ["sums[i] = 0.0f", "sums.opaque[i] = 0.0f", "opaque"],
+    ["sums[i], terms", "sums.opaque[i], terms", "opaque"],
   ])("a tensor op with %s as %s is refused", (from, to, reason) => {
     const files = plantedFiles({ file: "tensor_product.metal", from, to });
     expect(checkKernels(kernelSource("tensor", files)).join("\n")).toContain(reason);

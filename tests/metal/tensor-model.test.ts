@@ -12,7 +12,7 @@ slowSuite("a planted fault in a tensor kernel", () => {
 
   test.each([
     ["a layout taken for granted", "uint column = uint(place[0]);", "uint column = lane;", "bits differ"],
-    ["an element that is not valid", "if (sums.is_valid_element(i)) sums[i]", "sums[i]", "is not valid"],
+    ["an element that is not valid", "if (!sums.is_valid_element(i)) continue;", "", "is not valid"],
     ["sums that are not cleared", "      clear_sums(sums);\n", "", "not a number"],
     [
       "extents in the wrong order",

@@ -1,6 +1,6 @@
-// Holds the kernels to the portable subset of docs/metal.md without Apple's compiler. C++ for OpenCL has
-// the same four address spaces, so clang checks them; its syntax tree then shows what it accepts but Metal
-// would not, and what would compute something else under the emulator.
+// Holds the kernels to the portable subset of docs/metal-emulator.md without Apple's compiler. C++ for
+// OpenCL has the same four address spaces, so clang checks them; its syntax tree then shows what it accepts
+// but Metal would not, and what would compute something else under the emulator.
 
 import { messageOf } from "../../src/errors.ts";
 import { kernelSource, LIBRARIES } from "../native/metal.ts";
@@ -33,7 +33,7 @@ const TREE_RULES: readonly [RegExp, string][] = [
 
 /** Keywords and reserved types of Metal that plain C++ would take as names. */
 const RESERVED = `vertex fragment ray_data object_data threadgroup_imageblock main assert restrict quad llong
-  ullong complex imaginary bfloat vec matrix atomic`.split(/\s+/);
+  ullong complex imaginary vec matrix atomic`.split(/\s+/);
 
 /** Names in Metal's library that the stand-in lacks. `using namespace metal` makes a second one ambiguous. */
 const LIBRARY_NAMES = new Set(
@@ -47,6 +47,7 @@ const TEXT_RULES: readonly [RegExp, string][] = [
   [/(?<![\w.])(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?(?![\w.])/, "a floating literal has no suffix"],
   [/\b(?:double|long long|goto|static)\b/, "double, long long, goto and static are outside the subset"],
   [new RegExp(String.raw`\b(?:${RESERVED.join("|")})\b`), "a name is reserved in Metal"],
+  [/\bbfloat\b(?![*,])/, "bfloat is only the element of a tensor"],
   [/\bopaque\b|\bthread_elements\b|\bstand_in\b/, "SIMD-group matrices and tensors are opaque"],
   [/(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|\w+group_barrier)\(.*){2}/, "two SIMD operations share a line"],
 ];

@@ -23,8 +23,6 @@ constexpr unsigned MAX_THREADS = 256;
 // Not a multiple of the page size, so that the stacks' tops fall in different cache sets.
 constexpr size_t STACK_BYTES = 192 * 1024 + 320;
 
-typedef unsigned Words __attribute__((ext_vector_type(4)));
-
 struct Thread {
   Fiber fiber;
   // The next lane to run, or the scheduler.
@@ -87,8 +85,8 @@ unsigned in_order(unsigned i, unsigned count) { return current_order.reverse_thr
 Register combine(Wait operation, Register a, Register b) {
   if (operation == Wait::FLOAT_SUM) return a + b;
   if (operation == Wait::FLOAT_MAX) return __builtin_elementwise_max(a, b);
-  if (operation == Wait::UINT_MAX_OF) return (Register)__builtin_elementwise_max((Words)a, (Words)b);
-  return (Register)__builtin_elementwise_min((Words)a, (Words)b);
+  if (operation == Wait::UINT_MAX_OF) return (Register)__builtin_elementwise_max((Bits)a, (Bits)b);
+  return (Register)__builtin_elementwise_min((Bits)a, (Bits)b);
 }
 
 // Gives each lane its result. False if one names a lane that does not exist.

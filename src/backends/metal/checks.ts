@@ -1,6 +1,6 @@
 // Checks of what only Metal has: a choice of variants, and launches that do two ops.
 
-import { type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
+import { BF16_ERROR, type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
 import { projectionCase } from "../../conformance/linear.ts";
 import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
@@ -65,6 +65,31 @@ const PREFILL_CHECKS: readonly Case[] = [
   },
 ];
 
+/** The high half of each float is a BF16 weight. */
+export function bf16Weights(rig: Rig, count: number): Uint16Array {
+  return new Uint16Array(rig.random.normals(count).buffer).filter((_, i) => i % 2 === 1);
+}
+
+const DENSE_CHECK: Case = {
+  name: "BF16 dense products of 8 to 41 rows",
+  tolerance: BF16_ERROR,
+  run: (rig) => {
+    const [inputs, outputs] = [640, 128];
+    const data = rig.buffer(bf16Weights(rig, outputs * inputs));
+    return [8, 17, 41].map((rows) => {
+      const paired = rows === 17;
+      const [x, residual] = [inputs, outputs].map((width) => rig.random.normals(rows * width));
+      return rig.evaluate({ rows }, (g, input) =>
+        g.denseProduct(
+          input(x),
+          { data, outputs, inputs, bits: 16, paired },
+          paired ? undefined : input(residual),
+        ),
+      );
+    });
+  },
+};
+
 /** What attention needs for one sequence whose cache already holds `tokens` random entries. */
 export function cachedAttention(rig: Rig, heads: number, kvHeads: number, tokens: number) {
   const blocksPerSlot = Math.ceil(tokens / KV_BLOCK);
@@ -98,6 +123,7 @@ function sameAttention(under: Under): Case {
 /** What the back end's present variant of `family` must pass. */
 export function variantChecks(family: Family, under: Under): readonly Case[] {
   if (family === "prefill") return PREFILL_CHECKS;
+  if (family === "dense") return [DENSE_CHECK];
   return [family === "attention" ? sameAttention(under) : sameAsScalar(WIDTHS[family], under)];
 }
 

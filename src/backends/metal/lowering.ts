@@ -1,4 +1,5 @@
 import { GROUP } from "../../checkpoint/types.ts";
+import type { DenseProductOp } from "../../graph/draft-ops.ts";
 import {
   HADAMARD_BLOCK,
   type NormProjectOp,
@@ -7,13 +8,13 @@ import {
   type RotateOp,
 } from "../../graph/ops.ts";
 import type { Phase, Rotated } from "../../graph/tensor.ts";
-import { bindProduct, bindRotate } from "../arguments.ts";
+import { bindDenseProduct, bindProduct, bindRotate } from "../arguments.ts";
 import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Lowering } from "../lowering.ts";
 import { attention, mergeCanRotate } from "./attention.ts";
 import { launchesOf, SIMDS, shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
-import { type Choice, defaultChoice, tilingOf } from "./variants.ts";
+import { type Choice, defaultChoice, denseRowsOf, tilingOf } from "./variants.ts";
 
 const { MAX_SCALAR_ROWS, PREFILL_SIDE, STRIP_ROWS, TILE } = SIZES;
 const PREFILL_ROWS = 512;
@@ -35,6 +36,13 @@ function product(op: ProductOp, choice: Choice): Launch {
   const [down, across] = [ceilDiv(op.x.rows, rows), ceilDiv(op.matrix.outputs, outputs)];
   const grid = op.x.phase === "decode" ? ([down, across] as const) : ([across, down] as const);
   return launch(kernel, extended(bindProduct(op), simds), shape(grid, simds));
+}
+
+function denseProduct(op: DenseProductOp, choice: Choice): Launch[] {
+  const rows = denseRowsOf(choice, op.x.rows, op.matrix);
+  if (rows === 0) return launchesOf(op);
+  const grid = [ceilDiv(op.x.rows, rows), op.matrix.outputs / STRIP_ROWS] as const;
+  return [launch(`tensor_dense_${rows}`, bindDenseProduct(op), shape(grid))];
 }
 
 function rotate(op: RotateOp, choice: Choice): Launch {
@@ -88,6 +96,8 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
       }
       case "product":
         return [{ op, launches: [product(op, choice)] }];
+      case "denseProduct":
+        return [{ op, launches: denseProduct(op, choice) }];
       case "attention":
       case "windowAttention": {
         const next = ops.at(index + 1);

@@ -1,6 +1,6 @@
 // The hot kernels' variants. Which is fastest depends on the GPU, so `mlxfast tune` chooses among them.
 
-import { MAX_DECODE_ROWS, type Phase } from "../../graph/tensor.ts";
+import { type DenseMatrix, MAX_DECODE_ROWS, type Phase } from "../../graph/tensor.ts";
 import { ceilDiv, roundUp } from "../launch.ts";
 import { SIZES } from "./layout.ts";
 
@@ -108,11 +108,16 @@ const PRODUCTS = {
 /** Queries in a threadgroup of prefill attention. */
 const QUERIES: Readonly<Record<string, number>> = { "queries-16": 16, "queries-8": 8, "queries-24": 24 };
 
-export type Family = keyof typeof PRODUCTS | "attention";
-export type DecodeFamily = Exclude<Family, "prefill" | "attention">;
+/** The most rows in a tile of a BF16 dense product on tensor ops. 0 is the kernels without them. */
+const DENSE_ROWS: Readonly<Record<string, number>> = { tiles: 0, "tensor-24": 24, "tensor-16": 16 };
+
+const VARIANTS = { ...PRODUCTS, attention: QUERIES, dense: DENSE_ROWS };
+
+export type Family = keyof typeof VARIANTS;
+export type DecodeFamily = Exclude<Family, "prefill" | "attention" | "dense">;
 export type Choice = Readonly<Record<Family, string>>;
 
-export const FAMILIES = [...Object.keys(PRODUCTS), "attention"] as readonly Family[];
+export const FAMILIES = Object.keys(VARIANTS) as readonly Family[];
 
 /** The most rows of each decode family. */
 const DECODE_ROWS: readonly [DecodeFamily, number][] = [
@@ -128,7 +133,7 @@ export function usesTensorOps(variant: string): boolean {
 }
 
 export function variantsOf(family: Family, tensorOps: boolean): string[] {
-  const names = Object.keys(family === "attention" ? QUERIES : PRODUCTS[family]);
+  const names = Object.keys(VARIANTS[family]);
   return names.filter((name) => tensorOps || !usesTensorOps(name));
 }
 
@@ -149,4 +154,10 @@ export function tilingOf(choice: Choice, { rows, phase }: { rows: number; phase:
 
 export function queriesOf(choice: Choice): number {
   return QUERIES[choice.attention];
+}
+
+/** The rows in a tile of `tensor_dense`, or 0 where it does not apply. No tile is taller than the input. */
+export function denseRowsOf(choice: Choice, rows: number, { bits, outputs }: DenseMatrix): number {
+  const most = Math.min(DENSE_ROWS[choice.dense], rows - (rows % TILE));
+  return most > 0 && bits === 16 && outputs % STRIP_ROWS === 0 ? fitted(rows, most, TILE) : 0;
 }

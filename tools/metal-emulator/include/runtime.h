@@ -129,24 +129,36 @@ int valid_cooperative_place(unsigned i, unsigned capacity, int count);
 void multiply_rows(const float* a, const float* b, int m, int n, int k);
 void share_product(float* elements, unsigned capacity, int count, bool accumulate, int site);
 
+typedef unsigned Bits __attribute__((ext_vector_type(4)));
+
+inline Register load_operands(const _Float16* from) {
+  typedef _Float16 Stored __attribute__((ext_vector_type(4), aligned(2)));
+  return __builtin_convertvector(*(const Stored*)from, Register);
+}
+
+// At relaxed precision, which Metal does not define. Here a float keeps ten bits of its fraction.
+inline Register load_operands(const float* from) { return (Register)(*(const Bits*)from & 0xFFFFE000u); }
+
+// BF16.
+inline Register load_operands(const void* from) {
+  typedef unsigned short Stored __attribute__((ext_vector_type(4), aligned(2)));
+  return (Register)(__builtin_convertvector(*(const Stored*)from, Bits) << 16);
+}
+
 template <typename T>
-__attribute__((noinline)) void load_rows(float* d, const T* from, int stride, int rows, int columns) {
-  typedef T Stored __attribute__((ext_vector_type(4), aligned(4 * sizeof(T))));
+__attribute__((noinline)) void load_rows(Register* d, const T* from, int stride, int rows, int columns) {
   for (int i = 0; i < rows; i++) {
-    for (int j = 0; j < columns; j += 4) {
-      Register run = __builtin_convertvector(*(const Stored*)(from + i * stride + j), Register);
-      __builtin_memcpy(d + i * columns + j, &run, sizeof run);
-    }
+    for (int j = 0; j < columns; j += 4) *d++ = load_operands(from + i * stride + j);
   }
 }
 
-template <int M, int N, int K, typename T>
-__attribute__((noinline)) void multiply_tensors(const T* left, int left_stride, const T* right,
+template <int M, int N, int K, typename A, typename B>
+__attribute__((noinline)) void multiply_tensors(const A* left, int left_stride, const B* right,
                                                 int right_stride) {
-  float a[M * K], b[N * K];
+  Register a[M * K / 4], b[N * K / 4];
   load_rows(a, left, left_stride, M, K);
   load_rows(b, right, right_stride, N, K);
-  multiply_rows(a, b, M, N, K);
+  multiply_rows((const float*)a, (const float*)b, M, N, K);
 }
 
 }  // namespace emulator

@@ -1,5 +1,5 @@
 // The declarations of Apple's Metal module that the host uses. Each has the signature in Apple's reference,
-// which docs/metal.md lists: a wrong one here would hide a wrong call there.
+// which docs/metal-emulator.md lists: a wrong one here would hide a wrong call there.
 
 import Foundation
 

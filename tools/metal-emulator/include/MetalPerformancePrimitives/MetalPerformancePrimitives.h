@@ -9,13 +9,25 @@
 
 namespace stand_in {
 
-template <typename Operand>
-struct Halves {
-  enum { value = 0, columns = 0, rows = 0 };
-};
+template <typename>
+struct Operand;
 template <typename T, int COLUMNS, int ROWS>
-struct Halves<Slice<T, COLUMNS, ROWS>> {
-  enum { value = Same<metal::remove_addrspace_t<T>, half>::value, columns = COLUMNS, rows = ROWS };
+struct Operand<Slice<T, COLUMNS, ROWS>> {
+  typedef metal::remove_addrspace_t<T> Element;
+  enum { columns = COLUMNS, rows = ROWS };
+};
+
+template <typename A, typename B>
+struct Multiplies {
+  enum { value = 0 };
+};
+template <>
+struct Multiplies<half, half> {
+  enum { value = 1 };
+};
+template <>
+struct Multiplies<float, bfloat> {
+  enum { value = 1 };
 };
 
 struct Place {
@@ -75,16 +87,18 @@ class matmul2d {
   static_assert(K % 16 == 0, "K is static, and a multiple of 16");
   static_assert(M <= 64 && N <= 64 && K <= 128, "a product is at most 64 x 64 x 128");
   static_assert((DESCRIPTOR >> 48 & 1) == 0, "the right operand is transposed, and the left is not");
-  static_assert((DESCRIPTOR >> 49 & 1) == 0, "precision is not relaxed");
   static_assert(stand_in::Same<Scope, metal::execution_simdgroup>::value, "the scope is one SIMD-group");
 
  public:
   template <typename Left, typename Right, typename Element>
   FUNCTION stand_in::Cooperative<M, N, Left, Right> get_destination_cooperative_tensor() const {
-    typedef stand_in::Halves<Left> A;
-    typedef stand_in::Halves<Right> B;
-    static_assert(A::value && B::value && stand_in::Same<Element, float>::value,
-                  "operands are slices of half that is not const, and sums are float");
+    typedef stand_in::Operand<Left> A;
+    typedef stand_in::Operand<Right> B;
+    static_assert(stand_in::Multiplies<typename A::Element, typename B::Element>::value,
+                  "operands are half by half or float by bfloat, and not const");
+    static_assert(stand_in::Same<Element, float>::value, "sums are float");
+    static_assert((DESCRIPTOR >> 49 & 1) == stand_in::Same<typename A::Element, float>::value,
+                  "precision is relaxed for floats, and not for halves");
     static_assert(int(A::columns) == K && int(A::rows) == M, "the left operand is K along and M down");
     static_assert(int(B::columns) == K && int(B::rows) == N, "the right operand is K along and N down");
     return {};
