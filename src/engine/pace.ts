@@ -5,7 +5,7 @@ const LONGEST_MS = 2000;
 /** While others decode, a chunk may take this long, or as long as this many of their passes. */
 const SHARED_MS = 64;
 const SHARED_PASSES = 5;
-/** After a chunk, decoding goes on for this share of its time, and for at least one pass. */
+/** After a chunk, decoding goes on for about this share of its time, and for at least one pass. */
 const DECODE_SHARE = 1 / 4;
 const FIRST_ROWS = 16;
 const FEWEST_ROWS = 4;
@@ -38,11 +38,12 @@ export class Pace {
   private readonly msPerRow = new Least();
   private readonly passMs = new Least();
   private owedMs = 0;
+  private due = false;
 
   constructor(private readonly backend: Pick<Backend, "bucket" | "prefillRows">) {}
 
   get decodingIsDue(): boolean {
-    return this.owedMs > 0;
+    return this.due;
   }
 
   /** How many of `wanted` tokens, from `position` on, to read in one pass. */
@@ -72,11 +73,13 @@ export class Pace {
   /** `rows` is 0 for a pass that says nothing of the speed of prefill. */
   afterChunk(rows: number, ms: number, othersDecode: boolean): void {
     if (rows > 0) this.msPerRow.add(ms / this.backend.bucket(rows, "prefill"));
-    this.owedMs = othersDecode ? Math.max(DECODE_SHARE * Math.min(ms, LONGEST_MS), Number.MIN_VALUE) : 0;
+    this.owedMs = DECODE_SHARE * Math.min(ms, LONGEST_MS);
+    this.due = othersDecode;
   }
 
   afterPass(ms: number): void {
     this.passMs.add(ms);
-    this.owedMs -= Math.max(ms, Number.MIN_VALUE);
+    this.owedMs -= ms;
+    this.due &&= this.owedMs > ms / 2;
   }
 }

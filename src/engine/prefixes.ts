@@ -17,6 +17,8 @@ export interface Stop {
 
 /** A stop saves too little to be made up this close to another. */
 export const NEAR = 32;
+/** A branch point within this many tokens of a prompt's end serves for the end. */
+const REPLY_HEADER = 8;
 const SPARSE_STEP = 4096;
 const MOST_SPARSE = 3;
 
@@ -61,7 +63,7 @@ export function stopsOf({ promptLength, branchPoints }: Text, from: number, dive
   const add = (length: number, apart: number): void => {
     if (lengths.every((other) => Math.abs(other - length) >= apart)) lengths.push(length);
   };
-  add(promptLength - 1, NEAR);
+  add(promptLength - 1, REPLY_HEADER);
   let step = SPARSE_STEP;
   while (promptLength - from > (MOST_SPARSE + 1) * step) step *= 2;
   for (let length = step * Math.ceil(from / step + 0.5); length < promptLength; length += step)

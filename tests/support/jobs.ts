@@ -1,8 +1,22 @@
+import { expect } from "bun:test";
 import { Scheduler } from "../../src/engine/scheduler.ts";
+import { Random } from "../../src/synthetic/random.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 
 export const HOT = { temperature: 0.9, topK: 40, presence: 0.4, frequency: 0.2, repetition: 1.3, seed: 7 };
 
-/** A scheduler with room for `entries` checkpoints of the tiny pack, whichever drafter it has. */
+/** Stands in for the tiny pack's vision tower. */
+export const noiseEncoder = {
+  encode: ({ rows, columns, digest }) => {
+    const random = new Random(Bun.hash.crc32(digest));
+    return Float32Array.from(
+      { length: rows * columns * GEOMETRIES.tiny.hidden },
+      () => random.uniform() - 0.5,
+    );
+  },
+};
+
+/** A scheduler with room for `entries` checkpoints. */
 export function schedulerOn(engine, { entries = 0, ...options } = {}) {
   const drafted = engine.drafter !== undefined && options.depth !== 0;
   const each = engine.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
@@ -45,4 +59,13 @@ export function run(scheduler, job, rules = undefined) {
   drain(scheduler);
   if (seen.outcome instanceof Error) throw seen.outcome;
   return seen;
+}
+
+/** Empties the cache of an idle scheduler, after which every slot and block must be free. */
+export function expectNoLeak({ engine, scheduler }) {
+  while (scheduler.cache.shrink());
+  expect(scheduler.load()).toMatchObject({ running: 0, queued: 0, cacheEntries: 0, kvTokens: 0 });
+  using open = new DisposableStack();
+  const [first] = Array.from({ length: engine.slots }, () => open.use(engine.open()));
+  expect(engine.kv.couldHold(first.slot, engine.kv.maxTokens)).toBe(true);
 }

@@ -1,0 +1,158 @@
+import { expect, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { drain, run, submit } from "../support/jobs.ts";
+import { toyEncoder, toyReply, toyScheduler, toyText } from "../support/toy-engine.ts";
+
+const SYSTEM = toyText(1, 3000);
+/** As a chat template has them: a prompt ends with both, and a past reply has only the first. */
+const [ASSISTANT, THINK] = [toyText(2, 3), toyText(3, 2)];
+
+function turn(history, message, system = SYSTEM) {
+  const before = [...system, ...history];
+  const prompt = [...before, ...message, ...ASSISTANT, ...THINK];
+  return {
+    prompt,
+    branchPoints: [system.length, before.length, prompt.length - THINK.length],
+    maxTokens: 60,
+  };
+}
+
+/** Runs a job and holds it to a cold run. */
+function ask(toy, job, rules = undefined) {
+  const before = toy.passes.length;
+  const { tokens, cached } = run(toy.scheduler, job, rules);
+  expect(tokens).toEqual(toyReply(job, rules));
+  const read = toy.passes
+    .slice(before)
+    .reduce((sum, { phase, rows }) => sum + (phase === "prefill" ? rows : 0), 0);
+  expect(read).toBe(job.prompt.length - cached);
+  return { tokens, cached, read, history: [...job.prompt, ...tokens].slice(SYSTEM.length) };
+}
+
+test("ask, follow up, regenerate, edit the last message, and open a new chat", () => {
+  const toy = toyScheduler({ chance: 0.8 }, { entries: 6 });
+  const first = ask(toy, turn([], toyText(10, 40)));
+  expect(first.cached).toBe(0);
+  const followUp = turn(first.history, toyText(11, 30));
+  expect(ask(toy, followUp).read).toBe(1 + 30 + 5);
+  expect(ask(toy, followUp).read).toBe(THINK.length);
+  expect(ask(toy, turn(first.history, toyText(12, 50))).read).toBe(50 + 5);
+  expect(ask(toy, turn([], toyText(13, 40))).cached).toBe(SYSTEM.length);
+});
+
+test.each([
+  ["reorders a call's keys", (reply) => [...THINK, ...reply.slice(0, 45), ...reply.slice(45).reverse()]],
+  ["drops the reasoning", (reply) => reply.slice(30)],
+])("in tool rounds where the client %s, only the last reply and the new text are read again", (_, echo) => {
+  const toy = toyScheduler({}, { entries: 8 });
+  let job = turn([], toyText(10, 40));
+  let { tokens } = ask(toy, job);
+  for (let round = 0; round < 6; round++) {
+    ask(toy, turn([], toyText(20 + round, 40), toyText(30 + round, 200)));
+    const past = echo(tokens);
+    job = turn([...job.prompt.slice(SYSTEM.length, -THINK.length), ...past], toyText(40 + round, 100));
+    const next = ask(toy, job);
+    expect(next.read).toBeLessThanOrEqual(past.length + 100 + 5);
+    tokens = next.tokens;
+  }
+});
+
+test("with no branch points, an identical prompt reads one token, and a fork is found by the second job", () => {
+  const toy = toyScheduler({}, { entries: 6 });
+  const raw = (seed) => ({ prompt: [...SYSTEM, seed, ...toyText(seed, 200)], maxTokens: 5 });
+  ask(toy, raw(1));
+  expect(ask(toy, raw(1)).read).toBe(1);
+  expect([2, 3].map((seed) => ask(toy, raw(seed)).cached)).toEqual([0, SYSTEM.length]);
+});
+
+test("a stop in the middle of an accepted draft leaves nothing after it in the cached state", () => {
+  const toy = toyScheduler({ chance: 1 }, { entries: 6, depth: 7 });
+  const job = turn([], toyText(10, 40));
+  const stopped = ask(toy, job, { take: (_, at) => (at === 4 ? "stop" : "go") });
+  const onward = [...job.prompt, ...toyReply(job)];
+  expect(stopped.tokens).toHaveLength(5);
+  expect(ask(toy, { prompt: onward, maxTokens: 9 }).cached).toBe(job.prompt.length + 4);
+});
+
+test("a retry resumes from the chunks that a cancelled job finished", () => {
+  const toy = toyScheduler({}, { entries: 4 });
+  const job = { prompt: toyText(5, 3500), maxTokens: 4 };
+  const { cancel } = submit(toy.scheduler, job);
+  for (let i = 0; i < 5; i++) toy.scheduler.step();
+  cancel();
+  const finished = toy.passes.reduce((sum, { rows }) => sum + rows, 0);
+  expect(finished).toBeGreaterThan(1000);
+  expect(ask(toy, job).cached).toBe(finished);
+});
+
+test("an edit in the middle of a long prompt starts from a sparse checkpoint, and a follow-up takes one pass", () => {
+  const toy = toyScheduler({}, { entries: 8 });
+  toy.scheduler.warmUp();
+  const prompt = toyText(5, 16_500);
+  const { tokens } = ask(toy, { prompt, maxTokens: 4 });
+  expect(toy.scheduler.load().cacheEntries).toBeLessThanOrEqual(5);
+  const [recordings, passes] = [toy.recordings, toy.passes.length];
+  const followUp = [...prompt, ...tokens, ...toyText(6, 20)];
+  ask(toy, { prompt: followUp, branchPoints: [16_503], maxTokens: 1 });
+  expect([toy.recordings, toy.passes.length]).toEqual([recordings, passes + 1]);
+  expect(ask(toy, { prompt: [...prompt.slice(0, 9000), ...toyText(7, 50)], maxTokens: 4 }).cached).toBe(8192);
+});
+
+test("jobs that arrive together read their system prompt once", () => {
+  const toy = toyScheduler({}, { entries: 8 });
+  const jobs = [10, 11, 12, 13, 14, 15].map((seed) => turn([], [seed, ...toyText(seed, 40)]));
+  const seen = jobs.map((job) => submit(toy.scheduler, job));
+  drain(toy.scheduler);
+  expect(seen.map(({ cached }) => cached)).toEqual([0, 3000, 3000, 3000, 3000, 3000]);
+  expect(seen.map(({ tokens }) => tokens)).toEqual(jobs.map((job) => toyReply(job)));
+});
+
+test("over 50 conversations memory is flat, and the system prompt outlives any number of other jobs", () => {
+  const toy = toyScheduler({ chance: 0.8 }, { entries: 4 });
+  const sizes = [];
+  for (let chat = 0; chat < 50; chat++) {
+    const first = ask(toy, { ...turn([], [chat, ...toyText(100 + chat, 40)]), maxTokens: 5 });
+    expect(first.cached).toBe(chat === 0 ? 0 : SYSTEM.length);
+    expect(ask(toy, { ...turn(first.history, toyText(200 + chat, 30)), maxTokens: 5 }).read).toBe(36);
+    for (let i = 0; i < (chat % 10 === 9 ? 6 : 0); i++)
+      ask(toy, { prompt: toyText(300 + chat + i, 50), maxTokens: 5 });
+    sizes.push(toy.scheduler.load().deviceBytes);
+  }
+  expect(new Set(sizes.slice(2)).size).toBe(1);
+});
+
+test("two different pictures never share an entry, and a cached one is not encoded again", () => {
+  const encoded = [];
+  const pictures = () => ({
+    encode: (picture) => encoded.push(picture.digest) && toyEncoder.encode(picture),
+  });
+  const toy = toyScheduler({}, { entries: 12, pictures });
+  const at = (start, digest) => ({ start, rows: 20, columns: 30, digest });
+  const showing = (...shown) => ({ ...turn([], toyText(10, 1400)), pictures: shown });
+  ask(toy, showing(at(3010, "a"), at(3700, "b")));
+  expect(ask(toy, showing(at(3010, "a"), at(3700, "b"))).read).toBe(THINK.length);
+  expect(ask(toy, showing(at(3010, "c"), at(3700, "b"))).cached).toBe(3000);
+  expect(ask(toy, showing()).cached).toBe(3000);
+  expect(ask(toy, showing(at(3010, "a"), at(3700, "d"))).cached).toBe(3000);
+  expect(ask(toy, showing(at(3010, "a"), at(3700, "e"))).cached).toBe(3700);
+  expect(encoded.join("")).toBe("abcbade");
+});
+
+test("bench-worker cannot reach the cache", () => {
+  const source = resolve(import.meta.dir, "../../src");
+  const transpiler = new Bun.Transpiler({ loader: "ts" });
+  const reachedFrom = (entry) => {
+    const files = new Set([join(source, entry)]);
+    for (const file of files) {
+      if (!file.endsWith(".ts")) continue;
+      for (const { path } of transpiler.scanImports(readFileSync(file, "utf8").replace(/^#!.*/, "")))
+        if (path.startsWith(".")) files.add(join(dirname(file), path));
+    }
+    return ["engine", "checkpoints", "prefix-cache", "scheduler"].filter((name) =>
+      files.has(join(source, `engine/${name}.ts`)),
+    );
+  };
+  expect(reachedFrom("cli/bench-worker.ts")).toEqual(["engine"]);
+  expect(reachedFrom("engine/scheduler.ts")).toContain("checkpoints");
+});

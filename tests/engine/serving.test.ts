@@ -1,0 +1,249 @@
+// The scheduler on the tiny network. scheduler.test.ts and prefix-cache.test.ts hold its bookkeeping to more.
+
+import { afterAll, beforeAll, describe, expect, spyOn, test } from "bun:test";
+import * as fc from "fast-check";
+import { openBackend } from "../../src/backends/open.ts";
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { PromptLookup } from "../../src/drafters/lookup.ts";
+import type { Engine } from "../../src/engine/engine.ts";
+import { footprint } from "../../src/engine/footprint.ts";
+import { withLogprobs } from "../../src/engine/logprobs.ts";
+import { PictureRows } from "../../src/engine/picture-rows.ts";
+import { freeRun } from "../../src/engine/round.ts";
+import type { Backend } from "../../src/graph/backend.ts";
+import { KV_BLOCK } from "../../src/graph/ops.ts";
+import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { begin, loadTiny, text, tokensOf } from "../support/engine.ts";
+import { drain, HOT, noiseEncoder, run, schedulerOn, submit } from "../support/jobs.ts";
+import { tinyDrafterDirectory } from "../support/packs.ts";
+
+const PROMPT = text(1, 6);
+
+function serial(engine, { prompt, maxTokens, sampling }) {
+  const stream = begin(engine, prompt, { sampling });
+  using _sequence = stream.sequence;
+  return [stream.anchor, ...tokensOf(freeRun(engine, stream, maxTokens - 1))];
+}
+
+/** Makes prompt lookup guess `reply`, so that whole drafts stand. */
+function guessing(reply) {
+  return spyOn(PromptLookup.prototype, "guess").mockImplementation(function (count) {
+    const done = this.length - PROMPT.length;
+    return Array.from({ length: count }, (_, i) => reply[done + i] ?? 0);
+  });
+}
+
+/** A job's choices, and what the drafter's head read in its first round. */
+function traced(engine, scheduler, job) {
+  const decode = engine.decode.bind(engine);
+  let hidden: Float32Array | undefined;
+  using _spy = spyOn(engine, "decode").mockImplementation((windows) =>
+    decode(windows, { onDraft: (trace) => (hidden ??= trace.at(-1).hidden) }),
+  );
+  const { cached, choices } = run(scheduler, { ...job, maxTokens: 3, logprobs: 8 });
+  return { cached, choices, hidden };
+}
+
+onEachBackend((options) => {
+  // On the CPU the precisions differ only in kernels, which other suites cover.
+  if (options.backend === "cpu" && options.precision === "exact") return;
+  let backend: Backend;
+  const engines: Record<string, Engine> = {};
+  beforeAll(() => {
+    backend = openBackend(options);
+    for (const mode of ["mtp", "dflash"])
+      engines[mode] = loadTiny(backend, { slots: 8, context: 1024 }, mode);
+  });
+  afterAll(() => backend[Symbol.dispose]());
+
+  /** A drafter's ops round differently at different widths, and on a GPU to BF16. */
+  function expectSameDrafts({ hidden }, cold) {
+    const distance = Math.hypot(...cold.hidden.map((x, i) => x - hidden[i])) / Math.hypot(...cold.hidden);
+    expect(distance).toBeLessThan(options.backend === "cpu" ? 1e-3 : 0.06);
+  }
+
+  describe.each(["mtp", "dflash"])("%s", (mode) => {
+    test("greedy and seeded jobs give their serial tokens among seven others", () => {
+      const engine = engines[mode];
+      const jobs = Array.from({ length: 8 }, (_, i) => ({
+        prompt: text(i, 1 + (i % 3)),
+        maxTokens: 11 - i,
+        sampling: i % 2 ? { ...HOT, seed: i } : undefined,
+      }));
+      const scheduler = schedulerOn(engine, { depth: mode === "mtp" ? 1 : "auto", now: () => 0 });
+      const seen = jobs.map((job) => submit(scheduler, job));
+      let most = 0;
+      while (scheduler.step()) most = Math.max(most, scheduler.load().running);
+      expect(most).toBe(8);
+      for (const i of [0, 1, 6, 7]) expect(seen[i].tokens).toEqual(serial(engine, jobs[i]));
+    });
+
+    test("reused prefill gives a cold run's logits to the bit, and its drafts, at a block's edge and after a picture", () => {
+      const engine = engines[mode];
+      const shared = text(2, KV_BLOCK);
+      const pictures = [{ start: 3, rows: 4, columns: 5, digest: "a" }];
+      const [first, second] = [3, 4].map((seed) => ({
+        prompt: [...shared, ...text(seed, 2)],
+        pictures,
+        branchPoints: [KV_BLOCK],
+      }));
+      const settings = { depth: 2, pictures: () => noiseEncoder };
+      const warm = schedulerOn(engine, { ...settings, entries: 6 });
+      const cold = traced(engine, schedulerOn(engine, settings), first);
+      traced(engine, warm, second);
+      run(warm, { prompt: text(5, 4), maxTokens: 1 });
+      const again = traced(engine, warm, first);
+      expect([again.cached, again.choices]).toEqual([KV_BLOCK, cold.choices]);
+      expectSameDrafts(again, cold);
+    });
+
+    test.each([0, 1])(
+      "a follow-up reads only what is new, and matches a cold run, after drafts that stood: %d",
+      (stood) => {
+        const engine = engines[mode];
+        const job = {
+          prompt: PROMPT,
+          maxTokens: 7,
+          pictures: [{ start: 1, rows: 2, columns: 2, digest: "b" }],
+        };
+        const settings = { depth: 1, pictures: () => noiseEncoder };
+        const reply = run(schedulerOn(engine, { ...settings, depth: 0 }), job).tokens;
+        const warm = schedulerOn(engine, { ...settings, entries: 6, lookup: true });
+        {
+          // Without room for drafts the steps are plain, and wait in the backlog.
+          using _drafts = stood ? guessing(reply) : spyOn(warm.drafts, "next").mockReturnValue([0]);
+          using _learn = spyOn(warm.drafts, "learn").mockReturnValue(undefined);
+          const { counts } = run(warm, job, { take: (_, at) => (at === 4 ? "stop" : "go") });
+          expect(counts.accepted).toBe(3 * stood);
+        }
+        const followUp = { ...job, prompt: [...PROMPT, ...reply.slice(0, 5), 9, 8] };
+        run(warm, { prompt: text(5, 12), maxTokens: 1 });
+        const [ours, cold] = [warm, schedulerOn(engine, settings)].map((each) =>
+          traced(engine, each, followUp),
+        );
+        expect(ours.cached).toBe(PROMPT.length + 4);
+        const worst = Math.max(
+          ...cold.choices[0].top.map(({ logprob }, i) => Math.abs(logprob - ours.choices[0].top[i].logprob)),
+        );
+        expect(worst).toBeLessThan(LOGIT_LIMITS[options.precision]);
+        expectSameDrafts(ours, cold);
+      },
+    );
+  });
+
+  test.each([undefined, HOT])(
+    "constraints, forced tokens and logprobs are the same with and without drafts",
+    (sampling) => {
+      const job = { prompt: PROMPT, maxTokens: 12, sampling, logprobs: 2 };
+      const rules = {
+        allows: (token, at) => at % 3 > 0 || token % 8 === 5,
+        take: (_, at) => (at === 4 ? [7, 8] : "go"),
+      };
+      const plain = run(schedulerOn(engines.mtp, { depth: 0 }), job, rules);
+      expect([0, 3, 6, 9].map((at) => plain.tokens[at] % 8)).toEqual([5, 5, 5, 5]);
+      expect(plain.tokens.slice(4, 6)).toEqual([7, 8]);
+
+      using _guesses = guessing(plain.tokens);
+      const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true, now: () => 0 });
+      const both = [1, 2].map(() => submit(scheduler, job, rules));
+      drain(scheduler);
+      for (const { choices, counts } of both) {
+        expect(choices).toEqual(plain.choices);
+        expect(counts.accepted).toBeGreaterThan(1);
+      }
+    },
+  );
+
+  test("a second draw has the first one's noise and penalties", () => {
+    const job = { prompt: PROMPT, maxTokens: 12, sampling: { temperature: 3, frequency: -14, seed: 3 } };
+    const free = serial(engines.mtp, job);
+    expect(new Set(free).size).toBeLessThan(free.length);
+    const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
+    using _guesses = guessing(free);
+    const tokens = [];
+    const take = ({ token }) => tokens.push(token) && "go";
+    const everything = new Int32Array(32).fill(-1);
+    scheduler.submit(job, {
+      begin() {},
+      allows: () => tokens.length % 4 > 0,
+      allowed: () => everything,
+      take,
+      end() {},
+    });
+    drain(scheduler);
+    expect(tokens).toEqual(free);
+  });
+
+  test("penalties count a cached prompt", () => {
+    const job = { prompt: PROMPT, maxTokens: 5, sampling: { temperature: 0, repetition: 0.01 } };
+    const scheduler = schedulerOn(engines.mtp, { depth: 0, entries: 2 });
+    const [cold, warm] = [1, 2].map(() => run(scheduler, job));
+    expect(cold.tokens.some((token) => PROMPT.slice(0, -1).includes(token))).toBe(true);
+    expect([warm.cached, warm.tokens]).toEqual([PROMPT.length - 1, cold.tokens]);
+  });
+
+  test("a picture changes the logits, and gives the same bits when it straddles passes", () => {
+    const engine = engines.mtp;
+    const logitsOf = (digest, cuts) => {
+      const picture = { start: 1, rows: 2, columns: 2, digest };
+      let calls = 0;
+      using sequence = engine.open({
+        pictures: [{ ...picture, features: () => ++calls && noiseEncoder.encode(picture) }],
+      });
+      const rows = cuts.flatMap((cut, i) =>
+        engine.score(sequence, PROMPT.slice(cut, cuts[i + 1]), { logits: true }),
+      );
+      expect(calls).toBe(1);
+      return rows.map(({ logits }) => logits);
+    };
+    const [whole, other] = ["a", "b"].map((digest) => logitsOf(digest, [0]));
+    expect(logitsOf("a", [0, 2, 3])).toEqual(whole);
+    expect(other[0]).toEqual(whole[0]);
+    expect(other[5]).not.toEqual(whole[5]);
+  });
+
+  test.each(["mtp", "dflash"])("the footprint with %s is what the engine takes", (mode) => {
+    const engine = engines[mode];
+    using drafter = openDrafter(tinyDrafterDirectory(mode), engine.geometry);
+    const { slotBytes, checkpointBytes, kvTokenBytes } = footprint(engine.geometry, drafter);
+    const [small, large] = [
+      { slots: 1, context: 64 },
+      { slots: 2, context: 192 },
+    ].map((sizes) => {
+      const before = backend.memory().allocated;
+      loadTiny(backend, sizes, mode);
+      return backend.memory().allocated - before;
+    });
+    expect(large - small).toBe(slotBytes + 128 * kvTokenBytes);
+    const scheduler = schedulerOn(engine, { cacheBytes: checkpointBytes });
+    run(scheduler, { prompt: [1, 2], maxTokens: 1 });
+    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: checkpointBytes });
+  });
+});
+
+test("positions are those of get_rope_index in transformers' Qwen3.5", () => {
+  const { positionAt } = new PictureRows(
+    [
+      { start: 2, rows: 2, columns: 3 },
+      { start: 10, rows: 3, columns: 2 },
+    ],
+    1,
+  );
+  expect([0, 1, 2].map((axis) => Array.from({ length: 18 }, (_, index) => positionAt(index)[axis]))).toEqual([
+    [0, 1, 2, 2, 2, 2, 2, 2, 5, 6, 7, 7, 7, 7, 7, 7, 10, 11],
+    [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 7, 8, 8, 9, 9, 10, 11],
+    [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 7, 8, 7, 8, 7, 8, 10, 11],
+  ]);
+});
+
+test("logprobs are the sorted log-softmax", () => {
+  const row = fc.array(fc.integer({ min: -40, max: 40 }), { minLength: 1, maxLength: 50 });
+  const property = fc.property(row, fc.nat(8), (logits, count) => {
+    const total = Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit), 0));
+    const all = logits.map((logit, token) => ({ token, logprob: expect.closeTo(logit - total, 9) }));
+    const top = all.toSorted((a, b) => logits[b.token] - logits[a.token]).slice(0, count);
+    expect(withLogprobs(0, Float32Array.from(logits), count)).toEqual({ ...all[0], top });
+  });
+  fc.assert(property, { seed: 1 });
+});

@@ -1,0 +1,202 @@
+// A real Engine whose passes are a hash instead of a network, on a simulated clock. The hash's state lives where
+// the network's would: in the KV blocks, the recurrent matrices and the journal. So whatever a scheduler shares,
+// copies or frees wrongly is noticed, at a microsecond a token.
+
+import { Engine } from "../../src/engine/engine.ts";
+import { EngineError } from "../../src/errors.ts";
+import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
+import { mix } from "../../src/graph/sampling.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { text } from "./engine.ts";
+import { schedulerOn } from "./jobs.ts";
+
+const TOY_VOCAB = 64;
+const HIDDEN = 128;
+const BLOCK_BYTES = kvBlockBytes(1);
+
+const GEOMETRY = {
+  ...GEOMETRIES.tiny,
+  vocab: TOY_VOCAB,
+  hidden: HIDDEN,
+  layers: ["linear_attention", "full_attention"],
+  attention: { ...GEOMETRIES.tiny.attention, heads: 1, kvHeads: 1 },
+  deltaNet: { ...GEOMETRIES.tiny.deltaNet, keyHeads: 1, valueHeads: 1 },
+};
+const matrix = () => ({ outputs: HIDDEN, inputs: HIDDEN, bits: 16, readRows: () => {} });
+const floats = () => new Float32Array(HIDDEN);
+const PACK = { geometry: GEOMETRY, floats, signs: floats, decayRates: floats, ternary: matrix };
+const DRAFTER = { mode: "mtp", floats, matrix };
+
+/** Milliseconds for a pass, roughly as docs/performance.md has them. */
+export const DEVICES = {
+  gpu: {
+    prefillRows: 1024,
+    bucket: (rows, phase) => (phase === "prefill" ? 64 * Math.ceil(rows / 64) : rows),
+    cost: (phase, rows, depth) => (phase === "prefill" ? 4 + 0.09 * rows : 3.2 + 0.2 * rows + 0.2 * depth),
+  },
+  cpu: {
+    prefillRows: 256,
+    bucket: (rows) => rows,
+    cost: (_phase, rows, depth) => 90 + 90 * rows + 20 * depth,
+  },
+};
+
+export const toyText = (seed, length) => text(seed, length).map((token) => token % TOY_VOCAB);
+
+const absorb = (hash, input) => mix(hash + input + 1);
+
+/** Mostly a cycle through the vocabulary, so that text repeats and lookup has something to find. */
+function choose(hash, token) {
+  return hash % 8 === 0 ? (hash >>> 8) % TOY_VOCAB : (5 * token + 1) % TOY_VOCAB;
+}
+
+const featureOf = ({ digest }, cell) => 1000 + (Bun.hash.crc32(digest) % 100_000) + cell;
+
+export const toyEncoder = {
+  encode: (picture) =>
+    Float32Array.from({ length: picture.rows * picture.columns * HIDDEN }, (_, i) =>
+      featureOf(picture, Math.floor(i / HIDDEN)),
+    ),
+};
+
+/** What a job's guide is to hear, worked out with no engine. The rules are those of `submit`. */
+export function toyReply(
+  { prompt, pictures = [], maxTokens },
+  { allows = () => true, take = () => "go" } = {},
+) {
+  const inputs = [...prompt];
+  for (const picture of pictures)
+    for (let cell = 0; cell < picture.rows * picture.columns; cell++)
+      inputs[picture.start + cell] = featureOf(picture, cell);
+  let hash = inputs.reduce(absorb, 0);
+  const reply = [];
+  while (reply.length < maxTokens) {
+    let token = choose(hash, reply.at(-1) ?? prompt.at(-1));
+    while (!allows(token, reply.length)) token = (token + 1) % TOY_VOCAB;
+    const verdict = take(token, reply.length);
+    const added = Array.isArray(verdict) ? verdict : [token];
+    reply.push(...added);
+    hash = added.reduce(absorb, hash);
+    if (verdict === "stop") break;
+  }
+  return reply;
+}
+
+function toyBackend(device, toy) {
+  const bytesOf = ({ buffer, offset }, length) => new Uint8Array(buffer.words.buffer, offset, length);
+  const refuse = () => {
+    throw new EngineError("out_of_memory", "The toy device is full.");
+  };
+  let allocated = 0;
+  return {
+    ...device,
+    memory: () => ({ allocated }),
+    allocate: (bytes) => {
+      if (allocated + bytes > toy.memoryLimit) refuse();
+      allocated += bytes;
+      return {
+        bytes,
+        words: new Uint32Array(Math.ceil(bytes / 4)),
+        [Symbol.dispose]: () => (allocated -= bytes),
+      };
+    },
+    write: (to, data) =>
+      bytesOf(to, data.byteLength).set(new Uint8Array(data.buffer, data.byteOffset, data.byteLength)),
+    copy: (from, to, bytes) => bytesOf(to, bytes).set(bytesOf(from, bytes)),
+    loadMatrix: matrix,
+    compile: (graph) => {
+      if (toy.refuses(graph.ops.find(({ step }) => step).step)) refuse();
+      toy.recordings++;
+      return { [Symbol.dispose]: () => {} };
+    },
+  };
+}
+
+/** `chance` is that of each of the drafter's guesses being right. Without it there is no drafter. */
+function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } = {}) {
+  const toy = {
+    clock: 0,
+    passes: [],
+    recordings: 0,
+    memoryLimit: Infinity,
+    refuses: () => false,
+    now: () => toy.clock,
+  };
+  const drafter = chance === undefined ? undefined : DRAFTER;
+  const kvBytes = blocks * BLOCK_BYTES * (drafter ? 2 : 1);
+  const engine = new Engine(toyBackend(device, toy), PACK, {
+    slots: 8,
+    context: 1,
+    maxTentative: 7,
+    kvBytes,
+    drafter,
+    ...options,
+  });
+  const [{ matrices, journal }] = engine.recurrent;
+
+  function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay) {
+    const { pool, blockTable, blocksPerSlot } = engine.kv.cache(1);
+    const cell = (index) =>
+      (blockTable.words[slot * blocksPerSlot + Math.floor(index / KV_BLOCK)] * BLOCK_BYTES) / 4 +
+      (index % KV_BLOCK);
+    const bankAt = (which) => ((2 * slot + which) * journal.words.length) / (2 * engine.slots);
+    const stateAt = (slot * matrices.words.length) / engine.slots;
+
+    let hash = start === replay ? 0 : matrices.words[stateAt];
+    for (let i = 0; i < replay; i++) hash = absorb(hash, journal.words[bankAt(bank) + i]);
+    let attended = 0;
+    for (let index = 0; index < start; index++) attended = absorb(attended, pool.words[cell(index)]);
+    if (attended !== hash) throw new Error(`Slot ${slot} has KV and recurrent state from different texts.`);
+
+    let chosen = 0;
+    return tokens.map((given, i) => {
+      const guess = mix(hash ^ 0x5bd1e995) / 2 ** 32 < chance ? chosen : (chosen + 1) % TOY_VOCAB;
+      const token = drafted && i > 0 ? guess : given;
+      const input = overlay?.rows[i] === i ? overlay.features[i * HIDDEN] : token;
+      hash = absorb(hash, input);
+      pool.words[cell(start + i)] = input;
+      if (i < commit) matrices.words[stateAt] = hash;
+      else journal.words[bankAt(1 - bank) + i - commit] = input;
+      chosen = choose(hash, token);
+      return { token: chosen, input: token };
+    });
+  }
+
+  let predictions = [];
+  Object.assign(engine.passes, {
+    run: (pass, readout) => {
+      const { plan } = engine.passes.prepare(pass, readout);
+      const rows = pass.segments.flatMap((segment) =>
+        runSegment(segment, pass.drafted.includes(segment), pass.overlay),
+      );
+      toy.clock += device.cost(plan.phase, plan.rowCount, plan.depth);
+      toy.passes.push({
+        phase: plan.phase,
+        rows: rows.length,
+        streams: pass.segments.length,
+        depth: plan.depth,
+      });
+      predictions = { none: [], last: rows.slice(-1), all: rows }[pass.predicted];
+      return [...predictions];
+    },
+    catchUp: () => {
+      predictions = [];
+    },
+    logits: (row) =>
+      Float32Array.from(
+        { length: TOY_VOCAB },
+        (_, token) => -((token - predictions[row].token + TOY_VOCAB) % TOY_VOCAB),
+      ),
+    draw: (scores) => {
+      predictions = [];
+      return scores.indexOf(Math.max(...scores));
+    },
+  });
+  return Object.assign(toy, { engine });
+}
+
+export function toyScheduler(engineOptions = {}, options = {}) {
+  const toy = toyEngine(engineOptions);
+  const scheduler = schedulerOn(toy.engine, { now: toy.now, pictures: () => toyEncoder, ...options });
+  return Object.assign(toy, { scheduler });
+}
