@@ -104,7 +104,7 @@ export function loadWeights(backend: Backend, pack: Pack): TowerWeights {
     const gateProj = backend.allocate(a.byteLength + b.byteLength);
     backend.write({ buffer: gateProj, offset: 0 }, a);
     backend.write({ buffer: gateProj, offset: a.byteLength }, b);
-    const decayRate = pack.floats(`${base}A_log`).map((logRate) => -Math.exp(logRate));
+    const decayRate = pack.decayRates(base.slice(0, -1));
     return {
       kind: "linear_attention",
       keyHeads: geometry.deltaNet.keyHeads,
