@@ -139,10 +139,13 @@ export function totalBytes(sizes: Footprint, tokens: number, slots = 1): number 
 
 /** Left for the driver's programs and for rounding in its allocator. */
 const RESERVE = 0.03;
-/** The context that is provided for before any further slot or checkpoint. */
+/** Memory goes first to this context and a few checkpoints, without which each turn reads the whole chat again. */
+export const SHORT_CONTEXT = 8192;
+const FEW_CHECKPOINTS = 3;
+/** Then to this context, and only then to further slots and checkpoints. */
 export const BASE_CONTEXT = 16384;
-/** A drafter is worth its memory only while this much context remains. */
-const ROOMY_CONTEXT = 24576;
+/** A drafter is re-quantised if it leaves less than this. */
+export const ROOMY_CONTEXT = 32768;
 const LEAST_CONTEXT = 1024;
 /** Shares of what the base context leaves. The rest is KV cache. */
 const SLOT_SHARE = 0.2;
@@ -238,7 +241,12 @@ export function planMemory(model: ModelShape, device: Device, demand: Demand): M
   const spare = bytesForKv(shape, device, demand) - base * growingTokenBytes(shape);
   const afford = (share: number, each: number): number => Math.floor((share * spare) / each);
   const slots = demand.slots ?? Math.min(demand.usefulSlots, 1 + afford(SLOT_SHARE, sizes.slot));
-  const checkpoints = Math.min(demand.usefulCheckpoints, afford(CHECKPOINT_SHARE, sizes.checkpoint));
+  const beyondShort = spare + (base - (demand.context ? base : SHORT_CONTEXT)) * growingTokenBytes(shape);
+  const few = Math.min(FEW_CHECKPOINTS, Math.floor(((1 - SLOT_SHARE) * beyondShort) / sizes.checkpoint));
+  const checkpoints = Math.min(
+    demand.usefulCheckpoints,
+    Math.max(few, afford(CHECKPOINT_SHARE, sizes.checkpoint)),
+  );
   const cacheBytes = demand.cacheBytes ?? checkpoints * sizes.checkpoint;
   const affordable = tokensIn(bytesForKv(shape, device, { ...demand, slots, cacheBytes }), shape);
   const context = demand.context ?? Math.min(affordable, maxPositions);

@@ -10,6 +10,7 @@ import {
   type MemoryPlan,
   type ModelShape,
   planMemory,
+  SHORT_CONTEXT,
 } from "../engine/memory-plan.ts";
 import { EngineError } from "../errors.ts";
 import { TransferError } from "../setup/http.ts";
@@ -22,8 +23,6 @@ import { locate, pinnedModel } from "./locate.ts";
 import type { ModelOptions } from "./options.ts";
 
 const LOOKUP_DEPTH = 7;
-/** Images and an MTP head are given up before the context gets shorter than this. */
-const SHORT_CONTEXT = 8192;
 
 export interface Choice {
   readonly drafter?: { readonly path: string; readonly mode: DrafterMode };
@@ -90,14 +89,13 @@ class Chooser {
   }
 
   private visionFor(text: ModelShape): ModelShape["vision"] {
-    const { pack, options, demand, context } = this.situation;
+    const { pack, options, context } = this.situation;
     if (options.textOnly) return undefined;
     const plain = this.plan(text);
-    let reason = "The device has too little memory for the vision tower beside this context.";
+    let reason = "The vision tower does not fit beside the context. A short --context may make room.";
     try {
       const vision = pack.vision?.().geometry;
-      const fits = this.plan({ ...text, vision }).context >= Math.min(SHORT_CONTEXT, plain.context);
-      if (fits || demand.context) return vision;
+      if (this.plan({ ...text, vision }).context >= Math.min(SHORT_CONTEXT, plain.context)) return vision;
     } catch (error) {
       const { code } = error as EngineError;
       if (code !== "out_of_memory" && code !== "context_too_large") reason = reasonOf(error);
@@ -151,10 +149,14 @@ class Chooser {
     });
   }
 
-  private checkRoom(mode: DrafterMode, { roomy, context }: MemoryPlan): void {
-    if (roomy || (mode === "mtp" && context >= SHORT_CONTEXT)) return;
-    const { freeBytes } = this.situation.device;
-    refuse(`In ${formatBytes(freeBytes)} it would leave a context of ${context} tokens.`);
+  /** Re-quantising DFlash 2 adds many seconds to each start, so `auto` would rather take an MTP head. */
+  private checkRoom(mode: DrafterMode, { roomy, context, drafterBits }: MemoryPlan): void {
+    const { device, options } = this.situation;
+    if (mode === "mtp" ? roomy || context >= SHORT_CONTEXT : roomy && drafterBits === options.drafterBits)
+      return;
+    refuse(
+      `It leaves too little of ${formatBytes(device.freeBytes)} for the context. --drafter ${mode} insists on it.`,
+    );
   }
 
   private async automatic(): Promise<Choice> {

@@ -3,7 +3,7 @@ import { Prompter } from "../chat/prompter.ts";
 import type { ChatModel, ModelInfo } from "../chat/types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
 import { openPack } from "../checkpoint/pack.ts";
-import type { Demand, MemoryPlan } from "../engine/memory-plan.ts";
+import { type Demand, type MemoryPlan, ROOMY_CONTEXT } from "../engine/memory-plan.ts";
 import type { EngineError } from "../errors.ts";
 import type { SetupContext } from "../setup/provision.ts";
 import { setupContext } from "../setup/ready.ts";
@@ -95,6 +95,8 @@ export async function openModel(
     vision,
   };
   for (const line of describe(info, plan)) context.say(line);
+  if (vision && !options.context && plan.context < ROOMY_CONTEXT)
+    context.say("Memory limits the context. --text-only would leave more for it.");
 
   const vocabulary = { stopTokens: pack.stopTokens, vocab: pack.geometry.vocab };
   const loading = {

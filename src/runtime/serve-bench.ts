@@ -5,7 +5,7 @@ import { median } from "../bench/speed.ts";
 import { Random } from "../synthetic/random.ts";
 import { jointRate, type LoadClient, type TimedReply } from "./load-client.ts";
 
-const TOOL_COUNTS = [2, 120];
+const FEW_TOOLS = 2;
 const CROWD = 8;
 const FOLLOW_UPS = 3;
 const SHORT_TOKENS = 8;
@@ -19,6 +19,8 @@ export interface Workload {
   readonly tokens: number;
   /** The conversation that the follow-up continues. */
   readonly cachedTokens: number;
+  /** The many tools that are compared with a few. */
+  readonly tools: number;
 }
 
 export interface StreamSpeed {
@@ -143,9 +145,9 @@ export class ServeBench {
   }
 
   private async tools(): Promise<Served["tools"]> {
-    const length = await this.count(this.words(16), toolsOf(Math.max(...TOOL_COUNTS)));
+    const length = await this.count(this.words(16), toolsOf(this.workload.tools));
     const results: Served["tools"][number][] = [];
-    for (const count of TOOL_COUNTS) {
+    for (const count of [FEW_TOOLS, this.workload.tools]) {
       const tools = toolsOf(count);
       const messages = [{ role: "user", content: await this.filler(length, tools) }];
       const reply = await this.client.reply({

@@ -19,8 +19,8 @@ import { replaceFile } from "./replace-file.ts";
 const HUB_NAME = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([\w./-]+))?(?::(.+))?$/;
 const DEFAULT_REVISION = "main";
 const PACK_FILE = /^(mtp\/)?[^/]+\.(json|jinja|safetensors)$/;
-/** The GGUF type that loads without being unpacked. */
-const PREFERRED_TYPE = "PQ2_0";
+/** The GGUF type that loads without being unpacked, with a drafter if it comes with one. */
+const PREFERRED = ["PQ2_0-MTP", "PQ2_0", ""];
 
 /** `owner/name`, then `@revision` and `:file` if wanted. */
 export interface HubName {
@@ -44,20 +44,27 @@ export function isPackFile({ path }: { readonly path: string }): boolean {
 const isGguf = (path: string): boolean => /\.gguf$/i.test(path);
 const isProjector = (path: string): boolean => /mmproj/i.test(basename(path));
 
+/** The paths that end in `part` as a whole word, and those that hold it anywhere. */
+function matching(paths: readonly string[], part: string): string[][] {
+  const escaped = RegExp.escape(part);
+  return [`(^|[^a-z0-9])${escaped}(\\.gguf)?$`, escaped].map((pattern) =>
+    paths.filter((path) => new RegExp(pattern, "i").test(path)),
+  );
+}
+
 function chooseGguf({ repository, file }: HubName, paths: readonly string[]): string {
   const models = paths.filter((path) => isGguf(path) && !isProjector(path));
   if (models.length === 0) {
     const missing = file ? "GGUF file" : `${CONFIG_FILE} with safetensors, and no GGUF file`;
     throw new EngineError("bad_checkpoint", `${repository} has no ${missing}. Check the name.`);
   }
-  const part = (file ?? (models.length > 1 ? PREFERRED_TYPE : "")).toLowerCase();
-  const matches = models.filter((path) => path.toLowerCase().includes(part));
-  const whole = matches.filter((path) =>
-    [part, `${part}.gguf`].some((end) => path.toLowerCase().endsWith(end)),
-  );
-  const [chosen] = [matches, whole].find(({ length }) => length === 1) ?? [];
+  const [chosen] =
+    (file ? [file] : PREFERRED)
+      .flatMap((part) => matching(models, part))
+      .find(({ length }) => length === 1) ?? [];
   if (chosen) return chosen;
-  const fault = file && matches.length === 0 ? `no GGUF file that matches "${file}"` : "several GGUF files";
+  const absent = file && matching(models, file).flat().length === 0;
+  const fault = absent ? `no GGUF file that matches "${file}"` : "several GGUF files";
   const choices = models.map((path) => `${repository}:${path}`).join(", ");
   throw new EngineError("bad_argument", `${repository} has ${fault}. Choose one of ${choices}.`);
 }

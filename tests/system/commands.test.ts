@@ -1,0 +1,212 @@
+// generate, chat, serve and bench-serve as compiled, and the package as installed, on the tiny pack.
+
+import { afterEach, beforeAll, expect, test } from "bun:test";
+import { copyFileSync, mkdirSync, symlinkSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { encode } from "fast-png";
+import { BUILD_DIRECTORY } from "../../src/backends/libraries.ts";
+import { ROOT } from "../../tools/native/target.ts";
+import { dependenciesOf } from "../../tools/release.ts";
+import { MLXFAST, run } from "../cli/support.ts";
+import { hubWith } from "../runtime/support.ts";
+import { filesOf, loopbackServers, mlxfast, start, until } from "../setup/support.ts";
+import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { systemSuite } from "../support/system.ts";
+import { tinyVisionPackDirectory } from "../support/vision.ts";
+
+systemSuite("the commands", () => {
+  const serve = loopbackServers();
+  const children = [];
+  const MODEL = [];
+  const GREEDY = ["--temperature=0", "--effort=none"];
+  const generate = (args, options) =>
+    run([MLXFAST, "generate", ...MODEL, "--max-tokens=12", ...args], options);
+  beforeAll(() => MODEL.push("--model", tinyVisionPackDirectory(), "--threads=1"));
+  afterEach(() => {
+    for (const child of children.splice(0)) child.kill("SIGKILL");
+  });
+
+  test("generate writes the answer alone to stdout, the same from any source of the prompt and any drafter", () => {
+    const { status, stdout, stderr } = generate([...GREEDY, "Hello", "there"]);
+    expect([status, stdout]).toEqual([0, expect.stringMatching(/.\n$/s)]);
+    expect(stderr).toMatch(/on cpu.*Drafter lookup, context \d+.*\[12 tokens at [\d.]+ tok\/s/s);
+    const file = join(temporaryDirectory(), "prompt.txt");
+    writeFileSync(file, Buffer.from("\uFEFFHello there\r\n", "utf16le"));
+    expect(generate(GREEDY, { input: "Hello there\n" }).stdout).toBe(stdout);
+    expect(generate([...GREEDY, "--prompt-file", file, "--drafter=none"]).stdout).toBe(stdout);
+    const drafted = generate([
+      ...GREEDY,
+      "Hello there",
+      "--drafter",
+      tinyDrafterDirectory("dflash"),
+      "--depth=3",
+    ]);
+    expect(drafted).toMatchObject({ stdout, stderr: expect.stringContaining("drafts accepted") });
+    expect(generate([...GREEDY, "Hello"], { input: "there" }).stdout).toBe(
+      generate([...GREEDY, "Hello\n\nthere"]).stdout,
+    );
+  });
+
+  test("generate takes a schema, a budget, images and a raw prompt", () => {
+    const json = generate(["--thinking-budget=3", "--seed=1", '--schema={"type":"boolean"}', "Yes?"]);
+    expect(JSON.parse(json.stdout)).toBeBoolean();
+    expect(json.stderr).toContain("Thinking: ");
+    const image = join(temporaryDirectory(), "grey.png");
+    writeFileSync(image, encode({ width: 8, height: 8, channels: 3, data: new Uint8Array(192).fill(99) }));
+    const promptOf = (...args) => Number(/prompt (\d+)/.exec(generate(args).stderr)[1]);
+    expect(promptOf("--image", image, "--image", image, "What?") - promptOf("What?")).toBe(2 * (64 + 2));
+    expect(promptOf("--raw", "12345")).toBe(5);
+  });
+
+  test.each([
+    [[], "There is no prompt"],
+    [["--raw", "--system=a", "Hi"], "--system needs the chat template"],
+    [["--temperature=hot", "Hi"], "Give a number"],
+    [["--top-p=2", "Hi"], "topP"],
+    [["--image=absent.png", "Hi"], "Cannot read absent.png"],
+    [["--context=8", "Hi"], "raise --context"],
+  ])("generate %j fails with its cause", (args, reason) => {
+    expect(generate(args)).toMatchObject({ status: 1, stdout: "", stderr: expect.stringContaining(reason) });
+  });
+
+  test("generate ends quietly when its reader does, and does not wait for ever on a silent pipe", async () => {
+    const command = [MLXFAST, "generate", ...MODEL, ...GREEDY, "--backend=cpu", "Hi"];
+    const piped = run(["bash", "-o", "pipefail", "-c", '"$@" | head -c 1', "-", ...command]);
+    expect(piped.status).toBe(0);
+    expect(piped.stderr).toEndWith("the text means nothing.\n");
+    const child = Bun.spawn([...command, "--max-tokens=2"], { stdio: ["pipe", "ignore", "pipe"] });
+    children.push(child);
+    expect(await child.stderr.text()).toMatch(/was silent.*\[2 tokens/s);
+    expect(await child.exited).toBe(0);
+  });
+
+  test("a model is fetched by its hub name, and then runs offline", async () => {
+    const hub = await serve(hubWith({ "some/tiny": filesOf(tinyPackDirectory()) }));
+    const args = ["generate", "--model=some/tiny", "--max-tokens=4", ...GREEDY, "Hi"];
+    const cwd = temporaryDirectory();
+    const first = await mlxfast(args, { cwd, env: { HF_ENDPOINT: hub.url } });
+    expect(first).toMatchObject({ status: 0, stderr: expect.stringContaining("Downloading") });
+    expect(await mlxfast(args, { cwd, env: { HF_HUB_OFFLINE: "1" } })).toMatchObject({
+      status: 0,
+      stdout: first.stdout,
+    });
+  });
+
+  test("the executable works alone, and announces a fallback to the CPU", () => {
+    const alone = join(temporaryDirectory(), "mlxfast");
+    copyFileSync(MLXFAST, alone);
+    const env = { PATH: temporaryDirectory(), BENCH_WORKER_BACKEND: "auto", CUDA_VISIBLE_DEVICES: "" };
+    const { status, stderr } = run([alone, "generate", ...MODEL, "--max-tokens=2", "Hi"], { env });
+    expect(status).toBe(0);
+    if (process.platform === "linux")
+      expect(stderr).toMatch(/^Passed over cuda: .*\. \w.*\nFalling back to the CPU/);
+  });
+
+  test("the packed package serves a consumer, whose process ends without disposing the model", async () => {
+    const cwd = temporaryDirectory();
+    const home = join(cwd, "node_modules/mlxfast");
+    mkdirSync(home, { recursive: true });
+    await Bun.$`${process.execPath} pm pack --quiet --filename ${cwd}/package.tgz`.cwd(ROOT).quiet();
+    await Bun.$`tar -xzf ${cwd}/package.tgz --strip-components=1 -C ${home}`;
+    for (const name of dependenciesOf(ROOT)) {
+      mkdirSync(join(cwd, "node_modules", name, ".."), { recursive: true });
+      symlinkSync(join(ROOT, "node_modules", name), join(cwd, "node_modules", name));
+    }
+    const program = `import { loadModel } from "mlxfast";
+      const model = await loadModel({ model: process.argv[2], backend: "cpu" });
+      console.log((await model.generate({ prompt: "Once", maxTokens: 5, ignoreEnd: true })).usage.generated);`;
+    writeFileSync(join(cwd, "main.ts"), program);
+    const env = { BENCH_WORKER_LIBRARY_DIR: BUILD_DIRECTORY };
+    const result = run([process.execPath, "--no-install", "main.ts", tinyPackDirectory()], { cwd, env });
+    expect(result).toMatchObject({ status: 0, stdout: "5\n" });
+  });
+
+  test("chat, in a terminal: Ctrl-C stops a reply, a paste is one message, and the up arrow recalls", async () => {
+    let screen = "";
+    const child = Bun.spawn([MLXFAST, "chat", ...MODEL, ...GREEDY, "--backend=cpu", "--context=4096"], {
+      env: { TERM: "xterm" },
+      terminal: { cols: 100, rows: 40, data: (_, bytes) => (screen += Buffer.from(bytes)) },
+    });
+    children.push(child);
+    const type = async (keys, awaited) => {
+      screen = "";
+      child.terminal.write(keys);
+      await until(() => awaited.test(Bun.stripANSI(screen)) || child.exitCode !== null);
+      expect(Bun.stripANSI(screen)).toMatch(awaited);
+    };
+    await type("", />>> $/);
+    await type("half a line\x03\x03", /To leave, press Ctrl-D/);
+    await type("Hi\r", /Hi\s+\S.{20}/s);
+    await type("\x03", /Stopped\.\s+>>> $/);
+    await type("\x1b[200~first\r/exit\r\rlast\x1b[201~", /\.\.\. last$/);
+    await type("\r", /\S.{20}/s);
+    await type("\x03", /Stopped\.\s+>>> $/);
+    await type("/trim\r", /remembered: 1\.\s+>>> $/);
+    await type("\x1b[A\r", /remembered: 0\.\s+>>> $/);
+    screen = "";
+    child.terminal.write("\x04");
+    expect(await child.exited).toBe(0);
+    await until(() => screen.includes("\x1b[?2004l"));
+  });
+
+  test("chat from a pipe takes each line, or fenced lines, as a message, and reuses the prefix", () => {
+    const input = 'Hello there\r\n"""\na\nb\n"""\n/undo';
+    const { status, stderr } = run([MLXFAST, "chat", ...MODEL, ...GREEDY, "--max-tokens=4"], { input });
+    expect(status).toBe(0);
+    expect(stderr.match(/^\[4 tokens/gm)).toHaveLength(2);
+    expect(stderr).toMatch(/\(\d+ cached\).*remembered: 1/s);
+  });
+
+  async function startServer(args, env) {
+    const server = start([MLXFAST, "serve", ...MODEL, "--port=0", ...args], { env });
+    children.push(server.child);
+    await until(() => /Listening on \S+\n/.test(server.log.stderr) || server.child.exitCode !== null);
+    const url = /Listening on (\S+)/.exec(server.log.stderr)[1];
+    const complete = (max_tokens, headers) =>
+      fetch(`${url}/v1/completions`, {
+        method: "POST",
+        headers: { "content-type": "application/json", ...headers },
+        body: JSON.stringify({ model: "m", prompt: "Once", max_tokens, ignore_eos: true, stream: true }),
+      });
+    return { ...server, url, complete };
+  }
+
+  test("serve takes its key from the environment, refuses a busy port before loading, and drains", async () => {
+    const { child, log, result, url, complete } = await startServer(["--slots=2", "--cache=0"], {
+      MLXFAST_API_KEY: "k",
+    });
+    expect(log.stderr).toContain("slots 2, prefix cache off");
+    expect((await complete(1)).status).toBe(401);
+    const second = await mlxfast(["serve", ...MODEL, `--port=${new URL(url).port}`]);
+    expect(second).toMatchObject({
+      status: 1,
+      stderr: expect.stringMatching(/^mlxfast: Port \d+ on 127.0.0.1 is in use/),
+    });
+    const reply = await complete(300, { authorization: "Bearer k" });
+    child.kill("SIGTERM");
+    expect(await reply.text()).toMatch(/"finish_reason":"length".*\[DONE\]/s);
+    expect((await result).status).toBe(0);
+  });
+
+  test("serve warns when any page may use it, and a second signal ends it in mid-reply", async () => {
+    const { child, log, result, complete } = await startServer(["--allow-origin=*"]);
+    expect(log.stderr).toMatch(/Warning: .*--api-key/);
+    const text = (await complete(200000)).text().catch(() => "broken");
+    child.kill("SIGTERM");
+    await until(() => log.stderr.includes("Finishing"));
+    child.kill("SIGINT");
+    expect((await result).status).toBe(130);
+    expect(await text).not.toContain("[DONE]");
+  });
+
+  test("bench-serve measures every case", async () => {
+    const sizes = ["--streams=1,2", "--prompt=16", "--tokens=48", "--cached=256", "--tools=4", "--threads=1"];
+    const { status, stdout, stderr } = await mlxfast(["bench-serve", "--synthetic=tiny", ...sizes, "--json"]);
+    expect([status, stderr]).toEqual([0, expect.any(String)]);
+    const { batches, direct, followUp, tools, sameTextInCrowd } = JSON.parse(stdout);
+    expect([...batches, ...direct].map(({ streams }) => streams)).toEqual([1, 2, 1]);
+    expect(followUp.cachedTokens).toBeGreaterThan(200);
+    expect(tools[0].promptTokens / tools[1].promptTokens).toBeCloseTo(1, 1);
+    expect(sameTextInCrowd).toBe(true);
+  });
+});
