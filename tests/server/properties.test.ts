@@ -106,7 +106,9 @@ test("a request with any one value replaced is translated, or refused with a 400
   fc.assert(
     fc.property(fc.constantFrom(...SAMPLES), fc.nat(40), replacement, ([api, sample], place, value) => {
       let seen = 0;
-      const body = JSON.parse(JSON.stringify(sample, (_, old) => (seen++ === place ? value : old)) ?? "null");
+      const body = JSON.parse(
+        JSON.stringify(sample, (_, old) => (seen++ === place ? structuredClone(value) : old)) ?? "null",
+      );
       try {
         translate(api, body);
       } catch (error) {
