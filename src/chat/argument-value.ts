@@ -30,10 +30,12 @@ export function typedJson(text: string, { types, required }: ParameterType): str
   for (const json of takesText ? [bare] : [bare, fromPython(bare), withoutPadding(bare)]) {
     const value = parse(json);
     const type = typeOf(value);
-    if (typeof value === "number" && types.includes("integer") && !types.includes("number")) {
-      // The digits are kept where they can be, since a double loses those of a large integer.
-      if (Number.isInteger(value)) return /^-?\d+(\.0+)?$/.test(json) ? json.split(".")[0] : String(value);
-      if (!takesText) return json;
+    if (typeof value === "number") {
+      if (open || types.includes("number") || (types.includes("integer") && Number.isInteger(value))) {
+        // Clients read `3.0` as no integer. The digits are kept, since a double loses those of a large one.
+        if (/^-?\d+(\.0+)?$/.test(json)) return json.split(".")[0];
+        if (Number.isFinite(value)) return String(value);
+      }
     } else if (value !== undefined && type !== "string" && (open || types.includes(type))) {
       return json;
     }

@@ -1,88 +1,183 @@
-// JSON-schema output, by xgrammar.
+// JSON-schema output. xgrammar is given no vocabulary and is fed bytes: its tables of tokens take seconds to build
+// for a common keyword such as `maxLength`, on the thread that decodes, while most draws need no mask at all.
 
-import type { CompiledGrammar, GrammarCompiler, GrammarMatcher } from "@mlc-ai/web-xgrammar";
+import type { CompiledGrammar, GrammarCompiler, GrammarMatcher, TokenizerInfo } from "@mlc-ai/web-xgrammar";
+import { EngineError } from "../errors.ts";
 import { BoundedCache } from "./bounded-cache.ts";
+import { withBinaryCounts } from "./grammar-counts.ts";
+import { withRanges } from "./grammar-ranges.ts";
+import { unusable } from "./output-schema.ts";
 import type { Constraint } from "./reply-guide.ts";
 import { badRequest } from "./request.ts";
-import type { Vocabulary } from "./vocabulary.ts";
+import { byteOf, type Vocabulary } from "./vocabulary.ts";
 import { loadXgrammar, type Xgrammar } from "./xgrammar.ts";
 
-/** The most spaces between two parts of the JSON, so that a model cannot fill its reply with them. */
-const LONGEST_GAP = 32;
-const CACHED_GRAMMARS = 16;
+/** The longest run of spaces, so that a model cannot fill its reply with them. */
+const LONGEST_GAP = 128;
+/** The most tokens that are tried for one mask. Only inside a string do more begin well. Low ids are the commonest. */
+const MOST_TRIALS = 4096;
+/** Compiling takes time as the square of these. */
+const LONGEST_GRAMMAR = 100_000;
+const MOST_RULES = 1000;
+/** An ambiguous pattern makes each byte slower than the last. A sound schema takes microseconds for a trial. */
+const ALLOWANCE_MS = 2000;
+const TRIAL_MS = 0.2;
+const CACHED_GRAMMARS = 32;
+/** The one token that xgrammar knows. */
+const END = 0;
 
-interface Compiler {
+interface Instance {
   readonly xgrammar: Xgrammar;
+  readonly tokens: TokenizerInfo;
   readonly compiler: GrammarCompiler;
+  readonly compiled: BoundedCache<CompiledGrammar>;
 }
 
 export class Grammars {
-  private compiler: Promise<Compiler> | undefined;
-  private readonly compiled = new BoundedCache<CompiledGrammar>(CACHED_GRAMMARS, (grammar) =>
-    grammar.dispose(),
-  );
+  private instance: Instance | undefined;
+  private starts: Int32Array | undefined;
+  /** Requests take turns, so that none disposes of a grammar that another is about to use. */
+  private turn: Promise<unknown> = Promise.resolve();
 
   constructor(private readonly vocabulary: Vocabulary) {}
 
   /** Holds an answer that starts with `begun` to `schema`. */
   async constraint(schema: string, begun: string): Promise<Constraint> {
-    this.compiler ??= this.loadCompiler();
-    const { xgrammar, compiler } = await this.compiler;
-    let grammar = this.compiled.get(schema);
-    if (!grammar) {
-      grammar = await compiler.compileJSONSchema(schema, true, -1, undefined, true, LONGEST_GAP).catch(() => {
-        this.compiler = undefined;
-        throw badRequest(`The schema cannot be used. ${xgrammar.complaint()}`);
-      });
-      this.compiled.set(schema, grammar, 1);
+    const made = this.turn.then(() => this.matcher(schema));
+    this.turn = made.catch(() => {});
+    const matcher = await made;
+    this.starts ??= startsOf(this.vocabulary);
+    const constraint = new SchemaConstraint(matcher, this.vocabulary, this.starts);
+    using failing = new DisposableStack();
+    failing.use(constraint);
+    if (Buffer.from(begun).every((byte) => constraint.accept(Uint8Array.of(byte)))) {
+      failing.move();
+      return constraint;
     }
-    const matcher = await xgrammar.GrammarMatcher.createGrammarMatcher(grammar);
-    const constraint = matching(matcher, this.vocabulary);
-    if (begun === "" || matcher._acceptString(begun)) return constraint;
-    constraint[Symbol.dispose]();
     throw badRequest(
       "The text to continue does not begin an answer that fits the schema. Change one of the two.",
     );
   }
 
-  private async loadCompiler(): Promise<Compiler> {
-    const xgrammar = await loadXgrammar();
-    const { spellings, stopTokens } = this.vocabulary;
-    const { TokenizerInfo, GrammarCompiler } = xgrammar;
-    const tokens = await TokenizerInfo.createTokenizerInfo(spellings, "byte_level", false, spellings.length, [
-      ...stopTokens,
-    ]);
-    return { xgrammar, compiler: await GrammarCompiler.createGrammarCompiler(tokens, false) };
+  private async matcher(schema: string): Promise<GrammarMatcher> {
+    this.instance ??= await newInstance();
+    const { instance } = this;
+    const { GrammarMatcher, complaint } = instance.xgrammar;
+    try {
+      return await GrammarMatcher.createGrammarMatcher(
+        instance.compiled.get(schema) ?? (await compile(instance, schema)),
+      );
+    } catch (error) {
+      this.instance = undefined;
+      throw error instanceof EngineError ? error : unusable(`${complaint() || "It is too complex"}.`);
+    }
   }
 }
 
-/** The part of the matcher's wasm object that `getNextTokenBitmask` wraps, which is async for no need of its own. */
-interface MatcherHandle {
-  GetNextTokenBitmask(vocab: number): { get(word: number): number; delete(): void };
+async function newInstance(): Promise<Instance> {
+  const xgrammar = await loadXgrammar();
+  const tokens = await xgrammar.TokenizerInfo.createTokenizerInfo([""], "raw", false, 1, END);
+  const compiler = await xgrammar.GrammarCompiler.createGrammarCompiler(tokens, false);
+  return {
+    xgrammar,
+    tokens,
+    compiler,
+    compiled: new BoundedCache(CACHED_GRAMMARS, (grammar) => grammar.dispose()),
+  };
 }
 
-function matching(matcher: GrammarMatcher, { spellings, stopTokens }: Vocabulary): Constraint {
-  return {
-    allows(token) {
-      if (spellings[token] === "" && !stopTokens.includes(token)) return false;
-      const fits = matcher.acceptToken(token);
-      if (fits) matcher.rollBack(1);
-      return fits;
-    },
-    allowed() {
-      const words = (matcher as unknown as { handle: MatcherHandle }).handle.GetNextTokenBitmask(
-        spellings.length,
-      );
-      const mask = Int32Array.from({ length: Math.ceil(spellings.length / 32) }, (_, word) =>
-        words.get(word),
-      );
-      words.delete();
-      return mask;
-    },
-    take(token) {
-      if (matcher.acceptToken(token)) return true;
-      throw badRequest("No token can continue the answer within the schema. Check that some value fits it.");
-    },
-    [Symbol.dispose]: () => matcher.dispose(),
-  };
+async function compile(
+  { xgrammar, tokens, compiler, compiled }: Instance,
+  schema: string,
+): Promise<CompiledGrammar> {
+  const ranged = withRanges(await xgrammar.Testings._jsonSchemaToEBNF(schema, true, -1));
+  if (ranged === undefined) throw unusable("No number is within one of its ranges.");
+  const source = ranged.length > LONGEST_GRAMMAR ? ranged : withBinaryCounts(ranged);
+  if (source.length > LONGEST_GRAMMAR || source.split("\n").length > MOST_RULES) {
+    throw unusable("It has too many properties, choices or counts.");
+  }
+  const grammar = await xgrammar.Grammar.fromEBNF(source);
+  const result = await compiler.compileGrammar(grammar);
+  grammar.dispose();
+  // Each new matcher calls this, and would never free the copy that it makes.
+  result.tokenizerInfo = () => tokens;
+  compiled.set(schema, result, 1);
+  return result;
+}
+
+/** Each token's first two bytes as one number, or -1 if it has fewer. */
+function startsOf({ spellings }: Vocabulary): Int32Array {
+  return Int32Array.from(spellings, (text) =>
+    text.length < 2 ? -1 : 256 * byteOf(text, 0) + byteOf(text, 1),
+  );
+}
+
+class SchemaConstraint implements Constraint {
+  private gap = 0;
+  private allowanceMs = ALLOWANCE_MS;
+
+  constructor(
+    private readonly matcher: GrammarMatcher,
+    private readonly vocabulary: Vocabulary,
+    private readonly starts: Int32Array,
+  ) {}
+
+  allows(token: number): boolean {
+    const { vocabulary, matcher } = this;
+    if (vocabulary.stopTokens.includes(token)) return this.undone(matcher.acceptToken(END));
+    if (vocabulary.spellings[token] === "") return false;
+    const bytes = vocabulary.bytes(token);
+    return !(this.gap >= LONGEST_GAP && isBlank(bytes)) && this.undone(this.accept(bytes));
+  }
+
+  allowed(): Int32Array {
+    const fits = (...bytes: number[]) => this.undone(this.accept(Uint8Array.from(bytes)));
+    const firsts = Array.from({ length: 256 }, (_, byte) => fits(byte));
+    /** By a token's first two bytes: 1 if they may come next, -1 if not, 0 until they are tried. */
+    const pairs = new Int8Array(2 ** 16);
+    let trials = 0;
+    const mask = this.vocabulary.mask((token) => {
+      const start = this.starts[token];
+      if (start < 0) return this.allows(token);
+      if (trials >= MOST_TRIALS || !firsts[start >> 8]) return false;
+      pairs[start] ||= fits(start >> 8, start & 255) ? 1 : -1;
+      if (pairs[start] < 0) return false;
+      trials++;
+      return this.allows(token);
+    });
+    if (mask.every((word) => word === 0)) throw unusable("No text can complete the answer.");
+    return mask;
+  }
+
+  take(token: number): boolean {
+    const bytes = this.vocabulary.bytes(token);
+    this.gap = isBlank(bytes) ? this.gap + bytes.length : 0;
+    if (!this.accept(bytes))
+      throw new EngineError("worker_failure", `The token ${token} does not fit the schema.`);
+    return true;
+  }
+
+  [Symbol.dispose](): void {
+    this.matcher.dispose();
+  }
+
+  /** The binding takes bytes for a string, so a token may end in mid-character. */
+  accept(bytes: Uint8Array): boolean {
+    if (this.allowanceMs < 0) throw unusable("It is too slow to match, as an ambiguous pattern is.");
+    const start = performance.now();
+    const accepted = this.matcher._acceptString(bytes as unknown as string);
+    this.allowanceMs =
+      Math.min(ALLOWANCE_MS, this.allowanceMs + TRIAL_MS) -
+      Math.min(ALLOWANCE_MS / 4, performance.now() - start);
+    return accepted;
+  }
+
+  private undone(accepted: boolean): boolean {
+    if (accepted) this.matcher.rollBack(1);
+    return accepted;
+  }
+}
+
+function isBlank(bytes: Uint8Array): boolean {
+  return bytes.every((byte) => byte <= 0x20);
 }

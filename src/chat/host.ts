@@ -15,6 +15,8 @@ export interface Failure {
 export interface Update {
   readonly id: number;
   readonly events: readonly ReplyEvent[];
+  /** The reply's tokens so far. */
+  readonly generated: number;
   readonly failure?: Failure;
 }
 
@@ -43,6 +45,7 @@ export function failureOf(error: unknown): Failure {
 
 interface OpenReply {
   readonly batch: EventBatch;
+  generated: number;
   cancel?: () => void;
   ended?: boolean;
   failure?: Failure;
@@ -72,10 +75,10 @@ export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
 
   function flush(): void {
     const updates: Update[] = [];
-    for (const [id, { batch, ended, failure }] of open) {
+    for (const [id, { batch, generated, ended, failure }] of open) {
       if (ended) open.delete(id);
-      if (failure) updates.push({ id, events: batch.take(), failure });
-      else if (!batch.empty) updates.push({ id, events: batch.take() });
+      if (failure) updates.push({ id, events: batch.take(), generated, failure });
+      else if (!batch.empty) updates.push({ id, events: batch.take(), generated });
     }
     if (updates.length > 0) listener?.update(updates);
   }
@@ -95,7 +98,7 @@ export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
 
   async function start(id: number, { job, rules }: Prepared): Promise<void> {
     if (disposed) throw new EngineError("worker_failure", "The model is closed. Load it again.");
-    const reply: OpenReply = { batch: new EventBatch() };
+    const reply: OpenReply = { batch: new EventBatch(), generated: 0 };
     open.set(id, reply);
     let guide: Guide | undefined;
     try {
@@ -130,9 +133,14 @@ function watched(guide: Guide, reply: OpenReply): Guide {
     begin: (cached) => guide.begin(cached),
     allows: (token) => guide.allows(token),
     allowed: () => guide.allowed(),
-    take: (choice) => guide.take(choice),
+    take(choice) {
+      const verdict = guide.take(choice);
+      reply.generated += typeof verdict === "string" ? 1 : verdict.length;
+      return verdict;
+    },
     end(outcome, counts) {
       reply.ended = true;
+      reply.generated = counts.generated;
       if (outcome instanceof Error) reply.failure = failureOf(outcome);
       if (outcome === "cancelled") reply.failure = failureOf("The engine gave up the reply. Send it again.");
       try {

@@ -1,11 +1,12 @@
 import { EngineError } from "../errors.ts";
 import { EventBatch } from "./event-batch.ts";
-import type { Failure, ReplyHost } from "./host.ts";
+import type { Failure, ReplyHost, Update } from "./host.ts";
 import type { Prompter } from "./prompter.ts";
 import type { ChatModel, ModelInfo, ModelRequest, Reply, ReplyEvent } from "./types.ts";
 
 /** One reply's events, between the host and the reader. */
 class Mailbox {
+  generated = 0;
   private readonly batch = new EventBatch();
   private closed = false;
   private failure: Failure | undefined;
@@ -14,7 +15,8 @@ class Mailbox {
   /** `release` is called once, as soon as no more events are wanted. */
   constructor(private readonly release: (cancel: boolean) => void) {}
 
-  put(events: readonly ReplyEvent[], failure?: Failure): void {
+  put({ events = [], generated = this.generated, failure }: Partial<Update>): void {
+    this.generated = generated;
     for (const event of events) this.batch.add(event);
     this.failure = failure;
     if (failure || events.at(-1)?.type === "finish") this.close(false);
@@ -58,12 +60,12 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
   let replies = 0;
 
   function fail(failure: Failure): void {
-    for (const mailbox of [...open.values()]) mailbox.put([], failure);
+    for (const mailbox of [...open.values()]) mailbox.put({ failure });
   }
 
   host.listen({
     update(updates) {
-      for (const { id, events, failure } of updates) open.get(id)?.put(events, failure);
+      for (const update of updates) open.get(update.id)?.put(update);
     },
     fail,
   });
@@ -86,7 +88,13 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
         throw error;
       });
     }
-    return { promptTokens: prepared.rules.promptTokens, events: mailbox.read() };
+    return {
+      promptTokens: prepared.rules.promptTokens,
+      get generated() {
+        return mailbox.generated;
+      },
+      events: mailbox.read(),
+    };
   }
 
   return {

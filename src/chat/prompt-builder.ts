@@ -6,13 +6,14 @@ import type { Tokenizer } from "./tokenizer.ts";
 /** Longer work is paused this often, so that the thread's other replies keep streaming. */
 const SLICE_MS = 8;
 const TYPICAL_TOKEN_LENGTH = 4;
+/** Text with more characters than this for each token that there is room for is refused unread. */
+const LONGEST_MEAN_TOKEN = 24;
 
 /** One prompt's tokens, as they are gathered. It throws `PromptTooLong` as soon as there are more than `most`. */
 export class PromptBuilder {
   readonly tokens: number[] = [];
   readonly pictures: PlacedPicture[] = [];
-  /** Characters that are still to come, for estimating the length of a prompt that is given up. */
-  unread = 0;
+  private unread = 0;
   private resumed = performance.now();
 
   constructor(
@@ -20,6 +21,12 @@ export class PromptBuilder {
     private readonly most: number,
     private readonly context: number,
   ) {}
+
+  /** Says how many characters are still to come, for the length that a refusal reports. */
+  expect(characters: number): void {
+    this.unread = characters;
+    if (characters > LONGEST_MEAN_TOKEN * this.most) this.refuse(0);
+  }
 
   /** The tokens of `text`, which are to be added next. `plain` gives the text between markers its final form. */
   async encode(text: string, plain = (between: string) => between): Promise<Int32Array> {
@@ -51,9 +58,12 @@ export class PromptBuilder {
   }
 
   private check(more: number, expected = 0): void {
-    const known = this.tokens.length + more;
-    if (known <= this.most) return;
-    throw new PromptTooLong(known + Math.round(expected + this.unread / TYPICAL_TOKEN_LENGTH), this.context);
+    if (this.tokens.length + more > this.most) this.refuse(more + expected);
+  }
+
+  private refuse(more: number): never {
+    const estimate = this.tokens.length + more + this.unread / TYPICAL_TOKEN_LENGTH;
+    throw new PromptTooLong(Math.round(estimate), this.context);
   }
 
   private async pause(): Promise<void> {

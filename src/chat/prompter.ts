@@ -24,6 +24,8 @@ export interface PrompterOptions extends VocabularyOptions {
 const THINKING: Sampling = { temperature: 1, topP: 0.95, topK: 20 };
 const NOT_THINKING: Sampling = { temperature: 0.7, topP: 0.8, topK: 20, presence: 1.5 };
 
+const SCHEMA_INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this schema:";
+
 const CACHE_BYTES = 32e6;
 /** A refusal gives the exact length of a prompt that is over by no more than this. */
 const EXACT_EXCESS = 4096;
@@ -105,25 +107,32 @@ export class Prompter {
     const history = historyOf(request.messages, tools);
     const turns = [...history.turns];
     const begun = request.continueLast ? unfinishedTurn(turns.pop()) : undefined;
-    const { opener, opening } = this.opener(effort !== "none", begun);
     const schema = request.schema && {
       json: constrainable(request.schema),
       begun: begun?.text.trimStart() ?? "",
     };
-    const rules = { ...this.toolRules(request), opening, thinkingBudget, schema };
+    const rules = { ...this.toolRules(request), thinkingBudget, schema };
 
+    const asked = request.schema ? `${SCHEMA_INSTRUCTION}\n${JSON.stringify(request.schema)}` : "";
+    const head = { system: `${history.system}\n\n${asked}`.trim(), tools, effort };
     const keys = turns.map(keyOf);
-    prompt.unread = keys.reduce((sum, key) => sum + key.length, 0);
-    const headPoints = await this.writeHead({ system: history.system, tools, effort }, prompt);
+    let unread = keys.reduce((sum, key) => sum + key.length, 0);
+    prompt.expect(unread + JSON.stringify([head, begun]).length);
+    const { opener, opening } = this.opener(effort !== "none", begun);
+
+    prompt.expect(unread);
+    const headPoints = await this.writeHead(head, prompt);
     let lastUser = 0;
     for (const [i, turn] of turns.entries()) {
       if (turn.role === "user") lastUser = prompt.tokens.length;
-      prompt.unread -= keys[i].length;
-      await this.writeTurn(await this.cached(keys[i], prompt, () => this.template.turn(turn)), turn, prompt);
+      unread -= keys[i].length;
+      prompt.expect(unread);
+      const tokens = await this.cached(keys[i], prompt, () => this.template.turn(turn));
+      await this.writeTurn(tokens, turn, prompt);
     }
     const branchPoints = [...headPoints, lastUser, prompt.tokens.length];
     prompt.add(await prompt.encode(opener, unguarded));
-    return { branchPoints, rules };
+    return { branchPoints, rules: { ...rules, opening } };
   }
 
   /** Returns where the tools end, if system text follows them, and where the head ends. */

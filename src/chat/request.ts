@@ -10,6 +10,8 @@ export const LIMITS = {
   stops: 64,
   stopLength: 1024,
   logprobs: 20,
+  schemaLength: 65_536,
+  patternLength: 1024,
 } as const;
 
 const Json = z

@@ -111,6 +111,8 @@ export type ReplyEvent =
 
 export interface Reply {
   readonly promptTokens: number;
+  /** The tokens so far, as of the last events that arrived. */
+  readonly generated: number;
   /** Each array is what was ready. A failure is thrown. Leaving the loop early cancels the reply. */
   readonly events: AsyncIterable<readonly ReplyEvent[]>;
 }

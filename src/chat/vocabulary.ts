@@ -49,12 +49,10 @@ export class Vocabulary {
 
   /** None for padding. */
   bytes(token: number): Uint8Array {
-    return this.known.getOrInsertComputed(token, () =>
-      Uint8Array.from(this.spellings[token] ?? "", (letter) => {
-        const code = letter.charCodeAt(0);
-        return code < 256 ? code : INVISIBLE[code - 256];
-      }),
-    );
+    return this.known.getOrInsertComputed(token, () => {
+      const spelling = this.spellings[token] ?? "";
+      return Uint8Array.from(spelling, (_, i) => byteOf(spelling, i));
+    });
   }
 
   /** The set of tokens that pass `test`, as `Guide.allowed` gives it. */
@@ -65,6 +63,11 @@ export class Vocabulary {
     }
     return mask;
   }
+}
+
+export function byteOf(spelling: string, index: number): number {
+  const code = spelling.charCodeAt(index);
+  return code < 256 ? code : INVISIBLE[code - 256];
 }
 
 export function spellingOf(text: string): string {

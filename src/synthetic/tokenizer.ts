@@ -1,3 +1,4 @@
+import { SPLIT_PATTERN } from "../checkpoint/gguf/tokenizer.ts";
 import { EngineError } from "../errors.ts";
 import { GEOMETRIES } from "./sizes.ts";
 
@@ -25,7 +26,6 @@ const REAL_ORDINARY_TOKENS = 248044;
 /** Added tokens and rows with no text, at the top of any vocabulary but the real one. */
 const RESERVED_ROWS = 32;
 
-const SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
 const LETTERS = "etaoinshrdlcumwfgypbvkjxqz";
 
 export function markerId(marker: Marker, vocab: number): number {
