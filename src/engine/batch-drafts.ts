@@ -1,7 +1,7 @@
 // What the streams of one pass draft. No choice here changes the text.
 
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
-import { Least } from "./pace.ts";
+import { Least } from "./least.ts";
 import { AdaptiveDepth, DEPTHS } from "./policies.ts";
 import type { Drafts, Round } from "./round.ts";
 

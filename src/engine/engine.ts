@@ -74,7 +74,7 @@ interface Part {
   readonly drafted?: boolean;
 }
 
-function refuse(message: string): never {
+export function refuse(message: string): never {
   throw new EngineError("bad_request", message);
 }
 

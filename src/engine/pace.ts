@@ -1,4 +1,5 @@
 import type { Backend } from "../graph/backend.ts";
+import { Least } from "./least.ts";
 
 /** How long a chunk of prompt may take when nobody is decoding. An arrival or a cancel waits that long. */
 const LONGEST_MS = 2000;
@@ -11,23 +12,6 @@ const FIRST_ROWS = 16;
 const FEWEST_ROWS = 4;
 /** Above this, only powers of two are used, since each size is a program to record. */
 const ANY_SIZE_ROWS = 256;
-
-/** The least of the last few measurements, which ignores recording and other interruptions. */
-export class Least {
-  private readonly recent: number[] = [];
-
-  get value(): number | undefined {
-    return this.recent.length > 0 ? Math.min(...this.recent) : undefined;
-  }
-
-  get count(): number {
-    return this.recent.length;
-  }
-
-  add(measurement: number): void {
-    if (this.recent.push(measurement) > 4) this.recent.shift();
-  }
-}
 
 export function powerOfTwoIn(count: number): number {
   return 2 ** (31 - Math.clz32(count));

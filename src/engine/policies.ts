@@ -1,6 +1,7 @@
 // What each round of a stream drafts. No choice here changes the text.
 
 import { PromptLookup } from "../drafters/lookup.ts";
+import { Least } from "./least.ts";
 import type { Drafts, Round } from "./round.ts";
 
 export interface DraftPolicy {
@@ -51,8 +52,7 @@ const LONGEST_WAIT = 256;
  */
 export class AdaptiveDepth implements DraftPolicy {
   private readonly depths: number[];
-  /** The last few times of each depth. Their least ignores recording, and other interruptions. */
-  private readonly times = new Map<number, number[]>();
+  private readonly times = new Map<number, Least>();
   private stood = 1;
   private judged = 2;
   private wait = FIRST_WAIT;
@@ -88,7 +88,9 @@ export class AdaptiveDepth implements DraftPolicy {
   /** For a pass that several streams shared, at one depth. */
   learnAll(rounds: readonly Round[], milliseconds: number): void {
     const [{ drafts }] = rounds;
-    this.times.set(drafts.length, [...(this.times.get(drafts.length) ?? []).slice(-3), milliseconds]);
+    const times = this.times.get(drafts.length) ?? new Least();
+    times.add(milliseconds);
+    this.times.set(drafts.length, times);
     if (drafts.length === 0) {
       this.plainRounds++;
       return;
@@ -104,7 +106,7 @@ export class AdaptiveDepth implements DraftPolicy {
   }
 
   private costOf(depth: number): number | undefined {
-    const times = this.times.get(depth) ?? [];
-    return times.length < 2 ? undefined : Math.min(...times);
+    const times = this.times.get(depth);
+    return times && times.count >= 2 ? times.value : undefined;
   }
 }

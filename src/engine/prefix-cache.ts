@@ -134,12 +134,16 @@ export class PrefixCache {
     return this.checkpoints.freeSpare() || (this.evict() && this.checkpoints.freeSpare());
   }
 
-  /** The longest entry is of use, and so, even more, is each that other conversations may begin with. */
+  /**
+   * Renews a text's entries, the most valuable last: its branch points, its longest entry, and what other
+   * conversations may begin with. A chat's last two branch points are its own.
+   */
   private touch({ branchPoints }: Text, entries: readonly Entry[]): void {
-    for (const [i, entry] of entries.entries()) {
-      const early = entry.checkpoint.length === branchPoints[0];
-      if (i === 0 || early || entry.hits >= COMMON) entry.used = ++this.clock;
-    }
+    const points = entries.filter(({ checkpoint }) => branchPoints.includes(checkpoint.length)).reverse();
+    const headEnd = branchPoints[Math.max(branchPoints.length - 3, 0)];
+    const head = points.filter(({ checkpoint }) => checkpoint.length <= headEnd);
+    const common = entries.filter(({ hits }) => hits >= COMMON);
+    for (const entry of [...points, entries[0], ...common, ...head]) entry.used = ++this.clock;
   }
 
   /** Drops the least recently used entry, but the latest common ones only when nothing else is left. */

@@ -3,7 +3,7 @@ import { MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import type { PictureEncoder } from "../model/picture.ts";
 import { BatchDrafts } from "./batch-drafts.ts";
-import type { Engine, Shape } from "./engine.ts";
+import { type Engine, refuse, type Shape } from "./engine.ts";
 import type { Guide, Job, JobRunner, Load } from "./job.ts";
 import { Pace, powerOfTwoIn } from "./pace.ts";
 import { checkPictures } from "./picture-rows.ts";
@@ -39,10 +39,6 @@ const OTHER_PROGRAMS = 32;
 const ANY_SIZE_ROWS = 8;
 const NO_MATCH: Match = { length: 0, diverges: 0, entries: [] };
 const SAMPLED = { sampled: true };
-
-function refuse(message: string): never {
-  throw new EngineError("bad_request", message);
-}
 
 /** Runs many jobs on one engine, all of whose slots it takes. Each step is a chunk of one prompt, or one round. */
 export class Scheduler implements JobRunner {
@@ -118,8 +114,9 @@ export class Scheduler implements JobRunner {
       this.admit();
       const decoders = this.running.filter((task) => !task.outcome && task.unread === 0);
       const reader = decoders.length > 0 && this.pace.decodingIsDue ? undefined : this.nextReader();
-      if (reader) this.read(reader, decoders.length > 0);
-      else this.decode(decoders);
+      if (!reader) this.decode(decoders);
+      else if (reader.sequence.length < reader.text.promptLength) this.prefill(reader, decoders.length > 0);
+      else this.reread(reader, decoders.length > 0);
     });
     return true;
   }
@@ -227,46 +224,57 @@ export class Scheduler implements JobRunner {
     return readers.reduce((nearest, task) => (distance(task) < distance(nearest) ? task : nearest));
   }
 
-  /** One pass over a job's unread tokens. Generated ones go through decoding, which gives the same bits again. */
-  private read(task: Task, othersDecode: boolean): void {
+  /** One pass over a prompt, which ends at the next checkpoint at the latest. */
+  private prefill(task: Task, othersDecode: boolean): void {
     const { engine, pace } = this;
     const { sequence, text, stops } = task;
     const from = sequence.length;
-    const next = (count: number): number[] => text.tokens.slice(from, from + count);
-    const began = this.now();
+    const wanted = Math.min((stops[0]?.length ?? text.promptLength) - from, task.mostRows);
+    const tokens = text.tokens.slice(from, from + pace.chunk(from, wanted, othersDecode));
     try {
-      if (from >= text.promptLength) {
-        const most = pace.chunk(0, Math.min(task.unread, MAX_DECODE_ROWS), othersDecode);
-        if (!this.makeRoom(task, task.length)) return;
-        engine.read(sequence, next(most > ANY_SIZE_ROWS ? powerOfTwoIn(most) : most), "decode");
-        pace.afterChunk(0, this.now() - began, othersDecode);
-        return;
-      }
-      const rows = pace.chunk(from, (stops[0]?.length ?? text.promptLength) - from, othersDecode);
-      const first = from + rows === task.length ? engine.prefill(sequence, next(rows), SAMPLED) : undefined;
-      if (!first) engine.read(sequence, next(rows), "prefill");
-      pace.afterChunk(rows, this.now() - began, othersDecode);
+      const began = this.now();
+      const first =
+        from + tokens.length === task.length ? engine.prefill(sequence, tokens, SAMPLED) : undefined;
+      if (!first) engine.read(sequence, tokens, "prefill");
+      pace.afterChunk(tokens.length, this.now() - began, othersDecode);
       if (sequence.length === stops[0]?.length) this.cache.save(text, sequence, stops.shift()?.fork);
       if (!first) return;
       task.follow([first.token], 0, 0);
       task.redraw();
     } catch (error) {
-      this.recover([task], error);
+      this.recover([task], error, tokens.length);
+    }
+  }
+
+  /** One pass over tokens that were forced, or lost to pre-emption. Decoding them gives the same bits again. */
+  private reread(task: Task, othersDecode: boolean): void {
+    const { sequence, text } = task;
+    const most = this.pace.chunk(0, Math.min(task.unread, task.mostRows, MAX_DECODE_ROWS), othersDecode);
+    const rows = most > ANY_SIZE_ROWS ? powerOfTwoIn(most) : most;
+    try {
+      if (!this.makeRoom(task)) return;
+      const began = this.now();
+      this.engine.read(sequence, text.tokens.slice(sequence.length, sequence.length + rows), "decode");
+      this.pace.afterChunk(0, this.now() - began, othersDecode);
+    } catch (error) {
+      this.recover([task], error, rows);
     }
   }
 
   private decode(ready: readonly Task[]): void {
     const { drafts, cache } = this;
     let tasks = ready;
+    let rows = 1;
     try {
-      tasks = ready.filter((task) => this.running.includes(task) && this.makeRoom(task, task.length));
+      tasks = ready.filter((task) => this.running.includes(task) && this.makeRoom(task));
       if (tasks.length === 0) return;
       const guesses = drafts.next(
         tasks,
         (depth) =>
           tasks.some(({ left }) => left > 1) &&
-          tasks.every((task) => cache.reserve(task.sequence, task.length + depth)),
+          tasks.every((task) => depth < task.mostRows && cache.reserve(task.sequence, task.length + depth)),
       );
+      rows += typeof guesses[0] === "number" ? guesses[0] : guesses[0].length;
       const turns = tasks.map(({ sequence, text: { tokens }, left }, i) => ({
         stream: { sequence, anchor: tokens[tokens.length - 1] },
         draft: guesses[i],
@@ -277,17 +285,17 @@ export class Scheduler implements JobRunner {
       const milliseconds = this.now() - began;
       drafts.learn(rounds, milliseconds);
       this.pace.afterPass(milliseconds);
-      for (const [i, { tokens, predictions }] of rounds.entries())
-        tasks[i].follow(tokens, i * predictions.length, drafts.wasFiller(i) ? 0 : predictions.length - 1);
+      for (const [i, { tokens }] of rounds.entries())
+        tasks[i].follow(tokens, i * rows, drafts.wasFiller(i) ? 0 : rows - 1);
       for (const task of tasks) task.redraw();
     } catch (error) {
-      this.recover(tasks, error);
+      this.recover(tasks, error, rows);
     }
   }
 
   /** Takes KV from the cache, and then from the youngest jobs. False if this job had to give way itself. */
-  private makeRoom(task: Task, tokens: number): boolean {
-    while (!this.cache.reserve(task.sequence, tokens)) {
+  private makeRoom(task: Task): boolean {
+    while (!this.cache.reserve(task.sequence, task.length)) {
       if (this.running.length === 1) {
         task.fail(this.noRoom(task));
         return false;
@@ -306,12 +314,22 @@ export class Scheduler implements JobRunner {
     this.crowded = true;
   }
 
-  /** Running out of memory changes no sequence, so the next step can try again with more, or with fewer streams. */
-  private recover(tasks: readonly Task[], error: unknown): void {
+  /**
+   * Running out of memory changes no sequence. The next step tries again with memory from the cache, with fewer
+   * streams, or with fewer than the `rows` that each had.
+   */
+  private recover(tasks: readonly Task[], error: unknown, rows: number): void {
     const affected = tasks.filter((task) => this.running.includes(task));
-    if (isOutOfMemory(error) && this.cache.shrink()) return;
-    if (isOutOfMemory(error) && affected.length > 1) this.preempt(affected[affected.length - 1]);
-    else for (const task of affected) task.fail(error);
+    if (isOutOfMemory(error)) {
+      if (this.cache.shrink()) return;
+      if (affected.length > 1) {
+        this.preempt(affected[affected.length - 1]);
+        return;
+      }
+      for (const task of affected) task.mostRows = Math.floor(rows / 2);
+      if (rows > 1) return;
+    }
+    for (const task of affected) task.fail(error);
   }
 
   private noRoom({ length }: Task): EngineError {

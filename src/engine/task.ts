@@ -21,6 +21,8 @@ export class Task implements Drafting {
   stops: Stop[] = [];
   /** A running job that is reading a prefix of this one's prompt. */
   awaits: { readonly leader: Task; readonly stop: Stop } | undefined;
+  /** The most rows that it takes in a pass. It falls when the device has no working memory for them. */
+  mostRows = Number.POSITIVE_INFINITY;
   private readonly tokens: number[];
   private readonly lookup = new PromptLookup();
   private readonly counts = { cached: 0, drafted: 0, accepted: 0 };

@@ -58,6 +58,21 @@ test.each([
   }
 });
 
+test.each([4, 6, 12])(
+  "with %d entries, a long conversation keeps the end of the system turn, not only of its tools",
+  (entries) => {
+    const toy = toyScheduler({}, { entries });
+    const withTools = (job) => ({ ...job, branchPoints: [2000, ...job.branchPoints] });
+    let history = [];
+    for (let i = 0; i < 8; i++) {
+      const next = ask(toy, withTools(turn(history, toyText(10 + i, 40))));
+      if (i > 0) expect(next.read).toBe(1 + 40 + 5);
+      history = next.history;
+    }
+    expect(ask(toy, withTools(turn([], toyText(30, 40)))).cached).toBe(SYSTEM.length);
+  },
+);
+
 test("with no branch points, an identical prompt reads one token, and a fork is found by the second job", () => {
   const toy = toyScheduler({}, { entries: 6 });
   const raw = (seed) => ({ prompt: [...SYSTEM, seed, ...toyText(seed, 200)], maxTokens: 5 });
@@ -86,16 +101,16 @@ test("a retry resumes from the chunks that a cancelled job finished", () => {
   expect(ask(toy, job).cached).toBe(finished);
 });
 
-test("an edit in the middle of a long prompt starts from a sparse checkpoint, and a follow-up takes one pass", () => {
+test("an edit in the middle of a long prompt starts from a sparse checkpoint, and a follow-up records nothing", () => {
   const toy = toyScheduler({}, { entries: 8 });
   toy.scheduler.warmUp();
   const prompt = toyText(5, 16_500);
   const { tokens } = ask(toy, { prompt, maxTokens: 4 });
   expect(toy.scheduler.load().cacheEntries).toBeLessThanOrEqual(5);
-  const [recordings, passes] = [toy.recordings, toy.passes.length];
+  const { recordings } = toy;
   const followUp = [...prompt, ...tokens, ...toyText(6, 20)];
-  ask(toy, { prompt: followUp, branchPoints: [16_503], maxTokens: 1 });
-  expect([toy.recordings, toy.passes.length]).toEqual([recordings, passes + 1]);
+  expect(ask(toy, { prompt: followUp, maxTokens: 1 }).read).toBe(21);
+  expect(toy.recordings).toBe(recordings);
   expect(ask(toy, { prompt: [...prompt.slice(0, 9000), ...toyText(7, 50)], maxTokens: 4 }).cached).toBe(8192);
 });
 

@@ -200,14 +200,22 @@ describe("failures", () => {
     expectNoLeak(toy);
   });
 
-  test("a device too full for a wide pass runs fewer streams, and one too full for a job fails only that", () => {
-    const toy = toyScheduler({}, { entries: 4 });
+  test("without working memory for wide passes, chunks, drafts and batches shrink, and no reply is lost", () => {
+    const toy = toyScheduler({ chance: 0.9 }, { entries: 4, lookup: true });
     toy.refuses = ({ phase, rowCount }) => rowCount > (phase === "decode" ? 2 : 64);
     const jobs = [job(1, 9, 40), job(2, 900, 40), job(3, 9, 40), job(4, 9, 40), job(5, 9, 40)];
     const seen = jobs.map((each) => submit(toy.scheduler, each));
     drain(toy.scheduler);
-    expect(seen[1].outcome).toMatchObject({ code: "out_of_memory" });
-    for (const i of [0, 2, 3, 4]) expect(seen[i].tokens).toEqual(toyReply(jobs[i]));
+    expect(seen.map(({ tokens }) => tokens)).toEqual(jobs.map((each) => toyReply(each)));
+    expectNoLeak(toy);
+  });
+
+  test("with no working memory at all a job fails, and the next one runs when there is some", () => {
+    const toy = toyScheduler({}, { entries: 4 });
+    toy.refuses = () => true;
+    expect(() => run(toy.scheduler, good)).toThrow("The toy device is full.");
+    toy.refuses = () => false;
+    expect(run(toy.scheduler, good).tokens).toEqual(toyReply(good));
     expectNoLeak(toy);
   });
 
@@ -258,13 +266,15 @@ test("any mix of jobs, guides, cancels and budgets gives each job its serial rep
     depth: fc.constantFrom("auto", 0, 3, 7),
     lookup: fc.boolean(),
     entries: fc.nat(8),
+    widest: fc.constantFrom(64, 64, 3),
   });
   const property = fc.property(
     setup,
     fc.array(planned, { minLength: 1, maxLength: 14, size: "max" }),
     (given, plans) => {
-      const { depth, lookup, entries, ...engineOptions } = given;
+      const { depth, lookup, entries, widest, ...engineOptions } = given;
       const toy = toyScheduler(engineOptions, { depth, lookup, entries });
+      toy.refuses = ({ phase, rowCount }) => phase === "decode" && rowCount > widest;
       const { scheduler } = toy;
       const made = [];
       for (const plan of plans) {
