@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { type ChatRequest, EFFORTS } from "../chat/types.ts";
 import { parseJson, readJsonFile } from "../checkpoint/json-file.ts";
-import type { Sampling } from "../engine/sampler.ts";
+import { isGreedy, type Sampling } from "../engine/sampler.ts";
 import { given, parseNatural } from "./model-options.ts";
 import { type OptionDef, parseChoice, parseCount, parseNumber, valuesOf } from "./options.ts";
 
@@ -58,6 +58,8 @@ export function replySettings(args: ReplyArgs, rawArgs: readonly string[]): Repl
     const text = args[name as keyof typeof SAMPLING];
     return text === undefined ? [] : [[key, parseNumber(`--${name}`, text)]];
   });
+  // For its refusals, which would otherwise come after the model has loaded.
+  isGreedy(Object.fromEntries(sampling));
   return {
     maxTokens: given(args["max-tokens"], (text) => parseCount("--max-tokens", text)),
     effort: given(args.effort, (text) => parseChoice("--effort", text, EFFORTS)),

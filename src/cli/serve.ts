@@ -3,6 +3,7 @@ import { defineCommand } from "citty";
 import { EngineError, messageOf } from "../errors.ts";
 import { DEFAULT_QUEUE, openModel } from "../runtime/open.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../runtime/options.ts";
+import { checkOrigin } from "../server/access.ts";
 import { DEFAULT_PORT, type ServerOptions, startServer } from "../server/server.ts";
 import { given, modelArgs, modelOptions, parseNatural, parseSize } from "./model-options.ts";
 import { type OptionDef, parseCount, valuesOf } from "./options.ts";
@@ -56,7 +57,6 @@ function say(line: string): void {
   process.stderr.write(`${line}\n`);
 }
 
-/** Loading may take minutes the first time, and should not end in a refusal that was plain from the start. */
 function checkAddress(hostname: string, port: number): void {
   try {
     Bun.listen({ hostname, port, exclusive: true, socket: { data() {} } }).stop(true);
@@ -106,6 +106,8 @@ export default defineCommand({
       queue: given(args.queue, (text) => parseNatural("--queue", text, MAX_QUEUE)),
       cacheBytes: given(args.cache, (text) => parseSize("--cache", text)),
     };
+    // Loading may take minutes the first time, and should not end in a refusal that was plain from the start.
+    checkOrigin(settings.allowedOrigins ?? []);
     checkAddress(args.host, port);
 
     await using model = await openModel(options, "server");

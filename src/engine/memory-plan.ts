@@ -226,14 +226,17 @@ export function planMemory(model: ModelShape, device: Device, demand: Demand): M
     const message = `The model's context ends at ${maxPositions} tokens. Pass --context ${maxPositions} or less.`;
     throw new EngineError("context_too_large", message);
   }
-  const largestWith = (shape: ModelShape): number => tokensIn(bytesForKv(shape, device, demand), shape);
-  const isRoomy = (shape: ModelShape): boolean =>
-    largestWith(shape) >= (demand.context ?? Math.min(ROOMY_CONTEXT, maxPositions));
+  const isRoomy = (shape: ModelShape): boolean => {
+    const few = demand.context ? 0 : Math.min(FEW_CHECKPOINTS, demand.usefulCheckpoints);
+    const cacheBytes = demand.cacheBytes ?? few * footprintOf(shape).checkpoint;
+    const tokens = tokensIn(bytesForKv(shape, device, { ...demand, cacheBytes }), shape);
+    return tokens >= (demand.context ?? Math.min(ROOMY_CONTEXT, maxPositions));
+  };
   const narrower = ([8, 4] as const)
     .filter((bits) => !model.drafterBits && model.drafter?.matrices.some((matrix) => matrix.bits > bits))
     .map((drafterBits) => ({ ...model, drafterBits }));
   const shape = [model, ...narrower].find(isRoomy) ?? narrower.at(-1) ?? model;
-  const largest = largestWith(shape);
+  const largest = tokensIn(bytesForKv(shape, device, demand), shape);
   if (largest < (demand.context ?? LEAST_CONTEXT)) refuse(shape, device, demand, largest);
 
   const sizes = footprintOf(shape);

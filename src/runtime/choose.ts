@@ -14,7 +14,7 @@ import {
 } from "../engine/memory-plan.ts";
 import { EngineError } from "../errors.ts";
 import { TransferError } from "../setup/http.ts";
-import { fetchChecked } from "../setup/hub-model.ts";
+import { checkReachable, fetchChecked } from "../setup/hub-model.ts";
 import { totalBytes } from "../setup/pins.ts";
 import { absentFiles, type SetupContext } from "../setup/provision.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
@@ -141,12 +141,13 @@ class Chooser {
       if (this.unreachable) refuse("It has not been downloaded.");
       const rest = { ...device, freeBytes: device.freeBytes - totalBytes(model.files) };
       this.checkRoom(mode, planMemory(this.model, rest, demand));
+      await checkReachable(model, context).catch((error) => {
+        this.unreachable = error instanceof TransferError && error.facts.unanswered === true;
+        throw error;
+      });
       context.say(`Fetching ${model.label}, once. To go without, pass --drafter lookup.`);
     }
-    return this.pinned(mode).catch((error) => {
-      this.unreachable ||= error instanceof TransferError;
-      throw error;
-    });
+    return this.pinned(mode);
   }
 
   /** Re-quantising DFlash 2 adds many seconds to each start, so `auto` would rather take an MTP head. */

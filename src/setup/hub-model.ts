@@ -9,14 +9,16 @@ import { isDirectory } from "../checkpoint/files.ts";
 import { snapshotOf } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
 import { checkDisks } from "./disk.ts";
-import { TransferError } from "./http.ts";
+import { get, TransferError } from "./http.ts";
 import { commitOf, listFiles, pinFiles } from "./hub-tree.ts";
 import { below, hubOf, type Model, placeOf, readPins } from "./models.ts";
 import { formatPins, type PinnedFile, RelativePath } from "./pins.ts";
 import { diskNeedOf, fetchModel, type SetupContext } from "./provision.ts";
 import { replaceFile } from "./replace-file.ts";
+import { downloadSettings } from "./settings.ts";
 
 const HUB_NAME = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([\w./-]+))?(?::(.+))?$/;
+const PROBE_SECONDS = 5;
 const DEFAULT_REVISION = "main";
 const PACK_FILE = /^(mtp\/)?[^/]+\.(json|jinja|safetensors)$/;
 /** The GGUF type that loads without being unpacked, with a drafter if it comes with one. */
@@ -83,6 +85,12 @@ function chooseFiles(name: HubName, paths: readonly string[]): string[] {
 
 function entryOf(snapshot: string, [first]: readonly string[]): string {
   return isGguf(first) ? join(snapshot, first) : snapshot;
+}
+
+/** One short attempt, for a download that nobody should have to wait for in vain. */
+export function checkReachable({ bases, files }: Model, { env }: SetupContext): Promise<void> {
+  const settings = { ...downloadSettings(env), stallSeconds: PROBE_SECONDS };
+  return get(below(bases[0], files[0].path), settings, async () => {});
 }
 
 /** Makes the model's folder right, after checking that the disk has room. */
