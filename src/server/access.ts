@@ -26,7 +26,8 @@ export function isLoopback(host: string): boolean {
 export function checkHost(allowed: readonly string[]): MiddlewareHandler {
   const names = new Set(["localhost", hostname(), ...allowed].map(nameOf).filter(Boolean));
   return (c, next) => {
-    const host = c.req.header("host") ?? "";
+    // Browsers always send one. Some proxies' health checks do not.
+    const host = c.req.header("host") ?? "localhost";
     const name = nameOf(host);
     if (isIP(name) || names.has(name) || names.has("*")) return next();
     throw new Failure(

@@ -80,14 +80,14 @@ export class Exchange {
     writer: Writer,
     send?: (text: string) => void,
   ): Promise<boolean> {
-    const relayOne = async ({ events }: Reply, choice: number) => {
-      for await (const batch of events) {
+    const relayOne = async (reply: Reply, choice: number) => {
+      for await (const batch of reply.events) {
         if (this.signal.aborted) return;
         let text = "";
         for (const event of batch) {
           if (event.type !== "start") this.firstTokenMs ??= performance.now() - this.arrival;
           if (event.type === "finish") this.usages.push(event.usage);
-          text += writer.write(event, choice);
+          text += writer.write(event, choice, reply.generated);
         }
         if (text) send?.(text);
       }

@@ -94,6 +94,16 @@ describe("chat completions", () => {
     expect(runner.outputs.at(-1)).toHaveLength(30);
   });
 
+  test("each chunk can carry the token count so far", async () => {
+    answer = "One two three.";
+    const body = { messages, stream: true, timings_per_token: true };
+    const frames = framesOf(await (await server.post("/v1/chat/completions", body)).text());
+    const counts = frames.map(({ timings }) => timings.predicted_n);
+    expect(counts).toEqual(counts.toSorted((a, b) => a - b));
+    expect(new Set(counts).size).toBeGreaterThan(3);
+    expect(counts.at(-1)).toBe(runner.outputs.at(-1).length);
+  });
+
   test("a history with a broken call still renders", async () => {
     const call = { id: "c", function: { name: "f", arguments: '{"cut": "sho' } };
     const history = [
@@ -264,6 +274,11 @@ describe("messages", () => {
     ];
     await anthropic.messages.create({ ...body, messages: [...messages, ...turns] });
     expect(runner.prompts.at(-1)).toMatch(/<think>\nHm\.\n.*The tool failed\.\n\[Left out: PDF.*Go on\./s);
+  });
+
+  test("a limit of 0 reads the prompt and says nothing", async () => {
+    const reply = await anthropic.messages.create({ ...base, max_tokens: 0 });
+    expect([reply.content, reply.stop_reason, runner.jobs.at(-1).maxTokens]).toEqual([[], "max_tokens", 1]);
   });
 
   test("a last assistant message is continued", async () => {

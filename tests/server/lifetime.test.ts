@@ -95,7 +95,7 @@ test("a full queue answers 429, and a request that half fits holds nothing", asy
   await using server = serving(SCRIPT, { model: { ...FOREVER, slots: 1, queue: 1 } });
   expect((await server.post("/v1/chat/completions", { messages, n: 3 })).status).toBe(429);
   expect(server.runner.outcomes).toEqual(["cancelled", "cancelled"]);
-  await server.post("/v1/chat/completions", { messages, n: 2, stream: true });
+  const holding = await server.post("/v1/chat/completions", { messages, n: 2, stream: true });
   for (const way of WAYS) {
     const error = await failureOf(way.ask(clientsFor(server.url)));
     expect([error.status, error.type, error.headers.get("retry-after")]).toEqual([
@@ -104,6 +104,7 @@ test("a full queue answers 429, and a request that half fits holds nothing", asy
       "1",
     ]);
   }
+  await holding.body.cancel();
 });
 
 test("a drain lets replies finish, refuses new ones, and closes the port", async () => {

@@ -14,6 +14,7 @@ const model = scriptedModel((prompt) => {
   return prompt.endsWith("<think>\n") ? `${think}\n</think>\n\n${say}` : say;
 }, options);
 const server = startServer(model, { port, log: (line) => console.error(line) });
+process.on("SIGTERM", () => server.drain());
 console.error(server.url);
 
 if (command.length > 0) {

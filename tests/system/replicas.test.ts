@@ -82,6 +82,18 @@ systemSuite("replicas behind nginx", () => {
     for (const way of WAYS.slice(0, 2)) expect(await homes(way, 2)).toEqual(OPENINGS.map(() => "right"));
   });
 
+  test("so does one of megabytes", async () => {
+    await using proxy = await cluster();
+    const home = async (opening, padding) => {
+      const body = { padding, ...conversation(opening, 0), reasoning_effort: "none" };
+      return (await proxy.clients.openai.chat.completions.create(body)).choices[0].message.content;
+    };
+    const code = 'if (a) { say("b\\n"); }\n'.repeat(200);
+    const padding = Array(400).fill({ description: code });
+    for (const opening of OPENINGS.slice(0, 10))
+      expect(await home(opening, padding)).toBe(await home(opening));
+  });
+
   test("a session header decides before the text", async () => {
     await using proxy = await cluster();
     for (const header of ["x-session-id", "session-id", "x-claude-code-session-id"]) {
@@ -95,6 +107,19 @@ systemSuite("replicas behind nginx", () => {
       expect(new Set(await Promise.all(OPENINGS.map((text) => home("one", text)))).size).toBe(1);
       expect(new Set(await Promise.all(OPENINGS.map((_, i) => home(`s${i}`, "Same")))).size).toBe(2);
     }
+  });
+
+  test("a draining replica's requests go to the other", async () => {
+    await using proxy = await cluster();
+    const { left } = proxy.replicas;
+    const body = JSON.stringify({ prompt: "endless", max_tokens: null, stream: true });
+    const holding = await fetch(`${left.url}/v1/completions`, { method: "POST", body });
+    left.child.kill("SIGTERM");
+    await until(async () => (await fetch(`${left.url}/health`)).status === 503);
+    for (const opening of OPENINGS)
+      expect((await WAYS[1].ask(proxy.clients, conversation(opening, 0))).text).toBe("right");
+    expect(left.log()).toContain("/v1/chat/completions 503");
+    await holding.body.cancel();
   });
 
   test("streams are not held back, a disconnect gets through, and a kill in mid-stream is an error", async () => {

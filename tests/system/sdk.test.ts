@@ -128,6 +128,22 @@ systemSuite("the official packages", () => {
     expect(await server.child.exited).toBe(0);
   });
 
+  test("the release warns when it is exposed without a key", async () => {
+    // In a network namespace with no way in, so that nothing is really exposed.
+    const flags = [
+      "--model",
+      tinyPackDirectory(),
+      "--backend",
+      "cpu",
+      "--context",
+      "1024",
+      "--host",
+      "0.0.0.0",
+    ];
+    await using server = await launch(["unshare", "-rn", RELEASE, "serve", ...flags]);
+    expect(server.log()).toMatch(/Warning: Anyone who can reach 0\.0\.0\.0.*--api-key/);
+  });
+
   test("the release lacks the scripted model", async () => {
     const hasSeam = (path) => readFileSync(path).includes("class ScriptedRunner");
     expect([hasSeam(await scriptedServerPath()), hasSeam(RELEASE)]).toEqual([true, false]);

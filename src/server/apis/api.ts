@@ -13,8 +13,8 @@ export interface Setting {
 /** Turns a reply into one API's stream. Each method gives the text to send, which may be empty. */
 export interface Writer {
   open(): string;
-  /** `choice` is the index of the request that the event answers. */
-  write(event: ReplyEvent, choice: number): string;
+  /** `choice` is the index of the request that the event answers, and `generated` its tokens so far. */
+  write(event: ReplyEvent, choice: number, generated: number): string;
   keepAlive(): string;
   /** The stream ends with one of these two. */
   close(): string;

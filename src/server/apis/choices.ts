@@ -11,6 +11,7 @@ import { timingsOf } from "./timings.ts";
 export const ChoicesBody = Common.extend({
   n: optional(z.int().min(1)),
   max_tokens: TokenLimit,
+  timings_per_token: Flag,
   stream_options: optional(z.object({ include_usage: Flag })),
 });
 
@@ -49,11 +50,12 @@ export class ChoicesWriter implements Writer {
     return COMMENT;
   }
 
-  write(event: ReplyEvent, index: number): string {
+  write(event: ReplyEvent, index: number, generated: number): string {
     const fields = this.choices[index].take(event);
     if (!fields) return "";
     const choices = [{ index, logprobs: null, finish_reason: null, ...fields }];
-    if (event.type !== "finish") return frame({ ...this.head, choices });
+    const timings = this.body.timings_per_token ? { predicted_n: generated } : undefined;
+    if (event.type !== "finish") return frame({ ...this.head, choices, timings });
     this.usages[index] = event.usage;
     return frame({ ...this.head, choices, timings: timingsOf(event.usage) });
   }

@@ -38,10 +38,10 @@ export class MessageWriter implements Writer {
   private ending: object = { stop_reason: null, stop_sequence: null, stop_details: null, container: null };
   private counts: { usage?: object; timings?: object } = {};
 
-  /** With `hideThinking`, the thinking travels only in its signature. */
+  /** Hidden thinking travels only in its signature. */
   constructor(
     private readonly model: string,
-    private readonly hideThinking: boolean,
+    private readonly hidden: "nothing" | "thinking" | "everything",
   ) {}
 
   /** `message_start` waits for the count of cached tokens. */
@@ -54,6 +54,7 @@ export class MessageWriter implements Writer {
   }
 
   write(event: ReplyEvent): string {
+    if (this.hidden === "everything" && event.type !== "start" && event.type !== "finish") return "";
     switch (event.type) {
       case "start":
         this.started = true;
@@ -65,7 +66,7 @@ export class MessageWriter implements Writer {
             ? ""
             : this.begin({ type: "thinking", thinking: "", signature: "" });
         this.text += event.text;
-        return this.hideThinking
+        return this.hidden === "thinking"
           ? opening
           : opening + this.delta({ type: "thinking_delta", thinking: event.text });
       }
@@ -140,8 +141,8 @@ export class MessageWriter implements Writer {
     let signing = "";
     if (block.type === "text") block.text = text;
     else if (block.type === "thinking") {
-      block.thinking = this.hideThinking ? "" : text;
-      block.signature = seal(this.hideThinking ? text : "");
+      block.thinking = this.hidden === "thinking" ? "" : text;
+      block.signature = seal(this.hidden === "thinking" ? text : "");
       signing = this.delta({ type: "signature_delta", signature: block.signature });
     }
     this.block = undefined;

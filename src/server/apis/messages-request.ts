@@ -89,7 +89,7 @@ const Format = optional(z.object({ type: z.literal("json_schema"), schema: AnyOb
 const Body = Common.extend({
   messages: z.array(WireMessage).min(1),
   system: optional(blocksOf(TextBlock)),
-  max_tokens: optional(z.int().min(1)),
+  max_tokens: optional(z.int().min(0)),
   stop_sequences: optional(z.array(z.string())),
   tools: optional(z.array(WireTool)),
   tool_choice: optional(
@@ -119,6 +119,8 @@ export const messages: Api = (json, setting) => {
   for (const message of body.messages) addMessage(turns, message, setting);
   const last = turns.messages.at(-1);
   const effort = thinking?.type === "disabled" ? "none" : body.output_config?.effort;
+  // A limit of 0 asks only that the prompt be cached.
+  const warming = body.max_tokens === 0;
   const request: ChatRequest = {
     ...replyOptions({ ...body, stop: body.stop_sequences }),
     messages: turns.messages,
@@ -134,9 +136,10 @@ export const messages: Api = (json, setting) => {
     // On this API a client that did not ask for thinking takes the first block to be the answer.
     ...thinkingOptions(body, { effort, budget: thinking?.budget_tokens }, thinking ? undefined : "none"),
     schema: (body.output_config?.format ?? body.output_format)?.schema,
-    maxTokens: body.max_tokens,
+    maxTokens: warming ? 1 : body.max_tokens,
   };
-  const writer = new MessageWriter(body.model ?? setting.model, thinking?.display === "omitted");
+  const hidden = warming ? "everything" : thinking?.display === "omitted" ? "thinking" : "nothing";
+  const writer = new MessageWriter(body.model ?? setting.model, hidden);
   return { requests: [request], stream: body.stream === true, writer };
 };
 

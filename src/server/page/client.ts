@@ -32,7 +32,8 @@ export interface Chunk {
     readonly delta: { readonly content?: string; readonly reasoning_content?: string };
     readonly finish_reason: string | null;
   }[];
-  readonly timings?: Timings;
+  /** Until the last chunk, only `predicted_n`. */
+  readonly timings: Timings;
 }
 
 /** The server's answer to a request that it did not take. */
@@ -71,7 +72,12 @@ export async function* streamReply(
   effort: string,
   signal: AbortSignal,
 ): AsyncGenerator<Chunk> {
-  const body = JSON.stringify({ messages, stream: true, reasoning_effort: effort || undefined });
+  const body = JSON.stringify({
+    messages,
+    stream: true,
+    timings_per_token: true,
+    reasoning_effort: effort || undefined,
+  });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";

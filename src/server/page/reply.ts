@@ -2,6 +2,17 @@ import type { Chunk, Message, Timings } from "./client.ts";
 import { copyButton, element } from "./dom.ts";
 import { MarkdownView } from "./markdown.ts";
 
+interface Mark {
+  readonly ms: number;
+  readonly tokens: number;
+}
+
+function describeSoFar(first: Mark | undefined, latest: Mark | undefined): string[] {
+  if (!first || !latest || latest.ms === first.ms) return [];
+  const rate = (1000 * (latest.tokens - first.tokens)) / (latest.ms - first.ms);
+  return [`${rate.toFixed(0)} tok/s`, `${latest.tokens} tokens`];
+}
+
 function describe(timings: Timings): string[] {
   const { cache_n: cached, draft_n: drafts } = timings;
   return [
@@ -16,8 +27,9 @@ function describe(timings: Timings): string[] {
 export class ReplyView {
   private thinking = "";
   private text = "";
-  private pieces = 0;
-  private firstAt = 0;
+  /** The time and the token count at the first output, and at the latest. */
+  private first: Mark | undefined;
+  private latest: Mark | undefined;
   private thoughtMs = 0;
   private timings: Timings | undefined;
   private note = "";
@@ -43,14 +55,14 @@ export class ReplyView {
   take({ choices: [choice], timings }: Chunk): void {
     const { content = "", reasoning_content: thinking = "" } = choice.delta;
     if (content || thinking) {
-      this.firstAt ||= performance.now();
-      this.pieces++;
+      this.latest = { ms: performance.now(), tokens: timings.predicted_n };
+      this.first ??= this.latest;
+      if (thinking) this.thoughtMs = this.latest.ms - this.first.ms;
     }
-    if (thinking) this.thoughtMs = performance.now() - this.firstAt;
+    if (choice.finish_reason) this.timings = timings;
     if (choice.finish_reason === "length") this.note = "cut off by the context limit";
     this.thinking += thinking;
     this.text += content;
-    this.timings = timings;
   }
 
   paint(): void {
@@ -60,12 +72,8 @@ export class ReplyView {
       live && !text ? "Thinking…" : `Thought for ${(this.thoughtMs / 1000).toFixed(1)} s`;
     this.thought.appendData(thinking.slice(this.thought.length));
     this.answer.show(text);
-    // A piece is one token, except where a character or a stop string spans several.
-    const rate = (1000 * (this.pieces - 1)) / (performance.now() - this.firstAt);
-    const running = live && this.pieces > 1 ? [`≈ ${rate.toFixed(0)} tok/s`] : [];
-    this.speed.textContent = [...(timings ? describe(timings) : running), this.note]
-      .filter(Boolean)
-      .join(" · ");
+    const facts = timings ? describe(timings) : describeSoFar(this.first, this.latest);
+    if (this.first || !live) this.speed.textContent = [...facts, this.note].filter(Boolean).join(" · ");
   }
 
   /** Gives the reply as a message, unless nothing of it came. */
@@ -76,7 +84,7 @@ export class ReplyView {
     this.root.ariaBusy = "false";
     this.paint();
     if (this.text) this.status.append(copyButton(() => this.text));
-    return this.pieces
+    return this.first
       ? { role: "assistant", content: this.text, reasoning_content: this.thinking }
       : undefined;
   }
