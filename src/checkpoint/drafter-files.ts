@@ -57,6 +57,10 @@ export function findOwnHead(directory: string): string | undefined {
   return OWN_HEADS.map((name) => join(directory, name)).find(isPresent);
 }
 
+export function findLoneHead(directory: string): string | undefined {
+  return LONE_HEADS.map((name) => join(directory, name)).find(isPresent);
+}
+
 /** Tells which kind of drafter a folder holds, and opens it. `path` may also be a GGUF or a lone head's file. */
 export function openDrafterStore(path: string): DrafterStore {
   if (!isDirectory(path)) return openFile(path);
@@ -65,8 +69,7 @@ export function openDrafterStore(path: string): DrafterStore {
     ? readJsonFile(configPath, z.looseObject({}), "bad_checkpoint")
     : undefined;
   const config = json && (() => ({ path: configPath, json }));
-  const lone =
-    json && isDflashConfig(json) ? undefined : LONE_HEADS.map((name) => join(path, name)).find(isPresent);
+  const lone = json && isDflashConfig(json) ? undefined : findLoneHead(path);
   const file = lone ?? findBlockFile(path, ["dflash", "mtp"]) ?? findBlockFile(path);
   if (file !== undefined) return openFile(file);
   if (!json) {

@@ -47,11 +47,11 @@ export function roundedToBf16(
   });
 }
 
-/** A matrix in MLX's affine storage whose groups are smaller than ours, so that only BF16 can hold it. */
+/** A matrix in MLX's affine storage whose groups are smaller than ours, rounded again to 8 bits. */
 export function fineAffine({ weight, scales, biases }: AffineTensors, bits: 4 | 8): DenseSource {
   const [outputs, words] = weight.shape;
   const [inputs, groups] = [(32 * words) / bits, scales.shape[1]];
-  return roundedToBf16(weight.name, outputs, inputs, (first, values) => {
+  const rounded = roundedToBf16(weight.name, outputs, inputs, (first, values) => {
     const rows = values.length / inputs;
     const data = new Uint32Array(rows * words);
     weight.file.readInto(weight.name, 4 * first * words, data);
@@ -62,6 +62,7 @@ export function fineAffine({ weight, scales, biases }: AffineTensors, bits: 4 | 
     }
     dequantize(bits, data, terms, values, inputs / groups);
   });
+  return quantized(rounded, 8);
 }
 
 /** Rows as `readRows` gives them, into F32 `values`. */

@@ -40,6 +40,10 @@ const manifestSchema = z.object({
   [VALUES]: z.array(z.literal([1, -1])),
 });
 
+export function hasRotation(metadata: object): boolean {
+  return Object.keys(metadata).some((key) => key.startsWith(ROTATION_PREFIX));
+}
+
 /** Reads `hadamard.json` and checks that it describes the rotation of exactly these modules. */
 export function readRotation(directory: string, modules: readonly PackedModule[]): Signs {
   const path = join(directory, ROTATION_FILE);

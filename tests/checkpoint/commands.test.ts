@@ -3,7 +3,8 @@ import { readdirSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { ProgressBar } from "../../src/checkpoint/progress.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
-import { sha256, smallPack } from "./support.ts";
+import { blankModel, writeGguf } from "./gguf-support.ts";
+import { rewriteModel, SMALL, sha256, smallPack } from "./support.ts";
 
 const SOURCE = resolve(import.meta.dir, "../../src");
 
@@ -111,4 +112,42 @@ test.each<[boolean, string[]]>([
   for (const done of [1e9, 2e9, 4e9]) bar.update(done, 4e9);
   bar[Symbol.dispose]();
   expect(written).toEqual(expected);
+});
+
+test("inspect describes a model, and its memory grows with the context", () => {
+  const cwd = temporaryDirectory();
+  const name = "Bonsai\x1b]0;title\x07\x9b2J\u202e\nmemory";
+  const model = writeGguf(blankModel({ keys: { "general.name": name } }));
+  const { stdout } = mlxfast(["inspect", model], cwd);
+  expect(stdout).toContain("name        Bonsai\\u001b]0;title\\u0007\\u009b2J\\u202e\\u000amemory\n");
+  expect(stdout).toMatch(/^format +GGUF, model\ntensors +15 PQ2_0 /m);
+
+  const json = mlxfast(["inspect", model, "--context", "1000", "--json"], cwd).stdout;
+  expect(json).toMatch(/^[ -~\n]*$/);
+  const { memory, ...report } = JSON.parse(json);
+  expect(report).toMatchObject({
+    version: 1,
+    kind: "model",
+    name,
+    geometry: SMALL,
+    drafter: null,
+    vision: null,
+  });
+  // One layer keeps a key and a value of 256 halves for each token.
+  expect(memory).toMatchObject({ context: 1000, cache: 1000 * 2 * 256 * 2 });
+  const { context, total, ...parts } = memory;
+  expect(Object.values(parts).reduce((a, b) => a + b)).toBe(total);
+});
+
+test("inspect holds a drafter against the real geometry, or against a model", () => {
+  const [head, cwd] = [tinyDrafterDirectory("mtp"), temporaryDirectory()];
+  expect(mlxfast(["inspect", head], cwd).stdout).toMatch(/MTP head.*does not fit .* the target's is 5120/s);
+  expect(mlxfast(["inspect", head, "--model", tinyPackDirectory()], cwd).stdout).toMatch(/^target +fits /m);
+});
+
+test("inspect's refusals carry no control characters from a file", () => {
+  const pack = smallPack();
+  rewriteModel(pack, (tensors) => [...tensors, { ...tensors[0], name: "language_model.\x1b[2J" }]);
+  const { status, stderr } = mlxfast(["inspect", pack], pack);
+  expect([status, stderr]).toEqual([1, expect.stringContaining("tensor language_model.\\u001b[2J, which")]);
 });

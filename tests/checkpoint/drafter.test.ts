@@ -5,6 +5,7 @@ import { readConfig } from "../../src/checkpoint/config.ts";
 import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
 import { mtpParameters } from "../../src/checkpoint/drafter-inventory.ts";
 import { roundToBf16 } from "../../src/checkpoint/floats.ts";
+import { mtpName } from "../../src/checkpoint/gguf/names.ts";
 import type { TensorToWrite } from "../../src/checkpoint/safetensors-writer.ts";
 import { transform } from "../../src/checkpoint/transform.ts";
 import { verifyTransform } from "../../src/checkpoint/verify-transform.ts";
@@ -139,6 +140,22 @@ describe("an MTP head", () => {
     ["BF16", Q_K_V[1]],
   ] as const)("with %s matrices from %p has them to BF16's precision", (dtype, only) => {
     expect(difference(denseHead(dtype, only))).toBeLessThan(2 ** -8);
+  });
+
+  test("of Bonsai 2.5, with GGUF's names and groups of 32, is found in its pack and rounded to 8 bits", () => {
+    const halved = (tensor: TensorToWrite): TensorToWrite => {
+      const terms = Float16Array.from([...bf16In(tensor)].flatMap((term) => [term, term]));
+      return holding(tensor, "F16", terms, [tensor.shape[0], 2 * tensor.shape[1]]);
+    };
+    const renamed = (name: string): string => name.replace(/.*(?=\.)/, mtpName);
+    const pack = smallPack();
+    save(
+      join(pack, "mtp/mtp-v2-head.safetensors"),
+      tensorsOf(smallHead()).map((t) => ({ ...(isTerm(t) ? halved(t) : t), name: renamed(t.name) })),
+    );
+    const weights = join(temporaryDirectory(), "weights");
+    transform({ reference: pack, output: weights });
+    for (const model of [pack, weights]) expect(difference(findOwnDrafter(model))).toBeLessThan(2 ** -7);
   });
 
   test("in groups of 128 equals one whose groups of 64 come in equal pairs", () => {

@@ -71,6 +71,23 @@ describe("writing and reading", () => {
     fc.assert(property, { seed: 2, numRuns: 50 });
   });
 
+  test("a file with any bytes of its header changed opens or is refused", () => {
+    const original = container({ a: floatEntry(2, 0, 8), b: floatEntry(10, 8, 48) }, 48);
+    const byte = fc.oneof(fc.nat(255), fc.constantFrom(...Buffer.from('0123456789-e.,"[]{}')));
+    const property = fc.property(fc.array(fc.tuple(fc.nat(original.length - 49), byte)), (changes) => {
+      const bytes = Buffer.from(original);
+      for (const [at, value] of changes.slice(0, 2)) bytes[at] = value;
+      writeFileSync(path, bytes);
+      try {
+        using file = open();
+        for (const { name } of file.tensors.values()) file.floats(name);
+      } catch (error) {
+        expect(error).toMatchObject({ name: "EngineError", code: "bad_checkpoint" });
+      }
+    });
+    fc.assert(property, { seed: 3, numRuns: 500 });
+  });
+
   test("reads an unaligned tensor past 4 GiB", () => {
     const gap = 5 * 2 ** 30 + 1;
     const header = container(

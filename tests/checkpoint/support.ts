@@ -151,14 +151,15 @@ export function readMatrix(source: TernarySource): { codes: Uint32Array; scales:
   return { codes, scales };
 }
 
-/** A hash of every value that `openPack` serves from a folder. */
+/** A hash of every value that `openPack` gives the engine. */
 export function contentHash(directory: string): string {
   using pack = openPack(directory);
   const hash = new Bun.CryptoHasher("sha256").update(JSON.stringify([pack.geometry, pack.stopTokens]));
   for (const parameter of parametersOf(pack.geometry)) {
+    const [mixer, decays] = parameter.path.split(/(\.A_log)$/);
     const arrays =
       parameter.kind === "floats"
-        ? [pack.floats(parameter.path)]
+        ? [decays ? pack.decayRates(mixer) : pack.floats(parameter.path)]
         : [...Object.values(readMatrix(pack.ternary(parameter.path))), pack.signs(parameter.inputs)];
     for (const array of arrays) hash.update(array);
   }

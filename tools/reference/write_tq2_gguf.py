@@ -87,22 +87,25 @@ def tower(config: Config) -> Iterator[Tensor]:
     yield matrix("output", config["vocab_size"], config["hidden_size"])
 
 
-def describe(writer: gguf.GGUFWriter, config: Config) -> None:
-    rope = config["rope_parameters"]
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_TQ2_0)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
+def describe_layers(writer: gguf.GGUFWriter, config: Config, blocks: int) -> None:
     writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(blocks)
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_full_attention_interval(config["full_attention_interval"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
-    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+
+
+def describe_model(writer: gguf.GGUFWriter, config: Config, mtp_heads: int = 0) -> None:
+    rope = config["rope_parameters"]
+    describe_layers(writer, config, config["num_hidden_layers"] + mtp_heads)
+    if mtp_heads:
+        writer.add_nextn_predict_layers(mtp_heads)
+    writer.add_full_attention_interval(config["full_attention_interval"])
     writer.add_rope_dimension_count(int(config["head_dim"] * rope["partial_rotary_factor"]))
     writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
     writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
@@ -134,7 +137,10 @@ def main() -> None:
     tensors = list(tower(config))
 
     writer = gguf.GGUFWriter(arguments.output, "qwen35")
-    describe(writer, config)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_TQ2_0)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    describe_model(writer, config)
     for name, shape, ternary, _ in tensors:
         kind = TERNARY if ternary else gguf.GGMLQuantizationType.F32
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))

@@ -2,7 +2,7 @@ import { z } from "zod";
 import { EngineError } from "../../errors.ts";
 import { checkConfig, FORMAT_SETTINGS, moduleRecords, type PackConfig, QUANTIZATION } from "../config.ts";
 import { checkJson, quote } from "../json-file.ts";
-import { ROTATION_PREFIX } from "../rotation.ts";
+import { hasRotation, ROTATION_PREFIX } from "../rotation.ts";
 import {
   ATTENTION_HEAD_DIM,
   CONV_TAPS,
@@ -56,7 +56,7 @@ export function requireRotatedModel(file: BlockFile): void {
     throw refuse(
       `has the architecture ${quote(architecture)}, but mlxfast runs only "${ARCHITECTURE}". ${EDITIONS}`,
     );
-  if (Object.keys(file.metadata).some((key) => key.startsWith(ROTATION_PREFIX))) return;
+  if (hasRotation(file.metadata)) return;
   if (!file.tensors.values().some(({ type }) => type === "PQ2_0" || type === "PTQ1_0"))
     throw refuse(`is an ordinary, unrotated model: it has no ${ROTATION_PREFIX}* metadata. ${EDITIONS}`);
   throw new EngineError(

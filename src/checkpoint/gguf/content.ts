@@ -1,9 +1,9 @@
 import { GENERATION_CONFIG_FILE } from "../config.ts";
-import { rowWords } from "../dense.ts";
+import { rowTerms, rowWords } from "../dense.ts";
 import { openDrafter } from "../drafter.ts";
 import { OWN_DRAFTER_FILE } from "../drafter-files.ts";
 import { mtpParameters } from "../drafter-inventory.ts";
-import type { DenseSource, DrafterPack } from "../drafter-types.ts";
+import { AFFINE_GROUP, type DenseSource, type DrafterPack } from "../drafter-types.ts";
 import { bytesOf, CHUNK_BYTES } from "../files.ts";
 import {
   CODES_PER_WORD,
@@ -22,9 +22,8 @@ import { F16_SIGN } from "../ternary.ts";
 import { findChatTemplate, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../text-files.ts";
 import { type Geometry, GROUP, type Pack } from "../types.ts";
 import { headPrefixOf } from "./drafter.ts";
-import { tensorOf } from "./names.ts";
 import type { GgufPack } from "./pack.ts";
-import { tokenizerOf } from "./tokenizer.ts";
+import { endTokenOf, tokenizerOf } from "./tokenizer.ts";
 
 /** The tensors and side files of the MLX pack that a GGUF or q27 model stands for. */
 export function ggufContent(pack: GgufPack): PackContent {
@@ -50,7 +49,7 @@ export function ggufContent(pack: GgufPack): PackContent {
 function textFiles(pack: GgufPack): SideFile[] {
   const { definition, config } = tokenizerOf(pack.file);
   const texts = {
-    [GENERATION_CONFIG_FILE]: sortedJson({ eos_token_id: pack.stopTokens }),
+    [GENERATION_CONFIG_FILE]: sortedJson({ eos_token_id: endTokenOf(pack.file) }),
     [ROTATION_FILE]: sortedJson(rotationManifest(packedModulesOf(pack.geometry), pack.rotation)),
     [TOKENIZER_FILE]: JSON.stringify(definition),
     [TOKENIZER_CONFIG_FILE]: sortedJson(config),
@@ -86,19 +85,37 @@ function moduleTensors(pack: Pack, module: PackedModule): TensorToWrite[] {
   ];
 }
 
-/** Matrices in BF16 and norms as F32 gains, which is how they are loaded from the file itself. */
+/** In the form in which the head is loaded from the file itself. */
 function headTensors(head: DrafterPack, geometry: Geometry): TensorToWrite[] {
-  const rowsOf = (matrix: DenseSource): Iterable<Uint8Array> =>
-    rowChunks(matrix.outputs, rowWords(matrix), (first, count, words) =>
-      matrix.readRows(first, count, words, new Float32Array()),
+  return mtpParameters(geometry, geometry).flatMap(({ kind, path, shape }) =>
+    kind === "floats"
+      ? [{ name: path, shape, dtype: "F32", chunks: () => [bytesOf(head.floats(path))] }]
+      : denseTensors(path, head.matrix(path)),
+  );
+}
+
+/** As for a ternary matrix, the codes leave their terms behind. */
+function denseTensors(path: string, matrix: DenseSource): TensorToWrite[] {
+  const { outputs, inputs, bits } = matrix;
+  const terms = new Float32Array(outputs * rowTerms(matrix));
+  const chunks = (): Iterable<Uint8Array> =>
+    rowChunks(outputs, rowWords(matrix), (first, count, words) =>
+      matrix.readRows(first, count, words, terms.subarray(first * rowTerms(matrix))),
     );
-  return mtpParameters(geometry, geometry).map((parameter) => {
-    const { kind, path, shape } = parameter;
-    const name = tensorOf(parameter);
-    return kind === "floats"
-      ? { name, shape, dtype: "F32", chunks: () => [bytesOf(head.floats(path))] }
-      : { name, shape, dtype: "BF16", chunks: () => rowsOf(head.matrix(path)) };
-  });
+  if (bits === 16) return [{ name: `${path}.weight`, dtype: "BF16", shape: [outputs, inputs], chunks }];
+  return [
+    { name: `${path}.weight`, dtype: "U32", shape: [outputs, rowWords(matrix)], chunks },
+    ...["scales", "biases"].map(
+      (term, slot): TensorToWrite => ({
+        name: `${path}.${term}`,
+        dtype: "F32",
+        shape: [outputs, inputs / AFFINE_GROUP],
+        chunks: () => [
+          bytesOf(new Float32Array(terms.length / 2).map((_, group) => terms[2 * group + slot])),
+        ],
+      }),
+    ),
+  ];
 }
 
 function* rowChunks(

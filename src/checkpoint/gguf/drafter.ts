@@ -9,7 +9,7 @@ import { ROTATION_PREFIX } from "../rotation.ts";
 import type { Geometry } from "../types.ts";
 import { type BlockFile, storageOf } from "./block-file.ts";
 import { ARCHITECTURE, textConfigOf } from "./config.ts";
-import { denseMatrix, FLOAT_TYPES, readValues } from "./float-blocks.ts";
+import { bf16Matrix, denseMatrix, FLOAT_TYPES, readValues } from "./float-blocks.ts";
 import { count, LAYER_KEYS, layerConfig, natural, readKeys, requireKeys } from "./keys.ts";
 import { dflashName, mtpName, tensorOf } from "./names.ts";
 import { openBlockFile, roleOf } from "./open.ts";
@@ -38,7 +38,6 @@ const DFLASH_SETTINGS = {
   embedding_scale: 1,
   logit_scale: 1,
   final_logit_softcapping: 0,
-  sample_from_anchor: false,
 };
 
 /** Such as `blk.64.`, if the file declares an MTP head after the model's layers. */
@@ -148,7 +147,11 @@ function tensorsOf(
       const tensor = file.take(nameOf(tensorOf(parameter)), parameter.shape, FLOAT_TYPES);
       left.delete(tensor.name);
       if (parameter.kind === "floats") floats.set(parameter.path, () => readValues(tensor));
-      else matrices.set(parameter.path, denseMatrix(tensor));
+      else
+        matrices.set(
+          parameter.path,
+          parameter.kind === "codebook" ? bf16Matrix(tensor) : denseMatrix(tensor),
+        );
     }
     const [extra] = left;
     if (extra === undefined) return { floats, matrices };

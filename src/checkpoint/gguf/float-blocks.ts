@@ -2,9 +2,9 @@ import { denseSource } from "../dense.ts";
 import type { DenseSource } from "../drafter-types.ts";
 import { bytesOf } from "../files.ts";
 import { checkFinite, widenBf16 } from "../floats.ts";
-import { roundedToBf16 } from "../quantize.ts";
+import { quantized, roundedToBf16 } from "../quantize.ts";
 import { elementCount } from "../safetensors.ts";
-import type { Blocks, BlockTensor } from "./block-file.ts";
+import { BLOCKS, type Blocks, type BlockTensor } from "./block-file.ts";
 
 /** Fills all of `values`, rounding as ggml's F32 arithmetic does. */
 type Decoder = (blocks: Blocks, values: Float32Array) => void;
@@ -38,8 +38,12 @@ export function readValues(
   return checkFinite(tensor, target, start);
 }
 
-/** A matrix in BF16. No other type has the groups of 64 that affine matrices need, so all are rounded to it. */
+/** No quantised type has the groups of 64 that the kernels need, so each is rounded again, to 8 bits. */
 export function denseMatrix(tensor: BlockTensor<FloatType>): DenseSource {
+  return BLOCKS[tensor.type].weights === 1 ? bf16Matrix(tensor) : quantized(bf16Matrix(tensor), 8);
+}
+
+export function bf16Matrix(tensor: BlockTensor<FloatType>): DenseSource {
   const [outputs, inputs] = tensor.shape;
   if (tensor.type !== "BF16") {
     return roundedToBf16(tensor.name, outputs, inputs, (first, values) =>

@@ -1,6 +1,7 @@
 import { EngineError } from "../../errors.ts";
 import type { InputFile } from "../files.ts";
 import { quote } from "../json-file.ts";
+import { hasRotation } from "../rotation.ts";
 import { type Contents, type TensorEntry, TYPE_IDS } from "./block-file.ts";
 import { Cursor, MAX_TENSORS } from "./cursor.ts";
 
@@ -43,7 +44,8 @@ export function readGgufHeader(input: InputFile): Contents {
   const length = cursor.count(8, "tensors", MAX_TENSORS);
   const metadata = readMetadata(cursor);
   refuseSplit(input.path, metadata);
-  const tensors = Array.from({ length }, () => readTensorEntry(cursor));
+  const rotated = hasRotation(metadata);
+  const tensors = Array.from({ length }, () => readTensorEntry(cursor, rotated));
 
   const alignment = metadata["general.alignment"] ?? DEFAULT_ALIGNMENT;
   if (typeof alignment !== "number" || alignment < 1 || !Number.isInteger(Math.log2(alignment)))
@@ -88,11 +90,13 @@ function scalarReader(cursor: Cursor, key: string, type: number): (cursor: Curso
   );
 }
 
-function readTensorEntry(cursor: Cursor): TensorEntry {
+function readTensorEntry(cursor: Cursor, rotated: boolean): TensorEntry {
   const name = cursor.name(8);
   const shape = cursor.dimensions(4, name).reverse();
   const id = cursor.unsigned(4);
-  return { name, shape, type: TYPE_IDS.GGUF[id] ?? id, offset: cursor.unsigned(8) };
+  const type = TYPE_IDS.GGUF[id] ?? id;
+  // The first, unrotated Bonsai used Q2_0's id for blocks of another size.
+  return { name, shape, type: type === "Q2_0" && !rotated ? id : type, offset: cursor.unsigned(8) };
 }
 
 function refuseSplit(path: string, metadata: Contents["metadata"]): void {

@@ -29,6 +29,11 @@ export function stopTokensOf(file: BlockFile): number[] {
   return [...new Set([eos_token_id, ...named])].sort((a, b) => a - b);
 }
 
+/** The one that the file itself names. */
+export function endTokenOf(file: BlockFile): number {
+  return readKeys(keysOf(file), PREFIX, { eos_token_id: natural }).eos_token_id;
+}
+
 /** The tokenizer.json and tokenizer_config.json that a file's token lists stand for. */
 export function tokenizerOf(file: BlockFile): TokenizerFiles {
   const keys = keysOf(file);
