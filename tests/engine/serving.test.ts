@@ -9,7 +9,7 @@ import type { Engine } from "../../src/engine/engine.ts";
 import { footprint } from "../../src/engine/footprint.ts";
 import { withLogprobs } from "../../src/engine/logprobs.ts";
 import { PictureRows } from "../../src/engine/picture-rows.ts";
-import { freeRun } from "../../src/engine/round.ts";
+import { freeRun, round } from "../../src/engine/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
 import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
@@ -64,6 +64,25 @@ onEachBackend((options) => {
   }
 
   describe.each(["mtp", "dflash"])("%s", (mode) => {
+    test("after a picture of one token, whose positions are those of text, the drafter is in step", () => {
+      const engine = engines[mode];
+      const picture = { start: 1, rows: 1, columns: 1, digest: "a" };
+      const [placed, asText] = [true, false].map((positions) => {
+        using sequence = engine.open({
+          drafted: true,
+          pictures: [{ ...picture, features: () => noiseEncoder.encode(picture) }],
+        });
+        if (!positions) sequence.pictures.positionAt = undefined;
+        const stream = { sequence, anchor: engine.prefill(sequence, PROMPT).token };
+        const traces = [];
+        for (const draft of [0, 2])
+          round(engine, [{ stream, draft }], { onDraft: (trace) => traces.push(trace) });
+        return traces;
+      });
+      expect(placed).toHaveLength(1);
+      expect(placed).toEqual(asText);
+    });
+
     test("greedy and seeded jobs give their serial tokens among seven others", () => {
       const engine = engines[mode];
       const jobs = Array.from({ length: 8 }, (_, i) => ({
@@ -118,7 +137,7 @@ onEachBackend((options) => {
           expect(counts.accepted).toBe(3 * stood);
         }
         const followUp = { ...job, prompt: [...PROMPT, ...reply.slice(0, 5), 9, 8] };
-        run(warm, { prompt: text(5, 12), maxTokens: 1 });
+        run(warm, { prompt: text(5, 2), maxTokens: 10 });
         const [ours, cold] = [warm, schedulerOn(engine, settings)].map((each) =>
           traced(engine, each, followUp),
         );
