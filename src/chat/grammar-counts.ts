@@ -2,7 +2,7 @@
 // instead: `NAME_k` is 2^k of x, and `NAME_under_k` is fewer.
 
 /** A string, a class, a name, a count, or any other one character. */
-const EBNF_PART = /"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|[\w-]+|\{[\d, -]+\}|./gs;
+export const EBNF_PART = /"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|[\w-]+|\{[\d, -]+\}|./gs;
 /** In a string of bounded length, xgrammar would allow raw tabs and no escapes. */
 const ITS_CHARACTER = String.raw`[^"\\\r\n]`;
 const JSON_CHARACTER = String.raw`[^\0-\x1f\"\\] | "\\" ["\\/bfnrt]`;

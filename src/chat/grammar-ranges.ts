@@ -13,6 +13,16 @@ const LARGEST = Number.MAX_SAFE_INTEGER;
 /** Digits that may follow the last of a bound's while the number still equals that bound. */
 const SPARE_DIGITS = 6;
 
+/** Any decimals, and any n more digits of a whole part with what may follow them. */
+const TAILS = [
+  "decimals ::= [0-9]*",
+  'integer_tail_0 ::= ""',
+  'number_tail_0 ::= ("." [0-9]+)?',
+  ...["integer", "number"].flatMap((type) =>
+    Array.from(String(LARGEST), (_, n) => `${type}_tail_${n + 1} ::= [0-9] ${type}_tail_${n}`),
+  ),
+];
+
 /** A schema that stands for the numbers within the bounds of `schema`. */
 export function rangePlaceholder(schema: JsonObject, type: "integer" | "number"): JsonObject {
   const low = tighter(schema.minimum, schema.exclusiveMinimum, 1);
@@ -31,7 +41,8 @@ export function withRanges(grammar: string): string | undefined {
     return rules.getOrInsertComputed(found, rule).name;
   });
   if ([...rules.values()].some(({ body }) => body === "")) return undefined;
-  return named + [...rules.values()].map(({ name, body }) => `\n${name} ::= ${body}`).join("");
+  const added = [...rules.values()].map(({ name, body }) => `${name} ::= ${body}`);
+  return added.length === 0 ? grammar : [named, ...added, ...TAILS].join("\n");
 }
 
 /** `sign` is 1 for a lower bound. In older schemas `exclusive` is a flag on `inclusive`. */
@@ -57,7 +68,7 @@ function signed(low: Bound, high: Bound, fractions: boolean): string {
 
 /** One choice for each length of the whole part. */
 function unsigned(low: Bound, high: Bound, fractions: boolean): string[] {
-  if (low.value > high.value) return [];
+  if (low.value > high.value || high.value > LARGEST) return [];
   const [[lowWhole, lowFraction = ""], [highWhole, highFraction = ""]] = [low, high].map(({ value }) =>
     Math.abs(value).toLocaleString("en", { useGrouping: false, maximumFractionDigits: 100 }).split("."),
   );
@@ -65,9 +76,8 @@ function unsigned(low: Bound, high: Bound, fractions: boolean): string[] {
 
   /** The digits from place `i` on. `atLow` and `atHigh` say whether those before it equal a bound's. */
   function rest(whole: number, i: number, atLow: boolean, atHigh: boolean): string | undefined {
-    if (i > 0 && !atLow && !atHigh) {
-      return i > whole ? "[0-9]*" : `${"[0-9] ".repeat(whole - i)}${fractions ? '("." [0-9]+)?' : '""'}`;
-    }
+    if (i > 0 && !atLow && !atHigh)
+      return i > whole ? "decimals" : `${fractions ? "number" : "integer"}_tail_${whole - i}`;
     const highEnough = !atLow || (i >= lows.length && low.inclusive);
     const choices = i >= whole && highEnough && (!atHigh || i < highs.length || high.inclusive) ? ['""'] : [];
     if (i < whole || (fractions && i < Math.max(lows.length, highs.length) + SPARE_DIGITS)) {

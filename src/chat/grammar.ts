@@ -4,7 +4,8 @@
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher, TokenizerInfo } from "@mlc-ai/web-xgrammar";
 import { EngineError } from "../errors.ts";
 import { BoundedCache } from "./bounded-cache.ts";
-import { withBinaryCounts } from "./grammar-counts.ts";
+import { withChoicesApart } from "./grammar-choices.ts";
+import { EBNF_PART, withBinaryCounts } from "./grammar-counts.ts";
 import { withRanges } from "./grammar-ranges.ts";
 import { unusable } from "./output-schema.ts";
 import type { Constraint } from "./reply-guide.ts";
@@ -92,8 +93,8 @@ async function compile(
 ): Promise<CompiledGrammar> {
   const ranged = withRanges(await xgrammar.Testings._jsonSchemaToEBNF(schema, true, -1));
   if (ranged === undefined) throw unusable("No number is within one of its ranges.");
-  const source = ranged.length > LONGEST_GRAMMAR ? ranged : withBinaryCounts(ranged);
-  if (source.length > LONGEST_GRAMMAR || source.split("\n").length > MOST_RULES) {
+  const source = ranged.length > LONGEST_GRAMMAR ? ranged : withBinaryCounts(withChoicesApart(ranged));
+  if (ranged.length > LONGEST_GRAMMAR || rulesIn(source) > MOST_RULES) {
     throw unusable("It has too many properties, choices or counts.");
   }
   const grammar = await xgrammar.Grammar.fromEBNF(source);
@@ -105,6 +106,12 @@ async function compile(
   return result;
 }
 
+/** What is optional or repeated becomes a rule too, unless it is JSON's own spacing. */
+function rulesIn(grammar: string): number {
+  const parts = grammar.replaceAll(String.raw`[ \n\t]*`, "").match(EBNF_PART) ?? [];
+  return parts.filter((part) => ["\n", "?", "*", "+"].includes(part)).length;
+}
+
 /** Each token's first two bytes as one number, or -1 if it has fewer. */
 function startsOf({ spellings }: Vocabulary): Int32Array {
   return Int32Array.from(spellings, (text) =>
@@ -114,6 +121,7 @@ function startsOf({ spellings }: Vocabulary): Int32Array {
 
 class SchemaConstraint implements Constraint {
   private gap = 0;
+  private lastByte = 0;
   private allowanceMs = ALLOWANCE_MS;
 
   constructor(
@@ -154,6 +162,7 @@ class SchemaConstraint implements Constraint {
     this.gap = isBlank(bytes) ? this.gap + bytes.length : 0;
     if (!this.accept(bytes))
       throw new EngineError("worker_failure", `The token ${token} does not fit the schema.`);
+    this.lastByte = bytes.at(-1) ?? this.lastByte;
     return true;
   }
 
@@ -164,6 +173,7 @@ class SchemaConstraint implements Constraint {
   /** The binding takes bytes for a string, so a token may end in mid-character. */
   accept(bytes: Uint8Array): boolean {
     if (this.allowanceMs < 0) throw unusable("It is too slow to match, as an ambiguous pattern is.");
+    if (!bytes.every((byte, i) => mayFollow(i === 0 ? this.lastByte : bytes[i - 1], byte))) return false;
     const start = performance.now();
     const accepted = this.matcher._acceptString(bytes as unknown as string);
     this.allowanceMs =
@@ -180,4 +190,11 @@ class SchemaConstraint implements Constraint {
 
 function isBlank(bytes: Uint8Array): boolean {
   return bytes.every((byte) => byte <= 0x20);
+}
+
+/** xgrammar takes an overlong form or a surrogate for one character, which would be decoded as several. */
+function mayFollow(before: number, byte: number): boolean {
+  if (before === 0xe0 || before === 0xed) return byte >= 0xa0 === (before === 0xe0);
+  if (before === 0xf0 || before === 0xf4) return byte >= 0x90 === (before === 0xf0);
+  return byte !== 0xc0 && byte !== 0xc1 && byte < 0xf5;
 }

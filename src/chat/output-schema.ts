@@ -32,6 +32,7 @@ const MOST_COUNTED_PROPERTIES = 16;
 
 /** An escape, a class, a count, or any other one character. */
 const PATTERN_PART = /\\(?:u\{\w+\}|[pP]\{[^}]*\}|u\w{4}|x\w\w|.)|\[(?:\\.|[^\]\\])*\]|\{[\d,]+\}|./gsu;
+const BEYOND_ASCII = /[^\0-~]|\\(?:[pP]\{|u(?!00[0-7])|x[^0-7])/;
 const ASCII = Array.from({ length: 128 }, (_, code) => String.fromCharCode(code));
 
 /** The schema as xgrammar is to be given it. */
@@ -121,19 +122,22 @@ function jsonPattern(pattern: string): string {
   regexOf(pattern);
   return pattern.replace(PATTERN_PART, (part) => {
     if (/^([\^$|()*+?]|\{.+|\\[bBk1-9])$/.test(part)) return part;
+    if (/^(\[|\\[pP])/.test(part) && BEYOND_ASCII.test(part)) {
+      throw unusable(`The class ${part} in a pattern goes beyond ASCII, which cannot be enforced.`);
+    }
     const one = regexOf(part);
     const members = ASCII.filter((letter) => one.test(letter));
     const bare = members.filter((letter) => JSON.stringify(letter).length === 3);
-    if (bare.length === members.length) return part;
+    const wide = part === "." || /^(\[|\\[DSW])/.test(part) ? one.test("é") : false;
+    if (bare.length === members.length && !wide) return part;
+    // Only a negated class takes in the characters beyond ASCII.
+    const listed = wide ? ASCII.filter((letter) => !bare.includes(letter)) : bare;
+    const codes = listed.map((letter) => `\\x${Buffer.from(letter).toString("hex")}`).join("");
     const escapes = members
       .map((letter) => JSON.stringify(letter).slice(1, -1))
       .filter((json) => json.length === 2);
-    const codes = bare.map((letter) => `\\x${letter.charCodeAt(0).toString(16)}`);
-    // Letters beyond ASCII are kept where the part does not tell them apart.
-    const beyond =
-      one.test("é") && !/[^ -~]|\\[upPx][^0-7]/.test(part) ? ["[\\u00a1-\\u167f\\u3001-\\ud7ff]"] : [];
-    const choices = [...(codes.length > 0 ? [`[${codes.join("")}]`] : []), ...beyond];
-    return `(${[...choices, ...escapes.map((json) => json.replaceAll("\\", "\\\\"))].join("|")})`;
+    const choices = escapes.map((json) => json.replaceAll("\\", "\\\\"));
+    return `(${(codes === "" ? choices : [`[${wide ? "^" : ""}${codes}]`, ...choices]).join("|")})`;
   });
 }
 

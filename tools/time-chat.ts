@@ -1,0 +1,74 @@
+// Times the text layer, in processor time: bun tools/time-chat.ts MODEL
+// MODEL needs only a tokenizer and a chat template.
+
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { Prompter } from "../src/chat/prompter.ts";
+import { Replier } from "../src/chat/replier.ts";
+import { openTokenizer } from "../src/chat/tokenizer.ts";
+import type { ChatRequest, Message } from "../src/chat/types.ts";
+
+const model = process.argv[2];
+if (!model) throw new Error("Name a model's folder.");
+const root = join(import.meta.dir, "..");
+const files = [...new Bun.Glob("src/**/*.ts").scanSync(root)].sort();
+const text = files.map((file) => readFileSync(join(root, file), "utf8")).join("");
+
+/** Prints the time of one of the `count` things that `work` does. */
+async function time<T>(name: string, work: () => T | Promise<T>, count = 1): Promise<T> {
+  const start = process.cpuUsage();
+  const result = await work();
+  const { user, system } = process.cpuUsage(start);
+  console.log(`${name}: ${((user + system) / 1000 / count).toPrecision(3)} ms`);
+  return result;
+}
+
+const tokenizer = await time("Loading the tokenizer", () => openTokenizer(model));
+await time("Tokenising 100 KB", () => tokenizer.encode(text.slice(0, 5e5)), 5);
+const options = {
+  vocab: Math.max(...tokenizer.markers.values()) + 1,
+  stopTokens: [],
+  context: 32768,
+  vision: false,
+};
+const prompter = new Prompter(model, options);
+const replier = await time("Loading the vocabulary", () => new Replier(model, options));
+
+const messages: Message[] = Array.from({ length: 80 }, (_, i) => ({
+  role: i % 2 ? "assistant" : "user",
+  content: text.slice(800 * i, 800 * (i + 1)),
+}));
+const { job } = await time("A new history", () => prompter.prepare({ messages }));
+const followUps = Array.from({ length: 50 }, (_, i) =>
+  structuredClone([...messages, { ...messages[0], content: `${i}?` }]),
+);
+const followUp = () => Promise.all(followUps.map((messages) => prompter.prepare({ messages })));
+await time(`A follow-up to its ${job.prompt.length} tokens`, followUp, followUps.length);
+const huge = { messages: [{ ...messages[0], content: text.repeat(3e7 / text.length) }] };
+await time("Refusing 30 MB", () => prompter.prepare(huge).catch(() => {}));
+
+async function timeReply(name: string, request: Partial<ChatRequest>, output: string): Promise<void> {
+  const { rules } = await prompter.prepare({ messages: messages.slice(0, 1), effort: "none", ...request });
+  const tokens = tokenizer.encode(output);
+  const guide = await time(`${name}, before the first token`, () => replier.guide(rules, () => {}));
+  const follow = () => tokens.map((token) => guide.allows(token) && guide.take({ token }));
+  await time(`${name}, for each token`, follow, tokens.length);
+}
+
+const parameters = { properties: { text: { type: "string" } } };
+const code = text.slice(0, 4e5).replaceAll("<", "(");
+for (const length of [2, 120, 2, 120]) {
+  const tools = Array.from({ length }, (_, i) => ({ name: `f${i}`, parameters }));
+  await timeReply(
+    `A call among ${length} tools`,
+    { tools },
+    `<tool_call>\n<function=f1>\n<parameter=text>\n${code}`,
+  );
+}
+for (const name of ["The first schema", "Another schema"]) {
+  await timeReply(
+    name,
+    { schema: { title: name, ...parameters } },
+    JSON.stringify({ text: code.slice(0, 1e5) }),
+  );
+}
