@@ -28,7 +28,7 @@ await time("Tokenising 100 KB", () => tokenizer.encode(text.slice(0, 5e5)), 5);
 const options = {
   vocab: Math.max(...tokenizer.markers.values()) + 1,
   stopTokens: [],
-  context: 32768,
+  context: 65536,
   vision: false,
 };
 const prompter = new Prompter(model, options);
