@@ -101,7 +101,7 @@ slowSuite("a planted fault", () => {
     const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
     const program = await build("thread", { file, kept, from, to: "product.run(inputs, right, sums);" });
     const calls = await record([], (backend) => backend.faultOf(defaultChoice(true), ["rows-5-8"]));
-    expect(replay(program, calls).stderr).toContain("data race");
+    expect(replay(program, calls).stderr).toMatch(/data race[\s\S]*global 'tensor_verify_16x8_stages'/);
   });
 
   test("a result that depends on the order of threadgroups is caught in reverse", async () => {

@@ -225,8 +225,10 @@ int valid_cooperative_place(unsigned i, unsigned capacity, int count) {
   return 0;
 }
 
-void multiply_rows(const float* a, const float* b, int m, int n, int k) {
-  std::fill_n(tensor_product, m * n, 0.0f);
+// TSan would see a memset of the product, which is the scheduler's and no kernel's.
+__attribute__((no_builtin("memset"))) void multiply_rows(const float* a, const float* b, int m, int n,
+                                                         int k) {
+  for (int i = 0; i < m * n; i++) tensor_product[i] = 0.0f;
   for (int step = 0; step < k; step++) {
     int at = current_order.reverse_sums ? k - 1 - step : step;
     float column[64];
