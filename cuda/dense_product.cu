@@ -1,24 +1,17 @@
 // dense_product: out = residual + W x, or silu(gate) * up, with W in BF16 or affine 8 or 4 bits.
 //
 // Work    One block per TILES x 16 rows of weights and OPERANDS x 8 rows of x. Its eight warps divide the
-// inputs,
-//         128 at a time, and read weights straight into the A operand of a BF16 mma. The order of inputs
-//         within an mma is free, so each lane takes the bytes that it can load 16 at a time.
+//         inputs, 128 at a time, and read weights straight into the A operand of a BF16 mma. The order of
+//         inputs within an mma is free, so each lane takes the bytes that it can load 16 at a time. Few rows
+//         of an affine matrix go to affine_product instead.
 // Bound   Memory bandwidth: bits / 8 bytes a weight, and 1/8 more when affine.
 
-#include <cuda_bf16.h>
-
-#include "mma.cuh"
+#include "dense_tiles.cuh"
 
 namespace dense_product {
 
 constexpr int WARPS = 8;
 constexpr int SLICE = 128;
-
-MF_DEVICE uint32_t packBrains(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return *reinterpret_cast<const uint32_t*>(&pair);
-}
 
 // A lane's 32 weights from one slice of one row, as four pieces of eight.
 template <int BITS>
@@ -68,17 +61,14 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
   // A load that is issued alone waits behind all the weights in flight, so x is asked for along with them,
   // where there are registers for it.
   constexpr bool HOLDS_X = OPERANDS <= 3;
-  __shared__ float partials[WARPS][8][16 * TILES + 4];
   startNext();
   const int warp = warpId(), g = laneId() / 4, t = laneId() % 4, slices = p.inputs / SLICE;
-  // In a paired matrix a tile is eight gate rows, then their up rows.
-  const int width = p.paired ? p.outputs / 2 : p.outputs, perTile = p.paired ? 8 : 16;
-  const int firstOutput = blockIdx.y * TILES * perTile, firstRow = blockIdx.x * 8 * OPERANDS;
+  const DenseTiles<TILES, OPERANDS> tiles(p);
 
   Weights<BITS> weights[TILES][2];
   float4 held[HOLDS_X ? OPERANDS : 1][4][2];
   const auto inputOf = [&](int slice, int n, int piece, int half) {
-    const int row = min(firstRow + 8 * n + g, p.rows - 1);
+    const int row = tiles.inputRow(8 * n + g);
     return load4(p.x + (row * p.inputs + slice * SLICE) + Weights<BITS>::inputAt(piece, t) + 4 * half);
   };
   const auto loadInputs = [&](int slice) {
@@ -91,8 +81,7 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
   const auto loadWeights = [&](int slice) {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
-      const int output = min(firstOutput + i / 2 * perTile + g + (p.paired ? 0 : 8 * (i % 2)), width - 1);
-      weights[i / 2][i % 2].load(p, output + (p.paired ? i % 2 * width : 0), slice, t);
+      weights[i / 2][i % 2].load(p, tiles.weightRow(8 * i + g), slice, t);
     }
   };
   if (warp < slices) loadWeights(warp);
@@ -128,35 +117,14 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
     loadInputs(slice + WARPS);
   }
 
-#pragma unroll
-  for (int n = 0; n < OPERANDS; n++) {
-    if (n > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 4 * TILES; i++)
-      partials[warp][2 * t + i % 2][8 * (i / 2) + g] = sums[i / 4][n][i % 4];
-    __syncthreads();
-    const auto total = [&](int at) {
-      float sum = 0.0f;
-#pragma unroll
-      for (int w = 0; w < WARPS; w++) sum += partials[w][warp][at];
-      return sum;
-    };
-    const int row = firstRow + 8 * n + warp;
-    for (int i = laneId(); row < p.rows && i < min(TILES * perTile, width - firstOutput); i += 32) {
-      const int at = row * width + firstOutput + i, gate = i / 8 * 16 + i % 8;
-      p.out[at] =
-          p.paired ? silu(total(gate)) * total(gate + 8) : total(i) + (p.hasResidual ? p.residual[at] : 0.0f);
-    }
-  }
+  tiles.template store<WARPS>(sums);
 }
 
-#define MF_DENSE(BITS)                                          \
-  MF_KERNEL("dense_product_" #BITS "_1x1", kernel<BITS, 1, 1>); \
-  MF_KERNEL("dense_product_" #BITS "_2x1", kernel<BITS, 2, 1>); \
-  MF_KERNEL("dense_product_" #BITS "_2x3", kernel<BITS, 2, 3>); \
-  MF_KERNEL("dense_product_" #BITS "_3x6", kernel<BITS, 3, 6>)
-MF_DENSE(16);
-MF_DENSE(8);
-MF_DENSE(4);
+MF_KERNEL("dense_product_16_1x1", kernel<16, 1, 1>);
+MF_KERNEL("dense_product_16_2x1", kernel<16, 2, 1>);
+MF_KERNEL("dense_product_16_2x3", kernel<16, 2, 3>);
+MF_KERNEL("dense_product_16_3x6", kernel<16, 3, 6>);
+MF_KERNEL("dense_product_8_3x6", kernel<8, 3, 6>);
+MF_KERNEL("dense_product_4_3x6", kernel<4, 3, 6>);
 
 }  // namespace dense_product

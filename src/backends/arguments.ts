@@ -29,10 +29,10 @@ export function bindEmbed({ tokens, table, signs, out }: EmbedOp): Bound {
   return bind(PARAMS.Embed, { ...table, tokens, signs, out, rows: out.rows });
 }
 
-export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
+export function rotateArguments({ x, prologue, signs, out }: RotateOp): Arguments<typeof PARAMS.Rotate> {
   const norm = prologue.kind === "none" ? undefined : prologue.norm;
   const gate = prologue.kind === "gatedHeadNorm" ? prologue.gate : undefined;
-  return bind(PARAMS.Rotate, {
+  return {
     x,
     signs,
     gain: norm?.gain,
@@ -43,7 +43,11 @@ export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
     prologue: PROLOGUES.indexOf(prologue.kind),
     gateStride: gate?.width ?? 0,
     epsilon: norm?.epsilon ?? 0,
-  });
+  };
+}
+
+export function bindRotate(op: RotateOp): Bound {
+  return bind(PARAMS.Rotate, rotateArguments(op));
 }
 
 export function productArguments({ x, matrix, residual, out }: ProductOp): Arguments<typeof PARAMS.Product> {

@@ -80,10 +80,23 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
     : [store, attend];
 }
 
+function affineProduct(op: DenseProductOp, card: Card): Launch {
+  const { AFFINE_ROW_BYTES, AFFINE_WARPS } = CUDA_CONSTANTS;
+  const { bits, outputs } = op.matrix;
+  const operands = op.x.rows > 8 ? 3 : 1;
+  const [tiles, stages] = operands === 1 && outputs >= 40 * card.multiprocessors ? [4, 2] : [2, 3];
+  return launch(`affine_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), {
+    grid: [1, ceilDiv(outputs, 16 * tiles)],
+    threads: 32 * AFFINE_WARPS,
+    sharedBytes: AFFINE_WARPS * stages * 16 * tiles * AFFINE_ROW_BYTES,
+  });
+}
+
 /** Taller tiles read x less often; a short matrix needs low ones to fill the card. */
 function denseProduct(op: DenseProductOp, card: Card): Launch {
   const { bits, outputs } = op.matrix;
   const { rows } = op.x;
+  if (bits < 16 && rows <= 24) return affineProduct(op, card);
   const [tiles, operands] =
     rows > 24 ? [3, 6] : rows > 8 ? [2, 3] : [outputs < 64 * card.multiprocessors ? 1 : 2, 1];
   const grid = [ceilDiv(rows, 8 * operands), ceilDiv(outputs, 16 * tiles)] as const;

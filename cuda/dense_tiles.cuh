@@ -1,0 +1,60 @@
+// The part of a dense product that a block takes: TILES x 16 rows of weights, and OPERANDS x 8 rows of x.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "mma.cuh"
+
+MF_DEVICE uint32_t packBrains(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// In a paired matrix a tile is eight gate rows, then their up rows. Rows past the end repeat the last.
+template <int TILES, int OPERANDS>
+struct DenseTiles {
+  const DenseProductParams& p;
+  int width, perTile, firstOutput, firstRow;
+
+  MF_DEVICE explicit DenseTiles(const DenseProductParams& p)
+      : p(p),
+        width(p.paired ? p.outputs / 2 : p.outputs),
+        perTile(p.paired ? 8 : 16),
+        firstOutput(blockIdx.y * TILES * perTile),
+        firstRow(blockIdx.x * 8 * OPERANDS) {}
+
+  MF_DEVICE int inputRow(int i) const { return min(firstRow + i, p.rows - 1); }
+
+  MF_DEVICE int weightRow(int i) const {
+    const int output = min(firstOutput + (p.paired ? i / 16 * 8 + i % 8 : i), width - 1);
+    return output + (p.paired ? i / 8 % 2 * width : 0);
+  }
+
+  // Adds up the sums of the block's warps, in order.
+  template <int WARPS>
+  MF_DEVICE void store(const float (&sums)[TILES][OPERANDS][4]) const {
+    __shared__ float partials[WARPS][8][16 * TILES + 4];
+    const int warp = warpId(), g = laneId() / 4, t = laneId() % 4;
+#pragma unroll
+    for (int n = 0; n < OPERANDS; n++) {
+      if (n > 0) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < 4 * TILES; i++)
+        partials[warp][2 * t + i % 2][8 * (i / 2) + g] = sums[i / 4][n][i % 4];
+      __syncthreads();
+      const int column = threadIdx.x / (4 * WARPS), row = firstRow + 8 * n + column;
+      const auto total = [&](int at) {
+        float sum = 0.0f;
+#pragma unroll
+        for (int w = 0; w < WARPS; w++) sum += partials[w][column][at];
+        return sum;
+      };
+      for (int i = threadIdx.x % (4 * WARPS); row < p.rows && i < min(TILES * perTile, width - firstOutput);
+           i += 4 * WARPS) {
+        const int at = row * width + firstOutput + i, gate = i / 8 * 16 + i % 8;
+        p.out[at] = p.paired ? silu(total(gate)) * total(gate + 8)
+                             : total(i) + (p.hasResidual ? p.residual[at] : 0.0f);
+      }
+    }
+  }
+};
