@@ -99,8 +99,8 @@ export function bindAttention(
 ): Bound {
   return bind(PARAMS.Attention, {
     ...("ring" in cache
-      ? { ...cache, pool: cache.ring, blockTable: undefined, blocksPerSlot: 0 }
-      : { ...cache, window: 0, capacity: 0 }),
+      ? { ...cache, pool: cache.ring, blockTable: undefined, blocksPerSlot: 0, kvBits: 16 }
+      : { ...cache, window: 0, capacity: 0, kvBits: cache.bits }),
     ...work,
     rowRecords: step.rows,
     segments: step.segments,

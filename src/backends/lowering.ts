@@ -1,6 +1,10 @@
 import type { Op } from "../graph/ops.ts";
-import type { Phase, Rotated } from "../graph/tensor.ts";
+import type { Phase, Rotated, WeightLayout } from "../graph/tensor.ts";
 import type { Lowered, Shape } from "./launch.ts";
+
+export interface LoweringOptions {
+  readonly weights: WeightLayout;
+}
 
 /** All that differs between devices on this side of the ABI: layouts, kernel choice and launch sizes. */
 export interface Lowering {
@@ -9,7 +13,7 @@ export interface Lowering {
   readonly prefillRows: number;
   bucket(rows: number, phase: Phase): number;
   rotatedBytes(x: Rotated): number;
-  /** The launch size of the `repack` kernel. */
+  /** The launch size of the `repack` and `repack_trits` kernels. */
   repackShape(rows: number, inputs: number): Shape;
   /** The launch size of the `probe` kernel. */
   probeShape(kibibytes: number): Shape;

@@ -1,4 +1,5 @@
 import { GROUP, type TernarySource } from "../checkpoint/types.ts";
+import { EngineError } from "../errors.ts";
 import { type Backend, type MatrixSource, shapeOf } from "../graph/backend.ts";
 import type { DeviceBuffer, Matrix } from "../graph/tensor.ts";
 import { ternaryBytes } from "../graph/traffic.ts";
@@ -8,6 +9,12 @@ import { PARAMS } from "./params.ts";
 
 /** Weights in one piece: 8 MiB of codes. Loading never holds more than this twice. */
 const PIECE_WEIGHTS = 32 * 2 ** 20;
+
+function usesCodeThree(codes: Uint32Array): boolean {
+  let pairs = 0;
+  for (let i = 0; i < codes.length; i++) pairs |= codes[i] & (codes[i] >>> 1);
+  return (pairs & 0x55555555) !== 0;
+}
 
 /** Streams ternary rows from their files, through a staging area, into a device's layout. */
 export class MatrixLoader {
@@ -29,7 +36,9 @@ export class MatrixLoader {
       scales: backend.allocate(this.scales.byteLength),
     };
     const padded = roundUp(outputs, lowering.rowTile);
-    const buffer = backend.allocate(ternaryBytes(padded, inputs));
+    const layout = backend.weights;
+    using onFailure = new DisposableStack();
+    const buffer = onFailure.use(backend.allocate(ternaryBytes(padded, inputs, layout)));
     const pieceRows = Math.floor(PIECE_WEIGHTS / inputs / lowering.rowTile) * lowering.rowTile;
     for (let first = 0; first < padded; first += pieceRows) {
       const rows = Math.min(pieceRows, padded - first);
@@ -39,16 +48,27 @@ export class MatrixLoader {
       } else {
         this.gather(parts, first, rows, 0);
       }
-      backend.write({ buffer: this.staged.codes, offset: 0 }, this.codes.subarray(0, (rows * inputs) / 16));
+      const codes = this.codes.subarray(0, (rows * inputs) / 16);
+      if (layout === "trits" && usesCodeThree(codes)) {
+        throw new EngineError(
+          "bad_checkpoint",
+          `A matrix of ${outputs} x ${inputs} uses the 2-bit code 3, which stands for twice its scale, ` +
+            "so this model cannot be held as trits. Use --weights 2bit.",
+        );
+      }
+      backend.write({ buffer: this.staged.codes, offset: 0 }, codes);
       backend.write(
         { buffer: this.staged.scales, offset: 0 },
         this.scales.subarray(0, (rows * inputs) / GROUP),
       );
-      const out = { buffer, offset: ternaryBytes(first, inputs) };
+      const out = { buffer, offset: ternaryBytes(first, inputs, layout) };
       const bound = bind(PARAMS.Repack, { ...this.staged, out, rows, inputs, paired: Number(paired) });
-      this.run(launch("repack", bound, lowering.repackShape(rows, inputs)));
+      this.run(
+        launch(layout === "trits" ? "repack_trits" : "repack", bound, lowering.repackShape(rows, inputs)),
+      );
     }
-    return { buffer, outputs, inputs, paired };
+    onFailure.move();
+    return { buffer, layout, outputs, inputs, paired };
   }
 
   /** Reads `count` rows of the parts, taken end to end, to row `at` of the piece. Rows past them are zero. */

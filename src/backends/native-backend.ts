@@ -1,10 +1,19 @@
 import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } from "../graph/backend.ts";
 import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
-import type { DeviceBuffer, Matrix, Phase, Precision, Region, Rotated, Tensor } from "../graph/tensor.ts";
+import type {
+  DeviceBuffer,
+  Matrix,
+  Phase,
+  Precision,
+  Region,
+  Rotated,
+  Tensor,
+  WeightLayout,
+} from "../graph/tensor.ts";
 import { type Binding, bind, type Launch, launch } from "./launch.ts";
 import type { Address, NativeDevice, ResolvedLaunch } from "./library.ts";
-import type { Lowering } from "./lowering.ts";
+import type { Lowering, LoweringOptions } from "./lowering.ts";
 import { MatrixLoader } from "./matrix-loader.ts";
 import { PARAMS } from "./params.ts";
 
@@ -30,6 +39,7 @@ function isValue(binding: Binding): binding is Value {
 export class NativeBackend implements Backend {
   readonly device: string;
   readonly prefillRows: number;
+  readonly weights: WeightLayout;
   private readonly buffers = new Set<DeviceBuffer>();
   private readonly programs = new Set<Program>();
   private readonly loader: MatrixLoader;
@@ -43,7 +53,9 @@ export class NativeBackend implements Backend {
     readonly precision: Precision,
     private readonly native: NativeDevice,
     private readonly lowering: Lowering,
+    { weights }: LoweringOptions = { weights: "2bit" },
   ) {
+    this.weights = weights;
     const facts = native.facts();
     this.device = `${facts.name} (${facts.kernels})`;
     this.prefillRows = lowering.prefillRows;

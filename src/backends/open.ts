@@ -1,11 +1,12 @@
 import { quickSelfTest } from "../conformance/self-test.ts";
 import { EngineError } from "../errors.ts";
-import type { Precision } from "../graph/tensor.ts";
+import type { KvBits } from "../graph/ops.ts";
+import type { Precision, WeightLayout } from "../graph/tensor.ts";
 import { cpuLowering } from "./cpu/lowering.ts";
 import { cudaLowering } from "./cuda/lowering.ts";
 import { DEVICE_NAMES, type DeviceName, findLibrary } from "./libraries.ts";
 import { type Facts, NativeDevice } from "./library.ts";
-import type { Lowering } from "./lowering.ts";
+import type { Lowering, LoweringOptions } from "./lowering.ts";
 import { MetalBackend } from "./metal/backend.ts";
 import { NativeBackend } from "./native-backend.ts";
 
@@ -15,6 +16,10 @@ export type BackendChoice = (typeof BACKEND_CHOICES)[number];
 export interface BackendOptions {
   readonly backend: BackendChoice;
   readonly precision: Precision;
+  /** The default is `2bit`. */
+  readonly weights?: WeightLayout;
+  /** The KV cache that the self-test must cover beside F16. The engine's own option chooses the cache. */
+  readonly kvBits?: KvBits;
   /** CPU threads. The default is the library's choice. */
   readonly threads?: number;
   /** Asks the library for a kernel variant by name, in place of the best that the hardware runs. */
@@ -27,7 +32,9 @@ export interface BackendOptions {
   readonly onPassedOver?: (what: string, reason: string) => void;
 }
 
-const LOWERINGS: Record<Exclude<DeviceName, "metal">, (facts: Facts, precision: Precision) => Lowering> = {
+type Factory = (facts: Facts, precision: Precision, options: LoweringOptions) => Lowering;
+
+const LOWERINGS: Record<Exclude<DeviceName, "metal">, Factory> = {
   cuda: cudaLowering,
   cpu: cpuLowering,
 };
@@ -36,6 +43,8 @@ function openDevice(
   device: DeviceName,
   {
     precision,
+    weights = "2bit",
+    kvBits = 16,
     threads = 0,
     kernels = "",
     selfTest = device === "metal",
@@ -44,14 +53,21 @@ function openDevice(
   }: BackendOptions,
 ): NativeBackend {
   const native = new NativeDevice(findLibrary(device), threads, kernels);
+  const layout = { weights };
   const backend =
     device === "metal"
-      ? new MetalBackend(precision, native)
-      : new NativeBackend(device, precision, native, LOWERINGS[device](native.facts(), precision));
+      ? new MetalBackend(precision, native, layout)
+      : new NativeBackend(
+          device,
+          precision,
+          native,
+          LOWERINGS[device](native.facts(), precision, layout),
+          layout,
+        );
   using onFailure = new DisposableStack();
   onFailure.use(backend);
-  if (backend instanceof MetalBackend) backend.chooseKernels({ selfTest, tuned, onPassedOver });
-  else if (selfTest) quickSelfTest(backend);
+  if (backend instanceof MetalBackend) backend.chooseKernels({ selfTest, kvBits, tuned, onPassedOver });
+  else if (selfTest) quickSelfTest(backend, kvBits);
   onFailure.move();
   return backend;
 }

@@ -27,6 +27,7 @@ export const PARAMS = {
   /**
    * Moves `rows` rows, a multiple of the device's row tile, from the checkpoint's layout to the device's.
    * When `paired`, the first half are gate rows and the second half the matching up rows.
+   * `repack_trits` takes the same, and never meets code 3.
    */
   Repack: {
     buffers: { codes: "const uint32_t", scales: "const uint16_t", out: "void" },
@@ -103,6 +104,7 @@ export const PARAMS = {
   /**
    * Shared by the launches of one attention. `queries` and `partials` carry values between them.
    * A windowAttention has its ring as `pool`, no block table, and a `window` and `capacity` that are not 0.
+   * Its `kvBits` are always 16.
    */
   Attention: {
     buffers: {
@@ -128,6 +130,7 @@ export const PARAMS = {
       splits: "uint32_t",
       window: "uint32_t",
       capacity: "uint32_t",
+      kvBits: "uint32_t",
       epsilon: "float",
     },
   },

@@ -1,7 +1,7 @@
 import { GROUP, type TernarySource } from "../checkpoint/types.ts";
 import { type Backend, type HostArray, upload } from "../graph/backend.ts";
 import { Graph } from "../graph/graph.ts";
-import type { Norm, Rope } from "../graph/ops.ts";
+import type { KvBits, Norm, Rope } from "../graph/ops.ts";
 import { encodeStep, type SegmentInput, type Step, stepIn } from "../graph/step.ts";
 import type { DeviceBuffer, Phase, Precision, Region, Tensor } from "../graph/tensor.ts";
 import { Random } from "../synthetic/random.ts";
@@ -19,6 +19,8 @@ interface Named {
   readonly name: string;
   /** At the real model's widths, and so slow on an emulator. */
   readonly large?: boolean;
+  /** The KV cache that it checks, which a self-test covers only when that one is in use. */
+  readonly kvBits?: KvBits;
 }
 
 /** Runs on a back end and on the reference, which must agree. */
@@ -42,6 +44,7 @@ export class Rig implements Disposable {
   constructor(
     readonly backend: Backend,
     name: string,
+    private readonly codeThree = backend.weights === "2bit",
   ) {
     this.random = new Random(1, name);
   }
@@ -70,10 +73,10 @@ export class Rig implements Disposable {
     return { buffer: this.buffer(Int32Array.of(-1, ...values)), offset: 4 };
   }
 
-  /** All four codes occur, and scales have both signs: no kernel may assume more than the format says. */
+  /** Every code that the layout holds occurs, and scales have both signs: no kernel may assume more. */
   ternary(outputs: number, inputs: number): TernarySource & { codes: Uint32Array; scales: Uint16Array } {
     const codes = this.random.fillTrits(new Uint32Array((outputs * inputs) / 16));
-    for (let i = 0; i < codes.length; i += 7) codes[i] |= 3 << (2 * (i % 16));
+    if (this.codeThree) for (let i = 0; i < codes.length; i += 7) codes[i] |= 3 << (2 * (i % 16));
     const scale = (): number => this.random.uniform(-1.5, 1.5) / Math.sqrt(inputs / 2);
     const scales = new Uint16Array(Float16Array.from({ length: (outputs * inputs) / GROUP }, scale).buffer);
     const readRows: TernarySource["readRows"] = (first, count, toCodes, toScales) => {

@@ -1,6 +1,7 @@
+import type { Backend } from "../graph/backend.ts";
 import { DELTA_HEAD, type Prologue } from "../graph/ops.ts";
 import type { Phase } from "../graph/tensor.ts";
-import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, type Rig, rowsOf } from "./case.ts";
+import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, Rig, rowsOf } from "./case.ts";
 
 export interface ProjectionShape {
   readonly phase: Phase;
@@ -51,10 +52,14 @@ function describe({ phase, rows, inputs, outputs, prologue, epilogue }: Projecti
     .join(", ");
 }
 
+function isLarge({ rows, inputs, outputs }: ProjectionShape): boolean {
+  return inputs > 2048 || rows * outputs[0] > 4000;
+}
+
 export function projectionCase(shape: ProjectionShape): Case {
   return {
     name: describe(shape),
-    large: shape.inputs > 2048 || shape.rows * shape.outputs[0] > 4000,
+    large: isLarge(shape),
     tolerance: ACTIVATION_ERROR,
     run: (rig) => [projection(rig, shape)(0, shape.rows)],
   };
@@ -130,6 +135,32 @@ const NORM_PROJECTIONS: readonly [Phase, number, number, number][] = [
   ["decode", 7, 5120, 96],
   ["prefill", 70, 2048, 50],
 ];
+
+/** Widths at which some device changes kernel. */
+const LAYOUT_SWEEPS: readonly (readonly [ProjectionShape, readonly number[]])[] = [
+  [
+    { phase: "decode", rows: 64, inputs: 5120, outputs: [80], prologue: "norm" },
+    [1, 2, 3, 4, 8, 9, 16, 17, 33, 64],
+  ],
+  [{ phase: "prefill", rows: 300, inputs: 2048, outputs: [136, 136], epilogue: "paired" }, [7, 65, 300]],
+];
+
+/** For a back end that holds trits: each product must have the bits of `twoBit`, the same device without. */
+export function layoutCases(twoBit: () => Backend): Case[] {
+  const sweeps = [...PROJECTIONS.map((shape) => [shape, [shape.rows]] as const), ...LAYOUT_SWEEPS];
+  return sweeps.map(([shape, widths]) => {
+    const name = `${describe(shape)}: trits give the bits of 2-bit codes`;
+    return {
+      name,
+      large: isLarge(shape),
+      pairs: (rig) => {
+        using twin = new Rig(twoBit(), name, false);
+        const [trits, codes] = [projection(rig, shape), projection(twin, shape)];
+        return widths.map((width) => [trits(0, width), codes(0, width)]);
+      },
+    };
+  });
+}
 
 export const LINEAR_CASES: readonly Case[] = [
   {

@@ -2,6 +2,7 @@
 
 import { EngineError, messageOf } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
+import type { KvBits } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import { BF16_ERROR, type Case, rowsOf } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
@@ -46,7 +47,13 @@ const DENSE_PREFILL: Case = {
 };
 
 export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM, DENSE_PREFILL];
-export const QUICK_CHECKS: readonly Case[] = ALL_CHECKS.filter((entry) => !entry.large);
+
+/** What a device passes before it is used. Products are checked in whichever layout it was opened with. */
+export function quickChecks(kvBits: KvBits): readonly Case[] {
+  return ALL_CHECKS.filter((entry) => !entry.large && (entry.kvBits !== 8 || kvBits === 8));
+}
+
+export const QUICK_CHECKS = quickChecks(16);
 
 export interface Finding {
   readonly name: string;
@@ -68,8 +75,8 @@ export function examine(entry: Case, backend: Backend): Finding {
 }
 
 /** Refuses a device whose kernels give wrong answers on small inputs. */
-export function quickSelfTest(backend: Backend): void {
-  for (const entry of QUICK_CHECKS) {
+export function quickSelfTest(backend: Backend, kvBits: KvBits = 16): void {
+  for (const entry of quickChecks(kvBits)) {
     const { name, passed, detail } = examine(entry, backend);
     if (passed) continue;
     throw new EngineError(

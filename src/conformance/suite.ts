@@ -2,6 +2,7 @@
 
 import type { Backend } from "../graph/backend.ts";
 import { ReferenceBackend } from "../graph/reference/backend.ts";
+import type { WeightLayout } from "../graph/tensor.ts";
 import { ATTENTION_CASES } from "./attention.ts";
 import { type Agreement, type Case, Rig } from "./case.ts";
 import { DELTA_NET_CASES } from "./delta-net.ts";
@@ -28,11 +29,14 @@ export interface Verdict {
   readonly passed: boolean;
 }
 
-const referenceResults = new WeakMap<Agreement, Float32Array[]>();
+type Results = WeakMap<Agreement, Float32Array[]>;
+const referenceResults: Record<WeightLayout, Results> = { "2bit": new WeakMap(), trits: new WeakMap() };
 
-function referenceResult(entry: Agreement): Float32Array[] {
-  const result = referenceResults.get(entry) ?? entry.run(new Rig(new ReferenceBackend(), entry.name));
-  referenceResults.set(entry, result);
+function referenceResult(entry: Agreement, layout: WeightLayout): Float32Array[] {
+  const known = referenceResults[layout];
+  const result =
+    known.get(entry) ?? entry.run(new Rig(new ReferenceBackend(), entry.name, layout === "2bit"));
+  known.set(entry, result);
   return result;
 }
 
@@ -49,7 +53,9 @@ export function relativeError([got, wanted]: [Float32Array, Float32Array]): numb
 export function checkCase(entry: Case, backend: Backend): Verdict {
   using rig = new Rig(backend, entry.name);
   const pairs: [Float32Array, Float32Array][] =
-    "pairs" in entry ? entry.pairs(rig) : entry.run(rig).map((got, i) => [got, referenceResult(entry)[i]]);
+    "pairs" in entry
+      ? entry.pairs(rig)
+      : entry.run(rig).map((got, i) => [got, referenceResult(entry, backend.weights)[i]]);
   const error = Math.max(...pairs.map(relativeError));
   const limit = "pairs" in entry ? 0 : entry.tolerance[backend.precision];
   return { error, limit, passed: error <= limit };

@@ -1,12 +1,13 @@
 import type { Geometry } from "../checkpoint/types.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
-import { KV_BLOCK, type KvCache, kvBlockBytes } from "../graph/ops.ts";
+import { KV_BLOCK, type KvBits, type KvCache, kvBlockBytes } from "../graph/ops.ts";
 import type { DeviceBuffer } from "../graph/tensor.ts";
 
 export interface KvPoolOptions {
   /** The layers that have a cache. */
   readonly layers: readonly number[];
+  readonly bits?: KvBits;
   readonly slots: number;
   /** Tokens that the pool holds before it first grows. */
   readonly context: number;
@@ -19,6 +20,7 @@ export interface KvPoolOptions {
  * share a block, which is free once none has it.
  */
 export class KvPool {
+  readonly bits: KvBits;
   private readonly pools = new Map<number, DeviceBuffer>();
   private readonly blockTable: DeviceBuffer;
   private readonly blocksPerSlot: number;
@@ -41,7 +43,8 @@ export class KvPool {
     private readonly beforeMove: () => void,
   ) {
     const { layers } = options;
-    this.blockBytes = kvBlockBytes(geometry.attention.kvHeads);
+    this.bits = options.bits ?? 16;
+    this.blockBytes = kvBlockBytes(geometry.attention.kvHeads, this.bits);
     this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
     const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
     this.maxBlocks = Math.min(affordable, options.slots * this.blocksPerSlot);
@@ -57,7 +60,7 @@ export class KvPool {
 
   cache(layer: number): KvCache {
     const pool = this.pools.get(layer) as DeviceBuffer;
-    return { pool, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
+    return { pool, bits: this.bits, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
   }
 
   /** What the pool can hold at its budget, and what is taken now. */

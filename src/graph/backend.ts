@@ -3,7 +3,16 @@ import type { DenseSource } from "../checkpoint/drafter-types.ts";
 import type { TernarySource } from "../checkpoint/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
-import type { DenseMatrix, DeviceBuffer, Matrix, Phase, Precision, Region, Tensor } from "./tensor.ts";
+import type {
+  DenseMatrix,
+  DeviceBuffer,
+  Matrix,
+  Phase,
+  Precision,
+  Region,
+  Tensor,
+  WeightLayout,
+} from "./tensor.ts";
 
 export type HostArray = Float32Array | Int32Array | Uint32Array | Uint16Array | Float16Array | Uint8Array;
 
@@ -50,6 +59,8 @@ export interface Backend extends Disposable {
   /** The hardware, and the kernels chosen for it. */
   readonly device: string;
   readonly precision: Precision;
+  /** With `trits`, `loadMatrix` refuses weights that use code 3. */
+  readonly weights: WeightLayout;
   /** The most rows in a prefill pass. */
   readonly prefillRows: number;
   /** The row count, at least `rows`, that a program for this many rows should be recorded with. */
@@ -96,7 +107,9 @@ export function uploadDense(backend: Backend, source: DenseSource, paired = fals
   return { data, terms, outputs, inputs, bits, paired };
 }
 
-export function shapeOf(source: MatrixSource): Omit<Matrix, "buffer"> & { parts: readonly TernarySource[] } {
+export function shapeOf(
+  source: MatrixSource,
+): Omit<Matrix, "buffer" | "layout"> & { parts: readonly TernarySource[] } {
   const paired = "gate" in source;
   const parts = paired ? [source.gate, source.up] : source.stacked;
   const outputs = parts.reduce((sum, part) => sum + part.outputs, 0);

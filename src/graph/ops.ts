@@ -15,6 +15,9 @@ export const DELTA_HEAD = 128;
 export const CONV_TAPS = 4;
 /** Tokens in one block of the KV cache. */
 export const KV_BLOCK = 64;
+/** In an 8-bit cache: the values that share a scale, and the bytes of one head's keys or values in a block. */
+export const KV_GROUP = 64;
+export const KV8_TILE_BYTES = KV_BLOCK * (ATTENTION_HEAD + (2 * ATTENTION_HEAD) / KV_GROUP);
 export const MAX_TOP_K = 64;
 
 /** gain * x / sqrt(mean(x^2) + epsilon). */
@@ -129,9 +132,19 @@ export interface AttentionWeights {
   readonly rope: Rope;
 }
 
+export const KV_BITS = [16, 8] as const;
+export type KvBits = (typeof KV_BITS)[number];
+
 export interface KvCache {
-  /** F16 [block, key or value, kvHead, KV_BLOCK, ATTENTION_HEAD]. Unwritten entries may hold anything. */
+  /**
+   * [block, key or value, kvHead] of tiles. Unwritten entries may hold anything, NaN scales too.
+   *
+   * - At 16 bits a tile is F16 [KV_BLOCK, ATTENTION_HEAD].
+   * - At 8 it is int8 codes of that shape, then F16 scales [KV_BLOCK, ATTENTION_HEAD / KV_GROUP]. An entry is
+   *   code * scale, which may be rounded to F16. A row reads even its own key as it was stored.
+   */
   readonly pool: DeviceBuffer;
+  readonly bits: KvBits;
   /** i32 [slot, blocksPerSlot]: the pool block that holds each run of KV_BLOCK cache indices. */
   readonly blockTable: DeviceBuffer;
   readonly blocksPerSlot: number;
@@ -205,6 +218,6 @@ export function journalWidth(heads: DeltaHeads): number {
   return convWidth(heads) + 4 * Math.ceil(heads.valueHeads / 2);
 }
 
-export function kvBlockBytes(kvHeads: number): number {
-  return 2 * kvHeads * KV_BLOCK * ATTENTION_HEAD * Float16Array.BYTES_PER_ELEMENT;
+export function kvBlockBytes(kvHeads: number, bits: KvBits = 16): number {
+  return 2 * kvHeads * (bits === 8 ? KV8_TILE_BYTES : KV_BLOCK * ATTENTION_HEAD * 2);
 }

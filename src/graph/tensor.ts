@@ -26,6 +26,10 @@ export const MAX_DECODE_ROWS = 64;
 export const PRECISIONS = ["exact", "fast"] as const;
 export type Precision = (typeof PRECISIONS)[number];
 
+/** How a device holds ternary weights: four to a byte, or five. Both give the same results, to the bit. */
+export const WEIGHT_LAYOUTS = ["2bit", "trits"] as const;
+export type WeightLayout = (typeof WEIGHT_LAYOUTS)[number];
+
 /** A row-major value of 32-bit words that exists while a program runs. Identity is the object's. */
 export interface Tensor {
   readonly format: "words";
@@ -44,6 +48,7 @@ export interface Rotated {
 /** Ternary weights in the back end's own layout. */
 export interface Matrix {
   readonly buffer: DeviceBuffer;
+  readonly layout: WeightLayout;
   /** Rows of weights. In a paired matrix, half are gate rows and half are up rows. */
   readonly outputs: number;
   readonly inputs: number;

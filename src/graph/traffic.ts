@@ -1,10 +1,13 @@
 import { GROUP } from "../checkpoint/types.ts";
 import { WINDOW_HEAD } from "./draft-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
+import type { WeightLayout } from "./tensor.ts";
 
-/** 2-bit codes and one F16 scale per GROUP. */
-export function ternaryBytes(outputs: number, inputs: number): number {
-  return outputs * (inputs / 4 + (2 * inputs) / GROUP);
+/** Bytes for GROUP weights: 32 of 2-bit codes or 26 of base-3 digits, and an F16 scale. */
+export const GROUP_BYTES: Readonly<Record<WeightLayout, number>> = { "2bit": 34, trits: 28 };
+
+export function ternaryBytes(outputs: number, inputs: number, layout: WeightLayout = "2bit"): number {
+  return outputs * (inputs / GROUP) * GROUP_BYTES[layout];
 }
 
 /** Bytes of weights and state that an op must move for `sequences` of `context` tokens each. */
@@ -13,14 +16,14 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
     case "embed":
       return ternaryBytes(op.out.rows, op.out.width);
     case "product":
-      return ternaryBytes(op.matrix.outputs, op.matrix.inputs);
+      return ternaryBytes(op.matrix.outputs, op.matrix.inputs, op.matrix.layout);
     case "normProject":
       return op.weights.bytes;
     case "deltaNet":
       return sequences * 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
     case "attention":
       if (op.weights.heads === 0) return 0;
-      return (sequences * context * kvBlockBytes(op.weights.kvHeads)) / KV_BLOCK;
+      return (sequences * context * kvBlockBytes(op.weights.kvHeads, op.cache.bits)) / KV_BLOCK;
     case "denseProduct":
       return op.matrix.data.bytes + (op.matrix.terms?.bytes ?? 0);
     case "windowAttention":

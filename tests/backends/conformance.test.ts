@@ -1,4 +1,8 @@
+import { describe } from "bun:test";
 import { onEachBackend } from "../support/backends.ts";
-import { conformance } from "../support/conformance.ts";
+import { conformance, tritsConformance } from "../support/conformance.ts";
 
-onEachBackend((options) => conformance(options));
+onEachBackend((options) => {
+  conformance(options);
+  describe("trits", () => tritsConformance(options));
+});

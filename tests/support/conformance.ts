@@ -1,5 +1,6 @@
 import { afterAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
+import { layoutCases } from "../../src/conformance/linear.ts";
 import { CASES, checkCase } from "../../src/conformance/suite.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 
@@ -14,4 +15,12 @@ export function conformance(options, cases = CASES) {
       expect(error).toBeLessThanOrEqual(limit);
     }, 600_000);
   }
+}
+
+/** Declares a test for each product shape, that trits give the bits of 2-bit codes. */
+export function tritsConformance(options, keep = (_entry) => true) {
+  let twoBit: Backend | undefined;
+  afterAll(() => twoBit?.[Symbol.dispose]());
+  const cases = layoutCases(() => (twoBit ??= openBackend({ ...options, weights: "2bit" })));
+  conformance({ ...options, weights: "trits" }, cases.filter(keep));
 }

@@ -8,6 +8,8 @@ import {
   DELTA_HEAD,
   HADAMARD_BLOCK,
   KV_BLOCK,
+  KV_GROUP,
+  KV8_TILE_BYTES,
   MAX_TOP_K,
 } from "../../src/graph/ops.ts";
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
@@ -29,6 +31,8 @@ const COMMON: Constants = {
   DELTA_HEAD,
   CONV_TAPS,
   KV_BLOCK,
+  KV_GROUP,
+  KV8_TILE_BYTES,
   MAX_TOP_K,
   AFFINE_GROUP,
   WINDOW_HEAD,

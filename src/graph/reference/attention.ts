@@ -1,6 +1,7 @@
 import { WINDOW_HEAD, type WindowAttentionOp } from "../draft-ops.ts";
 import { ATTENTION_HEAD, type AttentionOp, KV_BLOCK, type Rope } from "../ops.ts";
 import { decodeRecord, ROW_FIELDS, type RowRecord, SEGMENT_FIELDS } from "../step.ts";
+import { type Entry, halfEntry, poolEntry } from "./kv.ts";
 import { dot, rmsNorm, sigmoid } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
 
@@ -24,7 +25,7 @@ interface Kind {
   readonly head: number;
   /** Parts of `mixed` for each query head: with a gate there are two. */
   readonly parts: 1 | 2;
-  cached(side: number, slot: number, kvHead: number, index: number): Float16Array;
+  cached(side: number, slot: number, kvHead: number, index: number): Entry;
   /** The first and the last index that a row sees. */
   visible(row: RowRecord): readonly [number, number];
 }
@@ -44,10 +45,10 @@ function attend(
 
   for (const { row, part } of live) {
     for (let m = 0; m < kvHeads; m++) {
-      cached(KEY, row.slot, m, row.index).set(
+      cached(KEY, row.slot, m, row.index).store(
         turn(rmsNorm(part(parts * heads + m), weights.keyNorm), rope, row),
       );
-      cached(VALUE, row.slot, m, row.index).set(part(parts * heads + kvHeads + m));
+      cached(VALUE, row.slot, m, row.index).store(part(parts * heads + kvHeads + m));
     }
   }
   for (const { r, row, part } of live) {
@@ -57,14 +58,14 @@ function attend(
       const q = turn(rmsNorm(part(parts * head), weights.queryNorm), rope, row);
       const scores = Array.from(
         { length: last - first + 1 },
-        (_, t) => dot(q, cached(KEY, row.slot, m, first + t)) / Math.sqrt(kind.head),
+        (_, t) => dot(q, cached(KEY, row.slot, m, first + t).load()) / Math.sqrt(kind.head),
       );
       const best = scores.reduce((a, b) => Math.max(a, b));
       const sum = new Float64Array(kind.head);
       let total = 0;
       for (const [t, score] of scores.entries()) {
         const share = Math.exp(score - best);
-        const value = cached(VALUE, row.slot, m, first + t);
+        const value = cached(VALUE, row.slot, m, first + t).load();
         total += share;
         for (let i = 0; i < kind.head; i++) sum[i] += share * value[i];
       }
@@ -78,15 +79,12 @@ function attend(
 }
 
 export function attention(op: AttentionOp, values: Values): void {
-  const pool = view(Float16Array, op.cache.pool);
+  const pool = view(Uint8Array, op.cache.pool).buffer as ArrayBuffer;
   const blockTable = view(Int32Array, op.cache.blockTable);
   const cached: Kind["cached"] = (side, slot, kvHead, index) => {
     const block = blockTable[slot * op.cache.blocksPerSlot + Math.floor(index / KV_BLOCK)];
-    return run(
-      pool,
-      ((2 * block + side) * op.weights.kvHeads + kvHead) * KV_BLOCK + (index % KV_BLOCK),
-      ATTENTION_HEAD,
-    );
+    const tile = (2 * block + side) * op.weights.kvHeads + kvHead;
+    return poolEntry(pool, op.cache.bits, tile, index % KV_BLOCK);
   };
   attend(op, { head: ATTENTION_HEAD, parts: 2, cached, visible: (row) => [0, row.index] }, values);
 }
@@ -95,7 +93,13 @@ export function windowAttention(op: WindowAttentionOp, values: Values): void {
   const { capacity, window } = op.cache;
   const ring = view(Float16Array, op.cache.ring);
   const cached: Kind["cached"] = (side, slot, kvHead, index) =>
-    run(ring, ((2 * slot + side) * op.weights.kvHeads + kvHead) * capacity + (index % capacity), WINDOW_HEAD);
+    halfEntry(
+      run(
+        ring,
+        ((2 * slot + side) * op.weights.kvHeads + kvHead) * capacity + (index % capacity),
+        WINDOW_HEAD,
+      ),
+    );
   const visible: Kind["visible"] = (row) => {
     const { start, rows } = decodeRecord(view(Int32Array, op.step.segments), row.segment, SEGMENT_FIELDS);
     return [Math.max(0, row.index - window + 1), start + rows - 1];

@@ -54,6 +54,7 @@ export class ReferenceBackend implements Backend {
   readonly name = "reference";
   readonly device = "TypeScript reference ops";
   readonly precision = "exact";
+  readonly weights = "2bit";
   readonly prefillRows = 64;
   private allocated = 0;
 
@@ -80,7 +81,8 @@ export class ReferenceBackend implements Backend {
 
   loadMatrix(source: MatrixSource): Matrix {
     const { parts, ...shape } = shapeOf(source);
-    const matrix = { ...shape, buffer: this.allocate(ternaryBytes(shape.outputs, shape.inputs)) };
+    const buffer = this.allocate(ternaryBytes(shape.outputs, shape.inputs));
+    const matrix = { ...shape, buffer, layout: this.weights } as const;
     const { codes, scales } = matrixViews(matrix);
     const scaleBits = new Uint16Array(scales.buffer, scales.byteOffset);
     let row = 0;
