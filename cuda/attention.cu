@@ -1,14 +1,15 @@
-// attention: gated causal attention at head size 256, over an F16 cache behind a block table, and
+// attention: gated causal attention at head size 256, over an F16 or 8-bit cache behind a block table, and
 // DFlash's windowed attention at head size 128, over a ring.
 //
-// store   One warp per head of a row: norm, RoPE, then F16 queries, keys and values.
+// store   One warp per head of a row: norm, RoPE, then F16 queries, and keys and values in the cache's form.
 // attend  One block per KV head and QUERY_TILE (row, query head) pairs of a segment, 16 pairs a warp, with
 //         an online softmax over tiles of KEY_TILE keys. When split, tile j always falls to split
 //         j % splits, and a masked key adds exactly nothing, so a row does not depend on its window.
 // merge   Adds the splits in order.
-// Bound   Decode: latency, then bandwidth at 1 KB a token for each KV head. Prefill: shared memory, from
-//         which each warp reads every tile.
+// Bound   Decode: latency, then bandwidth at 1 KB a token for each KV head, or 528 bytes. Prefill: shared
+//         memory, from which each warp reads every tile.
 
+#include "kv8.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
 
@@ -46,7 +47,7 @@ struct Kind {
   }
 };
 
-template <bool WINDOWED>
+template <bool WINDOWED, int BITS = 16>
 __global__ void __launch_bounds__(128) store(AttendParams p) {
   using K = Kind<WINDOWED>;
   constexpr int HEAD = K::HEAD, EACH = HEAD / 64;
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
     gain[i] = reinterpret_cast<const float2*>(isQuery ? p.queryGain : p.keyGain)[lane + 32 * i];
   half* to = isQuery ? static_cast<half*>(p.queries) + (size_t(r) * p.heads + unit) * HEAD
                      : K::cached(p, row.slot, isValue, (unit - p.heads) % p.kvHeads, row.index);
+  const int block = BITS == 8 ? kv8::blockOf(p, row.slot, row.index) : 0;
   awaitInputs();
   const float2* from = reinterpret_cast<const float2*>(
       K::partOf(p, r, isQuery ? K::PARTS * unit : (K::PARTS - 1) * p.heads + unit));
@@ -99,6 +101,10 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
     };
 #pragma unroll
     for (int i = 0; i < EACH; i++) v[i] = {turned(2 * lane + 64 * i), turned(2 * lane + 64 * i + 1)};
+  }
+  if constexpr (BITS == 8) {
+    if (!isQuery)
+      return kv8::store(kv8::entryOf(p, block, isValue, (unit - p.heads) % p.kvHeads, row.index), v);
   }
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
@@ -200,7 +206,8 @@ MF_DEVICE float* partialOf(const AttendParams& p, int row, int head, int split) 
   return p.partials + ((size_t(row) * p.heads + head) * p.splits + split) * SPLIT_STRIDE;
 }
 
-template <bool WINDOWED, bool SPLIT>
+// Shared memory holds two KeyTiles, or at 8 bits one and then RAW_STAGES RawTiles.
+template <bool WINDOWED, bool SPLIT, int BITS = 16>
 __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   extern __shared__ __align__(128) char memory[];
   using K = Kind<WINDOWED>;
@@ -223,10 +230,32 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   const int firstTile = wanted.x / KEY_TILE + blockIdx.x, lastTile = wanted.y / KEY_TILE;
   if (firstTile > lastTile) return;
 
-  const bool isOld = (firstTile + 1) * KEY_TILE <= segment.start - RECENT;
-  if (!isOld) awaitInputs();
-  fetchTile<K>(p, tiles[0], segment.slot, firstTile, wanted);
-  if (isOld) awaitInputs();
+  const auto isOld = [&](int tile) { return (tile + 1) * KEY_TILE <= segment.start - RECENT; };
+  const auto blockOf = [&](int tile) {
+    return kv8::blockOf(p, segment.slot, min(tile, lastTile) * KEY_TILE);
+  };
+  // Every call closes a group of copies, empty or not, so that the groups can be counted.
+  const auto fetchRaw = [&](kv8::RawTile& to, int block, int tile) {
+    if (tile <= lastTile) kv8::fetch(p, to, block, blockIdx.y, tile * KEY_TILE);
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  kv8::RawTile* raw = reinterpret_cast<kv8::RawTile*>(tiles + 1);
+  const int stride = gridDim.x;
+  if constexpr (BITS == 8) {
+    int blocks[RAW_STAGES];
+#pragma unroll
+    for (int i = 0; i < RAW_STAGES; i++) blocks[i] = blockOf(firstTile + i * stride);
+#pragma unroll
+    for (int i = 0; i < RAW_STAGES; i++) {
+      if (!isOld(firstTile + i * stride)) awaitInputs();
+      fetchRaw(raw[i], blocks[i], firstTile + i * stride);
+    }
+    awaitInputs();
+  } else {
+    if (!isOld(firstTile)) awaitInputs();
+    fetchTile<K>(p, tiles[0], segment.slot, firstTile, wanted);
+    if (isOld(firstTile)) awaitInputs();
+  }
 
   const int t = laneId() % 4, firstPair = 16 * warpId(), pairs = rows * group;
   const bool computes = firstPair < pairs;
@@ -248,12 +277,26 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     }
   }
 
-  for (int tile = firstTile, stage = 0; tile <= lastTile; tile += gridDim.x, stage ^= 1) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-    if (tile + gridDim.x <= lastTile)
-      fetchTile<K>(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, wanted);
-    if (computes) softmax.add(tiles[stage], tile * KEY_TILE, visible);
+  if constexpr (BITS == 8) {
+    for (int tile = firstTile, stage = 0; tile <= lastTile; tile += stride) {
+      // The table is read here so that widening hides the wait for it.
+      const int ahead = tile + RAW_STAGES * stride, block = blockOf(ahead);
+      asm volatile("cp.async.wait_group %0;" ::"n"(RAW_STAGES - 1) : "memory");
+      __syncthreads();
+      kv8::widen(raw[stage], tiles->sides, wanted.y + 1 - tile * KEY_TILE);
+      __syncthreads();
+      fetchRaw(raw[stage], block, ahead);
+      if (computes) softmax.add(*tiles, tile * KEY_TILE, visible);
+      stage = stage + 1 < RAW_STAGES ? stage + 1 : 0;
+    }
+  } else {
+    for (int tile = firstTile, stage = 0; tile <= lastTile; tile += gridDim.x, stage ^= 1) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncthreads();
+      if (tile + gridDim.x <= lastTile)
+        fetchTile<K>(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, wanted);
+      if (computes) softmax.add(tiles[stage], tile * KEY_TILE, visible);
+    }
   }
 
 #pragma unroll
@@ -329,6 +372,9 @@ __global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
 MF_KERNEL("attention_store", store<false>);
 MF_KERNEL("attention_whole", attend<false, false>);
 MF_KERNEL("attention_split", attend<false, true>);
+MF_KERNEL("attention_store_8", store<false, 8>);
+MF_KERNEL("attention_whole_8", attend<false, false, 8>);
+MF_KERNEL("attention_split_8", attend<false, true, 8>);
 MF_KERNEL("attention_merge", merge<false>);
 MF_KERNEL("window_store", store<true>);
 MF_KERNEL("window_split", attend<true, true>);

@@ -9,6 +9,8 @@ import {
   DELTA_HEAD,
   type DeltaNetOp,
   HADAMARD_BLOCK,
+  KV_BLOCK,
+  KV8_TILE_BYTES,
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
@@ -36,6 +38,8 @@ import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
+/** As in cuda/kv8.cuh. */
+const RAW_STAGES = 3;
 /** As in cuda/vision*.cu. */
 const VISION = { rowThreads: 128, tile: 128, stages: 3, stageInputs: 64, queries: 128 } as const;
 
@@ -65,15 +69,19 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
     splits,
   });
   const bound = extended(common, op.step.segmentCount);
-  const store = launch(`${name}_store`, bound, {
+  const narrow = op.kind === "attention" && op.cache.bits === 8;
+  const suffix = narrow ? "_8" : "";
+  const tileBytes = 2 * KEY_TILE * (head + KV_PADDING) * 2;
+  const rawTileBytes = (2 * KEY_TILE * KV8_TILE_BYTES) / KV_BLOCK;
+  const store = launch(`${name}_store${suffix}`, bound, {
     grid: [ceilDiv(heads + 2 * kvHeads, 4), rows],
     threads: 128,
   });
   if (heads === 0) return [store];
-  const attend = launch(`${name}_${split ? "split" : "whole"}`, bound, {
+  const attend = launch(`${name}_${split ? "split" : "whole"}${suffix}`, bound, {
     grid: [splits, kvHeads, ceilDiv(rows, rowsPerBlock) + op.step.segmentCount - 1],
     threads: 2 * QUERY_TILE,
-    sharedBytes: 2 * 2 * KEY_TILE * (head + KV_PADDING) * 2,
+    sharedBytes: tileBytes + (narrow ? RAW_STAGES * rawTileBytes : tileBytes),
   });
   return split
     ? [store, attend, launch(`${name}_merge`, bound, { grid: [heads, rows], threads: head })]
