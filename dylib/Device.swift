@@ -1,16 +1,16 @@
 import Foundation
 import Metal
 
-/// The GPU starts on one command buffer while the next is encoded, and none runs long enough for the watchdog.
+/// The GPU starts on one command buffer while the next is encoded.
 private let dispatchesPerCommandBuffer = 32
+/// The watchdog times whole command buffers, and on a small GPU each of these may take a tenth of a second.
+private let longDispatchesPerCommandBuffer = 2
 
 /// An open GPU, with its buffers and programs. Memory is unified, so copies are the CPU's.
 final class Device {
   private let gpu: any MTLDevice
   private let queue: any MTLCommandQueue
   private let pipelines: Pipelines
-  /// Why `pipelines` has none on tensor ops, if it has none.
-  private let noTensorOps: String?
   private let residency: (any Residency)?
   /// Metal wants every slot bound, so handle 0, an absent argument, is a small buffer.
   private var buffers: [UInt64: any MTLBuffer]
@@ -30,15 +30,7 @@ final class Device {
     }
     self.gpu = gpu
     self.queue = queue
-    var built = try simdgroupPipelines(on: gpu)
-    var reason: String? = nil
-    do {
-      built.merge(try tensorPipelines(on: gpu)) { first, _ in first }
-    } catch let refusal as HostError {
-      reason = refusal.message
-    }
-    pipelines = built
-    noTensorOps = reason
+    pipelines = try Pipelines(on: gpu)
     residency = makeResidency(on: gpu, for: queue)
     buffers = [0: absent]
   }
@@ -48,8 +40,8 @@ final class Device {
   }
 
   func facts() throws -> UnsafeRawPointer? {
-    let described: [String] = pipelines.keys.sorted().map { name in
-      let pipeline = pipelines[name]!
+    let described: [String] = pipelines.built.keys.sorted().map { name in
+      let pipeline = pipelines.built[name]!
       let threads = pipeline.maxTotalThreadsPerThreadgroup
       return "\(name): up to \(threads) threads, \(pipeline.staticThreadgroupMemoryLength) threadgroup bytes"
     }
@@ -60,13 +52,14 @@ final class Device {
       "units": 1,
       "system": ProcessInfo.processInfo.operatingSystemVersionString,
       "apple7": gpu.supportsFamily(.apple7),
+      "tensorUnits": hasTensorUnits(gpu),
       "maxBufferBytes": gpu.maxBufferLength,
       "totalBytes": Int(clamping: gpu.recommendedMaxWorkingSetSize),
       "residencySet": residency != nil,
       "sourceHash": sourceHash,
       "pipelines": described,
     ]
-    if let reason = noTensorOps { facts["noTensorOps"] = reason }
+    if let reason = pipelines.noTensorOps { facts["noTensorOps"] = reason }
     let json = try JSONSerialization.data(withJSONObject: facts, options: [.sortedKeys])
     free(factsText)
     factsText = strdup(String(decoding: json, as: UTF8.self))
@@ -118,8 +111,15 @@ final class Device {
 
   func submit(_ handle: UInt64) throws {
     let dispatches = try program(handle)
-    for first in stride(from: 0, to: dispatches.count, by: dispatchesPerCommandBuffer) {
-      _ = try commit(dispatches[first..<min(first + dispatchesPerCommandBuffer, dispatches.count)])
+    var first = 0
+    var long = 0
+    for index in dispatches.indices {
+      if dispatches[index].mayRunLong { long += 1 }
+      let full = index + 1 - first == dispatchesPerCommandBuffer || long == longDispatchesPerCommandBuffer
+      guard full || index + 1 == dispatches.count else { continue }
+      _ = try commit(dispatches[first..<index + 1])
+      first = index + 1
+      long = 0
     }
   }
 

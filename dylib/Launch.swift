@@ -1,5 +1,10 @@
 import Metal
 
+/// Products and attention over a prompt or a picture.
+private let longKernels = [
+  "product_prefill", "tensor_prefill", "attention_prefill", "dense_prefill", "linear_tiles", "patch_attend",
+]
+
 /// One launch with its names and handles resolved, so that encoding it looks nothing up.
 struct Launch {
   private struct Binding {
@@ -8,6 +13,7 @@ struct Launch {
   }
 
   let kernel: String
+  let mayRunLong: Bool
   private let pipeline: any MTLComputePipelineState
   private let bindings: [Binding]
   private let scalars: [UInt32]
@@ -20,7 +26,7 @@ struct Launch {
   ) throws {
     let name = elements(of: launch.kernel, as: UInt8.self).prefix { $0 != 0 }
     let kernel = String(decoding: name, as: UTF8.self)
-    guard let pipeline = pipelines[kernel] else { throw HostError("There is no Metal kernel named \(kernel).") }
+    let pipeline = try pipelines.named(kernel)
     // Metal may skip a dispatch with too many threads and report nothing.
     let most = pipeline.maxTotalThreadsPerThreadgroup
     guard Int(launch.threads) <= most else {
@@ -32,6 +38,7 @@ struct Launch {
       bindings.append(Binding(buffer: try buffer(binding.buffer), offset: Int(binding.offset)))
     }
     self.kernel = kernel
+    mayRunLong = longKernels.contains { prefix in kernel.hasPrefix(prefix) }
     self.pipeline = pipeline
     self.bindings = bindings
     scalars = Array(elements(of: launch.scalars, as: UInt32.self).prefix(Int(launch.scalar_count)))

@@ -1,10 +1,11 @@
 // The online softmax that every attention kernel runs. A threadgroup of four SIMD-groups takes one cache
 // block at a time: each scores 16 keys, and each sums a quarter of the values' columns. Keys and values are
 // read in place, as matrices. HEAD also tells the two caches apart: at WINDOW_HEAD it is a ring.
+// With KV8, a SIMD-group widens 8 x 64 codes at a time into threadgroup memory, and fetches the next.
 
 #pragma once
 
-#include "common.h"
+#include "kv8.h"
 
 enum {
   ATTENTION_SIMDS = 4,
@@ -13,6 +14,8 @@ enum {
   VALUE_STEP = TILE * ATTENTION_SIMDS,
   // In the softmax a thread has four keys of one query.
   QUERY_LANES = KV_BLOCK / 4,
+  // In uint4: a SIMD-group's part of Workspace.entries.
+  OWN_ENTRIES = KV8 ? TILE * KV_GROUP / 8 : TILE * TILE / 8,
 };
 
 constant float NO_SCORE = -1e30f;
@@ -24,6 +27,9 @@ INLINE float score_scale(uint head) {
   return head == WINDOW_HEAD ? 0.12751743082459868f : 0.09016844005556021f;
 }
 
+// In halves: a KV head's keys, or its values, of one block.
+INLINE uint block_halves(uint head) { return KV8 ? uint(KV8_TILE_BYTES / 2) : KV_BLOCK * head; }
+
 // In halves: the keys of cache indices from KV_BLOCK * block on, for one KV head.
 template <uint HEAD>
 INLINE ulong keys_offset(device const int* table, constant AttentionScalars& p, uint slot, uint block,
@@ -32,13 +38,13 @@ INLINE ulong keys_offset(device const int* table, constant AttentionScalars& p, 
     return ulong((2 * slot * p.kvHeads + kv_head) * p.capacity + block * KV_BLOCK % p.capacity) * ulong(HEAD);
   }
   return ulong(2 * uint(table[slot * p.blocksPerSlot + block]) * p.kvHeads + kv_head) *
-         ulong(KV_BLOCK * HEAD);
+         ulong(block_halves(HEAD));
 }
 
 // In halves: from a key to its value.
 template <uint HEAD>
 INLINE uint values_offset(constant AttentionScalars& p) {
-  return p.kvHeads * (HEAD == WINDOW_HEAD ? p.capacity : uint(KV_BLOCK)) * HEAD;
+  return p.kvHeads * (HEAD == WINDOW_HEAD ? p.capacity * HEAD : block_halves(HEAD));
 }
 
 // A threadgroup's memory, for each tile of eight queries.
@@ -50,8 +56,9 @@ struct Workspace {
   threadgroup half4* shares;
   // [8][8], diagonal: a matrix's rows are scaled by multiplying with it.
   threadgroup float* factors;
-  // [ATTENTION_SIMDS][8][8], whatever the number of tiles: values at the edge of what is visible.
-  threadgroup half2* edge;
+  // [ATTENTION_SIMDS][OWN_ENTRIES], whatever the number of tiles: values at the edge of what is visible, or
+  // with KV8 every key and value.
+  threadgroup uint4* entries;
 };
 
 // Queries past `count` are zero. A NaN among them would reach the others through `factors`.
@@ -65,10 +72,8 @@ INLINE void stage_queries(Workspace work, device const half* first, uint stride,
 }
 
 template <uint HEAD, uint TILES>
-INLINE void score_block(Workspace work, device const half* keys, uint simd_index) {
-  uint first_key = simd_index * KEY_TILES * TILE;
-  simdgroup_float8x8 scores[TILES * KEY_TILES];
-  UNROLL for (uint i = 0; i < TILES * KEY_TILES; i++) scores[i] = zero_tile();
+INLINE void add_keys(Workspace work, thread simdgroup_float8x8* scores, device const half* keys,
+                     uint first_key) {
   // One cache line of each key at a time.
   for (uint line = 0; line < HEAD; line += 64) {
     UNROLL for (uint within = 0; within < 64; within += TILE) {
@@ -84,6 +89,41 @@ INLINE void score_block(Workspace work, device const half* keys, uint simd_index
         }
       }
     }
+  }
+}
+
+template <uint TILES>
+INLINE void add_coded_keys(Workspace work, thread simdgroup_float8x8* scores, device const half* keys,
+                           uint first_key, uint simd_index, uint lane) {
+  threadgroup uint4* stage = work.entries + simd_index * OWN_ENTRIES;
+  Coded parts[KEY_TILES];
+  UNROLL for (uint n = 0; n < KEY_TILES; n++) parts[n] = fetch_kv8(keys, first_key + TILE * n, 0, lane);
+  for (uint kv_group = 0; kv_group < KV_GROUPS; kv_group++) {
+    UNROLL for (uint n = 0; n < KEY_TILES; n++) {
+      stage_kv8(stage, parts[n], lane);
+      if (kv_group + 1 < KV_GROUPS) parts[n] = fetch_kv8(keys, first_key + TILE * n, kv_group + 1, lane);
+      UNROLL for (uint within = 0; within < KV_GROUP; within += TILE) {
+        simdgroup_half8x8 k;
+        simdgroup_load(k, (threadgroup const half*)stage + within, KV_GROUP);
+        UNROLL for (uint t = 0; t < TILES; t++) {
+          simdgroup_half8x8 q;
+          simdgroup_load(q, work.queries + (t * ATTENTION_HEAD + kv_group * KV_GROUP + within) * TILE, TILE);
+          simdgroup_multiply_accumulate(scores[t * KEY_TILES + n], k, q, scores[t * KEY_TILES + n]);
+        }
+      }
+    }
+  }
+}
+
+template <uint HEAD, uint TILES>
+INLINE void score_block(Workspace work, device const half* keys, uint simd_index, uint lane) {
+  uint first_key = simd_index * KEY_TILES * TILE;
+  simdgroup_float8x8 scores[TILES * KEY_TILES];
+  UNROLL for (uint i = 0; i < TILES * KEY_TILES; i++) scores[i] = zero_tile();
+  if (KV8) {
+    add_coded_keys<TILES>(work, scores, keys, first_key, simd_index, lane);
+  } else {
+    add_keys<HEAD, TILES>(work, scores, keys, first_key);
   }
   UNROLL for (uint i = 0; i < TILES * KEY_TILES; i++) {
     uint at = i / KEY_TILES * TILE * KV_BLOCK + first_key + i % KEY_TILES * TILE;
@@ -133,22 +173,26 @@ INLINE void scale_rows(Workspace work, thread simdgroup_float8x8* sums) {
 
 // Adds the values of the eight keys from `key`. Outside `begin` up to `end` the cache may hold anything, and
 // a share of zero does not cancel a NaN. So a tile at an EDGE is read through threadgroup memory, with zeros.
+// With KV8 the values are already there.
 template <uint HEAD, uint TILES, bool EDGE>
 INLINE void add_values(Workspace work, thread simdgroup_float8x8* sums, device const half* values, uint key,
                        uint begin, uint end, uint simd_index, uint lane) {
+  threadgroup uint4* stage = work.entries + simd_index * OWN_ENTRIES;
   simdgroup_half8x8 shares[TILES];
   UNROLL for (uint t = 0; t < TILES; t++) {
     simdgroup_load(shares[t], (threadgroup const half*)work.shares + t * TILE * KV_BLOCK + key, KV_BLOCK);
   }
   UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
     simdgroup_half8x8 v;
-    if (EDGE) {
+    if (KV8) {
+      simdgroup_load(v, (threadgroup const half*)stage + TILE * n, KV_GROUP);
+    } else if (EDGE) {
       uint own = key + lane / 4;
       half2 pair = half2(half(0.0f));
       if (own >= begin && own < end) pair = ((device const half2*)(values + own * HEAD + TILE * n))[lane % 4];
-      work.edge[simd_index * LANES + lane] = pair;
+      ((threadgroup half2*)stage)[lane] = pair;
       simdgroup_barrier(mem_flags::mem_threadgroup);
-      simdgroup_load(v, (threadgroup const half*)(work.edge + simd_index * LANES), TILE);
+      simdgroup_load(v, (threadgroup const half*)stage, TILE);
       simdgroup_barrier(mem_flags::mem_threadgroup);
     } else {
       simdgroup_load(v, values + key * HEAD + TILE * n, HEAD);
@@ -157,6 +201,19 @@ INLINE void add_values(Workspace work, thread simdgroup_float8x8* sums, device c
       uint at = t * (HEAD / VALUE_STEP) + n;
       simdgroup_multiply_accumulate(sums[at], shares[t], v, sums[at]);
     }
+  }
+}
+
+// A SIMD-group's columns are one group of each value.
+template <uint HEAD, uint TILES>
+INLINE void add_coded_values(Workspace work, thread simdgroup_float8x8* sums, device const half* values,
+                             uint end, uint simd_index, uint lane) {
+  Coded part = fetch_kv8(values, 0, simd_index, lane);
+  for (uint key = 0; key < end; key += TILE) {
+    if (key + lane / 4 >= end) part.scale = half(0.0f);
+    stage_kv8(work.entries + simd_index * OWN_ENTRIES, part, lane);
+    if (key + TILE < end) part = fetch_kv8(values, key + TILE, simd_index, lane);
+    add_values<HEAD, TILES, false>(work, sums, values, key, 0, end, simd_index, lane);
   }
 }
 
@@ -186,7 +243,7 @@ INLINE void attend(Workspace work, Span span, device const ushort* pool, device 
     uint end = min(span.last_index + 1 - base, uint(KV_BLOCK));
     device const half* keys =
         (device const half*)pool + keys_offset<HEAD>(table, p, span.slot, block, span.kv_head);
-    score_block<HEAD, TILES>(work, keys, simd_index);
+    score_block<HEAD, TILES>(work, keys, simd_index, lane);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (uint t = 0; t < TILES; t++) {
       uint at = (t * ATTENTION_SIMDS + simd_index) * LANES + lane;
@@ -196,6 +253,10 @@ INLINE void attend(Workspace work, Span span, device const ushort* pool, device 
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     scale_rows<HEAD, TILES>(work, sums);
+    if (KV8) {
+      add_coded_values<HEAD, TILES>(work, sums, keys + values_offset<HEAD>(p), end, simd_index, lane);
+      continue;
+    }
     device const half* values = keys + values_offset<HEAD>(p) + simd_index * (HEAD / ATTENTION_SIMDS);
     for (uint key = begin / TILE * TILE; key < end; key += TILE) {
       if (key >= begin && key + TILE <= end) {

@@ -1,5 +1,6 @@
-// attention: grouped-query attention over an f16 cache. attention_* is causal and gated, at head size 256
-// over pages. window_* is DFlash 2's, at head size 128 over a ring, and sees to the end of its segment.
+// attention: grouped-query attention over an f16 cache, or that of kv8.h. attention_* is causal and gated, at
+// head size 256 over pages. window_* is DFlash 2's, at head size 128 over a ring, and sees to the end of its
+// segment.
 //
 // Shapes  As AttentionOp and WindowAttentionOp give them. queries [rows, heads, head size] f16.
 //         partials [rows, heads, splits, head size + PARTIAL_EXTRA] f32.
@@ -39,29 +40,64 @@ INLINE uint2 seen_by(device const RowRecord* record, device const SegmentRecord*
   return uint2(max(index + 1, p.window) - p.window, segment_end(segments, record) - 1);
 }
 
-// `to` points to halves, in any address space, that are STRIDE apart.
-template <uint HEAD, uint STRIDE, typename Pointer>
-INLINE void norm_and_turn(Pointer to, device const float* from, device const float* gain,
-                          device const float* frequencies, device const int* axes,
-                          device const RowRecord* record, constant AttentionScalars& p, uint lane) {
+template <uint HEAD>
+INLINE float head_scale(device const float* from, constant AttentionScalars& p, uint lane) {
   float squares = 0.0f;
   UNROLL for (uint i = 0; i < HEAD; i += 4 * LANES) {
     float4 v = load4(from + i + 4 * lane);
     squares = add_dot(squares, v, v);
   }
-  float scale = inverse_rms(simd_sum(squares), HEAD, p.epsilon);
+  return inverse_rms(simd_sum(squares), HEAD, p.epsilon);
+}
+
+// Columns `i` and `i + ropePairs`, normed and turned.
+INLINE float2 turned_pair(device const float* from, device const float* gain, device const float* frequencies,
+                          device const int* axes, device const RowRecord* record,
+                          constant AttentionScalars& p, float scale, uint i) {
+  int position = axes[i] == 0 ? record->timeAt : axes[i] == 1 ? record->heightAt : record->widthAt;
+  float angle = float(position) * frequencies[i];
+  float cosine = precise::cos(angle);
+  float sine = precise::sin(angle);
+  float a = from[i] * gain[i] * scale;
+  float b = from[i + p.ropePairs] * gain[i + p.ropePairs] * scale;
+  return float2(fma(a, cosine, -(b * sine)), fma(b, cosine, a * sine));
+}
+
+// `to` points to halves, in any address space, that are STRIDE apart.
+template <uint HEAD, uint STRIDE, typename Pointer>
+INLINE void norm_and_turn(Pointer to, device const float* from, device const float* gain,
+                          device const float* frequencies, device const int* axes,
+                          device const RowRecord* record, constant AttentionScalars& p, uint lane) {
+  float scale = head_scale<HEAD>(from, p, lane);
   for (uint i = lane; i < p.ropePairs; i += LANES) {
-    int position = axes[i] == 0 ? record->timeAt : axes[i] == 1 ? record->heightAt : record->widthAt;
-    float angle = float(position) * frequencies[i];
-    float cosine = precise::cos(angle);
-    float sine = precise::sin(angle);
-    float a = from[i] * gain[i] * scale;
-    float b = from[i + p.ropePairs] * gain[i + p.ropePairs] * scale;
-    to[i * STRIDE] = half(fma(a, cosine, -(b * sine)));
-    to[(i + p.ropePairs) * STRIDE] = half(fma(b, cosine, a * sine));
+    float2 pair = turned_pair(from, gain, frequencies, axes, record, p, scale, i);
+    to[i * STRIDE] = half(pair.x);
+    to[(i + p.ropePairs) * STRIDE] = half(pair.y);
   }
   for (uint i = 2 * p.ropePairs + lane; i < HEAD; i += LANES)
     to[i * STRIDE] = half(from[i] * gain[i] * scale);
+}
+
+// `raw` is the key in `mixed`, and `keys` its block in the cache.
+INLINE void store_coded_entry(ATTENTION_PARAMETERS, device half* keys, device const float* raw,
+                              device const RowRecord* record, uint lane) {
+  uint entry = uint(record->index) % KV_BLOCK;
+  float scale = head_scale<ATTENTION_HEAD>(raw, p, lane);
+  for (uint kv_group = 0; kv_group < KV_GROUPS; kv_group++) {
+    uint first = kv_group * KV_GROUP + lane;
+    float key[2];
+    UNROLL for (uint part = 0; part < 2; part++) {
+      uint i = first + part * LANES;
+      key[part] = raw[i] * keyGain[i] * scale;
+      if (i < 2 * p.ropePairs) {
+        float2 pair = turned_pair(raw, keyGain, frequencies, axes, record, p, scale, i % p.ropePairs);
+        key[part] = i < p.ropePairs ? pair.x : pair.y;
+      }
+    }
+    store_kv8(keys, entry, kv_group, key[0], key[1], lane);
+    device const float* value = raw + p.kvHeads * ATTENTION_HEAD + first;
+    store_kv8(keys + values_offset<ATTENTION_HEAD>(p), entry, kv_group, value[0], value[LANES], lane);
+  }
 }
 
 // A SIMD-group puts one row's key and value of one head in the cache.
@@ -71,10 +107,14 @@ INLINE void store_entry(ATTENTION_PARAMETERS, uint row, uint kv_head, uint lane)
   uint index = uint(record->index);
   // A later row of the same pass takes this entry of the ring.
   if (HEAD == WINDOW_HEAD && index + p.capacity < segment_end(segments, record)) return;
-  device half* key = (device half*)pool +
-                     keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head) +
-                     index % KV_BLOCK * HEAD;
+  device half* keys =
+      (device half*)pool + keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head);
   device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
+  if (KV8) {
+    store_coded_entry(ATTENTION_NAMES, keys, raw, record, lane);
+    return;
+  }
+  device half* key = keys + index % KV_BLOCK * HEAD;
   norm_and_turn<HEAD, 1>(key, raw, keyGain, frequencies, axes, record, p, lane);
 
   device half4* value = (device half4*)(key + values_offset<HEAD>(p));
@@ -150,8 +190,8 @@ kernel void attention_prefill_8(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[8 * QUERY_LANES];
   threadgroup half4 shares[8 * QUERY_LANES];
   threadgroup float factors[8 * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_prompt<1>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
@@ -160,8 +200,8 @@ kernel void attention_prefill_16(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[16 * QUERY_LANES];
   threadgroup half4 shares[16 * QUERY_LANES];
   threadgroup float factors[16 * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_prompt<2>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
@@ -170,8 +210,8 @@ kernel void attention_prefill_24(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[24 * QUERY_LANES];
   threadgroup half4 shares[24 * QUERY_LANES];
   threadgroup float factors[24 * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_prompt<3>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
@@ -241,8 +281,8 @@ kernel void attention_split(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[TILE * QUERY_LANES];
   threadgroup half4 shares[TILE * QUERY_LANES];
   threadgroup float factors[TILE * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_split<ATTENTION_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
@@ -251,8 +291,8 @@ kernel void attention_alone(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[TILE * QUERY_LANES];
   threadgroup half4 shares[TILE * QUERY_LANES];
   threadgroup float factors[TILE * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_split<ATTENTION_HEAD, true>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
@@ -261,8 +301,8 @@ kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup float4 scores[TILE * QUERY_LANES];
   threadgroup half4 shares[TILE * QUERY_LANES];
   threadgroup float factors[TILE * TILE];
-  threadgroup half2 edge[ATTENTION_SIMDS * LANES];
-  Workspace work = {staged, scores, shares, factors, edge};
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
   attend_split<WINDOW_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 

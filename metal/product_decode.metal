@@ -10,18 +10,32 @@
 //         Block sums are exact, and every kernel adds them in the order of ternary.h: their bits agree.
 // Bound   17/64 of a byte and 0.8 + N operations for each weight. A core has time for about 3.5 operations
 //         while a weight arrives, so bandwidth should limit one and two rows, and arithmetic four and more.
+//         With TRITS it is 7/32 of a byte and 1.6 + N operations, and the bits are the same.
 // Oracle  The reference product.
 
 #include "ternary.h"
 
+// A lane's quarter of four outputs. One layout's members are unused.
+struct Slots {
+  uint4 low;
+  uint4 high;
+  TritQuarter trits;
+};
+
+INLINE half2 biased_slot(Slots slots, uint slot, uint pair) {
+  if (TRITS) return slot_pair(slots.trits, slot, pair);
+  uint at = 2 * (slot % 2) + pair / PIECE;
+  return biased_codes(slot < 2 ? slots.low[at] : slots.high[at], pair % PIECE);
+}
+
 // Adds a piece of inputs, times the codes of four slots, to the sums of each row.
 template <uint ROWS>
-INLINE void add_piece(thread float4* sums, uint4 words, uint first_pair, thread const uint4* inputs) {
+INLINE void add_piece(thread float4* sums, Slots slots, uint first_pair, thread const uint4* inputs) {
   UNROLL for (uint i = 0; i < PIECE / 2; i++) {
-    half2 a = biased_codes(words.x, first_pair + i);
-    half2 b = biased_codes(words.y, first_pair + i);
-    half2 c = biased_codes(words.z, first_pair + i);
-    half2 d = biased_codes(words.w, first_pair + i);
+    half2 a = biased_slot(slots, 0, first_pair + i);
+    half2 b = biased_slot(slots, 1, first_pair + i);
+    half2 c = biased_slot(slots, 2, first_pair + i);
+    half2 d = biased_slot(slots, 3, first_pair + i);
     UNROLL for (uint row = 0; row < ROWS; row++) {
       uint packed = inputs[row][i];
       float2 two = float2(as_type<half2>(packed));
@@ -36,7 +50,8 @@ template <uint ROWS, uint RUNS>
 INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint lane) {
   uint output = 4 * RUNS * (group.y * p.simds + simd_index) + lane % 4;
   uint strand = lane / 4;
-  device const uint4* cells = (device const uint4*)(weights + cells_offset(output, p.inputs)) + 2 * lane;
+  device const uchar* first_cell = weights + cells_offset(output, p.inputs);
+  device const uint4* cells = (device const uint4*)first_cell + 2 * lane;
   device const half* scales = (device const half*)(weights + scales_offset(output, p.inputs)) + 4 * strand;
   device const uint4* pieces = (device const uint4*)x + lane;
   device const float2* terms = (device const float2*)x + terms_index(0, strand, ROWS, p.inputs, 1);
@@ -44,12 +59,16 @@ INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint 
   float totals[RUNS * ROWS];
   UNROLL for (uint i = 0; i < RUNS * ROWS; i++) totals[i] = 0.0f;
   for (uint done = 0; done < p.inputs; done += CHUNK) {
-    uint4 low[RUNS];
-    uint4 high[RUNS];
+    Slots slots[RUNS] = {};
     float scale[RUNS];
     UNROLL for (uint run = 0; run < RUNS; run++) {
-      low[run] = cells[run * (p.inputs / 16)];
-      high[run] = cells[run * (p.inputs / 16) + 1];
+      if (TRITS) {
+        slots[run].trits =
+            fetch_slots(first_cell + run * run_bytes(p.inputs), p.inputs / QUARTER, done / QUARTER + lane);
+      } else {
+        slots[run].low = cells[run * (p.inputs / 16)];
+        slots[run].high = cells[run * (p.inputs / 16) + 1];
+      }
       scale[run] = float(scales[4 * run * (p.inputs / GROUP)]);
     }
     float4 sums[RUNS * ROWS];
@@ -60,9 +79,7 @@ INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint 
         inputs[row] = pieces[row * (p.inputs / PIECE) + piece * LANES];
       }
       UNROLL for (uint run = 0; run < RUNS; run++) {
-        uint4 words = uint4(low[run].x, low[run].z, high[run].x, high[run].z);
-        if (piece >= 2) words = uint4(low[run].y, low[run].w, high[run].y, high[run].w);
-        add_piece<ROWS>(sums + run * ROWS, words, 4 * (piece % 2), inputs);
+        add_piece<ROWS>(sums + run * ROWS, slots[run], 4 * piece, inputs);
       }
     }
     // Slot s of quarter q is output s ^ q, so two exchanges leave the block's sum for output q on lane q.
@@ -70,7 +87,7 @@ INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint 
       float2 near = simd_shuffle_xor(float2(sums[i].y, sums[i].w), ushort(1));
       float far = simd_shuffle_xor(sums[i].z + near.y, ushort(2));
       float2 own = terms[i % ROWS * (p.inputs / GROUP)];
-      totals[i] = add_block(totals[i], sums[i].x + near.x + far - own.y, own.x, scale[i / ROWS]);
+      totals[i] = add_block(totals[i], corrected(sums[i].x + near.x + far, own.y), own.x, scale[i / ROWS]);
     }
     cells += 2 * LANES;
     scales += 4 * STRANDS;
@@ -117,25 +134,24 @@ kernel void product_wide_2(PRODUCT_ARGUMENTS, POSITION) {
 // A SIMD-group's threadgroup memory, in pieces. It holds codes, then a block's sums, and at last the totals.
 enum { STAGE = 4 * VERIFY_OUTPUTS, TALL_STAGE = 6 * VERIFY_OUTPUTS, OUTPUT_TILES = VERIFY_OUTPUTS / TILE };
 
-INLINE uint4 biased_piece(uint word, uint first_pair) {
+INLINE uint4 biased_piece(uint3 codes, uint first_pair) {
   return uint4(
-      as_type<uint>(biased_codes(word, first_pair)), as_type<uint>(biased_codes(word, first_pair + 1)),
-      as_type<uint>(biased_codes(word, first_pair + 2)), as_type<uint>(biased_codes(word, first_pair + 3)));
+      as_type<uint>(biased_pair(codes, first_pair)), as_type<uint>(biased_pair(codes, first_pair + 1)),
+      as_type<uint>(biased_pair(codes, first_pair + 2)), as_type<uint>(biased_pair(codes, first_pair + 3)));
 }
 
 // Leaves one block's biased sums in `stage`, as f32 [row tile][output][row].
 template <uint ROW_TILES>
-INLINE void multiply_block(device const uchar* x, device const uint2* cells, uint width, uint first_row,
+INLINE void multiply_block(device const uchar* x, device const uchar* cells, uint width, uint first_row,
                            uint block, threadgroup uint4* stage, uint lane) {
   simdgroup_float8x8 sums[ROW_TILES * OUTPUT_TILES];
   UNROLL for (uint i = 0; i < ROW_TILES * OUTPUT_TILES; i++) sums[i] = zero_tile();
-  uint2 words[4];
-  UNROLL for (uint i = 0; i < 4; i++) words[i] = cells[slot_index(lane, 4 * block + i)];
+  uint3 words[4];
+  UNROLL for (uint i = 0; i < 4; i++) words[i] = quarter_codes(cells, width, lane, 4 * block + i);
 
   UNROLL for (uint i = 0; i < 4; i++) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {
-      stage[piece * VERIFY_OUTPUTS + lane] =
-          biased_piece(piece < 2 ? words[i].x : words[i].y, 4 * (piece % 2));
+      stage[piece * VERIFY_OUTPUTS + lane] = biased_piece(words[i], 4 * piece);
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (uint piece = 0; piece < 4; piece++) {
@@ -166,7 +182,7 @@ INLINE void product_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint st
                           uint simd_index, uint lane) {
   uint first_row = group.x * ROWS;
   uint output = group.y * VERIFY_OUTPUTS + lane;
-  device const uint2* cells = (device const uint2*)(weights + cells_offset(output, p.inputs));
+  device const uchar* cells = weights + cells_offset(output, p.inputs);
   device const half* scales = (device const half*)(weights + scales_offset(output, p.inputs));
   threadgroup uint4* stage = stages + simd_index * stride;
 
@@ -182,7 +198,7 @@ INLINE void product_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint st
         device const float2* terms = (device const float2*)x + at;
         threadgroup const float4* sums = (threadgroup const float4*)stage + 2 * (r * VERIFY_OUTPUTS + lane);
         UNROLL for (uint row = 0; row < TILE; row++) {
-          float sum = sums[row / 4][row % 4] - terms[row].y;
+          float sum = corrected(sums[row / 4][row % 4], terms[row].y);
           totals[TILE * r + row] = add_block(totals[TILE * r + row], sum, terms[row].x, scale);
         }
       }

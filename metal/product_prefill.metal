@@ -42,13 +42,13 @@ INLINE void prefill_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stage, uint3 gr
   uint down = simd_index / 2;
   uint first_row = (DOWN * group.y + down) * PREFILL_SIDE;
   uint first_output = group.x * STRIP_ROWS + across;
-  device const uint2* cells = (device const uint2*)(weights + cells_offset(first_output + lane, p.inputs));
+  device const uchar* cells = weights + cells_offset(first_output + lane, p.inputs);
   device const half* scales = (device const half*)(weights + scales_offset(first_output + lane, p.inputs));
 
   simdgroup_float8x8 sums[SIDE_TILES * SIDE_TILES];
   UNROLL for (uint i = 0; i < SIDE_TILES * SIDE_TILES; i++) sums[i] = zero_tile();
   uint quarters = p.inputs / QUARTER;
-  uint2 words = cells[slot_index(lane, down)];
+  uint3 words = quarter_codes(cells, p.inputs, lane, down);
   half scale = scales[0];
   for (uint quarter = 0; quarter < quarters; quarter += DOWN) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {
@@ -56,7 +56,7 @@ INLINE void prefill_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stage, uint3 gr
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint next = min(quarter + DOWN + down, quarters - 1);
-    words = cells[slot_index(lane, next)];
+    words = quarter_codes(cells, p.inputs, lane, next);
     scale = scales[next / 4 * 4];
     if (first_row < p.rows) multiply_step<DOWN>(sums, x, p.inputs, first_row, quarter, stage + across);
     threadgroup_barrier(mem_flags::mem_threadgroup);

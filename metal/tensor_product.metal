@@ -21,7 +21,7 @@ enum { BAND_ROWS = 16 };
 // In pieces: an output's staged weights. The spare piece keeps the lanes' stores in different banks.
 #define STAGED_PIECES(DEPTH) ((DEPTH) / PIECE + 1)
 
-INLINE void stage_quarter(threadgroup uint4* to, uint2 words, half scale) {
+INLINE void stage_quarter(threadgroup uint4* to, uint3 words, half scale) {
   UNROLL for (uint piece = 0; piece < 4; piece++) to[piece] = scaled_piece(words, piece, scale);
 }
 
@@ -32,7 +32,7 @@ INLINE void verify_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3 
   uint first_row = group.x * ROWS;
   uint first_output = group.y * COLUMNS;
   uint blocks = p.inputs / GROUP;
-  device const uint2* cells = (device const uint2*)(weights + cells_offset(first_output + lane, p.inputs));
+  device const uchar* cells = weights + cells_offset(first_output + lane, p.inputs);
   device const half* scales = (device const half*)(weights + scales_offset(first_output, p.inputs));
   device const float2* terms = (device const float2*)x + terms_index(first_row, 0, p.rows, p.inputs, 1);
   threadgroup uint4* stage = stages + simd_index * COLUMNS * STAGED_PIECES(DEPTH);
@@ -53,8 +53,8 @@ INLINE void verify_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3 
   for (uint turn = 0; turn < STRANDS / WORKERS; turn++) {
     clear_sums(totals);
     for (uint block = simd_index * (STRANDS / WORKERS) + turn; block < blocks; block += STRANDS) {
-      uint2 words[4];
-      UNROLL for (uint i = 0; i < 4; i++) words[i] = cells[slot_index(lane, 4 * block + i)];
+      uint3 words[4];
+      UNROLL for (uint i = 0; i < 4; i++) words[i] = quarter_codes(cells, p.inputs, lane, 4 * block + i);
       clear_sums(sums);
       UNROLL for (uint first = 0; first < 4; first += DEPTH / QUARTER) {
         UNROLL for (uint i = 0; i < DEPTH / QUARTER; i++) {
@@ -106,7 +106,7 @@ INLINE void prefill_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3
   uint down = simd_index / 2;
   uint first_row = (group.y * (DEPTH / QUARTER) + down) * ROWS;
   uint first_output = group.x * STRIP_ROWS + across;
-  device const uint2* cells = (device const uint2*)(weights + cells_offset(first_output + lane, p.inputs));
+  device const uchar* cells = weights + cells_offset(first_output + lane, p.inputs);
   device const half* scales = (device const half*)(weights + scales_offset(first_output + lane, p.inputs));
   threadgroup uint4* stage = stages + across * STAGED_PIECES(DEPTH);
 
@@ -123,13 +123,13 @@ INLINE void prefill_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3
   clear_sums(sums);
 
   uint quarters = p.inputs / QUARTER;
-  uint2 words = cells[slot_index(lane, down)];
+  uint3 words = quarter_codes(cells, p.inputs, lane, down);
   half scale = scales[0];
   for (uint quarter = 0; quarter < quarters; quarter += DEPTH / QUARTER) {
     stage_quarter(stage + lane * STAGED_PIECES(DEPTH) + 4 * down, words, scale);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint next = min(quarter + DEPTH / QUARTER + down, quarters - 1);
-    words = cells[slot_index(lane, next)];
+    words = quarter_codes(cells, p.inputs, lane, next);
     scale = scales[next / 4 * 4];
     auto inputs = rows.template slice<DEPTH, ROWS>(int(quarter * QUARTER), 0);
     if (first_row < p.rows) product.run(inputs, right, sums);

@@ -4,7 +4,7 @@
 //              outputs and then by block of 128 inputs. Four outputs of one block are a cell: 128 bytes, one
 //              cache line. A cell is [quarter of the block][slot] of two words, and slot s of quarter q is
 //              output s ^ q. A word's low half has its even inputs and its high half the odd ones. A paired
-//              matrix alternates gate and up rows.
+//              matrix alternates gate and up rows. With TRITS, a run's codes are as in trits.h.
 // Activations  F16, in pieces of eight inputs. Within 1024 inputs, the first pieces of all 32 quarters come
 //              first, so a SIMD-group with a lane on each quarter reads adjacent pieces. For the matrix
 //              kernels eight rows are interleaved, which makes an 8 x 8 tile one cache line. For tensor ops
@@ -15,6 +15,7 @@
 #pragma once
 
 #include "epilogue.h"
+#include "trits.h"
 
 enum {
   PIECE = 8,
@@ -26,23 +27,34 @@ enum {
   ACTIVATION_LIMIT = 4096,
 };
 
+// The bytes of codes that four outputs have.
+INLINE uint run_bytes(uint inputs) { return TRITS ? inputs / QUARTER * RUN_QUARTER_BYTES : inputs; }
+
 INLINE ulong strip_offset(uint output, uint inputs) {
-  return ulong(output / STRIP_ROWS) * ulong(STRIP_ROWS * (inputs / 4 + 2 * inputs / GROUP));
+  return ulong(output / STRIP_ROWS) * ulong(STRIP_ROWS * (run_bytes(inputs) / 4 + 2 * inputs / GROUP));
 }
 
 // In bytes: the first cell of the four outputs that `output` is among.
 INLINE ulong cells_offset(uint output, uint inputs) {
-  return strip_offset(output, inputs) + ulong(output % STRIP_ROWS / 4 * inputs);
+  return strip_offset(output, inputs) + ulong(output % STRIP_ROWS / 4 * run_bytes(inputs));
 }
 
 // In bytes: the scale of the first block of `output`. Later blocks are four scales apart.
 INLINE ulong scales_offset(uint output, uint inputs) {
   uint run = output % STRIP_ROWS / 4 * (inputs / GROUP);
-  return strip_offset(output, inputs) + ulong(STRIP_ROWS * inputs / 4 + 8 * run + 2 * (output % 4));
+  return strip_offset(output, inputs) +
+         ulong(STRIP_ROWS * run_bytes(inputs) / 4 + 8 * run + 2 * (output % 4));
 }
 
 // In pairs of words from `cells_offset`. `quarter` counts from the start of the row.
 INLINE uint slot_index(uint output, uint quarter) { return 4 * quarter + ((output ^ quarter) & 3); }
+
+// The codes of one output's quarter. `cells` is at `cells_offset`.
+INLINE uint3 quarter_codes(device const uchar* cells, uint inputs, uint output, uint quarter) {
+  if (TRITS) return fetch_slot(cells, inputs / QUARTER, quarter, (output ^ quarter) & 3);
+  uint2 words = ((device const uint2*)cells)[slot_index(output, quarter)];
+  return uint3(words.x, words.y, 0u);
+}
 
 // Apple GPUs convert an integer to a float, and shift, at a quarter of the rate of a mask or a multiply-add.
 // So codes are masked into the mantissas of two halves whose exponents make the lowest code bit worth one.
@@ -54,19 +66,31 @@ INLINE half2 biased_codes(uint word, uint pair) {
   return as_type<half2>((aligned | 0x5C005C00u) & mask);
 }
 
-INLINE float code_bias(uint pair) { return float(64u >> (2 * ((pair + 1) % 3))); }
+INLINE float code_bias(uint pair) { return TRITS ? 4.0f : float(64u >> (2 * ((pair + 1) % 3))); }
 
-// The same two inputs as weights: (code - 1) * scale, which is exact.
-INLINE uint scaled_pair(uint word, uint pair, half scale) {
-  return as_type<uint>((biased_codes(word, pair) - half2(half(code_bias(pair) + 1.0f))) * half2(scale));
+// Pair `pair` of a quarter, as code + code_bias(pair % 8), or with TRITS as a quarter of that.
+INLINE half2 biased_pair(uint3 codes, uint pair) {
+  return TRITS ? trit_pair(codes, pair) : biased_codes(pair < PIECE ? codes.x : codes.y, pair % PIECE);
 }
 
-// Piece `piece` of the quarter whose codes are `words`.
-INLINE uint4 scaled_piece(uint2 words, uint piece, half scale) {
-  uint word = piece < 2 ? words.x : words.y;
-  uint first = 4 * (piece % 2);
-  return uint4(scaled_pair(word, first, scale), scaled_pair(word, first + 1, scale),
-               scaled_pair(word, first + 2, scale), scaled_pair(word, first + 3, scale));
+// A block's integer, from its sum over biased pairs.
+INLINE float corrected(float sum, float correction) {
+  return TRITS ? fma(sum, 4.0f, -correction) : sum - correction;
+}
+
+// The same two inputs as weights: (code - 1) * scale, which is exact.
+INLINE uint scaled_pair(uint3 codes, uint pair, half scale) {
+  half2 biased = biased_pair(codes, pair);
+  if (TRITS) {
+    return as_type<uint>(fma(biased, half2(half(4.0f)), half2(half(-5.0f))) * half2(scale));
+  }
+  return as_type<uint>((biased - half2(half(code_bias(pair % PIECE) + 1.0f))) * half2(scale));
+}
+
+INLINE uint4 scaled_piece(uint3 codes, uint piece, half scale) {
+  uint first = 4 * piece;
+  return uint4(scaled_pair(codes, first, scale), scaled_pair(codes, first + 1, scale),
+               scaled_pair(codes, first + 2, scale), scaled_pair(codes, first + 3, scale));
 }
 
 INLINE uint interleaved_rows(uint layout) { return layout == LAYOUT_TILES ? uint(TILE) : 1u; }

@@ -56,9 +56,11 @@ void record(mf_handle device, TraceEntry entry, const void* payload = nullptr) {
 }
 
 const emulator::Kernel* kernel_of(const Device& device, const mf_launch& launch) {
-  const emulator::Kernel* kernel = emulator::find_kernel(emulator::SIMDGROUP_LIBRARY, launch.kernel);
-  return kernel || !device.tensor_ops ? kernel
-                                      : emulator::find_kernel(emulator::TENSOR_LIBRARY, launch.kernel);
+  for (auto library = emulator::LIBRARIES; *library; library++) {
+    const emulator::Kernel* kernel = emulator::find_kernel(**library, launch.kernel);
+    if (kernel && (device.tensor_ops || !(*library)->tensor_ops)) return kernel;
+  }
+  return nullptr;
 }
 
 int32_t check_launch(const Device& device, const mf_launch& launch) {
@@ -139,19 +141,17 @@ void mf_close(mf_handle device) {
 const char* mf_facts(mf_handle handle) {
   Device& device = device_of(handle);
   std::string names;
-  auto list = [&](const emulator::Library& library) {
-    for (const emulator::Kernel* kernel = library.kernels; kernel->name; kernel++) {
+  for (auto library = emulator::LIBRARIES; *library; library++) {
+    if ((*library)->tensor_ops && !device.tensor_ops) continue;
+    for (const emulator::Kernel* kernel = (*library)->kernels; kernel->name; kernel++) {
       names += std::string(names.empty() ? "\"" : ",\"") + kernel->name + "\"";
     }
-  };
-  list(emulator::SIMDGROUP_LIBRARY);
-  if (device.tensor_ops) list(emulator::TENSOR_LIBRARY);
+  }
   std::ostringstream facts;
   facts << R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"system":"Linux",)"
         << R"("sourceHash":")" << SOURCE_HASH << R"(","totalBytes":)"
         << sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)
-        << (device.tensor_ops ? ""
-                              : R"(,"noTensorOps":"The emulator has them only with its option tensor-ops.")")
+        << (device.tensor_ops ? R"(,"tensorUnits":true)" : R"(,"tensorUnits":false,"noTensorOps":"They need the option tensor-ops.")")
         << R"(,"pipelines":[)" << names << "]}";
   device.facts = facts.str();
   return device.facts.c_str();

@@ -54,14 +54,24 @@ const VARIANTS = {
   thread: replayUnder("replay-tsan", "thread", "FOR_TSAN"),
 } as const satisfies Record<string, Variant>;
 
+function libraryTable(): string {
+  const names = LIBRARIES.map((name) => `${name.toUpperCase()}_LIBRARY`);
+  return `#include "runtime.h"
+namespace emulator {
+extern const Library ${names.join(", ")};
+const Library* const LIBRARIES[] = {&${names.join(", &")}, nullptr};
+}\n`;
+}
+
 function targetOf(
   { hostFiles, kernelFlags, hostFlags, linkFlags }: Variant,
   kernels: ReadonlyMap<string, string>,
 ): Target {
   const files = ["runtime.cpp", ...hostFiles];
-  const generated = Object.fromEntries(
-    LIBRARIES.map((name) => [`${name}.cpp`, emulatedSource(kernelSource(name, kernels), name)]),
-  );
+  const generated = Object.fromEntries([
+    ...LIBRARIES.map((name) => [`${name}.cpp`, emulatedSource(kernelSource(name, kernels), name)]),
+    ["libraries.cpp", libraryTable()],
+  ]);
   const hash = `-DSOURCE_HASH="${sourceHash(kernels)}"`;
   const objects = [...Object.keys(generated), ...files].map((file) => file.replace(".cpp", ".o"));
   return {

@@ -7,15 +7,14 @@
 
 using emulator::Kernel;
 
-static const emulator::Library& library_of(uint32_t tensor) {
-  return tensor ? emulator::TENSOR_LIBRARY : emulator::SIMDGROUP_LIBRARY;
+// Null past the last library.
+GPU_EXPORT const char* gpu_source(uint32_t library) {
+  return emulator::LIBRARIES[library] ? emulator::LIBRARIES[library]->source : nullptr;
 }
 
-GPU_EXPORT const char* gpu_source(uint32_t tensor) { return library_of(tensor).source; }
-
 // Null past the last kernel.
-GPU_EXPORT const Kernel* gpu_kernel(uint32_t tensor, uint32_t index) {
-  const Kernel* kernel = library_of(tensor).kernels + index;
+GPU_EXPORT const Kernel* gpu_kernel(uint32_t library, uint32_t index) {
+  const Kernel* kernel = emulator::LIBRARIES[library]->kernels + index;
   return kernel->name ? kernel : nullptr;
 }
 

@@ -112,7 +112,7 @@ export function emulatedSource(source: string, library: LibraryName = "simdgroup
     "namespace emulator {",
     ...storage,
     `static const Kernel KERNELS[] = {\n${entries.join("\n")}\n{}};`,
-    `const Library ${library.toUpperCase()}_LIBRARY = {KERNELS, R"metal(${source})metal"};`,
+    `extern const Library ${library.toUpperCase()}_LIBRARY = {KERNELS, ${library.startsWith("tensor")}, R"metal(${source})metal"};`,
     "}\n",
   ].join("\n");
 }

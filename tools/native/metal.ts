@@ -1,6 +1,7 @@
 import { readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { METAL_PARAMS, SIZES } from "../../src/backends/metal/layout.ts";
+import { type KernelOption, OPTION_KERNELS } from "../../src/backends/metal/options.ts";
 import type { Params } from "../../src/backends/params.ts";
 import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
@@ -35,18 +36,35 @@ export function kernelFiles(): Map<string, string> {
   ]);
 }
 
-/** Metal compiles each by itself. Files named tensor_* need Metal 4, and the rest must run without it. */
-export const LIBRARIES = ["simdgroup", "tensor"] as const;
+/**
+ * Metal compiles each by itself. Files named tensor_* need Metal 4, and the rest must run without it. An
+ * option's library has only the kernels that the option changes.
+ */
+export const LIBRARIES = ["simdgroup", "tensor", "simdgroup_trits", "tensor_trits", "simdgroup_kv8"] as const;
 export type LibraryName = (typeof LIBRARIES)[number];
+
+const KERNEL = /^kernel void (\w+)\([\s\S]*?^\}/gm;
+
+/** Renames the kernels that `option` changes, and leaves the lines of the others empty. */
+function forOption(text: string, option: KernelOption): string {
+  return text.replace(KERNEL, (kernel, name: string) =>
+    OPTION_KERNELS[option].test(name) ? kernel.replace(name, `${name}_${option}`) : kernel.replace(/.+/g, ""),
+  );
+}
 
 /** A library as one text. Metal's run-time compiler opens no local header, so each is inlined once. */
 export function kernelSource(
   library: LibraryName = "simdgroup",
   files: ReadonlyMap<string, string> = kernelFiles(),
 ): string {
+  const [base, option] = library.split("_") as [string, KernelOption?];
+  const textOf = (name: string): string | undefined => {
+    const text = files.get(name);
+    return text && option ? forOption(text, option) : text;
+  };
   const seen = new Set<string>();
   const inline = (name: string): string => {
-    const text = files.get(name);
+    const text = textOf(name);
     if (text === undefined) throw new Error(`A kernel includes "${name}", which is not in metal/.`);
     if (seen.has(name)) return "";
     seen.add(name);
@@ -57,10 +75,13 @@ export function kernelSource(
     });
     return `#line 1 "${name}"\n${lines.join("\n")}`;
   };
-  return [...files.keys()]
-    .filter((name) => name.endsWith(".metal") && name.startsWith("tensor_") === (library === "tensor"))
-    .map(inline)
-    .join("\n");
+  const constants = Object.keys(OPTION_KERNELS).map(
+    (name) => `#define ${name.toUpperCase()} ${name === option}`,
+  );
+  const own = [...files.keys()].filter(
+    (name) => textOf(name)?.match(KERNEL) && name.startsWith("tensor_") === (base === "tensor"),
+  );
+  return [...constants, ...own.map(inline)].join("\n");
 }
 
 /** Tells a stored tuning whether it timed these kernels. */
@@ -73,7 +94,8 @@ export function sourceHash(files: ReadonlyMap<string, string> = kernelFiles()): 
 
 /** The Swift host with the kernels inside it. `platformFlags` say where its Metal comes from. */
 export function swiftHost(platformFlags: readonly string[]): Target {
-  const texts = LIBRARIES.map((name) => `let ${name}Source = #"""\n${kernelSource(name)}\n"""#\n`);
+  const texts = LIBRARIES.map((name) => `"${name}": #"""\n${kernelSource(name)}\n"""#,\n`);
+  const sources = `let kernelSources: [String: String] = [\n${texts.join("")}]\n`;
   const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
   const files = [...filesIn("dylib", ".swift"), "KernelSource.swift"];
   // The tools of macOS 14 have no Swift 6.
@@ -81,7 +103,7 @@ export function swiftHost(platformFlags: readonly string[]): Target {
   const library = ["-parse-as-library", "-emit-library", "-module-name", "MlxfastMetal", "-o", OUTPUT];
   return {
     sources: ["dylib"],
-    generated: { "KernelSource.swift": `${texts.join("")}let sourceHash = "${sourceHash()}"\n` },
+    generated: { "KernelSource.swift": `${sources}let sourceHash = "${sourceHash()}"\n` },
     commands: [["swiftc", ...language, ...library, ...header, ...platformFlags, ...files]],
   };
 }
@@ -91,15 +113,12 @@ export function metalTarget(): Target | undefined {
   // Without CoreGraphics, a command-line program may find no default device.
   const frameworks = ["-framework", "Metal", "-framework", "CoreGraphics"];
   const installName = ["-Xlinker", "-install_name", "-Xlinker", "@rpath/libmlxfast-metal.dylib"];
-  return swiftHost([
-    "-swift-version",
-    "5",
-    "-target",
-    "arm64-apple-macos14.0",
-    ...frameworks,
-    ...installName,
-  ]);
+  return swiftHost(["-target", "arm64-apple-macos14.0", ...frameworks, ...installName]);
 }
 
-if (import.meta.main)
-  process.stdout.write(kernelSource(process.argv[2] === "tensor" ? "tensor" : "simdgroup"));
+if (import.meta.main) {
+  const library = LIBRARIES.find((name) => name === (process.argv[2] ?? "simdgroup"));
+  if (library) process.stdout.write(kernelSource(library));
+  else console.error(`There is no such library. Name one of ${LIBRARIES.join(", ")}.`);
+  process.exitCode = library ? 0 : 2;
+}

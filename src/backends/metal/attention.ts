@@ -7,6 +7,7 @@ import { bindAttention } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
+import { withOption } from "./options.ts";
 import { type Choice, queriesOf, tilingOf } from "./variants.ts";
 
 const { LANES, TILE } = SIZES;
@@ -31,6 +32,11 @@ export function attention(
   choice: Choice,
   rotation?: RotateOp,
 ): Launch[] {
+  const launches = f16Launches(op, choice, rotation);
+  return op.kind === "attention" && op.cache.bits === 8 ? withOption("kv8", launches) : launches;
+}
+
+function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotation?: RotateOp): Launch[] {
   const { kernels, head, splits } = KINDS[op.kind];
   const { mixed, step, out } = op;
   const { rows } = mixed;

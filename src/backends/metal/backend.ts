@@ -2,12 +2,14 @@
 
 import { z } from "zod";
 import type { Case } from "../../conformance/case.ts";
-import { examine, QUICK_CHECKS } from "../../conformance/self-test.ts";
+import { examine, quickChecks } from "../../conformance/self-test.ts";
 import { EngineError } from "../../errors.ts";
+import type { KvBits } from "../../graph/ops.ts";
 import type { Precision } from "../../graph/tensor.ts";
 import type { NativeDevice } from "../library.ts";
+import type { LoweringOptions } from "../lowering.ts";
 import { NativeBackend } from "../native-backend.ts";
-import { FUSION_CHECKS, type Under, variantChecks } from "./checks.ts";
+import { fusionChecks, type Under, variantChecks } from "./checks.ts";
 import { metalLowering } from "./lowering.ts";
 import { readTuning } from "./tuning-file.ts";
 import { type Choice, defaultChoice, FAMILIES, type Family, usesTensorOps } from "./variants.ts";
@@ -16,6 +18,7 @@ const MetalFacts = z.object({
   name: z.string(),
   system: z.string(),
   sourceHash: z.string(),
+  tensorUnits: z.boolean(),
   /** Why the host has no tensor kernels: the GPU, the system or the trial compile. */
   noTensorOps: z.string().optional(),
 });
@@ -24,6 +27,8 @@ export interface KernelOptions {
   readonly selfTest: boolean;
   /** Whether to read what `mlxfast tune` stored. */
   readonly tuned: boolean;
+  /** The cache to check attention with. Checking 8 bits compiles its kernels. */
+  readonly kvBits?: KvBits;
   readonly onPassedOver?: (what: string, reason: string) => void;
 }
 
@@ -41,13 +46,14 @@ export class MetalBackend extends NativeBackend {
   readonly metal: z.infer<typeof MetalFacts>;
   private readonly current: { choice: Choice };
 
-  constructor(precision: Precision, native: NativeDevice) {
+  constructor(precision: Precision, native: NativeDevice, options: LoweringOptions = { weights: "2bit" }) {
     const current = { choice: defaultChoice(false) };
     super(
       "metal",
       precision,
       native,
-      metalLowering(() => current.choice),
+      metalLowering(() => current.choice, options),
+      options,
     );
     this.current = current;
     this.metal = MetalFacts.parse(native.facts());
@@ -69,9 +75,9 @@ export class MetalBackend extends NativeBackend {
   };
 
   /** The first check that the variants of `families` in `choice` fail, if they fail one. */
-  faultOf(choice: Choice, families: readonly Family[] = FAMILIES): string | undefined {
+  faultOf(choice: Choice, families: readonly Family[] = FAMILIES, kvBits: KvBits = 16): string | undefined {
     for (const family of families) {
-      const failure = this.under(choice, () => this.firstFailure(variantChecks(family, this.under)));
+      const failure = this.under(choice, () => this.firstFailure(variantChecks(family, this.under, kvBits)));
       if (failure) return `${failure} with ${choice[family]}`;
     }
     return undefined;
@@ -81,10 +87,10 @@ export class MetalBackend extends NativeBackend {
    * Takes the first that passes its checks: the stored tuning, the defaults with tensor ops, the defaults
    * without. The first two have their variants checked even where no self-test is asked for.
    */
-  chooseKernels({ selfTest, tuned, onPassedOver = () => {} }: KernelOptions): void {
-    const whole = selfTest ? [...QUICK_CHECKS, ...FUSION_CHECKS] : [];
+  chooseKernels({ selfTest, tuned, kvBits = 16, onPassedOver = () => {} }: KernelOptions): void {
+    const whole = selfTest ? [...quickChecks(kvBits), ...fusionChecks(kvBits)] : [];
     const faultOf = (choice: Choice) =>
-      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice);
+      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, FAMILIES, kvBits);
     let { noTensorOps } = this.metal;
     let { choice, problem } = tuned ? readTuning(this.metal, !noTensorOps) : {};
     const storedFault = choice && faultOf(choice);
@@ -101,7 +107,8 @@ export class MetalBackend extends NativeBackend {
     const tensorOps = Object.values(this.choice).some(usesTensorOps);
     this.device = `${this.metal.name} (${tensorOps ? "tensor ops" : "simdgroup"})`;
     if (problem) onPassedOver("the stored tuning", problem);
-    if (!tensorOps) onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
+    if (tensorOps || !this.metal.tensorUnits) return;
+    onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
   }
 
   private firstFailure(cases: readonly Case[]): string | undefined {

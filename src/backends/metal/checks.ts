@@ -2,7 +2,7 @@
 
 import { BF16_ERROR, type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
 import { projectionCase } from "../../conformance/linear.ts";
-import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../graph/ops.ts";
+import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
 import type { Phase } from "../../graph/tensor.ts";
 import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
@@ -28,7 +28,7 @@ export type Under = <T>(choice: Choice, work: () => T) => T;
  */
 function products(rig: Rig, phase: Phase, rows: number): (begin: number, end: number) => Float32Array {
   const source = rig.ternary(OUTPUTS, INPUTS);
-  source.codes.fill(0xffffffff, 0, INPUTS / 16);
+  source.codes.fill(rig.backend.weights === "trits" ? 0xaaaaaaaa : 0xffffffff, 0, INPUTS / 16);
   const matrix = rig.backend.loadMatrix({ stacked: [source] });
   rig.own(matrix.buffer);
   const signs = rig.buffer(new Float32Array(INPUTS).fill(1));
@@ -90,25 +90,33 @@ const DENSE_CHECK: Case = {
   },
 };
 
+function randomPool(rig: Rig, blocks: number, kvHeads: number, bits: KvBits): Float16Array {
+  const pool = new Float16Array(rig.random.normals((blocks * kvBlockBytes(kvHeads, bits)) / 2));
+  if (bits === 16) return pool;
+  // Any bytes are codes, but scales must be small.
+  const [codes, scales] = [(KV_BLOCK * ATTENTION_HEAD) / 2, (KV_BLOCK * ATTENTION_HEAD) / KV_GROUP];
+  return pool.map((value, i) => (i % (codes + scales) < codes ? value : Math.abs(value) / 64));
+}
+
 /** What attention needs for one sequence whose cache already holds `tokens` random entries. */
-export function cachedAttention(rig: Rig, heads: number, kvHeads: number, tokens: number) {
+export function cachedAttention(rig: Rig, heads: number, kvHeads: number, tokens: number, bits: KvBits = 16) {
   const blocksPerSlot = Math.ceil(tokens / KV_BLOCK);
-  const entries = new Float16Array(rig.random.normals((blocksPerSlot * kvBlockBytes(kvHeads)) / 2));
+  const entries = randomPool(rig, blocksPerSlot, kvHeads, bits);
   const blockTable = rig.buffer(Int32Array.from({ length: blocksPerSlot }, (_, i) => i));
   const [queryNorm, keyNorm] = [rig.norm(ATTENTION_HEAD), rig.norm(ATTENTION_HEAD)];
   return {
-    cache: { pool: rig.buffer(entries), blockTable, blocksPerSlot },
+    cache: { pool: rig.buffer(entries), blockTable, blocksPerSlot, bits },
     weights: { heads, kvHeads, rope: rig.rope(32), queryNorm, keyNorm },
     width: 2 * (heads + kvHeads) * ATTENTION_HEAD,
   };
 }
 
-function sameAttention(under: Under): Case {
+function sameAttention(under: Under, bits: KvBits): Case {
   return {
     name: "prefill attention has the default kernel's bits",
     pairs: (rig) => {
       const [start, rows] = [50, 29];
-      const { cache, weights, width } = cachedAttention(rig, 2, 1, start + rows);
+      const { cache, weights, width } = cachedAttention(rig, 2, 1, start + rows, bits);
       const step = rig.step("prefill", [segmentOf(rows, { start })]);
       const mixed = rig.random.normals(rows * width);
       const attend = (): Float32Array =>
@@ -121,18 +129,18 @@ function sameAttention(under: Under): Case {
 }
 
 /** What the back end's present variant of `family` must pass. */
-export function variantChecks(family: Family, under: Under): readonly Case[] {
+export function variantChecks(family: Family, under: Under, kvBits: KvBits): readonly Case[] {
   if (family === "prefill") return PREFILL_CHECKS;
   if (family === "dense") return [DENSE_CHECK];
-  return [family === "attention" ? sameAttention(under) : sameAsScalar(WIDTHS[family], under)];
+  return [family === "attention" ? sameAttention(under, kvBits) : sameAsScalar(WIDTHS[family], under)];
 }
 
-function fusedMerge(rows: number): Case {
+function fusedMerge(rows: number, bits: KvBits): Case {
   return {
-    name: `attention of ${rows} rows gives the same bits when its merge also rotates`,
+    name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates`,
     pairs: (rig) => {
       const [heads, start] = [8, 62];
-      const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows);
+      const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows, bits);
       const step = rig.step("decode", [segmentOf(rows, { start })]);
       const mixed = rig.random.normals(rows * width);
       const signs = rig.buffer(rig.random.signs(heads * ATTENTION_HEAD));
@@ -168,4 +176,6 @@ const FUSED_PROJECTION: Case = {
   },
 };
 
-export const FUSION_CHECKS: readonly Case[] = [fusedMerge(1), fusedMerge(5), FUSED_PROJECTION];
+export function fusionChecks(kvBits: KvBits): readonly Case[] {
+  return [fusedMerge(1, kvBits), fusedMerge(5, kvBits), FUSED_PROJECTION];
+}

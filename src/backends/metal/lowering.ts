@@ -10,10 +10,11 @@ import {
 import type { Phase, Rotated } from "../../graph/tensor.ts";
 import { bindDenseProduct, bindProduct, bindRotate } from "../arguments.ts";
 import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
-import type { Lowering } from "../lowering.ts";
+import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { attention, mergeCanRotate } from "./attention.ts";
 import { launchesOf, SIMDS, shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
+import { withOption } from "./options.ts";
 import { type Choice, defaultChoice, denseRowsOf, tilingOf } from "./variants.ts";
 
 const { MAX_SCALAR_ROWS, PREFILL_SIDE, STRIP_ROWS, TILE } = SIZES;
@@ -112,7 +113,10 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
 }
 
 /** Both precisions run the same kernels. `choice` is asked whenever a program is recorded. */
-export function metalLowering(choice = (): Choice => defaultChoice(false)): Lowering {
+export function metalLowering(
+  choice = (): Choice => defaultChoice(false),
+  { weights }: LoweringOptions = { weights: "2bit" },
+): Lowering {
   return {
     rowTile: STRIP_ROWS,
     prefillRows: PREFILL_ROWS,
@@ -120,6 +124,10 @@ export function metalLowering(choice = (): Choice => defaultChoice(false)): Lowe
     rotatedBytes: (x) => rotatedBytes(x, choice()),
     repackShape: (rows, inputs) => shape([inputs / HADAMARD_BLOCK, rows / SIMDS]),
     probeShape: (kibibytes) => shape([ceilDiv(kibibytes, SIZES.PROBE_KIBIBYTES)]),
-    lower: (ops) => lower(ops, choice()),
+    lower: (ops) =>
+      lower(ops, choice()).map(({ op, launches }) => ({
+        op,
+        launches: weights === "trits" ? withOption("trits", launches) : launches,
+      })),
   };
 }

@@ -31,10 +31,12 @@ struct Kernel {
 // Kernels that Metal compiles together, and the text that they were made from.
 struct Library {
   const Kernel* kernels;
+  bool tensor_ops;
   const char* source;
 };
 
-extern const Library SIMDGROUP_LIBRARY, TENSOR_LIBRARY;
+// build.ts generates it. It ends with null.
+extern const Library* const LIBRARIES[];
 
 // Choices that Metal leaves to the hardware.
 struct Order {

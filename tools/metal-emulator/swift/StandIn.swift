@@ -14,6 +14,8 @@ private enum Fault: String {
   case skippedMerge = "skipped-merge"
   case noTensorUnits = "no-tensor-units"
   case noTensorCompiler = "no-tensor-compiler"
+  case noTensorTritsCompiler = "no-tensor-trits-compiler"
+  case oldSystem = "old-system"
   case skippedTensorOps = "skipped-tensor-ops"
 }
 
@@ -52,6 +54,18 @@ public func autoreleasepool<Result>(invoking body: () throws -> Result) rethrows
   return try body()
 }
 
+/// So does this.
+public func sysctlbyname(
+  _ name: UnsafePointer<CChar>!, _ old: UnsafeMutableRawPointer!, _ oldSize: UnsafeMutablePointer<Int>!,
+  _ new: UnsafeMutableRawPointer!, _ newSize: Int
+) -> Int32 {
+  let release = Array((fault == .oldSystem ? "25.1.0\0" : "25.2.0\0").utf8)
+  guard String(cString: name) == "kern.osrelease", oldSize.pointee >= release.count else { return -1 }
+  old.copyMemory(from: release, byteCount: release.count)
+  oldSize.pointee = release.count
+  return 0
+}
+
 public func MTLCreateSystemDefaultDevice() -> (any MTLDevice)? {
   return fault == .noDevice ? nil : Gpu()
 }
@@ -85,8 +99,8 @@ private final class Library: MTLLibrary {
   private var kernels: [Kernel] = []
   var functionNames: [String] { kernels.map(\.name) }
 
-  init(tensor: UInt32) {
-    while let entry = Kernels.kernel(tensor, UInt32(kernels.count)) { kernels.append(Kernel(entry: entry)) }
+  init(index: UInt32) {
+    while let entry = Kernels.kernel(index, UInt32(kernels.count)) { kernels.append(Kernel(entry: entry)) }
   }
 
   func makeFunction(name: String) -> (any MTLFunction)? { kernels.first { $0.name == name } }
@@ -178,7 +192,8 @@ private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
   private func run() {
     gpuStartTime = Date.timeIntervalSinceReferenceDate
     // A long command buffer is killed, and those after it still run.
-    if work.count > 64 || (fault == .watchdog && work.count >= 32) {
+    let long = work.filter { $0.kernel.name.contains("_prefill_") }.count
+    if work.count > 64 || long > 2 || (fault == .watchdog && work.count >= 32) {
       error = Failure(errorDescription: "Caused GPU Timeout Error")
     }
     for item in work where error == nil {
@@ -226,10 +241,13 @@ private final class Gpu: MTLDevice {
     let tensor: UInt32 = source.contains("<metal_tensor>") ? 1 : 0
     precondition(options?.languageVersion.rawValue == UInt(3 + tensor) << 16, "the language version is wrong")
     precondition(options?.fastMathEnabled == false, "fast math is on")
-    precondition(source == String(cString: Kernels.source(tensor)!), "the emulator was built from other kernels")
-    if fault == .noCompiler || (fault == .noTensorCompiler && tensor == 1) {
+    var index: UInt32 = 0
+    while let known = Kernels.source(index), String(cString: known) != source { index += 1 }
+    precondition(Kernels.source(index) != nil, "the emulator was built from other kernels")
+    let noTensors = fault == .noTensorCompiler || (fault == .noTensorTritsCompiler && source.contains("TRITS true"))
+    if fault == .noCompiler || (noTensors && tensor == 1) {
       throw Failure(errorDescription: "program_source:1:1: error: planted")
     }
-    return Library(tensor: tensor)
+    return Library(index: index)
   }
 }
