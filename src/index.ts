@@ -1,15 +1,14 @@
 // The library. What is exported here, and nothing else in src/, is kept stable.
 
-import type { ModelInfo, ModelRequest, ReplyEvent } from "./chat/types.ts";
+import type { ModelRequest, ReplyEvent } from "./chat/types.ts";
 import { type Answer, collect } from "./runtime/answer.ts";
-import { openModel } from "./runtime/open.ts";
+import { type RunInfo as ModelInfo, openModel } from "./runtime/open.ts";
 import type { ModelOptions } from "./runtime/options.ts";
 
 export type {
   ChatRequest,
   CompletionRequest,
   Message,
-  ModelInfo,
   ModelRequest,
   ReplyEvent,
   Tool,
@@ -17,7 +16,7 @@ export type {
   Usage,
 } from "./chat/types.ts";
 export { EngineError, type ErrorCode, PromptTooLong } from "./errors.ts";
-export type { Answer, ModelOptions };
+export type { Answer, ModelInfo, ModelOptions };
 
 export interface CallOptions {
   /** Stops the reply, and the call throws the signal's reason. */

@@ -5,12 +5,12 @@ import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { defineCommand, runMain } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
+import { seededPrompts } from "../src/bench/speed.ts";
 import { bytesOf } from "../src/checkpoint/files.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
 import { PRECISIONS } from "../src/graph/tensor.ts";
-import { Random } from "../src/synthetic/random.ts";
 import { buildLibraries } from "./native/build.ts";
 
 await runMain(
@@ -26,10 +26,7 @@ await runMain(
     async run({ args }) {
       const output = args.output as string;
       using pack = openPack(args.pack as string);
-      const random = new Random(1, "prompt");
-      const prompt = Array.from({ length: parseCount("--prompt", args.prompt) }, () =>
-        random.below(pack.geometry.vocab),
-      );
+      const [prompt] = seededPrompts(pack.geometry.vocab, parseCount("--prompt", args.prompt));
       const steps = parseCount("--steps", args.steps);
       const generated: number[] = [];
       await buildLibraries();

@@ -63,6 +63,8 @@ function encodeLaunches(launches: readonly ResolvedLaunch[]): Uint8Array {
     const base = index * LAUNCH_BYTES;
     const [x, y = 1, z = 1] = grid;
     const sizes = [x, y, z, threads ?? 1, sharedBytes ?? 0, bindings.length, scalars.length];
+    if (![...sizes, ...scalars].every(Number.isInteger))
+      throw new RangeError(`The launch of ${kernel} has a size or a scalar that is not an integer.`);
     bytes.write(kernel, base, "latin1");
     for (const [i, size] of sizes.entries()) bytes.writeUInt32LE(size, base + MAX_NAME + 4 * i);
     for (const [i, { handle, offset }] of bindings.entries()) {
@@ -93,7 +95,7 @@ function load(path: string): Symbols {
 /** One open device of a native library, with statuses turned into exceptions. */
 export class NativeDevice implements Disposable {
   private readonly abi: Symbols;
-  private readonly device: bigint;
+  private handle: bigint | undefined;
 
   constructor(path: string, threads: number, options: string) {
     this.abi = load(path);
@@ -101,7 +103,12 @@ export class NativeDevice implements Disposable {
     if (this.abi.mf_open(threads, Buffer.from(`${options}\0`), handle) !== 0) {
       throw new EngineError("backend_unavailable", String(this.abi.mf_last_error()));
     }
-    this.device = handle[0];
+    this.handle = handle[0];
+  }
+
+  private get device(): bigint {
+    if (this.handle === undefined) throw new RangeError("The device is closed.");
+    return this.handle;
   }
 
   facts(): Facts {
@@ -109,6 +116,9 @@ export class NativeDevice implements Disposable {
   }
 
   createBuffer(bytes: number): bigint {
+    // bun:ffi would pass any other number as 0.
+    if (!Number.isSafeInteger(bytes) || bytes < 0)
+      throw new RangeError(`A buffer cannot have ${bytes} bytes.`);
     const handle = new BigUint64Array(1);
     this.check(this.abi.mf_buffer_create(this.device, bytes, handle));
     return handle[0];
@@ -152,7 +162,8 @@ export class NativeDevice implements Disposable {
   }
 
   [Symbol.dispose](): void {
-    this.abi.mf_close(this.device);
+    if (this.handle !== undefined) this.abi.mf_close(this.handle);
+    this.handle = undefined;
   }
 
   private check(status: number): void {

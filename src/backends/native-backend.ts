@@ -1,3 +1,4 @@
+import type { Case } from "../conformance/case.ts";
 import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } from "../graph/backend.ts";
 import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
@@ -40,6 +41,8 @@ export class NativeBackend implements Backend {
   readonly device: string;
   readonly prefillRows: number;
   readonly weights: WeightLayout;
+  /** What `doctor` checks beyond the shared suite. */
+  readonly ownChecks: readonly Case[] = [];
   private readonly buffers = new Set<DeviceBuffer>();
   private readonly programs = new Set<Program>();
   private readonly loader: MatrixLoader;
@@ -197,7 +200,7 @@ export class NativeBackend implements Backend {
 
   private address({ buffer, offset }: Region, bytes: number): Address {
     if (!this.buffers.has(buffer)) throw new RangeError("The buffer is disposed, or is another back end's.");
-    if (offset < 0 || offset + bytes > buffer.bytes) {
+    if (!(Number.isInteger(offset) && offset >= 0 && offset + bytes <= buffer.bytes)) {
       throw new RangeError(`Bytes ${offset} to ${offset + bytes} are outside a buffer of ${buffer.bytes}.`);
     }
     return { handle: (buffer as NativeBuffer).handle, offset };

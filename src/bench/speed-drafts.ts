@@ -3,8 +3,7 @@
 import type { Engine } from "../engine/engine.ts";
 import { AdaptiveDepth } from "../engine/policies.ts";
 import { freeRun } from "../engine/round.ts";
-import { Random } from "../synthetic/random.ts";
-import { median, type SpeedOptions } from "./speed.ts";
+import { median, type SpeedOptions, seededPrompts, timed } from "./speed.ts";
 
 const DEPTHS = [1, 2, 3, 5, 7, 11, 15, 16];
 const ROUNDS_A_RUN = 6;
@@ -24,18 +23,15 @@ export interface DraftSpeed {
   readonly adaptive: { readonly meanDepth: number; readonly milliseconds: number };
 }
 
-function timed<T>(work: () => T): [milliseconds: number, result: T] {
-  const began = performance.now();
-  const result = work();
-  return [performance.now() - began, result];
-}
-
 /** Undefined without a drafter, or for several streams. `step` is the time of a plain decode step. */
 export function measureDrafts(engine: Engine, options: SpeedOptions, step: number): DraftSpeed | undefined {
   if (!engine.drafter || options.streams > 1) return undefined;
   const { maxDepth } = engine.drafter;
-  const random = new Random(1, "prompt");
-  const prompt = Array.from({ length: options.promptTokens }, () => random.below(engine.geometry.vocab));
+  const { vocab, maxPositions } = engine.geometry;
+  const roundsEach = 1 + ROUNDS_A_RUN * options.runs;
+  // These runs add more tokens than `steps`, so a prompt that nearly fills the context is shortened.
+  const added = Math.max(2 * options.steps, roundsEach * DEPTHS.length * (maxDepth + 1));
+  const [prompt] = seededPrompts(vocab, Math.max(1, Math.min(options.promptTokens, maxPositions - added)));
   const prefills: number[] = [];
   const begin = () => {
     const sequence = engine.open({ drafted: true });
@@ -48,7 +44,7 @@ export function measureDrafts(engine: Engine, options: SpeedOptions, step: numbe
     const stream = begin();
     using sequence = stream.sequence;
     return DEPTHS.filter((depth) => depth <= maxDepth).map((depth) => {
-      const times = Array.from({ length: 1 + ROUNDS_A_RUN * options.runs }, () => {
+      const times = Array.from({ length: roundsEach }, () => {
         const [milliseconds] = timed(() =>
           engine.decode([{ sequence, tokens: [stream.anchor], draft: depth }]),
         );

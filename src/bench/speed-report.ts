@@ -1,8 +1,9 @@
+import { type Layout, layoutNote } from "../engine/layout.ts";
 import type { PhaseSpeed, Speed, SpeedOptions } from "./speed.ts";
 import type { DraftSpeed } from "./speed-drafts.ts";
 
 /** Also the JSON form. `version` changes when a key's meaning does. */
-export interface SpeedReport extends Speed, SpeedOptions {
+export interface SpeedReport extends Speed, SpeedOptions, Layout {
   readonly version: 1;
   readonly model: string;
   readonly synthetic: boolean;
@@ -12,20 +13,24 @@ export interface SpeedReport extends Speed, SpeedOptions {
   /** `prefill` and `decode` are undrafted either way. */
   readonly drafter: string;
   readonly drafts?: DraftSpeed;
-  /** Tokens that the KV cache was allocated for. */
+  /** Whether the prompt was read only once. Prefill then has no ops. */
+  readonly once: boolean;
+  /** Tokens that the KV cache had room for at the end. */
   readonly context: number;
   readonly loadSeconds: number;
   /** Measured in the same process, before the model was loaded. */
   readonly readBytesPerSecond: number;
   readonly memory: {
     readonly allocatedBytes: number;
+    /** The KV cache's share of those. */
+    readonly kvBytes: number;
     /** All that is in use on a device with its own memory, the driver's share included. */
     readonly deviceBytes?: number;
     readonly peakResidentBytes: number;
   };
 }
 
-function gigabytes(bytes: number, digits = 2): string {
+export function gigabytes(bytes: number, digits = 2): string {
   return (bytes / 1e9).toFixed(digits);
 }
 
@@ -77,10 +82,13 @@ export function formatSpeedReport(report: SpeedReport): string {
     memory.deviceBytes === undefined ? "" : `${gigabytes(memory.deviceBytes)} GB in use on the device, `;
   const facts = [
     ["Model", `${report.model}${report.synthetic ? " (synthetic weights)" : ""}`],
-    ["Device", `${report.backend}, ${report.device}, ${report.precision}, drafter: ${report.drafter}`],
+    [
+      "Device",
+      `${report.backend}, ${report.device}, ${report.precision}${layoutNote(report)}, drafter: ${report.drafter}`,
+    ],
     [
       "Work",
-      `${report.streams} x (${report.promptTokens} + ${report.steps} tokens), median of ${report.runs}`,
+      `${report.streams} x (${report.promptTokens} + ${report.steps} tokens), ${report.once ? "once" : `median of ${report.runs}`}`,
     ],
     ["Load", `${report.loadSeconds.toFixed(1)} s`],
     [
@@ -94,9 +102,10 @@ export function formatSpeedReport(report: SpeedReport): string {
     ["  with state", rate(decode.bytes)],
     [
       "Memory",
-      `${gigabytes(memory.allocatedBytes)} GB allocated for ${report.context} tokens, ${onDevice}` +
+      `${gigabytes(memory.allocatedBytes)} GB allocated, ${onDevice}` +
         `${gigabytes(memory.peakResidentBytes)} GB peak resident`,
     ],
+    ["  KV cache", `${gigabytes(memory.kvBytes)} GB for ${report.context} tokens`],
   ];
   return [
     ...facts.map(([label, text]) => `${label.padEnd(14)}${text}`),
@@ -104,8 +113,7 @@ export function formatSpeedReport(report: SpeedReport): string {
     ...(report.drafts ? draftTable(report.drafts, decode.milliseconds) : []),
     ...opTable("Decode step", decode),
     "",
-    ...opTable("Prefill", prefill),
-    "",
+    ...(report.once ? [] : [...opTable("Prefill", prefill), ""]),
     "Ops are timed one launch at a time, so on a GPU they add up to more than a step.",
     "",
   ].join("\n");

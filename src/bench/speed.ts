@@ -70,40 +70,81 @@ export function median(values: readonly number[]): number {
   return values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)];
 }
 
-/** One run, timed on the host from tokens in to tokens out. `profiles` makes it an untimed, profiled one. */
-function runOnce(engine: Engine, options: SpeedOptions, profiles?: { prefill: OpTime[]; decode: OpTime[] }) {
-  using open = new DisposableStack();
-  const random = new Random(1, "prompt");
-  const streams: Stream[] = [];
-  let prefill = 0;
-  for (let i = 0; i < options.streams; i++) {
-    const prompt = Array.from({ length: options.promptTokens }, () => random.below(engine.geometry.vocab));
-    const sequence = open.use(engine.open());
-    engine.reserve(sequence, options.promptTokens + options.steps);
-    const onProfile = profiles && i === 0 ? (times: OpTime[]) => profiles.prefill.push(...times) : undefined;
-    const began = performance.now();
-    streams.push({ sequence, anchor: engine.prefill(sequence, prompt, { onProfile }).token });
-    prefill += performance.now() - began;
-  }
-  if (profiles) {
-    const windows = streams.map(({ sequence, anchor }) => ({ sequence, tokens: [anchor] }));
-    engine.decode(windows, { onProfile: (times) => profiles.decode.push(...times) });
-  }
-
-  const turns = streams.map((stream) => ({ stream, draft: [] }));
+export function timed<T>(work: () => T): [milliseconds: number, result: T] {
   const began = performance.now();
-  const tokens = Array.from(
-    { length: profiles ? 0 : options.steps },
-    () => round(engine, turns)[0].tokens[0],
+  const result = work();
+  return [performance.now() - began, result];
+}
+
+/** Random prompts, the same in every run. The first does not depend on `count`. */
+export function seededPrompts(vocab: number, length: number, count = 1): number[][] {
+  const random = new Random(1, "prompt");
+  return Array.from({ length: count }, () => Array.from({ length }, () => random.below(vocab)));
+}
+
+/** Reads each stream's prompt, and gives the mean time. The first is profiled into `profile`, if there is one. */
+function begin(engine: Engine, options: SpeedOptions, owner: DisposableStack, profile?: OpTime[]) {
+  const { promptTokens, steps } = options;
+  const prompts = seededPrompts(engine.geometry.vocab, promptTokens, options.streams);
+  const [milliseconds, streams] = timed(() =>
+    prompts.map((prompt, i): Stream => {
+      const sequence = owner.use(engine.open());
+      engine.reserve(sequence, promptTokens + steps);
+      const onProfile = profile && i === 0 ? (times: OpTime[]) => profile.push(...times) : undefined;
+      return { sequence, anchor: engine.prefill(sequence, prompt, { onProfile }).token };
+    }),
   );
-  return { prefill: prefill / options.streams, step: (performance.now() - began) / options.steps, tokens };
+  return { prefill: milliseconds / streams.length, turns: streams.map((stream) => ({ stream, draft: [] })) };
+}
+
+/** Times are the host's, from tokens in to tokens out. */
+interface Run {
+  readonly prefill: number;
+  readonly step: number;
+  readonly tokens: readonly number[];
+}
+
+interface Profiles {
+  readonly prefill: OpTime[];
+  readonly decode: OpTime[];
 }
 
 /** The profiled run comes first, and so also records the programs that the timed runs use. */
 export function measureSpeed(engine: Engine, options: SpeedOptions): Speed {
-  const profiles = { prefill: [] as OpTime[], decode: [] as OpTime[] };
-  runOnce(engine, options, profiles);
-  const runs = Array.from({ length: options.runs }, () => runOnce(engine, options));
+  const profiles: Profiles = { prefill: [], decode: [] };
+  {
+    using owner = new DisposableStack();
+    const { turns } = begin(engine, options, owner, profiles.prefill);
+    round(engine, turns, { onProfile: (times) => profiles.decode.push(...times) });
+  }
+  const runs = Array.from({ length: options.runs }, (): Run => {
+    using owner = new DisposableStack();
+    const { prefill, turns } = begin(engine, options, owner);
+    const [total, tokens] = timed(() =>
+      Array.from({ length: options.steps }, () => round(engine, turns)[0].tokens[0]),
+    );
+    return { prefill, step: total / options.steps, tokens };
+  });
+  return speedOf(runs, profiles, options);
+}
+
+/**
+ * Reads each prompt once, so its time includes recording programs and growing the KV cache. The first of the
+ * steps is the profiled one, and the time is the median of the others.
+ */
+export function measureOnce(engine: Engine, options: SpeedOptions): Speed {
+  using owner = new DisposableStack();
+  const profiles: Profiles = { prefill: [], decode: [] };
+  const { prefill, turns } = begin(engine, options, owner);
+  const steps = Array.from({ length: options.steps }, (_, i) => {
+    const onProfile = i === 0 ? (times: OpTime[]) => profiles.decode.push(...times) : undefined;
+    return timed(() => round(engine, turns, { onProfile })[0].tokens[0]);
+  });
+  const step = median(steps.slice(1).map(([milliseconds]) => milliseconds));
+  return speedOf([{ prefill, step, tokens: steps.map(([, token]) => token) }], profiles, options);
+}
+
+function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions): Speed {
   const prefill = median(runs.map((run) => run.prefill));
   const step = median(runs.map((run) => run.step));
   const { promptTokens, steps, streams } = options;

@@ -1,11 +1,8 @@
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
 import { defineCommand } from "citty";
 import { measureSpeed } from "../bench/speed.ts";
 import { openPack } from "../checkpoint/pack.ts";
-import { runWithProgress } from "../checkpoint/progress.ts";
 import { Engine } from "../engine/engine.ts";
+import type { Layout } from "../engine/layout.ts";
 import { EngineError } from "../errors.ts";
 import { KV_BLOCK } from "../graph/ops.ts";
 import { LoadClient } from "../runtime/load-client.ts";
@@ -14,49 +11,34 @@ import { MAX_SLOTS } from "../runtime/options.ts";
 import { ServeBench, type Workload } from "../runtime/serve-bench.ts";
 import { formatServeReport, type ServeReport } from "../runtime/serve-report.ts";
 import { setupContext } from "../setup/ready.ts";
-import { synthDrafterJob } from "../synthetic/drafter.ts";
-import { synthJob } from "../synthetic/pack.ts";
-import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { GEOMETRIES } from "../synthetic/sizes.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions, openDevice } from "./device-options.ts";
+import { layoutArgs, layoutOptions } from "./layout-options.ts";
 import { modelArgs } from "./model-options.ts";
-import { parseChoice, parseCount } from "./options.ts";
+import { parseCount } from "./options.ts";
+import { finallyDo, synthesize, syntheticArgs, syntheticSize } from "./synthetic-options.ts";
 
-const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 const DIRECT_STREAMS = [1, 8];
 const SELF = Bun.main.startsWith("/$bunfs/") ? [process.execPath] : [process.execPath, Bun.main];
 
 const context = setupContext(process.env);
 
-/** Runs `work` when `owner` is disposed, or when the process exits first. */
-function finallyDo(owner: DisposableStack, work: () => void): void {
-  process.prependOnceListener("exit", work);
-  owner.defer(() => {
-    process.off("exit", work);
-    work();
-  });
-}
-
-async function synthesize(size: SyntheticSize, drafter: string, owner: DisposableStack) {
-  const scratch = mkdtempSync(join(tmpdir(), "mlxfast-bench-"));
-  finallyDo(owner, () => rmSync(scratch, { recursive: true, force: true }));
-  const path = join(scratch, size);
-  await runWithProgress("synth", synthJob({ size, seed: 1, output: path }));
-  if (drafter !== "mtp" && drafter !== "dflash") return { path, name: size, drafter };
-  const output = join(scratch, drafter);
-  await runWithProgress("synth", synthDrafterJob({ size, seed: 1, mode: drafter, output }));
-  return { path, name: size, drafter: output };
-}
-
 /** The device is closed again before the server starts. */
-function measureDirect(path: string, args: DeviceArgs, { streams, promptTokens, tokens: steps }: Workload) {
+function measureDirect(
+  path: string,
+  args: DeviceArgs,
+  layout: Layout,
+  { streams, promptTokens, tokens: steps }: Workload,
+) {
   using pack = openPack(path);
-  using backend = openDevice(args, "fast");
+  using backend = openDevice(args, "fast", layout);
   const counts = DIRECT_STREAMS.filter((count) => streams.includes(count));
   const slots = Math.max(1, ...counts);
   const room = {
     slots,
     context: slots * (promptTokens + steps + KV_BLOCK),
     kvBytes: Number.MAX_SAFE_INTEGER,
+    kvBits: layout.kvBits,
   };
   const engine = new Engine(backend, pack, room);
   const direct = counts.map((count) => {
@@ -69,7 +51,7 @@ function measureDirect(path: string, args: DeviceArgs, { streams, promptTokens, 
     return { streams: count, tokensPerSecond: measureSpeed(engine, options).decode.tokensPerSecond };
   });
   const { name, device, precision } = backend;
-  return { synthetic: pack.synthetic, backend: name, device, precision, direct };
+  return { synthetic: pack.synthetic, backend: name, device, precision, ...layout, direct };
 }
 
 /** Starts this program again, and gives the first match of `pattern` on its stderr, and its end. */
@@ -97,13 +79,10 @@ export default defineCommand({
   meta: { name: "bench-serve", description: "Measure the server's speed through HTTP" },
   args: {
     model: modelArgs.model,
-    synthetic: {
-      type: "string",
-      valueHint: SIZES.join("|"),
-      description: "Use a temporary random pack instead",
-    },
+    ...syntheticArgs,
     drafter: { type: "string", valueHint: "NAME", default: "none", description: "As for serve" },
     ...deviceArgs,
+    ...layoutArgs,
     streams: {
       type: "string",
       valueHint: "N,N",
@@ -117,9 +96,7 @@ export default defineCommand({
     json: { type: "boolean", description: "Print JSON instead of a table" },
   },
   async run({ args }): Promise<void> {
-    if (args.model && args.synthetic)
-      throw new EngineError("bad_argument", "Give --model or --synthetic, not both.");
-    const size = args.synthetic ? parseChoice("--synthetic", args.synthetic, SIZES) : undefined;
+    const size = syntheticSize(args);
     const { maxPositions } = GEOMETRIES["27b"];
     const workload: Workload = {
       streams: args.streams
@@ -132,14 +109,23 @@ export default defineCommand({
       tools: parseCount("--tools", args.tools, 512),
     };
     const { threads } = deviceOptions(args, "fast");
+    const layout = layoutOptions(args);
 
     using owner = new DisposableStack();
     const { path, name, drafter } = size
       ? await synthesize(size, args.drafter, owner)
       : { ...(await locateTarget(args.model, context)), drafter: args.drafter };
     for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => process.exit(1));
-    const engine = measureDirect(path, args, workload);
-    const chosen = { model: path, drafter, backend: engine.backend, precision: engine.precision, threads };
+    const engine = measureDirect(path, args, layout, workload);
+    const chosen = {
+      model: path,
+      drafter,
+      backend: engine.backend,
+      precision: engine.precision,
+      threads,
+      weights: layout.weights,
+      "kv-bits": layout.kvBits,
+    };
     const common = Object.entries(chosen).flatMap(([key, value]) => (value ? [`--${key}=${value}`] : []));
 
     let began = performance.now();

@@ -1,6 +1,7 @@
 import type { ArgsDef } from "citty";
 import type { NativeBackend } from "../backends/native-backend.ts";
 import { BACKEND_CHOICES, type BackendOptions, openBackend } from "../backends/open.ts";
+import { layoutNote, STANDARD_LAYOUT } from "../engine/layout.ts";
 import { PRECISIONS, type Precision } from "../graph/tensor.ts";
 import { parseChoice, parseCount } from "./options.ts";
 
@@ -42,11 +43,17 @@ export function deviceOptions(args: DeviceArgs, defaultPrecision: Precision): Ba
 }
 
 /** Opens the chosen device, and names it on stderr after any that `auto` passed over. */
-export function openDevice(args: DeviceArgs, defaultPrecision: Precision): NativeBackend {
+export function openDevice(
+  args: DeviceArgs,
+  defaultPrecision: Precision,
+  layout = STANDARD_LAYOUT,
+): NativeBackend {
   const backend = openBackend({
     ...deviceOptions(args, defaultPrecision),
+    ...layout,
     onPassedOver: (device, reason) => process.stderr.write(`Passed over ${device}: ${reason}\n`),
   });
-  process.stderr.write(`Running on ${backend.name}, ${backend.device}, at ${backend.precision} precision\n`);
+  const { name, device, precision } = backend;
+  process.stderr.write(`Running on ${name}, ${device}, at ${precision} precision${layoutNote(layout)}\n`);
   return backend;
 }

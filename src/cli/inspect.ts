@@ -13,9 +13,11 @@ import { sortedJson } from "../checkpoint/json-file.ts";
 import { openPack } from "../checkpoint/pack.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { layoutNote } from "../engine/layout.ts";
 import { BASE_CONTEXT, drafterShapeOf, footprintOf, totalBytes } from "../engine/memory-plan.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
+import { type LayoutArgs, layoutArgs, layoutOptions } from "./layout-options.ts";
 import { parseCount } from "./options.ts";
 
 const JSON_VERSION = 1;
@@ -52,6 +54,7 @@ export default defineCommand({
       valueHint: "PATH",
       description: "The model to hold a drafter against (default: Ternary Bonsai 2 27B's geometry)",
     },
+    ...layoutArgs,
     json: { type: "boolean", description: "Print JSON" },
   },
   run({ args }): void {
@@ -59,7 +62,7 @@ export default defineCommand({
       if (args._.length !== 1) throw new EngineError("bad_argument", "Name one path: mlxfast inspect PATH.");
       const [path] = args._;
       const kind = kindAt(path);
-      const stray = (kind === "model" ? ["model"] : ["context", "drafter"]).find(
+      const stray = (kind === "model" ? ["model"] : ["context", "drafter", ...Object.keys(layoutArgs)]).find(
         (name) => args[name] !== undefined,
       );
       if (stray) throw new EngineError("bad_argument", `--${stray} does not apply to ${path}. Leave it out.`);
@@ -86,7 +89,10 @@ function escaped(text: string): string {
   return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (mark) => mark.split("").map(spell).join(""));
 }
 
-function modelReport(path: string, args: { readonly context?: string; readonly drafter?: string }): Report {
+function modelReport(
+  path: string,
+  args: LayoutArgs & { readonly context?: string; readonly drafter?: string },
+): Report {
   const model = describeModel(path);
   const { geometry, rotation } = model;
   const context =
@@ -97,7 +103,8 @@ function modelReport(path: string, args: { readonly context?: string; readonly d
   const drafter = drafterPath === undefined ? undefined : unlessRefused(() => fitted(drafterPath, geometry));
   const usable = drafter && "shape" in drafter ? drafter : undefined;
   const tower = model.vision && "geometry" in model.vision ? model.vision.geometry : undefined;
-  const sizes = footprintOf({ geometry, drafter: usable?.shape, vision: tower });
+  const layout = layoutOptions(args);
+  const sizes = footprintOf({ geometry, drafter: usable?.shape, vision: tower, layout });
   const parts = {
     weights: sizes.weights,
     drafter: sizes.drafter,
@@ -113,7 +120,12 @@ function modelReport(path: string, args: { readonly context?: string; readonly d
   const problemOf = (part: object | null | undefined): string =>
     part && "problem" in part ? `unusable: ${part.problem}` : "none";
   return {
-    json: { ...model, drafter: usable?.json ?? drafter ?? null, memory: { context, total, ...parts } },
+    json: {
+      ...model,
+      drafter: usable?.json ?? drafter ?? null,
+      memory: { context, total, ...parts },
+      layout,
+    },
     rows: [
       ...fileRows(model, "model"),
       ...(model.name === null ? [] : [["name", model.name.slice(0, LONGEST_NAME)] as const]),
@@ -129,7 +141,7 @@ function modelReport(path: string, args: { readonly context?: string; readonly d
       ],
       ["drafter", usable ? `${usable.text}; ${usable.json.path}` : problemOf(drafter)],
       ["vision", tower ? `${towerText(tower)}; ${model.vision?.path}` : problemOf(model.vision)],
-      ["memory", `${formatBytes(total)} for one sequence of ${context} tokens`],
+      ["memory", `${formatBytes(total)} for one sequence of ${context} tokens${layoutNote(layout)}`],
       ["", shares.join(", ")],
     ],
   };

@@ -2,6 +2,7 @@ import type { ArgsDef } from "citty";
 import { EngineError } from "../errors.ts";
 import { DEEPEST, type ModelOptions } from "../runtime/options.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
+import { layoutArgs, layoutOptions } from "./layout-options.ts";
 import { parseChoice, parseCount } from "./options.ts";
 
 const UNITS: Readonly<Record<string, number>> = {
@@ -35,6 +36,7 @@ export const modelArgs = {
   memory: { type: "string", valueHint: "SIZE", description: "The most device memory to use, such as 11GB" },
   "text-only": { type: "boolean", description: "Keep no room for images" },
   ...deviceArgs,
+  ...layoutArgs,
 } as const satisfies ArgsDef;
 
 export type ModelArgs = DeviceArgs & {
@@ -76,5 +78,6 @@ export function modelOptions(args: ModelArgs): ModelOptions {
     backend,
     precision,
     threads,
+    ...layoutOptions(args),
   };
 }

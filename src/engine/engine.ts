@@ -6,7 +6,14 @@ import { DrafterLoader } from "../drafters/loader.ts";
 import { MtpHead } from "../drafters/mtp.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
-import { CONV_TAPS, DELTA_HEAD, journalWidth, MAX_TOP_K, type RecurrentState } from "../graph/ops.ts";
+import {
+  CONV_TAPS,
+  DELTA_HEAD,
+  journalWidth,
+  type KvBits,
+  MAX_TOP_K,
+  type RecurrentState,
+} from "../graph/ops.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Region } from "../graph/tensor.ts";
 import { loadWeights, type TowerWeights } from "../model/weights.ts";
 import { BACKLOG_ROWS, Backlog } from "./backlog.ts";
@@ -26,6 +33,8 @@ export interface EngineOptions {
   readonly context?: number;
   /** The most that the KV cache may grow to. */
   readonly kvBytes?: number;
+  /** The default is 16. */
+  readonly kvBits?: KvBits;
   /** The most tokens of one window that can be taken back. The default is the drafter's greatest depth, or 0. */
   readonly maxTentative?: number;
   readonly drafter?: DrafterPack;
@@ -128,9 +137,8 @@ export class Engine {
     // The MTP head's cache is one more layer of the pool.
     const layers = [...geometry.layers.keys()].filter((layer) => !recurrent[layer]);
     if (drafter?.mode === "mtp") layers.push(geometry.layers.length);
-    this.kv = new KvPool(backend, geometry, { layers, slots, context, budgetBytes: kvBytes }, () =>
-      this.passes.forget(),
-    );
+    const pool = { layers, bits: options.kvBits, slots, context, budgetBytes: kvBytes };
+    this.kv = new KvPool(backend, geometry, pool, () => this.passes.forget());
     this.counts = backend.allocate(4 * slots * geometry.vocab);
     const loaded = drafter && this.loadDrafter(drafter, options.drafterBits, weights);
     this.recurrent = recurrent.filter((state) => state !== undefined);

@@ -1,7 +1,7 @@
 import { type DflashPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import { ringBytes } from "../drafters/dflash.ts";
-import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK, kvBlockBytes } from "../graph/ops.ts";
+import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK, type KvBits, kvBlockBytes } from "../graph/ops.ts";
 import { BACKLOG_ROWS } from "./backlog.ts";
 
 /** Device memory that depends on how the engine is used, known before anything is loaded. */
@@ -20,6 +20,7 @@ export function footprint(
   geometry: Geometry,
   drafter?: DrafterKind,
   maxTentative = drafter ? MAX_DEPTH[drafter.mode] : 0,
+  kvBits: KvBits = 16,
 ): Footprint {
   const { layers, hidden, deltaNet } = geometry;
   const recurrent = layers.filter((kind) => kind === "linear_attention").length;
@@ -39,6 +40,6 @@ export function footprint(
   return {
     slotBytes: checkpointBytes + bank + 4 * words,
     checkpointBytes,
-    kvTokenBytes: (kvLayers * kvBlockBytes(geometry.attention.kvHeads)) / KV_BLOCK,
+    kvTokenBytes: (kvLayers * kvBlockBytes(geometry.attention.kvHeads, kvBits)) / KV_BLOCK,
   };
 }

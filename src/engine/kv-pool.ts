@@ -63,13 +63,21 @@ export class KvPool {
     return { pool, bits: this.bits, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
   }
 
-  /** What the pool can hold at its budget, and what is taken now. */
+  /** What the pool can hold at its budget, what it can hold now, and what is taken. */
   get maxTokens(): number {
     return this.maxBlocks * KV_BLOCK;
   }
 
+  get allocatedTokens(): number {
+    return this.capacity * KV_BLOCK;
+  }
+
   get usedTokens(): number {
     return (this.capacity - this.free.length) * KV_BLOCK;
+  }
+
+  get allocatedBytes(): number {
+    return this.capacity * this.blockBytes * this.pools.size;
   }
 
   /** Whether a slot could have `tokens` in all, if no checkpoint kept any block. */

@@ -3,8 +3,8 @@
 import { dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
 import { AFFINE_GROUP, type DenseBits, type DrafterPack } from "../checkpoint/drafter-types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
-import { parametersOf } from "../checkpoint/inventory.ts";
-import { type Geometry, GROUP } from "../checkpoint/types.ts";
+import { EMBEDDING, parametersOf } from "../checkpoint/inventory.ts";
+import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { EngineError } from "../errors.ts";
 import { DELTA_HEAD, KV_BLOCK } from "../graph/ops.ts";
@@ -12,21 +12,13 @@ import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import { ternaryBytes } from "../graph/traffic.ts";
 import { visionBytes } from "../model/vision.ts";
 import { type DrafterKind, footprint } from "./footprint.ts";
+import { type Layout, STANDARD_LAYOUT, smallerLayouts } from "./layout.ts";
 
 /** The widest of any back end. */
 const PREFILL_ROWS = 1024;
 const ATTENTION_SPLITS = 64;
 /** The loader's staging area and the feed. */
 const FIXED_BYTES = 10 * 2 ** 20;
-
-/** How the device stores what has more than one form. */
-export interface Layout {
-  /** Of a ternary weight, with its share of a scale. */
-  readonly bytesPerWeight: number;
-  readonly bytesPerKvValue: number;
-}
-
-export const STANDARD_LAYOUT: Layout = { bytesPerWeight: ternaryBytes(1, GROUP) / GROUP, bytesPerKvValue: 2 };
 
 /** What a drafter's size depends on. */
 export type DrafterShape = DrafterKind & {
@@ -113,12 +105,21 @@ function cachedLayers({ geometry, drafter }: ModelShape): number {
 
 export function footprintOf(shape: ModelShape): Footprint {
   const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
-  const { slotBytes, checkpointBytes, kvTokenBytes } = footprint(geometry, drafter, shape.maxTentative);
+  const { slotBytes, checkpointBytes, kvTokenBytes } = footprint(
+    geometry,
+    drafter,
+    shape.maxTentative,
+    layout.kvBits,
+  );
   return {
     weights: sum(
       parametersOf(geometry).map((parameter) =>
         parameter.kind === "packed"
-          ? layout.bytesPerWeight * parameter.outputs * parameter.inputs
+          ? ternaryBytes(
+              parameter.outputs,
+              parameter.inputs,
+              parameter.path === EMBEDDING ? "2bit" : layout.weights,
+            )
           : 4 * sizeOf(parameter.shape),
       ),
     ),
@@ -126,7 +127,7 @@ export function footprintOf(shape: ModelShape): Footprint {
     vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
     working: workingBytes(shape),
     slot: slotBytes,
-    token: (kvTokenBytes * layout.bytesPerKvValue) / STANDARD_LAYOUT.bytesPerKvValue,
+    token: kvTokenBytes,
     checkpoint: checkpointBytes,
   };
 }
@@ -171,6 +172,7 @@ export interface Demand {
 }
 
 export interface MemoryPlan {
+  readonly layout: Layout;
   readonly drafterBits?: 4 | 8;
   readonly slots: number;
   /** The most tokens of one sequence. */
@@ -201,11 +203,21 @@ function bytesForKv(shape: ModelShape, device: Device, { slots = 1, cacheBytes =
   return (1 - RESERVE) * device.freeBytes - totalBytes(footprintOf(shape), 0, slots) - cacheBytes;
 }
 
+/** The layout options that would each make `context` fit. They are named together only if neither does alone. */
+function layoutRemedies(shape: ModelShape, device: Device, demand: Demand, context: number): string[] {
+  const enough = smallerLayouts(shape.layout ?? STANDARD_LAYOUT).filter(({ layout }) => {
+    const smaller = { ...shape, layout };
+    return tokensIn(bytesForKv(smaller, device, demand), smaller) >= context;
+  });
+  return (enough.length > 1 ? enough.slice(0, -1) : enough).map(({ options }) => `pass ${options}`);
+}
+
 function refuse(shape: ModelShape, device: Device, demand: Demand, largest: number): never {
   const { context = LEAST_CONTEXT, slots = 1, cacheBytes = 0 } = demand;
   const needed = totalBytes(footprintOf(shape), 0, slots) + cacheBytes + context * growingTokenBytes(shape);
   const savings = [
     largest >= LEAST_CONTEXT && `pass --context ${largest}`,
+    ...layoutRemedies(shape, device, demand, context),
     slots > 1 && "lower --slots",
     cacheBytes > 0 && "lower --cache",
     shape.drafter && "pass --drafter lookup",
@@ -258,6 +270,7 @@ export function planMemory(model: ModelShape, device: Device, demand: Demand): M
   const kvTokens = Math.min(affordable, wanted);
   const eager = demand.eager === true && !device.shared;
   return {
+    layout: shape.layout ?? STANDARD_LAYOUT,
     drafterBits: shape.drafterBits,
     slots,
     context,

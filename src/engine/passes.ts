@@ -15,6 +15,8 @@ import { type Draw, GREEDY } from "./sampler.ts";
 const MAX_PROGRAMS = 64;
 /** Far more than the steps, indices and sample records of the widest pass take. */
 const FEED_BYTES = 2 ** 20;
+const NOT_FINITE =
+  "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.";
 
 /** What to bring back for each predicted row, beyond its token. */
 export interface Readout {
@@ -24,6 +26,8 @@ export interface Readout {
   readonly logits?: boolean;
   /** Draws greedy rows with the sample op too, so that one program serves any mix of sequences. */
   readonly sampled?: boolean;
+  /** Marks a row whose logits are not finite, where the whole pass would otherwise fail. */
+  readonly marksFaults?: boolean;
   /** Runs each pass one launch at a time and reports how long its ops took. */
   readonly onProfile?: (times: OpTime[]) => void;
   /** Reports what the drafter's output head read and gave. */
@@ -38,6 +42,8 @@ export interface Prediction {
   readonly logits?: Float32Array;
   /** The token that the row read, in a pass that made its own drafts. */
   readonly input?: number;
+  /** Only with `marksFaults`. The rest of the prediction then means nothing. */
+  readonly fault?: EngineError;
 }
 
 /** Which rows of a pass go through the output head. */
@@ -154,10 +160,13 @@ export class Passes {
     const count = predicted === "all" ? rowsIn(segments) : 1;
     const logits = readout.logits ? read(result.logits, count) : undefined;
     const [answers, vocab] = [read(result.answer, count), result.logits.width];
-    return Array.from({ length: count }, (_, row) => ({
+    const predictions = Array.from({ length: count }, (_, row) => ({
       ...predictionOf(answers.subarray(row * result.answer.width), plan),
       logits: logits?.subarray(row * vocab, (row + 1) * vocab),
     }));
+    const fault = !readout.marksFaults && faultIn(predictions);
+    if (fault) throw fault;
+    return predictions;
   }
 
   /** One predicted row of the last pass, so long as no other program has run. */
@@ -300,18 +309,19 @@ export class Passes {
   }
 }
 
+export function faultIn(predictions: readonly Prediction[]): EngineError | undefined {
+  return predictions.find(({ fault }) => fault)?.fault;
+}
+
 function predictionOf(answer: Float32Array, { k, sampled, depth }: Plan): Prediction {
   const ids = new Int32Array(answer.buffer, answer.byteOffset);
   const top = Array.from({ length: k }, (_, rank) => ({ token: ids[2 * rank], logit: answer[2 * rank + 1] }));
-  if (!top.every(({ logit }) => Number.isFinite(logit))) {
-    throw new EngineError(
-      "device_failure",
-      "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.",
-    );
-  }
   return {
     token: ids[sampled ? 2 * k : 0],
     top,
     input: depth > 0 ? ids[2 * k + (sampled ? 2 : 0)] : undefined,
+    fault: top.every(({ logit }) => Number.isFinite(logit))
+      ? undefined
+      : new EngineError("device_failure", NOT_FINITE),
   };
 }

@@ -6,6 +6,7 @@ import { BatchDrafts } from "./batch-drafts.ts";
 import { type Engine, refuse, type Shape } from "./engine.ts";
 import type { Guide, Job, JobRunner, Load } from "./job.ts";
 import { Pace, powerOfTwoIn } from "./pace.ts";
+import { faultIn } from "./passes.ts";
 import { checkPictures } from "./picture-rows.ts";
 import { isOutOfMemory, type Match, PrefixCache } from "./prefix-cache.ts";
 import { addFork, NEAR, sharedLength, stopsOf } from "./prefixes.ts";
@@ -281,12 +282,15 @@ export class Scheduler implements JobRunner {
         limit: left,
       }));
       const began = this.now();
-      const rounds = round(this.engine, turns, tasks.length > 1 ? SAMPLED : undefined);
+      const rounds = round(this.engine, turns, { sampled: tasks.length > 1, marksFaults: true });
       const milliseconds = this.now() - began;
       drafts.learn(rounds, milliseconds);
       this.pace.afterPass(milliseconds);
-      for (const [i, { tokens }] of rounds.entries())
-        tasks[i].follow(tokens, i * rows, drafts.wasFiller(i) ? 0 : rows - 1);
+      for (const [i, { tokens, predictions }] of rounds.entries()) {
+        const fault = faultIn(predictions);
+        if (fault) tasks[i].fail(fault);
+        else tasks[i].follow(tokens, i * rows, drafts.wasFiller(i) ? 0 : rows - 1);
+      }
       for (const task of tasks) task.redraw();
     } catch (error) {
       this.recover(tasks, error, rows);

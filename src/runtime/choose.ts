@@ -20,7 +20,7 @@ import { absentFiles, type SetupContext } from "../setup/provision.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
 import type { OpenedDevice } from "./loading.ts";
 import { locate, pinnedModel } from "./locate.ts";
-import type { ModelOptions } from "./options.ts";
+import { layoutOf, type ModelOptions } from "./options.ts";
 
 const LOOKUP_DEPTH = 7;
 
@@ -66,8 +66,8 @@ class Chooser {
   private unreachable = false;
 
   constructor(private readonly situation: Situation) {
-    const { pack, device } = situation;
-    const text = { geometry: pack.geometry, prefillRows: device.prefillRows };
+    const { pack, device, options } = situation;
+    const text = { geometry: pack.geometry, prefillRows: device.prefillRows, layout: layoutOf(options) };
     this.model = { ...text, vision: this.visionFor(text) };
   }
 

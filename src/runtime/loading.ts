@@ -14,7 +14,7 @@ import { loadVisionTower } from "../model/vision.ts";
 /** macOS counts its file cache as used, so its free memory says little. It lets a GPU have about this much. */
 const MAC_SHARE = 0.7;
 
-export type DeviceRequest = Pick<BackendOptions, "backend" | "precision" | "threads">;
+export type DeviceRequest = Pick<BackendOptions, "backend" | "precision" | "threads" | "weights" | "kvBits">;
 
 export interface OpenedDevice extends Device {
   readonly backend: string;
@@ -69,6 +69,7 @@ export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDi
     slots,
     context: plan.firstKvTokens,
     kvBytes,
+    kvBits: plan.layout.kvBits,
     maxTentative,
     drafter,
     drafterBits,

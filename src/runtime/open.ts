@@ -3,6 +3,7 @@ import { Prompter } from "../chat/prompter.ts";
 import type { ChatModel, ModelInfo } from "../chat/types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
 import { openPack } from "../checkpoint/pack.ts";
+import { type Layout, layoutNote } from "../engine/layout.ts";
 import { type Demand, type MemoryPlan, ROOMY_CONTEXT } from "../engine/memory-plan.ts";
 import type { EngineError } from "../errors.ts";
 import type { SetupContext } from "../setup/provision.ts";
@@ -11,7 +12,7 @@ import { type Choice, choose } from "./choose.ts";
 import { EngineThread } from "./engine-thread.ts";
 import type { OpenedDevice } from "./loading.ts";
 import { locateTarget } from "./locate.ts";
-import { checkOptions, type ModelOptions } from "./options.ts";
+import { checkOptions, layoutOf, type ModelOptions } from "./options.ts";
 
 export const DEFAULT_QUEUE = 64;
 
@@ -23,7 +24,10 @@ const USES = {
   server: { usefulSlots: 16, usefulCheckpoints: 64, eager: true },
 } satisfies Record<string, Demand>;
 
+export type RunInfo = ModelInfo & Layout;
+
 export interface OpenModel extends ChatModel {
+  readonly info: RunInfo;
   /** Resolves if the engine's thread dies, after which every request fails. */
   readonly crashed: Promise<EngineError>;
 }
@@ -39,7 +43,7 @@ async function openDevice(
   { say }: SetupContext,
 ): Promise<OpenedDevice> {
   const { backend = "auto", precision = "fast", threads, memoryBytes = Infinity } = options;
-  const device = await thread.call("open", { backend, precision, threads });
+  const device = await thread.call("open", { backend, precision, threads, ...layoutOf(options) });
   for (const { device: name, reason } of device.passedOver) say(`Passed over ${name}: ${reason}`);
   if (device.passedOver.length > 0 && device.backend === "cpu") {
     say("Falling back to the CPU, which is far slower than a GPU. Pass --backend cpu to choose it.");
@@ -52,10 +56,10 @@ function drafterName({ drafter, plan, maxTentative }: Choice): string {
   return plan.drafterBits ? `${drafter.mode} (${plan.drafterBits}-bit)` : drafter.mode;
 }
 
-function describe(info: ModelInfo, { slots, cacheBytes }: MemoryPlan): string[] {
+function describe(info: RunInfo, { slots, cacheBytes }: MemoryPlan): string[] {
   const cache = cacheBytes > 0 ? formatBytes(cacheBytes) : "off";
   return [
-    `Loading ${info.name} on ${info.backend}, ${info.device}, at ${info.precision} precision`,
+    `Loading ${info.name} on ${info.backend}, ${info.device}, at ${info.precision} precision${layoutNote(info)}`,
     `Drafter ${info.drafter}, context ${info.context}, slots ${slots}, prefix cache ${cache}, images ${info.vision ? "on" : "off"}`,
     ...(info.synthetic ? ["The weights are synthetic, so the text means nothing."] : []),
   ];
@@ -84,19 +88,29 @@ export async function openModel(
   };
   const choice = await choose({ path, pack, device, demand, options, context });
   const { plan, vision, maxTentative } = choice;
-  const info: ModelInfo = {
+  const info: RunInfo = {
     name,
     backend: device.backend,
     device: device.name,
     precision: device.precision,
+    ...plan.layout,
     drafter: drafterName(choice),
     context: plan.context,
     synthetic: pack.synthetic,
     vision,
   };
   for (const line of describe(info, plan)) context.say(line);
-  if (vision && !options.context && plan.context < ROOMY_CONTEXT)
-    context.say("Memory limits the context. --text-only would leave more for it.");
+  const savings = [
+    vision && "--text-only",
+    info.kvBits !== 8 && "--kv-bits 8",
+    info.weights !== "trits" && "--weights trits",
+  ].filter(Boolean);
+  if (
+    savings.length > 0 &&
+    !options.context &&
+    plan.context < Math.min(ROOMY_CONTEXT, pack.geometry.maxPositions)
+  )
+    context.say(`Memory limits the context. ${savings.join(" or ")} would leave more for it.`);
 
   const vocabulary = { stopTokens: pack.stopTokens, vocab: pack.geometry.vocab };
   const loading = {
@@ -115,5 +129,5 @@ export async function openModel(
     Promise.try(() => new Prompter(path, { ...vocabulary, context: plan.context, vision })),
   ]);
   onFailure.move();
-  return { ...chatModel(prompter, thread, info), crashed: thread.crashed };
+  return { ...chatModel(prompter, thread, info), info, crashed: thread.crashed };
 }

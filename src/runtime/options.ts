@@ -1,8 +1,10 @@
 import { z } from "zod";
 import { BACKEND_CHOICES } from "../backends/open.ts";
 import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
+import { type Layout, STANDARD_LAYOUT } from "../engine/layout.ts";
 import { EngineError } from "../errors.ts";
-import { MAX_DECODE_ROWS, PRECISIONS } from "../graph/tensor.ts";
+import { KV_BITS } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../graph/tensor.ts";
 
 export const MAX_SLOTS = MAX_DECODE_ROWS;
 export const MAX_QUEUE = 65536;
@@ -20,6 +22,10 @@ export interface ModelOptions {
   readonly backend?: "auto" | "metal" | "cuda" | "cpu";
   /** The default is `fast`. */
   readonly precision?: "exact" | "fast";
+  /** 8 halves the KV cache, at a small cost in quality. The default is 16. */
+  readonly kvBits?: 16 | 8;
+  /** `trits` holds the same weights in less memory. The default is `2bit`. */
+  readonly weights?: "2bit" | "trits";
   /** For the CPU. */
   readonly threads?: number;
   /** The most tokens of one request's prompt and reply together. */
@@ -47,6 +53,8 @@ const Options = z
     drafterBits: z.literal([4, 8]),
     backend: z.enum(BACKEND_CHOICES),
     precision: z.enum(PRECISIONS),
+    kvBits: z.literal(KV_BITS),
+    weights: z.enum(WEIGHT_LAYOUTS),
     threads: Count.max(1024),
     context: Count,
     slots: Count.max(MAX_SLOTS),
@@ -57,6 +65,13 @@ const Options = z
     log: z.custom<(line: string) => void>((value) => typeof value === "function", "Give a function"),
   })
   .partial();
+
+export function layoutOf({
+  weights = STANDARD_LAYOUT.weights,
+  kvBits = STANDARD_LAYOUT.kvBits,
+}: ModelOptions): Layout {
+  return { weights, kvBits };
+}
 
 export function checkOptions(options: ModelOptions): ModelOptions {
   const { data, error } = Options.safeParse(options);

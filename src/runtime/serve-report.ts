@@ -1,8 +1,9 @@
 import { table } from "../bench/speed-report.ts";
+import { type Layout, layoutNote } from "../engine/layout.ts";
 import type { Served, Workload } from "./serve-bench.ts";
 
 /** Also the JSON form. `version` changes when a key's meaning does. */
-export interface ServeReport extends Served {
+export interface ServeReport extends Served, Layout {
   readonly version: 1;
   readonly model: string;
   readonly synthetic: boolean;
@@ -61,7 +62,7 @@ export function formatServeReport(report: ServeReport): string {
   ];
   return [
     `${report.model}${report.synthetic ? " (synthetic weights)" : ""} on ${report.backend}, ${report.device}`,
-    `${report.precision} precision, drafter ${report.drafter}, prompts of ${workload.promptTokens} tokens, replies of ${workload.tokens}`,
+    `${report.precision} precision${layoutNote(report)}, drafter ${report.drafter}, prompts of ${workload.promptTokens} tokens, replies of ${workload.tokens}`,
     "",
     ...table([heads, ...rows]),
     "",

@@ -14,6 +14,7 @@ import { tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 
 /** The loader's staging area and the feed, which the estimate counts as working memory. */
 const FIXED = 9.5 * 2 ** 20;
+const SMALLEST = { weights: "trits", kvBits: 8 };
 
 function outcomeOf(attempt) {
   try {
@@ -24,26 +25,36 @@ function outcomeOf(attempt) {
 }
 
 test.each([
-  [undefined, undefined],
-  ["mtp", undefined],
-  ["dflash", undefined],
-  ["dflash", 4],
-])("the estimate is what the device allocates, with drafter %p and bits %p", (mode, drafterBits) => {
-  using backend = openBackend({ backend: "cpu", precision: "fast" });
-  using pack = openPack(tinyPackDirectory());
-  const { geometry } = pack;
-  using drafter = mode && openDrafter(tinyDrafterDirectory(mode), geometry);
-  const engine = new Engine(backend, pack, { slots: 3, context: 2048, drafter, drafterBits });
-  const shape = drafter && drafterShapeOf(drafter, geometry);
-  const sizes = footprintOf({ geometry, drafter: shape, drafterBits, prefillRows: 64 });
-  const loaded = backend.memory().allocated;
-  expect((loaded - FIXED) / (totalBytes(sizes, 2048, 3) - sizes.working)).toBeCloseTo(1, 2);
+  [undefined, undefined, undefined],
+  ["mtp", undefined, undefined],
+  ["mtp", undefined, SMALLEST],
+  ["dflash", undefined, undefined],
+  ["dflash", 4, undefined],
+])(
+  "the estimate is what the device allocates, with drafter %p, bits %p, layout %j",
+  (mode, drafterBits, layout) => {
+    using backend = openBackend({ backend: "cpu", precision: "fast", ...layout });
+    using pack = openPack(tinyPackDirectory());
+    const { geometry } = pack;
+    using drafter = mode && openDrafter(tinyDrafterDirectory(mode), geometry);
+    const engine = new Engine(backend, pack, {
+      slots: 3,
+      context: 2048,
+      drafter,
+      drafterBits,
+      kvBits: layout?.kvBits,
+    });
+    const shape = drafter && drafterShapeOf(drafter, geometry);
+    const sizes = footprintOf({ geometry, drafter: shape, drafterBits, prefillRows: 64, layout });
+    const loaded = backend.memory().allocated;
+    expect((loaded - FIXED) / (totalBytes(sizes, 2048, 3) - sizes.working)).toBeCloseTo(1, 2);
 
-  using sequence = engine.open({ drafted: !!mode });
-  engine.prefill(sequence, text(1, 64));
-  engine.decode([{ sequence, tokens: [1], draft: mode ? 7 : 0 }]);
-  expect(backend.memory().peak).toBeLessThan(totalBytes(sizes, 2048, 3));
-});
+    using sequence = engine.open({ drafted: !!mode });
+    engine.prefill(sequence, text(1, 64));
+    engine.decode([{ sequence, tokens: [1], draft: mode ? 7 : 0 }]);
+    expect(backend.memory().peak).toBeLessThan(totalBytes(sizes, 2048, 3));
+  },
+);
 
 describe("at 27B", () => {
   const geometry = GEOMETRIES["27b"];
@@ -62,9 +73,9 @@ describe("at 27B", () => {
     const sizes = footprintOf({ geometry });
     expect(sizes.token).toBe(16 * 2 * 4 * 256 * 2);
     expect(sizes.weights / 1e9).toBeCloseTo(7.24, 2);
-    const dense = footprintOf({ geometry, layout: { bytesPerWeight: 28 / 128, bytesPerKvValue: 1 } });
-    expect(dense.token).toBe(sizes.token / 2);
-    expect(dense.weights / 1e9).toBeCloseTo(5.98, 2);
+    const dense = footprintOf({ geometry, layout: SMALLEST });
+    expect(dense.token).toBe(16 * 2 * 4 * (256 + 4 * 2));
+    expect(dense.weights / 1e9).toBeCloseTo(6.04, 2);
   });
 
   test("an 80 GB card gets the whole context, many slots, an unchanged drafter and a pool that never moves", () => {
@@ -95,6 +106,26 @@ describe("at 27B", () => {
     expect(planFor(largest + 1)).toThrow(`--context ${largest}`);
     expect(planFor(262145)).toThrow("ends at 262144");
     expect(() => planMemory({ geometry }, card(6), SERVER)).toThrow("the card has 6.00 GB free");
+  });
+
+  test.each([
+    [7.5, undefined, ["--weights trits"]],
+    [12.3, 70000, ["--weights trits", "--kv-bits 8"]],
+    [12.3, 100000, ["--kv-bits 8"]],
+    [12.3, 140000, ["--weights trits --kv-bits 8"]],
+    [12.3, 200000, []],
+  ])("with %p GB and a context of %p, the refusal suggests %j", (gigabytes, context, wanted) => {
+    const planFor = (layout) => () =>
+      planMemory({ geometry, layout }, card(gigabytes), { ...SERVER, context });
+    const suggested = outcomeOf(planFor()).message.match(/--(weights|kv-bits)[^,.]*/g) ?? [];
+    expect(suggested).toEqual(wanted);
+    for (const words of suggested) {
+      const layout = {
+        weights: words.includes("trits") ? "trits" : "2bit",
+        kvBits: words.includes("8") ? 8 : 16,
+      };
+      expect(planFor(layout)().layout).toEqual(layout);
+    }
   });
 
   test("any plan fits its device, holds its context, and keeps what was named", () => {

@@ -1,0 +1,40 @@
+// Apart from the device's options, because bench-worker must not take these.
+
+import type { ArgsDef } from "citty";
+import { type Layout, STANDARD_LAYOUT, smallerLayouts } from "../engine/layout.ts";
+import { EngineError } from "../errors.ts";
+import { WEIGHT_LAYOUTS } from "../graph/tensor.ts";
+import { parseChoice } from "./options.ts";
+
+export const layoutArgs = {
+  "kv-bits": {
+    type: "string",
+    valueHint: "16|8",
+    description: "8 halves the KV cache, at a small cost in quality (default: 16)",
+  },
+  weights: {
+    type: "string",
+    valueHint: WEIGHT_LAYOUTS.join("|"),
+    description: "trits holds the same weights in 17% less memory (default: 2bit)",
+  },
+} as const satisfies ArgsDef;
+
+export type LayoutArgs = { readonly [Name in keyof typeof layoutArgs]?: string };
+
+export function layoutOptions(args: LayoutArgs): Layout {
+  return {
+    kvBits: parseChoice("--kv-bits", args["kv-bits"] ?? "16", ["16", "8"]) === "8" ? 8 : 16,
+    weights: parseChoice("--weights", args.weights ?? STANDARD_LAYOUT.weights, WEIGHT_LAYOUTS),
+  };
+}
+
+/** For a command that makes no memory plan: if `work` runs out of memory, the error names what would save some. */
+export async function suggestingLayouts<T>(layout: Layout, work: () => Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (cause) {
+    const smallest = smallerLayouts(layout).at(-1);
+    if (!smallest || !(cause instanceof EngineError) || cause.code !== "out_of_memory") throw cause;
+    throw new EngineError(cause.code, `${cause.message} Less is needed with ${smallest.options}.`, { cause });
+  }
+}

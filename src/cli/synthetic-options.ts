@@ -1,0 +1,52 @@
+// What lets a measuring command run with no model.
+
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import type { ArgsDef } from "citty";
+import { runWithProgress } from "../checkpoint/progress.ts";
+import { EngineError } from "../errors.ts";
+import { synthDrafterJob } from "../synthetic/drafter.ts";
+import { synthJob } from "../synthetic/pack.ts";
+import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { parseChoice } from "./options.ts";
+
+const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
+
+export const syntheticArgs = {
+  synthetic: {
+    type: "string",
+    valueHint: SIZES.join("|"),
+    description: "Use a temporary random pack instead",
+  },
+} as const satisfies ArgsDef;
+
+export function syntheticSize(args: {
+  readonly model?: string;
+  readonly synthetic?: string;
+}): SyntheticSize | undefined {
+  if (args.model && args.synthetic)
+    throw new EngineError("bad_argument", "Give --model or --synthetic, not both.");
+  return args.synthetic ? parseChoice("--synthetic", args.synthetic, SIZES) : undefined;
+}
+
+/** Runs `work` when `owner` is disposed, or when the process exits first. */
+export function finallyDo(owner: DisposableStack, work: () => void): void {
+  process.prependOnceListener("exit", work);
+  owner.defer(() => {
+    process.off("exit", work);
+    work();
+  });
+}
+
+/** Writes a pack, and a drafter if `drafter` is a mode, which last as long as `owner`. */
+export async function synthesize(size: SyntheticSize, drafter: string | undefined, owner: DisposableStack) {
+  const scratch = mkdtempSync(join(tmpdir(), "mlxfast-bench-"));
+  finallyDo(owner, () => rmSync(scratch, { recursive: true, force: true }));
+  const path = join(scratch, size);
+  await runWithProgress("synth", synthJob({ size, seed: 1, output: path }));
+  if (drafter !== "mtp" && drafter !== "dflash") return { path, name: size, drafter };
+  const output = join(scratch, drafter);
+  await runWithProgress("synth", synthDrafterJob({ size, seed: 1, mode: drafter, output }));
+  return { path, name: size, drafter: output };
+}
