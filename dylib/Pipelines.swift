@@ -46,7 +46,8 @@ func hasTensorUnits(_ gpu: any MTLDevice) -> Bool {
 private func systemHasTensorOps() -> Bool {
   var release = [CChar](repeating: 0, count: 64)
   var size = release.count - 1
-  guard sysctlbyname("kern.osrelease", &release, &size, nil, 0) == 0 else { return false }
+  // A sandbox may refuse to say. The trial compile and the self-test still decide.
+  guard sysctlbyname("kern.osrelease", &release, &size, nil, 0) == 0 else { return true }
   let text = String(decoding: release.prefix { $0 != 0 }.map { UInt8(bitPattern: $0) }, as: UTF8.self)
   let numbers: [Int] = text.split(separator: ".").compactMap { Int($0) }
   return !numbers.lexicographicallyPrecedes([25, 2])

@@ -10,32 +10,19 @@
 //         Block sums are exact, and every kernel adds them in the order of ternary.h: their bits agree.
 // Bound   17/64 of a byte and 0.8 + N operations for each weight. A core has time for about 3.5 operations
 //         while a weight arrives, so bandwidth should limit one and two rows, and arithmetic four and more.
-//         With TRITS it is 7/32 of a byte and 1.6 + N operations, and the bits are the same.
+//         With TRITS it is 7/32 of a byte and 1.7 + N operations, and the bits are the same.
 // Oracle  The reference product.
 
 #include "ternary.h"
 
-// A lane's quarter of four outputs. One layout's members are unused.
-struct Slots {
-  uint4 low;
-  uint4 high;
-  TritQuarter trits;
-};
-
-INLINE half2 biased_slot(Slots slots, uint slot, uint pair) {
-  if (TRITS) return slot_pair(slots.trits, slot, pair);
-  uint at = 2 * (slot % 2) + pair / PIECE;
-  return biased_codes(slot < 2 ? slots.low[at] : slots.high[at], pair % PIECE);
-}
-
 // Adds a piece of inputs, times the codes of four slots, to the sums of each row.
 template <uint ROWS>
-INLINE void add_piece(thread float4* sums, Slots slots, uint first_pair, thread const uint4* inputs) {
+INLINE void add_piece(thread float4* sums, thread uint4* slots, uint first_pair, thread const uint4* inputs) {
   UNROLL for (uint i = 0; i < PIECE / 2; i++) {
-    half2 a = biased_slot(slots, 0, first_pair + i);
-    half2 b = biased_slot(slots, 1, first_pair + i);
-    half2 c = biased_slot(slots, 2, first_pair + i);
-    half2 d = biased_slot(slots, 3, first_pair + i);
+    half2 a = biased_pair(slots[0], first_pair + i);
+    half2 b = biased_pair(slots[1], first_pair + i);
+    half2 c = biased_pair(slots[2], first_pair + i);
+    half2 d = biased_pair(slots[3], first_pair + i);
     UNROLL for (uint row = 0; row < ROWS; row++) {
       uint packed = inputs[row][i];
       float2 two = float2(as_type<half2>(packed));
@@ -59,15 +46,16 @@ INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint 
   float totals[RUNS * ROWS];
   UNROLL for (uint i = 0; i < RUNS * ROWS; i++) totals[i] = 0.0f;
   for (uint done = 0; done < p.inputs; done += CHUNK) {
-    Slots slots[RUNS] = {};
+    uint4 words[2 * RUNS];
+    uint4 slots[4 * RUNS];
     float scale[RUNS];
     UNROLL for (uint run = 0; run < RUNS; run++) {
       if (TRITS) {
-        slots[run].trits =
-            fetch_slots(first_cell + run * run_bytes(p.inputs), p.inputs / QUARTER, done / QUARTER + lane);
+        fetch_slots(slots + 4 * run, first_cell + run * run_bytes(p.inputs), p.inputs / QUARTER,
+                    done / QUARTER + lane);
       } else {
-        slots[run].low = cells[run * (p.inputs / 16)];
-        slots[run].high = cells[run * (p.inputs / 16) + 1];
+        words[2 * run] = cells[run * (p.inputs / 16)];
+        words[2 * run + 1] = cells[run * (p.inputs / 16) + 1];
       }
       scale[run] = float(scales[4 * run * (p.inputs / GROUP)]);
     }
@@ -78,8 +66,12 @@ INLINE void product_rows(PRODUCT_PARAMETERS, uint3 group, uint simd_index, uint 
       UNROLL for (uint row = 0; row < ROWS; row++) {
         inputs[row] = pieces[row * (p.inputs / PIECE) + piece * LANES];
       }
+      // A word is taken out only now, so that the compiler keeps the loads whole.
+      UNROLL for (uint i = 0; i < 4 * RUNS; i++) {
+        if (!TRITS) slots[i] = uint4(words[i / 2][2 * (i % 2) + piece / 2]);
+      }
       UNROLL for (uint run = 0; run < RUNS; run++) {
-        add_piece<ROWS>(sums + run * ROWS, slots[run], 4 * piece, inputs);
+        add_piece<ROWS>(sums + run * ROWS, slots + 4 * run, 4 * piece, inputs);
       }
     }
     // Slot s of quarter q is output s ^ q, so two exchanges leave the block's sum for output q on lane q.
@@ -134,24 +126,18 @@ kernel void product_wide_2(PRODUCT_ARGUMENTS, POSITION) {
 // A SIMD-group's threadgroup memory, in pieces. It holds codes, then a block's sums, and at last the totals.
 enum { STAGE = 4 * VERIFY_OUTPUTS, TALL_STAGE = 6 * VERIFY_OUTPUTS, OUTPUT_TILES = VERIFY_OUTPUTS / TILE };
 
-INLINE uint4 biased_piece(uint3 codes, uint first_pair) {
-  return uint4(
-      as_type<uint>(biased_pair(codes, first_pair)), as_type<uint>(biased_pair(codes, first_pair + 1)),
-      as_type<uint>(biased_pair(codes, first_pair + 2)), as_type<uint>(biased_pair(codes, first_pair + 3)));
-}
-
 // Leaves one block's biased sums in `stage`, as f32 [row tile][output][row].
 template <uint ROW_TILES>
 INLINE void multiply_block(device const uchar* x, device const uchar* cells, uint width, uint first_row,
                            uint block, threadgroup uint4* stage, uint lane) {
   simdgroup_float8x8 sums[ROW_TILES * OUTPUT_TILES];
   UNROLL for (uint i = 0; i < ROW_TILES * OUTPUT_TILES; i++) sums[i] = zero_tile();
-  uint3 words[4];
+  uint4 words[4];
   UNROLL for (uint i = 0; i < 4; i++) words[i] = quarter_codes(cells, width, lane, 4 * block + i);
 
   UNROLL for (uint i = 0; i < 4; i++) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {
-      stage[piece * VERIFY_OUTPUTS + lane] = biased_piece(words[i], 4 * piece);
+      stage[piece * VERIFY_OUTPUTS + lane] = biased_piece(words[i], piece);
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (uint piece = 0; piece < 4; piece++) {

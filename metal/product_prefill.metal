@@ -48,7 +48,7 @@ INLINE void prefill_tiles(PRODUCT_PARAMETERS, threadgroup uint4* stage, uint3 gr
   simdgroup_float8x8 sums[SIDE_TILES * SIDE_TILES];
   UNROLL for (uint i = 0; i < SIDE_TILES * SIDE_TILES; i++) sums[i] = zero_tile();
   uint quarters = p.inputs / QUARTER;
-  uint3 words = quarter_codes(cells, p.inputs, lane, down);
+  uint4 words = quarter_codes(cells, p.inputs, lane, down);
   half scale = scales[0];
   for (uint quarter = 0; quarter < quarters; quarter += DOWN) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {

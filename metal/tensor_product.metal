@@ -21,7 +21,7 @@ enum { BAND_ROWS = 16 };
 // In pieces: an output's staged weights. The spare piece keeps the lanes' stores in different banks.
 #define STAGED_PIECES(DEPTH) ((DEPTH) / PIECE + 1)
 
-INLINE void stage_quarter(threadgroup uint4* to, uint3 words, half scale) {
+INLINE void stage_quarter(threadgroup uint4* to, uint4 words, half scale) {
   UNROLL for (uint piece = 0; piece < 4; piece++) to[piece] = scaled_piece(words, piece, scale);
 }
 
@@ -53,7 +53,7 @@ INLINE void verify_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3 
   for (uint turn = 0; turn < STRANDS / WORKERS; turn++) {
     clear_sums(totals);
     for (uint block = simd_index * (STRANDS / WORKERS) + turn; block < blocks; block += STRANDS) {
-      uint3 words[4];
+      uint4 words[4];
       UNROLL for (uint i = 0; i < 4; i++) words[i] = quarter_codes(cells, p.inputs, lane, 4 * block + i);
       clear_sums(sums);
       UNROLL for (uint first = 0; first < 4; first += DEPTH / QUARTER) {
@@ -123,7 +123,7 @@ INLINE void prefill_tensors(PRODUCT_PARAMETERS, threadgroup uint4* stages, uint3
   clear_sums(sums);
 
   uint quarters = p.inputs / QUARTER;
-  uint3 words = quarter_codes(cells, p.inputs, lane, down);
+  uint4 words = quarter_codes(cells, p.inputs, lane, down);
   half scale = scales[0];
   for (uint quarter = 0; quarter < quarters; quarter += DEPTH / QUARTER) {
     stage_quarter(stage + lane * STAGED_PIECES(DEPTH) + 4 * down, words, scale);

@@ -50,10 +50,10 @@ INLINE ulong scales_offset(uint output, uint inputs) {
 INLINE uint slot_index(uint output, uint quarter) { return 4 * quarter + ((output ^ quarter) & 3); }
 
 // The codes of one output's quarter. `cells` is at `cells_offset`.
-INLINE uint3 quarter_codes(device const uchar* cells, uint inputs, uint output, uint quarter) {
+INLINE uint4 quarter_codes(device const uchar* cells, uint inputs, uint output, uint quarter) {
   if (TRITS) return fetch_slot(cells, inputs / QUARTER, quarter, (output ^ quarter) & 3);
   uint2 words = ((device const uint2*)cells)[slot_index(output, quarter)];
-  return uint3(words.x, words.y, 0u);
+  return uint4(words.x, words.y, 0u, 0u);
 }
 
 // Apple GPUs convert an integer to a float, and shift, at a quarter of the rate of a mask or a multiply-add.
@@ -68,9 +68,10 @@ INLINE half2 biased_codes(uint word, uint pair) {
 
 INLINE float code_bias(uint pair) { return TRITS ? 4.0f : float(64u >> (2 * ((pair + 1) % 3))); }
 
-// Pair `pair` of a quarter, as code + code_bias(pair % 8), or with TRITS as a quarter of that.
-INLINE half2 biased_pair(uint3 codes, uint pair) {
-  return TRITS ? trit_pair(codes, pair) : biased_codes(pair < PIECE ? codes.x : codes.y, pair % PIECE);
+// Pair `pair` of a quarter, as code + code_bias(pair % 8), or with TRITS as a quarter of that. Pairs go in
+// order.
+INLINE half2 biased_pair(thread uint4& codes, uint pair) {
+  return TRITS ? next_trits(codes, pair) : biased_codes(pair < PIECE ? codes.x : codes.y, pair % PIECE);
 }
 
 // A block's integer, from its sum over biased pairs.
@@ -78,19 +79,23 @@ INLINE float corrected(float sum, float correction) {
   return TRITS ? fma(sum, 4.0f, -correction) : sum - correction;
 }
 
-// The same two inputs as weights: (code - 1) * scale, which is exact.
-INLINE uint scaled_pair(uint3 codes, uint pair, half scale) {
-  half2 biased = biased_pair(codes, pair);
-  if (TRITS) {
-    return as_type<uint>(fma(biased, half2(half(4.0f)), half2(half(-5.0f))) * half2(scale));
-  }
-  return as_type<uint>((biased - half2(half(code_bias(pair % PIECE) + 1.0f))) * half2(scale));
+// The next piece of a quarter, biased.
+INLINE uint4 biased_piece(thread uint4& codes, uint piece) {
+  uint4 pairs = uint4(0u);
+  UNROLL for (uint i = 0; i < 4; i++) pairs[i] = as_type<uint>(biased_pair(codes, 4 * piece + i));
+  return pairs;
 }
 
-INLINE uint4 scaled_piece(uint3 codes, uint piece, half scale) {
-  uint first = 4 * piece;
-  return uint4(scaled_pair(codes, first, scale), scaled_pair(codes, first + 1, scale),
-               scaled_pair(codes, first + 2, scale), scaled_pair(codes, first + 3, scale));
+// The next piece as weights: (code - 1) * scale, which is exact.
+INLINE uint4 scaled_piece(thread uint4& codes, uint piece, half scale) {
+  uint4 pairs = uint4(0u);
+  UNROLL for (uint i = 0; i < 4; i++) {
+    half2 biased = biased_pair(codes, 4 * piece + i);
+    half2 offset = half2(half(code_bias(4 * (piece % 2) + i) + 1.0f));
+    half2 weights = TRITS ? fma(biased, half2(half(4.0f)), -offset) : biased - offset;
+    pairs[i] = as_type<uint>(weights * half2(scale));
+  }
+  return pairs;
 }
 
 INLINE uint interleaved_rows(uint layout) { return layout == LAYOUT_TILES ? uint(TILE) : 1u; }

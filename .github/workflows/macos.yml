@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [macos-15, macos-latest]
+        runner: [macos-15, macos-26]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
@@ -28,9 +28,20 @@ jobs:
       - name: Compile the kernels with Apple's compiler
         run: |
           xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
-          bun tools/native/metal.ts > "$RUNNER_TEMP/kernels.metal"
-          xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -mmacosx-version-min=14.0 \
-            "$RUNNER_TEMP/kernels.metal" -o "$RUNNER_TEMP/kernels.metallib"
+          for library in simdgroup simdgroup_trits simdgroup_kv8; do
+            bun tools/native/metal.ts "$library" > "$RUNNER_TEMP/$library.metal"
+            xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -mmacosx-version-min=14.0 \
+              "$RUNNER_TEMP/$library.metal" -o "$RUNNER_TEMP/$library.metallib"
+          done
+
+      - name: Compile the kernels on tensor ops
+        if: matrix.runner == 'macos-26'
+        run: |
+          for library in tensor tensor_trits; do
+            bun tools/native/metal.ts "$library" > "$RUNNER_TEMP/$library.metal"
+            xcrun -sdk macosx metal -std=metal4.0 -fno-fast-math -mmacosx-version-min=26.2 \
+              "$RUNNER_TEMP/$library.metal" -o "$RUNNER_TEMP/$library.metallib"
+          done
 
       - name: Build the dylib and the executables
         run: bun tools/build.ts --require metal

@@ -9,7 +9,7 @@ import {
   segmentOf,
 } from "../../src/conformance/case.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
-import { ATTENTION_HEAD, kvBlockBytes } from "../../src/graph/ops.ts";
+import { ATTENTION_HEAD, KV_BITS, kvBlockBytes } from "../../src/graph/ops.ts";
 import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { encodeStep, stepIn } from "../../src/graph/step.ts";
 
@@ -27,13 +27,13 @@ function unbucketed(phase, rows) {
   };
 }
 
-function twoSequences(phase, heads, lengths) {
+function twoSequences(phase, heads, lengths, bits) {
   return {
-    name: `${phase} attention of two sequences at once, ${heads} heads over 1`,
+    name: `${phase} attention of two sequences at once, ${heads} heads over 1, ${bits}-bit KV`,
     tolerance: F16_ERROR,
     run: (rig) => {
-      const pool = rig.buffer(new Float16Array(kvBlockBytes(1)).fill(Number.NaN));
-      const cache = { pool, blockTable: rig.buffer(Int32Array.of(1, 0)), blocksPerSlot: 1 };
+      const pool = rig.buffer(new Float16Array(kvBlockBytes(1, bits)).fill(Number.NaN));
+      const cache = { pool, blockTable: rig.buffer(Int32Array.of(1, 0)), blocksPerSlot: 1, bits };
       const rope = {
         pairs: 1,
         frequencies: rig.buffer(Float32Array.of(1)),
@@ -128,8 +128,10 @@ export const EDGE_CASES = [
   unbucketed("decode", 5),
   unbucketed("decode", 13),
   unbucketed("prefill", 35),
-  twoSequences("decode", 11, [2, 3]),
-  twoSequences("prefill", 2, [19, 5]),
+  ...KV_BITS.flatMap((bits) => [
+    twoSequences("decode", 11, [2, 3], bits),
+    twoSequences("prefill", 2, [19, 5], bits),
+  ]),
   dense(7, 19, false),
   dense(9, 34, true),
   dense(33, 33, false),

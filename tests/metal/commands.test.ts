@@ -19,6 +19,7 @@ emulatorSuite("under with-metal-emulator.sh", () => {
     expect(stdout).toContain('name: "Metal emulator"');
     expect(stdout).toContain("\n    product_prefill_64\n");
     expect(stdout).toMatch(/ok {3}decode product.*a row is the same.*: same bits\n/);
+    expect(stdout).toMatch(/ok {3}attention of 5 rows over 8-bit KV .* also rotates: same bits\n/);
     expect(stdout).toMatch(/All \d+ checks passed on metal\.\n$/);
     expect(status).toBe(0);
   });

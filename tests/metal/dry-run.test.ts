@@ -1,6 +1,7 @@
 import { expect, test } from "bun:test";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { dryRun } from "../../tools/metal-emulator/dry-run.ts";
+import { slowSuite } from "./support.ts";
 
 /** macOS lends the GPU two thirds of a 16 GB Mac's memory, and allows a buffer half of it. */
 const MEMORY = 16 * 2 ** 30;
@@ -39,4 +40,19 @@ test("a DFlash round at depth 7 takes at most 750 dispatches, moves at most 13 G
 test("DFlash fits a 16 GB Mac at 4 bits", () => {
   const { peakBytes } = dryRun(GEOMETRIES["27b"], 4096, { mode: "dflash", depth: 7, bits: 4 });
   expect(peakBytes).toBeWithin(WEIGHT_BYTES_A_TOKEN + DFLASH_BYTES / 4, (2 * MEMORY) / 3);
+});
+
+// The loader looks through every weight for code 3.
+slowSuite("the options", () => {
+  test("trits hold the model in 6.2 GB, and 8-bit KV nearly halves the cache, in no more dispatches", () => {
+    const [plain, trits, kv8] = [{}, { weights: "trits" }, { kvBits: 8 }].map((layouts) =>
+      dryRun(GEOMETRIES["27b"], 16384, undefined, layouts),
+    );
+    expect(trits.modelBytes).toBeWithin((28 / 34) * WEIGHT_BYTES_A_TOKEN, 6.2e9);
+    for (const figure of ["peakBytes", "bytesPerRound"]) {
+      expect((plain[figure] - trits[figure]) / WEIGHT_BYTES_A_TOKEN).toBeCloseTo(6 / 34, 3);
+      expect(plain[figure] - kv8[figure]).toBeGreaterThan(0.48 * 16384 * 65536);
+    }
+    expect([trits, kv8]).toMatchObject(new Array(2).fill({ dispatchesPerRound: plain.dispatchesPerRound }));
+  });
 });

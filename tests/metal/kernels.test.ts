@@ -1,6 +1,5 @@
 import { beforeAll, expect, test } from "bun:test";
 import { NativeDevice } from "../../src/backends/library.ts";
-import { MetalBackend } from "../../src/backends/metal/backend.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/conformance/case.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
@@ -8,7 +7,7 @@ import { examine, QUICK_CHECKS } from "../../src/conformance/self-test.ts";
 import { hadamard } from "../../src/graph/reference/math.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EDGE_CASES } from "./cases.ts";
-import { EVERY_VARIANT, emulatorSuite, openEmulator } from "./support.ts";
+import { EVERY_VARIANT, emulatorSuite, OPTION_KERNEL, openEmulator, unusedKernels } from "./support.ts";
 
 emulatorSuite("the emulated kernels", () => {
   let library: string;
@@ -16,28 +15,15 @@ emulatorSuite("the emulated kernels", () => {
     library = await buildEmulator("library");
   });
 
-  /** The kernels that `work` does not launch. */
-  function unusedBy(options, work) {
-    const device = new NativeDevice(library, 0, options);
-    const unused = new Set(device.facts().pipelines);
-    const createProgram = device.createProgram.bind(device);
-    device.createProgram = (launches) => {
-      for (const { kernel } of launches) unused.delete(kernel);
-      return createProgram(launches);
-    };
-    using backend = new MetalBackend("exact", device);
-    work(backend);
-    return [...unused];
-  }
-
   test("pass the checks of opening and of every variant, which launch each one that a model can", () => {
-    const unused = unusedBy("tensor-ops", (backend) => {
+    const unused = unusedKernels(library, "2bit", (backend) => {
       const faults = EVERY_VARIANT.map(({ family, choice }) => backend.faultOf(choice, [family]));
       expect(faults.filter(Boolean)).toEqual([]);
       backend.chooseKernels({ selfTest: true, tuned: false });
       expect(backend.device).toBe("Metal emulator (tensor ops)");
     });
-    expect(unused).toEqual(["probe"]);
+    using device = new NativeDevice(library, 0, "tensor-ops");
+    expect(unused).toEqual(["probe", ...device.facts().pipelines.filter((name) => OPTION_KERNEL.test(name))]);
   });
 
   test("keep the one-row kernel's bits on tensor units that sum in another order", () => {
@@ -46,16 +32,16 @@ emulatorSuite("the emulated kernels", () => {
   });
 
   test.each([
-    ["", "The emulator has them only with its option tensor-ops."],
+    ["", []],
     [
       "tensor-ops,coarse-tensor-sums",
-      'They failed the self-test "a product of 8 rows has the one-row kernel',
+      ['They failed the self-test "a product of 8 rows has the one-row kernel'],
     ],
-  ])("run without tensor ops, and say why, with the options '%s'", (options, reason) => {
+  ])("run without tensor ops with the options '%s', and say why if the GPU has them", (options, reasons) => {
     using backend = openEmulator(library, options);
     const heard = [];
     backend.chooseKernels({ selfTest: false, tuned: false, onPassedOver: (...notice) => heard.push(notice) });
-    expect(heard).toEqual([["Metal's tensor ops", expect.stringContaining(reason)]]);
+    expect(heard).toEqual(reasons.map((reason) => ["Metal's tensor ops", expect.stringContaining(reason)]));
     expect([backend.device, backend.choice]).toEqual(["Metal emulator (simdgroup)", defaultChoice(false)]);
   });
 

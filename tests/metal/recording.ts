@@ -37,10 +37,10 @@ class IsolatingBackend extends MetalBackend {
 }
 
 /** Runs `cases`, which must pass, and then `more` on the emulator. Returns the file of their calls. */
-export async function record(cases, more = (_backend) => {}) {
+export async function record(cases, more = (_backend) => {}, weights = "2bit") {
   const trace = join(temporaryDirectory(), "trace");
   const device = new NativeDevice(await buildEmulator("library"), 0, `tensor-ops,trace=${trace}`);
-  using backend = new IsolatingBackend("exact", device);
+  using backend = new IsolatingBackend("exact", device, { weights });
   for (const entry of cases) {
     const { name, passed, detail } = examine(entry, backend);
     if (!passed) throw new Error(`${name}: ${detail}`);

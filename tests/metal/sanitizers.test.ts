@@ -1,8 +1,9 @@
 // A replay fails on any report from its sanitizers, and on any read that differs from the recording by a bit.
 
 import { beforeAll, expect, test } from "bun:test";
-import { FUSION_CHECKS } from "../../src/backends/metal/checks.ts";
+import { fusionChecks } from "../../src/backends/metal/checks.ts";
 import { defaultChoice } from "../../src/backends/metal/variants.ts";
+import { LINEAR_CASES } from "../../src/conformance/linear.ts";
 import { ALL_CHECKS, examine } from "../../src/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
@@ -16,24 +17,30 @@ function replay(program, trace, options = "") {
   return run([program, trace, `tensor-ops,${options}`], { env: { TSAN_OPTIONS: "halt_on_error=1" } });
 }
 
-slowSuite("every conformance case, the real widths included, and every variant", () => {
-  let trace: string;
-  beforeAll(async () => {
-    trace = await record([...ALL_CHECKS, ...EDGE_CASES, ...FUSION_CHECKS], (backend) => {
-      backend.readBandwidth(100 * 1024);
-      for (const { family, choice } of EVERY_VARIANT)
-        expect(backend.faultOf(choice, [family])).toBeUndefined();
+for (const [name, weights, kvBits, cases] of [
+  ["every conformance case, the real widths included,", "2bit", 16, [...ALL_CHECKS, ...EDGE_CASES]],
+  ["trits beside 8-bit KV, in every product case", "trits", 8, LINEAR_CASES],
+]) {
+  slowSuite(`${name} and every variant`, () => {
+    let trace: string;
+    beforeAll(async () => {
+      const more = (backend) => {
+        backend.readBandwidth(100 * 1024);
+        for (const { family, choice } of EVERY_VARIANT)
+          expect(backend.faultOf(choice, [family], kvBits)).toBeUndefined();
+      };
+      trace = await record([...cases, ...fusionChecks(kvBits)], more, weights);
+    });
+
+    test("is clean under ASan and UBSan, and gives the same bits with threads in reverse order", async () => {
+      expect(replay(await buildEmulator("address"), trace, "reverse-threads")).toEqual(CLEAN);
+    });
+
+    test("is clean under TSan", async () => {
+      expect(replay(await buildEmulator("thread"), trace)).toEqual(CLEAN);
     });
   });
-
-  test("is clean under ASan and UBSan, and gives the same bits with threads in reverse order", async () => {
-    expect(replay(await buildEmulator("address"), trace, "reverse-threads")).toEqual(CLEAN);
-  });
-
-  test("is clean under TSan", async () => {
-    expect(replay(await buildEmulator("thread"), trace)).toEqual(CLEAN);
-  });
-});
+}
 
 slowSuite("a planted fault", () => {
   const embed = ALL_CHECKS.find(({ name }) => name === "embed");

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { checkKernels } from "../../tools/metal-emulator/check.ts";
 import { emulatedSource } from "../../tools/metal-emulator/rewrite.ts";
-import { kernelSource } from "../../tools/native/metal.ts";
+import { kernelSource, LIBRARIES } from "../../tools/native/metal.ts";
 import { emulatorSuite, plantedFiles } from "./support.ts";
 
 const plantedSource = (fault) => kernelSource("simdgroup", plantedFiles(fault));
@@ -17,8 +17,7 @@ test("the text for Metal's run-time compiler has no local include, and each head
 
 emulatorSuite("the portable subset", () => {
   test("the kernels pass the address-space check and the lint", () => {
-    expect(checkKernels(kernelSource())).toEqual([]);
-    expect(checkKernels(kernelSource("tensor"))).toEqual([]);
+    expect(LIBRARIES.flatMap((library) => checkKernels(kernelSource(library)))).toEqual([]);
   });
 
   test("an address space taken out of a real kernel is caught", () => {

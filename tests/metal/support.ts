@@ -29,8 +29,24 @@ export function slowSuite(name, suite) {
   else test.skip(`${name}: run .ci/metal`, () => {});
 }
 
-export function openEmulator(library, options = "") {
-  return new MetalBackend("exact", new NativeDevice(library, 0, options));
+export function openEmulator(library, options = "", weights = "2bit") {
+  return new MetalBackend("exact", new NativeDevice(library, 0, options), { weights });
+}
+
+export const OPTION_KERNEL = /_(trits|kv8)\b/;
+
+/** The kernels that `work` does not launch on a GPU with tensor ops. */
+export function unusedKernels(library, weights, work) {
+  const device = new NativeDevice(library, 0, "tensor-ops");
+  const unused = new Set(device.facts().pipelines);
+  const createProgram = device.createProgram.bind(device);
+  device.createProgram = (launches) => {
+    for (const { kernel } of launches) unused.delete(kernel);
+    return createProgram(launches);
+  };
+  using backend = new MetalBackend("exact", device, { weights });
+  work(backend);
+  return [...unused];
 }
 
 /** The headers and the `kept` kernel files, with one piece of text in `file` replaced. */

@@ -28,9 +28,25 @@ slowSuite("the Swift host", () => {
     return run([WITH_SWIFT, "bun", ...args], { env });
   }
 
-  const tinyRun = (options) => bun(["tests/metal/tiny-run.ts", tinyPackDirectory()], options);
+  const tinyRun = ({ weights = "2bit", kvBits = "16", ...options } = {}) =>
+    bun(["tests/metal/tiny-run.ts", tinyPackDirectory(), weights, kvBits], options);
   const doctor = (options) =>
-    bun(["src/cli/main.ts", "doctor", "--backend", "metal", "--precision", "exact", "--quick"], options);
+    bun(
+      [
+        "src/cli/main.ts",
+        "doctor",
+        "--backend",
+        "metal",
+        "--precision",
+        "exact",
+        "--quick",
+        "--weights",
+        "2bit",
+        "--kv-bits",
+        "16",
+      ],
+      options,
+    );
 
   test("runs the tiny model on tensor ops, to the same bits as the emulator's own host", () => {
     const [swift, direct] = [tinyRun(), tinyRun({ library: dirname(emulator), options: "tensor-ops" })];
@@ -42,22 +58,47 @@ slowSuite("the Swift host", () => {
     });
   });
 
+  test("gives the same logits from trits as from 2-bit codes, with an 8-bit cache that changes them", () => {
+    const direct = { library: dirname(emulator), options: "tensor-ops" };
+    const [both, kv8, neither] = [{ weights: "trits", kvBits: "8" }, { ...direct, kvBits: "8" }, direct].map(
+      (options) => JSON.parse(tinyRun(options).stdout),
+    );
+    expect(both).toEqual({ ...kv8, device: "Metal stand-in (tensor ops)" });
+    expect(kv8.logits).not.toBe(neither.logits);
+  });
+
+  test("compiles an option's kernels only when it is used", () => {
+    const script = `
+      import { openBackend } from "./src/backends/open.ts";
+      for (const options of [{}, { weights: "trits" }, { kvBits: 8 }]) {
+        using backend = openBackend({ backend: "metal", precision: "exact", ...options });
+        console.log([...new Set(backend.native.facts().pipelines.join().match(/_(trits|kv8):/g))].join());
+      }`;
+    expect(bun(["-e", script])).toEqual({ status: 0, stdout: "\n_trits:\n_kv8:\n", stderr: "" });
+  });
+
   let withoutTensorOps: object;
   test.each([
-    ["no-tensor-units", "Metal stand-in has no tensor units"],
+    ["no-tensor-units", undefined],
+    ["old-system", "They need macOS 26.2 or later."],
+    ["no-tensor-trits-compiler", "The trial compile failed"],
     [
       "no-tensor-compiler",
       "The trial compile failed: they do not compile (program_source:1:1: error: planted)",
     ],
     ["skipped-tensor-ops", "They failed the self-test"],
-  ])("a GPU with the fault %s runs on SIMD-group matrices, and says why", (fault, reason) => {
-    withoutTensorOps ??= JSON.parse(tinyRun({ library: dirname(emulator) }).stdout);
-    expect(JSON.parse(tinyRun({ fault }).stdout)).toEqual({
-      ...withoutTensorOps,
-      device: "Metal stand-in (simdgroup)",
-      reasons: [expect.stringContaining(reason)],
-    });
-  });
+  ])(
+    "a GPU with the fault %s runs on SIMD-group matrices, and says why if it has tensor units",
+    (fault, reason) => {
+      withoutTensorOps ??= JSON.parse(tinyRun({ library: dirname(emulator) }).stdout);
+      const weights = fault.includes("trits") ? "trits" : "2bit";
+      expect(JSON.parse(tinyRun({ fault, weights }).stdout)).toEqual({
+        ...withoutTensorOps,
+        device: "Metal stand-in (simdgroup)",
+        reasons: reason ? [expect.stringContaining(reason)] : [],
+      });
+    },
+  );
 
   test("gives doctor its limits and pipelines", () => {
     const { status, stdout } = doctor();

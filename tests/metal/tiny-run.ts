@@ -1,18 +1,22 @@
-// tiny-run.ts PACK: prefills, decodes and verifies on Metal, and prints the tokens and a hash of the logits.
+// tiny-run.ts PACK WEIGHTS KV_BITS: prefills, decodes and verifies on Metal, and prints the tokens
+// and a hash of the logits.
 
 import { openBackend } from "../../src/backends/open.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
 
+const [directory, weights, kvBits] = [process.argv[2], process.argv[3], Number(process.argv[4])];
 const reasons = [];
 using backend = openBackend({
   backend: "metal",
   precision: "exact",
+  weights,
+  kvBits,
   onPassedOver: (_, reason) => reasons.push(reason),
 });
-using pack = openPack(process.argv[2]);
+using pack = openPack(directory);
 // The cache starts at one block, so it is copied when it grows.
-const engine = new Engine(backend, pack, { context: 64, maxTentative: 4 });
+const engine = new Engine(backend, pack, { context: 64, maxTentative: 4, kvBits });
 using sequence = engine.open();
 
 const times = [];

@@ -151,7 +151,8 @@ const char* mf_facts(mf_handle handle) {
   facts << R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"system":"Linux",)"
         << R"("sourceHash":")" << SOURCE_HASH << R"(","totalBytes":)"
         << sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)
-        << (device.tensor_ops ? R"(,"tensorUnits":true)" : R"(,"tensorUnits":false,"noTensorOps":"They need the option tensor-ops.")")
+        << (device.tensor_ops ? R"(,"tensorUnits":true)"
+                              : R"(,"tensorUnits":false,"noTensorOps":"They need the option tensor-ops.")")
         << R"(,"pipelines":[)" << names << "]}";
   device.facts = facts.str();
   return device.facts.c_str();

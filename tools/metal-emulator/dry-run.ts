@@ -21,9 +21,10 @@ import {
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
 import type { Geometry, Pack } from "../../src/checkpoint/types.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { HADAMARD_BLOCK } from "../../src/graph/ops.ts";
-import { MAX_DECODE_ROWS } from "../../src/graph/tensor.ts";
+import { HADAMARD_BLOCK, type KvBits } from "../../src/graph/ops.ts";
+import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
+import { loadWeights } from "../../src/model/weights.ts";
 import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
 import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
@@ -37,7 +38,14 @@ export interface Drafting {
   readonly bits?: 4 | 8;
 }
 
+export interface Layouts {
+  readonly weights?: WeightLayout;
+  readonly kvBits?: KvBits;
+}
+
 export interface DryRun {
+  /** Every weight of the target model, and the loader's staging area. */
+  readonly modelBytes: number;
   readonly largestBufferBytes: number;
   /** With the worker's slots, `context` tokens of KV cache, and the widest program of each kind. */
   readonly peakBytes: number;
@@ -97,7 +105,7 @@ function emptyDrafter(target: Geometry, { mode, bits }: Drafting): DrafterPack {
   return { ...contents(dflashParameters(config, target), bits ?? 16), mode, geometry: config.geometry };
 }
 
-function idleDevice(onBuffer: (bytes: number) => void): NativeDevice {
+function idleDevice(onBuffer = (_bytes: number): void => {}): NativeDevice {
   const nothing = (): void => {};
   const device: Pick<NativeDevice, keyof NativeDevice> = {
     facts: () => ({ name: "Dry run", kernels: "none", units: 1 }),
@@ -127,22 +135,40 @@ function bytesMoved({ op, launches }: Lowered, lowering: Lowering, context: numb
   return bytes;
 }
 
-export function dryRun(geometry: Geometry, context: number, drafting?: Drafting): DryRun {
-  const lowering = metalLowering();
+function modelBytes(geometry: Geometry, weights: WeightLayout): number {
+  const lowering = metalLowering(undefined, { weights });
+  using backend = new NativeBackend("metal", "exact", idleDevice(), lowering, { weights });
+  loadWeights(backend, emptyPack(geometry));
+  return backend.memory().allocated;
+}
+
+export function dryRun(
+  geometry: Geometry,
+  context: number,
+  drafting?: Drafting,
+  { weights = "2bit", kvBits }: Layouts = {},
+): DryRun {
+  const lowering = metalLowering(undefined, { weights });
   let largestBufferBytes = 0;
   let latest: Lowered[] = [];
   const device = idleDevice((bytes) => {
     largestBufferBytes = Math.max(largestBufferBytes, bytes);
   });
-  using backend = new NativeBackend("metal", "exact", device, {
-    ...lowering,
-    lower: (ops) => {
-      latest = lowering.lower(ops);
-      return latest;
+  using backend = new NativeBackend(
+    "metal",
+    "exact",
+    device,
+    {
+      ...lowering,
+      lower: (ops) => {
+        latest = lowering.lower(ops);
+        return latest;
+      },
     },
-  });
+    { weights },
+  );
   const drafter = drafting && emptyDrafter(geometry, drafting);
-  const options = { slots: CONNECTION_SLOTS, context, maxTentative: MAX_TENTATIVE, drafter };
+  const options = { slots: CONNECTION_SLOTS, context, maxTentative: MAX_TENTATIVE, drafter, kvBits };
   const engine = new Engine(backend, emptyPack(geometry), options);
   using sequence = engine.open({ drafted: drafting !== undefined });
   const tokens = (count: number): number[] => new Array(count).fill(0);
@@ -154,6 +180,7 @@ export function dryRun(geometry: Geometry, context: number, drafting?: Drafting)
   engine.decode([{ sequence, tokens: tokens(MAX_DECODE_ROWS), tentative: MAX_TENTATIVE }]);
   engine.score(sequence, tokens(2 * backend.prefillRows));
   return {
+    modelBytes: modelBytes(geometry, weights),
     largestBufferBytes,
     peakBytes: backend.memory().peak,
     dispatchesPerRound: round.flatMap(({ launches }) => launches).length,
@@ -162,19 +189,27 @@ export function dryRun(geometry: Geometry, context: number, drafting?: Drafting)
 }
 
 if (import.meta.main) {
-  const runs: [context: number, drafting?: Drafting][] = [
+  const runs: [context: number, drafting?: Drafting, layouts?: Layouts][] = [
     [4096],
     [16384],
     [4096, { mode: "mtp", depth: 3 }],
     [4096, { mode: "dflash", depth: 7 }],
     [4096, { mode: "dflash", depth: 7, bits: 8 }],
     [4096, { mode: "dflash", depth: 7, bits: 4 }],
+    [4096, undefined, { weights: "trits" }],
+    [4096, undefined, { kvBits: 8 }],
+    [16384, undefined, { kvBits: 8 }],
+    [4096, undefined, { weights: "trits", kvBits: 8 }],
+    [65536],
+    [65536, undefined, { weights: "trits", kvBits: 8 }],
+    [4096, { mode: "dflash", depth: 7, bits: 8 }, { weights: "trits", kvBits: 8 }],
   ];
   console.table(
-    runs.map(([context, drafting]) => ({
+    runs.map(([context, drafting, layouts]) => ({
       context,
       ...drafting,
-      ...dryRun(GEOMETRIES["27b"], context, drafting),
+      ...layouts,
+      ...dryRun(GEOMETRIES["27b"], context, drafting, layouts),
     })),
   );
 }

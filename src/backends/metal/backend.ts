@@ -4,7 +4,7 @@ import { z } from "zod";
 import type { Case } from "../../conformance/case.ts";
 import { examine, quickChecks } from "../../conformance/self-test.ts";
 import { EngineError } from "../../errors.ts";
-import type { KvBits } from "../../graph/ops.ts";
+import { KV_BITS, type KvBits } from "../../graph/ops.ts";
 import type { Precision } from "../../graph/tensor.ts";
 import type { NativeDevice } from "../library.ts";
 import type { LoweringOptions } from "../lowering.ts";
@@ -43,6 +43,7 @@ function untrusted({ device }: NativeBackend, fault: string): EngineError {
 
 export class MetalBackend extends NativeBackend {
   declare device: string;
+  override readonly ownChecks = fusionChecks(...KV_BITS);
   readonly metal: z.infer<typeof MetalFacts>;
   private readonly current: { choice: Choice };
 

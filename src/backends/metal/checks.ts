@@ -138,6 +138,7 @@ export function variantChecks(family: Family, under: Under, kvBits: KvBits): rea
 function fusedMerge(rows: number, bits: KvBits): Case {
   return {
     name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates`,
+    kvBits: bits,
     pairs: (rig) => {
       const [heads, start] = [8, 62];
       const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows, bits);
@@ -176,6 +177,6 @@ const FUSED_PROJECTION: Case = {
   },
 };
 
-export function fusionChecks(kvBits: KvBits): readonly Case[] {
-  return [fusedMerge(1, kvBits), fusedMerge(5, kvBits), FUSED_PROJECTION];
+export function fusionChecks(...caches: KvBits[]): readonly Case[] {
+  return [...caches.flatMap((bits) => [fusedMerge(1, bits), fusedMerge(5, bits)]), FUSED_PROJECTION];
 }
