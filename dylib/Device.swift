@@ -40,10 +40,14 @@ final class Device {
   }
 
   func facts() throws -> UnsafeRawPointer? {
-    let described: [String] = pipelines.built.keys.sorted().map { name in
-      let pipeline = pipelines.built[name]!
-      let threads = pipeline.maxTotalThreadsPerThreadgroup
-      return "\(name): up to \(threads) threads, \(pipeline.staticThreadgroupMemoryLength) threadgroup bytes"
+    let described: [String] = pipelines.built.keys.sorted().map { name -> String in
+      switch pipelines.built[name]! {
+      case .failure(let problem):
+        return problem.message
+      case .success(let pipeline):
+        let threads = pipeline.maxTotalThreadsPerThreadgroup
+        return "\(name): up to \(threads) threads, \(pipeline.staticThreadgroupMemoryLength) threadgroup bytes"
+      }
     }
     // Metal does not tell how many cores a GPU has.
     var facts: [String: Any] = [

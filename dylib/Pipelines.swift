@@ -1,12 +1,13 @@
 import Foundation
 import Metal
 
-private typealias Built = [String: any MTLComputePipelineState]
+/// A kernel that does not build, for want of registers perhaps, fails only the programs that name it.
+typealias Built = [String: Result<any MTLComputePipelineState, HostError>]
 
 /// A GPU's kernels. Those of an option are compiled when a program first names one.
 final class Pipelines {
   private let gpu: any MTLDevice
-  private(set) var built: [String: any MTLComputePipelineState]
+  private(set) var built: Built
   /// Why there are no kernels on tensor ops, which is no reason to give up the GPU.
   private(set) var noTensorOps: String? = nil
 
@@ -22,7 +23,7 @@ final class Pipelines {
 
   /// An option's kernels, and its libraries, end with its name.
   func named(_ kernel: String) throws -> any MTLComputePipelineState {
-    if let pipeline = built[kernel] { return pipeline }
+    if let pipeline = built[kernel] { return try pipeline.get() }
     let tensor = kernel.hasPrefix("tensor_")
     let option = kernel.split(separator: "_").last ?? ""
     if let source = kernelSources["\(tensor ? "tensor" : "simdgroup")_\(option)"] {
@@ -30,7 +31,7 @@ final class Pipelines {
       built.merge(more) { first, _ in first }
     }
     guard let pipeline = built[kernel] else { throw HostError("There is no Metal kernel named \(kernel).") }
-    return pipeline
+    return try pipeline.get()
   }
 }
 
@@ -99,12 +100,13 @@ private func compile(_ source: String, as version: MTLLanguageVersion, on gpu: a
     do {
       pipeline = try gpu.makeComputePipelineState(function: function)
     } catch {
-      throw HostError("\(name) does not build (\(error.localizedDescription))")
+      pipelines[name] = .failure(HostError("\(name) does not build (\(error.localizedDescription))"))
+      continue
     }
     guard pipeline.threadExecutionWidth == 32 else {
       throw HostError("its SIMD-groups have \(pipeline.threadExecutionWidth) threads, not 32")
     }
-    pipelines[name] = pipeline
+    pipelines[name] = .success(pipeline)
   }
   return pipelines
 }

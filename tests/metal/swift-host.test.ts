@@ -100,8 +100,9 @@ slowSuite("the Swift host", () => {
     },
   );
 
-  test("gives doctor its limits and pipelines", () => {
-    const { status, stdout } = doctor();
+  test("gives doctor its limits and pipelines, and passes though an unused variant does not build", () => {
+    const { status, stdout } = doctor({ fault: "few-registers" });
+    expect(stdout).toContain("attention_prefill_24 does not build (Compute function exceeds");
     expect(stdout).toContain("totalBytes: 536870912");
     expect(stdout).toContain("product_tiles_8x8: up to 256 threads, 16384 threadgroup bytes");
     expect(status).toBe(0);
@@ -112,6 +113,7 @@ slowSuite("the Swift host", () => {
     ["no-compiler", "do not compile (program_source:1:1: error: planted)"],
     ["wide-simd-groups", "64 threads, not 32. The kernels need an M1"],
     ["few-threads", "needs 256 threads to a threadgroup, but this GPU allows it 128"],
+    ["fewer-registers", "delta_net does not build (Compute function exceeds"],
     ["watchdog", "Caused GPU Timeout Error"],
     ["skipped-merge", 'failed the self-test "attention'],
   ])("a GPU with the fault %s gives a message and no tokens", (fault, message) => {

@@ -10,6 +10,8 @@ private enum Fault: String {
   case noCompiler = "no-compiler"
   case wideSimdGroups = "wide-simd-groups"
   case fewThreads = "few-threads"
+  case fewRegisters = "few-registers"
+  case fewerRegisters = "fewer-registers"
   case watchdog
   case skippedMerge = "skipped-merge"
   case noTensorUnits = "no-tensor-units"
@@ -230,7 +232,15 @@ private final class Gpu: MTLDevice {
 
   func makeCommandQueue() -> (any MTLCommandQueue)? { Queue() }
   func makeResidencySet(descriptor: MTLResidencySetDescriptor) -> any MTLResidencySet { ResidencySet() }
-  func makeComputePipelineState(function: any MTLFunction) -> any MTLComputePipelineState { function as! Kernel }
+
+  func makeComputePipelineState(function: any MTLFunction) throws -> any MTLComputePipelineState {
+    let kernel = function as! Kernel
+    let name = kernel.name
+    if (fault == .fewRegisters && name == "attention_prefill_24") || (fault == .fewerRegisters && name == "delta_net") {
+      throw Failure(errorDescription: "Compute function exceeds available temporary registers")
+    }
+    return kernel
+  }
 
   func makeBuffer(length: Int, options: MTLResourceOptions) -> (any MTLBuffer)? {
     precondition((1...maxBufferLength).contains(length), "a buffer is empty or too long")
