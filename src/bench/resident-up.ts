@@ -11,7 +11,8 @@ import type { Environment } from "../checkpoint/reference.ts";
 import { messageOf } from "../errors.ts";
 import { checkSocketPath, isListening } from "../protocol/socket.ts";
 import { DECLARATION_FILE, readDeclaration } from "./declaration.ts";
-import { gpuLockPath, gpuLockState } from "./gpu-lock.ts";
+import { lockState } from "./file-lock.ts";
+import { gpuLockPath } from "./gpu-lock.ts";
 import { outputOf } from "./processes.ts";
 import { HEALTH_TIMEOUT_SECONDS, livingResident, type Resident, startResident } from "./resident-process.ts";
 import { countSetting } from "./settings.ts";
@@ -100,7 +101,7 @@ function checkFiles({ engine, weights, drafter, socket }: ResidentRequest): void
 
 function checkBox(env: Environment): void {
   const path = gpuLockPath(env);
-  const state = refusing("tool-missing", () => gpuLockState(path));
+  const state = refusing("tool-missing", () => lockState(path));
   const remedy = "Take it first: mlxfast gpu-lock -- COMMAND...";
   if (state === "missing") refuse("lock-missing", `There is no GPU lock at ${path}. ${remedy}`);
   if (state === "free") refuse("lock-not-held", `Nothing holds the GPU lock ${path}. ${remedy}`);
