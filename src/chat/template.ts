@@ -42,6 +42,7 @@ export class ChatTemplate {
     try {
       this.template = new Template(source);
       this.standIn = this.render({ messages: [STAND_IN], enable_thinking: false });
+      if (!this.standIn.includes(STAND_IN.content)) throw new Error("It leaves out what the user wrote.");
       const prompt = { messages: [STAND_IN], add_generation_prompt: true };
       const thinking = this.render({ ...prompt, enable_thinking: true });
       this.openers = [

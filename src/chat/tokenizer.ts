@@ -10,6 +10,8 @@ export const LONGEST_RUN = 16384;
 /** Neither NFC nor the split pattern joins anything across the place after this match. */
 const BREAK = /[\p{L}\p{N}](?=[\s\p{P}])|\n(?=[!-~])/u;
 const CACHE_BYTES = 16e6;
+const VERBATIM = { skip_special_tokens: false, clean_up_tokenization_spaces: false };
+const TRIAL = "Où is 1 + 1?\n";
 
 export interface Tokenizer {
   /** The added tokens, by their text. */
@@ -53,7 +55,6 @@ export function openTokenizer(model: string): Tokenizer {
     }
   }
 
-  const verbatim = { skip_special_tokens: false, clean_up_tokenization_spaces: false };
   return {
     markers,
     encode: (text) =>
@@ -62,14 +63,18 @@ export function openTokenizer(model: string): Tokenizer {
         .flatMap((part) => markers.get(part) ?? [...encodePlain(part)].flatMap(({ tokens }) => tokens)),
     splitAtMarkers: (text) => text.split(marker),
     encodePlain,
-    decode: (tokens) => (tokens.length === 0 ? "" : pipeline.decode([...tokens], verbatim)),
+    decode: (tokens) => (tokens.length === 0 ? "" : pipeline.decode([...tokens], VERBATIM)),
   };
 }
 
 function loadPipeline(model: string): Pipeline {
   const { path, definition, config } = readTokenizerFiles(model);
   try {
-    return new Pipeline(definition, config);
+    const pipeline = new Pipeline(definition, config);
+    // Some settings are first read when they are used, which must not be in the middle of a request.
+    if (pipeline.decode(pipeline.encode(TRIAL, { add_special_tokens: false }).ids, VERBATIM) !== TRIAL)
+      throw new Error("it loses part of the text that it is given");
+    return pipeline;
   } catch (cause) {
     const message = `${path} does not load: ${messageOf(cause)}. Fetch the file again.`;
     throw new EngineError("bad_checkpoint", message, { cause });

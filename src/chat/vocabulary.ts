@@ -1,13 +1,5 @@
-import { z } from "zod";
-import { checkJson } from "../checkpoint/json-file.ts";
 import { readTokenizerFiles } from "../checkpoint/text-files.ts";
-import { isObject } from "./request.ts";
 import type { VocabularyOptions } from "./rules.ts";
-
-const Definition = z.object({
-  model: z.object({ vocab: z.custom<Record<string, number>>(isObject, "expected tokens and their ids") }),
-  added_tokens: z.array(z.object({ id: z.int(), content: z.string() })),
-});
 
 /** Byte-level BPE spells visible Latin-1 bytes as themselves, and these as U+0100 onwards. */
 const INVISIBLE = Array.from({ length: 256 }, (_, byte) => byte).filter(
@@ -24,13 +16,7 @@ export class Vocabulary {
 
   /** `model` is whatever `openPack` takes. */
   constructor(model: string, { stopTokens, vocab }: VocabularyOptions) {
-    const { path, definition } = readTokenizerFiles(model);
-    const { model: ordinary, added_tokens: added } = checkJson(
-      definition,
-      path,
-      Definition,
-      "bad_checkpoint",
-    );
+    const { model: ordinary, added_tokens: added } = readTokenizerFiles(model).definition;
     this.stopTokens = stopTokens;
     this.markers = new Map(added.map(({ id, content }) => [content, id]));
     this.spellings = new Array<string>(vocab).fill("");

@@ -17,6 +17,8 @@ const MAX_LAYERS = 64;
 const MAX_CANDIDATES = 64;
 /** Above the deepest block, so that the window never separates two rows of a block. */
 const MIN_WINDOW = 17;
+/** No tensor has this size, so nothing else bounds the ring that it asks for. */
+export const MAX_WINDOW = 16384;
 
 export type Json = Readonly<Record<string, unknown>>;
 
@@ -117,8 +119,8 @@ export function checkDflashConfig(path: string, json: Json, target: Geometry): D
   checkDflashCounts(path, config);
   checkDflashSettings(path, config);
   const window = config.sliding_window ?? 0;
-  if (window < MIN_WINDOW) {
-    throw unsupported(path, "sliding_window", config.sliding_window, `${MIN_WINDOW} or more`);
+  if (window < MIN_WINDOW || window > MAX_WINDOW) {
+    throw unsupported(path, "sliding_window", config.sliding_window, `${MIN_WINDOW} to ${MAX_WINDOW}`);
   }
   return {
     geometry: {
@@ -183,6 +185,11 @@ function checkDflashCounts(path: string, config: z.infer<typeof dflashSchema>): 
   }
   if (block.mask_token_id >= vocab) {
     throw refuse(`dflash_config.mask_token_id ${block.mask_token_id} is outside the vocabulary of ${vocab}`);
+  }
+  if (block.selector_top_k > vocab) {
+    throw refuse(
+      `dflash_config.selector_top_k ${block.selector_top_k} is more than the vocabulary of ${vocab}`,
+    );
   }
   const stray = block.target_layer_ids.find((layer) => layer >= targetLayers);
   if (stray !== undefined) {

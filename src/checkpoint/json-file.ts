@@ -4,6 +4,9 @@ import { formatBytes, InputFile } from "./files.ts";
 
 export const MAX_JSON_BYTES = 256e6;
 
+/** Stops zod at the first wrong type. Listing a million of them would take seconds, and gigabytes. */
+export const TO_FIRST_FAULT: object = { abortEarly: true };
+
 /** Reads JSON in UTF-8 or UTF-16, with or without a byte-order mark. Errors name the file and the key. */
 export function readJsonFile<T>(path: string, schema: z.ZodType<T>, errorCode: ErrorCode): T {
   using file = new InputFile(path, errorCode);
@@ -37,7 +40,7 @@ export function parseJson<T>(
 
 /** As `readJsonFile`, for a value that is already parsed. */
 export function checkJson<T>(value: unknown, source: string, schema: z.ZodType<T>, errorCode: ErrorCode): T {
-  const result = schema.safeParse(value, { reportInput: true });
+  const result = schema.safeParse(value, { ...TO_FIRST_FAULT, reportInput: true });
   if (result.success) return result.data;
   const { issues } = result.error;
   const shown = issues.slice(0, 3).map(describeIssue).join("; ");

@@ -14,10 +14,15 @@ const indexSchema = z.object({
   weight_map: z
     .record(
       z.string(),
-      z.string().regex(/^[^/\\]+\.safetensors$/, "expected a .safetensors file in the same folder"),
+      z.string().regex(/^[^/\\\p{Cc}]+\.safetensors$/u, "expected a .safetensors file in the same folder"),
     )
     .refine((map) => Object.keys(map).length > 0, "lists no tensors"),
 });
+
+/** The shard of each tensor, by its name. */
+export function readIndex(path: string): Record<string, string> {
+  return readJsonFile(path, indexSchema, "bad_checkpoint").weight_map;
+}
 
 /** The open safetensors files of one checkpoint. */
 export interface Shards extends Disposable {
@@ -32,9 +37,7 @@ export interface Shards extends Disposable {
 export function openShards(directory: string, wanted: (name: string) => boolean = () => true): Shards {
   const indexPath = join(directory, INDEX_FILE);
   const places = lstatSync(indexPath, { throwIfNoEntry: false })
-    ? Object.entries(readJsonFile(indexPath, indexSchema, "bad_checkpoint").weight_map).filter(([name]) =>
-        wanted(name),
-      )
+    ? Object.entries(readIndex(indexPath)).filter(([name]) => wanted(name))
     : undefined;
   const names = places ? [...new Set(places.map(([, shard]) => shard))].sort() : unindexedShards(directory);
 

@@ -1,4 +1,5 @@
 import { z } from "zod";
+import { EngineError } from "../errors.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
 import type { Geometry, LayerKind } from "./types.ts";
 
@@ -7,7 +8,11 @@ export const ATTENTION_HEAD_DIM = 256;
 export const DELTA_NET_HEAD_DIM = 128;
 export const CONV_TAPS = 4;
 
-const MAX_LAYERS = 1024;
+export const MAX_LAYERS = 1024;
+/** Positions are exact in F32 up to here. */
+export const MAX_POSITIONS = 2 ** 24;
+/** Kernels may count the weights of a matrix in 32 bits. */
+export const MAX_MATRIX_WEIGHTS = 2 ** 31 - 1;
 
 const count = z.int().positive();
 const natural = z.int().nonnegative();
@@ -35,7 +40,7 @@ export const textConfigSchema = z.looseObject({
   linear_value_head_dim: count,
   linear_conv_kernel_dim: count,
   rms_norm_eps: z.number().positive(),
-  max_position_embeddings: count,
+  max_position_embeddings: count.max(MAX_POSITIONS),
   partial_rotary_factor: fraction.optional(),
   rope_parameters: z.looseObject({
     rope_theta: z.number().positive(),
@@ -75,6 +80,7 @@ export function layerPattern(layers: number, interval: number): LayerKind[] {
 export function geometryOf(path: string, text: TextConfig): Geometry {
   checkSettings(path, text);
   checkCounts(path, text);
+  checkWidths(path, text);
   const rope = text.rope_parameters;
   return {
     vocab: text.vocab_size,
@@ -108,6 +114,18 @@ function checkSettings(path: string, text: TextConfig): void {
   for (const [key, value] of Object.entries({ ...ROPE_SETTINGS, type: "default" })) {
     requireSetting(path, `text_config.rope_parameters.${key}`, text.rope_parameters[key] ?? value, value);
   }
+}
+
+function checkWidths(path: string, text: TextConfig): void {
+  const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * ATTENTION_HEAD_DIM;
+  const deltaNet = 2 * (text.linear_num_key_heads + text.linear_num_value_heads) * DELTA_NET_HEAD_DIM;
+  const widest = Math.max(text.vocab_size, 2 * text.intermediate_size, attention, deltaNet);
+  if (widest * text.hidden_size <= MAX_MATRIX_WEIGHTS) return;
+  throw new EngineError(
+    "unsupported_model",
+    `${path}: text_config gives a matrix of ${widest} x ${text.hidden_size} weights, and the limit is ` +
+      `${MAX_MATRIX_WEIGHTS} in all. Use a smaller model.`,
+  );
 }
 
 function checkCounts(path: string, text: TextConfig): void {

@@ -1,16 +1,28 @@
-import { existsSync, readFileSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { findBlockFile, openBlockFile } from "./gguf/open.ts";
 import { templateOf, tokenizerOf } from "./gguf/tokenizer.ts";
 import { readJsonFile } from "./json-file.ts";
+import { readText, withLineFeeds } from "./plain-text.ts";
 
 export const TOKENIZER_FILE = "tokenizer.json";
 export const TOKENIZER_CONFIG_FILE = "tokenizer_config.json";
 export const TEMPLATE_FILE = "chat_template.jinja";
 
-const Definition = z.looseObject({ model: z.looseObject({}), added_tokens: z.array(z.unknown()) });
+/** A loop is several times as fast as zod over a quarter of a million tokens. */
+function isVocabulary(value: unknown): boolean {
+  if (typeof value !== "object" || value === null) return false;
+  return Object.values(value).every((id) => Number.isInteger(id) && id >= 0 && id < 2 ** 31);
+}
+
+const Definition = z.looseObject({
+  model: z.looseObject({
+    vocab: z.custom<Record<string, number>>(isVocabulary, "expected tokens and their ids"),
+  }),
+  added_tokens: z.array(z.looseObject({ id: z.int32().nonnegative(), content: z.string().min(1) })),
+});
 
 export interface TokenizerFiles {
   /** Where they came from, for messages. */
@@ -52,5 +64,8 @@ export function findChatTemplate(model: string): string | undefined {
   const single = findBlockFile(resolve(model));
   using file = single === undefined ? undefined : openBlockFile(single);
   const path = join(file ? dirname(file.path) : model, TEMPLATE_FILE);
-  return (file && templateOf(file)) ?? (existsSync(path) ? readFileSync(path, "utf8") : undefined);
+  const source =
+    (file && templateOf(file)) ?? (existsSync(path) ? readText(path, "bad_checkpoint") : undefined);
+  // Python's Jinja takes every kind of line end as a line feed.
+  return source && withLineFeeds(source);
 }

@@ -1,13 +1,5 @@
 import { defineCommand } from "citty";
-import { z } from "zod";
-import { readJsonFile } from "../checkpoint/json-file.ts";
-
-const Shard = z
-  .string()
-  .regex(/^[^/\\\p{Cc}]+\.safetensors$/u, "a shard is a .safetensors file in the same folder");
-const Index = z.object({
-  weight_map: z.record(z.string(), Shard).refine((map) => Object.keys(map).length > 0, "lists no tensors"),
-});
+import { readIndex } from "../checkpoint/shards.ts";
 
 export default defineCommand({
   meta: { name: "checkpoint-shards", description: "List the files that a safetensors index names" },
@@ -20,7 +12,7 @@ export default defineCommand({
     },
   },
   run({ args }): void {
-    const shards = new Set(Object.values(readJsonFile(args.index, Index, "bad_checkpoint").weight_map));
+    const shards = new Set(Object.values(readIndex(args.index)));
     process.stdout.write(`${[...shards].sort().join("\n")}\n`);
   },
 });

@@ -4,12 +4,9 @@ import { createReadStream } from "node:fs";
 import type { Readable } from "node:stream";
 import type { Content, Part } from "../chat/types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
+import { decodeText, MAX_TEXT_BYTES, withLineFeeds } from "../checkpoint/plain-text.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { MAX_IMAGE_BYTES, readPicture } from "../images/read.ts";
-import { decodeText } from "../setup/golden-file.ts";
-
-/** Far more than the longest context holds. */
-const MAX_PROMPT_BYTES = 16e6;
 
 /** `source` may be a pipe, whose size is not known ahead. */
 async function readAll(stream: Readable, source: string, most: number): Promise<Buffer> {
@@ -33,14 +30,7 @@ async function readAll(stream: Readable, source: string, most: number): Promise<
 /** `-` is standard input. However the text was saved, its lines end in LF. */
 export async function readPrompt(path: string): Promise<string> {
   const [stream, source] = path === "-" ? [process.stdin, "Standard input"] : [createReadStream(path), path];
-  const text = decodeText(await readAll(stream, source, MAX_PROMPT_BYTES), source);
-  if (text.includes("\0")) {
-    throw new EngineError(
-      "bad_argument",
-      `${source} holds zero bytes, so it is not plain text. Save it as UTF-8.`,
-    );
-  }
-  return text.replace(/\r\n?/g, "\n");
+  return withLineFeeds(decodeText(await readAll(stream, source, MAX_TEXT_BYTES), source));
 }
 
 /** Decodes it now, so that a bad file is reported by its name and before the model loads. */

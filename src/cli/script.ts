@@ -3,6 +3,7 @@
 import type { CommandDef } from "citty";
 import { messageOf } from "../errors.ts";
 import { asksForHelp } from "./options.ts";
+import { forTerminal } from "./reply-view.ts";
 
 /** A command that reads its own arguments. `main` returns the exit status. */
 export interface Script extends CommandDef {
@@ -52,7 +53,7 @@ export function defineScript({ name, description, usage, prefix, run }: ScriptDe
       try {
         return await run(words, root);
       } catch (error) {
-        say(`${prefix} ${messageOf(error)}`);
+        say(`${prefix} ${forTerminal(messageOf(error))}`);
         if (!(error instanceof UsageError)) return 1;
         say(forms);
         return error.status;

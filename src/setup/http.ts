@@ -62,13 +62,18 @@ export function nameOf({ url, alias }: Source): string {
 
 function refusal(source: Source, { status, headers }: Response): TransferError {
   const answer = `${nameOf(source)} answered HTTP ${status}.`;
+  if (headers.get("x-error-code") === "GatedRepo") {
+    return new TransferError(`${answer} The model is gated. Accept its terms on its page, and set HF_TOKEN.`);
+  }
   if (status === 401 || status === 403) {
     return new TransferError(`${answer} ${source.accessRemedy ?? "Check that this network may reach it."}`);
   }
   if (status !== 408 && status !== 429 && status < 500) {
     return new TransferError(`${answer} Check the address and the revision.`);
   }
-  const after = headers.get("retry-after") ?? "";
+  // The hub gives the end of its rate limit's window in a header of its own.
+  const reset = status === 429 ? /;\s*t\s*=\s*(\d+)/.exec(headers.get("ratelimit") ?? "")?.[1] : undefined;
+  const after = headers.get("retry-after") ?? reset ?? "";
   const seconds = /^\d+$/.test(after) ? Number(after) : (Date.parse(after) - Date.now()) / 1000;
   if (seconds > MAX_RETRY_AFTER_SECONDS) {
     return new TransferError(`${answer} It asks for a pause of ${Math.ceil(seconds)} s. Try again then.`);

@@ -6,12 +6,18 @@ import targetPins from "../../fixtures/reference_bonsai2_27b_2bit.sha256" with {
 import dflashPins from "../../fixtures/reference_bonsai2_27b_dflash2_drafter.sha256" with { type: "text" };
 import mtpPins from "../../fixtures/reference_bonsai2_27b_mtp_head_4bit.sha256" with { type: "text" };
 import { drafterOf, type Track } from "../bench/track.ts";
-import { InputFile } from "../checkpoint/files.ts";
-import { defaultReference, type Environment, snapshotOf } from "../checkpoint/reference.ts";
+import { readText } from "../checkpoint/plain-text.ts";
+import {
+  defaultReference,
+  type Environment,
+  expandHome,
+  hubHome,
+  snapshotOf,
+} from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
 import { bearer, type Source } from "./http.ts";
 import { type PinnedFile, parsePins } from "./pins.ts";
-import { address, amount } from "./settings.ts";
+import { address, amount, flag } from "./settings.ts";
 
 export const MODEL_NAMES = ["target", "mtp", "dflash"] as const;
 export type ModelName = (typeof MODEL_NAMES)[number];
@@ -44,13 +50,29 @@ export interface Model {
   readonly minFreeBytes: number;
 }
 
+/** In huggingface_hub's order. `hf auth login` writes the file. */
+function hubToken(env: Environment): string | undefined {
+  if (flag(env, "HF_HUB_DISABLE_IMPLICIT_TOKEN")) return undefined;
+  const given = env.HF_TOKEN?.trim() || env.HUGGING_FACE_HUB_TOKEN?.trim();
+  if (given || !(env.HF_TOKEN_PATH || env.HF_HOME || env.HOME)) return given;
+  const path = expandHome(env, env.HF_TOKEN_PATH || join(hubHome(env), "token"));
+  try {
+    return readText(path).trim();
+  } catch {
+    // A shared cache may hold another user's token, and public models need none.
+    return undefined;
+  }
+}
+
 export function hubOf(env: Environment): Source {
+  const token = hubToken(env);
   return {
     url: address(env, "HF_ENDPOINT", "https://huggingface.co"),
-    credentials: bearer(env.HF_TOKEN),
-    accessRemedy: env.HF_TOKEN?.trim()
-      ? "Check that HF_TOKEN is valid and may read this repository."
-      : "Set HF_TOKEN to a token that may read this repository, or HF_ENDPOINT to a mirror.",
+    credentials: bearer(token),
+    // To a stranger the hub answers 401 for a repository that does not exist, too.
+    accessRemedy: token
+      ? "Check that HF_TOKEN, or the token of `hf auth login`, is valid and may read this repository."
+      : "Set HF_TOKEN to a token that may read this repository, or HF_ENDPOINT to a mirror. Check the name too.",
   };
 }
 
@@ -83,8 +105,7 @@ function targetBases(env: Environment, hub: Source): Source[] {
 }
 
 export function readPins(path: string): PinnedFile[] {
-  using file = new InputFile(path, "bad_argument");
-  return parsePins(file.read(0, file.size).toString(), path);
+  return parsePins(readText(path), path);
 }
 
 export function locateModel(name: ModelName, track: Track, env: Environment): Model {

@@ -52,6 +52,6 @@ export function downloadSettings(env: Environment): DownloadSettings {
     stallSeconds: read(env, `${prefix}_STALL_SECONDS`, Seconds, 120),
     minBytesPerSecond: amount(env, `${prefix}_MIN_BYTES_PER_SECOND`, 2 ** 20),
     retrySeconds: amount(env, `${prefix}_RETRY_SECONDS`, 0.5),
-    offline: flag(env, "HF_HUB_OFFLINE"),
+    offline: flag(env, "HF_HUB_OFFLINE", flag(env, "TRANSFORMERS_OFFLINE")),
   };
 }

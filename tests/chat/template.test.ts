@@ -112,7 +112,7 @@ test.each([true, false])(
 
 test("a template that does not parse, or is not made of turns, is named as the cause", () => {
   expect(() => new ChatTemplate("{% if %}")).toThrow(/chat template does not work.*Fetch the model again/);
-  const counting = new ChatTemplate("{{ messages | length }}");
+  const counting = new ChatTemplate("{{ messages | length }}{{ messages[0].content }}");
   expect(() => counting.turn({ role: "user", parts: [] })).toThrow(/changes a turn when others are added/);
   expect(() => counting.head({ system: "x", tools: [tool("f")] })).toThrow(/changes a turn/);
 });

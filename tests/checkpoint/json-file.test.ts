@@ -30,7 +30,11 @@ test.each<[string, string | Buffer]>([
   ["neither UTF-8 nor UTF-16", Buffer.from('{"name": "é", "cases": []}', "latin1")],
   ["name is missing", '{"cases": []}'],
   ['cases[1].steps is "4"', '{"name": "a", "cases": [{"steps": 3}, {"steps": "4"}]}'],
-  ["and 2 more", '{"name": "a", "cases": [1, 2, 3, 4, 5]}'],
+  [
+    "cases[0] is 1 (Invalid input: expected object, received number). Correct",
+    '{"name": "a", "cases": [1, 2, 3, 4, 5]}',
+  ],
+  ["and 2 more", JSON.stringify({ name: "a", cases: Array(5).fill({ steps: 1e300 }) })],
   ["the top level is []", "[]"],
   ["Git LFS pointer", "version https://git-lfs.github.com/spec/v1\n"],
 ])("refuses with: %s", (mention, content) => {

@@ -176,6 +176,8 @@ test.each([
   ["404", answer(404), 1, /model\.safetensors answered HTTP 404\. Check the address/],
   ["lasting 503", answer(503), 8, /model\.safetensors answered HTTP 503\. Try again later/],
   ["Retry-After of a day", answer(429, { "retry-after": "86400" }), 1, /pause of 86400 s/],
+  ["rate limit of a day", answer(429, { ratelimit: '"resolvers";r=0;t=86400' }), 1, /pause of 86400 s/],
+  ["gated model", answer(403, { "x-error-code": "GatedRepo" }), 1, /Accept its terms/],
   ["redirect loop", answer(302, { location: BIG }), 11, /redirects over 10 times/],
   [
     "login page",

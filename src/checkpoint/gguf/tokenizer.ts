@@ -44,7 +44,7 @@ export function tokenizerOf(file: BlockFile): TokenizerFiles {
     throw damaged(file.path, `its tokenizer has ${tokens.length} tokens, but ${types.length} token types`);
 
   const vocab: Record<string, number> = Object.create(null);
-  const added: Record<string, unknown>[] = [];
+  const added: TokenizerFiles["definition"]["added_tokens"] = [];
   const matching = { single_word: false, lstrip: false, rstrip: false, normalized: false };
   for (const [id, content] of tokens.entries()) {
     if (types[id] === SPECIAL || types[id] === ADDED) {
