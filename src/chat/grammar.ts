@@ -21,7 +21,7 @@ const MOST_TRIALS = 4096;
 const LONGEST_GRAMMAR = 100_000;
 const MOST_RULES = 1000;
 /** An ambiguous pattern makes each byte slower than the last. A sound schema takes microseconds for a trial. */
-const ALLOWANCE_MS = 2000;
+const ALLOWANCE_MS = 250;
 const TRIAL_MS = 0.2;
 const CACHED_GRAMMARS = 32;
 /** The one token that xgrammar knows. */
@@ -174,11 +174,10 @@ class SchemaConstraint implements Constraint {
   accept(bytes: Uint8Array): boolean {
     if (this.allowanceMs < 0) throw unusable("It is too slow to match, as an ambiguous pattern is.");
     if (!bytes.every((byte, i) => mayFollow(i === 0 ? this.lastByte : bytes[i - 1], byte))) return false;
-    const start = performance.now();
+    const start = workedMs();
     const accepted = this.matcher._acceptString(bytes as unknown as string);
     this.allowanceMs =
-      Math.min(ALLOWANCE_MS, this.allowanceMs + TRIAL_MS) -
-      Math.min(ALLOWANCE_MS / 4, performance.now() - start);
+      Math.min(ALLOWANCE_MS, this.allowanceMs + TRIAL_MS) - Math.min(ALLOWANCE_MS / 4, workedMs() - start);
     return accepted;
   }
 
@@ -186,6 +185,12 @@ class SchemaConstraint implements Constraint {
     if (accepted) this.matcher.rollBack(1);
     return accepted;
   }
+}
+
+/** This thread's own time, so that a busy machine fails no reply. */
+function workedMs(): number {
+  const { user, system } = process.threadCpuUsage();
+  return (user + system) / 1000;
 }
 
 function isBlank(bytes: Uint8Array): boolean {

@@ -1,3 +1,4 @@
+import { TO_FIRST_FAULT } from "../checkpoint/json-file.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { Prediction, Readout } from "../engine/passes.ts";
 import { type DraftPolicy, fixedDepth, NO_DRAFTS, withLookup } from "../engine/policies.ts";
@@ -62,7 +63,7 @@ function decode(line: Line): Request {
   } catch (error) {
     refuse(`The line is not JSON (${messageOf(error)}). Send one object on each line.`);
   }
-  const { data, error } = Request.safeParse(value);
+  const { data, error } = Request.safeParse(value, TO_FIRST_FAULT);
   return data ?? refuse(`The line is not a request. ${firstIssue(error)}`);
 }
 

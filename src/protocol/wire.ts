@@ -11,7 +11,8 @@ export const NO_ID = -1;
 /** Several times what a prompt of the model's whole context takes. */
 export const MAX_LINE_BYTES = 16 * 2 ** 20;
 
-const Int = z.int();
+/** No more of a list is checked after one that is out of range. */
+const Int = z.int({ abort: true });
 const Uint = z.int().nonnegative();
 const Ints = z.array(Int);
 const Uints = z.array(Uint);

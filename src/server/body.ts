@@ -1,5 +1,5 @@
 import type { z } from "zod";
-import { quote } from "../checkpoint/json-file.ts";
+import { quote, TO_FIRST_FAULT } from "../checkpoint/json-file.ts";
 import { messageOf } from "../errors.ts";
 import { Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
@@ -66,7 +66,7 @@ function endOfString(text: string, start: number): number {
 
 /** Refuses a body that does not fit, naming the first field at fault. */
 export function checkBody<T>(schema: z.ZodType<T>, body: unknown): T {
-  const result = schema.safeParse(body);
+  const result = schema.safeParse(body, TO_FIRST_FAULT);
   if (result.success) return result.data;
   const { path, message } = innermost(result.error.issues[0]);
   const value = path.reduce((parent, key) => (parent as Record<PropertyKey, unknown> | null)?.[key], body);

@@ -2,6 +2,7 @@ import type { ChatModel, Reply, Usage } from "../chat/types.ts";
 import type { Translation, Writer } from "./apis/api.ts";
 import { type Dialect, Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
+import { Tally } from "./tally.ts";
 
 /** The status that nginx logs for a client that left. */
 const CLIENT_LEFT = 499;
@@ -10,6 +11,7 @@ export interface Outcome {
   /** How it really ended, even if 200 had already been sent. */
   readonly status: number;
   readonly error?: string;
+  /** Of each reply that began, as far as it got. */
   readonly usages: readonly Usage[];
   readonly firstTokenMs?: number;
   readonly ms: number;
@@ -18,7 +20,7 @@ export interface Outcome {
 /** One request for replies, from its arrival to its last byte. */
 export class Exchange {
   private readonly arrival = performance.now();
-  private readonly usages: Usage[] = [];
+  private readonly tallies: Tally[] = [];
   private firstTokenMs: number | undefined;
   private readonly controller = new AbortController();
   private readonly ending = Promise.withResolvers<Outcome>();
@@ -59,11 +61,11 @@ export class Exchange {
   }
 
   private end(status: number): void {
-    const { usages, firstTokenMs, failure } = this;
+    const { tallies, firstTokenMs, failure } = this;
     this.ending.resolve({
       status,
       error: failure?.message,
-      usages,
+      usages: tallies.flatMap(({ usage }) => usage ?? []),
       firstTokenMs,
       ms: performance.now() - this.arrival,
     });
@@ -81,12 +83,14 @@ export class Exchange {
     send?: (text: string) => void,
   ): Promise<boolean> {
     const relayOne = async (reply: Reply, choice: number) => {
+      const tally = new Tally();
+      this.tallies.push(tally);
       for await (const batch of reply.events) {
         if (this.signal.aborted) return;
         let text = "";
         for (const event of batch) {
           if (event.type !== "start") this.firstTokenMs ??= performance.now() - this.arrival;
-          if (event.type === "finish") this.usages.push(event.usage);
+          tally.note(event, reply.generated);
           text += writer.write(event, choice, reply.generated);
         }
         if (text) send?.(text);
@@ -94,7 +98,7 @@ export class Exchange {
     };
     Promise.all(replies.map(relayOne)).then(
       () => {
-        if (this.usages.length === replies.length) this.end(200);
+        if (this.tallies.every(({ finished }) => finished)) this.end(200);
         else this.fail(new Failure(503, "The model stopped before the reply was finished. Ask again."));
       },
       (error) => this.fail(error),

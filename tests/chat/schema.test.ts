@@ -221,3 +221,14 @@ test("a reply outlives its grammar's place in the cache, and an abort of the lib
   for (const token of tokenizer.encode(CAT)) constraint.take(token);
   expect(constraint.allows(END)).toBe(true);
 });
+
+test("a pattern that gets slower with each byte fails its own reply, and no other", async () => {
+  const model = scriptedModel((prompt) => (prompt.includes("pattern") ? `"${"a".repeat(3000)}b"` : CAT));
+  const [slow, sound] = await Promise.all(
+    [{ pattern: "^(a*)*(a|aa)*b$" }, PET].map((schema) =>
+      eventsOf(model, { effort: "none", schema }).then(joined, (error) => error),
+    ),
+  );
+  expect(slow).toMatchObject({ code: "bad_request", message: expect.stringContaining("too slow to match") });
+  expect(sound.text).toBe(CAT);
+});

@@ -8,7 +8,9 @@ import { type Choice, ChoicesBody, ChoicesWriter, checkChoices, PLAIN } from "./
 import { Alternatives, optional, replyOptions, TokenLimit, unsupported } from "./fields.ts";
 import { finite } from "./openai.ts";
 
-const Prompt = z.union([z.string(), z.array(z.int().min(0)).min(1)]);
+/** Nothing is checked after such a fault. */
+const LAST = { abort: true };
+const Prompt = z.union([z.string(), z.array(z.int(LAST).min(0, LAST)).min(1, LAST)]);
 
 const Body = ChoicesBody.extend({
   prompt: z.union([Prompt.transform((prompt) => [prompt]), z.array(Prompt).min(1)]),

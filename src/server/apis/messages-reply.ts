@@ -25,6 +25,10 @@ function wireUsage({
     output_tokens: generated,
     output_tokens_details: { thinking_tokens: reasoning },
     server_tool_use: null,
+    cache_creation: null,
+    inference_geo: null,
+    service_tier: null,
+    speed: null,
   };
 }
 

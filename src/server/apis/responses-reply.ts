@@ -115,7 +115,7 @@ export class ResponseWriter implements Writer {
       access_programs: null,
       previous_response_id: null,
       store: false,
-      usage: usage ? wireUsage(usage) : null,
+      usage: usage && wireUsage(usage),
       timings: usage && timingsOf(usage),
     };
   }

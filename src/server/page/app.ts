@@ -31,7 +31,8 @@ async function connect(): Promise<void> {
   const drafter = model.drafter === "none" ? "no drafter" : `drafter ${model.drafter}`;
   const context = `${model.context.toLocaleString("en")} tokens of context`;
   byId("model").textContent = model.name;
-  byId("facts").textContent = [model.device, `${model.precision} precision`, drafter, context].join(" · ");
+  const precision = `${model.precision} precision${model.kvBits === 8 ? ", 8-bit KV" : ""}`;
+  byId("facts").textContent = [model.device, precision, drafter, context].join(" · ");
   byId("synthetic").hidden = !model.synthetic;
   byId("attach").hidden = !model.vision;
   dialog.close();

@@ -12,6 +12,7 @@ export interface Model {
   readonly name: string;
   readonly device: string;
   readonly precision: string;
+  readonly kvBits?: number;
   readonly drafter: string;
   readonly context: number;
   readonly synthetic: boolean;
