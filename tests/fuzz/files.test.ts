@@ -1,0 +1,112 @@
+// A model's small files and a picture's header, damaged.
+
+import { expect, test } from "bun:test";
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import * as fc from "fast-check";
+import { encode } from "fast-png";
+import { Prompter } from "../../src/chat/prompter.ts";
+import { Vocabulary } from "../../src/chat/vocabulary.ts";
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { decodeImage } from "../../src/images/decode.ts";
+import { orientationOf } from "../../src/images/orientation.ts";
+import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { SMALL } from "../checkpoint/support.ts";
+import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+const pack = join(temporaryDirectory(), "pack");
+writeSyntheticPack({ size: SMALL, seed: 1, output: pack, vision: true, drafters: true });
+
+const asJson = (bytes) => damagedJson(JSON.parse(bytes));
+
+function restoring(name) {
+  const original = readFileSync(join(pack, name));
+  return { [Symbol.dispose]: () => writeFileSync(join(pack, name), original) };
+}
+
+async function fuzzFile(name, damage, runs, use) {
+  const path = join(pack, name);
+  using _restoring = restoring(name);
+  await takenOrRefused(damage(readFileSync(path)), runs, (content) => {
+    writeFileSync(path, content);
+    return use();
+  });
+}
+
+test.each(["config.json", "generation_config.json", "hadamard.json"])(
+  "a damaged %s opens or is refused",
+  (name) =>
+    fuzzFile(name, asJson, 100, () => {
+      using opened = openPack(pack);
+      opened.vision?.();
+      expect(opened.geometry.maxPositions).toBeLessThan(2 ** 31);
+      for (const token of opened.stopTokens) expect(token).toBeWithin(0, SMALL.vocab);
+    }),
+);
+
+test.each(["mtp", "dflash"])("a damaged config of the %s drafter opens or is refused", (mode) =>
+  fuzzFile(`drafters/${mode}/config.json`, asJson, 150, () => {
+    using drafter = openDrafter(join(pack, "drafters", mode), SMALL);
+    if (drafter.mode !== "dflash") return;
+    const { window, maskToken, taps } = drafter.geometry;
+    expect(window).toBeLessThan(2 ** 16);
+    expect(maskToken).toBeWithin(0, SMALL.vocab);
+    for (const tap of taps) expect(tap).toBeWithin(0, SMALL.layers.length);
+  }),
+);
+
+async function chat() {
+  const options = { vocab: SMALL.vocab, stopTokens: [0] };
+  const { job } = await new Prompter(pack, { ...options, context: 4096, vision: false }).prepare({
+    tools: [{ name: "f", parameters: { type: "object" } }],
+    messages: [
+      { role: "user", content: "Héllo there" },
+      { role: "assistant", content: "Hi", toolCalls: [{ name: "f", arguments: { a: 1 } }] },
+      { role: "tool", content: "Done" },
+    ],
+  });
+  const vocabulary = new Vocabulary(pack, options);
+  for (const token of job.prompt) vocabulary.bytes(token);
+}
+
+test("a damaged tokenizer.json gives a prompt or a refusal", () =>
+  fuzzFile("tokenizer.json", asJson, 60, chat));
+
+test("a damaged chat template gives a prompt or a refusal", () =>
+  fuzzFile("chat_template.jinja", damagedBytes, 60, chat));
+
+test.each([
+  ["chat_template.jinja", () => "", "leaves out what the user wrote"],
+  ["tokenizer.json", (text) => text.normalize("NFD"), "loses part of the text"],
+])("a %s that would garble prompts without a word is refused", async (name, change, reason) => {
+  using _restoring = restoring(name);
+  writeFileSync(join(pack, name), change(readFileSync(join(pack, name), "utf8")));
+  await expect(chat()).rejects.toThrow(reason);
+});
+
+test("a PNG with any header under a right checksum gives a picture or a refusal", () => {
+  const png = encode({ width: 9, height: 7, channels: 4, data: new Uint8Array(252).map((_, i) => 7 * i) });
+  const side = fc.constantFrom(0, 1, 7, 9, 10, 8193, 2 ** 16, 2 ** 31 - 1, 2 ** 32 - 1);
+  const form = fc.tuple(fc.constantFrom(0, 1, 8, 16, 32), fc.nat(7), fc.nat(2));
+  const headers = fc.tuple(fc.option(fc.tuple(side, side), { freq: 2 }), fc.option(form, { freq: 2 }));
+  return takenOrRefused(headers, 100, async ([size, kind]) => {
+    const file = Buffer.from(png);
+    for (const [i, length] of size?.entries() ?? []) file.writeUInt32BE(length, 16 + 4 * i);
+    if (kind) [file[24], file[25], file[28]] = kind;
+    file.writeUInt32BE(Bun.hash.crc32(file.subarray(12, 29)), 29);
+    const { width, height, pixels } = await decodeImage(file);
+    expect(pixels).toHaveLength(3 * width * height);
+  });
+});
+
+test("a damaged EXIF block gives one of the eight orientations", () => {
+  const exif = Buffer.from("4d4d002a00000008000101120003000000010006000000000000", "hex");
+  expect(orientationOf(exif)).toBe(6);
+  const property = fc.property(
+    damagedBytes(exif),
+    (bytes) => void expect(orientationOf(bytes)).toBeWithin(1, 9),
+  );
+  fc.assert(property, { seed: 1, numRuns: 300 });
+});
