@@ -1,5 +1,6 @@
-// attention_prepare, attention_attend, attention_merge: gated causal attention over a paged F16 cache.
-// window_prepare, window_attend, window_merge: the same steps over a sliding window in a ring, with no gate.
+// attention_prepare, attention_attend, attention_merge: gated causal attention over a paged cache, F16 or
+// 8-bit. window_prepare, window_attend, window_merge: the same steps over a sliding window in a ring, with no
+// gate.
 //
 // Shapes  See AttentionOp in src/graph/ops.ts, and WindowAttentionOp in src/graph/draft-ops.ts.
 // Layout  queries is F32 [rows, heads, head size]. partials is [rows, splits, heads] of Softmax.
@@ -24,31 +25,41 @@ typedef struct {
 _Static_assert(sizeof(Softmax) == SOFTMAX_WORDS * sizeof(float), "The lowering sizes partials.");
 
 // Every function takes its kind as a constant, so that the size of a head is one too.
-typedef enum { PAGED, WINDOWED } Kind;
+typedef enum { PAGED, PAGED_BYTES, WINDOWED } Kind;
 
-INLINE size_t head_size(Kind kind) { return kind == PAGED ? ATTENTION_HEAD : WINDOW_HEAD; }
+INLINE size_t head_size(Kind kind) { return kind != WINDOWED ? ATTENTION_HEAD : WINDOW_HEAD; }
+
+enum { KV_GROUPS = ATTENTION_HEAD / KV_GROUP, LARGEST_CODE = 127, LARGEST_HALF = 65504 };
+
+typedef struct {
+  int8_t codes[KV_BLOCK][ATTENTION_HEAD];
+  uint16_t scales[KV_BLOCK][KV_GROUPS];
+} ByteTile;
+_Static_assert(sizeof(ByteTile) == KV8_TILE_BYTES, "The engine sizes the pool.");
 
 // The entries for the cache indices from `block` * KV_BLOCK.
-INLINE uint16_t* cache_block(const AttentionParams* p, Kind kind, int32_t slot, size_t block, size_t side,
-                             size_t kv_head) {
+INLINE void* cache_block(const AttentionParams* p, Kind kind, int32_t slot, size_t block, size_t side,
+                         size_t kv_head) {
   if (kind == WINDOWED) {
     const size_t ring = (2 * (size_t)slot + side) * p->kvHeads + kv_head;
     return p->pool + (ring * p->capacity + block * KV_BLOCK % p->capacity) * WINDOW_HEAD;
   }
   const size_t pooled = (size_t)p->blockTable[(size_t)slot * p->blocksPerSlot + block];
-  return p->pool + ((2 * pooled + side) * p->kvHeads + kv_head) * KV_BLOCK * ATTENTION_HEAD;
+  const size_t tile = (2 * pooled + side) * p->kvHeads + kv_head;
+  if (kind == PAGED_BYTES) return (ByteTile*)p->pool + tile;
+  return p->pool + tile * KV_BLOCK * ATTENTION_HEAD;
 }
 
 // The cache indices that a row attends to.
 INLINE Range seen_by(const AttentionParams* p, Kind kind, RowRecord row) {
   const size_t next = (size_t)row.index + 1;
-  if (kind == PAGED) return (Range){0, next};
+  if (kind != WINDOWED) return (Range){0, next};
   const SegmentRecord* segment = p->segments + row.segment;
   return (Range){next - smaller(next, p->window), (size_t)segment->start + (size_t)segment->rows};
 }
 
 // Parts of `mixed` for each query head: with a gate there are two.
-INLINE size_t query_parts(Kind kind) { return kind == PAGED ? 2 : 1; }
+INLINE size_t query_parts(Kind kind) { return kind != WINDOWED ? 2 : 1; }
 
 INLINE const float* mixed_part(const AttentionParams* p, Kind kind, size_t row, size_t part) {
   return p->mixed + (row * (query_parts(kind) * p->heads + 2 * p->kvHeads) + part) * head_size(kind);
@@ -65,6 +76,22 @@ INLINE void norm_and_turn(const AttentionParams* p, Kind kind, const float* x, c
     const float a = out[i], b = out[i + pairs];
     out[i] = a * turns->cos[i] - b * turns->sin[i];
     out[i + pairs] = b * turns->cos[i] + a * turns->sin[i];
+  }
+}
+
+static void store_bytes(const float* x, int8_t* restrict codes, uint16_t* restrict scales) {
+  for (size_t group = 0; group < KV_GROUPS; group++, x += KV_GROUP, codes += KV_GROUP) {
+    const float wanted = largest_magnitude(x, KV_GROUP) / LARGEST_CODE;
+    const uint16_t half[LANES] = {to_half(wanted > LARGEST_HALF ? LARGEST_HALF : wanted)};
+    const float scale = load_halves(half)[0];
+    scales[group] = half[0];
+    for (size_t i = 0; i < KV_GROUP; i++) {
+      const float ratio = scale > 0 ? x[i] / scale : 0;
+      const float clamped = ratio > LARGEST_CODE    ? LARGEST_CODE
+                            : ratio < -LARGEST_CODE ? -LARGEST_CODE
+                                                    : ratio;
+      codes[i] = (int8_t)(clamped + ROUNDER - ROUNDER);
+    }
   }
 }
 
@@ -94,29 +121,52 @@ INLINE void prepare(const AttentionParams* p, const Task* task, Kind kind) {
   const float* entries[] = {[KEYS] = key, [VALUES] = mixed_part(p, kind, row, key_part + p->kvHeads)};
   const size_t index = (size_t)record.index;
   for (size_t side = KEYS; side <= VALUES; side++) {
-    uint16_t* to =
-        cache_block(p, kind, record.slot, index / KV_BLOCK, side, kv_head) + index % KV_BLOCK * size;
-    for (size_t i = 0; i < size; i++) to[i] = to_half(entries[side][i]);
+    void* block = cache_block(p, kind, record.slot, index / KV_BLOCK, side, kv_head);
+    const size_t t = index % KV_BLOCK;
+    if (kind == PAGED_BYTES) {
+      store_bytes(entries[side], ((ByteTile*)block)->codes[t], ((ByteTile*)block)->scales[t]);
+    } else {
+      for (size_t i = 0; i < size; i++) ((uint16_t*)block)[t * size + i] = to_half(entries[side][i]);
+    }
   }
 }
 
 // One block of one KV head. The entries outside `begin` to `end` may hold anything.
 typedef struct {
-  const uint16_t *keys, *values;
+  const void* sides[2];
   size_t begin, end;
+  // Of PAGED_BYTES, as F32.
+  float scales[2][KV_BLOCK * KV_GROUPS];
 } Visible;
 
-INLINE void score_keys(const float* queries, int heads, size_t size, Visible block,
+INLINE void widen_scales(Visible* block) {
+  for (size_t side = KEYS; side <= VALUES; side++) {
+    const uint16_t* halves = (const uint16_t*)((const ByteTile*)block->sides[side])->scales;
+    for (size_t i = 0; i < KV_BLOCK * KV_GROUPS; i += LANES)
+      store(block->scales[side] + i, load_halves(halves + i));
+  }
+}
+
+// Entry t of one side, from value i on.
+INLINE Floats load_entry(const Visible* block, Kind kind, size_t side, size_t t, size_t i) {
+  const size_t at = t * head_size(kind) + i;
+  if (kind != PAGED_BYTES) return load_halves((const uint16_t*)block->sides[side] + at);
+  return load_bytes((const int8_t*)block->sides[side] + at) *
+         block->scales[side][t * KV_GROUPS + i / KV_GROUP];
+}
+
+INLINE void score_keys(const float* queries, int heads, Kind kind, const Visible* block,
                        float scores[][KV_BLOCK]) {
-  for (size_t first = block.begin / TILE_WIDTH * TILE_WIDTH; first < block.end; first += TILE_WIDTH) {
-    const uint16_t* keys = block.keys + first * size;
+  const size_t size = head_size(kind), bytes = kind == PAGED_BYTES ? 1 : 2;
+  for (size_t first = block->begin / TILE_WIDTH * TILE_WIDTH; first < block->end; first += TILE_WIDTH) {
     Floats sums[HEADS_AT_ONCE][TILE_WIDTH] = {0};
     for (size_t i = 0; i < size; i += LANES) {
       // The values are read next, and in an order that hardware does not foresee.
-      prefetch(block.values + first * size + i * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
-      prefetch(keys + (size + i) * TILE_WIDTH, 0, TILE_WIDTH * LANES * sizeof *keys);
+      const size_t at = (first * size + i * TILE_WIDTH) * bytes;
+      prefetch(block->sides[VALUES], at, TILE_WIDTH * LANES * bytes);
+      prefetch(block->sides[KEYS], at + TILE_WIDTH * size * bytes, TILE_WIDTH * LANES * bytes);
       UNROLL for (int t = 0; t < TILE_WIDTH; t++) {
-        const Floats key = load_halves(keys + t * size + i);
+        const Floats key = load_entry(block, kind, KEYS, first + t, i);
         UNROLL for (int h = 0; h < heads; h++) {
           sums[h][t] = mul_add(load(queries + h * size + i), key, sums[h][t]);
         }
@@ -131,9 +181,9 @@ INLINE void score_keys(const float* queries, int heads, size_t size, Visible blo
 }
 
 // Turns scores into weights, and returns the factor by which the earlier sums shrink.
-static float weigh_scores(float scores[KV_BLOCK], Visible block, Softmax* softmax) {
-  for (size_t t = 0; t < block.begin; t++) scores[t] = -INFINITY;
-  for (size_t t = block.end; t < KV_BLOCK; t++) scores[t] = -INFINITY;
+static float weigh_scores(float scores[KV_BLOCK], const Visible* block, Softmax* softmax) {
+  for (size_t t = 0; t < block->begin; t++) scores[t] = -INFINITY;
+  for (size_t t = block->end; t < KV_BLOCK; t++) scores[t] = -INFINITY;
   Floats highest = splat(softmax->best), total = {0};
   for (size_t t = 0; t < KV_BLOCK; t += LANES) highest = higher(highest, load(scores + t));
   UNROLL for (int span = LANES / 2; span > 0; span /= 2) highest = higher(highest, swap_lanes(highest, span));
@@ -148,9 +198,10 @@ static float weigh_scores(float scores[KV_BLOCK], Visible block, Softmax* softma
   return shrink;
 }
 
-INLINE void attend_block(const float* queries, int heads, size_t size, Visible block, Softmax* softmax) {
+INLINE void attend_block(const float* queries, int heads, Kind kind, const Visible* block, Softmax* softmax) {
+  const size_t size = head_size(kind);
   float weights[HEADS_AT_ONCE][KV_BLOCK], shrink[HEADS_AT_ONCE];
-  score_keys(queries, heads, size, block, weights);
+  score_keys(queries, heads, kind, block, weights);
   for (int h = 0; h < heads; h++) shrink[h] = weigh_scores(weights[h], block, softmax + h);
 
   for (size_t first = 0; first < size; first += TILE_WIDTH * LANES) {
@@ -159,9 +210,9 @@ INLINE void attend_block(const float* queries, int heads, size_t size, Visible b
       UNROLL for (int i = 0; i < TILE_WIDTH; i++) sums[h][i] =
           load(softmax[h].values + first + i * LANES) * shrink[h];
     }
-    for (size_t t = block.begin; t < block.end; t++) {
+    for (size_t t = block->begin; t < block->end; t++) {
       UNROLL for (int i = 0; i < TILE_WIDTH; i++) {
-        const Floats value = load_halves(block.values + t * size + first + i * LANES);
+        const Floats value = load_entry(block, kind, VALUES, t, first + i * LANES);
         UNROLL for (int h = 0; h < heads; h++) sums[h][i] = mul_add(splat(weights[h][t]), value, sums[h][i]);
       }
     }
@@ -189,24 +240,25 @@ INLINE void attend(const AttentionParams* p, const Task* task, Kind kind) {
       const size_t block = seen.begin / KV_BLOCK + nth;
       if (seen.end <= block * KV_BLOCK) continue;
       more = true;
-      const Visible visible = {
-          .keys = cache_block(p, kind, record.slot, block, KEYS, kv_head),
-          .values = cache_block(p, kind, record.slot, block, VALUES, kv_head),
-          .begin = nth == 0 ? seen.begin % KV_BLOCK : 0,
-          .end = smaller(KV_BLOCK, seen.end - block * KV_BLOCK),
-      };
+      Visible visible;
+      for (size_t side = KEYS; side <= VALUES; side++) {
+        visible.sides[side] = cache_block(p, kind, record.slot, block, side, kv_head);
+      }
+      visible.begin = nth == 0 ? seen.begin % KV_BLOCK : 0;
+      visible.end = smaller(KV_BLOCK, seen.end - block * KV_BLOCK);
+      if (kind == PAGED_BYTES) widen_scales(&visible);
       const float* queries = (const float*)p->queries + (row * p->heads + kv_head * group) * size;
       Softmax* softmax = softmax_of(p, row, split, kv_head * group);
       if (nth == split) {
         for (size_t h = 0; h < group; h++) softmax[h] = (Softmax){.best = -INFINITY};
       }
       // The target has six heads to a group, and DFlash four.
-      const int together = kind == PAGED ? HEADS_AT_ONCE : 2;
+      const int together = kind != WINDOWED ? HEADS_AT_ONCE : 2;
       size_t h = 0;
       for (; h + together <= group; h += together) {
-        attend_block(queries + h * size, together, size, visible, softmax + h);
+        attend_block(queries + h * size, together, kind, &visible, softmax + h);
       }
-      for (; h < group; h++) attend_block(queries + h * size, 1, size, visible, softmax + h);
+      for (; h < group; h++) attend_block(queries + h * size, 1, kind, &visible, softmax + h);
     }
   }
 }
@@ -231,14 +283,22 @@ INLINE void merge(const AttentionParams* p, const Task* task, Kind kind) {
     float* out = p->out + (row * p->heads + head) * size;
     for (size_t i = 0; i < size; i += LANES) {
       const Floats gate =
-          kind == PAGED ? sigmoid(load(mixed_part(p, kind, row, 2 * head + 1) + i)) : splat(1);
+          kind != WINDOWED ? sigmoid(load(mixed_part(p, kind, row, 2 * head + 1) + i)) : splat(1);
       store(out + i, sums[i / LANES] / total * gate);
     }
   }
 }
 
-static void attention_prepare(const void* params, const Task* task) { prepare(params, task, PAGED); }
-static void attention_attend(const void* params, const Task* task) { attend(params, task, PAGED); }
+static void attention_prepare(const void* params, const Task* task) {
+  const AttentionParams* p = params;
+  p->kvBits == 8 ? prepare(p, task, PAGED_BYTES) : prepare(p, task, PAGED);
+}
+
+static void attention_attend(const void* params, const Task* task) {
+  const AttentionParams* p = params;
+  p->kvBits == 8 ? attend(p, task, PAGED_BYTES) : attend(p, task, PAGED);
+}
+
 static void attention_merge(const void* params, const Task* task) { merge(params, task, PAGED); }
 
 static void window_prepare(const void* params, const Task* task) { prepare(params, task, WINDOWED); }

@@ -47,6 +47,18 @@ INLINE void rms_norm(const float* x, const float* gain, size_t count, float epsi
   for (size_t i = 0; i < count; i += LANES) store(out + i, load(x + i) * scale * load(gain + i));
 }
 
+// Magnitudes are compared as integers, so that a NaN wins and reaches the logits through a scale.
+INLINE float largest_magnitude(const void* floats, size_t count) {
+  int32_t bits = 0;
+  for (size_t i = 0; i < count; i++) {
+    const int32_t magnitude = ((const int32_t*)floats)[i] & INT32_MAX;
+    bits = magnitude > bits ? magnitude : bits;
+  }
+  float largest;
+  memcpy(&largest, &bits, sizeof largest);
+  return largest;
+}
+
 enum { HADAMARD_VECTORS = HADAMARD_BLOCK / LANES };
 
 // The butterflies among `radix` vectors that lie `stride` apart, all through a block.

@@ -32,3 +32,29 @@ INLINE Partial add_quarter(Partial sum, Partial fourfold) {
 INLINE Ints widen(Partial sum, int16_t factor) {
   return (Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(factor));
 }
+
+INLINE Floats load_bytes(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
+
+INLINE Shorts carry_of_nine(Shorts v) { return (Shorts)_mm256_mulhi_epu16((__m256i)v, _mm256_set1_epi16(9)); }
+
+INLINE void split_digits(Words pairs, Words digits[2]) {
+  digits[0] =
+      (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_setr_epi8(HIGH_DIGITS)), (__m256i)pairs);
+  digits[1] =
+      (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_setr_epi8(LOW_DIGITS)), (__m256i)pairs);
+}
+
+INLINE Shorts multiply_pairs(Words codes, Words x) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+}
+
+INLINE Shorts swap_shorts(Shorts v) {
+  const __m128i order = _mm_setr_epi8(2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13);
+  return (Shorts)_mm256_shuffle_epi8((__m256i)v, _mm256_broadcastsi128_si256(order));
+}
+
+INLINE Ints join_shorts(Shorts v, int32_t factor) {
+  return (Ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi32(factor << 16 | 1));
+}

@@ -24,3 +24,14 @@ INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
 INLINE Partial add_quarter(Partial sum, Partial fourfold) { return sum + (fourfold >> 2); }
 
 INLINE Ints widen(Partial sum, int16_t factor) { return sum * (int32_t)factor; }
+
+INLINE Floats load_bytes(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+}
+
+INLINE Shorts carry_of_nine(Shorts v) { return (Shorts)_mm512_mulhi_epu16((__m512i)v, _mm512_set1_epi16(9)); }
+
+INLINE void split_digits(Words pairs, Words digits[2]) {
+  digits[0] = (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(HIGH_DIGITS)), (__m512i)pairs);
+  digits[1] = (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(LOW_DIGITS)), (__m512i)pairs);
+}

@@ -1,7 +1,7 @@
 // The layouts of weights and activations, and the arithmetic that all products share.
 //
-// A lane is an output, so no product sums across lanes. Within a block of GROUP inputs the sum is an exact
-// integer, and `add_block` alone combines blocks, in order. That is why every product kernel gives the same
+// No product sums across lanes. Within a block of GROUP inputs the sum is an exact
+// integer, and `add_scaled` alone combines blocks, in order. That is why every product kernel gives the same
 // bits for a row.
 
 #ifndef MLXFAST_CPU_PRODUCT_H
@@ -65,11 +65,15 @@ INLINE void add_quad(Partial sums[2][PANEL_PLANES], const Words codes[2], const 
   }
 }
 
+INLINE Floats add_scaled(Floats total, Ints sum, Floats scale) {
+  return mul_add(__builtin_convertvector(sum, Floats), scale, total);
+}
+
 // `total` plus one block's share, from the sums of the row's planes.
 INLINE Floats add_block(Floats total, const Partial* sums, int planes, Floats weight_scales, BlockScale x) {
   Ints sum = widen(sums[0], 1) - x.sum;
   if (planes == EXACT_PLANES) sum += widen(sums[1], HIGH_PLANE);
-  return mul_add(__builtin_convertvector(sum, Floats), weight_scales * x.scale, total);
+  return add_scaled(total, sum, weight_scales * x.scale);
 }
 
 INLINE void store_columns(const ProductParams* p, size_t row, size_t column, size_t width, Floats y) {

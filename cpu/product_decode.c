@@ -1,14 +1,15 @@
-// product_decode_fast, product_decode_exact: out = residual + W x, or its gated form, for a few rows.
+// product_decode_*: out = residual + W x, or its gated form, for a few rows.
 //
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired.
 //         rows <= STREAM_ROWS.
-// Layout  See product.h.
+// Layout  See product.h and trits.h.
 // Work    Tiles are divided along x. A task reads STREAMS parts of its run in turn, a block of each, since
 //         one sequential stream does not fill a core's memory queues. Codes are unpacked in registers.
-// Bound   Memory bandwidth for one row: 17 / 64 bytes a weight, each read once. Multiplies for more.
+// Bound   Memory bandwidth for one row: 17 / 64 bytes a weight, each read once. Multiplies for more,
+//         and for trits.
 // Oracle  product in src/graph/reference/linear.ts.
 
-#include "product.h"
+#include "trits.h"
 
 enum { STREAMS = 4, STREAM_AHEAD = 2048, FEW_PLANES = 2 };
 
@@ -45,11 +46,26 @@ INLINE void sum_many_planes(const WeightBlock* w, const int8_t* x, int count, Pa
   }
 }
 
-// Adds one block to the totals of `rows` rows.
-INLINE void stream_block(const WeightBlock* w, const int8_t* x, const BlockScale* scales, int rows,
-                         int planes, Floats totals[][2]) {
+INLINE void sum_trits(const TritBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
+  Shorts fractions[2][2];
+  UNROLL for (int quad = 0; quad < QUADS; quad += 2) {
+    const size_t fetched = (size_t)quad / 2 * CACHE_LINE;
+    if (fetched < sizeof *w) prefetch(w, STREAM_AHEAD + fetched, CACHE_LINE);
+    Words codes[2][2];
+    UNROLL for (int half = 0; half < 2; half++) next_quads(w, half, quad, fractions[half], codes[half]);
+    UNROLL for (int i = 0; i < 2; i++) {
+      add_quad(sums, (Words[]){codes[0][i], codes[1][i]}, x + quad / 4 * STEP_INPUTS, quad % 4 + i, count);
+    }
+  }
+}
+
+// Adds one block to the totals of `rows` rows. Both layouts begin with the scales.
+INLINE void stream_block(const WeightBlock* w, Layout layout, const int8_t* x, const BlockScale* scales,
+                         int rows, int planes, Floats totals[][2]) {
   Partial sums[2][PANEL_PLANES] = {0};
-  if (rows * planes <= FEW_PLANES) {
+  if (layout == TRITS) {
+    sum_trits((const TritBlock*)w, x, rows * planes, sums);
+  } else if (rows * planes <= FEW_PLANES) {
     sum_few_planes(w, x, rows * planes, sums);
   } else {
     sum_many_planes(w, x, rows * planes, sums);
@@ -70,7 +86,7 @@ INLINE size_t first_tile(size_t x, size_t tasks, size_t tiles) {
   return tiles - tiles * (tasks - x) * (tasks - x) / (tasks * tasks);
 }
 
-INLINE void product_decode(const ProductParams* p, const Task* task, size_t rows, int planes) {
+INLINE void stream_product(const ProductParams* p, const Task* task, size_t rows, int planes, Layout layout) {
   const size_t blocks = p->inputs / GROUP;
   const size_t all = (p->outputs + TILE - 1) / TILE, tasks = task->grid[0];
   const Range tiles = {first_tile(task->x, tasks, all), first_tile(task->x + 1, tasks, all)};
@@ -84,10 +100,10 @@ INLINE void product_decode(const ProductParams* p, const Task* task, size_t rows
       ROLLED for (size_t i = 0, tile = first; tile < tiles.end; i++, tile += stream_tiles) {
         // Hides that the streams share x, or compilers broadcast all of it to the stack and load it back.
         __asm__ volatile("" : "+r"(x));
-        const WeightBlock* w = (const WeightBlock*)p->weights + tile * blocks + block;
+        const void* w = weight_block(p, layout, tile, block);
         IN_ROW_GROUPS(
             rows, planes,
-            stream_block(w, x + row * planes * GROUP, scales + row, group, planes, totals[i] + row));
+            stream_block(w, layout, x + row * planes * GROUP, scales + row, group, planes, totals[i] + row));
       }
       x += rows * planes * GROUP;
       scales += rows;
@@ -99,18 +115,12 @@ INLINE void product_decode(const ProductParams* p, const Task* task, size_t rows
 }
 
 // One row is compiled apart, which keeps its totals in registers.
-INLINE void product_decode_any(const ProductParams* p, const Task* task, int planes) {
+INLINE void product_decode(const ProductParams* p, const Task* task, int planes, Layout layout) {
   if (p->rows == 1) {
-    product_decode(p, task, 1, planes);
+    stream_product(p, task, 1, planes, layout);
   } else {
-    product_decode(p, task, p->rows, planes);
+    stream_product(p, task, p->rows, planes, layout);
   }
 }
 
-static void product_decode_fast(const void* params, const Task* task) {
-  product_decode_any(params, task, FAST_PLANES);
-}
-
-static void product_decode_exact(const void* params, const Task* task) {
-  product_decode_any(params, task, EXACT_PLANES);
-}
+PRODUCT_KERNELS(product_decode)

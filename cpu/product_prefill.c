@@ -1,4 +1,4 @@
-// product_prefill_fast, product_prefill_exact: out = residual + W x, or its gated form, for many rows.
+// product_prefill_*: out = residual + W x, or its gated form, for many rows.
 //
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide when paired.
 // Layout  See product.h. Scratch holds the F32 totals, [rows, PANEL].
@@ -7,7 +7,7 @@
 // Bound   Integer multiplies: rows * planes for each weight.
 // Oracle  product in src/graph/reference/linear.ts.
 
-#include "product.h"
+#include "trits.h"
 
 enum { PANEL_TILES = PANEL / TILE, PANEL_AHEAD = 2 * sizeof(WeightBlock), ROWS_AHEAD = 2048 };
 
@@ -17,10 +17,8 @@ typedef struct {
 } UnpackedBlock;
 
 INLINE void unpack(const WeightBlock* restrict w, UnpackedBlock* restrict out) {
-  prefetch(w->scales, PANEL_AHEAD, sizeof w->scales);
   UNROLL for (int half = 0; half < 2; half++) out->scales[half] = load_halves(w->scales[half]);
   UNROLL for (int step = 0; step < STEPS; step++) {
-    prefetch(w->codes[step], PANEL_AHEAD, sizeof w->codes[step]);
     UNROLL for (int quad = 0; quad < 4; quad++) {
       UNROLL for (int half = 0; half < 2; half++) {
         out->codes[step][quad][half] = w->codes[step][half] >> 2 * quad & LOW_CODES;
@@ -51,18 +49,22 @@ INLINE void multiply_rows(const UnpackedBlock* w, size_t tiles, const int8_t* x,
   }
 }
 
-INLINE void product_prefill(const ProductParams* p, const Task* task, int planes) {
+INLINE void product_prefill(const ProductParams* p, const Task* task, int planes, Layout layout) {
   const size_t rows = p->rows, blocks = p->inputs / GROUP;
   const Range mine = share_of(task, (p->outputs + TILE - 1) / TILE);
   const size_t tiles = mine.end - mine.begin;
-  const WeightBlock* weights = (const WeightBlock*)p->weights + mine.begin * blocks;
   const int8_t* x = p->x;
   const BlockScale* scales = block_scales(x, rows, p->inputs, planes);
   RowTotals* totals = memset(task->scratch, 0, rows * sizeof(RowTotals));
 
   for (size_t block = 0; block < blocks; block++) {
     UnpackedBlock unpacked[PANEL_TILES];
-    for (size_t tile = 0; tile < tiles; tile++) unpack(weights + tile * blocks + block, unpacked + tile);
+    for (size_t tile = 0; tile < tiles; tile++) {
+      const char* w = weight_block(p, layout, mine.begin + tile, block);
+      WeightBlock spare;
+      prefetch(w, PANEL_AHEAD, block_bytes(layout));
+      unpack(as_codes(w, layout, &spare), unpacked + tile);
+    }
     IN_ROW_GROUPS(
         rows, planes,
         multiply_rows(unpacked, tiles, x + row * planes * GROUP, scales + row, group, planes, totals + row));
@@ -76,10 +78,4 @@ INLINE void product_prefill(const ProductParams* p, const Task* task, int planes
   }
 }
 
-static void product_prefill_fast(const void* params, const Task* task) {
-  product_prefill(params, task, FAST_PLANES);
-}
-
-static void product_prefill_exact(const void* params, const Task* task) {
-  product_prefill(params, task, EXACT_PLANES);
-}
+PRODUCT_KERNELS(product_prefill)

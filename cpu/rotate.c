@@ -30,18 +30,10 @@ static void run_prologue(const RotateParams* p, size_t row, size_t column, float
 }
 
 INLINE BlockScale quantise(const Floats* vectors, int planes, int8_t* restrict out) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the logits through the scale.
-  int32_t bits[GROUP], largest_bits = 0;
-  memcpy(bits, vectors, sizeof bits);
-  for (size_t i = 0; i < GROUP; i++) {
-    const int32_t magnitude = bits[i] & INT32_MAX;
-    largest_bits = magnitude > largest_bits ? magnitude : largest_bits;
-  }
-  float largest;
-  memcpy(&largest, &largest_bits, sizeof largest);
-
+  const float largest = largest_magnitude(vectors, GROUP);
   const float limit = planes == EXACT_PLANES ? 127 * HIGH_PLANE : 127;
   const float inverse = largest > 1e-30f ? limit / largest : 0;
+  int32_t bits[GROUP];
   for (size_t i = 0; i < GROUP / LANES; i++) {
     const Floats rounded = mul_add(vectors[i], splat(inverse), splat(ROUNDER));
     memcpy(bits + i * LANES, &rounded, sizeof rounded);

@@ -16,18 +16,29 @@
 #include "select.c"
 #include "vision.c"
 
+// The other variants have dot product instructions, which do as much as a table's load and add.
+#if defined(VARIANT_avx2) || defined(VARIANT_portable)
+#define HAS_TABLES
+#include "product_tables.c"
+#endif
+
 #define KERNEL(name, Params) {#name, sizeof(Params), name}
+#define PRODUCTS(name)                                                     \
+  KERNEL(name##_fast, ProductParams), KERNEL(name##_exact, ProductParams), \
+      KERNEL(name##_fast_trits, ProductParams), KERNEL(name##_exact_trits, ProductParams)
 
 const Kernel KERNEL_TABLE[] = {
     KERNEL(repack, RepackParams),
+    KERNEL(repack_trits, RepackParams),
     KERNEL(probe, ProbeParams),
     KERNEL(embed, EmbedParams),
     KERNEL(rotate_fast, RotateParams),
     KERNEL(rotate_exact, RotateParams),
-    KERNEL(product_decode_fast, ProductParams),
-    KERNEL(product_decode_exact, ProductParams),
-    KERNEL(product_prefill_fast, ProductParams),
-    KERNEL(product_prefill_exact, ProductParams),
+    PRODUCTS(product_decode),
+    PRODUCTS(product_prefill),
+#ifdef HAS_TABLES
+    PRODUCTS(product_tables),
+#endif
     KERNEL(norm_project, NormProjectParams),
     KERNEL(delta_net, DeltaNetParams),
     KERNEL(attention_prepare, AttentionParams),

@@ -9,7 +9,16 @@
 //                                with bytes up to 3, or 8 steps with bytes up to 12.
 //   add_quarter(sum, fourfold)   sum + fourfold / 4.
 //   widen(sum, factor)           factor * sum, as int32.
+//   load_bytes(p)                LANES int8 values as F32.
+//   carry_of_nine(v)             9 * v >> 16, in each 16-bit lane.
+//   split_digits(pairs, digits)  Each byte, which is below 9, as its two base-3 digits, the higher first.
 //   PANEL_PLANES                 Activation planes whose sums for one tile fit in registers.
+//
+// A variant with no dot product instruction also has, for product_tables.c:
+//
+//   multiply_pairs(codes, x)     In each 16-bit lane, its two codes times its two int8 values, summed.
+//   swap_shorts(v)               Exchanges the halves of each 32-bit lane.
+//   join_shorts(v, factor)       low + factor * high, for the signed halves of each 32-bit lane.
 
 #ifndef MLXFAST_CPU_VECTOR_H
 #define MLXFAST_CPU_VECTOR_H
@@ -46,6 +55,10 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+#define HIGH_DIGITS 0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0
+#define LOW_DIGITS 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0
 
 #if defined(VARIANT_avx512vnni)
 #include "isa_avx512vnni.h"

@@ -175,7 +175,7 @@ function variantSuite(kernels) {
     const weights = { heads: 1, kvHeads: 1, rope, queryNorm: norm, keyNorm: norm };
     const step = rig.step("decode", [segmentOf(1, {})]);
     rig.evaluate({ rows: 1 }, (g, input) =>
-      g.attention(step, input(mixed), weights, { pool, blockTable: zeros, blocksPerSlot: 1 }),
+      g.attention(step, input(mixed), weights, { pool, blockTable: zeros, blocksPerSlot: 1, bits: 16 }),
     );
     const stored = backend.read(
       { buffer: pool, offset: 2 * KV_BLOCK * ATTENTION_HEAD },

@@ -8,6 +8,11 @@ export const CPU_CONSTANTS = {
   STREAM_ROWS: 16,
   /** The most outputs in one task of a many-row product. */
   PANEL: 64,
+  /** Planes of activations in an entry of `product_tables`: a cache line of int16. */
+  TABLE_PLANES: 32,
+  /** The most outputs that share its tables, and its scratch before their totals. */
+  TABLE_OUTPUTS: 3072,
+  TABLE_SCRATCH: 576 * 1024,
   /** Outputs in one task of `norm_project`. */
   DENSE_OUTPUTS: 8,
   /** Outputs of a dense product that are widened together. */

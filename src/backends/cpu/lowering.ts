@@ -34,7 +34,7 @@ import {
   bindSample,
   bindTopK,
 } from "../arguments.ts";
-import { ceilDiv, type Launch, launch, roundUp } from "../launch.ts";
+import { ceilDiv, type Launch, launch, roundUp, type Shape } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
@@ -42,6 +42,7 @@ import { CPU_CONSTANTS } from "./constants.ts";
 const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN, SOFTMAX_WORDS } =
   CPU_CONSTANTS;
 const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
+const { TABLE_PLANES, TABLE_OUTPUTS, TABLE_SCRATCH } = CPU_CONSTANTS;
 
 const PREFILL_ROWS = 256;
 /** A padding row costs as much as a real one, so only long passes are rounded up, and not by much. */
@@ -66,20 +67,54 @@ const WIDEST_VECTOR_BYTES = 64;
 /** Prefill has rows enough to occupy the threads. */
 const ATTENTION_SPLITS: Record<Phase, number> = { decode: 8, prefill: 1 };
 
+/** The variants that have `product_tables`. */
+const TABLE_VARIANTS = ["avx2", "portable"];
+/** The most bands of rows that share one reading of the weights. */
+const TABLE_BANDS = 8;
+/** Measured, in the time that one output takes for one band. */
+const TABLE_COSTS = { readingAnOutput: 0.2, tabulatingABand: 120, multiplyingInstead: 1.8 };
+
 function taskCount(pieces: number, fewest: number, threads: number): number {
   return Math.min(pieces, roundUp(Math.max(fewest, TASKS_PER_THREAD * threads), threads));
 }
 
-function lowerProduct(op: ProductOp, precision: Precision, threads: number): Launch {
+/**
+ * The quickest way to divide a product among tasks that each build their own tables, if any beats multiplying.
+ * Dividing the outputs repeats the tables, and dividing the rows repeats the reading of the weights.
+ */
+function tableShape(outputs: number, rows: number, planes: number, threads: number): Shape | undefined {
+  const { readingAnOutput, tabulatingABand, multiplyingInstead } = TABLE_COSTS;
+  const bands = ceilDiv(rows * planes, TABLE_PLANES);
+  let best: Shape | undefined;
+  let least = (multiplyingInstead * outputs * rows * planes) / TABLE_PLANES / threads;
+  for (let down = ceilDiv(bands, TABLE_BANDS); down <= bands; down++) {
+    const across = Math.floor(roundUp(ceilDiv(outputs, TABLE_OUTPUTS) * down, threads) / down);
+    const [width, height] = [roundUp(ceilDiv(outputs, across), ROW_TILE), ceilDiv(bands, down)];
+    const each = width * (height + readingAnOutput) + height * tabulatingABand;
+    const cost = ceilDiv(across * down, threads) * each;
+    if (cost >= least) continue;
+    least = cost;
+    best = {
+      grid: [across, down],
+      sharedBytes: TABLE_SCRATCH + (4 * width * height * TABLE_PLANES) / planes,
+    };
+  }
+  return best;
+}
+
+function lowerProduct(op: ProductOp, precision: Precision, { units: threads, kernels }: Facts): Launch {
   const { rows } = op.x;
-  const { outputs, inputs } = op.matrix;
+  const { outputs, inputs, layout } = op.matrix;
+  const kind = layout === "trits" ? `${precision}_trits` : precision;
+  // Every kernel gives a row the same bits, so the choice depends on speed alone.
+  const tables = TABLE_VARIANTS.includes(kernels) && tableShape(outputs, rows, PLANES[precision], threads);
+  if (tables) return launch(`product_tables_${kind}`, bindProduct(op), tables);
   const tasks = (fewest: number): number => taskCount(ceilDiv(outputs, ROW_TILE), fewest, threads);
   if (rows <= STREAM_ROWS) {
     const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
-    return launch(`product_decode_${precision}`, bindProduct(op), { grid });
+    return launch(`product_decode_${kind}`, bindProduct(op), { grid });
   }
-  // Both kernels give a row the same bits, so wider decode passes use this one too.
-  return launch(`product_prefill_${precision}`, bindProduct(op), {
+  return launch(`product_prefill_${kind}`, bindProduct(op), {
     grid: [tasks(ceilDiv(outputs, PANEL))],
     sharedBytes: 4 * rows * PANEL,
   });
@@ -142,7 +177,8 @@ function lowerPatchAttention(op: PatchAttentionOp): Launch[] {
   ];
 }
 
-function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
+function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
+  const threads = facts.units;
   if (op.kind === "copyRows") return [lowerCopyRows(op)];
   const { rows, width } = op.out;
   switch (op.kind) {
@@ -153,7 +189,7 @@ function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
       return [launch(`rotate_${precision}`, bindRotate(op), { grid: [parts, rows] })];
     }
     case "product":
-      return [lowerProduct(op, precision, threads)];
+      return [lowerProduct(op, precision, facts)];
     case "normProject": {
       const grid = [ceilDiv(rows, DENSE_ROWS), ceilDiv(width, DENSE_OUTPUTS)] as const;
       return [launch("norm_project", bindNormProject(op), { grid })];
@@ -188,7 +224,8 @@ function lowerOp(op: Op, precision: Precision, threads: number): Launch[] {
   }
 }
 
-export function cpuLowering({ units: threads }: Facts, precision: Precision): Lowering {
+export function cpuLowering(facts: Facts, precision: Precision): Lowering {
+  const threads = facts.units;
   return {
     rowTile: ROW_TILE,
     prefillRows: PREFILL_ROWS,
@@ -197,6 +234,6 @@ export function cpuLowering({ units: threads }: Facts, precision: Precision): Lo
       rows * (width * PLANES[precision] + (width / GROUP) * BLOCK_SCALE_BYTES),
     repackShape: (rows) => ({ grid: [Math.min(rows / ROW_TILE, TASKS_PER_THREAD * threads)] }),
     probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),
-    lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, threads) })),
+    lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, facts) })),
   };
 }
