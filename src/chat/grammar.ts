@@ -19,9 +19,9 @@ const LONGEST_GAP = 128;
 const MOST_TRIALS = 4096;
 /** Compiling takes time as the square of these. */
 const LONGEST_GRAMMAR = 100_000;
-const MOST_RULES = 1000;
+export const MOST_RULES = 1000;
 /** An ambiguous pattern makes each byte slower than the last. A sound schema takes microseconds for a trial. */
-const ALLOWANCE_MS = 250;
+export const ALLOWANCE_MS = 250;
 const TRIAL_MS = 0.2;
 const CACHED_GRAMMARS = 32;
 /** The one token that xgrammar knows. */

@@ -13,8 +13,8 @@ export const DFLASH_CONV_LAGS = 2;
 /** Every matrix's inputs are a multiple of this. */
 export const DENSE_INPUT_MULTIPLE = 128;
 
-const MAX_LAYERS = 64;
-const MAX_CANDIDATES = 64;
+export const MAX_LAYERS = 64;
+export const MAX_CANDIDATES = 64;
 /** Above the deepest block, so that the window never separates two rows of a block. */
 const MIN_WINDOW = 17;
 /** No tensor has this size, so nothing else bounds the ring that it asks for. */

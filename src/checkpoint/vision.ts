@@ -18,7 +18,7 @@ export const VISION_SETTINGS = {
   temporal_patch_size: 2,
 } as const;
 
-const MAX_BLOCKS = 256;
+export const MAX_BLOCKS = 256;
 
 const count = z.int().positive();
 const configSchema = z.object({

@@ -71,7 +71,7 @@ function* webpChunks(file: Buffer): Generator<Chunk> {
 
 const [APP1, START_OF_SCAN, END_OF_IMAGE] = [0xe1, 0xda, 0xd9];
 /** Encoders write about ten. Each costs a pass over the whole image, however few bytes it has. */
-const MAX_SCANS = 100;
+export const MAX_SCANS = 100;
 
 /** The decoder would paint the missing part of a truncated JPEG grey, so this insists on the end marker. */
 function* jpegChunks(file: Buffer): Generator<Chunk> {
@@ -92,7 +92,7 @@ function* jpegChunks(file: Buffer): Generator<Chunk> {
   throw truncated("JPEG", file);
 }
 
-const MAX_CHUNKS = 100_000;
+export const MAX_CHUNKS = 100_000;
 
 function exifAmong(chunks: Iterable<Chunk>): Buffer | undefined {
   let exif: Buffer | undefined;

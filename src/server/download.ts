@@ -8,7 +8,7 @@ import { readAtMost } from "./body.ts";
 import { Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
 
-const REDIRECTS = 3;
+export const REDIRECTS = 3;
 
 export interface Network {
   resolve(name: string): Promise<readonly string[]>;

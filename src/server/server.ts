@@ -11,7 +11,7 @@ export { DEFAULT_LIMITS };
 export const DEFAULT_PORT = 11688;
 
 /** Longer than proxies and clients keep an unused connection, so that they are the ones to close it. */
-const IDLE_SECONDS = 120;
+export const IDLE_SECONDS = 120;
 /** How long the last bytes may take to leave after a drain. */
 const FLUSH_MS = 2000;
 

@@ -41,6 +41,13 @@ test.each<[string, Record<string, unknown>]>([
   expect(readConfig(configWith(edits)).geometry).toEqual(SMALL);
 });
 
+test("a size that a kernel could not count is refused", () => {
+  const reading = (key: string) => () => readConfig(configWith({ [`text_config/${key}`]: 2 ** 38 }));
+  expectRefusal(reading("max_position_embeddings"), "bad_checkpoint", "max_position_embeddings");
+  for (const key of ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"])
+    expectRefusal(reading(key), "unsupported_model", "gives a matrix of");
+});
+
 describe("an unsupported setting is refused by name", () => {
   const settings: [key: string, value: unknown, mention?: string][] = [
     ["model_type", "qwen3_5"],

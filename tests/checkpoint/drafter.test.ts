@@ -3,6 +3,7 @@ import { existsSync, readFileSync, rmSync, statSync, symlinkSync, writeFileSync 
 import { join } from "node:path";
 import { readConfig } from "../../src/checkpoint/config.ts";
 import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
+import { checkDflashConfig } from "../../src/checkpoint/drafter-config.ts";
 import { mtpParameters } from "../../src/checkpoint/drafter-inventory.ts";
 import { roundToBf16 } from "../../src/checkpoint/floats.ts";
 import { mtpName } from "../../src/checkpoint/gguf/names.ts";
@@ -10,6 +11,7 @@ import type { TensorToWrite } from "../../src/checkpoint/safetensors-writer.ts";
 import { transform } from "../../src/checkpoint/transform.ts";
 import { verifyTransform } from "../../src/checkpoint/verify-transform.ts";
 import type { ErrorCode } from "../../src/errors.ts";
+import { dflashConfigJson } from "../../src/synthetic/drafter-config.ts";
 import { sharedPath, temporaryDirectory } from "../support/packs.ts";
 import {
   bf16In,
@@ -297,6 +299,7 @@ describe("a DFlash 2 drafter", () => {
     ["is_causal", undefined, "unsupported_model"],
     ["layer_types/1", "full_attention", "unsupported_model", "layer_types[1]"],
     ["sliding_window", 16, "unsupported_model"],
+    ["sliding_window", 16385, "unsupported_model"],
     ["sliding_window", null, "unsupported_model"],
     ["use_sliding_window", false, "unsupported_model"],
     ["attention_bias", true, "unsupported_model"],
@@ -414,4 +417,11 @@ describe.skipIf(!oracle)("the shared oracles", () => {
     });
     expect(drafter.matrix(CODEBOOK)).toMatchObject({ outputs: 512, inputs: 256, bits: 16 });
   });
+});
+
+test("a DFlash 2 drafter with more candidates than there are tokens is refused", () => {
+  const json = { ...dflashConfigJson(SMALL), vocab_size: 8 };
+  json.dflash_config.mask_token_id = 0;
+  const check = () => checkDflashConfig("config.json", json, { ...SMALL, vocab: 8 });
+  expectRefusal(check, "bad_checkpoint", "selector_top_k 16");
 });

@@ -6,8 +6,8 @@ import { damaged } from "./block-file.ts";
 
 export const MAX_TENSORS = 1 << 16;
 
-const MAX_NAME_BYTES = 256;
-const MAX_DIMENSIONS = 4;
+export const MAX_NAME_BYTES = 256;
+export const MAX_DIMENSIONS = 4;
 const FIRST_READ_BYTES = 1 << 16;
 
 /** Reads a little-endian header from the start of a file, fetching more of it as it goes. */

@@ -7,7 +7,7 @@ import { Cursor, MAX_TENSORS } from "./cursor.ts";
 
 export const GGUF_MAGIC = "GGUF";
 
-const MAX_KEYS = 1 << 16;
+export const MAX_KEYS = 1 << 16;
 /** In all arrays together. The real model's have 0.8 million. */
 export const MAX_ARRAY_ENTRIES = 1 << 22;
 const DEFAULT_ALIGNMENT = 32;

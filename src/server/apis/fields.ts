@@ -45,8 +45,10 @@ export const Alternatives = optional(z.int().min(0).max(20));
 export const TokenLimit = optional(z.union([z.int().min(1), z.literal(-1).transform(() => undefined)]));
 const Budget = optional(z.union([z.int().min(0), z.literal(-1).transform(() => undefined)]));
 
+export const MAX_MODEL_NAME = 1024;
+
 export const Common = z.object({
-  model: optional(z.string().max(1024)),
+  model: optional(z.string().max(MAX_MODEL_NAME)),
   stream: Flag,
   temperature: optional(z.number().min(0).max(100)),
   top_p: optional(z.number().min(0).max(1)),

@@ -1,0 +1,54 @@
+import { expect, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { CUDA_CONSTANTS } from "../src/backends/cuda/params.ts";
+import { ALLOWANCE_MS, MOST_RULES } from "../src/chat/grammar.ts";
+import { LIMITS as chat } from "../src/chat/request.ts";
+import * as drafter from "../src/checkpoint/drafter-config.ts";
+import { MAX_DIMENSIONS, MAX_NAME_BYTES, MAX_TENSORS } from "../src/checkpoint/gguf/cursor.ts";
+import { MAX_ARRAY_ENTRIES, MAX_KEYS } from "../src/checkpoint/gguf/header.ts";
+import { MAX_JSON_BYTES } from "../src/checkpoint/json-file.ts";
+import { MAX_TEXT_BYTES } from "../src/checkpoint/plain-text.ts";
+import { MAX_HEADER_BYTES } from "../src/checkpoint/safetensors.ts";
+import { MAX_LAYERS, MAX_MATRIX_WEIGHTS, MAX_POSITIONS } from "../src/checkpoint/text-config.ts";
+import { MAX_BLOCKS } from "../src/checkpoint/vision.ts";
+import { MAX_CHUNKS, MAX_SCANS } from "../src/images/container.ts";
+import { MAX_ASPECT_RATIO, MAX_IMAGE_PIXELS } from "../src/images/decode.ts";
+import { MAX_IMAGE_BYTES } from "../src/images/read.ts";
+import { MAX_LINE_BYTES } from "../src/protocol/wire.ts";
+import { MAX_QUEUE, MAX_SLOTS } from "../src/runtime/options.ts";
+import { MAX_MODEL_NAME } from "../src/server/apis/fields.ts";
+import { REDIRECTS } from "../src/server/download.ts";
+import { DEFAULT_LIMITS as http, IDLE_SECONDS } from "../src/server/server.ts";
+
+const UNITS = { MiB: 2 ** 20, MB: 1e6, s: 1000 };
+
+/** Each section's figures, in the order of its rows. */
+const SECTIONS = {
+  "HTTP requests": [
+    ...[http.bodyBytes, http.values, http.nesting, http.choices, MAX_MODEL_NAME],
+    ...[http.images, http.imageBytes, http.imageMs, REDIRECTS, 1000 * IDLE_SECONDS],
+  ],
+  "Prompts and replies": [
+    ...[chat.messages, chat.tools, chat.nameLength, chat.nesting, chat.stops, chat.stopLength, chat.logprobs],
+    ...[chat.schemaLength, MOST_RULES, chat.patternLength, ALLOWANCE_MS],
+  ],
+  Images: [MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_ASPECT_RATIO, MAX_SCANS, MAX_CHUNKS],
+  Files: [
+    ...[MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_HEADER_BYTES, MAX_TENSORS, MAX_KEYS, MAX_ARRAY_ENTRIES],
+    ...[MAX_NAME_BYTES, MAX_DIMENSIONS, MAX_LINE_BYTES],
+  ],
+  Models: [
+    ...[MAX_LAYERS, MAX_POSITIONS, MAX_MATRIX_WEIGHTS, CUDA_CONSTANTS.QUERY_TILE, MAX_BLOCKS],
+    ...[drafter.MAX_LAYERS, drafter.MAX_WINDOW, drafter.MAX_CANDIDATES, MAX_SLOTS, MAX_QUEUE],
+  ],
+};
+
+test.each(Object.keys(SECTIONS))("docs/limits.md gives the code's figures under %s", (title) => {
+  const page = readFileSync(join(import.meta.dir, "../docs/limits.md"), "utf8");
+  const section = page.split(/^## /m).find((text) => text.startsWith(title));
+  const figures = [...section.matchAll(/\| ([\d,.]+) ?(\w*) \|$/gm)].map(
+    ([, amount, unit]) => Number(amount.replaceAll(",", "")) * (UNITS[unit] ?? 1),
+  );
+  expect(figures).toEqual(SECTIONS[title]);
+});
