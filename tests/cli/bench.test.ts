@@ -17,6 +17,7 @@ function bench(...words) {
   return { exitCode, stdout: String(stdout), stderr: String(stderr) };
 }
 
+const WEIGHTS = 2048 * (3 * 8192 + 7168 + 4 * 2048 + 1024) + 4 * 2048 * (3072 + 1024);
 const SHORT = ["--synthetic", "tiny", "--prompt", "8", "--tokens", "4"];
 
 test("the JSON counts the tiny pack's weights, and its figures agree with each other", () => {
@@ -28,8 +29,7 @@ test("the JSON counts the tiny pack's weights, and its figures agree with each o
     precision: "fast",
     drafter: "mtp",
   });
-  const weights = 2048 * (3 * 8192 + 7168 + 4 * 2048 + 1024) + 4 * 2048 * (3072 + 1024);
-  expect(report.decode.weightBytes).toBe((weights * 17) / 64);
+  expect(report.decode.weightBytes).toBe((WEIGHTS * 17) / 64);
   expect(report.decode.tokensPerSecond * report.decode.milliseconds).toBeCloseTo(1000);
   expect(report.drafts.rounds.map(({ depth }) => depth)).toEqual([1, 2, 3, 5, 7]);
   for (const { depth, milliseconds, breakEven } of report.drafts.rounds) {
@@ -43,7 +43,19 @@ test("the tables say that the weights are synthetic", () => {
   expect(stdout).toMatch(/^deltaNet +3 /m);
 });
 
+test("--once reads the prompt once, and the report names the options", () => {
+  const report = JSON.parse(
+    bench(...SHORT, "--once", "--kv-bits", "8", "--weights", "trits", "--json").stdout,
+  );
+  expect(report).toMatchObject({ once: true, runs: 1, kvBits: 8, weights: "trits", prefill: { ops: [] } });
+  expect(report.decode.weightBytes).toBe((WEIGHTS * 28) / 128);
+  expect(report.memory.kvBytes).toBe(report.context * 2 * 2 * 264);
+});
+
 test.each([
+  [["--synthetic", "27b", "--prompt", "262100", "--tokens", "45"], "ends at 262144"],
+  [[...SHORT, "--once", "--runs", "2"], "reads the prompt again"],
+  [[...SHORT, "--kv-bits", "4"], "16, 8"],
   [["--model", "nowhere"], "--synthetic 27b"],
   [["--synthetic", "huge"], "tiny, 27b"],
   [[...SHORT, "--drafter", "eagle"], "mtp, dflash"],

@@ -39,6 +39,8 @@ test("the library exports three values, and says what it picked", () => {
   expect(model.info).toMatchObject({
     backend: "cpu",
     precision: "fast",
+    kvBits: 16,
+    weights: "2bit",
     drafter: "mtp",
     context: 512,
     vision: true,

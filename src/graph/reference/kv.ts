@@ -28,15 +28,18 @@ function byteEntry(codes: Int8Array, scales: Float16Array): Entry {
         const largest = values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
         scales[group] = Math.min(Math.fround(largest / MAX_CODE), MAX_F16);
         const scale = scales[group];
-        for (const [i, value] of values.entries()) {
-          const code = scale > 0 ? roundToEven(Math.fround(value / scale)) : 0;
+        for (let i = 0; i < KV_GROUP; i++) {
+          const code = scale > 0 ? roundToEven(Math.fround(values[i] / scale)) : 0;
           codes[group * KV_GROUP + i] = Math.max(-MAX_CODE, Math.min(MAX_CODE, code));
         }
       }
     },
     load() {
       const x = new Float32Array(ATTENTION_HEAD);
-      for (let i = 0; i < x.length; i++) x[i] = codes[i] * scales[Math.floor(i / KV_GROUP)];
+      for (let group = 0; group < GROUPS; group++) {
+        const scale = scales[group];
+        for (let i = group * KV_GROUP; i < (group + 1) * KV_GROUP; i++) x[i] = codes[i] * scale;
+      }
       return x;
     },
   };

@@ -1,0 +1,34 @@
+import { expect, test } from "bun:test";
+import { openBackend } from "../../src/backends/open.ts";
+import "../support/backends.ts";
+import { begin, loadTiny, nextLogits, text } from "../support/engine.ts";
+import { drain, run, schedulerOn, submit } from "../support/jobs.ts";
+
+test("a sequence whose logits are not finite fails alone", () => {
+  using backend = openBackend({ backend: "cpu", precision: "fast" });
+  const engine = loadTiny(backend, { slots: 2 });
+  const spoil = (slot) =>
+    backend.write(engine.stateOf(slot, 0, false)[0], new Float32Array(128).fill(Number.NaN));
+  const scheduler = schedulerOn(engine, { now: () => 0 });
+  const jobs = [1, 2].map((seed) => ({ prompt: text(seed, 2), maxTokens: 8 }));
+  const alone = run(scheduler, jobs[1]);
+  const [spoilt, sound] = jobs.map((job) => submit(scheduler, job));
+  while (sound.tokens.length < 2) scheduler.step();
+  spoil(0);
+  drain(scheduler);
+  expect(spoilt.outcome.message).toContain("not finite");
+  expect([sound.outcome, sound.tokens]).toEqual(["length", alone.tokens]);
+
+  const stream = begin(engine, text(1, 2));
+  spoil(stream.sequence.slot);
+  expect(() => nextLogits(engine, stream)).toThrow("not finite");
+});
+
+test("native code never sees a size that is no integer, or a closed device", () => {
+  const backend = openBackend({ backend: "cpu", precision: "fast" });
+  for (const bytes of [Number.NaN, 2 ** 64, -1]) expect(() => backend.allocate(bytes)).toThrow(RangeError);
+  const place = { buffer: backend.allocate(8), offset: Number.NaN };
+  expect(() => backend.write(place, new Uint8Array(1))).toThrow(RangeError);
+  backend[Symbol.dispose]();
+  expect(() => backend.memory()).toThrow("closed");
+});

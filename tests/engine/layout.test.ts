@@ -1,0 +1,64 @@
+// 8-bit KV and trits through the whole engine. The conformance suite has their kernels.
+
+import { expect, test } from "bun:test";
+import { openBackend } from "../../src/backends/open.ts";
+import { Rig } from "../../src/conformance/case.ts";
+import { freeRun, round } from "../../src/engine/round.ts";
+import { KV_BLOCK } from "../../src/graph/ops.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
+import { drain, run, schedulerOn, submit } from "../support/jobs.ts";
+
+function logitsOf(options, kvBits) {
+  using backend = openBackend(options);
+  const engine = loadTiny(backend, { kvBits });
+  using sequence = engine.open();
+  const { token, logits } = engine.prefill(sequence, text(1, 5), { logits: true });
+  return [...logits, ...nextLogits(engine, { sequence, anchor: token })];
+}
+
+onEachBackend((options) => {
+  test("trits give the same logits to the bit, and 8-bit KV gives others that are near", () => {
+    const standard = logitsOf(options);
+    expect(logitsOf({ ...options, weights: "trits" })).toEqual(standard);
+    const distance = Math.max(...logitsOf(options, 8).map((logit, i) => Math.abs(logit - standard[i])));
+    expect(distance).toBeGreaterThan(0);
+    expect(distance).toBeLessThan(0.5);
+  });
+
+  if (options.backend === "cpu" && options.precision === "exact") return;
+
+  test("weights that use code 3 are refused as trits, and leave nothing allocated", () => {
+    using backend = openBackend({ ...options, weights: "trits" });
+    const source = new Rig(backend, "code 3").ternary(64, 1024);
+    expect(backend.loadMatrix({ stacked: [source] }).buffer.bytes).toBe(64 * 8 * 28);
+    const { allocated } = backend.memory();
+    source.codes[source.codes.length - 1] |= 3 << 30;
+    expect(() => backend.loadMatrix({ stacked: [source] })).toThrow("--weights 2bit");
+    expect(backend.memory().allocated).toBe(allocated);
+  });
+
+  test("with 8-bit KV, drafted, batched, cached and serial output agree, while the pool grows", () => {
+    using backend = openBackend(options);
+    const engine = loadTiny(backend, { slots: 2, context: KV_BLOCK, kvBits: 8 }, "mtp");
+    const job = { prompt: text(2, KV_BLOCK - 3), maxTokens: 7, logprobs: 4, branchPoints: [40] };
+    const serial = run(schedulerOn(engine, { depth: 0 }), job);
+
+    const scheduler = schedulerOn(engine, { depth: 2, entries: 4 });
+    expect(run(scheduler, job).choices).toEqual(serial.choices);
+    const [again, other] = [job, { prompt: text(3, 2), maxTokens: 20 }].map((each) =>
+      submit(scheduler, each),
+    );
+    drain(scheduler);
+    expect(again.cached).toBeGreaterThan(0);
+    expect(again.choices).toEqual(serial.choices);
+
+    const stream = begin(engine, text(3, 2));
+    const { anchor } = stream;
+    const [guessed] = round(engine, [{ stream, draft: other.tokens.slice(1, 5) }]);
+    expect(guessed.accepted).toBe(4);
+    expect([anchor, ...guessed.tokens, ...tokensOf(freeRun(engine, stream, 3))]).toEqual(
+      other.tokens.slice(0, 9),
+    );
+  });
+});
