@@ -60,6 +60,9 @@ static void prepare_row(const Timeline* line, Taps taps, size_t t, PreparedRow* 
 
   for (size_t part = 0; part < PARTS; part++) {
     float* x = row->parts[part];
+    // Rows lie too far apart for the hardware to foresee them.
+    prefetch(window[HISTORY].mixed, (CHUNK_ROWS * p->mixedStride + line->columns[part]) * sizeof *x,
+             sizeof row->parts[part]);
     for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
       Floats sum = {0};
       UNROLL for (size_t tap = 0; tap < CONV_TAPS; tap++) {

@@ -62,6 +62,8 @@ INLINE void sum_trits(const TritBlock* w, const int8_t* x, int count, Partial su
 // Adds one block to the totals of `rows` rows. Both layouts begin with the scales.
 INLINE void stream_block(const WeightBlock* w, Layout layout, const int8_t* x, const BlockScale* scales,
                          int rows, int planes, Floats totals[][2]) {
+  // Hides that groups of rows share w, or compilers unpack it to the stack for them all.
+  __asm__ volatile("" : "+r"(w));
   Partial sums[2][PANEL_PLANES] = {0};
   if (layout == TRITS) {
     sum_trits((const TritBlock*)w, x, rows * planes, sums);
@@ -86,7 +88,8 @@ INLINE size_t first_tile(size_t x, size_t tasks, size_t tiles) {
   return tiles - tiles * (tasks - x) * (tasks - x) / (tasks * tasks);
 }
 
-INLINE void stream_product(const ProductParams* p, const Task* task, size_t rows, int planes, Layout layout) {
+INLINE void stream_product(const ProductParams* p, const Task* task, size_t rows, int planes, Layout layout,
+                           Layout in_registers) {
   const size_t blocks = p->inputs / GROUP;
   const size_t all = (p->outputs + TILE - 1) / TILE, tasks = task->grid[0];
   const Range tiles = {first_tile(task->x, tasks, all), first_tile(task->x + 1, tasks, all)};
@@ -101,9 +104,14 @@ INLINE void stream_product(const ProductParams* p, const Task* task, size_t rows
         // Hides that the streams share x, or compilers broadcast all of it to the stack and load it back.
         __asm__ volatile("" : "+r"(x));
         const void* w = weight_block(p, layout, tile, block);
-        IN_ROW_GROUPS(
-            rows, planes,
-            stream_block(w, layout, x + row * planes * GROUP, scales + row, group, planes, totals[i] + row));
+        WeightBlock spare;
+        if (layout != in_registers) {
+          prefetch(w, STREAM_AHEAD, sizeof(TritBlock));
+          w = as_codes(w, TRITS, &spare);
+        }
+        IN_ROW_GROUPS(rows, planes,
+                      stream_block(w, in_registers, x + row * planes * GROUP, scales + row, group, planes,
+                                   totals[i] + row));
       }
       x += rows * planes * GROUP;
       scales += rows;
@@ -114,12 +122,13 @@ INLINE void stream_product(const ProductParams* p, const Task* task, size_t rows
   }
 }
 
-// One row is compiled apart, which keeps its totals in registers.
+// One row is compiled apart, which keeps its totals in registers. Several share one expansion of each block
+// of trits.
 INLINE void product_decode(const ProductParams* p, const Task* task, int planes, Layout layout) {
   if (p->rows == 1) {
-    stream_product(p, task, 1, planes, layout);
+    stream_product(p, task, 1, planes, layout, layout);
   } else {
-    stream_product(p, task, p->rows, planes, layout);
+    stream_product(p, task, p->rows, planes, layout, TWO_BIT);
   }
 }
 

@@ -13,12 +13,7 @@
 #include "trits.h"
 
 // Of a step's four bytes, three pick from tables and the last is multiplied.
-enum {
-  SWEEP_STEPS = 2,
-  SWEEPS = STEPS / SWEEP_STEPS,
-  STEP_TABLES = 3,
-  SWEEP_TABLES = SWEEP_STEPS * STEP_TABLES
-};
+enum { STEP_TABLES = 3, SWEEP_STEPS = 2, SWEEPS = STEPS / SWEEP_STEPS };
 enum { ENTRY_VECTORS = TABLE_PLANES / (2 * LANES), STORE_TILES = 128 / TILE };
 // Room for the 256 sums that code 3 needs, and then so much that tables of 81 fill the cache's sets evenly.
 enum { TABLE_STRIDE = 256 + 81 % 64 };
@@ -128,8 +123,7 @@ INLINE void tabulate(Entry* x, int base, const Entry bias, Entry* restrict out) 
 }
 
 // A step's last byte has four codes, and a 32-bit lane has two planes. A broadcast of the codes gives the
-// even plane the first pair and the odd plane the second. `crossed` has the planes exchanged, for the other
-// pairs.
+// even plane the first pair and the odd plane the second. `crossed` exchanges the planes, for the rest.
 typedef struct {
   Entry straight, crossed;
 } Factors;
@@ -151,14 +145,12 @@ INLINE void prepare_step(Entry* inputs, int base, Entry tables[][TABLE_STRIDE], 
   }
 }
 
-// Stops the compiler from regrouping a sum, which spills its terms.
-INLINE Shorts pinned(Shorts v) { return (Shorts)in_register((Floats)v); }
-
 // Adds one output's share of a sweep to `sum`. `picks` points at its lane.
 INLINE void add_sweep(const char* tables, const uint32_t* picks, const Factors* factors, Entry sum) {
   Words codes[SWEEP_STEPS];
-  UNROLL for (int step = 0; step < SWEEP_STEPS; step++) codes[step] =
-      (Words){0} + picks[(STEP_TABLES + step) * LANES];
+  UNROLL for (int step = 0; step < SWEEP_STEPS; step++) {
+    codes[step] = (Words){0} + picks[(STEP_TABLES + step) * LANES];
+  }
   UNROLL for (int v = 0; v < ENTRY_VECTORS; v++) {
     Shorts crossed = {0};
     UNROLL for (int step = 0; step < SWEEP_STEPS; step++) {
@@ -218,12 +210,12 @@ INLINE void run_sweep(TableScratch* s, size_t outputs, int sweep, bool first, bo
       // Hides that the base never changes, or compilers keep one for each table, on the stack.
       __asm__ volatile("" : "+r"(tables));
       Entry sum;
-      UNROLL for (int v = 0; v < ENTRY_VECTORS; v++) sum[v] = first ? (Shorts){0} : (*sums)[v];
+      UNROLL for (int v = 0; v < ENTRY_VECTORS; v++) sum[v] = first ? (Shorts){0} : sums[0][v];
       add_sweep(tables, picks + lane, kept, sum);
       if (last) {
         add_entry(sum, *scale++, band->scales, planes, totals);
       } else {
-        UNROLL for (int v = 0; v < ENTRY_VECTORS; v++)(*sums)[v] = sum[v];
+        UNROLL for (int v = 0; v < ENTRY_VECTORS; v++) sums[0][v] = sum[v];
       }
     }
   }
@@ -259,6 +251,9 @@ INLINE void store_band(const ProductParams* p, Range rows, Range tiles, const fl
   const size_t height = TABLE_PLANES / planes;
   for (size_t first = tiles.begin; first < tiles.end; first += STORE_TILES) {
     for (size_t row = rows.begin; row < rows.end; row++) {
+      const size_t next = (row * p->outputs + (first + STORE_TILES) * TILE) * sizeof(float) >> p->paired;
+      prefetch(p->out, next, STORE_TILES * TILE * sizeof(float));
+      if (p->hasResidual) prefetch(p->residual, next, STORE_TILES * TILE * sizeof(float));
       for (size_t tile = first; tile < smaller(first + STORE_TILES, tiles.end); tile++) {
         const float* from =
             totals + (tile - tiles.begin) * TILE * height + place_of(row - rows.begin, planes);
@@ -286,13 +281,17 @@ INLINE void product_tables(const ProductParams* p, const Task* task, int planes,
     if (has_threes) pick_entries(p, layout, tiles, block, 4, s);
     for (size_t row = rows.begin; row < rows.end; row += height) {
       const size_t count = smaller(height, rows.end - row), at = block * p->rows + row;
+      const bool is_last = row + count == rows.end;
       Band band = {
           .totals = (Floats*)(s->totals + (row - rows.begin) * outputs),
           .ahead = weight_block(p, layout, tiles.begin, block + 1),
-          .ahead_stride = row + count == rows.end ? blocks * block_bytes(layout) : 0,
+          .ahead_stride = is_last ? blocks * block_bytes(layout) : 0,
       };
       for (size_t i = 0; i < count; i++) ((float*)band.scales)[place_of(i, planes)] = scales[at + i].scale;
-      spread_inputs((const int8_t*)p->x + at * planes * GROUP, count * planes, s->inputs);
+      const int8_t* x = (const int8_t*)p->x + at * planes * GROUP;
+      spread_inputs(x, count * planes, s->inputs);
+      const size_t rows_to_next = is_last ? p->rows - (row - rows.begin) : height;
+      prefetch(x, rows_to_next * planes * GROUP, TABLE_PLANES * GROUP);
       add_band(s, outputs, has_threes, &band, planes);
     }
   }

@@ -33,7 +33,8 @@ INLINE void next_quads(const TritBlock* w, int half, int quad, Shorts fractions[
     return;
   }
   UNROLL for (int i = 0; i < 2; i++) {
-    fractions[i] = quad % RUN_QUADS ? fractions[i] * 9 : (Shorts)w->runs[quad / RUN_QUADS][half][i];
+    fractions[i] = quad % RUN_QUADS ? fractions[i] * pinned((Shorts){0} + 9)
+                                    : (Shorts)w->runs[quad / RUN_QUADS][half][i];
   }
   split_digits((Words)(carry_of_nine(fractions[0]) | carry_of_nine(fractions[1]) << 8), codes);
 }

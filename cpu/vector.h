@@ -86,6 +86,9 @@ INLINE Floats in_register(Floats v) {
   return v;
 }
 
+// Stops the compiler from regrouping a sum, or from turning a multiplication into shifts.
+INLINE Shorts pinned(Shorts v) { return (Shorts)in_register((Floats)v); }
+
 INLINE Floats load(const float* from) {
   Floats v;
   memcpy(&v, from, sizeof v);

@@ -2,6 +2,7 @@
 
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
+import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { openBackend } from "../../src/backends/open.ts";
@@ -15,7 +16,8 @@ import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
-import { conformance } from "../support/conformance.ts";
+import { conformance, tritsConformance } from "../support/conformance.ts";
+import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
 
 // A guard against hangs, not a measure of speed.
 setDefaultTimeout(600_000);
@@ -101,7 +103,7 @@ const SAMPLE_EDGES = {
   },
 };
 
-const OWN_CASES = [...ROW_COUNTS, ...DENSE_ROW_COUNTS, WIDE_COPY, SAMPLE_EDGES];
+const OWN_CASES = [...ROW_COUNTS, ...DENSE_ROW_COUNTS, ...TABLE_CASES, WIDE_COPY, SAMPLE_EDGES];
 
 const requireAll = process.env.MLXFAST_REQUIRE_ALL === "1";
 const THREAD_CASES = [...CASES, ...OWN_CASES].filter(
@@ -129,6 +131,17 @@ function variantSuite(kernels) {
     describe(precision, () => {
       conformance({ backend: "cpu", precision, kernels, threads: 3 }, [...CASES, ...OWN_CASES]);
 
+      describe("trits", () => {
+        tritsConformance(
+          { backend: "cpu", precision, kernels, threads: 3 },
+          ({ large }) => requireAll || !large,
+        );
+        conformance({ backend: "cpu", precision, kernels, threads: 3, weights: "trits" }, [
+          ...ROW_COUNTS,
+          ...TABLE_CASES,
+        ]);
+      });
+
       test("1, 2 and 19 threads give the same bits", () => {
         const [alone, ...others] = [1, 2, 19].map((threads) => resultBits({ precision, kernels, threads }));
         expect(others).toEqual([alone, alone]);
@@ -148,6 +161,8 @@ function variantSuite(kernels) {
       });
     });
   }
+
+  conformance({ backend: "cpu", precision: "exact", kernels, weights: "trits" }, [EVERY_TRIT_RUN]);
 
   test("the cache holds each value's nearest F16, ties to even", () => {
     using backend = open({ kernels });
@@ -221,6 +236,25 @@ function hostSuite(supported) {
     }
   });
 
+  test.each(["avx2", "portable"])("%s takes tables for the cases that are meant to test them", (kernels) => {
+    for (const precision of PRECISIONS) {
+      for (const units of [2, 3]) {
+        const lowering = cpuLowering({ units, kernels }, precision);
+        const kernelOf = (rows, outputs) => {
+          const g = new Graph();
+          const buffer = { bytes: 0 };
+          const x = g.rotate(g.input(rows, 1024), buffer, "prefill");
+          g.output(g.product(x, { buffer, outputs, inputs: 1024, paired: false, layout: "2bit" }));
+          return lowering.lower(g.ops).at(-1).launches[0].kernel;
+        };
+        for (const { rows, outputs } of TABLE_CASES) {
+          expect(kernelOf(rows, outputs)).toBe(`product_tables_${precision}`);
+          expect(kernelOf(CPU_CONSTANTS.STREAM_ROWS / 2, outputs)).toBe(`product_decode_${precision}`);
+        }
+      }
+    }
+  });
+
   test("too many threads are refused", () => {
     expect(() => open({ threads: 100_000 })).toThrow(/100000 threads are too many/);
   });
@@ -235,7 +269,7 @@ function hostSuite(supported) {
 
   test("an impossible buffer is an error, and the device goes on", () => {
     using backend = open();
-    expect(() => backend.allocate(2 ** 62)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
+    expect(() => backend.allocate(2 ** 52)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
     expect(backend.read({ buffer: backend.allocate(8), offset: 0 }, new Int32Array(2))).toEqual(
       Int32Array.of(0, 0),
     );

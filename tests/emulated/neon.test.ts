@@ -1,14 +1,16 @@
 // The arm64 library under qemu-user. Bun stays native, and reaches it through neon-bridge/.
 
-import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { afterAll, beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { layoutCases } from "../../src/conformance/linear.ts";
 import { CASES, checkCase } from "../../src/conformance/suite.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { cpuTarget } from "../../tools/native/cpu.ts";
 import { ensureBuilt, OUTPUT, ROOT } from "../../tools/native/target.ts";
+import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
 
 // A guard against hangs, not a measure of speed.
 setDefaultTimeout(600_000);
@@ -45,15 +47,26 @@ function openOn(core, kernels = "") {
   return new NativeDevice(join(BUILT, `${core}.so`), 2, kernels);
 }
 
-function conformance(core, precision, cases) {
+function backendOn(core, precision, weights) {
+  const native = openOn(core);
+  return new NativeBackend("cpu", precision, native, cpuLowering(native.facts(), precision), { weights });
+}
+
+function conformance(core, precision, cases, weights = "2bit") {
   for (const entry of cases) {
     test(entry.name, () => {
-      const native = openOn(core);
-      using backend = new NativeBackend("cpu", precision, native, cpuLowering(native.facts(), precision));
+      using backend = backendOn(core, precision, weights);
       const { error, limit } = checkCase(entry, backend);
       expect(error).toBeLessThanOrEqual(limit);
     });
   }
+}
+
+function trits(core, precision, keep) {
+  let twoBit: NativeBackend | undefined;
+  afterAll(() => twoBit?.[Symbol.dispose]());
+  const cases = layoutCases(() => (twoBit ??= backendOn(core, precision, "2bit")));
+  conformance(core, precision, [...cases, EVERY_TRIT_RUN].filter(keep), "trits");
 }
 
 if (missing.length > 0) {
@@ -82,8 +95,13 @@ if (missing.length > 0) {
     for (const precision of PRECISIONS) {
       describe(`neon ${precision}`, () =>
         conformance(WITH_DOT_PRODUCTS, precision, requireAll ? CASES : small));
+      describe(`neon ${precision} trits`, () =>
+        trits(WITH_DOT_PRODUCTS, precision, ({ large }) => requireAll || !large));
       if (!requireAll) continue;
-      describe(`portable ${precision}`, () => conformance(WITHOUT_DOT_PRODUCTS, precision, small));
+      describe(`portable ${precision}`, () =>
+        conformance(WITHOUT_DOT_PRODUCTS, precision, [...small, TABLE_CASES[0]]));
+      describe(`portable ${precision} trits`, () =>
+        trits(WITHOUT_DOT_PRODUCTS, precision, ({ large }) => !large));
     }
   });
 }
