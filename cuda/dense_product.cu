@@ -7,11 +7,13 @@
 // Bound   Memory bandwidth: bits / 8 bytes a weight, and 1/8 more when affine.
 
 #include "dense_tiles.cuh"
+#include "pipeline.cuh"
 
 namespace dense_product {
 
 constexpr int WARPS = 8;
 constexpr int SLICE = 128;
+constexpr int FEW_TILES = 160;
 
 // A lane's 32 weights from one slice of one row, as four pieces of eight.
 template <int BITS>
@@ -85,6 +87,11 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
     }
   };
   if (warp < slices) loadWeights(warp);
+  // Too few blocks to keep memory busy a slice at a time ask for all their weights at once.
+  if (OPERANDS <= 3 && TILES * gridDim.y <= FEW_TILES) {
+    for (int row = warp; row < 16 * TILES; row += WARPS)
+      prefetchRange(p.data + size_t(tiles.weightRow(row)) * p.inputs * BITS / 32, p.inputs * BITS / 8);
+  }
   awaitInputs();
   if (warp < slices) loadInputs(warp);
 

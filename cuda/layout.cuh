@@ -10,27 +10,68 @@ constexpr int CHUNK_GROUPS = HADAMARD_BLOCK / GROUP;
 // eight gate rows, then their eight up rows.
 struct Record {
   // Lane 4 g + t has row g in x and y, and row g + 8 in z and w. Quad (s, t) is bits 2 (s % 4) and up of the
-  // four bytes of word s / 4.
+  // four bytes of word s / 4. A code has its low bit flipped, which makes it minus its weight, as a signed
+  // number of two bits.
   uint4 codes[CHUNK_GROUPS][32];
   // Of rows g and g + 8.
   half2 scales[CHUNK_GROUPS][8];
+
+  MF_DEVICE const char* laneAt(int group, int lane) const {
+    return reinterpret_cast<const char*>(&codes[group][lane]);
+  }
+  // What the calling lane has at its `laneAt`.
+  MF_DEVICE static uint4 stored(const char* at) { return *reinterpret_cast<const uint4*>(at); }
+  MF_DEVICE static uint4 codesOf(uint4 stored) { return stored; }
 };
 static_assert(sizeof(Record) == RECORD_BYTES);
 
-// The decode product counts each code as this many times its value.
-constexpr int CODE_UNIT = 64;
+constexpr uint32_t LOW_BITS = 0x55555555;
 
-// What turns a column's integer sum over one group into its share of the product.
-struct ColumnTerms {
-  // The activations' step, over CODE_UNIT.
-  float scale;
-  // -CODE_UNIT times the column's sum: codes are one more than the weights that they stand for.
-  int offset;
+// The same with five codes in a byte, as the leading base-3 digits of the fraction byte / 256. Plane 4 i + f
+// is bits 2 f and up of the four bytes of a Record's word i. Digit d of a lane's word j is plane 5 j + d, and
+// the digits of its last byte are the bytes of plane 15.
+struct TritRecord {
+  struct {
+    uint32_t words[3][32];
+    uint8_t last[32];
+  } codes[CHUNK_GROUPS];
+  half2 scales[CHUNK_GROUPS][8];
+
+  MF_DEVICE const char* laneAt(int group, int lane) const {
+    return reinterpret_cast<const char*>(&codes[group].words[0][lane]);
+  }
+
+  MF_DEVICE static uint4 stored(const char* at) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(at);
+    return {words[0], words[32], words[64], reinterpret_cast<const uint8_t*>(words + 96)[-3 * laneId()]};
+  }
+
+  MF_DEVICE static uint4 codesOf(uint4 stored) {
+    constexpr uint32_t FRACTIONS = 0x00ff00ff;
+    const uint32_t words[3] = {stored.x, stored.y, stored.z};
+    uint32_t codes[4] = {}, even, odd;
+    // Tripling a fraction carries its leading digit into the byte above it.
+#pragma unroll
+    for (int plane = 0; plane < 16; plane++) {
+      if (plane == 15) {
+        even = stored.w * 0x00090001, odd = stored.w * 0x001b0003;
+      } else if (plane % 5 == 0) {
+        even = words[plane / 5], odd = words[plane / 5] >> 8;
+      }
+      even = (even & FRACTIONS) * 3, odd = (odd & FRACTIONS) * 3;
+      codes[plane / 4] += __byte_perm(even, odd, 0x7351) << 2 * (plane % 4);
+    }
+    return {codes[0] ^ LOW_BITS, codes[1] ^ LOW_BITS, codes[2] ^ LOW_BITS, codes[3] ^ LOW_BITS};
+  }
 };
+static_assert(sizeof(TritRecord) == TRIT_RECORD_BYTES);
+
+// The decode product moves a code to the top of a signed byte, where it is this many times its weight.
+constexpr int CODE_UNIT = -64;
 
 // Decode activations are [pass][chunk] of these. Each has `columns` columns of signed bytes: first the bytes,
 // as [group][half][column][t][4] words, with quads s = 0, 4, 1, 5 in the first half and 2, 6, 3, 7 in the
-// second, then the terms, as [group][column].
+// second, then each group's step over CODE_UNIT, as F32 [group][column].
 struct ColumnChunk {
   int columns;
 
@@ -40,11 +81,11 @@ struct ColumnChunk {
     return 16 * (((2 * group + half) * columns + column) * 4 + t);
   }
 
-  MF_DEVICE int termsAt(int group, int column) const {
-    return columns * HADAMARD_BLOCK + sizeof(ColumnTerms) * (group * columns + column);
+  MF_DEVICE int scaleAt(int group, int column) const {
+    return columns * HADAMARD_BLOCK + 4 * (group * columns + column);
   }
 };
-static_assert(COLUMN_BYTES == HADAMARD_BLOCK + CHUNK_GROUPS * sizeof(ColumnTerms));
+static_assert(COLUMN_BYTES == HADAMARD_BLOCK + 4 * CHUNK_GROUPS);
 
 // Prefill activations are F16 [64 inputs][row][128 bytes]. Inputs 0 and 2 of quad (s, t) are word t of the
 // 16-byte piece 2 (s % 4), and inputs 1 and 3 are word t of the next piece. This is where a piece lies.

@@ -41,10 +41,30 @@ struct Barrier {
     asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(sharedAddress(this)) : "memory");
   }
 
+  // Without a branch, which would keep the compiler from overlapping what lies on either side.
+  MF_DEVICE void arriveIf(bool wanted) {
+    asm volatile(
+        "{.reg .pred p; .reg .b64 s; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(
+            sharedAddress(this)),
+        "r"(uint32_t(wanted))
+        : "memory");
+  }
+
   // One arrival for the calling warp, once all its lanes are done with the stage.
   MF_DEVICE void arriveWarp() {
     __syncwarp();
     if (isLeader()) arrive();
+  }
+
+  // Whether the phase of this parity is complete. Asked early, it hides the latency of a wait.
+  MF_DEVICE bool passed(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+        : "=r"(done)
+        : "r"(sharedAddress(this)), "r"(parity)
+        : "memory");
+    return done;
   }
 
   // Returns once the phase of this parity is complete.

@@ -14,10 +14,13 @@ namespace product_prefill {
 
 constexpr int STEPS = GROUP / 16;
 
-// Codes `field` of bytes 0 and 2 as F16 weights. Under the exponent of 1024 a code counts 4^field.
+// Codes `field` of bytes 0 and 2 as F16 weights. Flipped back and under the exponent of 1024, a code
+// counts 4^field.
 MF_DEVICE uint32_t widen(uint32_t word, int field, half2 scale) {
   uint32_t biased;
-  asm("lop3.b32 %0, %1, %2, 0x64006400, 0xEA;" : "=r"(biased) : "r"(word), "r"(0x00030003u << 2 * field));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;"
+      : "=r"(biased)
+      : "r"(word), "r"(0x00030003u << 2 * field), "r"(0x64006400u | 0x00010001u << 2 * field));
   const float unit = 1.0f / (1 << 2 * field);
   const half2 level =
       __hfma2(asHalves(biased), __float2half2_rn(unit), __float2half2_rn(-1024.0f * unit - 1.0f));
@@ -94,7 +97,7 @@ MF_DEVICE void storeTile(const ProductParams& p, float (&sums)[TOKENS / 2], int 
   }
 }
 
-template <int GROUPS, int TOKENS>
+template <typename R, int GROUPS, int TOKENS>
 __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
   constexpr int SLAB_BYTES = TOKENS * SLAB_ROW_BYTES;
   // A stage is refilled two groups after it was read, by when the slowest warp has usually left it.
@@ -106,16 +109,15 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
   const int warp = warpId(), groups = p.inputs / GROUP;
   const int tile = blockIdx.y * 4 * GROUPS + warp, firstRow = blockIdx.x * TOKENS;
   const int lastTile = (p.outputs - 1) / TILE_ROWS;
-  const Record* records =
-      static_cast<const Record*>(p.weights) + size_t(min(tile, lastTile)) * (groups / CHUNK_GROUPS);
+  const R* records = static_cast<const R*>(p.weights) + size_t(min(tile, lastTile)) * (groups / CHUNK_GROUPS);
   const auto weightsOf = [&](uint32_t group) {
-    const Record& record = records[group / CHUNK_GROUPS];
-    return Weights{record.codes[group % CHUNK_GROUPS][laneId()],
+    const R& record = records[group / CHUNK_GROUPS];
+    return Weights{R::stored(record.laneAt(group % CHUNK_GROUPS, laneId())),
                    record.scales[group % CHUNK_GROUPS][laneId() / 4]};
   };
 
   const auto prefetchRecord = [&](int chunk) {
-    prefetch(reinterpret_cast<const char*>(records + chunk) + 128 * laneId());
+    prefetch(reinterpret_cast<const char*>(records + chunk) + min(128 * laneId(), int(sizeof(R)) - 1));
     prefetch(records[chunk].scales[laneId() % CHUNK_GROUPS]);
   };
 
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
   float sums[TOKENS / 2] = {};
   Cursor cursor;
   for (int group = 0; group < groups; group++, cursor.advance(PREFILL_STAGES)) {
-    const Weights current = next;
+    const Weights current{R::codesOf(next.codes), next.scales};
     next = weightsOf(min(group + 1, groups - 1));
     if (group % CHUNK_GROUPS == 0 && group + CHUNK_GROUPS < groups) prefetchRecord(group / CHUNK_GROUPS + 1);
     if (warp == 0 && group + AHEAD < groups) fill(group + AHEAD);
@@ -154,10 +156,12 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
   storeTile<TOKENS>(p, sums, tile, firstRow);
 }
 
-MF_KERNEL("product_prefill_4x128", kernel<4, 128>);
-MF_KERNEL("product_prefill_3x128", kernel<3, 128>);
-MF_KERNEL("product_prefill_4x88", kernel<4, 88>);
-MF_KERNEL("product_prefill_2x64", kernel<2, 64>);
-MF_KERNEL("product_prefill_1x64", kernel<1, 64>);
+MF_KERNEL("product_prefill_4x128", kernel<Record, 4, 128>);
+MF_KERNEL("product_prefill_3x128", kernel<Record, 3, 128>);
+MF_KERNEL("product_prefill_4x88", kernel<Record, 4, 88>);
+MF_KERNEL("product_prefill_2x64", kernel<Record, 2, 64>);
+MF_KERNEL("product_prefill_1x64", kernel<Record, 1, 64>);
+MF_KERNEL("product_prefill_trits_3x128", kernel<TritRecord, 3, 128>);
+MF_KERNEL("product_prefill_trits_1x64", kernel<TritRecord, 1, 64>);
 
 }  // namespace product_prefill

@@ -55,10 +55,10 @@ MF_DEVICE float shareOfSquares(const float* x, int remaining, int stride) {
   return sum;
 }
 
-// Where a lane's four bytes of a column go, and its warp's terms.
+// Where a lane's four bytes of a column go, and its warp's scale.
 struct Column {
   uint32_t* quad;
-  ColumnTerms* terms;
+  float* scales;
 
   MF_DEVICE Column(const RotateColumnsParams& p, int column) {
     const ColumnChunk layout{int(p.columns)};
@@ -67,14 +67,13 @@ struct Column {
     column %= layout.columns;
     quad = reinterpret_cast<uint32_t*>(chunk + layout.quadsAt(group, s % 4 / 2, column, t)) + 2 * (s % 2) +
            s / 4;
-    terms = reinterpret_cast<ColumnTerms*>(chunk + layout.termsAt(group, column));
+    scales = reinterpret_cast<float*>(chunk + layout.scaleAt(group, column));
   }
 
   // `plane` 1 is the column after this one, which is in the same pass.
   MF_DEVICE void store(int plane, const int (&q)[4], float scale) const {
     quad[16 * plane] = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
-    const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
-    if (laneId() == 0) terms[plane] = {scale / CODE_UNIT, -CODE_UNIT * sum};
+    if (laneId() == 0) scales[plane] = scale * (1.0f / CODE_UNIT);
   }
 };
 
@@ -88,7 +87,7 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   Input<PROLOGUE> input(p, row, at);
   Column column(p, EXACT ? 2 * row : row);
   const float* first = input.x - blockIdx.x * HADAMARD_BLOCK;
-  asm volatile("" : "+l"(input.x), "+l"(input.gate), "+l"(first), "+l"(column.quad), "+l"(column.terms));
+  asm volatile("" : "+l"(input.x), "+l"(input.gate), "+l"(first), "+l"(column.quad), "+l"(column.scales));
   awaitInputs();
 
   const float4 x = input.read(p);

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(THREADS) copyRows(CopyRowsParams p) {
 }
 
 // Thread r gets the r-th largest of keyAt(begin) … keyAt(end - 1), for r < k. Keys past the first TOP_K_SLICE
-// are read again for each search.
+// are read again by the thread that had the last one found.
 template <typename KeyAt>
 MF_DEVICE Key findLargest(int begin, int end, int k, KeyAt keyAt) {
   Key held[TOP_K_SLICE / THREADS];
@@ -40,15 +40,19 @@ MF_DEVICE Key findLargest(int begin, int end, int k, KeyAt keyAt) {
     const int at = begin + i * THREADS + threadIdx.x;
     held[i] = keyAt(min(at, end - 1));
   }
-  Key ceiling = ~0ull, own = 0;
-  for (int rank = 0; rank < k; rank++) {
+  const auto bestBelow = [&](Key ceiling) {
     Key best = 0;
     const auto consider = [&](Key key) { best = key < ceiling ? max(best, key) : best; };
 #pragma unroll
     for (const Key key : held) consider(key);
     for (int at = begin + TOP_K_SLICE + threadIdx.x; at < end; at += THREADS) consider(keyAt(at));
-    ceiling = reduceBlock<THREADS, Largest>(best, rank);
-    if (threadIdx.x == rank) own = ceiling;
+    return best;
+  };
+  Key best = bestBelow(~0ull), own = 0;
+  for (int rank = 0; rank < k; rank++) {
+    const Key largest = reduceBlock<THREADS, Largest>(best, rank);
+    if (threadIdx.x == rank) own = largest;
+    if (best == largest && rank + 1 < k) best = bestBelow(largest);
   }
   return own;
 }

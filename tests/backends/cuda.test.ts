@@ -1,15 +1,21 @@
 import { describe, expect, test } from "bun:test";
+import { join } from "node:path";
 import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
 import { PREFILL_TILES } from "../../src/backends/cuda/products.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
 import { Rig } from "../../src/conformance/case.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
 import { checkCase } from "../../src/conformance/suite.ts";
+import { Engine } from "../../src/engine/engine.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
+import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { availableBackends } from "../support/backends.ts";
+import { temporaryDirectory } from "../support/packs.ts";
 
 const CARDS = {
   A100: { units: 108, sharedBytes: 166912 },
@@ -20,7 +26,7 @@ const CARDS = {
 describe("lowering", () => {
   test.each(Object.entries(CARDS))("every product fits the shared memory of an %s", (_, card) => {
     for (const precision of PRECISIONS) {
-      const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision);
+      const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision, { weights: "2bit" });
       const g = new Graph();
       for (const inputs of [1024, 5120, 6144, 17408]) {
         const matrix = { outputs: 5120, inputs, paired: false };
@@ -36,14 +42,20 @@ describe("lowering", () => {
 });
 
 describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
-  function open(facts, tiles) {
+  function open(facts, tiles, precision = "exact") {
     const native = new NativeDevice(findLibrary("cuda"), 0, "");
-    return new NativeBackend(
-      "cuda",
-      "exact",
-      native,
-      cudaLowering({ ...native.facts(), ...facts }, "exact", tiles),
-    );
+    const lowering = cudaLowering({ ...native.facts(), ...facts }, precision, { weights: "2bit" }, tiles);
+    return new NativeBackend("cuda", precision, native, lowering);
+  }
+
+  let wide;
+  function widePack() {
+    const size = { ...GEOMETRIES["27b"], vocab: 1024, layers: GEOMETRIES["27b"].layers.slice(0, 8) };
+    if (!wide) {
+      wide = join(temporaryDirectory(), "wide");
+      writeSyntheticPack({ size, seed: 1, output: wide });
+    }
+    return wide;
   }
 
   test("every prefill tile is right, and gives the same bits", () => {
@@ -73,6 +85,22 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
     using whole = open({});
     using smaller = open({ units: 3, sharedBytes: CARDS["RTX 4090"].sharedBytes });
     expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
+  });
+
+  // Stages of the ring are refilled only at the real widths, and a fault there showed in one pass of a hundred.
+  test.each([1, 8, 17])("a pass of %d rows gives the same bits 2,000 times", (rows) => {
+    using backend = open({}, undefined, "fast");
+    using pack = openPack(widePack());
+    const engine = new Engine(backend, pack, { maxTentative: rows });
+    using sequence = engine.open();
+    engine.prefill(sequence, [1, 2, 3]);
+    const tokens = Array.from({ length: rows }, (_, i) => i);
+    const results = Array.from({ length: 2000 }, () => {
+      const [predictions] = engine.decode([{ sequence, tokens, tentative: rows }]);
+      sequence.truncate(3);
+      return predictions.map(({ top }) => top[0].logit).join();
+    });
+    expect(new Set(results).size).toBe(1);
   });
 
   test("running out of memory is an error, and the card goes on working", () => {

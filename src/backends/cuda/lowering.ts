@@ -3,7 +3,7 @@ import { HADAMARD_BLOCK, type Op } from "../../graph/ops.ts";
 import type { Precision } from "../../graph/tensor.ts";
 import { type Launch, type Lowered, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
-import type { Lowering } from "../lowering.ts";
+import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { lowerOp } from "./launches.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 import {
@@ -13,6 +13,7 @@ import {
   PREFILL_TILES,
   rotatedBytes,
   sideFits,
+  TRIT_PREFILL_TILES,
 } from "./products.ts";
 
 const { TILE_ROWS } = CUDA_CONSTANTS;
@@ -35,15 +36,26 @@ function lower(ops: readonly Op[], card: Card): Lowered[] {
   const jobs = decodeJobs(ops, card);
   const done = new Map<Op, Launch[]>();
   for (const [i, job] of jobs.entries()) {
-    done.set(job.op, [decodeProduct(job, jobs[i + 1], card)]);
+    done.set(job.op, [decodeProduct(job, jobs.slice(i + 1, i + 3), card)]);
     if (job.side) done.set(job.side, []);
   }
   return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, card) }));
 }
 
-export function cudaLowering(facts: Facts, precision: Precision, prefillTiles = PREFILL_TILES): Lowering {
+export function cudaLowering(
+  facts: Facts,
+  precision: Precision,
+  { weights }: LoweringOptions,
+  prefillTiles = weights === "trits" ? TRIT_PREFILL_TILES : PREFILL_TILES,
+): Lowering {
   const { sharedBytes } = z.object({ sharedBytes: z.int() }).parse(facts);
-  const card: Card = { multiprocessors: facts.units, sharedBytes, precision, prefillTiles };
+  const card: Card = {
+    multiprocessors: facts.units,
+    sharedBytes,
+    trits: weights === "trits",
+    precision,
+    prefillTiles,
+  };
   return {
     rowTile: TILE_ROWS,
     prefillRows: 1024,

@@ -4,7 +4,8 @@ import { PARAMS, type ParamsTable } from "../params.ts";
 export const CUDA_CONSTANTS = {
   TILE_ROWS: 16,
   RECORD_BYTES: 4352,
-  COLUMN_BYTES: 1088,
+  TRIT_RECORD_BYTES: 3584,
+  COLUMN_BYTES: 1056,
   DECODE_WARPS: 12,
   SIDE_OUTPUTS: 6,
   DECODE_TILES: 3,
@@ -47,6 +48,7 @@ export const CUDA_PARAMS = {
       sideWeights: "const float",
       sideOut: "float",
       nextWeights: "const void",
+      laterWeights: "const void",
     },
     scalars: {
       ...PARAMS.Product.scalars,
@@ -56,6 +58,9 @@ export const CUDA_PARAMS = {
       nextBlocks: "uint32_t",
       nextTiles: "uint32_t",
       nextChunks: "uint32_t",
+      laterBlocks: "uint32_t",
+      laterTiles: "uint32_t",
+      laterChunks: "uint32_t",
       sideBlocks: "uint32_t",
       sideOutputs: "uint32_t",
       sideEpsilon: "float",

@@ -8,7 +8,8 @@ import { bind, ceilDiv, extended, type Launch, launch, roundUp } from "../launch
 import { CUDA_CONSTANTS, CUDA_PARAMS } from "./params.ts";
 
 const { COLUMN_BYTES, DECODE_MAX_STAGES, DECODE_TILES, DECODE_WARPS } = CUDA_CONSTANTS;
-const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES, SIDE_OUTPUTS, TILE_ROWS } = CUDA_CONSTANTS;
+const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES, SIDE_OUTPUTS, TILE_ROWS, TRIT_RECORD_BYTES } =
+  CUDA_CONSTANTS;
 
 /** Shared memory that a decode product leaves to the small kernels that wait beside it. */
 const SMALL_KERNEL_SHARED = 28 * 1024;
@@ -30,10 +31,14 @@ export const PREFILL_TILES: readonly PrefillTile[] = [
   { groups: 1, tokens: 64, cost: 2.2 },
 ];
 
+/** Five-trit weights have kernels for only two of them. */
+export const TRIT_PREFILL_TILES = [PREFILL_TILES[1], PREFILL_TILES[4]];
+
 export interface Card {
   readonly multiprocessors: number;
   /** The most shared memory that one block can have, which is about a multiprocessor's. */
   readonly sharedBytes: number;
+  readonly trits: boolean;
   readonly precision: Precision;
   readonly prefillTiles: readonly PrefillTile[];
 }
@@ -94,21 +99,27 @@ export function aloneBytes(card: Card): number {
   return roundUp(card.sharedBytes / 2 + 512, 1024);
 }
 
-/** One block on every multiprocessor. It ends by prefetching the first weights of `next`. */
-export function decodeProduct(job: DecodeJob, next: DecodeJob | undefined, card: Card): Launch {
+/** One block on every multiprocessor. It ends by prefetching the first weights of the next two. */
+export function decodeProduct(
+  job: DecodeJob,
+  [next, later]: readonly (DecodeJob | undefined)[],
+  card: Card,
+): Launch {
   const { op, side } = job;
   const { passes, columns } = columnsOf(op.x.rows, card);
   const passRows = card.precision === "exact" ? columns / 2 : columns;
   const chunks = op.x.width / HADAMARD_BLOCK;
-  const weightBytes = DECODE_TILES * RECORD_BYTES;
+  const weightBytes = DECODE_TILES * (card.trits ? TRIT_RECORD_BYTES : RECORD_BYTES);
   const inputBytes = columns * COLUMN_BYTES;
   const partialBytes = 4 * (HADAMARD_BLOCK / GROUP) * passRows * PARTIAL_STRIDE;
 
   const room = card.sharedBytes - (columns <= 16 ? SMALL_KERNEL_SHARED : STATIC_SHARED) - partialBytes;
-  const streamedStages = Math.min(Math.floor(room / (weightBytes + inputBytes)), DECODE_MAX_STAGES);
+  // Wide products are not bound by memory, and their inputs come sooner behind fewer weights.
+  const mostStages = columns > 8 ? DECODE_MAX_STAGES - 2 : DECODE_MAX_STAGES;
+  const streamedStages = Math.min(Math.floor(room / (weightBytes + inputBytes)), mostStages);
   const resident = chunks <= streamedStages + 1 && room - chunks * inputBytes >= 2 * weightBytes;
   const stages = resident
-    ? Math.min(Math.floor((room - chunks * inputBytes) / weightBytes), DECODE_MAX_STAGES)
+    ? Math.min(Math.floor((room - chunks * inputBytes) / weightBytes), mostStages)
     : streamedStages;
   const sharedBytes = stages * weightBytes + (resident ? chunks : stages) * inputBytes + partialBytes;
 
@@ -126,12 +137,16 @@ export function decodeProduct(job: DecodeJob, next: DecodeJob | undefined, card:
     nextBlocks: next ? blocksOf(next, card).blocks : 0,
     nextTiles: ceilDiv(next?.op.matrix.outputs ?? 0, TILE_ROWS),
     nextChunks: (next?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
+    laterWeights: later?.op.matrix.buffer,
+    laterBlocks: later ? blocksOf(later, card).blocks : 0,
+    laterTiles: ceilDiv(later?.op.matrix.outputs ?? 0, TILE_ROWS),
+    laterChunks: (later?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
     sideBlocks,
     sideOutputs: side?.out.width ?? 0,
     sideEpsilon: side?.norm.epsilon ?? 0,
   });
-  const width = op.x.rows === 1 && card.precision === "fast" ? "single" : ceilDiv(columns, 8);
-  return launch(`product_decode_${card.precision}_${width}`, bound, {
+  const width = op.x.rows === 1 && card.precision === "fast" && !card.trits ? "single" : ceilDiv(columns, 8);
+  return launch(`product_decode_${card.trits ? "trits_" : ""}${card.precision}_${width}`, bound, {
     grid: [blocks + sideBlocks, passes],
     threads: 32 * DECODE_WARPS,
     sharedBytes: Math.max(sharedBytes, aloneBytes(card), side ? sideBytes(op.x.rows, op.x.width) : 0),
@@ -148,7 +163,7 @@ export function prefillProduct(op: ProductOp, card: Card): Launch {
     })
     .filter(({ sharedBytes }) => sharedBytes + STATIC_SHARED <= card.sharedBytes);
   const { groups, tokens, grid, sharedBytes } = options.reduce((a, b) => (b.time < a.time ? b : a));
-  return launch(`product_prefill_${groups}x${tokens}`, bindProduct(op), {
+  return launch(`product_prefill_${card.trits ? "trits_" : ""}${groups}x${tokens}`, bindProduct(op), {
     grid,
     threads: 128 * groups,
     sharedBytes,
