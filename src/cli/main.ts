@@ -5,6 +5,7 @@ import { type CommandDef, defineCommand, runCommand } from "citty";
 import { description, version } from "../../package.json";
 import { messageOf } from "../errors.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
+import { forTerminal } from "./reply-view.ts";
 import { isScript } from "./script.ts";
 import { resident, runtimeWorker } from "./worker-commands.ts";
 
@@ -23,34 +24,41 @@ function lazy(load: () => Promise<{ default: unknown }>): () => Promise<CommandD
 const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   "attach-benchmark-oracle": lazy(() => import("./attach-benchmark-oracle.ts")),
   bench: lazy(() => import("./bench.ts")),
+  "bench-serve": lazy(() => import("./bench-serve.ts")),
   benchmark: lazy(() => import("./benchmark.ts")),
+  chat: lazy(() => import("./chat.ts")),
   "checkpoint-shards": lazy(() => import("./checkpoint-shards.ts")),
   "calibrate-box": lazy(() => import("./calibrate-box.ts")),
   doctor: lazy(() => import("./doctor.ts")),
   "fetch-benchd": lazy(() => import("./fetch-benchd.ts")),
   "fetch-goldens": lazy(() => import("./fetch-goldens.ts")),
+  generate: lazy(() => import("./generate.ts")),
   "gpu-lock": lazy(() => import("./gpu-lock.ts")),
+  inspect: lazy(() => import("./inspect.ts")),
   "lint-manifest": lazy(() => import("./lint-manifest.ts")),
   "mtp-verify": lazy(() => import("./mtp-verify.ts")),
   "new-track": lazy(() => import("./new-track.ts")),
+  perplexity: lazy(() => import("./perplexity.ts")),
   "record-golden": lazy(() => import("./record-golden.ts")),
   "measure-and-score": lazy(() => import("./measure-and-score.ts")),
   "ranked-box-preflight": lazy(() => import("./ranked-box-preflight.ts")),
   resident: async () => resident,
   "resident-up": lazy(() => import("./resident-up.ts")),
   "runtime-worker": async () => runtimeWorker,
+  serve: lazy(() => import("./serve.ts")),
   setup: lazy(() => import("./setup.ts")),
   "spec-declaration": lazy(() => import("./spec-declaration.ts")),
   "stage-baseline-workspace": lazy(() => import("./stage-baseline-workspace.ts")),
   synth: lazy(() => import("./synth.ts")),
   transform: lazy(() => import("./transform.ts")),
+  tune: lazy(() => import("./tune.ts")),
   "verify-transform": lazy(() => import("./verify-transform.ts")),
 };
 
 const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description }, subCommands: COMMANDS });
 
 function fail(reason: string, status: number): void {
-  process.stderr.write(`${PROGRAM}: ${reason}\n`);
+  process.stderr.write(`${PROGRAM}: ${forTerminal(reason)}\n`);
   process.exitCode = status;
 }
 
