@@ -2,6 +2,7 @@
 
 import type { Engine } from "../engine/engine.ts";
 import { round, type Stream } from "../engine/round.ts";
+import { EngineError } from "../errors.ts";
 import type { OpTime } from "../graph/backend.ts";
 import type { Op } from "../graph/ops.ts";
 import { trafficOf } from "../graph/traffic.ts";
@@ -150,6 +151,12 @@ function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions
   const { promptTokens, steps, streams } = options;
   const traffic = (times: readonly OpTime[]): number =>
     sum(times.map(({ op }) => trafficOf(op, promptTokens + steps / 2, streams)));
+  if (new Set(runs.map(({ tokens }) => tokens.join())).size > 1) {
+    throw new EngineError(
+      "device_failure",
+      "Runs of the same prompt gave different tokens, so no speed is reported. Check the device with `mlxfast doctor`.",
+    );
+  }
   return {
     prefill: {
       tokensPerSecond: (1000 * promptTokens) / prefill,

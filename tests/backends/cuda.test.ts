@@ -48,7 +48,7 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
     return new NativeBackend("cuda", precision, native, lowering);
   }
 
-  let wide;
+  let wide = "";
   function widePack() {
     const size = { ...GEOMETRIES["27b"], vocab: 1024, layers: GEOMETRIES["27b"].layers.slice(0, 8) };
     if (!wide) {
