@@ -16,8 +16,8 @@ export async function scriptedServerPath(): Promise<string> {
 }
 
 /** Starts a server, and waits for it to print its address. */
-export async function launch(command: string[]) {
-  const child = Bun.spawn(command, { stdio: ["ignore", "ignore", "pipe"] });
+export async function launch(command: string[], env?: Record<string, string>) {
+  const child = Bun.spawn(command, { env, stdio: ["ignore", "ignore", "pipe"] });
   const address = Promise.withResolvers<string>();
   let log = "";
   (async () => {
