@@ -19,3 +19,12 @@ install_python() {
   "$1/bin/pip" install -q -r "$2"
   cp "$2" "$1/requirements.txt"
 }
+
+# install_npm FOLDER PACKAGE@VERSION...
+install_npm() {
+  local folder=$1
+  shift
+  [ "$(cat "$folder/wanted" 2>/dev/null)" != "$*" ] || return 0
+  npm install --silent --no-audit --no-fund --prefix "$folder" "$@"
+  echo "$*" >"$folder/wanted"
+}

@@ -15,6 +15,8 @@ import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
 // A guard against hangs, not a measure of speed.
 setDefaultTimeout(600_000);
 
+import { SYSTEM_SUITES } from "../support/system.ts";
+
 const CROSS_COMPILER = "aarch64-linux-gnu-gcc";
 const EMULATOR = "qemu-aarch64";
 const BRIDGE = "tests/emulated/neon-bridge";
@@ -90,13 +92,13 @@ if (missing.length > 0) {
     });
 
     const small = CASES.filter(({ large }) => !large);
-    if (!requireAll)
-      test.skip("the large cases and the portable kernels run when MLXFAST_REQUIRE_ALL=1", () => {});
+    if (!SYSTEM_SUITES)
+      test.skip("the large cases and the portable kernels run when MLXFAST_SYSTEM_SUITES=1", () => {});
     for (const precision of PRECISIONS) {
       describe(`neon ${precision}`, () =>
-        conformance(WITH_DOT_PRODUCTS, precision, requireAll ? CASES : small));
+        conformance(WITH_DOT_PRODUCTS, precision, SYSTEM_SUITES ? CASES : small));
       describe(`neon ${precision} trits`, () =>
-        trits(WITH_DOT_PRODUCTS, precision, ({ large }) => requireAll || !large));
+        trits(WITH_DOT_PRODUCTS, precision, ({ large }) => SYSTEM_SUITES || !large));
       if (!requireAll) continue;
       describe(`portable ${precision}`, () =>
         conformance(WITHOUT_DOT_PRODUCTS, precision, [...small, TABLE_CASES[0]]));

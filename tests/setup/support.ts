@@ -7,13 +7,14 @@ import { formatPins } from "../../src/setup/pins.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { MLXFAST } from "../cli/support.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { SYSTEM_SUITES } from "../support/system.ts";
 
 export const HANG_MS = 120_000;
 export const REQUIRE_ALL = process.env.MLXFAST_REQUIRE_ALL === "1";
 
 /** A test that is slow, or needs root or another program. */
 export const fullSuiteTest = (name, body) =>
-  test.skipIf(!REQUIRE_ALL)(`${name} (MLXFAST_REQUIRE_ALL=1)`, body, 600_000);
+  test.skipIf(!SYSTEM_SUITES)(`${name} (MLXFAST_SYSTEM_SUITES=1)`, body, 600_000);
 
 /** Returns `serve(handler)`, which starts a loopback server that records its requests and ends with the test. */
 export function loopbackServers() {
