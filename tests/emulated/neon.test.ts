@@ -99,7 +99,7 @@ if (missing.length > 0) {
         conformance(WITH_DOT_PRODUCTS, precision, SYSTEM_SUITES ? CASES : small));
       describe(`neon ${precision} trits`, () =>
         trits(WITH_DOT_PRODUCTS, precision, ({ large }) => SYSTEM_SUITES || !large));
-      if (!requireAll) continue;
+      if (!SYSTEM_SUITES) continue;
       describe(`portable ${precision}`, () =>
         conformance(WITHOUT_DOT_PRODUCTS, precision, [...small, TABLE_CASES[0]]));
       describe(`portable ${precision} trits`, () =>

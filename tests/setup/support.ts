@@ -10,7 +10,6 @@ import { temporaryDirectory } from "../support/packs.ts";
 import { SYSTEM_SUITES } from "../support/system.ts";
 
 export const HANG_MS = 120_000;
-export const REQUIRE_ALL = process.env.MLXFAST_REQUIRE_ALL === "1";
 
 /** A test that is slow, or needs root or another program. */
 export const fullSuiteTest = (name, body) =>
