@@ -97,10 +97,10 @@ MF_DEVICE void addHalf(float (&sums)[TILES][OPERANDS][4], const Row* rows, int h
   }
 }
 
-template <int BITS, int TILES, int OPERANDS>
-__global__ void __launch_bounds__(32 * AFFINE_WARPS) kernel(DenseProductParams p) {
+template <int BITS, int TILES, int OPERANDS, int WARPS>
+__global__ void __launch_bounds__(32 * WARPS) kernel(DenseProductParams p) {
   extern __shared__ __align__(128) char memory[];
-  constexpr int ROWS = 16 * TILES, STAGES = TILES == 2 ? 3 : 2;
+  constexpr int ROWS = 16 * TILES, STAGES = TILES <= 2 ? 3 : 2;
   startNext();
   const DenseTiles<TILES, OPERANDS> tiles(p);
   const int warp = warpId(), lane = laneId(), rowBytes = p.inputs * BITS / 8,
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(32 * AFFINE_WARPS) kernel(DenseProductParams p
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 #pragma unroll
-  for (int stage = 0; stage < STAGES; stage++) fetch(warp + stage * AFFINE_WARPS, stage);
+  for (int stage = 0; stage < STAGES; stage++) fetch(warp + stage * WARPS, stage);
 
   const float* inputRows[OPERANDS];
 #pragma unroll
@@ -150,25 +150,26 @@ __global__ void __launch_bounds__(32 * AFFINE_WARPS) kernel(DenseProductParams p
     uint4 x[OPERANDS][4];
 #pragma unroll
     for (int i = 0; i < 4 * OPERANDS; i++) x[i / 4][i % 4] = inputs.packed(i / 4, i % 4);
-    const int next = half + (half % 2 ? 2 * AFFINE_WARPS - 1 : 1);
+    const int next = half + (half % 2 ? 2 * WARPS - 1 : 1);
     if (next < halves) inputs.load(inputRows, next);
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
     __syncwarp();
     addHalf<BITS>(sums, stages + cursor.stage * ROWS, half % 2, x);
     if (half % 2) {
       __syncwarp();
-      fetch(half / 2 + STAGES * AFFINE_WARPS, cursor.stage);
+      fetch(half / 2 + STAGES * WARPS, cursor.stage);
       cursor.advance(STAGES);
     }
     half = next;
   }
-  tiles.template store<AFFINE_WARPS>(sums);
+  tiles.template store<WARPS>(sums);
 }
 
-#define MF_AFFINE(BITS)                                          \
-  MF_KERNEL("affine_product_" #BITS "_2x1", kernel<BITS, 2, 1>); \
-  MF_KERNEL("affine_product_" #BITS "_4x1", kernel<BITS, 4, 1>); \
-  MF_KERNEL("affine_product_" #BITS "_2x3", kernel<BITS, 2, 3>)
+#define MF_AFFINE(BITS)                                             \
+  MF_KERNEL("affine_product_" #BITS "_1x1", kernel<BITS, 1, 1, 8>); \
+  MF_KERNEL("affine_product_" #BITS "_3x1", kernel<BITS, 3, 1, 8>); \
+  MF_KERNEL("affine_product_" #BITS "_4x1", kernel<BITS, 4, 1, 4>); \
+  MF_KERNEL("affine_product_" #BITS "_2x3", kernel<BITS, 2, 3, 4>)
 MF_AFFINE(4);
 MF_AFFINE(8);
 

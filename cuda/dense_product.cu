@@ -1,19 +1,16 @@
 // dense_product: out = residual + W x, or silu(gate) * up, with W in BF16 or affine 8 or 4 bits.
 //
-// Work    One block per TILES x 16 rows of weights and OPERANDS x 8 rows of x. Its eight warps divide the
+// Work    One block per TILES x 16 rows of weights and OPERANDS x 8 rows of x. Its warps divide the
 //         inputs, 128 at a time, and read weights straight into the A operand of a BF16 mma. The order of
 //         inputs within an mma is free, so each lane takes the bytes that it can load 16 at a time. Few rows
 //         of an affine matrix go to affine_product instead.
 // Bound   Memory bandwidth: bits / 8 bytes a weight, and 1/8 more when affine.
 
 #include "dense_tiles.cuh"
-#include "pipeline.cuh"
 
 namespace dense_product {
 
-constexpr int WARPS = 8;
 constexpr int SLICE = 128;
-constexpr int FEW_TILES = 160;
 
 // A lane's 32 weights from one slice of one row, as four pieces of eight.
 template <int BITS>
@@ -27,13 +24,13 @@ struct Weights {
                        : 32 * t + 8 * piece;
   }
 
-  MF_DEVICE void load(const DenseProductParams& p, int row, int slice, int t) {
+  MF_DEVICE void load(const DenseProductParams& p, int row, int slice, int t, int warps) {
     const size_t at = size_t(row) * (p.inputs / SLICE) + slice;
     const uint4* data = reinterpret_cast<const uint4*>(p.data) + at * BITS;
 #pragma unroll
     for (int i = 0; i < BITS / 4; i++) words[i] = __ldcs(data + 4 * i + t);
     // Registers hold one slice, so memory is kept busy with this warp's next one meanwhile.
-    if (BITS == 16 && t < 2 && slice + WARPS < p.inputs / SLICE) prefetch(data + WARPS * BITS + 8 * t);
+    if (BITS == 16 && t < 2 && slice + warps < p.inputs / SLICE) prefetch(data + warps * BITS + 8 * t);
     if (BITS < 16) terms = __ldcs(reinterpret_cast<const float4*>(p.terms) + at);
   }
 
@@ -56,10 +53,10 @@ struct Weights {
   }
 };
 
-template <int BITS, int TILES, int OPERANDS>
-__global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
-                                              : TILES == 1 ? 3
-                                                           : 2) kernel(DenseProductParams p) {
+template <int BITS, int TILES, int OPERANDS, int WARPS = 8>
+__global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 || WARPS > 8 ? 1
+                                              : TILES == 1              ? 3
+                                                                        : 2) kernel(DenseProductParams p) {
   // A load that is issued alone waits behind all the weights in flight, so x is asked for along with them,
   // where there are registers for it.
   constexpr bool HOLDS_X = OPERANDS <= 3;
@@ -83,15 +80,10 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
   const auto loadWeights = [&](int slice) {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
-      weights[i / 2][i % 2].load(p, tiles.weightRow(8 * i + g), slice, t);
+      weights[i / 2][i % 2].load(p, tiles.weightRow(8 * i + g), slice, t, WARPS);
     }
   };
   if (warp < slices) loadWeights(warp);
-  // Too few blocks to keep memory busy a slice at a time ask for all their weights at once.
-  if (OPERANDS <= 3 && TILES * gridDim.y <= FEW_TILES) {
-    for (int row = warp; row < 16 * TILES; row += WARPS)
-      prefetchRange(p.data + size_t(tiles.weightRow(row)) * p.inputs * BITS / 32, p.inputs * BITS / 8);
-  }
   awaitInputs();
   if (warp < slices) loadInputs(warp);
 
@@ -127,6 +119,8 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 ? 1
   tiles.template store<WARPS>(sums);
 }
 
+// For no more than a block on each multiprocessor.
+MF_KERNEL("dense_product_16_short", kernel<16, 1, 1, 20>);
 MF_KERNEL("dense_product_16_1x1", kernel<16, 1, 1>);
 MF_KERNEL("dense_product_16_2x1", kernel<16, 2, 1>);
 MF_KERNEL("dense_product_16_2x3", kernel<16, 2, 3>);

@@ -37,6 +37,19 @@ struct GroupSums {
   // `four` is not a constant to the compiler, which would shift instead, in the unit that the masks keep
   // busy.
   MF_DEVICE GroupSums(const Group<OPERANDS>& group, int four) {
+    if constexpr (FORM == SINGLE) {
+      sumInPlace(group, four);
+    } else {
+      sumFromTops(group, four);
+    }
+#pragma unroll
+    for (int tile = 0; tile < DECODE_TILES; tile++) weightScales[tile] = __half22float2(group.scales[tile]);
+#pragma unroll
+    for (int n = 0; n < OPERANDS; n++) inputScales[n] = group.x[n].scales;
+    if (FORM == SINGLE) inputScales[0].x = -inputScales[0].x;
+  }
+
+  MF_DEVICE void sumFromTops(const Group<OPERANDS>& group, int four) {
     constexpr uint32_t TOPS = 0xc0c0c0c0;
     uint4 codes[DECODE_TILES];
 #pragma unroll
@@ -52,10 +65,32 @@ struct GroupSums {
           mmaBytes(sums[tile][n], a, group.x[n].field(field).x, group.x[n].field(field).y);
       }
     }
+  }
+
+  // Gives minus those sums. A code that is flipped back and masked where it lies counts 4^field times one
+  // more than its weight, and one row has fewer sums to scale up between fields than codes to move.
+  MF_DEVICE void sumInPlace(const Group<OPERANDS>& group, int four) {
+    const int offset = __float_as_int(group.x[0].scales.y);
 #pragma unroll
-    for (int tile = 0; tile < DECODE_TILES; tile++) weightScales[tile] = __half22float2(group.scales[tile]);
+    for (int field = 0; field < 4; field++) {
+      const auto masked = [&](uint32_t word) {
+        uint32_t code;
+        asm("lop3.b32 %0, %1, %2, %3, 0x28;"
+            : "=r"(code)
+            : "r"(word), "r"(LOW_BITS), "r"(0x03030303u << 2 * field));
+        return code;
+      };
 #pragma unroll
-    for (int n = 0; n < OPERANDS; n++) inputScales[n] = group.x[n].scales;
+      for (int tile = 0; tile < DECODE_TILES; tile++) {
+        const uint4 w = R::codesOf(group.stored[tile]);
+        int (&sum)[4] = sums[tile][0];
+        if (field > 0)
+          sum[0] = sum[0] * four + (field == 3 ? offset : 0),
+          sum[2] = sum[2] * four + (field == 3 ? offset : 0);
+        mmaUnsigned(sum, {masked(w.x), masked(w.z), masked(w.y), masked(w.w)}, group.x[0].field(field).x,
+                    group.x[0].field(field).y);
+      }
+    }
   }
 
   MF_DEVICE void addTo(float (&totals)[DECODE_TILES][OPERANDS][4]) const {

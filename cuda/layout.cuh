@@ -71,7 +71,8 @@ constexpr int CODE_UNIT = -64;
 
 // Decode activations are [pass][chunk] of these. Each has `columns` columns of signed bytes: first the bytes,
 // as [group][half][column][t][4] words, with quads s = 0, 4, 1, 5 in the first half and 2, 6, 3, 7 in the
-// second, then each group's step over CODE_UNIT, as F32 [group][column].
+// second, then each group's step over CODE_UNIT, as F32 [group][column]. A lone row at `fast` has a spare
+// column, whose step is instead CODE_UNIT times the sum of the row's bytes, as an integer.
 struct ColumnChunk {
   int columns;
 

@@ -15,6 +15,15 @@ MF_DEVICE bool isLeader() {
 #endif
 }
 
+// True in the lanes of a warp that fill stages and prefetch ranges: one on Hopper, and otherwise all.
+MF_DEVICE bool isFiller() {
+#if __CUDA_ARCH__ >= 900
+  return isLeader();
+#else
+  return true;
+#endif
+}
+
 // Starts one lane's copy of 16 bytes to shared memory, or of zeros if not `wanted`.
 MF_DEVICE void copy16(void* to, const void* from, bool wanted = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(from),
@@ -22,11 +31,10 @@ MF_DEVICE void copy16(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
-// Starts bringing `bytes` into the L2 cache. The whole warp calls it. Only Hopper has a use for it.
+// Starts bringing `bytes` into the L2 cache. Only Hopper has a use for it.
 MF_DEVICE void prefetchRange(const void* from, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
-  if (isLeader())
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
 }
 
@@ -82,7 +90,7 @@ struct Barrier {
   }
 };
 
-// Completes when a stage has landed. A whole warp calls copy() any number of times, then seal() once.
+// Completes when a stage has landed. A warp's fillers call copy() any number of times, then seal() once.
 struct FillBarrier : Barrier {
 #if __CUDA_ARCH__ >= 900
   MF_DEVICE void init() { Barrier::init(1); }
@@ -90,7 +98,6 @@ struct FillBarrier : Barrier {
   // STREAM marks data that is read once, so that it does not push activations out of the L2 cache.
   template <bool STREAM = false>
   MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
-    if (!isLeader()) return;
     const uint64_t policy = STREAM ? 0x12F0000000000000ull : 0x1000000000000000ull;
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -101,7 +108,6 @@ struct FillBarrier : Barrier {
 
   // `bytes` is the sum over the stage's copies.
   MF_DEVICE void seal(uint32_t bytes) {
-    if (!isLeader()) return;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(sharedAddress(this)), "r"(bytes)
                  : "memory");
   }

@@ -16,10 +16,6 @@ namespace product_decode {
 
 constexpr int WORKERS = CHUNK_GROUPS;
 constexpr int FINISHERS = DECODE_WARPS - WORKERS - 1;
-// Stages asked for before the input exists. The kernel that makes it, and its copy, queue behind them.
-constexpr int EARLY_STAGES = 3;
-// Of later products, for each block: 31 MB in all on an H100, which its L2 cache holds.
-constexpr int PREFETCHED_RECORDS = 54;
 
 struct Barriers {
   Ring<DECODE_MAX_STAGES> ring;
@@ -38,73 +34,79 @@ struct Share {
   MF_DEVICE int steps() const { return (endTile - firstTile + DECODE_TILES - 1) / DECODE_TILES * chunks; }
 };
 
-// Prefetches the first of what this block will read of a later product, up to `most` Records. Returns how
-// many.
+// The first of what this block will read of the next product. Prefetched, it keeps memory busy until then.
 template <typename R>
-MF_DEVICE int prefetchShare(const void* weights, uint32_t tiles, uint32_t blocks, int chunks, int most) {
-  if (blockIdx.x >= blocks) return 0;
-  const int first = blockIdx.x * tiles / blocks, end = (blockIdx.x + 1) * tiles / blocks;
-  const int each = min(chunks, PREFETCHED_RECORDS / DECODE_TILES);
-  int left = most;
-  for (int tile = first; tile < end && left > 0; tile++) {
-    const int records = min(each, left);
-    prefetchRange(static_cast<const R*>(weights) + tile * chunks, records * sizeof(R));
-    left -= records;
+struct Lookahead {
+  const R* first;
+  int tiles, chunks;
+
+  MF_DEVICE explicit Lookahead(const DecodeProductParams& p) : chunks(p.nextChunks) {
+    const uint32_t tile = blockIdx.x * p.nextTiles / p.nextBlocks;
+    const uint32_t end = min(p.nextTiles, (blockIdx.x + 1) * p.nextTiles / p.nextBlocks);
+    first = static_cast<const R*>(p.nextWeights) + tile * chunks;
+    tiles = blockIdx.y + 1 < gridDim.y ? 0 : end - tile;
   }
-  return most - left;
-}
 
-// Keeps memory busy until the next product starts. Sooner, it would hold up this one's own weights.
+  // A tile's Records lie end to end, and so do a block's tiles. Long ones are all read from their starts at
+  // once.
+  MF_DEVICE void prefetch(int most) const {
+    const int each = most / DECODE_TILES;
+    if (tiles <= 0) return;
+    if (chunks <= each) return prefetchRange(first, min(tiles * chunks, most) * sizeof(R));
+    for (int i = 0; i < min(tiles, DECODE_TILES); i++) prefetchRange(first + i * chunks, each * sizeof(R));
+  }
+};
+
+// Every instruction after the wait holds up the workers, so all that can be is done before it.
 template <typename R>
-MF_DEVICE void prefetchNext(const DecodeProductParams& p) {
-  if (blockIdx.y + 1 < gridDim.y) return;
-  const int done =
-      prefetchShare<R>(p.nextWeights, p.nextTiles, p.nextBlocks, p.nextChunks, PREFETCHED_RECORDS);
-  prefetchShare<R>(p.laterWeights, p.laterTiles, p.laterBlocks, p.laterChunks, PREFETCHED_RECORDS - done);
-}
-
-template <typename R>
-MF_DEVICE void fill(const DecodeProductParams& p, const Share& share, Barriers& barriers) {
-  auto& ring = barriers.ring;
-  const R* weights = static_cast<const R*>(p.weights);
-  const int inputBytes = share.layout.bytes(), steps = share.steps(),
-            early = min(EARLY_STAGES, int(p.stages));
-  const char* x = static_cast<const char*>(p.x) + size_t(blockIdx.y) * share.chunks * inputBytes;
-
-  struct Place {
-    int tile, chunk;
-  };
-  const auto next = [&](Place& at) {
-    if (++at.chunk == share.chunks) at = {at.tile + DECODE_TILES, 0};
-  };
-  const auto tilesAt = [&](Place at) { return min(DECODE_TILES, share.endTile - at.tile); };
-  const auto copyWeights = [&](Place at, int stage) {
-    const R* from = weights + (at.tile * share.chunks + at.chunk);
+MF_DEVICE void fill(const DecodeProductParams& p, const Share& share, Ring<DECODE_MAX_STAGES>& ring) {
+  const int chunks = share.chunks, stages = p.stages, steps = share.steps(),
+            inputBytes = share.layout.bytes();
+  const char* x = static_cast<const char*>(p.x) + size_t(blockIdx.y) * chunks * inputBytes;
+  const Lookahead<R> lookahead(p);
+  const R* from = static_cast<const R*>(p.weights) + share.firstTile * chunks;
+  int tiles = share.endTile - share.firstTile, chunk = 0;
+  // Asks for the next stage of weights, and returns its bytes.
+  const auto copyWeights = [&](int stage) {
+    R* to = reinterpret_cast<R*>(share.records) + stage * DECODE_TILES;
+    const int bytes = min(tiles, DECODE_TILES) * sizeof(R);
 #pragma unroll
     for (int i = 0; i < DECODE_TILES; i++) {
-      if (i >= tilesAt(at)) break;
-      ring.filled[stage].copy<true>(reinterpret_cast<R*>(share.records) + stage * DECODE_TILES + i,
-                                    from + i * share.chunks, sizeof(R));
+      if (i == 0 || i < tiles) ring.filled[stage].copy<true>(to + i, from + i * chunks, sizeof(R));
     }
+    from++;
+    if (++chunk == chunks) chunk = 0, tiles -= DECODE_TILES, from += (DECODE_TILES - 1) * chunks;
+    return bytes;
   };
 
-  Place at{share.firstTile, 0};
-  for (int stage = 0; stage < min(steps, early); stage++, next(at)) copyWeights(at, stage);
-  awaitInputs();
-
-  at = {share.firstTile, 0};
-  Cursor cursor;
-  for (int step = 0; step < steps; step++, next(at), cursor.advance(p.stages)) {
-    if (step >= p.stages) ring.drained[cursor.stage].wait(cursor.parity ^ 1);
-    const bool withInput = !p.resident || step < share.chunks;
-    if (withInput) {
-      char* to = share.inputs + (p.resident ? at.chunk : cursor.stage) * inputBytes;
-      ring.filled[cursor.stage].copy(to, x + at.chunk * inputBytes, inputBytes);
-    }
-    if (step >= early) copyWeights(at, cursor.stage);
-    ring.filled[cursor.stage].seal(tilesAt(at) * sizeof(R) + (withInput ? inputBytes : 0));
+  // Each stage has its chunk of the input, but all that is left of a resident one comes with one stage, since
+  // copies are slow to start.
+  const int early = min(int(p.earlyStages), steps),
+            withInput = min(p.inputParts ? p.inputParts : early, early);
+  const int bytes = min(tiles, DECODE_TILES) * sizeof(R);
+#pragma unroll 1
+  for (int stage = 0; stage < early; stage++) {
+    const int asked = copyWeights(stage);
+    if (stage >= withInput) ring.filled[stage].seal(asked);
   }
-  prefetchNext<R>(p);
+  awaitInputs();
+#pragma unroll 1
+  for (int stage = 0; stage < withInput; stage++) {
+    const int copied = (p.inputParts && stage + 1 == withInput ? chunks - stage : 1) * inputBytes;
+    ring.filled[stage].copy(share.inputs + stage * inputBytes, x + stage * inputBytes, copied);
+    ring.filled[stage].seal(bytes + copied);
+  }
+
+  Cursor cursor{early == stages ? 0 : early, early == stages};
+#pragma unroll 1
+  for (int step = early; step < steps; step++, cursor.advance(stages)) {
+    FillBarrier& filled = ring.filled[cursor.stage];
+    if (step >= stages) ring.drained[cursor.stage].wait(cursor.parity ^ 1);
+    if (!p.inputParts)
+      filled.copy(share.inputs + cursor.stage * inputBytes, x + chunk * inputBytes, inputBytes);
+    filled.seal(copyWeights(cursor.stage) + (p.inputParts ? 0 : inputBytes));
+  }
+  lookahead.prefetch(p.prefetchedRecords);
 }
 
 template <typename R, int OPERANDS, Form FORM>
@@ -123,7 +125,7 @@ MF_DEVICE void multiply(const DecodeProductParams& p, const Share& share, Barrie
   float* myPartials = pinned(share.partials + worker * share.passRows * PARTIAL_STRIDE + g);
   const int secondHalf = layout.quadsAt(0, 1, 0, 0), stages = pinned(p.stages),
             inputBytes = pinned(layout.bytes());
-  const int inputsEnd = pinned((p.resident ? share.chunks : p.stages) * inputBytes);
+  const int inputsEnd = pinned((p.inputParts ? share.chunks : p.stages) * inputBytes);
   auto& ring = barriers.ring;
 
   Cursor cursor;
@@ -237,7 +239,7 @@ __global__ void __maxnreg__(OPERANDS == 1 ? 80 : 168) kernel(const __grid_consta
   const int blocks = gridDim.x - p.sideBlocks, warp = warpId();
   if (blockIdx.x >= blocks) {
     projectSide(p, blockIdx.x - blocks, memory, barriers.ring.filled[0]);
-    if (warp == 0) prefetchNext<R>(p);
+    if (warp == 0 && isFiller()) Lookahead<R>(p).prefetch(p.prefetchedRecords);
     return;
   }
 
@@ -250,14 +252,14 @@ __global__ void __maxnreg__(OPERANDS == 1 ? 80 : 168) kernel(const __grid_consta
   share.layout = {int(p.columns)};
   share.records = memory;
   share.inputs = memory + p.stages * DECODE_TILES * sizeof(R);
-  share.partials =
-      reinterpret_cast<float*>(share.inputs + (p.resident ? share.chunks : p.stages) * share.layout.bytes());
+  share.partials = reinterpret_cast<float*>(share.inputs +
+                                            (p.inputParts ? share.chunks : p.stages) * share.layout.bytes());
   if (warp < WORKERS) {
     multiply<R, OPERANDS, FORM>(p, share, *pinned(&barriers), warp);
   } else if (warp < WORKERS + FINISHERS) {
     finish<OPERANDS>(p, share, barriers, threadIdx.x - 32 * WORKERS);
-  } else {
-    fill<R>(p, share, *pinned(&barriers));
+  } else if (isFiller()) {
+    fill<R>(p, share, barriers.ring);
   }
 }
 

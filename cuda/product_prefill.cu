@@ -125,12 +125,14 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(ProductParams p) {
     const int stage = group % PREFILL_STAGES, lap = group / PREFILL_STAGES;
     const int bytes = min(TOKENS, int(p.rows) - firstRow) * SLAB_ROW_BYTES;
     if (lap > 0) ring.drained[stage].wait((lap - 1) % 2);
-    for (int half = 0; half < 2; half++) {
-      const char* from =
-          static_cast<const char*>(p.x) + (size_t(2 * group + half) * p.rows + firstRow) * SLAB_ROW_BYTES;
-      ring.filled[stage].copy(stages + (2 * stage + half) * SLAB_BYTES, from, bytes);
+    if (isFiller()) {
+      for (int half = 0; half < 2; half++) {
+        const char* from =
+            static_cast<const char*>(p.x) + (size_t(2 * group + half) * p.rows + firstRow) * SLAB_ROW_BYTES;
+        ring.filled[stage].copy(stages + (2 * stage + half) * SLAB_BYTES, from, bytes);
+      }
+      ring.filled[stage].seal(2 * bytes);
     }
-    ring.filled[stage].seal(2 * bytes);
     __syncwarp();
   };
 

@@ -118,6 +118,8 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
     column.store(1, low, scale);
   } else {
     column.store(0, q, scale);
+    const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
+    if (p.rows == 1 && laneId() == 0) column.scales[1] = __int_as_float(CODE_UNIT * sum);
   }
 }
 

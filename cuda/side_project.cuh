@@ -16,7 +16,7 @@ MF_DEVICE void projectSide(const DecodeProductParams& p, int block, char* memory
   const int width = p.inputs, chunks = width / HADAMARD_BLOCK, warp = warpId(), lane = laneId();
   const int first = block * SIDE_OUTPUTS, outputs = min(SIDE_OUTPUTS, int(p.sideOutputs) - first);
   float *gain = reinterpret_cast<float*>(memory), *weights = gain + width, *partials = gain + SUMS * width;
-  if (warp == 0) {
+  if (warp == 0 && isFiller()) {
     copied.copy<true>(gain, p.sideGain, 4 * width);
     copied.copy<true>(weights, p.sideWeights + first * width, 4 * outputs * width);
     copied.seal(4 * (outputs + 1) * width);

@@ -1,4 +1,4 @@
-import { describe, expect, test } from "bun:test";
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
 import { PREFILL_TILES } from "../../src/backends/cuda/products.ts";
@@ -7,6 +7,7 @@ import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Rig } from "../../src/conformance/case.ts";
+import { DRAFT_CASES } from "../../src/conformance/draft.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
 import { checkCase } from "../../src/conformance/suite.ts";
 import { Engine } from "../../src/engine/engine.ts";
@@ -16,6 +17,8 @@ import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { availableBackends } from "../support/backends.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+
+setDefaultTimeout(600_000);
 
 const CARDS = {
   A100: { units: 108, sharedBytes: 166912 },
@@ -85,6 +88,13 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
     using whole = open({});
     using smaller = open({ units: 3, sharedBytes: CARDS["RTX 4090"].sharedBytes });
     expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
+  });
+
+  test.each([1, 2, 4])("dense products are right in the tiles that %d multiprocessors get", (units) => {
+    using backend = open({ units });
+    const cases = DRAFT_CASES.filter(({ name }) => name.includes("-bit dense product"));
+    expect(cases).not.toBeEmpty();
+    expect(cases.filter((entry) => !checkCase(entry, backend).passed).map(({ name }) => name)).toEqual([]);
   });
 
   // Stages of the ring are refilled only at the real widths, and a fault there showed in one pass of a hundred.

@@ -43,6 +43,8 @@ const RAW_STAGES = 3;
 /** As in cuda/vision*.cu. */
 const VISION = { rowThreads: 128, tile: 128, stages: 3, stageInputs: 64, queries: 128 } as const;
 
+const AFFINE_STATIC_SHARED = 14 * 1024;
+
 function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
   const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
@@ -88,15 +90,20 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
     : [store, attend];
 }
 
+/** A matrix with no more than a block for each multiprocessor divides its inputs among more warps. */
 function affineProduct(op: DenseProductOp, card: Card): Launch {
-  const { AFFINE_ROW_BYTES, AFFINE_WARPS } = CUDA_CONSTANTS;
   const { bits, outputs } = op.matrix;
   const operands = op.x.rows > 8 ? 3 : 1;
-  const [tiles, stages] = operands === 1 && outputs >= 40 * card.multiprocessors ? [4, 2] : [2, 3];
+  const bytesOf = (tiles: number, warps: number): number =>
+    warps * (tiles <= 2 ? 3 : 2) * 16 * tiles * CUDA_CONSTANTS.AFFINE_ROW_BYTES;
+  const fits = (tiles: number): boolean =>
+    outputs <= 16 * tiles * card.multiprocessors &&
+    bytesOf(tiles, 8) + AFFINE_STATIC_SHARED <= card.sharedBytes;
+  const [tiles, warps] = operands > 1 ? [2, 4] : fits(1) ? [1, 8] : fits(3) ? [3, 8] : [4, 4];
   return launch(`affine_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), {
     grid: [1, ceilDiv(outputs, 16 * tiles)],
-    threads: 32 * AFFINE_WARPS,
-    sharedBytes: AFFINE_WARPS * stages * 16 * tiles * AFFINE_ROW_BYTES,
+    threads: 32 * warps,
+    sharedBytes: bytesOf(tiles, warps),
   });
 }
 
@@ -105,6 +112,12 @@ function denseProduct(op: DenseProductOp, card: Card): Launch {
   const { bits, outputs } = op.matrix;
   const { rows } = op.x;
   if (bits < 16 && rows <= 24) return affineProduct(op, card);
+  if (rows <= 8 && outputs <= 16 * card.multiprocessors) {
+    return launch("dense_product_16_short", bindDenseProduct(op), {
+      grid: [1, ceilDiv(outputs, 16)],
+      threads: 640,
+    });
+  }
   const [tiles, operands] =
     rows > 24 ? [3, 6] : rows > 8 ? [2, 3] : [outputs < 64 * card.multiprocessors ? 1 : 2, 1];
   const grid = [ceilDiv(rows, 8 * operands), ceilDiv(outputs, 16 * tiles)] as const;

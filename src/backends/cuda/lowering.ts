@@ -36,7 +36,7 @@ function lower(ops: readonly Op[], card: Card): Lowered[] {
   const jobs = decodeJobs(ops, card);
   const done = new Map<Op, Launch[]>();
   for (const [i, job] of jobs.entries()) {
-    done.set(job.op, [decodeProduct(job, jobs.slice(i + 1, i + 3), card)]);
+    done.set(job.op, [decodeProduct(job, jobs[i + 1], card)]);
     if (job.side) done.set(job.side, []);
   }
   return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, card) }));

@@ -15,7 +15,6 @@ export const CUDA_CONSTANTS = {
   DENSE_ROWS: 16,
   DENSE_OUTPUTS: 24,
   DENSE_STAGES: 4,
-  AFFINE_WARPS: 4,
   AFFINE_ROW_BYTES: 176,
   DELTA_SLICE: 16,
   DELTA_THREADS: 224,
@@ -39,7 +38,10 @@ export const CUDA_PARAMS = {
     buffers: PARAMS.Attention.buffers,
     scalars: { ...PARAMS.Attention.scalars, segmentCount: "uint32_t" },
   },
-  /** A product, and a NormProject of the same row count and width that the last `sideBlocks` carry out. */
+  /**
+   * A product, and a NormProject of the same row count and width that the last `sideBlocks` carry out.
+   * `inputParts` is the copies in which a resident input comes, and 0 if it comes a chunk with each stage.
+   */
   DecodeProduct: {
     buffers: {
       ...PARAMS.Product.buffers,
@@ -48,19 +50,17 @@ export const CUDA_PARAMS = {
       sideWeights: "const float",
       sideOut: "float",
       nextWeights: "const void",
-      laterWeights: "const void",
     },
     scalars: {
       ...PARAMS.Product.scalars,
       columns: "uint32_t",
       stages: "uint32_t",
-      resident: "uint32_t",
+      inputParts: "uint32_t",
+      earlyStages: "uint32_t",
+      prefetchedRecords: "uint32_t",
       nextBlocks: "uint32_t",
       nextTiles: "uint32_t",
       nextChunks: "uint32_t",
-      laterBlocks: "uint32_t",
-      laterTiles: "uint32_t",
-      laterChunks: "uint32_t",
       sideBlocks: "uint32_t",
       sideOutputs: "uint32_t",
       sideEpsilon: "float",

@@ -14,6 +14,8 @@ const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES, SIDE_OUTPUTS, TILE_ROWS, T
 /** Shared memory that a decode product leaves to the small kernels that wait beside it. */
 const SMALL_KERNEL_SHARED = 28 * 1024;
 const STATIC_SHARED = 1024;
+/** An input of this many bytes stays in shared memory even if it is read only once. */
+const SMALL_INPUT = 40_000;
 
 export interface PrefillTile {
   /** Warp groups, each with 64 rows of weights. */
@@ -99,12 +101,23 @@ export function aloneBytes(card: Card): number {
   return roundUp(card.sharedBytes / 2 + 512, 1024);
 }
 
-/** One block on every multiprocessor. It ends by prefetching the first weights of the next two. */
-export function decodeProduct(
-  job: DecodeJob,
-  [next, later]: readonly (DecodeJob | undefined)[],
-  card: Card,
-): Launch {
+/**
+ * How a product asks for memory, as measured on an H100. `earlyStages` are asked for before the input exists, and
+ * `prefetchedRecords` are each block's of the next product. Wide products are not bound by memory, and get their
+ * input sooner behind fewer weights.
+ */
+function paceOf(columns: number) {
+  if (columns > 8) return { stages: 6, earlyStages: 2, inputParts: 2, prefetchedRecords: 21 };
+  return {
+    stages: columns > 2 ? 6 : DECODE_MAX_STAGES,
+    earlyStages: 6,
+    inputParts: 1,
+    prefetchedRecords: 54,
+  };
+}
+
+/** One block on every multiprocessor. It ends by prefetching the first weights of `next`. */
+export function decodeProduct(job: DecodeJob, next: DecodeJob | undefined, card: Card): Launch {
   const { op, side } = job;
   const { passes, columns } = columnsOf(op.x.rows, card);
   const passRows = card.precision === "exact" ? columns / 2 : columns;
@@ -114,12 +127,13 @@ export function decodeProduct(
   const partialBytes = 4 * (HADAMARD_BLOCK / GROUP) * passRows * PARTIAL_STRIDE;
 
   const room = card.sharedBytes - (columns <= 16 ? SMALL_KERNEL_SHARED : STATIC_SHARED) - partialBytes;
-  // Wide products are not bound by memory, and their inputs come sooner behind fewer weights.
-  const mostStages = columns > 8 ? DECODE_MAX_STAGES - 2 : DECODE_MAX_STAGES;
-  const streamedStages = Math.min(Math.floor(room / (weightBytes + inputBytes)), mostStages);
-  const resident = chunks <= streamedStages + 1 && room - chunks * inputBytes >= 2 * weightBytes;
+  const pace = paceOf(columns);
+  const streamedStages = Math.min(Math.floor(room / (weightBytes + inputBytes)), pace.stages);
+  const resident =
+    (chunks <= streamedStages + 1 || chunks * inputBytes <= SMALL_INPUT) &&
+    room - chunks * inputBytes >= 2 * weightBytes;
   const stages = resident
-    ? Math.min(Math.floor((room - chunks * inputBytes) / weightBytes), mostStages)
+    ? Math.min(Math.floor((room - chunks * inputBytes) / weightBytes), pace.stages)
     : streamedStages;
   const sharedBytes = stages * weightBytes + (resident ? chunks : stages) * inputBytes + partialBytes;
 
@@ -132,15 +146,13 @@ export function decodeProduct(
     sideOut: side?.out,
     columns,
     stages,
-    resident: Number(resident),
+    inputParts: resident ? Math.min(pace.inputParts, chunks) : 0,
+    earlyStages: Math.min(pace.earlyStages, stages, resident ? stages : chunks),
+    prefetchedRecords: pace.prefetchedRecords,
     nextWeights: next?.op.matrix.buffer,
-    nextBlocks: next ? blocksOf(next, card).blocks : 0,
+    nextBlocks: next ? blocksOf(next, card).blocks : 1,
     nextTiles: ceilDiv(next?.op.matrix.outputs ?? 0, TILE_ROWS),
     nextChunks: (next?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
-    laterWeights: later?.op.matrix.buffer,
-    laterBlocks: later ? blocksOf(later, card).blocks : 0,
-    laterTiles: ceilDiv(later?.op.matrix.outputs ?? 0, TILE_ROWS),
-    laterChunks: (later?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
     sideBlocks,
     sideOutputs: side?.out.width ?? 0,
     sideEpsilon: side?.norm.epsilon ?? 0,
