@@ -16,10 +16,10 @@ import { type DeviceArgs, deviceArgs, deviceOptions, openDevice } from "./device
 import { layoutArgs, layoutOptions } from "./layout-options.ts";
 import { modelArgs } from "./model-options.ts";
 import { parseCount } from "./options.ts";
+import { SELF } from "./self.ts";
 import { finallyDo, synthesize, syntheticArgs, syntheticSize } from "./synthetic-options.ts";
 
 const DIRECT_STREAMS = [1, 8];
-const SELF = Bun.main.startsWith("/$bunfs/") ? [process.execPath] : [process.execPath, Bun.main];
 
 const context = setupContext(process.env);
 

@@ -15,7 +15,8 @@ import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
 import { layoutArgs, layoutOptions, suggestingLayouts } from "./layout-options.ts";
-import { parseChoice, parseCount } from "./options.ts";
+import { modelArgs } from "./model-options.ts";
+import { given, parseBits, parseChoice, parseCount } from "./options.ts";
 import { synthesize, syntheticArgs, syntheticSize } from "./synthetic-options.ts";
 
 /** Far more than any cache holds. */
@@ -67,7 +68,7 @@ export default defineCommand({
       valueHint: "DIR",
       description: "Also time drafted rounds (default: the pack's own head). With --synthetic: mtp or dflash",
     },
-    "drafter-bits": { type: "string", valueHint: "4|8", description: "Quantise the drafter as it loads" },
+    "drafter-bits": modelArgs["drafter-bits"],
     json: { type: "boolean", description: "Print JSON instead of tables" },
   },
   async run({ args }): Promise<void> {
@@ -100,8 +101,8 @@ export default defineCommand({
     const drafter =
       size && args.drafter ? parseChoice("With --synthetic, --drafter", args.drafter, MODES) : args.drafter;
     const layout = layoutOptions(args);
-    const runs = args.runs === undefined ? undefined : parseCount("--runs", args.runs, 1000);
-    const bits = args["drafter-bits"] && parseChoice("--drafter-bits", args["drafter-bits"], ["4", "8"]);
+    const runs = given(args.runs, (text) => parseCount("--runs", text, 1000));
+    const bits = given(args["drafter-bits"], (text) => parseBits("--drafter-bits", text));
 
     using backend = openDevice(args, "fast", layout);
     const options: SpeedOptions = {
@@ -118,7 +119,7 @@ export default defineCommand({
       kvBits: layout.kvBits,
       drafter,
       ownDrafter: !once,
-      drafterBits: bits ? (Number(bits) as 4 | 8) : undefined,
+      drafterBits: bits,
     };
     const { engine, speed, ...loaded } = await suggestingLayouts(layout, async () => {
       const model = size ? await loadSynthetic(backend, size, loading) : load(backend, directory, loading);

@@ -17,16 +17,14 @@ import {
 import { startWorker } from "../bench/worker-process.ts";
 import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
-import { EngineError } from "../errors.ts";
 import type { Drafting } from "../protocol/spec.ts";
 import { ensureReady } from "../setup/ready.ts";
-import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs } from "./device-options.ts";
 import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
-import { parseChoice, parseCount } from "./options.ts";
+import { parseChoice, parseCount, refuse } from "./options.ts";
 import { say } from "./script.ts";
+import { SIZES } from "./synthetic-options.ts";
 
-const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 const MODES = ["local-iterate", "local-submit", "official"] as const;
 
 /** Options that the track's script refuses, with the variable to set in place of each. */
@@ -72,10 +70,6 @@ const args = {
 } as const;
 
 type Given = ParsedArgs<typeof args>;
-
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
 
 function chooseMode(given: Given): Mode {
   const chosen = MODES.filter((mode) => given[mode]);

@@ -16,7 +16,8 @@ export const deviceArgs = {
   precision: {
     type: "string",
     valueHint: PRECISIONS.join("|"),
-    description: "Activations of 12 bits or more, or of 8 (default: $BENCH_WORKER_PRECISION)",
+    description:
+      "Activations of 12 bits or more, or of 8 (default: $BENCH_WORKER_PRECISION, else fast, or exact for the benchmark)",
   },
   threads: {
     type: "string",

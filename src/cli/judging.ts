@@ -14,6 +14,7 @@ import type { Environment } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
 import { type DeviceArgs, deviceOptions } from "./device-options.ts";
 import { say } from "./script.ts";
+import { IS_COMPILED, SELF } from "./self.ts";
 import { WORKER_PRECISION } from "./worker-options.ts";
 
 export function requireWorker(path: string): string[] {
@@ -27,11 +28,9 @@ export function requireWorker(path: string): string[] {
 /** The worker that is named, else the checkout's, else the one beside this program, else this program. */
 export function findWorker({ MLXFAST_ENGINE_BIN: named }: Environment): string[] {
   if (named) return requireWorker(named);
-  const compiled = Bun.main.startsWith("/$bunfs/");
-  const beside = compiled ? [join(dirname(process.execPath), "bench-worker")] : [];
+  const beside = IS_COMPILED ? [join(dirname(process.execPath), "bench-worker")] : [];
   const found = [WORKER_PATH, ...beside].find((path) => existsSync(path));
-  if (found) return [resolve(found)];
-  return compiled ? [process.execPath] : [process.execPath, Bun.main];
+  return found ? [resolve(found)] : [...SELF];
 }
 
 /** benchd's command line has no room for the device, so it travels in the environment. */

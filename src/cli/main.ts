@@ -5,6 +5,7 @@ import { type CommandDef, defineCommand, runCommand } from "citty";
 import { description, version } from "../../package.json";
 import { messageOf } from "../errors.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
+import { overviewOf } from "./overview.ts";
 import { forTerminal } from "./reply-view.ts";
 import { isScript } from "./script.ts";
 import { resident, runtimeWorker } from "./worker-commands.ts";
@@ -55,7 +56,7 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   "verify-transform": lazy(() => import("./verify-transform.ts")),
 };
 
-const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description }, subCommands: COMMANDS });
+const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description } });
 
 function fail(reason: string, status: number): void {
   process.stderr.write(`${PROGRAM}: ${forTerminal(reason)}\n`);
@@ -68,9 +69,9 @@ async function main([name = "help", ...rest]: readonly string[]): Promise<void> 
   } else if (name === "help" && rest.length > 0 && rest[0] !== "help") {
     await main([rest[0], "--help"]);
   } else if (name === "help" || asksForHelp([name])) {
-    process.stdout.write(await usageOf(mlxfast));
+    process.stdout.write(await overviewOf(COMMANDS));
   } else if (!Object.hasOwn(COMMANDS, name)) {
-    fail(`"${name}" is not a command. Choose one of ${Object.keys(COMMANDS).join(", ")}.`, UNKNOWN_COMMAND);
+    fail(`"${name}" is not a command. Try chat, generate or serve, or --help for the rest.`, UNKNOWN_COMMAND);
   } else {
     const command = await COMMANDS[name]();
     const definitions = (command.args ?? {}) as Record<string, OptionDef>;

@@ -3,7 +3,7 @@ import { EngineError } from "../errors.ts";
 import { DEEPEST, type ModelOptions } from "../runtime/options.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
 import { layoutArgs, layoutOptions } from "./layout-options.ts";
-import { parseChoice, parseCount } from "./options.ts";
+import { given, parseBits, parseCount } from "./options.ts";
 
 const UNITS: Readonly<Record<string, number>> = {
   mb: 1e6,
@@ -43,16 +43,6 @@ export type ModelArgs = DeviceArgs & {
   readonly [Name in keyof typeof modelArgs]?: Name extends "text-only" ? boolean : string;
 };
 
-/** Parses `text` if the option was given. */
-export function given<T>(text: string | undefined, parse: (text: string) => T): T | undefined {
-  return text === undefined ? undefined : parse(text);
-}
-
-/** Like `parseCount`, with 0 allowed. */
-export function parseNatural(source: string, text: string, most?: number): number {
-  return text.trim() === "0" ? 0 : parseCount(source, text, most);
-}
-
 export function parseSize(source: string, text: string): number {
   const [, amount, unit = ""] = /^(\d+(?:\.\d+)?)\s*([a-z]+)?$/.exec(text.trim().toLowerCase()) ?? [];
   if (Number(amount) === 0) return 0;
@@ -69,9 +59,7 @@ export function modelOptions(args: ModelArgs): ModelOptions {
     model: args.model,
     drafter: args.drafter,
     depth: given(args.depth, (text) => (text === "auto" ? undefined : parseCount("--depth", text, DEEPEST))),
-    drafterBits: given(args["drafter-bits"], (text) =>
-      parseChoice("--drafter-bits", text, ["4", "8"]) === "4" ? 4 : 8,
-    ),
+    drafterBits: given(args["drafter-bits"], (text) => parseBits("--drafter-bits", text)),
     context: given(args.context, (text) => parseCount("--context", text)),
     memoryBytes: given(args.memory, (text) => parseSize("--memory", text)),
     textOnly: args["text-only"],

@@ -8,7 +8,7 @@ export type OptionDef = ArgDef & {
   readonly repeatable?: boolean;
 };
 
-function refuse(message: string): never {
+export function refuse(message: string): never {
   throw new EngineError("bad_argument", message);
 }
 
@@ -74,6 +74,21 @@ export function parseCount(source: string, text: string, most: number = Number.M
   if (count >= 1 && count <= most) return count;
   const range = most === Number.MAX_SAFE_INTEGER ? "above 0" : `from 1 to ${most}`;
   return refuse(`${source} is "${text}". Give a whole number ${range}.`);
+}
+
+/** Parses `text` if the option was given. */
+export function given<T>(text: string | undefined, parse: (text: string) => T): T | undefined {
+  return text === undefined ? undefined : parse(text);
+}
+
+/** Like `parseCount`, with 0 allowed. */
+export function parseNatural(source: string, text: string, most?: number): number {
+  return text.trim() === "0" ? 0 : parseCount(source, text, most);
+}
+
+/** The width to which a drafter is quantised. */
+export function parseBits(source: string, text: string): 4 | 8 {
+  return parseChoice(source, text, ["4", "8"]) === "4" ? 4 : 8;
 }
 
 /** Any number. Its range is for whoever takes it to check. */

@@ -15,18 +15,14 @@ import { EngineError } from "../errors.ts";
 import { locateTarget } from "../runtime/locate.ts";
 import { setupContext } from "../setup/ready.ts";
 import { deviceArgs, deviceOptions, openDevice } from "./device-options.ts";
-import { given, modelArgs } from "./model-options.ts";
-import { parseChoice, parseCount } from "./options.ts";
+import { modelArgs } from "./model-options.ts";
+import { given, parseChoice, parseCount, refuse } from "./options.ts";
 import { readPrompt } from "./prompt-input.ts";
 import { synthesize, syntheticArgs, syntheticSize } from "./synthetic-options.ts";
 
 const DEFAULT_WINDOW = 2048;
 const PROGRESS_EVERY = 64;
 const NAMES = ALTERNATIVES.map(({ name }) => name);
-
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
 
 function parseAlternatives(text: string): Configuration[] {
   const named = text.split(",").map((name) => parseChoice("--compare", name, [...NAMES, "none"]));

@@ -8,20 +8,15 @@ import { readText } from "../checkpoint/plain-text.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
 import { Engine } from "../engine/engine.ts";
-import { EngineError } from "../errors.ts";
 import { parseTokenIds, writeGolden } from "../setup/golden-file.ts";
 import { currentTrack } from "../setup/ready.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
-import { parseCount } from "./options.ts";
+import { parseCount, refuse } from "./options.ts";
 import { say } from "./script.ts";
 import { WORKER_PRECISION } from "./worker-options.ts";
 
 const PROMPT_OPTIONS = ["prompt", "prompt-file", "tokens", "tokens-file"] as const;
 type PromptArgs = { readonly [Name in (typeof PROMPT_OPTIONS)[number]]?: string };
-
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
 
 function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: GoldenRules): number[] {
   const [option, ...others] = PROMPT_OPTIONS.filter((name) => args[name] !== undefined);

@@ -2,8 +2,15 @@ import { z } from "zod";
 import { type ChatRequest, EFFORTS } from "../chat/types.ts";
 import { parseJson, readJsonFile } from "../checkpoint/json-file.ts";
 import { isGreedy, type Sampling } from "../engine/sampler.ts";
-import { given, parseNatural } from "./model-options.ts";
-import { type OptionDef, parseChoice, parseCount, parseNumber, valuesOf } from "./options.ts";
+import {
+  given,
+  type OptionDef,
+  parseChoice,
+  parseCount,
+  parseNatural,
+  parseNumber,
+  valuesOf,
+} from "./options.ts";
 
 const SAMPLING = {
   temperature: "temperature",

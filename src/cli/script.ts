@@ -44,7 +44,7 @@ export function defineScript({ name, description, usage, prefix, run }: ScriptDe
   return {
     meta: { name, description },
     async main(words) {
-      if (asksForHelp(words.includes("--") ? words.slice(0, words.indexOf("--")) : words)) {
+      if (asksForHelp(words)) {
         process.stdout.write(`${description}\n\n${forms}\n`);
         return 0;
       }

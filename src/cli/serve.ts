@@ -5,8 +5,9 @@ import { DEFAULT_QUEUE, openModel } from "../runtime/open.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../runtime/options.ts";
 import { checkOrigin } from "../server/access.ts";
 import { DEFAULT_PORT, type ServerOptions, startServer } from "../server/server.ts";
-import { given, modelArgs, modelOptions, parseNatural, parseSize } from "./model-options.ts";
-import { type OptionDef, parseCount, valuesOf } from "./options.ts";
+import { modelArgs, modelOptions, parseSize } from "./model-options.ts";
+import { given, type OptionDef, parseCount, parseNatural, valuesOf } from "./options.ts";
+import { say } from "./script.ts";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
 
@@ -52,10 +53,6 @@ const serverArgs = {
     description: "Memory for the prefix cache, such as 4GB; 0 is off",
   },
 } as const satisfies Record<string, OptionDef>;
-
-function say(line: string): void {
-  process.stderr.write(`${line}\n`);
-}
 
 function checkAddress(hostname: string, port: number): void {
   try {

@@ -5,7 +5,7 @@ import { baselineCommit, checkReferenceTree, METALLIB_FILES } from "../bench/ran
 import { requiredSetting } from "../bench/settings.ts";
 import { drafterOf, readTrack, type Track } from "../bench/track.ts";
 import { isDirectory } from "../checkpoint/files.ts";
-import { EngineError } from "../errors.ts";
+import { refuse } from "./options.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 const OPTIONS = ["--prestaged-metallib", "--dry-run"];
@@ -25,10 +25,6 @@ type Source = (name: keyof typeof SOURCES) => string;
 interface Step {
   readonly command: readonly string[];
   check?(): void;
-}
-
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
 }
 
 function existing(name: keyof typeof SOURCES): string {

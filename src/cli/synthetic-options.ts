@@ -11,7 +11,7 @@ import { synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { parseChoice } from "./options.ts";
 
-const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
+export const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 
 export const syntheticArgs = {
   synthetic: {

@@ -10,4 +10,7 @@ function workerVerb(name: string, description: string): Script {
 }
 
 export const runtimeWorker = workerVerb("runtime-worker", "Serve Engine Protocol v1, as bench-worker does");
-export const resident = workerVerb("resident", "Serve it on a Unix socket, as bench-worker resident does");
+export const resident = workerVerb(
+  "resident",
+  "Serve Engine Protocol v1 on a Unix socket, as bench-worker resident does",
+);

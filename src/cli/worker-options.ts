@@ -1,12 +1,11 @@
 import { type ArgsDef, type CommandDef, defineCommand, type ParsedArgs, parseArgs } from "citty";
 import { version } from "../../package.json";
 import { DEFAULT_KV_BYTES } from "../engine/engine.ts";
-import { EngineError } from "../errors.ts";
 import { RUNNER_ID } from "../protocol/manifest.ts";
 import { checkSocketPath } from "../protocol/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
-import { parseChoice, parseCount, strictOptions } from "./options.ts";
+import { parseBits, parseCount, refuse, strictOptions, valuesOf } from "./options.ts";
 
 export const WORKER_PRECISION = "exact";
 
@@ -103,10 +102,6 @@ export type WorkerOptions =
       readonly digest: boolean;
     };
 
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
-
 function isVerb(word: string | undefined): word is Verb {
   return word !== undefined && Object.hasOwn(VERBS, word);
 }
@@ -168,7 +163,7 @@ function loadOptions(options: string[]): LoadOptions {
     weights,
     kvBytes: kvBytes === undefined ? DEFAULT_KV_BYTES : parseCount("--kv-bytes", kvBytes),
     device: parsed,
-    resources: options.flatMap((option) => /^--resource=(.*)/s.exec(option)?.[1] ?? []).map(resourceName),
+    resources: valuesOf(options, "resource").map(resourceName),
     verbose: parsed.verbose === true || process.env.BENCH_WORKER_VERBOSE === "1",
   };
 }
@@ -186,7 +181,7 @@ function serveOptions(options: string[]): ServeOptions {
     ...loadOptions(options),
     speculative: protocol !== undefined,
     drafter: parsed.drafter ?? (drafter?.trim() ? drafter : undefined),
-    mtpBits: bits ? (parseChoice(source, bits, ["4", "8"]) === "4" ? 4 : 8) : undefined,
+    mtpBits: bits ? parseBits(source, bits) : undefined,
   };
 }
 

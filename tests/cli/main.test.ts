@@ -7,7 +7,10 @@ import { MLXFAST, run } from "./support.ts";
 test.each([[[]], [["help"]], [["-h"]], [["--help"]]])("%j lists the commands", (args) => {
   const { status, stdout } = run([MLXFAST, ...args]);
   expect(status).toBe(0);
-  expect(stdout).toContain("verify-transform");
+  const listed = stdout.match(/(?<=^ {2})[\w-]+/gm);
+  expect(listed.slice(0, 3)).toEqual(["chat", "generate", "serve"]);
+  expect(listed).toContain("verify-transform");
+  expect(new Set(listed).size).toBe(listed.length);
 });
 
 test.each([[["synth", "--seed", "1", "-h"]], [["help", "synth"]]])("%j lists a command's options", (args) => {

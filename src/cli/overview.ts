@@ -1,0 +1,31 @@
+// What `mlxfast --help` prints.
+
+import type { CommandDef, CommandMeta } from "citty";
+import { description, version } from "../../package.json";
+
+/** In the order in which people need them. */
+const GROUPS = {
+  "Use the model": ["chat", "generate", "serve"],
+  "Models and files": ["setup", "inspect", "synth", "transform"],
+  "Measure and check": ["bench", "bench-serve", "benchmark", "perplexity", "doctor", "tune"],
+};
+const PLUMBING = "The benchmark's plumbing, mostly run by the scripts in tools/";
+
+/** A command that no group names is plumbing. */
+export async function overviewOf(
+  commands: Readonly<Record<string, () => Promise<CommandDef>>>,
+): Promise<string> {
+  const grouped = Object.values(GROUPS).flat();
+  const plumbing = Object.keys(commands).filter((name) => !grouped.includes(name));
+  const lines = [`${description} (mlxfast v${version})`, "", "Usage: mlxfast COMMAND [OPTIONS]"];
+  for (const [title, names] of Object.entries({ ...GROUPS, [PLUMBING]: plumbing.sort() })) {
+    const width = Math.max(...(title === PLUMBING ? names : grouped).map(({ length }) => length));
+    lines.push("", `${title}:`);
+    for (const name of names) {
+      const { meta } = await commands[name]();
+      lines.push(`  ${name.padEnd(width)}  ${(meta as CommandMeta).description}`);
+    }
+  }
+  lines.push("", "mlxfast COMMAND --help lists a command's options.");
+  return `${lines.join("\n")}\n`;
+}
