@@ -1,9 +1,9 @@
 // Renders a conversation with the model's own template, one turn at a time. A turn's text is what it adds after
 // a stand-in user message. So turns can be cached, and can come in orders that the template would refuse.
 
-import { Template } from "@huggingface/jinja";
 import { EngineError, messageOf } from "../errors.ts";
 import type { AssistantTurn, Turn } from "./history.ts";
+import { BoundedTemplate } from "./jinja.ts";
 import { badRequest } from "./request.ts";
 import type { Effort, Part, Tool } from "./types.ts";
 
@@ -34,13 +34,13 @@ export function unguarded(text: string): string {
 }
 
 export class ChatTemplate {
-  private readonly template: Template;
+  private readonly template: BoundedTemplate;
   private readonly standIn: string;
   private readonly openers: readonly [string, string];
 
   constructor(source: string) {
     try {
-      this.template = new Template(source);
+      this.template = new BoundedTemplate(source);
       this.standIn = this.render({ messages: [STAND_IN], enable_thinking: false });
       if (!this.standIn.includes(STAND_IN.content)) throw new Error("It leaves out what the user wrote.");
       const prompt = { messages: [STAND_IN], add_generation_prompt: true };
@@ -101,7 +101,10 @@ export class ChatTemplate {
   /** The model's turn as far as the end of its text or of its thought, trailing spaces included. */
   unfinished(turn: AssistantTurn, within: "text" | "reasoning"): string {
     const text = this.turn({ ...turn, [within]: turn[within] + CUT });
-    return text.slice(0, text.lastIndexOf(CUT));
+    if (text.includes(CUT)) return text.slice(0, text.lastIndexOf(CUT));
+    throw badRequest(
+      `The chat template leaves out the assistant's ${within}, so it cannot be continued. Ask for a new reply.`,
+    );
   }
 
   private added(messages: readonly object[]): string {

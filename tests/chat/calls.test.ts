@@ -1,9 +1,10 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { CallReader } from "../../src/chat/call-reader.ts";
+import { Replier } from "../../src/chat/replier.ts";
 import { parameterTypes } from "../../src/chat/tool-schema.ts";
-import { scriptedModel } from "../support/scripted.ts";
-import { eventsOf, joined, markup, replyTo, tool } from "./support.ts";
+import { scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
+import { ASK, eventsOf, joined, markup, prompter, replyTo, tokenizer, tool } from "./support.ts";
 
 const STRING = { type: "string" };
 const tools = [tool("write", { path: STRING, text: STRING }), tool("now")];
@@ -257,4 +258,24 @@ test("any output gives events in the promised order", async () => {
     },
   );
   await fc.assert(property, { seed: 1, numRuns: 400 });
+});
+
+test("declaring 120 tools bars no token, and adds no work to any", async () => {
+  const replier = new Replier(textFolder(), VOCABULARY);
+  const tokens = tokenizer.encode(`Hm.\n</think>\n\nSo.\n\n${markup("f1", { text: "word ".repeat(200) })}`);
+  async function looksAtTools(length) {
+    const declared = Array.from({ length }, (_, i) => tool(`f${i}`, { text: STRING }));
+    const { rules } = await prompter().prepare({ ...ASK, tools: declared });
+    const looks = [];
+    const watched = new Proxy(rules.tools, {
+      get(map, member) {
+        looks.push(member);
+        return member === "size" ? map.size : map[member].bind(map);
+      },
+    });
+    const guide = await replier.guide({ ...rules, tools: watched }, () => {});
+    expect(tokens.every((token) => guide.allows(token) && guide.take({ token }) === "go")).toBe(true);
+    return looks.filter((member) => member !== "size");
+  }
+  expect([await looksAtTools(2), await looksAtTools(120)]).toEqual([["get"], ["get"]]);
 });

@@ -116,3 +116,10 @@ test("a template that does not parse, or is not made of turns, is named as the c
   expect(() => counting.turn({ role: "user", parts: [] })).toThrow(/changes a turn when others are added/);
   expect(() => counting.head({ system: "x", tools: [tool("f")] })).toThrow(/changes a turn/);
 });
+
+test("a thought cannot be continued under a template that drops it", () => {
+  const forgetful = new ChatTemplate("{% for turn in messages %}[{{ turn.content }}]{% endfor %}");
+  const turn = { role: "assistant", text: "So", reasoning: "Hm", calls: [] };
+  expect(forgetful.unfinished(turn, "text")).toBe("[So");
+  expect(() => forgetful.unfinished(turn, "reasoning")).toThrow(/leaves out the assistant's reasoning/);
+});
