@@ -1,5 +1,6 @@
 import {
   closeSync,
+  constants,
   fstatSync,
   fsyncSync,
   lstatSync,
@@ -67,7 +68,8 @@ export class InputFile implements Disposable {
     errorCode: ErrorCode,
   ) {
     try {
-      this.descriptor = openSync(path, "r");
+      // Opening a named pipe would otherwise wait for a writer.
+      this.descriptor = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK);
     } catch (error) {
       throw openFailure(path, errorCode, error);
     }

@@ -54,3 +54,9 @@ test("sortedJson orders keys at every depth and leaves arrays alone", () => {
   const sorted = sortedJson({ b: [2, { d: 1, c: null }], a: 0 });
   expect(sorted.replace(/\s/g, "")).toBe('{"a":0,"b":[2,{"c":null,"d":1}]}');
 });
+
+test("a named pipe is refused without waiting for a writer", () => {
+  const pipe = join(directory, "pipe.json");
+  expect(Bun.spawnSync(["mkfifo", pipe]).exitCode).toBe(0);
+  expectRefusal(() => readJsonFile(pipe, schema, "bad_golden"), "bad_golden", "not a regular file");
+});
