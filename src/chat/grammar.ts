@@ -2,6 +2,7 @@
 // for a common keyword such as `maxLength`, on the thread that decodes, while most draws need no mask at all.
 
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher, TokenizerInfo } from "@mlc-ai/web-xgrammar";
+import { byteOf } from "../checkpoint/byte-level.ts";
 import { EngineError } from "../errors.ts";
 import { BoundedCache } from "./bounded-cache.ts";
 import { withChoicesApart } from "./grammar-choices.ts";
@@ -10,7 +11,7 @@ import { withRanges } from "./grammar-ranges.ts";
 import { unusable } from "./output-schema.ts";
 import type { Constraint } from "./reply-guide.ts";
 import { badRequest } from "./request.ts";
-import { byteOf, type Vocabulary } from "./vocabulary.ts";
+import type { Vocabulary } from "./vocabulary.ts";
 import { loadXgrammar, type Xgrammar } from "./xgrammar.ts";
 
 /** The longest run of spaces, so that a model cannot fill its reply with them. */

@@ -37,6 +37,8 @@ export interface ReplyHost extends AsyncDisposable {
   load(): Promise<Load>;
 }
 
+export const CLOSED: Failure = { code: "worker_failure", message: "The model was closed in mid-reply." };
+
 const NO_WORK: JobCounts = { cached: 0, generated: 0, drafted: 0, accepted: 0, prefillMs: 0, decodeMs: 0 };
 
 export function failureOf(error: unknown): Failure {
@@ -123,7 +125,7 @@ export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
     async [Symbol.asyncDispose]() {
       disposed = true;
       clearImmediate(next);
-      failAll({ code: "worker_failure", message: "The model was closed in mid-reply." });
+      failAll(CLOSED);
     },
   };
 }

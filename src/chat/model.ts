@@ -1,6 +1,6 @@
 import { EngineError } from "../errors.ts";
 import { EventBatch } from "./event-batch.ts";
-import type { Failure, ReplyHost, Update } from "./host.ts";
+import { CLOSED, type Failure, type ReplyHost, type Update } from "./host.ts";
 import type { Prompter } from "./prompter.ts";
 import type { ChatModel, ModelInfo, ModelRequest, Reply, ReplyEvent } from "./types.ts";
 
@@ -103,7 +103,7 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
     countTokens: (request) => prompter.count(request),
     load: () => host.load(),
     async [Symbol.asyncDispose]() {
-      fail({ code: "worker_failure", message: "The model was closed in mid-reply." });
+      fail(CLOSED);
       await host[Symbol.asyncDispose]();
     },
   };

@@ -13,8 +13,6 @@ import { openTokenizer, type Tokenizer } from "./tokenizer.ts";
 import { parameterTypes } from "./tool-schema.ts";
 import type { ChatRequest, CompletionRequest, ModelRequest } from "./types.ts";
 
-export type { Prepared } from "./rules.ts";
-
 export interface PrompterOptions extends VocabularyOptions {
   readonly context: number;
   readonly vision: boolean;

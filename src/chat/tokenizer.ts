@@ -6,7 +6,7 @@ import { BoundedCache } from "./bounded-cache.ts";
 /** Text is encoded in pieces, so that a caller can stop early. A piece ends at the first break after this length. */
 const PIECE = 2048;
 /** With no break in this many characters, a piece ends anyway. Only there can ids differ from the whole text's. */
-export const LONGEST_RUN = 16384;
+const LONGEST_RUN = 16384;
 /** Neither NFC nor the split pattern joins anything across the place after this match. */
 const BREAK = /[\p{L}\p{N}](?=[\s\p{P}])|\n(?=[!-~])/u;
 const CACHE_BYTES = 16e6;

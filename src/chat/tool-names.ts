@@ -1,5 +1,6 @@
+import { spellingOf } from "../checkpoint/byte-level.ts";
 import type { Constraint } from "./reply-guide.ts";
-import { spellingOf, type Vocabulary } from "./vocabulary.ts";
+import type { Vocabulary } from "./vocabulary.ts";
 
 const TAG_END = spellingOf(">\n");
 

@@ -1,10 +1,6 @@
+import { byteOf } from "../checkpoint/byte-level.ts";
 import { readTokenizerFiles } from "../checkpoint/text-files.ts";
 import type { VocabularyOptions } from "./rules.ts";
-
-/** Byte-level BPE spells visible Latin-1 bytes as themselves, and these as U+0100 onwards. */
-const INVISIBLE = Array.from({ length: 256 }, (_, byte) => byte).filter(
-  (byte) => byte <= 0x20 || (byte >= 0x7f && byte <= 0xa0) || byte === 0xad,
-);
 
 /** What each token stands for. It holds no merges, so it loads much faster than a tokenizer. */
 export class Vocabulary {
@@ -49,16 +45,4 @@ export class Vocabulary {
     }
     return mask;
   }
-}
-
-export function byteOf(spelling: string, index: number): number {
-  const code = spelling.charCodeAt(index);
-  return code < 256 ? code : INVISIBLE[code - 256];
-}
-
-export function spellingOf(text: string): string {
-  const codes = [...Buffer.from(text)].map((byte) =>
-    INVISIBLE.includes(byte) ? 256 + INVISIBLE.indexOf(byte) : byte,
-  );
-  return String.fromCharCode(...codes);
 }

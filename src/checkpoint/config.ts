@@ -3,7 +3,7 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
 import { EMBEDDING, packedModulesOf } from "./inventory.ts";
-import { checkJson, readJsonFile } from "./json-file.ts";
+import { checkJson, readJsonFile, readModelJson } from "./json-file.ts";
 import { ROTATION_BLOCK, ROTATION_FILE } from "./rotation.ts";
 import { geometryOf, textConfigSchema, tokenListSchema } from "./text-config.ts";
 import { type Geometry, GROUP } from "./types.ts";
@@ -48,7 +48,7 @@ export interface PackConfig {
 /** Reads and checks `config.json` alone. */
 export function readConfig(directory: string): PackConfig {
   const path = join(directory, CONFIG_FILE);
-  return checkConfig(path, readJsonFile(path, z.looseObject({}), "bad_checkpoint"));
+  return checkConfig(path, readModelJson(path));
 }
 
 /** `path` names the config in an error. */

@@ -14,13 +14,16 @@ export function rowTerms({ inputs, bits }: DenseForm): number {
   return bits === 16 ? 0 : (2 * inputs) / AFFINE_GROUP;
 }
 
+export function requireRows(name: string, outputs: number, first: number, count: number): void {
+  if ([first, count].every((n) => Number.isInteger(n) && n >= 0) && first + count <= outputs) return;
+  throw new RangeError(`${count} rows from row ${first} are outside the ${outputs} of ${name}.`);
+}
+
 /** A source whose `read` is given only rows that exist, and arrays of exactly their size. */
 export function denseSource(name: string, form: DenseForm, read: DenseSource["readRows"]): DenseSource {
   const { outputs, inputs, bits } = form;
   const readRows: DenseSource["readRows"] = (first, count, data, terms) => {
-    if (![first, count].every((n) => Number.isInteger(n) && n >= 0) || first + count > outputs) {
-      throw new RangeError(`${count} rows from row ${first} are outside the ${outputs} of ${name}.`);
-    }
+    requireRows(name, outputs, first, count);
     const [words, floats] = [count * rowWords(form), count * rowTerms(form)];
     if (data.length < words || terms.length < floats) {
       throw new RangeError(

@@ -1,5 +1,4 @@
 import { join, resolve } from "node:path";
-import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE, FORMAT_SETTINGS } from "./config.ts";
 import { isDflashConfig, MTP_MODEL_TYPE } from "./drafter-config.ts";
@@ -11,7 +10,7 @@ import { findBlockFile, openBlockFile, roleOf } from "./gguf/open.ts";
 import { GgufPack } from "./gguf/pack.ts";
 import { visionOf } from "./gguf/vision.ts";
 import { packedModulesOf } from "./inventory.ts";
-import { readJsonFile } from "./json-file.ts";
+import { readModelJson } from "./json-file.ts";
 import { METADATA } from "./metadata.ts";
 import { openStoredPack, type StoredPack } from "./pack.ts";
 import { findChatTemplate } from "./text-files.ts";
@@ -55,7 +54,7 @@ export function kindAt(path: string): "model" | "drafter" | "vision" {
   }
   if (!isDirectory(path)) return /mtp[^/]*\.safetensors$/.test(path) ? "drafter" : "model";
   const config = join(path, CONFIG_FILE);
-  const json = isPresent(config) ? readJsonFile(config, z.looseObject({}), "bad_checkpoint") : {};
+  const json = isPresent(config) ? readModelJson(config) : {};
   if (json.model_type === FORMAT_SETTINGS.model_type) return "model";
   return isDflashConfig(json) || json.model_type === MTP_MODEL_TYPE || findLoneHead(path)
     ? "drafter"

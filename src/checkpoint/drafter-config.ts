@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import type { DflashGeometry } from "./drafter-types.ts";
-import { checkJson, quote } from "./json-file.ts";
+import { checkJson, count, natural, quote } from "./json-file.ts";
 import type { Geometry } from "./types.ts";
 
 export const MTP_MODEL_TYPE = "qwen3_5_mtp";
@@ -11,7 +11,7 @@ export const DFLASH_ARCHITECTURE = "DFlash2DraftModel";
 export const DFLASH_HEAD_DIM = 128;
 export const DFLASH_CONV_LAGS = 2;
 /** Every matrix's inputs are a multiple of this. */
-export const DENSE_INPUT_MULTIPLE = 128;
+const DENSE_INPUT_MULTIPLE = 128;
 
 export const MAX_LAYERS = 64;
 export const MAX_CANDIDATES = 64;
@@ -34,8 +34,6 @@ export interface DflashConfig {
   readonly normEpsilon: number;
 }
 
-const count = z.int().positive();
-const natural = z.int().nonnegative();
 const positive = z.number().positive();
 
 const sharedKeys = {

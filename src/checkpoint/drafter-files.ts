@@ -1,5 +1,4 @@
 import { basename, dirname, join, resolve } from "node:path";
-import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { DFLASH_ARCHITECTURE, isDflashConfig, type Json, MTP_MODEL_TYPE } from "./drafter-config.ts";
@@ -9,7 +8,7 @@ import type { DrafterMode } from "./drafter-types.ts";
 import { isDirectory, isPresent } from "./files.ts";
 import { headPrefixOf, openGgufDrafter } from "./gguf/drafter.ts";
 import { findBlockFile, openBlockFile } from "./gguf/open.ts";
-import { quote, readJsonFile } from "./json-file.ts";
+import { quote, readModelJson } from "./json-file.ts";
 import { METADATA } from "./metadata.ts";
 import { SafetensorsFile } from "./safetensors.ts";
 import { openShards, type Shards } from "./shards.ts";
@@ -65,9 +64,7 @@ export function findLoneHead(directory: string): string | undefined {
 export function openDrafterStore(path: string): DrafterStore {
   if (!isDirectory(path)) return openFile(path);
   const configPath = join(path, CONFIG_FILE);
-  const json = isPresent(configPath)
-    ? readJsonFile(configPath, z.looseObject({}), "bad_checkpoint")
-    : undefined;
+  const json = isPresent(configPath) ? readModelJson(configPath) : undefined;
   const config = json && (() => ({ path: configPath, json }));
   const lone = json && isDflashConfig(json) ? undefined : findLoneHead(path);
   const file = lone ?? findBlockFile(path, ["dflash", "mtp"]) ?? findBlockFile(path);

@@ -5,7 +5,7 @@ import type { Geometry } from "./types.ts";
 export const MTP_EMBEDDING_NORM = "pre_fc_norm_embedding.weight";
 
 /** A convolution on a sublayer's input, and one on its output. */
-export const CONV_SIDES = 2;
+const CONV_SIDES = 2;
 
 export interface DrafterParameter {
   /** A matrix is stored as `path.weight` and may be quantised. The others are floats, stored as `path`. */

@@ -1,4 +1,4 @@
-import type { z } from "zod";
+import { z } from "zod";
 import { EngineError, type ErrorCode, messageOf } from "../errors.ts";
 import { formatBytes, InputFile } from "./files.ts";
 
@@ -6,6 +6,9 @@ export const MAX_JSON_BYTES = 256e6;
 
 /** Stops zod at the first wrong type. Listing a million of them would take seconds, and gigabytes. */
 export const TO_FIRST_FAULT: object = { abortEarly: true };
+
+export const count = z.int().positive();
+export const natural = z.int().nonnegative();
 
 /** Reads JSON in UTF-8 or UTF-16, with or without a byte-order mark. Errors name the file and the key. */
 export function readJsonFile<T>(path: string, schema: z.ZodType<T>, errorCode: ErrorCode): T {
@@ -18,6 +21,11 @@ export function readJsonFile<T>(path: string, schema: z.ZodType<T>, errorCode: E
     );
   }
   return parseJson(file.read(0, file.size), path, schema, errorCode);
+}
+
+/** A model's JSON file with all of its keys, for a caller that checks them in stages. */
+export function readModelJson(path: string): Record<string, unknown> {
+  return readJsonFile(path, z.looseObject({}), "bad_checkpoint");
 }
 
 /** As `readJsonFile`, for bytes in memory. `source` names them in an error. */

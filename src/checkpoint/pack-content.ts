@@ -1,14 +1,17 @@
-import { statSync } from "node:fs";
-import { join } from "node:path";
+import { lstatSync, readlinkSync, statSync } from "node:fs";
+import { dirname, extname, join, resolve } from "node:path";
+import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { findOwnHead, OWN_DRAFTER_FILE } from "./drafter-files.ts";
-import { CHUNK_BYTES, InputFile } from "./files.ts";
+import { CHUNK_BYTES, InputFile, isDirectory, visibleEntries } from "./files.ts";
 import { TEXT_PREFIX, textTensorsOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
 import type { StoredPack } from "./pack.ts";
-import { sideFilesOf } from "./reference.ts";
 import { SafetensorsFile } from "./safetensors.ts";
 import type { TensorToWrite } from "./safetensors-writer.ts";
+import { INDEX_FILE } from "./shards.ts";
+
+const SIDE_FILE_TYPES = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
 
 export interface SideFile {
   readonly name: string;
@@ -56,4 +59,28 @@ export function storedContent(pack: StoredPack): PackContent {
       .find((seed) => seed !== undefined),
     [Symbol.dispose]() {},
   };
+}
+
+/** The tokenizer, template and other small files that travel with the weights unchanged. */
+function sideFilesOf(directory: string): string[] {
+  const names = visibleEntries(directory).filter(
+    (name) =>
+      SIDE_FILE_TYPES.includes(extname(name)) &&
+      name !== CONFIG_FILE &&
+      name !== INDEX_FILE &&
+      !isDirectory(join(directory, name)),
+  );
+  for (const name of names) checkLink(directory, join(directory, name));
+  return names;
+}
+
+/** A link could pull any file into the output. A cache snapshot's links to its own blobs cannot. */
+function checkLink(directory: string, path: string): void {
+  if (!lstatSync(path).isSymbolicLink()) return;
+  const target = resolve(directory, readlinkSync(path));
+  if (dirname(target) === resolve(directory, "../../blobs")) return;
+  throw new EngineError(
+    "bad_checkpoint",
+    `${path} is a symbolic link to ${target}, outside a Hugging Face cache. Replace the link with a copy.`,
+  );
 }

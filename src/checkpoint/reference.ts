@@ -1,18 +1,16 @@
-import { lstatSync, readlinkSync, statSync } from "node:fs";
+import { lstatSync, statSync } from "node:fs";
 import { homedir } from "node:os";
-import { dirname, extname, join, resolve } from "node:path";
+import { join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { isDirectory, visibleEntries } from "./files.ts";
 import { findBlockFile } from "./gguf/open.ts";
 import { realPath } from "./output-folder.ts";
-import { INDEX_FILE } from "./shards.ts";
 
 export const TARGET_REPOSITORY = "prism-ml/Ternary-Bonsai-2-27B-mlx-2bit";
 export const TARGET_REVISION = "3f926b415992eaa2ae9dd7b573706494d6bbf787";
 
 const LOCAL_REFERENCE = "reference_weights/Ternary-Bonsai-2-27B-mlx-2bit";
-const SIDE_FILE_TYPES = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
 /** Enough to reach `models--org--name/snapshots/revision` from the root of a Hugging Face cache. */
 const SEARCH_DEPTH = 3;
 
@@ -78,34 +76,10 @@ export function findPack(reference: string): string {
   throw new EngineError("bad_checkpoint", `There is no ${CONFIG_FILE} in or below ${reference}. ${remedy}`);
 }
 
-/** The tokenizer, template and other small files that travel with the weights unchanged. */
-export function sideFilesOf(directory: string): string[] {
-  const names = visibleEntries(directory).filter(
-    (name) =>
-      SIDE_FILE_TYPES.includes(extname(name)) &&
-      name !== CONFIG_FILE &&
-      name !== INDEX_FILE &&
-      !isDirectory(join(directory, name)),
-  );
-  for (const name of names) checkLink(directory, join(directory, name));
-  return names;
-}
-
 /** A value that changes whenever the file is written to or replaced. */
 export function fingerprint(path: string): string {
   const status = statSync(path, { bigint: true, throwIfNoEntry: false });
   return status ? `${status.ino} ${status.size} ${status.mtimeNs}` : "missing";
-}
-
-/** A link could pull any file into the output. A cache snapshot's links to its own blobs cannot. */
-function checkLink(directory: string, path: string): void {
-  if (!lstatSync(path).isSymbolicLink()) return;
-  const target = resolve(directory, readlinkSync(path));
-  if (dirname(target) === resolve(directory, "../../blobs")) return;
-  throw new EngineError(
-    "bad_checkpoint",
-    `${path} is a symbolic link to ${target}, outside a Hugging Face cache. Replace the link with a copy.`,
-  );
 }
 
 function subfolders(directory: string): string[] {

@@ -5,7 +5,7 @@ import { EngineError } from "../errors.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
 import { bytesOf } from "./files.ts";
 import { EMBEDDING, type PackedModule, packedTensors } from "./inventory.ts";
-import { checkJson, readJsonFile } from "./json-file.ts";
+import { checkJson, readModelJson } from "./json-file.ts";
 import type { StoredTensor } from "./safetensors.ts";
 
 export const ROTATION_FILE = "hadamard.json";
@@ -54,7 +54,7 @@ export function readRotation(directory: string, modules: readonly PackedModule[]
         "Fetch it from the same revision as the weights.",
     );
   }
-  return checkRotation(path, readJsonFile(path, z.looseObject({}), "bad_checkpoint"), modules);
+  return checkRotation(path, readModelJson(path), modules);
 }
 
 /** As `readRotation`, for keys in memory. `nameOf` gives the name under which they list a module. */

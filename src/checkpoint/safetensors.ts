@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { bytesOf, InputFile } from "./files.ts";
-import { parseJson } from "./json-file.ts";
+import { natural, parseJson } from "./json-file.ts";
 
 /** The limit of the format's own library. The real model's header has 0.3 MB. */
 export const MAX_HEADER_BYTES = 100_000_000;
@@ -45,7 +45,6 @@ export interface StoredTensor extends TensorSpec {
 /** The bytes of a file that belong to one tensor. */
 export type Extent = Pick<StoredTensor, "name" | "offset" | "bytes">;
 
-const natural = z.int().nonnegative();
 const headerSchema = z.object({ __metadata__: z.record(z.string(), z.string()).nullish() }).catchall(
   z.object({
     dtype: z.enum(Object.keys(DTYPE_BYTES) as Dtype[]),

@@ -1,4 +1,5 @@
 import { EngineError } from "../errors.ts";
+import { requireRows } from "./dense.ts";
 import { F16_EXPONENT } from "./floats.ts";
 import { CODES_PER_WORD } from "./inventory.ts";
 import type { StoredTensor } from "./safetensors.ts";
@@ -62,8 +63,7 @@ export function checkRows(
   { outputs, inputs }: Pick<TernarySource, "outputs" | "inputs">,
   ...[first, count, codes, scales]: Parameters<TernarySource["readRows"]>
 ): void {
-  if (![first, count].every((n) => Number.isInteger(n) && n >= 0) || first + count > outputs)
-    throw new RangeError(`${count} rows from row ${first} are outside the ${outputs} of ${name}.`);
+  requireRows(name, outputs, first, count);
   const [words, groups] = [(count * inputs) / CODES_PER_WORD, (count * inputs) / GROUP];
   if (codes.length < words || scales.length < groups) {
     throw new RangeError(

@@ -1,6 +1,7 @@
 import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
+import { count, natural } from "./json-file.ts";
 import type { Geometry, LayerKind } from "./types.ts";
 
 /** Sizes that the kernels are compiled for. */
@@ -14,8 +15,6 @@ export const MAX_POSITIONS = 2 ** 24;
 /** Kernels may count the weights of a matrix in 32 bits. */
 export const MAX_MATRIX_WEIGHTS = 2 ** 31 - 1;
 
-const count = z.int().positive();
-const natural = z.int().nonnegative();
 const fraction = z.number().positive().max(1);
 
 /** One token, several or none, as Hugging Face configs spell it. */

@@ -4,7 +4,7 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { findBlockFile, openBlockFile } from "./gguf/open.ts";
 import { templateOf, tokenizerOf } from "./gguf/tokenizer.ts";
-import { readJsonFile } from "./json-file.ts";
+import { readJsonFile, readModelJson } from "./json-file.ts";
 import { readText, withLineFeeds } from "./plain-text.ts";
 
 export const TOKENIZER_FILE = "tokenizer.json";
@@ -42,7 +42,7 @@ export function readTokenizerFiles(model: string): TokenizerFiles {
   }
   const [path, configPath] = [TOKENIZER_FILE, TOKENIZER_CONFIG_FILE].map((name) => join(model, name));
   const definition = readJsonFile(path, Definition, "bad_checkpoint");
-  const config = existsSync(configPath) ? readJsonFile(configPath, z.looseObject({}), "bad_checkpoint") : {};
+  const config = existsSync(configPath) ? readModelJson(configPath) : {};
   return { path, definition, config };
 }
 

@@ -2,7 +2,7 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
 import { FLOAT_DTYPES, readHalves } from "./floats.ts";
-import { checkJson } from "./json-file.ts";
+import { checkJson, count } from "./json-file.ts";
 import { describeForm, type StoredTensor, type TensorSpec } from "./safetensors.ts";
 import type { VisionGeometry, VisionSource } from "./vision-types.ts";
 
@@ -20,7 +20,6 @@ export const VISION_SETTINGS = {
 
 export const MAX_BLOCKS = 256;
 
-const count = z.int().positive();
 const configSchema = z.object({
   vision_config: z.looseObject({
     depth: count.max(MAX_BLOCKS),

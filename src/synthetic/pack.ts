@@ -4,6 +4,7 @@ import { packedModulesOf } from "../checkpoint/inventory.ts";
 import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { ROTATION_FILE, rotationManifest } from "../checkpoint/rotation.ts";
+import { TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../checkpoint/text-files.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { CHAT_TEMPLATE } from "./chat-template.ts";
@@ -59,9 +60,9 @@ function targetModel(geometry: Geometry, seed: number, tower?: VisionGeometry): 
     [CONFIG_FILE]: sortedJson(config.json),
     [GENERATION_CONFIG_FILE]: sortedJson(generationConfigJson(geometry)),
     [ROTATION_FILE]: sortedJson(rotationManifest(packedModulesOf(geometry), signs)),
-    "tokenizer.json": JSON.stringify(tokenizerJson(geometry.vocab)),
-    "tokenizer_config.json": sortedJson(tokenizerConfigJson(geometry.vocab, geometry.maxPositions)),
-    "chat_template.jinja": CHAT_TEMPLATE,
+    [TOKENIZER_FILE]: JSON.stringify(tokenizerJson(geometry.vocab)),
+    [TOKENIZER_CONFIG_FILE]: sortedJson(tokenizerConfigJson(geometry.vocab, geometry.maxPositions)),
+    [TEMPLATE_FILE]: CHAT_TEMPLATE,
     ...(tower && { [PREPROCESSOR_FILE]: sortedJson(PREPROCESSOR_JSON) }),
   };
   return {

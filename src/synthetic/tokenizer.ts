@@ -1,4 +1,4 @@
-import { SPLIT_PATTERN } from "../checkpoint/gguf/tokenizer.ts";
+import { BYTE_SPELLINGS, EXACT_MATCHING, QWEN_PIPELINE } from "../checkpoint/byte-level.ts";
 import { EngineError } from "../errors.ts";
 import { GEOMETRIES } from "./sizes.ts";
 
@@ -42,7 +42,7 @@ export function maskTokenId(vocab: number): number {
  * the other ordinary ids, so that whatever a random model says can be shown as text.
  */
 export function tokenizerJson(vocab: number): Record<string, unknown> {
-  const tokens = byteAlphabet();
+  const tokens = [...BYTE_SPELLINGS];
   const merges: string[] = [];
   const stems = [tokens[0x20], ...LETTERS];
   for (let i = 0; tokens.length < ordinaryTokens(vocab); i++) {
@@ -52,17 +52,12 @@ export function tokenizerJson(vocab: number): Record<string, unknown> {
     tokens.push(stem + letter);
     stems.push(stem + letter);
   }
-  const byteLevel = { type: "ByteLevel", add_prefix_space: false, trim_offsets: false, use_regex: false };
-  const split = { type: "Split", pattern: { Regex: SPLIT_PATTERN }, behavior: "Isolated", invert: false };
   return {
     version: "1.0",
     truncation: null,
     padding: null,
     added_tokens: addedTokens(vocab),
-    normalizer: { type: "NFC" },
-    pre_tokenizer: { type: "Sequence", pretokenizers: [split, byteLevel] },
-    post_processor: byteLevel,
-    decoder: byteLevel,
+    ...QWEN_PIPELINE,
     model: {
       type: "BPE",
       dropout: null,
@@ -106,16 +101,11 @@ function addedTokens(vocab: number): ({ id: number } & Record<string, unknown>)[
   const markers = new Map<number, string>(Object.entries(MARKERS).map(([text, offset]) => [offset, text]));
   return Array.from({ length: ADDED_TOKENS }, (_, offset) => {
     const content = markers.get(offset) ?? `<|reserved_${offset}|>`;
-    const matching = { single_word: false, lstrip: false, rstrip: false, normalized: false };
-    return { id: ordinaryTokens(vocab) + offset, content, ...matching, special: content.startsWith("<|") };
-  });
-}
-
-/** Byte-level BPE spells visible Latin-1 bytes as themselves, and the rest as U+0100 onwards. */
-function byteAlphabet(): string[] {
-  let substitute = 0x100;
-  return Array.from({ length: 256 }, (_, byte) => {
-    const visible = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte !== 0xad);
-    return String.fromCodePoint(visible ? byte : substitute++);
+    return {
+      id: ordinaryTokens(vocab) + offset,
+      content,
+      ...EXACT_MATCHING,
+      special: content.startsWith("<|"),
+    };
   });
 }

@@ -8,7 +8,7 @@ import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
 import { CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
 import { emulatedSource } from "./rewrite.ts";
 
-export const EMULATOR_DIRECTORY = join(ROOT, ".build/metal-emulator");
+const EMULATOR_DIRECTORY = join(ROOT, ".build/metal-emulator");
 
 const INCLUDED = "tools/metal-emulator/include";
 const COMMON = ["-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-ffp-contract=off", "-fPIC", INCLUDE];

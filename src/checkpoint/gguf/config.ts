@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { EngineError } from "../../errors.ts";
 import { checkConfig, FORMAT_SETTINGS, moduleRecords, type PackConfig, QUANTIZATION } from "../config.ts";
-import { checkJson, quote } from "../json-file.ts";
+import { checkJson, count, natural, quote } from "../json-file.ts";
 import { hasRotation, ROTATION_PREFIX } from "../rotation.ts";
 import {
   ATTENTION_HEAD_DIM,
@@ -13,7 +13,7 @@ import {
   textConfigSchema,
 } from "../text-config.ts";
 import { type BlockFile, damaged } from "./block-file.ts";
-import { count, LAYER_KEYS, layerConfig, natural, readKeys, requireKeys } from "./keys.ts";
+import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
 import { type FileRole, roleOf } from "./open.ts";
 
 export const ARCHITECTURE = "qwen35";

@@ -5,12 +5,13 @@ import type { DrafterStore } from "../drafter-files.ts";
 import type { DrafterParameter } from "../drafter-inventory.ts";
 import type { DrafterTensors } from "../drafter-tensors.ts";
 import type { DenseSource } from "../drafter-types.ts";
+import { count, natural } from "../json-file.ts";
 import { ROTATION_PREFIX } from "../rotation.ts";
 import type { Geometry } from "../types.ts";
 import { type BlockFile, storageOf } from "./block-file.ts";
 import { ARCHITECTURE, textConfigOf } from "./config.ts";
 import { bf16Matrix, denseMatrix, FLOAT_TYPES, readValues } from "./float-blocks.ts";
-import { count, LAYER_KEYS, layerConfig, natural, readKeys, requireKeys } from "./keys.ts";
+import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
 import { dflashName, mtpName, tensorOf } from "./names.ts";
 import { openBlockFile, roleOf } from "./open.ts";
 

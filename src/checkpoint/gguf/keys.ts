@@ -1,16 +1,13 @@
 import { z } from "zod";
 import { requireSetting } from "../expectations.ts";
-import { checkJson } from "../json-file.ts";
+import { checkJson, count } from "../json-file.ts";
 import type { Contents } from "./block-file.ts";
 
 /** A file's metadata, and the path that names it in an error. */
 export type Keys = Pick<Contents, "metadata"> & { readonly path: string };
 
-export const count = z.int().positive();
-export const natural = z.int().nonnegative();
-
 /** An F32 as the shortest decimal that rounds to it, which is what the converter read from config.json. */
-export const decimal = z
+const decimal = z
   .number()
   .positive()
   .transform((value) => {

@@ -1,14 +1,12 @@
 import { z } from "zod";
-import { quote } from "../json-file.ts";
+import { EXACT_MATCHING, QWEN_PIPELINE } from "../byte-level.ts";
+import { natural, quote } from "../json-file.ts";
 import type { TokenizerFiles } from "../text-files.ts";
 import { type BlockFile, damaged } from "./block-file.ts";
-import { type Keys, natural, readKeys, requireKeys } from "./keys.ts";
+import { type Keys, readKeys, requireKeys } from "./keys.ts";
 import { readQ27Tokenizer } from "./q27.ts";
 
 const PREFIX = "tokenizer.ggml";
-
-/** A GGUF only names its pre-tokenizer. This is `qwen35`. */
-export const SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
 
 /** The model stops at either, but a GGUF names only one as its end. */
 const STOP_TEXTS = ["<|endoftext|>", "<|im_end|>"];
@@ -45,24 +43,18 @@ export function tokenizerOf(file: BlockFile): TokenizerFiles {
 
   const vocab: Record<string, number> = Object.create(null);
   const added: TokenizerFiles["definition"]["added_tokens"] = [];
-  const matching = { single_word: false, lstrip: false, rstrip: false, normalized: false };
   for (const [id, content] of tokens.entries()) {
     if (types[id] === SPECIAL || types[id] === ADDED) {
-      added.push({ id, content, ...matching, special: types[id] === SPECIAL });
+      added.push({ id, content, ...EXACT_MATCHING, special: types[id] === SPECIAL });
     } else if (types[id] === ORDINARY) {
       if (content in vocab) throw damaged(file.path, `its tokenizer has the token ${quote(content)} twice`);
       vocab[content] = id;
     }
   }
-  const byteLevel = { type: "ByteLevel", add_prefix_space: false, trim_offsets: false, use_regex: false };
-  const split = { type: "Split", pattern: { Regex: SPLIT_PATTERN }, behavior: "Isolated", invert: false };
   const definition = {
     version: "1.0",
     added_tokens: added,
-    normalizer: { type: "NFC" },
-    pre_tokenizer: { type: "Sequence", pretokenizers: [split, byteLevel] },
-    post_processor: byteLevel,
-    decoder: byteLevel,
+    ...QWEN_PIPELINE,
     model: { type: "BPE", vocab, merges },
   };
   const config = {

@@ -3,12 +3,12 @@ import { basename, dirname } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../../errors.ts";
 import { checkHalves, roundToF16 } from "../floats.ts";
-import { quote } from "../json-file.ts";
+import { count, quote } from "../json-file.ts";
 import { VISION_SETTINGS, visionGeometryOf, visionTensorsOf } from "../vision.ts";
 import type { VisionSource } from "../vision-types.ts";
 import type { BlockFile, BlockTensor } from "./block-file.ts";
 import { FLOAT_TYPES, type FloatType, readValues } from "./float-blocks.ts";
-import { count, readKeys, requireKeys } from "./keys.ts";
+import { readKeys, requireKeys } from "./keys.ts";
 import { visionName } from "./names.ts";
 import { blockFilesIn, VISION_FILE } from "./open.ts";
 

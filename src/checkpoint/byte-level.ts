@@ -1,0 +1,36 @@
+// Qwen's byte-level BPE, apart from its vocabulary and merges.
+
+const SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+
+const BYTE_LEVEL = { type: "ByteLevel", add_prefix_space: false, trim_offsets: false, use_regex: false };
+const SPLIT = { type: "Split", pattern: { Regex: SPLIT_PATTERN }, behavior: "Isolated", invert: false };
+
+/** The stages in tokenizer.json around the model. A GGUF only names them, as `qwen35`. */
+export const QWEN_PIPELINE = {
+  normalizer: { type: "NFC" },
+  pre_tokenizer: { type: "Sequence", pretokenizers: [SPLIT, BYTE_LEVEL] },
+  post_processor: BYTE_LEVEL,
+  decoder: BYTE_LEVEL,
+};
+
+/** How an added token is found in text. */
+export const EXACT_MATCHING = { single_word: false, lstrip: false, rstrip: false, normalized: false };
+
+/** Visible Latin-1 bytes are spelt as themselves, and these as U+0100 onwards. */
+const INVISIBLE = Array.from({ length: 256 }, (_, byte) => byte).filter(
+  (byte) => byte <= 0x20 || (byte >= 0x7f && byte <= 0xa0) || byte === 0xad,
+);
+
+/** By byte. */
+export const BYTE_SPELLINGS: readonly string[] = Array.from({ length: 256 }, (_, byte) =>
+  String.fromCharCode(INVISIBLE.includes(byte) ? 256 + INVISIBLE.indexOf(byte) : byte),
+);
+
+export function byteOf(spelling: string, index: number): number {
+  const code = spelling.charCodeAt(index);
+  return code < 256 ? code : INVISIBLE[code - 256];
+}
+
+export function spellingOf(text: string): string {
+  return Array.from(Buffer.from(text), (byte) => BYTE_SPELLINGS[byte]).join("");
+}
