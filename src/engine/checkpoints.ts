@@ -21,7 +21,7 @@ export class Checkpoints {
     private readonly engine: Engine,
     private readonly drafted: boolean,
   ) {
-    this.bytes = engine.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
+    this.bytes = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
   }
 
   save(sequence: Sequence): Checkpoint {
@@ -30,7 +30,7 @@ export class Checkpoints {
     engine.catchUp(sequence);
     const state = this.spare.pop() ?? engine.backend.allocate(this.bytes);
     let offset = 0;
-    for (const span of engine.stateOf(slot, progress.bank, this.drafted)) {
+    for (const span of engine.model.stateOf(slot, progress.bank, this.drafted)) {
       engine.backend.copy(span, { buffer: state, offset }, span.bytes);
       offset += span.bytes;
     }
@@ -51,7 +51,7 @@ export class Checkpoints {
     const { state, blocks, bank } = checkpoint;
     engine.kv.copy(blocks[blocks.length - 1], sequence.slot, blocks.length - 1);
     let offset = 0;
-    for (const span of engine.stateOf(sequence.slot, bank, this.drafted)) {
+    for (const span of engine.model.stateOf(sequence.slot, bank, this.drafted)) {
       engine.backend.copy({ buffer: state, offset }, span, span.bytes);
       offset += span.bytes;
     }

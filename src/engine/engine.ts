@@ -1,23 +1,13 @@
 import { type DrafterMode, type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry, Pack } from "../checkpoint/types.ts";
-import { Dflash } from "../drafters/dflash.ts";
-import { type Drafter, moved, type Segment } from "../drafters/drafter.ts";
-import { DrafterLoader } from "../drafters/loader.ts";
-import { MtpHead } from "../drafters/mtp.ts";
+import { moved, type Segment } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
-import {
-  CONV_TAPS,
-  DELTA_HEAD,
-  journalWidth,
-  type KvBits,
-  MAX_TOP_K,
-  type RecurrentState,
-} from "../graph/ops.ts";
-import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Region } from "../graph/tensor.ts";
-import { loadWeights, type TowerWeights } from "../model/weights.ts";
-import { BACKLOG_ROWS, Backlog } from "./backlog.ts";
-import { KvPool } from "./kv-pool.ts";
+import { type KvBits, MAX_TOP_K } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
+import { BACKLOG_ROWS } from "./backlog.ts";
+import { DeviceModel, defaultTentative } from "./device-model.ts";
+import type { KvPool } from "./kv-pool.ts";
 import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
 import { checkPictures, type PictureInput, PictureRows } from "./picture-rows.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
@@ -73,10 +63,6 @@ export interface Shape {
   readonly sampled?: boolean;
 }
 
-export interface Span extends Region {
-  readonly bytes: number;
-}
-
 interface Part {
   readonly sequence: Sequence;
   readonly segment: Segment;
@@ -94,19 +80,17 @@ function whenObserved(phase: Phase, segments: readonly Segment[]): Observed {
 }
 
 /**
- * The model on a device, with room for some sequences. Its memory lasts as long as the back end. A refused
- * call changes no sequence; after a `device_failure`, the sequences of that call must be disposed.
+ * Opens sequences on a model, and turns their tokens into passes. Its memory lasts as long as the back end. A
+ * refused call changes no sequence; after a `device_failure`, the sequences of that call must be disposed.
  */
 export class Engine {
   readonly geometry: Geometry;
   readonly drafter: { readonly mode: DrafterMode; readonly maxDepth: number } | undefined;
   readonly slots: number;
   readonly maxTentative: number;
+  readonly model: DeviceModel;
   readonly kv: KvPool;
   private readonly sequences: (Sequence | undefined)[];
-  private readonly recurrent: readonly RecurrentState[];
-  private readonly drafterMemory: readonly DeviceBuffer[];
-  private readonly counts: DeviceBuffer;
   private readonly passes: Passes;
 
   constructor(
@@ -119,40 +103,20 @@ export class Engine {
     this.geometry = geometry;
     this.slots = slots;
     this.sequences = Array.from({ length: slots }, () => undefined);
-    this.maxTentative = options.maxTentative ?? (drafter ? MAX_DEPTH[drafter.mode] : 0);
+    this.maxTentative = options.maxTentative ?? defaultTentative(drafter);
     this.drafter = drafter && {
       mode: drafter.mode,
       maxDepth: Math.min(MAX_DEPTH[drafter.mode], this.maxTentative),
     };
-    const weights = loadWeights(backend, pack);
-    const journalRows = CONV_TAPS - 1 + this.maxTentative;
-    const recurrent = geometry.layers.map((kind): RecurrentState | undefined => {
-      if (kind !== "linear_attention") return undefined;
-      return {
-        matrices: backend.allocate(4 * slots * geometry.deltaNet.valueHeads * DELTA_HEAD ** 2),
-        journal: backend.allocate(4 * slots * 2 * journalRows * journalWidth(geometry.deltaNet)),
-        journalRows,
-      };
-    });
-    // The MTP head's cache is one more layer of the pool.
-    const layers = [...geometry.layers.keys()].filter((layer) => !recurrent[layer]);
-    if (drafter?.mode === "mtp") layers.push(geometry.layers.length);
-    const pool = { layers, bits: options.kvBits, slots, context, budgetBytes: kvBytes };
-    this.kv = new KvPool(backend, geometry, pool, () => this.passes.forget());
-    this.counts = backend.allocate(4 * slots * geometry.vocab);
-    const loaded = drafter && this.loadDrafter(drafter, options.drafterBits, weights);
-    this.recurrent = recurrent.filter((state) => state !== undefined);
-    this.drafterMemory = loaded?.memory ?? [];
-    this.passes = new Passes(backend, {
-      weights,
-      state: {
-        recurrent: (layer) => recurrent[layer] as RecurrentState,
-        cache: (layer) => this.kv.cache(layer),
-      },
-      drafter: loaded,
-      backlog: loaded && new Backlog(backend, loaded, geometry.hidden, slots),
-      counts: this.counts,
-    });
+    const sizes = { slots, context, budgetBytes: kvBytes, bits: options.kvBits };
+    this.model = new DeviceModel(
+      backend,
+      pack,
+      { ...sizes, maxTentative: this.maxTentative, drafter, drafterBits: options.drafterBits },
+      () => this.passes.forget(),
+    );
+    this.kv = this.model.kv;
+    this.passes = new Passes(backend, this.model);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
@@ -165,7 +129,7 @@ export class Engine {
     const pictureRows = pictures.length > 0 ? new PictureRows(pictures, hidden) : undefined;
     const sampler =
       sampling &&
-      new Sampler(this.backend, sampling, vocab, { buffer: this.counts, offset: 4 * slot * vocab });
+      new Sampler(this.backend, sampling, vocab, { buffer: this.model.counts, offset: 4 * slot * vocab });
     const sequence = new Sequence(slot, drafted, sampler, pictureRows, () => {
       this.kv.release(slot);
       this.sequences[slot] = undefined;
@@ -279,21 +243,6 @@ export class Engine {
     sequence.unobserved = 0;
   }
 
-  /** Where a slot's state is, apart from its KV and its backlog, when its journal is in `bank`. */
-  stateOf(slot: number, bank: number, drafted: boolean): Span[] {
-    const part = (buffer: DeviceBuffer, parts: number, nth: number): Span => {
-      const bytes = buffer.bytes / parts;
-      return { buffer, offset: nth * bytes, bytes };
-    };
-    return [
-      ...this.recurrent.flatMap(({ matrices, journal }) => [
-        part(matrices, this.slots, slot),
-        part(journal, 2 * this.slots, 2 * slot + bank),
-      ]),
-      ...(drafted ? this.drafterMemory : []).map((buffer) => part(buffer, this.slots, slot)),
-    ];
-  }
-
   /** Refuses an empty list, and any token outside the vocabulary. */
   checkTokens(tokens: readonly number[]): void {
     const { vocab } = this.geometry;
@@ -302,14 +251,6 @@ export class Engine {
     if (bad >= 0) {
       refuse(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
     }
-  }
-
-  private loadDrafter(pack: DrafterPack, bits: 4 | 8 | undefined, target: TowerWeights): Drafter {
-    const { backend, geometry, maxTentative, slots } = this;
-    const load = new DrafterLoader(backend, pack, bits);
-    if (pack.mode === "dflash") return new Dflash(backend, pack, load, target, slots);
-    const cache = () => this.kv.cache(geometry.layers.length);
-    return new MtpHead(backend, load, geometry, target, { slots, maxTentative, cache });
   }
 
   private partOf({ sequence, tokens, tentative = 0, draft = 0 }: Window): Part {

@@ -1,45 +1,155 @@
-import { type DflashPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
-import type { Geometry } from "../checkpoint/types.ts";
-import { ringBytes } from "../drafters/dflash.ts";
-import { CONV_TAPS, DELTA_HEAD, journalWidth, KV_BLOCK, type KvBits, kvBlockBytes } from "../graph/ops.ts";
-import { BACKLOG_ROWS } from "./backlog.ts";
+// How much device memory a model takes, known before anything is loaded. Nothing here allocates.
 
-/** Device memory that depends on how the engine is used, known before anything is loaded. */
-export interface Footprint {
-  /** For each of the engine's `slots`. */
-  readonly slotBytes: number;
-  /** For each entry of the prefix cache. */
-  readonly checkpointBytes: number;
-  /** For each token in the KV pool. */
-  readonly kvTokenBytes: number;
+import { dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
+import {
+  AFFINE_GROUP,
+  type DenseBits,
+  type DflashPack,
+  type DrafterPack,
+} from "../checkpoint/drafter-types.ts";
+import { EMBEDDING, parametersOf } from "../checkpoint/inventory.ts";
+import type { Geometry } from "../checkpoint/types.ts";
+import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { ringBytes } from "../drafters/dflash.ts";
+import { DELTA_HEAD, KV_BLOCK, kvBlockBytes } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { ternaryBytes } from "../graph/traffic.ts";
+import { visionBytes } from "../model/vision.ts";
+import { BACKLOG_ROWS } from "./backlog.ts";
+import { defaultTentative, recurrentSizes } from "./device-model.ts";
+import { type Layout, STANDARD_LAYOUT } from "./layout.ts";
+
+/** The widest of any back end. */
+const PREFILL_ROWS = 1024;
+const ATTENTION_SPLITS = 64;
+/** The loader's staging area and the feed. */
+const FIXED_BYTES = 10 * 2 ** 20;
+
+type DrafterKind = { readonly mode: "mtp" } | Pick<DflashPack, "mode" | "geometry">;
+
+/** What a drafter's size depends on. */
+export type DrafterShape = DrafterKind & {
+  /** Those that can be re-quantised. */
+  readonly matrices: readonly { readonly weights: number; readonly bits: DenseBits }[];
+  readonly otherBytes: number;
+};
+
+export interface ModelShape {
+  readonly geometry: Geometry;
+  readonly drafter?: DrafterShape;
+  readonly drafterBits?: 4 | 8;
+  readonly vision?: VisionGeometry;
+  /** The engine's option, with its default. */
+  readonly maxTentative?: number;
+  readonly prefillRows?: number;
+  readonly layout?: Layout;
 }
 
-export type DrafterKind = { readonly mode: "mtp" } | Pick<DflashPack, "mode" | "geometry">;
+/** In bytes. */
+export interface Footprint {
+  readonly weights: number;
+  readonly drafter: number;
+  /** With its working memory. It is taken when the first picture comes. */
+  readonly vision: number;
+  /** A bound on what passes need while they run. */
+  readonly working: number;
+  /** For each sequence that can be open. */
+  readonly slot: number;
+  /** For each token of KV cache. */
+  readonly token: number;
+  /** For each entry of the prefix cache, beside its tokens. */
+  readonly checkpoint: number;
+}
 
-export function footprint(
-  geometry: Geometry,
-  drafter?: DrafterKind,
-  maxTentative = drafter ? MAX_DEPTH[drafter.mode] : 0,
-  kvBits: KvBits = 16,
-): Footprint {
-  const { layers, hidden, deltaNet } = geometry;
-  const recurrent = layers.filter((kind) => kind === "linear_attention").length;
-  const matrices = 4 * recurrent * deltaNet.valueHeads * DELTA_HEAD ** 2;
-  const bank = 4 * recurrent * (CONV_TAPS - 1 + maxTentative) * journalWidth(deltaNet);
-  const own = { state: 0, reads: 0, kvLayers: 0 };
-  if (drafter?.mode === "mtp")
-    Object.assign(own, { state: 4 * (maxTentative + 1) * hidden, reads: 2, kvLayers: 1 });
-  if (drafter?.mode === "dflash") {
-    own.state = drafter.geometry.layers * ringBytes(drafter.geometry);
-    own.reads = drafter.geometry.taps.length;
-  }
-  const checkpointBytes = matrices + bank + own.state;
-  const words =
-    BACKLOG_ROWS * own.reads * hidden + geometry.vocab + Math.ceil(geometry.maxPositions / KV_BLOCK);
-  const kvLayers = layers.length - recurrent + own.kvLayers;
+const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
+const sizeOf = (shape: readonly number[]): number => shape.reduce((a, b) => a * b, 1);
+
+/** Reads no weights. */
+export function drafterShapeOf(pack: DrafterPack, target: Geometry): DrafterShape {
+  const common = { intermediate: pack.matrix("layers.0.mlp.up_proj").outputs, normEpsilon: pack.normEpsilon };
+  const dflash = pack.mode === "dflash" ? pack.geometry : undefined;
+  const selectorRank = dflash ? pack.matrix("candidate_selector.hidden_projection").outputs : 0;
+  const parameters = dflash
+    ? dflashParameters({ ...common, geometry: dflash, selectorRank }, target)
+    : mtpParameters(common, target);
+  const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, ({ kind }) => kind);
+  const valuesIn = (group: typeof parameters): number => sum(group.map(({ shape }) => sizeOf(shape)));
   return {
-    slotBytes: checkpointBytes + bank + 4 * words,
-    checkpointBytes,
-    kvTokenBytes: (kvLayers * kvBlockBytes(geometry.attention.kvHeads, kvBits)) / KV_BLOCK,
+    ...(dflash ? { mode: "dflash", geometry: dflash } : { mode: "mtp" }),
+    // Keys and values have a second matrix, for rows that are only stored.
+    matrices: matrix.map(({ path, shape }) => ({
+      weights: (/[kv]_proj$/.test(path) ? 2 : 1) * sizeOf(shape),
+      bits: pack.matrix(path).bits,
+    })),
+    otherBytes: 2 * valuesIn(codebook) + 4 * valuesIn(floats),
   };
+}
+
+function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBits): number {
+  const bytesEach = (bits: number): number => bits / 8 + (bits < 16 ? 8 / AFFINE_GROUP : 0);
+  return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
+}
+
+/** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
+function workingBytes({ geometry, drafter, prefillRows = PREFILL_ROWS }: ModelShape): number {
+  const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
+  const mixed = Math.max(
+    2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
+    2 * (attention.heads + attention.kvHeads) * attention.headDim,
+  );
+  const row = (3 + 2 * streamsRead(drafter)) * hidden + 2 * Math.max(intermediate, mixed);
+  const decodeRow = row + 2 * vocab + ATTENTION_SPLITS * attention.heads * attention.headDim;
+  return FIXED_BYTES + 4 * (prefillRows * row + MAX_DECODE_ROWS * decodeRow);
+}
+
+function streamsRead(drafter: DrafterShape | undefined): number {
+  return drafter?.mode === "dflash" ? drafter.geometry.taps.length : drafter ? 2 : 0;
+}
+
+export function cachedLayers({ geometry, drafter }: ModelShape): number {
+  return geometry.layers.filter((kind) => kind === "full_attention").length + Number(drafter?.mode === "mtp");
+}
+
+/** A slot has both banks of the journal, a backlog, the sampler's counts and a row of the block table. */
+function stateBytes({
+  geometry,
+  drafter,
+  maxTentative = defaultTentative(drafter),
+}: ModelShape): Pick<Footprint, "slot" | "checkpoint"> {
+  const { hidden, vocab, maxPositions } = geometry;
+  const layers = geometry.layers.filter((kind) => kind === "linear_attention").length;
+  const { matrixBytes, bankBytes } = recurrentSizes(geometry, maxTentative);
+  const mtp = drafter?.mode === "mtp" ? 4 * (maxTentative + 1) * hidden : 0;
+  const dflash = drafter?.mode === "dflash" ? drafter.geometry.layers * ringBytes(drafter.geometry) : 0;
+  const checkpoint = layers * (matrixBytes + bankBytes) + mtp + dflash;
+  const words = BACKLOG_ROWS * streamsRead(drafter) * hidden + vocab + Math.ceil(maxPositions / KV_BLOCK);
+  return { checkpoint, slot: checkpoint + layers * bankBytes + 4 * words };
+}
+
+export function footprintOf(shape: ModelShape): Footprint {
+  const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
+  return {
+    weights: sum(
+      parametersOf(geometry).map((parameter) =>
+        parameter.kind === "packed"
+          ? ternaryBytes(
+              parameter.outputs,
+              parameter.inputs,
+              parameter.path === EMBEDDING ? "2bit" : layout.weights,
+            )
+          : 4 * sizeOf(parameter.shape),
+      ),
+    ),
+    drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
+    vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
+    working: workingBytes(shape),
+    token: (cachedLayers(shape) * kvBlockBytes(geometry.attention.kvHeads, layout.kvBits)) / KV_BLOCK,
+    ...stateBytes(shape),
+  };
+}
+
+/** Everything together, with `tokens` of KV cache. */
+export function totalBytes(sizes: Footprint, tokens: number, slots = 1): number {
+  const { weights, drafter, vision, working, slot, token } = sizes;
+  return weights + drafter + vision + working + slots * slot + tokens * token;
 }

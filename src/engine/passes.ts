@@ -1,4 +1,4 @@
-import type { Draft, Drafter, DraftPass, Segment } from "../drafters/drafter.ts";
+import type { Draft, DraftPass, Segment } from "../drafters/drafter.ts";
 import { EngineError } from "../errors.ts";
 import type { Backend, OpTime, Program } from "../graph/backend.ts";
 import { type Feed, FeedLayout } from "../graph/feed.ts";
@@ -6,9 +6,8 @@ import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
-import { head, type TowerState, trunk } from "../model/tower.ts";
-import type { TowerWeights } from "../model/weights.ts";
-import type { Backlog } from "./backlog.ts";
+import { head, trunk } from "../model/tower.ts";
+import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./picture-rows.ts";
 import { type Draw, GREEDY } from "./sampler.ts";
 
@@ -89,15 +88,6 @@ interface Redraw {
   readonly drawn: Tensor;
 }
 
-export interface Model {
-  readonly weights: TowerWeights;
-  readonly state: TowerState;
-  readonly drafter: Drafter | undefined;
-  readonly backlog: Backlog | undefined;
-  /** The sample op's. */
-  readonly counts: DeviceBuffer;
-}
-
 function rowsIn(segments: readonly SegmentInput[]): number {
   return segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
 }
@@ -117,7 +107,7 @@ export class Passes {
 
   constructor(
     private readonly backend: Backend,
-    private readonly model: Model,
+    private readonly model: DeviceModel,
   ) {
     this.feedBuffer = backend.allocate(FEED_BYTES);
   }
@@ -228,7 +218,7 @@ export class Passes {
   }
 
   private record(plan: Plan): Recorded {
-    const { weights, state, drafter, backlog } = this.model;
+    const { weights, drafter, backlog } = this.model;
     const g = new Graph();
     const feed = new FeedLayout<Pass>(this.feedBuffer);
     const step = feed.step(plan, ({ segments }) => segments);
@@ -255,7 +245,7 @@ export class Passes {
         Array.from({ length: plan.rowCount }, (_, row) => overlay?.rows[row] ?? -1),
       ),
     };
-    const stream = trunk(g, weights, state, step, replaced);
+    const stream = trunk(g, weights, this.model, step, replaced);
     if (plan.observed === "now")
       drafter?.observe(
         g,

@@ -8,7 +8,7 @@ test("a sequence whose logits are not finite fails alone", () => {
   using backend = openBackend({ backend: "cpu", precision: "fast" });
   const engine = loadTiny(backend, { slots: 2 });
   const spoil = (slot) =>
-    backend.write(engine.stateOf(slot, 0, false)[0], new Float32Array(128).fill(Number.NaN));
+    backend.write(engine.model.stateOf(slot, 0, false)[0], new Float32Array(128).fill(Number.NaN));
   const scheduler = schedulerOn(engine, { now: () => 0 });
   const jobs = [1, 2].map((seed) => ({ prompt: text(seed, 2), maxTokens: 8 }));
   const alone = run(scheduler, jobs[1]);

@@ -6,7 +6,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import { openDrafter } from "../../src/checkpoint/drafter.ts";
 import { PromptLookup } from "../../src/drafters/lookup.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { footprint } from "../../src/engine/footprint.ts";
+import { drafterShapeOf, footprintOf } from "../../src/engine/footprint.ts";
 import { withLogprobs } from "../../src/engine/logprobs.ts";
 import { PictureRows } from "../../src/engine/picture-rows.ts";
 import { freeRun, round } from "../../src/engine/round.ts";
@@ -225,7 +225,8 @@ onEachBackend((options) => {
   test.each(["mtp", "dflash"])("the footprint with %s is what the engine takes", (mode) => {
     const engine = engines[mode];
     using drafter = openDrafter(tinyDrafterDirectory(mode), engine.geometry);
-    const { slotBytes, checkpointBytes, kvTokenBytes } = footprint(engine.geometry, drafter);
+    const { geometry } = engine;
+    const { slot, checkpoint, token } = footprintOf({ geometry, drafter: drafterShapeOf(drafter, geometry) });
     const [small, large] = [
       { slots: 1, context: 64 },
       { slots: 2, context: 192 },
@@ -234,10 +235,10 @@ onEachBackend((options) => {
       loadTiny(backend, sizes, mode);
       return backend.memory().allocated - before;
     });
-    expect(large - small).toBe(slotBytes + 128 * kvTokenBytes);
-    const scheduler = schedulerOn(engine, { cacheBytes: checkpointBytes });
+    expect(large - small).toBe(slot + 128 * token);
+    const scheduler = schedulerOn(engine, { cacheBytes: checkpoint });
     run(scheduler, { prompt: [1, 2], maxTokens: 1 });
-    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: checkpointBytes });
+    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: checkpoint });
   });
 });
 

@@ -19,7 +19,7 @@ export const noiseEncoder = {
 /** A scheduler with room for `entries` checkpoints. */
 export function schedulerOn(engine, { entries = 0, ...options } = {}) {
   const drafted = engine.drafter !== undefined && options.depth !== 0;
-  const each = engine.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
+  const each = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
   const defaults = { context: 1e6, maxQueue: 16, cacheBytes: entries * each, depth: "auto", lookup: false };
   return new Scheduler(engine, { ...defaults, ...options });
 }

@@ -132,7 +132,7 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
     drafter,
     ...options,
   });
-  const [{ matrices, journal }] = engine.recurrent;
+  const { matrices, journal } = engine.model.recurrent(0);
 
   function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay) {
     const { pool, blockTable, blocksPerSlot } = engine.kv.cache(1);
