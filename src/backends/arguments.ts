@@ -29,10 +29,10 @@ export function bindEmbed({ tokens, table, signs, out }: EmbedOp): Bound {
   return bind(PARAMS.Embed, { ...table, tokens, signs, out, rows: out.rows });
 }
 
-export function rotateArguments({ x, prologue, signs, out }: RotateOp): Arguments<typeof PARAMS.Rotate> {
+export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
   const norm = prologue.kind === "none" ? undefined : prologue.norm;
   const gate = prologue.kind === "gatedHeadNorm" ? prologue.gate : undefined;
-  return {
+  return bind(PARAMS.Rotate, {
     x,
     signs,
     gain: norm?.gain,
@@ -43,11 +43,7 @@ export function rotateArguments({ x, prologue, signs, out }: RotateOp): Argument
     prologue: PROLOGUES.indexOf(prologue.kind),
     gateStride: gate?.width ?? 0,
     epsilon: norm?.epsilon ?? 0,
-  };
-}
-
-export function bindRotate(op: RotateOp): Bound {
-  return bind(PARAMS.Rotate, rotateArguments(op));
+  });
 }
 
 export function productArguments({ x, matrix, residual, out }: ProductOp): Arguments<typeof PARAMS.Product> {

@@ -130,6 +130,11 @@ export function concat(parts: readonly Float32Array[]): Float32Array {
   return new Float32Array(Bun.concatArrayBuffers([...parts]));
 }
 
+/** The high half of each float. */
+export function bf16(values: Float32Array): Uint16Array {
+  return Uint16Array.from(new Uint32Array(values.buffer), (word) => word >>> 16);
+}
+
 /** Rows `begin` up to `end` of a row-major array. */
 export function rowsOf(data: Float32Array, width: number, begin: number, end: number): Float32Array {
   return data.subarray(begin * width, end * width);

@@ -1,15 +1,19 @@
 import { AFFINE_GROUP, type DenseBits } from "../checkpoint/drafter-types.ts";
-import { WINDOW_HEAD } from "../graph/draft-ops.ts";
-import { KV_BLOCK } from "../graph/ops.ts";
-import { type DenseMatrix, MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
-import { BF16_ERROR, type Case, F16_ERROR, F32_ERROR, integerColumn, type Rig, segmentOf } from "./case.ts";
+import { ringCapacity, WINDOW_HEAD } from "../graph/draft-ops.ts";
+import type { DenseMatrix, Phase } from "../graph/tensor.ts";
+import {
+  BF16_ERROR,
+  bf16,
+  type Case,
+  F16_ERROR,
+  F32_ERROR,
+  integerColumn,
+  type Rig,
+  segmentOf,
+} from "./case.ts";
 
 /** Past the range of F16, as DFlash 2's activations are. */
 const HUGE = 1e5;
-
-function bf16(values: Float32Array): Uint16Array {
-  return Uint16Array.from(new Uint32Array(values.buffer), (word) => word >>> 16);
-}
 
 function denseMatrix(rig: Rig, shape: Omit<DenseMatrix, "data" | "terms">): DenseMatrix {
   const { outputs, inputs, bits } = shape;
@@ -56,7 +60,7 @@ function windowCase(heads: number, kvHeads: number, window: number, prompt: numb
     large: prompt > 30,
     tolerance: F16_ERROR,
     run: (rig) => {
-      const capacity = KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
+      const capacity = ringCapacity(window);
       const ring = rig.buffer(new Float16Array(2 * 2 * kvHeads * capacity * WINDOW_HEAD).fill(Number.NaN));
       const weights = {
         kvHeads,

@@ -4,7 +4,7 @@ import { EngineError, messageOf } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import type { KvBits } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
-import { BF16_ERROR, type Case, rowsOf } from "./case.ts";
+import { BF16_ERROR, bf16, type Case, rowsOf } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
 
 /** Metal picks other kernels at each of these widths, and fuses the rotation at some. */
@@ -38,8 +38,7 @@ const DENSE_PREFILL: Case = {
   tolerance: BF16_ERROR,
   run: (rig) => {
     const [rows, inputs, outputs] = [MAX_DECODE_ROWS + 3, 128, 36];
-    // The high half of each float is a BF16 weight.
-    const halves = new Uint16Array(rig.random.normals(outputs * inputs).buffer).filter((_, i) => i % 2 === 1);
+    const halves = bf16(rig.random.normals(outputs * inputs));
     const matrix = { data: rig.buffer(halves), outputs, inputs, bits: 16, paired: false } as const;
     const x = rig.random.normals(rows * inputs);
     return [rig.evaluate({ rows }, (g, input) => g.denseProduct(input(x), matrix))];
@@ -52,8 +51,6 @@ export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM, DENSE_PREFILL
 export function quickChecks(kvBits: KvBits): readonly Case[] {
   return ALL_CHECKS.filter((entry) => !entry.large && (entry.kvBits !== 8 || kvBits === 8));
 }
-
-export const QUICK_CHECKS = quickChecks(16);
 
 export interface Finding {
   readonly name: string;

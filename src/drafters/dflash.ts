@@ -3,12 +3,12 @@
 
 import type { DflashGeometry, DflashPack } from "../checkpoint/drafter-types.ts";
 import { type Backend, uploadDense } from "../graph/backend.ts";
-import { WINDOW_HEAD, type WindowCache } from "../graph/draft-ops.ts";
+import { ringCapacity, WINDOW_HEAD, type WindowCache } from "../graph/draft-ops.ts";
 import type { Feed } from "../graph/feed.ts";
 import { type Graph, rowsOf, tensor } from "../graph/graph.ts";
-import { KV_BLOCK, type Norm } from "../graph/ops.ts";
+import type { Norm } from "../graph/ops.ts";
 import type { Step } from "../graph/step.ts";
-import { type DenseMatrix, type DeviceBuffer, MAX_DECODE_ROWS, type Tensor } from "../graph/tensor.ts";
+import type { DenseMatrix, DeviceBuffer, Tensor } from "../graph/tensor.ts";
 import { head } from "../model/tower.ts";
 import { loadRope, type TowerWeights } from "../model/weights.ts";
 import type { Draft, Drafter, DraftPass } from "./drafter.ts";
@@ -49,13 +49,9 @@ function decoderLayer(g: Graph, u: Tensor, w: Layer, step: Step, blockRows: numb
   );
 }
 
-function ringCapacity({ window }: DflashGeometry): number {
-  return KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
-}
-
 /** One layer's keys and values, for one slot. */
-export function ringBytes(geometry: DflashGeometry): number {
-  return 2 * geometry.kvHeads * ringCapacity(geometry) * WINDOW_HEAD * Float16Array.BYTES_PER_ELEMENT;
+export function ringBytes({ kvHeads, window }: DflashGeometry): number {
+  return 2 * kvHeads * ringCapacity(window) * WINDOW_HEAD * Float16Array.BYTES_PER_ELEMENT;
 }
 
 export class Dflash implements Drafter {
@@ -78,7 +74,7 @@ export class Dflash implements Drafter {
   ) {
     const { layers, heads, kvHeads, ropeTheta, window } = pack.geometry;
     const rope = loadRope(backend, { ropeDim: WINDOW_HEAD, ropeTheta, ropeSections: [0, 0, 0] });
-    const capacity = ringCapacity(pack.geometry);
+    const capacity = ringCapacity(window);
     const convolution = (path: string): Convolution => ({
       projection: load.matrix([`${path}.kernel_projection`]),
       base: load.floats(`${path}.base_kernel`),

@@ -1,9 +1,9 @@
 // The ops that only drafters use. A draft decides no token, so unlike the target's ops these may round
 // differently at different widths. DFlash 2's activations overflow F16: keep them in F32 or BF16.
 
-import type { AttentionWeights, Norm } from "./ops.ts";
+import { type AttentionWeights, KV_BLOCK, type Norm } from "./ops.ts";
 import type { Step } from "./step.ts";
-import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "./tensor.ts";
+import { type DenseMatrix, type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "./tensor.ts";
 
 export const WINDOW_HEAD = 128;
 
@@ -52,6 +52,11 @@ export interface WindowCache {
   /** A multiple of KV_BLOCK, and at least `window` + MAX_DECODE_ROWS. */
   readonly capacity: number;
   readonly window: number;
+}
+
+/** The least capacity for a window. */
+export function ringCapacity(window: number): number {
+  return KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
 }
 
 /**

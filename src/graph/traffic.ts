@@ -4,7 +4,7 @@ import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
 import type { WeightLayout } from "./tensor.ts";
 
 /** Bytes for GROUP weights: 32 of 2-bit codes or 26 of base-3 digits, and an F16 scale. */
-export const GROUP_BYTES: Readonly<Record<WeightLayout, number>> = { "2bit": 34, trits: 28 };
+const GROUP_BYTES: Readonly<Record<WeightLayout, number>> = { "2bit": 34, trits: 28 };
 
 export function ternaryBytes(outputs: number, inputs: number, layout: WeightLayout = "2bit"): number {
   return outputs * (inputs / GROUP) * GROUP_BYTES[layout];

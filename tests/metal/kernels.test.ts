@@ -3,7 +3,7 @@ import { NativeDevice } from "../../src/backends/library.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/conformance/case.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
-import { examine, QUICK_CHECKS } from "../../src/conformance/self-test.ts";
+import { examine, quickChecks } from "../../src/conformance/self-test.ts";
 import { hadamard } from "../../src/graph/reference/math.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EDGE_CASES } from "./cases.ts";
@@ -62,7 +62,7 @@ emulatorSuite("the emulated kernels", () => {
 
   test("keep a row the same across widths when the hardware sums in another order", () => {
     using backend = openEmulator(library, "reverse-sums");
-    const identities = QUICK_CHECKS.filter((entry) => "pairs" in entry);
+    const identities = quickChecks(16).filter((entry) => "pairs" in entry);
     expect(identities.length).toBeGreaterThan(3);
     expect(identities.map((entry) => examine(entry, backend)).filter(({ passed }) => !passed)).toEqual([]);
   });

@@ -1,6 +1,6 @@
 // Checks of what only Metal has: a choice of variants, and launches that do two ops.
 
-import { BF16_ERROR, type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
+import { BF16_ERROR, bf16, type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
 import { projectionCase } from "../../conformance/linear.ts";
 import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
@@ -65,9 +65,8 @@ const PREFILL_CHECKS: readonly Case[] = [
   },
 ];
 
-/** The high half of each float is a BF16 weight. */
 export function bf16Weights(rig: Rig, count: number): Uint16Array {
-  return new Uint16Array(rig.random.normals(count).buffer).filter((_, i) => i % 2 === 1);
+  return bf16(rig.random.normals(count));
 }
 
 const DENSE_CHECK: Case = {
