@@ -4,8 +4,10 @@ import { z } from "zod";
 import { checkJson, readJsonFile } from "../checkpoint/json-file.ts";
 import { EngineError } from "../errors.ts";
 import { AXES, type Axis } from "./composite.ts";
+import { refuseNewer } from "./format-version.ts";
 import { Commit, type Track } from "./track.ts";
 
+export const CALIBRATION_VERSION = 2;
 const MAX_VARIATION = 0.01;
 
 const Mean = z.number().positive();
@@ -37,7 +39,7 @@ const Header = z.strictObject({
 });
 
 const Current = Header.extend({
-  version: z.literal(2),
+  version: z.literal(CALIBRATION_VERSION),
   prompts: z
     .array(Band)
     .min(1)
@@ -60,7 +62,15 @@ const First = Header.extend({ version: z.literal(1), ...Band.shape }).transform(
     gates,
     ...band
   }): Calibration => ({
-    ...{ version: 2, track_id, box, reference_commit, captured_at, benchd_source_commit, gates },
+    ...{
+      version: CALIBRATION_VERSION,
+      track_id,
+      box,
+      reference_commit,
+      captured_at,
+      benchd_source_commit,
+      gates,
+    },
     prompts: [band],
   }),
 );
@@ -79,6 +89,7 @@ export function readCalibration(path: string, { trackId, commit, box, prompts }:
     throw new EngineError("bad_argument", `${path} ${fault}. Calibrate again with tools/calibrate-box.sh.`);
   };
   const json = readJsonFile(path, z.looseObject({}), "bad_argument");
+  refuseNewer(path, json.version, CALIBRATION_VERSION, "bad_argument");
   const file = checkJson<Calibration>(json, path, json.version === 1 ? First : Current, "bad_argument");
   if (file.track_id !== trackId) refuse(`is for the track ${file.track_id}, not ${trackId}`);
   if (box && file.box !== box) refuse(`is for the box ${file.box}, not ${box}`);

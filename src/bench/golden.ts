@@ -1,10 +1,13 @@
 import { z } from "zod";
 import { InputFile } from "../checkpoint/files.ts";
-import { MAX_JSON_BYTES, parseJson } from "../checkpoint/json-file.ts";
+import { checkJson, MAX_JSON_BYTES, parseJson } from "../checkpoint/json-file.ts";
 import { EngineError } from "../errors.ts";
 import { TOP_LOGITS } from "../protocol/wire.ts";
+import { refuseNewer } from "./format-version.ts";
 import { sha256 } from "./hashes.ts";
 import { decodeSteps, type Mode, type Track } from "./track.ts";
+
+export const GOLDEN_VERSION = 1;
 
 export interface Provenance {
   readonly repository: string;
@@ -141,7 +144,7 @@ function goldenSchema(rules: GoldenRules) {
 
   return z
     .strictObject({
-      version: z.literal(1),
+      version: z.literal(GOLDEN_VERSION),
       model_type: z.literal(rules.modelType),
       model_provenance: ModelProvenance,
       cases: nonEmpty(Case),
@@ -173,7 +176,9 @@ export function readGolden(path: string, rules: GoldenRules, pin?: Pin): { golde
   const bytes = file.read(0, file.size);
   const digest = sha256(bytes);
   if (pin && digest !== pin.sha256) refuse(`has the sha256 ${digest}, but its pin says ${pin.sha256}`);
-  return { golden: parseJson(bytes, path, goldenSchema(rules), "bad_golden"), sha256: digest };
+  const json = parseJson(bytes, path, z.looseObject({}), "bad_golden");
+  refuseNewer(path, json.version, GOLDEN_VERSION, "bad_golden");
+  return { golden: checkJson(json, path, goldenSchema(rules), "bad_golden"), sha256: digest };
 }
 
 /** The `benchmark` block, or else one made from the first case. */

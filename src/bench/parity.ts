@@ -1,11 +1,13 @@
 // Shows where each of the engine's paths parts from a golden, and by how much.
 
 import { z } from "zod";
-import { readJsonFile } from "../checkpoint/json-file.ts";
+import { checkJson, readJsonFile } from "../checkpoint/json-file.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { Prediction } from "../engine/passes.ts";
 import { EngineError } from "../errors.ts";
 import { TOP_LOGITS } from "../protocol/wire.ts";
+import { refuseNewer } from "./format-version.ts";
+import { GOLDEN_VERSION } from "./golden.ts";
 
 const Tokens = z.array(z.int().nonnegative()).min(1);
 const Case = z.object({ prompt_tokens: Tokens, expected_tokens: Tokens });
@@ -21,7 +23,9 @@ export interface ParityStep {
 
 /** The first `steps` tokens of a golden's first case. Its lengths and provenance are not checked. */
 export function readParityCase(path: string, steps: number): ParityCase {
-  const [first] = readJsonFile(path, z.object({ cases: z.array(Case).min(1) }), "bad_golden").cases;
+  const json = readJsonFile(path, z.looseObject({}), "bad_golden");
+  refuseNewer(path, json.version, GOLDEN_VERSION, "bad_golden");
+  const [first] = checkJson(json, path, z.object({ cases: z.array(Case).min(1) }), "bad_golden").cases;
   const { length } = first.expected_tokens;
   if (length < steps) {
     throw new EngineError(

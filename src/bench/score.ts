@@ -14,6 +14,9 @@ import { headCommit } from "./processes.ts";
 import type { Mode } from "./track.ts";
 import { type Measured, paceOf } from "./window.ts";
 
+/** It lies among the metrics, since the top level is the track's. A score without it is of version 1. */
+export const SCORE_VERSION = 1;
+
 export interface JudgedRun {
   readonly plan: Plan;
   readonly weights: WeightsIdentity;
@@ -151,6 +154,7 @@ export function scoreOf(run: JudgedRun, wallSeconds: number) {
     score: passed ? composite : null,
     passed,
     metrics: {
+      format_version: SCORE_VERSION,
       ...timingMetrics(run),
       ...correctnessMetrics(verdict),
       ...paired,

@@ -2,10 +2,11 @@
 
 import { existsSync } from "node:fs";
 import { z } from "zod";
-import { readJsonFile } from "../checkpoint/json-file.ts";
+import { checkJson, readJsonFile } from "../checkpoint/json-file.ts";
 import { acceptanceWarning } from "../drafters/acceptance.ts";
 import { messageOf } from "../errors.ts";
-import type { ScoreFiles } from "./score.ts";
+import { refuseNewer } from "./format-version.ts";
+import { SCORE_VERSION, type ScoreFiles } from "./score.ts";
 import type { Mode } from "./track.ts";
 
 const Seconds = z.number().positive();
@@ -56,6 +57,15 @@ const Baseline = z.object({
   }),
 });
 
+const Versioned = z.looseObject({ metrics: z.looseObject({}).optional() });
+
+/** An earlier score, of either judge. */
+export function readBaseline(path: string): z.infer<typeof Baseline>["metrics"] {
+  const json = readJsonFile(path, Versioned, "bad_argument");
+  refuseNewer(path, json.metrics?.format_version, SCORE_VERSION, "bad_argument");
+  return checkJson(json, path, Baseline, "bad_argument").metrics;
+}
+
 function rate(secondsPerToken: number): string {
   return `${(1 / secondsPerToken).toFixed(1)} tok/s (${(1000 * secondsPerToken).toPrecision(3)} ms a token)`;
 }
@@ -71,9 +81,9 @@ function draftsOnSynthetic({ synthetic, effective_spec_depth }: Metrics): boolea
 function comparison(path: string, prefill: number, decode: number, metrics: Metrics): string {
   if (draftsOnSynthetic(metrics))
     return "not compared: drafting on synthetic weights gives no speed-up to report";
-  let baseline: z.infer<typeof Baseline>["metrics"];
+  let baseline: ReturnType<typeof readBaseline>;
   try {
-    baseline = readJsonFile(path, Baseline, "bad_argument").metrics;
+    baseline = readBaseline(path);
   } catch (error) {
     return `not compared. ${messageOf(error)}`;
   }

@@ -14,7 +14,7 @@ import { synthJob } from "../synthetic/pack.ts";
 import { Random } from "../synthetic/random.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { Client } from "./client.ts";
-import type { Golden, GoldenRules, Provenance } from "./golden.ts";
+import { GOLDEN_VERSION, type Golden, type GoldenRules, type Provenance } from "./golden.ts";
 import type { WeightsDigest } from "./hashes.ts";
 import type { Transport } from "./worker-process.ts";
 
@@ -86,7 +86,7 @@ export async function recordGolden(
   const tokens = await client.generate(prompt_tokens, rules.caseTokens);
   await client.closePhase(0);
   return {
-    version: 1,
+    version: GOLDEN_VERSION,
     model_type: rules.modelType,
     model_provenance,
     cases: [{ name: "synthetic", prompt_tokens, expected_tokens: tokens }],
