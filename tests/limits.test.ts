@@ -19,7 +19,8 @@ import { MAX_LINE_BYTES } from "../src/protocol/wire.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../src/runtime/options.ts";
 import { MAX_MODEL_NAME } from "../src/server/apis/fields.ts";
 import { REDIRECTS } from "../src/server/download.ts";
-import { DEFAULT_LIMITS as http, IDLE_SECONDS } from "../src/server/server.ts";
+import { DEFAULT_LIMITS as http } from "../src/server/limits.ts";
+import { IDLE_SECONDS } from "../src/server/server.ts";
 
 const UNITS = { MiB: 2 ** 20, MB: 1e6, s: 1000 };
 

@@ -62,7 +62,7 @@ function fromRoot(path: string): string {
   return isWithin(resolve(path), process.cwd()) ? relative(".", path) : path;
 }
 
-export function iterateArguments(plan: Plan, scorePath: string): string[] {
+function iterateArguments(plan: Plan, scorePath: string): string[] {
   const { track, mode, engine, weights, drafting, prompts, pairing, strict, env } = plan;
   const gate = env.MLXFAST_LOCAL_COOL_GATE === "0" ? "--no-cool-gate" : "--cool-gate";
   return [

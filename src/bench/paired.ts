@@ -65,7 +65,7 @@ export interface PairedVerdict extends Verdict {
 }
 
 /** A window that is thrown away, then the one that counts. */
-export async function measureLeg(
+async function measureLeg(
   client: Client,
   tokens: WindowTokens,
   track: Track,

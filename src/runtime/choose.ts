@@ -4,14 +4,8 @@ import { findOwnDrafter, openDrafter } from "../checkpoint/drafter.ts";
 import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
 import type { Pack } from "../checkpoint/types.ts";
-import {
-  type Demand,
-  drafterShapeOf,
-  type MemoryPlan,
-  type ModelShape,
-  planMemory,
-  SHORT_CONTEXT,
-} from "../engine/memory-plan.ts";
+import { drafterShapeOf, type ModelShape } from "../engine/footprint.ts";
+import { type Demand, type MemoryPlan, planMemory, SHORT_CONTEXT } from "../engine/memory-plan.ts";
 import { EngineError } from "../errors.ts";
 import { TransferError } from "../setup/http.ts";
 import { checkReachable, fetchChecked } from "../setup/hub-model.ts";

@@ -7,7 +7,6 @@ import { Ledger } from "./ledger.ts";
 import { DEFAULT_LIMITS, type Limits } from "./limits.ts";
 import { routes } from "./routes.ts";
 
-export { DEFAULT_LIMITS };
 export const DEFAULT_PORT = 11688;
 
 /** Longer than proxies and clients keep an unused connection, so that they are the ones to close it. */

@@ -23,7 +23,14 @@ import {
   unsupported,
 } from "./fields.ts";
 import { Freeform, freeformTool } from "./freeform.ts";
-import { ANY_JSON_OBJECT, FunctionTool, functionTool, PastArguments, pastArguments } from "./openai.ts";
+import {
+  ANY_JSON_OBJECT,
+  FunctionTool,
+  functionTool,
+  PastArguments,
+  pastArguments,
+  ToolMode,
+} from "./openai.ts";
 
 const WirePart = orOther(
   z.object({ type: z.literal("text"), text: z.string() }),
@@ -74,14 +81,17 @@ const Named = z.union([
   z.object({ function: Name }).transform((tool) => tool.function),
   z.object({ custom: Name }).transform((tool) => tool.custom),
 ]);
-const Mode = z.enum(["auto", "none", "required"]);
 
 const Body = ChoicesBody.extend({
   messages: z.array(WireMessage).min(1),
   max_completion_tokens: TokenLimit,
   tools: optional(z.array(WireTool)),
   tool_choice: optional(
-    z.union([Mode, Named, z.object({ allowed_tools: z.object({ mode: Mode, tools: z.array(Named) }) })]),
+    z.union([
+      ToolMode,
+      Named,
+      z.object({ allowed_tools: z.object({ mode: ToolMode, tools: z.array(Named) }) }),
+    ]),
   ),
   parallel_tool_calls: Flag,
   reasoning_effort: EffortName,

@@ -16,6 +16,8 @@ export function functionTool({ name, description, parameters }: z.output<typeof 
   return { name, description, parameters };
 }
 
+export const ToolMode = z.enum(["auto", "none", "required"]);
+
 export const PastArguments = optional(z.union([z.string(), AnyObject]));
 
 /** A history may hold a call that was cut short or malformed. It is kept as text, so that it still renders. */

@@ -2,7 +2,7 @@ import { z } from "zod";
 import type { ChatRequest, Tool } from "../../chat/types.ts";
 import { orOther, Text } from "./fields.ts";
 import { Freeform, freeformTool } from "./freeform.ts";
-import { FunctionTool, functionTool } from "./openai.ts";
+import { FunctionTool, functionTool, ToolMode } from "./openai.ts";
 
 const LEAVES = [
   FunctionTool.extend({ type: z.literal("function") }),
@@ -14,15 +14,13 @@ export const WireTool = orOther(
   z.object({ type: z.literal("namespace"), name: z.string(), tools: z.array(orOther(...LEAVES)) }),
 );
 
-const Mode = z.enum(["auto", "none", "required"]);
-
 export const WireToolChoice = z.union([
-  Mode,
+  ToolMode,
   z.discriminatedUnion("type", [
     z.object({ type: z.literal(["function", "custom"]), name: z.string(), namespace: Text }),
     z.object({
       type: z.literal("allowed_tools"),
-      mode: Mode,
+      mode: ToolMode,
       tools: z.array(z.object({ name: Text, namespace: Text })),
     }),
   ]),
