@@ -2,7 +2,7 @@
 
 import { expect, test } from "bun:test";
 import { clientsFor, WAYS } from "./clients.ts";
-import { framesOf, serving, until } from "./harness.ts";
+import { callText, framesOf, serving, until } from "./harness.ts";
 
 const messages = [{ role: "user", content: "Hello" }];
 const BODIES = Object.entries({
@@ -35,6 +35,21 @@ test("headers and keep-alives come during a prefill, and a disconnect ends it", 
   }
   expect(server.runner.outcomes).toEqual(Array(8).fill("cancelled"));
   expect(server.log.filter((line) => line.includes(" 499 "))).toHaveLength(8);
+});
+
+test("keep-alives come while an argument that is no string is held back", async () => {
+  const rows = Array.from({ length: 12 }, (_, i) => i);
+  const script = callText("save", { rows: JSON.stringify(rows) });
+  await using server = serving(script, {
+    model: { delivery: "token", bytes: true, stepMs: 2 },
+    limits: IMPATIENT,
+  });
+  const tools = [{ name: "save", input_schema: { type: "object", properties: { rows: { type: "array" } } } }];
+  const frames = framesOf(
+    await (await server.post("/v1/messages", { messages, tools, stream: true })).text(),
+  );
+  const value = frames.findIndex(({ delta }) => delta?.partial_json?.includes(JSON.stringify(rows)));
+  expect(frames.slice(value - 1, value + 1).map(({ type }) => type)).toEqual(["ping", "content_block_delta"]);
 });
 
 test("a disconnect before any header ends the work too", async () => {
