@@ -1,7 +1,7 @@
 // norm_project: out = W norm(x), with W dense and unrotated.
 //
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], all f32. inputs is a multiple of 4.
-// Work    A threadgroup has one row and one output, or in norm_project_tiled four of each. Every sum is
+// Work    A threadgroup has four rows and four outputs, or in rotate_norm_project one of each. Every sum is
 //         divided among the threads in the same way in both, so their bits agree. The rotate_* forms also
 //         do the decode rotation of the same rows in their first threadgroups, which saves a launch.
 // Bound   Memory bandwidth: 4 bytes for each weight, and one multiply-add for each weight and row.
@@ -46,13 +46,6 @@ INLINE void project(device const float* x, device const float* gain, device cons
     squares += partial[(i * SIDE + simd_index) * (SIDE + 1) + SIDE];
   }
   out[row * outputs + output] = sum * inverse_rms(squares, inputs, epsilon);
-}
-
-kernel void norm_project(NORM_PROJECT_ARGUMENTS, POSITION) {
-  threadgroup float partial[2 * SIMDS];
-  uint2 corner = uint2(group.x, group.y);
-  project<1>(x, gain, weights, out, p.rows, p.inputs, p.outputs, p.epsilon, corner, partial, simd_index,
-             lane);
 }
 
 kernel void norm_project_tiled(NORM_PROJECT_ARGUMENTS, POSITION) {

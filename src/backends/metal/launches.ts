@@ -43,7 +43,6 @@ export function shape(grid: Shape["grid"], simds = SIMDS): Shape {
 
 function normProject(op: NormProjectOp): Launch {
   const { rows, width } = op.out;
-  if (rows <= MAX_SCALAR_ROWS) return launch("norm_project", bindNormProject(op), shape([width, rows]));
   const grid = [ceilDiv(width, SIZES.PROJECT_SIDE), ceilDiv(rows, SIZES.PROJECT_SIDE)] as const;
   return launch("norm_project_tiled", bindNormProject(op), shape(grid));
 }
