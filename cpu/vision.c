@@ -2,16 +2,14 @@
 //
 // Shapes  See src/graph/vision-ops.ts.
 // Layout  In both products a lane is a row, so nothing is summed across lanes. A strip is two vectors of
-// rows.
-//         `narrowed` is x as [strip, input, row], and `prepared` is [q k or v, head, paddedRows, PATCH_HEAD].
-//         Padding rows are zero.
+//         rows. `narrowed` is x as [strip, input, row], and `prepared` is [q k or v, head, paddedRows,
+//         PATCH_HEAD]. Padding rows are zero.
 // Work    layer_norm, patch_prepare  Row x.
 //         linear_arrange             VISION_STRIP rows at x.
 //         linear                     VISION_OUTPUTS outputs at x, VISION_ROWS rows at y. Weights are widened
 //                                    into scratch, VISION_INPUTS inputs at a time.
 //         patch_attend               VISION_ROWS queries at x, of head y. Each block of VISION_KEYS stays in
-//         the
-//                                    first-level cache while every strip goes by.
+//                                    the first-level cache while every strip goes by.
 // Bound   F32 multiplies.
 // Oracle  src/graph/reference/vision.ts.
 

@@ -1,12 +1,10 @@
 // tensor_dense: the BF16 product of dense_product.metal, on Metal 4's tensor ops.
 //
 // Shapes  x [rows, inputs] f32 with at least R rows, and W [outputs, inputs] bf16. inputs is a multiple of
-// 128
-//         and outputs of 64. The grid is [tiles of rows, tiles of outputs].
+//         128 and outputs of 64. The grid is [tiles of rows, tiles of outputs].
 // Work    tensor_dense_R: a threadgroup has R rows and two sides of 32 outputs, which when paired are gates
-// and
-//         their ups. Four SIMD-groups to a side take turns along the inputs. Both operands are read in place,
-//         and the unit may narrow x, which costs a drafter nothing that it needs.
+//         and their ups. Four SIMD-groups to a side take turns along the inputs. Both operands are read in
+//         place, and the unit may narrow x, which costs a drafter nothing that it needs.
 // Bound   Memory bandwidth: 2 bytes a weight.
 // Oracle  The reference denseProduct.
 

@@ -2,8 +2,7 @@
 //
 // Shapes  See src/graph/vision-ops.ts.
 // Layout  `narrowed` is x in f16 as [rows / 8][inputs / 8][8][8], both padded with zeros to LINEAR_SIDE. Each
-// row
-//         is divided by the power of two in `factors`.
+//         row is divided by the power of two in `factors`.
 // Work    layer_norm: a threadgroup for a row. linear_narrow: a SIMD-group for a row. linear_tiles: a
 //         threadgroup for LINEAR_SIDE outputs at x and as many rows at y, and each of its four SIMD-groups
 //         for 4 x 4 f32 tiles. Weights pass through 8 KB of threadgroup memory, fetched one step ahead.

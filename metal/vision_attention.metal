@@ -2,11 +2,9 @@
 //
 // Shapes  See PatchAttentionOp. paddedRows is a multiple of PATCH_KEYS.
 // Layout  `prepared` is f16 [q k or v][head][paddedRows / 8][PATCH_HEAD / 8][8][8], turned, with padding rows
-// of
-//         zeros. Tiles of keys are stored transposed, so that every tile is read in place.
+//         of zeros. Tiles of keys are stored transposed, so that every tile is read in place.
 // Work    prepare: a threadgroup for a row. attend: a SIMD-group for PATCH_QUERIES queries of head y, alone,
-// with an
-//         online softmax over PATCH_KEYS keys at a time. In the softmax two lanes share a query.
+//         with an online softmax over PATCH_KEYS keys at a time. In the softmax two lanes share a query.
 // Bound   Arithmetic: 144 multiply-adds and an exponential for each query and key.
 // Oracle  The reference patchAttention.
 
