@@ -16,15 +16,10 @@ import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
 import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { availableBackends } from "../support/backends.ts";
+import { CARDS } from "../support/cards.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 setDefaultTimeout(600_000);
-
-const CARDS = {
-  A100: { units: 108, sharedBytes: 166912 },
-  "RTX 4090": { units: 128, sharedBytes: 101376 },
-  H100: { units: 132, sharedBytes: 232448 },
-};
 
 describe("lowering", () => {
   test.each(Object.entries(CARDS))("every product fits the shared memory of an %s", (_, card) => {

@@ -1,0 +1,133 @@
+// A kernel that no launch names is dead, and a launch that names no kernel fails only on its own hardware.
+
+import { expect, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
+import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
+import { metalLowering } from "../../src/backends/metal/lowering.ts";
+import { defaultChoice } from "../../src/backends/metal/variants.ts";
+import { NativeBackend } from "../../src/backends/native-backend.ts";
+import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
+import { Graph, tensor } from "../../src/graph/graph.ts";
+import { ATTENTION_HEAD, KV_BITS } from "../../src/graph/ops.ts";
+import { PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
+import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
+import { trunk } from "../../src/model/tower.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
+import { kernelSource, LIBRARIES } from "../../tools/native/metal.ts";
+import { filesIn, ROOT } from "../../tools/native/target.ts";
+import { EVERY_VARIANT } from "../metal/support.ts";
+import { CARDS } from "../support/cards.ts";
+
+const { hidden, intermediate, attention, deltaNet } = GEOMETRIES["27b"];
+const ROWS = { decode: [1, 2, 3, 4, 8, 16, 24, 32, 64], prefill: [1, 128, 256, 512, 1024] };
+/** Of the real drafters' matrices. */
+const DENSE_OUTPUTS = [256, 2048, 5120, 14336, 34816];
+
+const norm = { epsilon: 1e-6 };
+const heads = { ...attention, queryNorm: norm, keyNorm: norm, rope: { pairs: 32 } };
+const qkvWidth = 2 * (attention.heads + attention.kvHeads) * ATTENTION_HEAD;
+
+/** One layer of each kind, with the 27B model's shapes and no data. */
+function towerWeights(layout) {
+  const projection = (outputs, paired = false) => ({ matrix: { outputs, inputs: hidden, paired, layout } });
+  const layer = (mixer) => ({
+    inputNorm: norm,
+    mixer: { ...mixer, outProj: projection(hidden) },
+    postAttentionNorm: norm,
+    gateUp: projection(2 * intermediate, true),
+    down: projection(hidden),
+  });
+  const gateProj = { bytes: 8 * deltaNet.valueHeads * hidden };
+  return {
+    embedding: { width: hidden },
+    layers: [
+      layer({ kind: "linear_attention", ...deltaNet, inProj: projection(16384), gateProj, norm }),
+      layer({ kind: "full_attention", ...heads, inProj: projection(qkvWidth) }),
+    ],
+  };
+}
+
+/** The trunk, and the ops of drafters, sampling and pictures in the forms that those record. */
+function opsOf(phase, rows, layout) {
+  const g = new Graph();
+  const step = { phase, rowCount: rows, segmentCount: 1 };
+  const x = tensor(rows, hidden);
+  for (const bits of KV_BITS) {
+    trunk(g, towerWeights(layout), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
+    g.norm(g.attention(step, tensor(rows, qkvWidth), heads, { bits }), norm);
+  }
+  for (const bits of [4, 8, 16])
+    for (const outputs of DENSE_OUTPUTS) g.denseProduct(x, { outputs, inputs: hidden, bits });
+  const window = { ...heads, heads: phase === "decode" ? 32 : 0, kvHeads: 8 };
+  g.windowAttention(step, tensor(rows, (window.heads + 16) * WINDOW_HEAD), window, { ring: {} });
+  g.blockConv(g.concat([x]), { coefficients: x }, 0);
+  g.chain({ chains: rows, depth: 1, candidates: g.topK(x, 16), features: x });
+  g.sample(x, {});
+  for (const activation of ACTIVATIONS) g.linear(g.layerNorm(x, norm), { biases: { bytes: 64 }, activation });
+  g.patchAttention(tensor(rows, 3 * PATCH_HEAD), x);
+  return g.ops;
+}
+
+/** Every kernel that is launched under any of `lowerings(precision, options)`, in loading and probing too. */
+function launched(lowerings) {
+  const names = new Set();
+  const note = (launches) => {
+    for (const { kernel } of launches) names.add(kernel);
+  };
+  const device = new Proxy(
+    { facts: () => ({}), createProgram: note, profile: () => [1] },
+    { get: (given, method) => given[method] ?? (() => {}) },
+  );
+  for (const weights of WEIGHT_LAYOUTS) {
+    const all = PRECISIONS.flatMap((precision) => lowerings(precision, { weights }));
+    using backend = new NativeBackend("", "exact", device, all[0], { weights });
+    backend.loadMatrix({ stacked: [{ outputs: 1, inputs: 1024, readRows: () => {} }] });
+    backend.readBandwidth(1024);
+    for (const lowering of all)
+      for (const [phase, counts] of Object.entries(ROWS))
+        for (const rows of counts)
+          for (const { launches } of lowering.lower(opsOf(phase, lowering.bucket(rows, phase), weights)))
+            note(launches);
+  }
+  return [...names].sort();
+}
+
+/** Source with its own macros expanded, and adjacent strings joined. */
+function expanded(paths, ...flags) {
+  const [[compiler]] = cpuTarget().commands;
+  const source = paths.map((path) => readFileSync(path, "utf8").replace(/^#include .*/gm, "")).join("\n");
+  const { stdout } = Bun.spawnSync([compiler, "-E", "-P", ...flags, "-x", "c", "-"], {
+    stdin: Buffer.from(source),
+  });
+  return stdout.toString().replace(/"\s+"/g, "");
+}
+
+const namesIn = (text, pattern) => [...text.matchAll(pattern)].map(([, name]) => name).sort();
+
+test.each(Object.keys(Object.assign({}, ...Object.values(CPU_VARIANTS))))(
+  "the CPU's %s kernels are those that are launched",
+  (kernels) => {
+    const table = expanded([join(ROOT, "cpu/variant.c")], `-DVARIANT_${kernels}`);
+    expect(
+      launched((precision) => [8, 64].map((units) => cpuLowering({ kernels, units }, precision))),
+    ).toEqual(namesIn(table, /\{ ?"(\w+)"/g));
+  },
+);
+
+test("CUDA's kernels are those that are launched on some card", () => {
+  const cards = Object.values(CARDS);
+  expect(
+    launched((precision, options) => cards.map((card) => cudaLowering(card, precision, options))),
+  ).toEqual(namesIn(expanded(filesIn("cuda", ".cu")), /MF_KERNEL\("(\w+)"/g));
+});
+
+test("Metal's kernels are those that are launched under some tuning", () => {
+  const choices = [defaultChoice(true), ...EVERY_VARIANT.map(({ choice }) => choice)];
+  const lowerings = (precision, options) =>
+    precision === "exact" ? choices.map((choice) => metalLowering(() => choice, options)) : [];
+  const source = LIBRARIES.map((library) => kernelSource(library)).join("\n");
+  expect(launched(lowerings)).toEqual(namesIn(source, /^kernel void (\w+)/gm));
+});
