@@ -7,6 +7,7 @@ const SOURCE = resolve(import.meta.dir, "../src");
 /** A folder may import from those before it. */
 const ORDER = [
   "errors.ts",
+  "bounded-cache.ts",
   "checkpoint",
   "graph",
   "synthetic",
