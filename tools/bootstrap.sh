@@ -91,7 +91,8 @@ bootstrap() {
   unzip, to unpack Bun $version"
     fi
   fi
-  [ -z "$missing" ] || die "This machine lacks:$missing"
+  [ -z "$missing" ] || die "This machine lacks:$missing
+On Debian or Ubuntu: apt-get install ca-certificates gcc libc6-dev npm"
 
   if ! is_bun bun "$version"; then
     install_bun "$version" "$home" || exit 1

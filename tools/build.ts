@@ -15,7 +15,7 @@ import {
 import { basename, join, relative } from "node:path";
 import { parseArgs } from "node:util";
 import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
-import { parseChoice } from "../src/cli/options.ts";
+import { asksForHelp, parseChoice } from "../src/cli/options.ts";
 import { messageOf } from "../src/errors.ts";
 import { buildLibraries } from "./native/build.ts";
 import { ROOT } from "./native/target.ts";
@@ -112,7 +112,12 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
   return stale;
 }
 
-if (import.meta.main) {
+if (import.meta.main && asksForHelp(process.argv.slice(2))) {
+  process.stdout.write(
+    `Usage: bun tools/build.ts [--require ${DEVICE_NAMES.join("|")}]...\n` +
+      "Builds ./mlxfast and ./bench-worker. It fails if a required device's library does not build.\n",
+  );
+} else if (import.meta.main) {
   try {
     const { values } = parseArgs({ options: { require: { type: "string", multiple: true, default: [] } } });
     const built = await buildRelease(

@@ -7,9 +7,12 @@ import { name, version } from "../package.json";
 import { sha256 } from "../src/bench/hashes.ts";
 import { readJsonFile } from "../src/checkpoint/json-file.ts";
 import { scratchFolder } from "../src/checkpoint/output-folder.ts";
+import { asksForHelp } from "../src/cli/options.ts";
 import { messageOf } from "../src/errors.ts";
 import { RELEASE_DIRECTORY } from "./build.ts";
 import { ROOT } from "./native/target.ts";
+
+const USAGE = "Usage: bun tools/release.ts FOLDER";
 
 const Package = z.object({ dependencies: z.record(z.string(), z.string()).default({}) });
 
@@ -56,8 +59,10 @@ export function packRelease(output: string): string {
 
 if (import.meta.main) {
   try {
-    if (process.argv.length !== 3) throw new Error("Name the folder to write: bun tools/release.ts FOLDER");
-    process.stdout.write(`${packRelease(process.argv[2])}\n`);
+    const words = process.argv.slice(2);
+    if (asksForHelp(words)) process.stdout.write(`${USAGE}\nPacks the built executables into FOLDER.\n`);
+    else if (words.length !== 1 || words[0].startsWith("-")) throw new Error(`Name one folder. ${USAGE}`);
+    else process.stdout.write(`${packRelease(words[0])}\n`);
   } catch (error) {
     process.stderr.write(`release: ${messageOf(error)}\n`);
     process.exitCode = 1;

@@ -8,6 +8,7 @@ import { readText } from "../checkpoint/plain-text.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
 import { Engine } from "../engine/engine.ts";
+import { freeRun } from "../engine/round.ts";
 import { parseTokenIds, writeGolden } from "../setup/golden-file.ts";
 import { currentTrack } from "../setup/ready.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
@@ -40,10 +41,8 @@ function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: 
 function continueGreedily(engine: Engine, prompt: readonly number[], count: number): number[] {
   using sequence = engine.open();
   engine.reserve(sequence, prompt.length + count - 1);
-  const tokens = [engine.prefill(sequence, prompt).token];
-  while (tokens.length < count)
-    tokens.push(engine.decode([{ sequence, tokens: tokens.slice(-1) }])[0][0].token);
-  return tokens;
+  const anchor = engine.prefill(sequence, prompt).token;
+  return [anchor, ...freeRun(engine, { sequence, anchor }, count - 1).flatMap(({ tokens }) => tokens)];
 }
 
 export default defineCommand({

@@ -1,6 +1,7 @@
 import { expect, test } from "bun:test";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
+import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { MLXFAST, run } from "./support.ts";
 
@@ -39,4 +40,16 @@ test("a value may follow a space or an equals sign, and may hold either", () => 
   const cwd = temporaryDirectory();
   expect(run([MLXFAST, "synth", "--seed=3", "--output", "a b=c"], { cwd }).stdout).toContain("seed 3");
   expect(existsSync(join(cwd, "a b=c/config.json"))).toBe(true);
+});
+
+test.each([
+  ["build.ts", "--help", 0],
+  ["release.ts", "--help", 0],
+  ["release.ts", "--output", 1],
+])("tools/%s %s gives the usage and writes nothing", (tool, option, status) => {
+  const cwd = temporaryDirectory();
+  const result = run([process.execPath, join(ROOT, "tools", tool), option], { cwd });
+  expect(result.status).toBe(status);
+  expect(result.stdout + result.stderr).toContain(`Usage: bun tools/${tool}`);
+  expect(existsSync(join(cwd, option))).toBe(false);
 });
