@@ -87,6 +87,7 @@ describe.each(Object.keys(DEVICES))("sharing a simulated %s", (name) => {
     for (let i = 0; i < 20; i++) scheduler.step();
     const short = submit(scheduler, job(3, 20, 3));
     stepUntil(scheduler, () => short.outcome);
+    expect(story.outcome).toBeUndefined();
     expect(long.tokens).toEqual([]);
     stepUntil(scheduler, () => long.outcome);
     const longestGap = Math.max(...times.slice(1).map((time, i) => time - times[i]));
