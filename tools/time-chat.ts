@@ -1,7 +1,6 @@
-// Times the text layer, in processor time: bun tools/time-chat.ts MODEL
-// MODEL needs only a tokenizer and a chat template.
+// Times the text layer, in processor time.
 
-import { readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { Prompter } from "../src/chat/prompter.ts";
 import { Replier } from "../src/chat/replier.ts";
@@ -9,7 +8,10 @@ import { openTokenizer } from "../src/chat/tokenizer.ts";
 import type { ChatRequest, Message } from "../src/chat/types.ts";
 
 const model = process.argv[2];
-if (!model) throw new Error("Name a model's folder.");
+if (!model || !existsSync(model)) {
+  console.log("Usage: bun tools/time-chat.ts MODEL\nMODEL needs only a tokenizer and a chat template.");
+  process.exit(model === "--help" ? 0 : 2);
+}
 const root = join(import.meta.dir, "..");
 const files = [...new Bun.Glob("src/**/*.ts").scanSync(root)].sort();
 const text = files.map((file) => readFileSync(join(root, file), "utf8")).join("");

@@ -2,9 +2,9 @@
 // for a common keyword such as `maxLength`, on the thread that decodes, while most draws need no mask at all.
 
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher, TokenizerInfo } from "@mlc-ai/web-xgrammar";
+import { BoundedCache } from "../bounded-cache.ts";
 import { byteOf } from "../checkpoint/byte-level.ts";
 import { EngineError } from "../errors.ts";
-import { BoundedCache } from "./bounded-cache.ts";
 import { withChoicesApart } from "./grammar-choices.ts";
 import { EBNF_PART, withBinaryCounts } from "./grammar-counts.ts";
 import { withRanges } from "./grammar-ranges.ts";

@@ -1,8 +1,8 @@
+import { BoundedCache } from "../bounded-cache.ts";
 import { readChatTemplate } from "../checkpoint/text-files.ts";
 import type { Sampling } from "../engine/sampler.ts";
 import { PromptTooLong } from "../errors.ts";
 import { readPicture } from "../images/read.ts";
-import { BoundedCache } from "./bounded-cache.ts";
 import { type AssistantTurn, historyOf, imagesOf, type Turn } from "./history.ts";
 import { constrainable } from "./output-schema.ts";
 import { PromptBuilder } from "./prompt-builder.ts";

@@ -1,7 +1,7 @@
 import { Tokenizer as Pipeline } from "@huggingface/tokenizers";
+import { BoundedCache } from "../bounded-cache.ts";
 import { readTokenizerFiles } from "../checkpoint/text-files.ts";
 import { EngineError, messageOf } from "../errors.ts";
-import { BoundedCache } from "./bounded-cache.ts";
 
 /** Text is encoded in pieces, so that a caller can stop early. A piece ends at the first break after this length. */
 const PIECE = 2048;

@@ -1,3 +1,4 @@
+import { BoundedCache } from "../bounded-cache.ts";
 import { type Picture, TOKEN_PIXELS } from "../model/picture.ts";
 import { badImage } from "./container.ts";
 import { decodeImage } from "./decode.ts";
@@ -6,22 +7,10 @@ import { resize, tokenGrid } from "./resize.ts";
 export const MAX_IMAGE_BYTES = 32 * 2 ** 20;
 const CACHE_BYTES = 64 * 2 ** 20;
 
-/** By the file's hash, least recently used first. Chat clients send every image again with each turn. */
-const cache = new Map<string, Picture>();
+/** By the file's hash. Chat clients send every image again with each turn. */
+const cache = new BoundedCache<Picture>(CACHE_BYTES);
 /** Images are decoded one at a time, which bounds the memory that they take. */
 let queue: Promise<unknown> = Promise.resolve();
-
-function remember(key: string, picture: Picture): Picture {
-  cache.delete(key);
-  cache.set(key, picture);
-  let bytes = [...cache.values()].reduce((sum, { pixels }) => sum + pixels.length, 0);
-  for (const [oldest, { pixels }] of cache) {
-    if (bytes <= CACHE_BYTES) break;
-    cache.delete(oldest);
-    bytes -= pixels.length;
-  }
-  return picture;
-}
 
 async function prepare(file: Buffer): Promise<Picture> {
   const bitmap = await decodeImage(file);
@@ -41,10 +30,14 @@ export async function readPicture(data: Uint8Array): Promise<Picture> {
   }
   const key = Bun.SHA256.hash(data, "hex");
   const known = cache.get(key);
-  if (known) return remember(key, known);
+  if (known) return known;
   // The decoder reads from another thread, so it gets a copy that the caller cannot change.
   const file = Buffer.from(data);
-  const picture = queue.then(async () => remember(key, cache.get(key) ?? (await prepare(file))));
+  const picture = queue.then(async () => {
+    const made = cache.get(key) ?? (await prepare(file));
+    cache.set(key, made, made.pixels.length);
+    return made;
+  });
   queue = picture.catch(() => {});
   return await picture;
 }
