@@ -6,8 +6,6 @@ import { KV_BLOCK } from "../graph/ops.ts";
 import { cachedLayers, footprintOf, type ModelShape, totalBytes } from "./footprint.ts";
 import { type Layout, STANDARD_LAYOUT, smallerLayouts } from "./layout.ts";
 
-export { drafterShapeOf, footprintOf, type ModelShape, totalBytes } from "./footprint.ts";
-
 /** Left for the driver's programs and for rounding in its allocator. */
 const RESERVE = 0.03;
 /** Memory goes first to this context and a few checkpoints, without which each turn reads the whole chat again. */
