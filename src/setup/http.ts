@@ -55,6 +55,15 @@ export function bearer(token: string | undefined): Record<string, string> {
   return value ? { authorization: `Bearer ${value}` } : {};
 }
 
+export function below(base: Source, path: string): Source {
+  return { ...base, url: `${base.url}/${path.split("/").map(encodeURIComponent).join("/")}` };
+}
+
+/** Another address, which keeps the credentials only on the same origin. */
+export function movedTo(source: Source, url: string): Source {
+  return new URL(url).origin === new URL(source.url).origin ? { ...source, url } : { url };
+}
+
 export function nameOf({ url, alias }: Source): string {
   const { origin, pathname } = new URL(url);
   return alias ?? origin + pathname;

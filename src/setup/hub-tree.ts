@@ -6,8 +6,8 @@ import { Commit } from "../bench/track.ts";
 import { parseJson } from "../checkpoint/json-file.ts";
 import type { Environment } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
-import { getBytes, nameOf, type Say, type Source } from "./http.ts";
-import { below, hubOf, movedTo } from "./models.ts";
+import { below, getBytes, movedTo, nameOf, type Say, type Source } from "./http.ts";
+import { hubOf } from "./models.ts";
 import { type PinnedFile, RelativePath, Sha256 } from "./pins.ts";
 import { address, downloadSettings } from "./settings.ts";
 
@@ -58,8 +58,11 @@ export async function listFiles(
   const api = endpoint(env, "HF_API_BASE_URL");
   const entries: HubFile[] = [];
   let url: string | undefined = `${api.url}/api/models/${repository}/tree/${revision}?recursive=true`;
+  const seen = new Set<string>();
   while (url) {
     const page: Source = movedTo(api, url);
+    if (seen.has(url)) refuse(`${nameOf(page)} lists its pages in a circle. Set HF_ENDPOINT to another hub.`);
+    seen.add(url);
     const { content, headers } = await getBytes(page, MAX_PAGE_BYTES, {
       settings: downloadSettings(env),
       say,

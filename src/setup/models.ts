@@ -15,7 +15,7 @@ import {
   snapshotOf,
 } from "../checkpoint/reference.ts";
 import { EngineError } from "../errors.ts";
-import { bearer, type Source } from "./http.ts";
+import { bearer, below, movedTo, type Source } from "./http.ts";
 import { type PinnedFile, parsePins } from "./pins.ts";
 import { address, amount, flag } from "./settings.ts";
 
@@ -74,15 +74,6 @@ export function hubOf(env: Environment): Source {
       ? "Check that HF_TOKEN, or the token of `hf auth login`, is valid and may read this repository."
       : "Set HF_TOKEN to a token that may read this repository, or HF_ENDPOINT to a mirror. Check the name too.",
   };
-}
-
-export function below(base: Source, path: string): Source {
-  return { ...base, url: `${base.url}/${path.split("/").map(encodeURIComponent).join("/")}` };
-}
-
-/** Another address, which keeps the credentials only on the same origin. */
-export function movedTo(source: Source, url: string): Source {
-  return new URL(url).origin === new URL(source.url).origin ? { ...source, url } : { url };
 }
 
 /** The target may have an address of its own, with a header of its own. */
