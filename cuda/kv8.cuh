@@ -7,9 +7,6 @@
 
 #include "pipeline.cuh"
 
-// Tiles in flight for each block. src/backends/cuda/launches.ts makes room for them.
-constexpr int RAW_STAGES = 3;
-
 namespace kv8 {
 
 constexpr int GROUPS = ATTENTION_HEAD / KV_GROUP, MAX_CODE = 127, WARPS = QUERY_TILE / 16;

@@ -13,6 +13,8 @@ import { NativeBackend } from "./native-backend.ts";
 export const BACKEND_CHOICES = ["auto", ...DEVICE_NAMES] as const;
 export type BackendChoice = (typeof BACKEND_CHOICES)[number];
 
+export const MAX_THREADS = 1024;
+
 export interface BackendOptions {
   readonly backend: BackendChoice;
   readonly precision: Precision;

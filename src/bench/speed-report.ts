@@ -2,14 +2,18 @@ import { type Layout, layoutNote } from "../engine/layout.ts";
 import type { PhaseSpeed, Speed, SpeedOptions } from "./speed.ts";
 import type { DraftSpeed } from "./speed-drafts.ts";
 
-/** Also the JSON form. `version` changes when a key's meaning does. */
-export interface SpeedReport extends Speed, SpeedOptions, Layout {
-  readonly version: 1;
+/** What was measured, and on what. */
+export interface Setting extends Layout {
   readonly model: string;
   readonly synthetic: boolean;
   readonly backend: string;
   readonly device: string;
   readonly precision: string;
+}
+
+/** Also the JSON form. `version` changes when a key's meaning does. */
+export interface SpeedReport extends Speed, SpeedOptions, Setting {
+  readonly version: 1;
   /** `prefill` and `decode` are undrafted either way. */
   readonly drafter: string;
   readonly drafts?: DraftSpeed;

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { BACKEND_CHOICES } from "../backends/open.ts";
+import { BACKEND_CHOICES, MAX_THREADS } from "../backends/open.ts";
 import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { type Layout, STANDARD_LAYOUT } from "../engine/layout.ts";
 import { EngineError } from "../errors.ts";
@@ -55,7 +55,7 @@ const Options = z
     precision: z.enum(PRECISIONS),
     kvBits: z.literal(KV_BITS),
     weights: z.enum(WEIGHT_LAYOUTS),
-    threads: Count.max(1024),
+    threads: Count.max(MAX_THREADS),
     context: Count,
     slots: Count.max(MAX_SLOTS),
     queue: z.int().min(0).max(MAX_QUEUE),

@@ -1,15 +1,10 @@
-import { table } from "../bench/speed-report.ts";
-import { type Layout, layoutNote } from "../engine/layout.ts";
+import { type Setting, table } from "../bench/speed-report.ts";
+import { layoutNote } from "../engine/layout.ts";
 import type { Served, Workload } from "./serve-bench.ts";
 
 /** Also the JSON form. `version` changes when a key's meaning does. */
-export interface ServeReport extends Served, Layout {
+export interface ServeReport extends Served, Setting {
   readonly version: 1;
-  readonly model: string;
-  readonly synthetic: boolean;
-  readonly backend: string;
-  readonly device: string;
-  readonly precision: string;
   /** Of the server. `direct` is undrafted either way. */
   readonly drafter: string;
   readonly workload: Workload;

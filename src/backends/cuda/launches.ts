@@ -36,10 +36,8 @@ import { CUDA_CONSTANTS } from "./params.ts";
 import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
-const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, SPLIT_STRIDE } = CUDA_CONSTANTS;
+const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-/** As in cuda/kv8.cuh. */
-const RAW_STAGES = 3;
 /** As in cuda/vision*.cu. */
 const VISION = { rowThreads: 128, tile: 128, stages: 3, stageInputs: 64, queries: 128 } as const;
 
