@@ -7,6 +7,7 @@ const SOURCE = resolve(import.meta.dir, "../src");
 /** A folder may import from those before it. */
 const ORDER = [
   "errors.ts",
+  "environment.ts",
   "bounded-cache.ts",
   "checkpoint",
   "graph",
@@ -19,6 +20,7 @@ const ORDER = [
   "images",
   "chat",
   "protocol",
+  "measure",
   "bench",
   "setup",
   "runtime",

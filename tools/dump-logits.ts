@@ -5,12 +5,12 @@ import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { defineCommand, runMain } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
-import { seededPrompts } from "../src/bench/speed.ts";
 import { bytesOf } from "../src/checkpoint/files.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
 import { PRECISIONS } from "../src/graph/tensor.ts";
+import { seededPrompts } from "../src/measure/speed.ts";
 import { buildLibraries } from "./native/build.ts";
 
 await runMain(

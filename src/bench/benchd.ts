@@ -5,7 +5,7 @@ import { join, relative, resolve } from "node:path";
 import { z } from "zod";
 import { readJsonFile } from "../checkpoint/json-file.ts";
 import { isWithin } from "../checkpoint/output-folder.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { specOf } from "../protocol/spec.ts";
 import { gpuLockPath, takeGpuLock } from "./gpu-lock.ts";

@@ -1,6 +1,6 @@
 // The exclusive flock that every owner of a ranked box's GPU takes.
 
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { lockFile } from "./file-lock.ts";
 import { countSetting } from "./settings.ts";

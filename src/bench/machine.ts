@@ -2,7 +2,7 @@
 
 import { loadavg } from "node:os";
 import { z } from "zod";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { outputOf } from "./processes.ts";
 

@@ -1,7 +1,7 @@
 // What one benchmark run is to do, whichever judge does it.
 
 import { basename } from "node:path";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import type { Drafting } from "../protocol/spec.ts";
 import type { Pin } from "./golden.ts";
 import type { Mode, Track } from "./track.ts";

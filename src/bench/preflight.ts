@@ -3,7 +3,7 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { basename } from "node:path";
 import { isDirectory } from "../checkpoint/files.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { readCalibration } from "./calibration.ts";
 import { findMacmon, sampleMacmon } from "./machine.ts";

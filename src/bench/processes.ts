@@ -2,7 +2,7 @@
 
 import { readFileSync } from "node:fs";
 import { constants } from "node:os";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
 
 const STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;

@@ -4,7 +4,7 @@ import { existsSync, readFileSync } from "node:fs";
 import { basename, join, resolve } from "node:path";
 import { CONFIG_FILE } from "../checkpoint/config.ts";
 import { realPath } from "../checkpoint/output-folder.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { type Drafting, draftingName } from "../protocol/spec.ts";
 import { sha256 } from "./hashes.ts";

@@ -14,7 +14,7 @@ import {
 import { tmpdir } from "node:os";
 import { dirname, resolve } from "node:path";
 import { systemCode } from "../checkpoint/files.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { connectResident, type Greeting } from "../protocol/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";

@@ -7,7 +7,7 @@ import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import { isDirectory } from "../checkpoint/files.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { realPath } from "../checkpoint/output-folder.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { messageOf } from "../errors.ts";
 import { checkSocketPath, isListening } from "../protocol/socket.ts";
 import { DECLARATION_FILE, readDeclaration } from "./declaration.ts";

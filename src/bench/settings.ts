@@ -1,6 +1,6 @@
 // The track's variables. One that is set but empty counts as unset.
 
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 
 export function countSetting(env: Environment, name: string, fallback: number, least = 1): number {

@@ -4,7 +4,7 @@ import { z } from "zod";
 import builtInFixture from "../../fixtures/bonsai2_27b_mlx_v1_track.json" with { type: "text" };
 import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import { parseJson, readJsonFile } from "../checkpoint/json-file.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { sha256 } from "./hashes.ts";
 

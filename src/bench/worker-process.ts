@@ -1,4 +1,4 @@
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { type Line, readLines } from "../protocol/lines.ts";
 import { MAX_LINE_BYTES, SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";

@@ -156,3 +156,9 @@ export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Genera
     closeSync(descriptor);
   }
 }
+
+/** A value that changes whenever the file is written to or replaced. */
+export function fingerprint(path: string): string {
+  const status = statSync(path, { bigint: true, throwIfNoEntry: false });
+  return status ? `${status.ino} ${status.size} ${status.mtimeNs}` : "missing";
+}

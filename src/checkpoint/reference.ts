@@ -1,10 +1,13 @@
-import { lstatSync, statSync } from "node:fs";
-import { homedir } from "node:os";
+// Where the published pack, and the weights made from it, are found.
+
+import { lstatSync } from "node:fs";
 import { join, resolve } from "node:path";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { isDirectory, visibleEntries } from "./files.ts";
 import { findBlockFile } from "./gguf/open.ts";
+import { snapshotOf } from "./hub-cache.ts";
 import { realPath } from "./output-folder.ts";
 
 export const TARGET_REPOSITORY = "prism-ml/Ternary-Bonsai-2-27B-mlx-2bit";
@@ -14,8 +17,6 @@ const LOCAL_REFERENCE = "reference_weights/Ternary-Bonsai-2-27B-mlx-2bit";
 /** Enough to reach `models--org--name/snapshots/revision` from the root of a Hugging Face cache. */
 const SEARCH_DEPTH = 3;
 
-export type Environment = Readonly<Record<string, string | undefined>>;
-
 /** Where the downloaded pack is expected. A variable that is set but empty counts as unset. */
 export function defaultReference(env: Environment): string {
   if (env.MLXFAST_REFERENCE_DIR) return env.MLXFAST_REFERENCE_DIR;
@@ -23,28 +24,6 @@ export function defaultReference(env: Environment): string {
   if (env.MLXFAST_REFERENCE_CACHE_DIR) return env.MLXFAST_REFERENCE_CACHE_DIR;
   const repository = env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY;
   return snapshotOf(env, repository, env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
-}
-
-/** huggingface_hub expands a `~` that no shell has. */
-export function expandHome(env: Environment, path: string): string {
-  return path.replace(/^~(?=\/|$)/, () => env.HOME || homedir());
-}
-
-export function hubHome(env: Environment): string {
-  return expandHome(env, env.HF_HOME || join(env.XDG_CACHE_HOME || "~/.cache", "huggingface"));
-}
-
-/**
- * Where the Hugging Face cache keeps a revision of a model. The track's scripts know neither XDG_CACHE_HOME nor
- * HUGGINGFACE_HUB_CACHE, so a model that they have fetched is left where it is.
- */
-export function snapshotOf(env: Environment, repository: string, revision: string): string {
-  const folderIn = (place: Environment): string => {
-    const cache = place.HF_HUB_CACHE || place.HUGGINGFACE_HUB_CACHE || join(hubHome(place), "hub");
-    return join(expandHome(place, cache), `models--${repository.replaceAll("/", "--")}`);
-  };
-  const tracks = folderIn({ ...env, XDG_CACHE_HOME: "", HUGGINGFACE_HUB_CACHE: "" });
-  return join(isDirectory(tracks) ? tracks : folderIn(env), "snapshots", revision);
 }
 
 export function defaultWeights(env: Environment): string {
@@ -74,12 +53,6 @@ export function findPack(reference: string): string {
     level = level.flatMap(subfolders);
   }
   throw new EngineError("bad_checkpoint", `There is no ${CONFIG_FILE} in or below ${reference}. ${remedy}`);
-}
-
-/** A value that changes whenever the file is written to or replaced. */
-export function fingerprint(path: string): string {
-  const status = statSync(path, { bigint: true, throwIfNoEntry: false });
-  return status ? `${status.ino} ${status.size} ${status.mtimeNs}` : "missing";
 }
 
 function subfolders(directory: string): string[] {

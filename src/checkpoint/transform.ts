@@ -3,7 +3,7 @@ import { dirname, join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { CONFIG_FILE, QUANTIZATION } from "./config.ts";
 import { OWN_DRAFTER_FILE } from "./drafter-files.ts";
-import { writeChunks } from "./files.ts";
+import { fingerprint, writeChunks } from "./files.ts";
 import { ggufContent } from "./gguf/content.ts";
 import { type Job, type OnProgress, runJob } from "./job.ts";
 import { sortedJson } from "./json-file.ts";
@@ -11,7 +11,7 @@ import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "./metadat
 import { isWithin, realPath, writeFolder } from "./output-folder.ts";
 import { openStoredPack, StoredPack } from "./pack.ts";
 import { type PackContent, storedContent } from "./pack-content.ts";
-import { findPack, fingerprint } from "./reference.ts";
+import { findPack } from "./reference.ts";
 import { byteLength, type Metadata } from "./safetensors.ts";
 import { writeSafetensors } from "./safetensors-writer.ts";
 import { INDEX_FILE, indexJson } from "./shards.ts";

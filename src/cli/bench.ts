@@ -1,9 +1,6 @@
 import { existsSync } from "node:fs";
 import { defineCommand } from "citty";
 import type { NativeBackend } from "../backends/native-backend.ts";
-import { measureOnce, measureSpeed, type SpeedOptions } from "../bench/speed.ts";
-import { measureDrafts } from "../bench/speed-drafts.ts";
-import { formatSpeedReport, type SpeedReport } from "../bench/speed-report.ts";
 import { findOwnDrafter, openDrafter } from "../checkpoint/drafter.ts";
 import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { openPack } from "../checkpoint/pack.ts";
@@ -12,6 +9,9 @@ import { DEFAULT_CONTEXT, Engine, type EngineOptions } from "../engine/engine.ts
 import { EngineError } from "../errors.ts";
 import { KV_BLOCK } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { measureOnce, measureSpeed, type SpeedOptions } from "../measure/speed.ts";
+import { measureDrafts } from "../measure/speed-drafts.ts";
+import { formatSpeedReport, type SpeedReport } from "../measure/speed-report.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { deviceArgs, openDevice } from "./device-options.ts";
 import { layoutArgs, layoutOptions, suggestingLayouts } from "./layout-options.ts";

@@ -10,7 +10,7 @@ import { type ScoreFiles, scoreOf } from "../bench/score.ts";
 import { Shown, summarize } from "../bench/summary.ts";
 import { WORKER_PATH } from "../bench/worker-process.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { type DeviceArgs, deviceOptions } from "./device-options.ts";
 import { say } from "./script.ts";

@@ -1,5 +1,9 @@
 import { defineCommand } from "citty";
-import { KL_POSITIONS, QualityMeter, windowsOf } from "../bench/quality.ts";
+import { openTokenizer } from "../chat/tokenizer.ts";
+import { openPack } from "../checkpoint/pack.ts";
+import { Engine } from "../engine/engine.ts";
+import { EngineError } from "../errors.ts";
+import { KL_POSITIONS, QualityMeter, windowsOf } from "../measure/quality.ts";
 import {
   ALTERNATIVES,
   BASELINE,
@@ -7,11 +11,7 @@ import {
   formatQualityReport,
   type QualityReport,
   type Result,
-} from "../bench/quality-report.ts";
-import { openTokenizer } from "../chat/tokenizer.ts";
-import { openPack } from "../checkpoint/pack.ts";
-import { Engine } from "../engine/engine.ts";
-import { EngineError } from "../errors.ts";
+} from "../measure/quality-report.ts";
 import { locateTarget } from "../runtime/locate.ts";
 import { setupContext } from "../setup/ready.ts";
 import { deviceArgs, deviceOptions, openDevice } from "./device-options.ts";

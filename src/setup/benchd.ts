@@ -5,7 +5,7 @@ import { dirname, join, resolve } from "node:path";
 import { z } from "zod";
 import { isDirectory } from "../checkpoint/files.ts";
 import { parseJson } from "../checkpoint/json-file.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { bearer, below, getBytes, nameOf, type Say } from "./http.ts";
 import { pinFault, Sha256 } from "./pins.ts";

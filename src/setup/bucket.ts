@@ -4,7 +4,7 @@ import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { basename, join } from "node:path";
 import type { PoolEntry, Track } from "../bench/track.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { below, getBytes, type Say } from "./http.ts";
 import { fileMatches, pinFault } from "./pins.ts";

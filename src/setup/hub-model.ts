@@ -6,7 +6,7 @@ import { sha256 } from "../bench/hashes.ts";
 import { Commit } from "../bench/track.ts";
 import { CONFIG_FILE } from "../checkpoint/config.ts";
 import { isDirectory } from "../checkpoint/files.ts";
-import { snapshotOf } from "../checkpoint/reference.ts";
+import { snapshotOf } from "../checkpoint/hub-cache.ts";
 import { EngineError } from "../errors.ts";
 import { checkDisks } from "./disk.ts";
 import { below, get, TransferError } from "./http.ts";

@@ -4,7 +4,7 @@ import { z } from "zod";
 import { sha256 } from "../bench/hashes.ts";
 import { Commit } from "../bench/track.ts";
 import { parseJson } from "../checkpoint/json-file.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { below, getBytes, movedTo, nameOf, type Say, type Source } from "./http.ts";
 import { hubOf } from "./models.ts";

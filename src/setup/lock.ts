@@ -2,7 +2,7 @@ import { mkdirSync } from "node:fs";
 import { dirname } from "node:path";
 import { lockFile } from "../bench/file-lock.ts";
 import { asWriteFailure } from "../checkpoint/output-folder.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import type { Say } from "./http.ts";
 import { amount } from "./settings.ts";

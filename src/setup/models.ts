@@ -6,14 +6,10 @@ import targetPins from "../../fixtures/reference_bonsai2_27b_2bit.sha256" with {
 import dflashPins from "../../fixtures/reference_bonsai2_27b_dflash2_drafter.sha256" with { type: "text" };
 import mtpPins from "../../fixtures/reference_bonsai2_27b_mtp_head_4bit.sha256" with { type: "text" };
 import { drafterOf, type Track } from "../bench/track.ts";
+import { expandHome, hubHome, snapshotOf } from "../checkpoint/hub-cache.ts";
 import { readText } from "../checkpoint/plain-text.ts";
-import {
-  defaultReference,
-  type Environment,
-  expandHome,
-  hubHome,
-  snapshotOf,
-} from "../checkpoint/reference.ts";
+import { defaultReference } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { bearer, below, movedTo, type Source } from "./http.ts";
 import { type PinnedFile, parsePins } from "./pins.ts";

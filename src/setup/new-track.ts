@@ -5,7 +5,7 @@ import { basename, join } from "node:path";
 import { z } from "zod";
 import { MANIFEST_FILE } from "../bench/track.ts";
 import { readJsonFile } from "../checkpoint/json-file.ts";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 import { git, gitList } from "./git.ts";
 import type { Say } from "./http.ts";

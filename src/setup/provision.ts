@@ -2,9 +2,9 @@
 
 import { constants, copyFileSync, existsSync, lstatSync, readFileSync } from "node:fs";
 import { dirname, join, relative, resolve } from "node:path";
-import { formatBytes } from "../checkpoint/files.ts";
+import { fingerprint, formatBytes } from "../checkpoint/files.ts";
 import { realPath } from "../checkpoint/output-folder.ts";
-import { type Environment, fingerprint } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { messageOf } from "../errors.ts";
 import type { DiskNeed } from "./disk.ts";
 import { downloadAll } from "./download.ts";

@@ -2,7 +2,8 @@
 
 import { existsSync } from "node:fs";
 import { builtInTrack, type LocalMode, MANIFEST_FILE, readTrack, type Track } from "../bench/track.ts";
-import { defaultWeights, type Environment } from "../checkpoint/reference.ts";
+import { defaultWeights } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { ensureCapture } from "./captures.ts";
 import { checkDisks } from "./disk.ts";
 import { TransferError } from "./http.ts";

@@ -1,7 +1,7 @@
 // Setup's variables. One that is set but empty counts as unset.
 
 import { z } from "zod";
-import type { Environment } from "../checkpoint/reference.ts";
+import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
 
 export interface DownloadSettings {

@@ -3,11 +3,10 @@
 import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { sha256 } from "../bench/hashes.ts";
-import { isDirectory } from "../checkpoint/files.ts";
+import { fingerprint, isDirectory } from "../checkpoint/files.ts";
 import { WEIGHTS_VERSION } from "../checkpoint/metadata.ts";
 import { BYSTANDERS, realPath } from "../checkpoint/output-folder.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
-import { fingerprint } from "../checkpoint/reference.ts";
 import { transformJob } from "../checkpoint/transform.ts";
 import type { DiskNeed } from "./disk.ts";
 import { lockSetup } from "./lock.ts";

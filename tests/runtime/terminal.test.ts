@@ -10,7 +10,7 @@ import { parseSize } from "../../src/cli/model-options.ts";
 import { asksForHelp, strictOptions, valuesOf } from "../../src/cli/options.ts";
 import { readImage, readPrompt } from "../../src/cli/prompt-input.ts";
 import { formatFigures, forTerminal } from "../../src/cli/reply-view.ts";
-import { jointRate } from "../../src/runtime/load-client.ts";
+import { jointRate } from "../../src/measure/load-client.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { scriptedModel } from "../support/scripted.ts";
 

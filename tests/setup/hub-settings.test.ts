@@ -3,7 +3,7 @@
 import { expect, test } from "bun:test";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { snapshotOf } from "../../src/checkpoint/reference.ts";
+import { snapshotOf } from "../../src/checkpoint/hub-cache.ts";
 import { hubOf } from "../../src/setup/models.ts";
 import { downloadSettings } from "../../src/setup/settings.ts";
 import { temporaryDirectory } from "../support/packs.ts";

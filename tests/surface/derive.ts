@@ -170,9 +170,9 @@ async function keysPrintedBy(name, rawArgs) {
 }
 
 const REPORTS = {
-  "bench --json": ["src/bench/speed-report.ts", "SpeedReport"],
-  "bench-serve --json": ["src/runtime/serve-report.ts", "ServeReport"],
-  "perplexity --json": ["src/bench/quality-report.ts", "QualityReport"],
+  "bench --json": ["src/measure/speed-report.ts", "SpeedReport"],
+  "bench-serve --json": ["src/measure/serve-report.ts", "ServeReport"],
+  "perplexity --json": ["src/measure/quality-report.ts", "QualityReport"],
   benchmark: ["src/bench/score.ts", "Score"],
 };
 

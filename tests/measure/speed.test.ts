@@ -1,9 +1,9 @@
 import { expect, spyOn, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { measureOnce, measureSpeed } from "../../src/bench/speed.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
+import { measureOnce, measureSpeed } from "../../src/measure/speed.ts";
 import "../support/backends.ts";
 import { tinyPackDirectory } from "../support/packs.ts";
 

@@ -1,9 +1,9 @@
 // What `mlxfast bench-serve` measures through HTTP.
 
 import { z } from "zod";
-import { median } from "../bench/speed.ts";
 import { Random } from "../synthetic/random.ts";
 import { jointRate, type LoadClient, type TimedReply } from "./load-client.ts";
+import { median } from "./speed.ts";
 
 const FEW_TOOLS = 2;
 const CROWD = 8;

@@ -1,6 +1,6 @@
-import { type Setting, table } from "../bench/speed-report.ts";
 import { layoutNote } from "../engine/layout.ts";
 import type { Served, Workload } from "./serve-bench.ts";
+import { type Setting, table } from "./speed-report.ts";
 
 /** Also the JSON form. `version` changes when a key's meaning does. */
 export interface ServeReport extends Served, Setting {
