@@ -184,7 +184,8 @@ export async function bringUp(request: ResidentRequest, env: Environment): Promi
   );
   const { pid, hello } = resident;
   for (const name of [STATE_FILES.pid, STATE_FILES.group]) writeFileSync(join(folder, name), `${pid}\n`);
-  writeFileSync(identityFile(root, env), sortedJson({ pid, socket, engine, weights, drafter, log, hello }));
+  const identity = { version: 1, pid, socket, engine, weights, drafter, log, hello };
+  writeFileSync(identityFile(root, env), sortedJson(identity));
   writeFileSync(`${socket}.ready`, `${spec} ${draftLength} ${pid}\n`);
   onFailure.move();
   return resident;

@@ -201,6 +201,7 @@ export class ScoreFiles {
     const { official, synthetic, commit, golden_hash, contract_sha256, harness_hash } = score.metrics;
     const { weights_hash, weights_byte_count, weights_file_count } = score.metrics;
     const integrity = {
+      format_version: SCORE_VERSION,
       ...{ official, synthetic, commit, golden_hash, contract_sha256, harness_hash },
       ...{ weights_hash, weights_byte_count, weights_file_count },
       score_path: this.path,

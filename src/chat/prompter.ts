@@ -20,7 +20,7 @@ export interface PrompterOptions extends VocabularyOptions {
 
 /** From the model card. */
 const THINKING: Sampling = { temperature: 1, topP: 0.95, topK: 20 };
-const NOT_THINKING: Sampling = { temperature: 0.7, topP: 0.8, topK: 20, presence: 1.5 };
+const NOT_THINKING: Sampling = { temperature: 0.7, topP: 0.8, topK: 20, presencePenalty: 1.5 };
 
 const SCHEMA_INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this schema:";
 

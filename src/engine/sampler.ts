@@ -20,10 +20,10 @@ const Settings = z.strictObject({
   topP: z.number().min(0).max(1).default(1),
   minP: z.number().min(0).max(1).default(0),
   /** Taken from the logit of a generated token: once, and for each time that it was generated. */
-  presence: z.number().min(-100).max(100).default(0),
-  frequency: z.number().min(-100).max(100).default(0),
+  presencePenalty: z.number().min(-100).max(100).default(0),
+  frequencyPenalty: z.number().min(-100).max(100).default(0),
   /** Divides a positive logit, and multiplies a negative one, of any token in the prompt or the output. */
-  repetition: z.number().min(0.01).max(100).default(1),
+  repetitionPenalty: z.number().min(0.01).max(100).default(1),
   seed: z.int().default(0),
 });
 
@@ -38,8 +38,15 @@ function checked(sampling: Sampling): Checked {
   return { ...data, temperature: data.temperature < COLDEST ? 0 : data.temperature };
 }
 
-function isPenalised({ presence, frequency, repetition }: Checked): boolean {
-  return presence !== 0 || frequency !== 0 || repetition !== 1;
+function isPenalised({ presencePenalty, frequencyPenalty, repetitionPenalty }: Checked): boolean {
+  return presencePenalty !== 0 || frequencyPenalty !== 0 || repetitionPenalty !== 1;
+}
+
+/** The settings under the sample op's names. */
+function opSettings(settings: Checked) {
+  const { temperature, topK, topP, minP } = settings;
+  const { presencePenalty: presence, frequencyPenalty: frequency, repetitionPenalty: repetition } = settings;
+  return { temperature, topK, topP, minP, presence, frequency, repetition };
 }
 
 /** Whether the settings always choose the argmax. It refuses those that are not usable. */
@@ -49,7 +56,7 @@ export function isGreedy(sampling: Sampling): boolean {
 }
 
 export const GREEDY: SampleRecord = {
-  ...Settings.parse({ temperature: 0 }),
+  ...opSettings(Settings.parse({ temperature: 0 })),
   slot: -1,
   firstDraft: 0,
   drafts: 0,
@@ -141,7 +148,7 @@ export class Sampler {
     const [low, high] = [seed >>> 0, Math.floor(seed / 2 ** 32)];
     const key0 = mix(mix(low + 0x9e3779b9) + Math.imul(start + i, 0x7feb352d));
     return {
-      ...this.settings,
+      ...opSettings(this.settings),
       slot: this.counts ? slot : -1,
       firstDraft: firstRow,
       drafts: phase === "decode" ? i + 1 : 0,

@@ -43,7 +43,7 @@ test("--boot leaves its own tree's resident running, with the declared drafter, 
   const pid = Number(readFileSync(`${socket}.pid`, "utf8"));
   try {
     expect(readFileSync(`${socket}.ready`, "utf8")).toBe(`mtp 3 ${pid}\n`);
-    expect(tree.read(".build/resident/resident-identity.json")).toMatchObject({ pid, socket });
+    expect(tree.read(".build/resident/resident-identity.json")).toMatchObject({ version: 1, pid, socket });
     const [{ spec_modes }] = repliesOf(run(hello(tree), { env: { BENCH_WORKER_RESIDENT_SOCKET: socket } }));
     expect(spec_modes).toEqual(["serial", "dflash"]);
     expect(tree.script("resident-up", bootWords(tree)).stderr).toContain("REFUSED (resident-already-up)");

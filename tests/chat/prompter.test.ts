@@ -179,7 +179,7 @@ test("sampling defaults depend on thinking, and give way to the request", async 
   expect((await jobOf(ASK)).sampling).toEqual({ temperature: 1, topP: 0.95, topK: 20, seed });
   const sampling = { temperature: 0, topP: undefined, seed: 7 };
   const job = await jobOf({ ...ASK, effort: "none", sampling });
-  expect(job.sampling).toEqual({ temperature: 0, topP: 0.8, topK: 20, presence: 1.5, seed: 7 });
+  expect(job.sampling).toEqual({ temperature: 0, topP: 0.8, topK: 20, presencePenalty: 1.5, seed: 7 });
   expect((await jobOf(ASK)).sampling.seed).not.toBe((await jobOf(ASK)).sampling.seed);
 });
 

@@ -16,9 +16,9 @@ const HOT = {
   temperature: 0.9,
   topK: 40,
   topP: 0.95,
-  presence: 0.4,
-  frequency: 0.2,
-  repetition: 1.1,
+  presencePenalty: 0.4,
+  frequencyPenalty: 0.2,
+  repetitionPenalty: 1.1,
   seed: 7,
 };
 

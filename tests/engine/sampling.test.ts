@@ -85,7 +85,7 @@ test("the same test fails a rule that favours the draft", () => {
 });
 
 test("penalties count the prompt and the kept output, as the formulas say", () => {
-  const settings = { temperature: 0, presence: -3, frequency: 1.5, repetition: 0.7 };
+  const settings = { temperature: 0, presencePenalty: -3, frequencyPenalty: 1.5, repetitionPenalty: 0.7 };
   const prompt = text(2, 40);
   const stream = begin(engine, prompt, { drafted: true, sampling: settings });
   using _sequence = stream.sequence;
@@ -96,8 +96,8 @@ test("penalties count the prompt and the kept output, as the formulas say", () =
       const scores = Array.from(predictions[row].logits, (logit, id) => {
         const times = output.filter((other) => other === id).length;
         if (times === 0 && !prompt.includes(id)) return logit;
-        const repeated = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
-        return repeated - (times > 0 ? settings.presence + times * settings.frequency : 0);
+        const repeated = logit > 0 ? logit / settings.repetitionPenalty : logit * settings.repetitionPenalty;
+        return repeated - (times > 0 ? settings.presencePenalty + times * settings.frequencyPenalty : 0);
       });
       expect(token).toBe(scores.indexOf(Math.max(...scores)));
       output.push(token);
@@ -106,7 +106,7 @@ test("penalties count the prompt and the kept output, as the formulas say", () =
   expect(new Set(output).size).toBeLessThan(output.length);
 });
 
-test.each([{ temperature: -1 }, { topP: 1.5 }, { topK: 0.5 }, { repetition: 0 }, { top_p: 1 }])(
+test.each([{ temperature: -1 }, { topP: 1.5 }, { topK: 0.5 }, { repetitionPenalty: 0 }, { top_p: 1 }])(
   "%j is refused by name",
   (sampling) => {
     expect(() => engine.open({ sampling })).toThrow(Object.keys(sampling)[0]);

@@ -175,7 +175,11 @@ onEachBackend((options) => {
   );
 
   test("a second draw has the first one's noise and penalties", () => {
-    const job = { prompt: PROMPT, maxTokens: 12, sampling: { temperature: 3, frequency: -14, seed: 3 } };
+    const job = {
+      prompt: PROMPT,
+      maxTokens: 12,
+      sampling: { temperature: 3, frequencyPenalty: -14, seed: 3 },
+    };
     const free = serial(engines.mtp, job);
     expect(new Set(free).size).toBeLessThan(free.length);
     const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
@@ -195,7 +199,7 @@ onEachBackend((options) => {
   });
 
   test("penalties count a cached prompt", () => {
-    const job = { prompt: PROMPT, maxTokens: 5, sampling: { temperature: 0, repetition: 0.01 } };
+    const job = { prompt: PROMPT, maxTokens: 5, sampling: { temperature: 0, repetitionPenalty: 0.01 } };
     const scheduler = schedulerOn(engines.mtp, { depth: 0, entries: 2 });
     const [cold, warm] = [1, 2].map(() => run(scheduler, job));
     expect(cold.tokens.some((token) => PROMPT.slice(0, -1).includes(token))).toBe(true);

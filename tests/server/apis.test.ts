@@ -53,9 +53,9 @@ describe("chat completions", () => {
       topP: 0.9,
       topK: 0,
       minP: 0.1,
-      repetition: 1.1,
-      presence: 1,
-      frequency: 2,
+      repetitionPenalty: 1.1,
+      presencePenalty: 1,
+      frequencyPenalty: 2,
     };
     expect(runner.jobs.slice(-2).map((job) => job.sampling)).toEqual(
       [7, 8].map((seed) => ({ ...sampling, seed })),

@@ -3,7 +3,14 @@ import { Scheduler } from "../../src/engine/scheduler.ts";
 import { Random } from "../../src/synthetic/random.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 
-export const HOT = { temperature: 0.9, topK: 40, presence: 0.4, frequency: 0.2, repetition: 1.3, seed: 7 };
+export const HOT = {
+  temperature: 0.9,
+  topK: 40,
+  presencePenalty: 0.4,
+  frequencyPenalty: 0.2,
+  repetitionPenalty: 1.3,
+  seed: 7,
+};
 
 /** Stands in for the tiny pack's vision tower. */
 export const noiseEncoder = {

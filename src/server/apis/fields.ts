@@ -78,9 +78,9 @@ export function replyOptions(body: Common, choice = 0): ReplyOptions {
     topP: body.top_p,
     topK: body.top_k === -1 ? 0 : body.top_k,
     minP: body.min_p,
-    presence: body.presence_penalty,
-    frequency: body.frequency_penalty,
-    repetition: body.repetition_penalty ?? body.repeat_penalty,
+    presencePenalty: body.presence_penalty,
+    frequencyPenalty: body.frequency_penalty,
+    repetitionPenalty: body.repetition_penalty ?? body.repeat_penalty,
     seed: body.seed === undefined || body.seed === -1 ? undefined : (body.seed % 2 ** 52) + choice,
   };
   return {
