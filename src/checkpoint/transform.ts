@@ -5,7 +5,7 @@ import { CONFIG_FILE, QUANTIZATION } from "./config.ts";
 import { OWN_DRAFTER_FILE } from "./drafter-files.ts";
 import { fingerprint, writeChunks } from "./files.ts";
 import { ggufContent } from "./gguf/content.ts";
-import { type Job, type OnProgress, runJob } from "./job.ts";
+import type { Job } from "./job.ts";
 import { sortedJson } from "./json-file.ts";
 import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "./metadata.ts";
 import { isWithin, realPath, writeFolder } from "./output-folder.ts";
@@ -33,10 +33,6 @@ export interface TransformReport {
 }
 
 /** Checks a pack and copies its text model into a weights folder, aligned and in the MLX pack's layout. */
-export function transform(options: TransformOptions & { readonly onProgress?: OnProgress }): TransformReport {
-  return runJob(transformJob(options), options.onProgress);
-}
-
 export function* transformJob(options: TransformOptions): Job<TransformReport> {
   const reference = findPack(options.reference);
   const output = resolve(options.output);

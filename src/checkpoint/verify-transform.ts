@@ -3,7 +3,7 @@ import { basename, dirname, join, resolve } from "node:path";
 import { EngineError } from "../errors.ts";
 import { OWN_DRAFTER_FILE } from "./drafter-files.ts";
 import { CHUNK_BYTES, InputFile, isDirectory } from "./files.ts";
-import { type Job, runJob } from "./job.ts";
+import type { Job } from "./job.ts";
 import { checkWeightsVersion, folderMetadata, MODEL_FILE } from "./metadata.ts";
 import { asWriteFailure, entriesOf, isWithin, realPath, scratchFolder } from "./output-folder.ts";
 import { findPack } from "./reference.ts";
@@ -32,10 +32,6 @@ export interface VerifyReport {
 const REMEDY = "Run `mlxfast transform` again.";
 
 /** Redoes the transform and throws unless `weights` equals the result, byte for byte. */
-export function verifyTransform(options: VerifyOptions): VerifyReport {
-  return runJob(verifyJob(options));
-}
-
 export function* verifyJob(options: VerifyOptions): Job<VerifyReport> {
   const reference = findPack(options.reference);
   const weights = resolve(options.weights);

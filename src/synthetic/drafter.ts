@@ -2,7 +2,7 @@ import { CONFIG_FILE } from "../checkpoint/config.ts";
 import { checkDflashConfig, checkMtpConfig } from "../checkpoint/drafter-config.ts";
 import { type DrafterParameter, dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
 import type { DrafterMode } from "../checkpoint/drafter-types.ts";
-import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
+import type { Job } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { INDEX_FILE, indexJson } from "../checkpoint/shards.ts";
 import type { Geometry } from "../checkpoint/types.ts";
@@ -27,12 +27,6 @@ export interface SynthDrafterOptions {
 }
 
 /** Writes a random drafter in the format of the pinned one. Size, seed and mode fix every byte. */
-export function writeSyntheticDrafter(
-  options: SynthDrafterOptions & { readonly onProgress?: OnProgress },
-): void {
-  runJob(synthDrafterJob(options), options.onProgress);
-}
-
 export function* synthDrafterJob({ size, seed, mode, output }: SynthDrafterOptions): Job<void> {
   checkSeed(seed);
   yield* writeModels(output, seed, [

@@ -1,7 +1,7 @@
 import { CONFIG_FILE, checkConfig, GENERATION_CONFIG_FILE } from "../checkpoint/config.ts";
 import type { DrafterMode } from "../checkpoint/drafter-types.ts";
 import { packedModulesOf } from "../checkpoint/inventory.ts";
-import { type Job, type OnProgress, runJob } from "../checkpoint/job.ts";
+import type { Job } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
 import { ROTATION_FILE, rotationManifest } from "../checkpoint/rotation.ts";
 import { TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../checkpoint/text-files.ts";
@@ -37,10 +37,6 @@ export function drafterFolder(mode: DrafterMode): string {
 }
 
 /** Writes a random model in the format of the real pack. Size and seed fix every byte. */
-export function writeSyntheticPack(options: SynthOptions & { readonly onProgress?: OnProgress }): void {
-  runJob(synthJob(options), options.onProgress);
-}
-
 export function* synthJob({ size, seed, output, drafters = false, vision = false }: SynthOptions): Job<void> {
   checkSeed(seed);
   const geometry = typeof size === "string" ? GEOMETRIES[size] : size;

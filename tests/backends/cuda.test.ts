@@ -13,10 +13,10 @@ import { checkCase } from "../../src/conformance/suite.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { availableBackends } from "../support/backends.ts";
 import { CARDS } from "../support/cards.ts";
+import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 setDefaultTimeout(600_000);

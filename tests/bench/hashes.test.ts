@@ -2,7 +2,7 @@ import { expect, test } from "bun:test";
 import { createHash } from "node:crypto";
 import { join } from "node:path";
 import { hashHarness, hashWeights } from "../../src/bench/hashes.ts";
-import { runJob } from "../../src/checkpoint/job.ts";
+import { runJob } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 async function folderOf(files) {

@@ -3,12 +3,11 @@ import { dirname, join } from "node:path";
 import { rowTerms, rowWords } from "../../src/checkpoint/dense.ts";
 import type { DenseSource, DrafterMode } from "../../src/checkpoint/drafter-types.ts";
 import { bytesOf } from "../../src/checkpoint/files.ts";
-import { runJob } from "../../src/checkpoint/job.ts";
 import { dequantize } from "../../src/checkpoint/quantize.ts";
 import type { Dtype } from "../../src/checkpoint/safetensors.ts";
 import { type TensorToWrite, writeSafetensors } from "../../src/checkpoint/safetensors-writer.ts";
 import type { Geometry } from "../../src/checkpoint/types.ts";
-import { writeSyntheticDrafter } from "../../src/synthetic/drafter.ts";
+import { runJob, writeSyntheticDrafter } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { loadTensors, SMALL } from "./support.ts";
 

@@ -8,10 +8,9 @@ import { mtpParameters } from "../../src/checkpoint/drafter-inventory.ts";
 import { roundToBf16 } from "../../src/checkpoint/floats.ts";
 import { mtpName } from "../../src/checkpoint/gguf/names.ts";
 import type { TensorToWrite } from "../../src/checkpoint/safetensors-writer.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
-import { verifyTransform } from "../../src/checkpoint/verify-transform.ts";
 import type { ErrorCode } from "../../src/errors.ts";
 import { dflashConfigJson } from "../../src/synthetic/drafter-config.ts";
+import { transform, verifyTransform } from "../support/file-jobs.ts";
 import { sharedPath, temporaryDirectory } from "../support/packs.ts";
 import {
   bf16In,

@@ -3,7 +3,6 @@ import { closeSync, openSync, truncateSync, writeFileSync, writeSync } from "nod
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { bytesOf } from "../../src/checkpoint/files.ts";
-import { runJob } from "../../src/checkpoint/job.ts";
 import {
   byteLength,
   DTYPE_BYTES,
@@ -13,6 +12,7 @@ import {
 } from "../../src/checkpoint/safetensors.ts";
 import { type TensorToWrite, writeSafetensors } from "../../src/checkpoint/safetensors-writer.ts";
 import { Random } from "../../src/synthetic/random.ts";
+import { runJob } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { expectRefusal } from "./support.ts";
 

@@ -15,14 +15,13 @@ import {
 import { join } from "node:path";
 import { bytesOf } from "../../src/checkpoint/files.ts";
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
-import { runJob } from "../../src/checkpoint/job.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { type Metadata, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { type TensorToWrite, writeSafetensors } from "../../src/checkpoint/safetensors-writer.ts";
 import { type Geometry, GROUP, type TernarySource } from "../../src/checkpoint/types.ts";
 import { EngineError, type ErrorCode } from "../../src/errors.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { runJob, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 /** About the smallest model that the format allows, with one layer of each kind. */

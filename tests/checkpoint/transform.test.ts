@@ -17,8 +17,7 @@ import { scratchFolder } from "../../src/checkpoint/output-folder.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { defaultReference, TARGET_REVISION } from "../../src/checkpoint/reference.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
-import { verifyTransform } from "../../src/checkpoint/verify-transform.ts";
+import { transform, verifyTransform } from "../support/file-jobs.ts";
 import { sharedPath, temporaryDirectory } from "../support/packs.ts";
 import {
   asCacheSnapshot,

@@ -3,8 +3,8 @@ import { join } from "node:path";
 import { bytesOf } from "../../src/checkpoint/files.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { byteLength, elementCount } from "../../src/checkpoint/safetensors.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
 import { VISION_PREFIX, visionGeometryOf, visionTensorsOf } from "../../src/checkpoint/vision.ts";
+import { transform } from "../support/file-jobs.ts";
 import { sharedPath, temporaryDirectory } from "../support/packs.ts";
 import { editJson, expectRefusal, rewriteModel, SMALL, smallPack } from "./support.ts";
 

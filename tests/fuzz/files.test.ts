@@ -11,9 +11,9 @@ import { openDrafter } from "../../src/checkpoint/drafter.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { decodeImage } from "../../src/images/decode.ts";
 import { orientationOf } from "../../src/images/orientation.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { SMALL } from "../checkpoint/support.ts";
 import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
+import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 const pack = join(temporaryDirectory(), "pack");

@@ -4,9 +4,9 @@ import { openBackend } from "../../src/backends/open.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { CONNECTION_SLOTS, Connection } from "../../src/protocol/connection.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
+import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 await buildLibraries({ only: ["cpu"] });

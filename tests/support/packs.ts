@@ -2,8 +2,7 @@ import { existsSync, mkdtempSync, realpathSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import type { DrafterMode } from "../../src/checkpoint/drafter-types.ts";
-import { writeSyntheticDrafter } from "../../src/synthetic/drafter.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { writeSyntheticDrafter, writeSyntheticPack } from "./file-jobs.ts";
 
 let root: string | undefined;
 let tinyPack: string | undefined;

@@ -1,6 +1,6 @@
 import { readFileSync } from "node:fs";
 import { join, resolve } from "node:path";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { writeSyntheticPack } from "./file-jobs.ts";
 import { temporaryDirectory } from "./packs.ts";
 
 /** What tools/reference/record_vision.py recorded. */

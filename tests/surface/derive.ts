@@ -5,7 +5,6 @@ import { join } from "node:path";
 import { runCommand } from "citty";
 import manifest from "../../package.json";
 import { builtInTrack } from "../../src/bench/track.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
 import { deviceArgs } from "../../src/cli/device-options.ts";
 import { isScript } from "../../src/cli/script.ts";
 import { workerCommand } from "../../src/cli/worker-options.ts";
@@ -21,6 +20,7 @@ import { Metrics } from "../../src/server/metrics.ts";
 import { routes } from "../../src/server/routes.ts";
 import { locateModel, MODEL_NAMES } from "../../src/setup/models.ts";
 import { downloadSettings } from "../../src/setup/settings.ts";
+import { transform } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { openTypes, ROOT } from "./types.ts";
 

@@ -3,12 +3,12 @@ import { readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
 import { byteLength } from "../../src/checkpoint/safetensors.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
-import { DRAFTER_MODES, drafterModel, writeSyntheticDrafter } from "../../src/synthetic/drafter.ts";
-import { drafterFolder, writeSyntheticPack } from "../../src/synthetic/pack.ts";
+import { DRAFTER_MODES, drafterModel } from "../../src/synthetic/drafter.ts";
+import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { rewritten, smallHead, TARGET } from "../checkpoint/drafter-support.ts";
 import { contentHash, expectRefusal, SMALL, sha256, smallPack } from "../checkpoint/support.ts";
+import { transform, writeSyntheticDrafter, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 setDefaultTimeout(60_000);

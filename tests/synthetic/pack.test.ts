@@ -3,11 +3,10 @@ import { readdirSync, readFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { markerId } from "../../src/synthetic/tokenizer.ts";
 import { contentHash, expectRefusal, readMatrix, SMALL, sha256, smallPack } from "../checkpoint/support.ts";
+import { transform, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 
 const RECORDING = resolve(import.meta.dir, "../fixtures/tiny-oracle");

@@ -3,9 +3,9 @@ import { cpSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { writeSyntheticPack } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
 import { PREPROCESSOR_JSON, randomTower } from "../../src/synthetic/vision.ts";
+import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
 

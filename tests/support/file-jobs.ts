@@ -1,0 +1,24 @@
+// The long file work that commands run behind a progress bar, run straight to its end.
+
+import { transformJob } from "../../src/checkpoint/transform.ts";
+import { verifyJob } from "../../src/checkpoint/verify-transform.ts";
+import { synthDrafterJob } from "../../src/synthetic/drafter.ts";
+import { synthJob } from "../../src/synthetic/pack.ts";
+
+/** An error from `onProgress(done, total)` is thrown into the job, as an interrupt is. */
+export function runJob(job, onProgress = undefined) {
+  for (let step = job.next(); ; step = job.next()) {
+    if (step.done) return step.value;
+    try {
+      onProgress?.(step.value.done, step.value.total);
+    } catch (error) {
+      job.throw(error);
+      throw error;
+    }
+  }
+}
+
+export const transform = (options) => runJob(transformJob(options), options.onProgress);
+export const verifyTransform = (options) => runJob(verifyJob(options));
+export const writeSyntheticPack = (options) => runJob(synthJob(options), options.onProgress);
+export const writeSyntheticDrafter = (options) => runJob(synthDrafterJob(options), options.onProgress);
