@@ -9,6 +9,7 @@ import { bytesOf } from "../src/checkpoint/files.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
+import { round } from "../src/engine/round.ts";
 import { PRECISIONS } from "../src/graph/tensor.ts";
 import { seededPrompts } from "../src/measure/speed.ts";
 import { buildLibraries } from "./native/build.ts";
@@ -39,7 +40,8 @@ await runMain(
         const rows = engine.score(sequence, prompt, { logits: true });
         for (let step = 0; step < steps; step++) {
           generated[step] ??= rows[rows.length - 1].token;
-          rows.push(engine.decode([{ sequence, tokens: [generated[step]] }], { logits: true })[0][0]);
+          const stream = { sequence, anchor: generated[step] };
+          rows.push(...round(engine, [{ stream, draft: 0 }], { logits: true })[0].predictions);
         }
         const path = join(output, `${precision}.f32`);
         writeFileSync(path, "");

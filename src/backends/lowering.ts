@@ -17,5 +17,6 @@ export interface Lowering {
   repackShape(rows: number, inputs: number): Shape;
   /** The launch size of the `probe` kernel. */
   probeShape(kibibytes: number): Shape;
+  /** One entry for each op, in the order in which their launches run. */
   lower(ops: readonly Op[]): Lowered[];
 }

@@ -3,7 +3,7 @@
 // of its own adds a table beside that lowering.
 
 /** The type that a buffer points to. `void` is a layout of the back end's own. */
-export type Pointee = `${"const " | ""}${
+type Pointee = `${"const " | ""}${
   | "void"
   | "float"
   | "int32_t"

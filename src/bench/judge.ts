@@ -16,7 +16,7 @@ export interface JudgeOptions extends WindowOptions {
   onStage?(stage: string): void;
 }
 
-export type PhaseState = "not_run" | "passed" | "failed";
+type PhaseState = "not_run" | "passed" | "failed";
 
 export interface Verdict {
   correctness: PhaseState;

@@ -48,7 +48,7 @@ export interface PairedOptions extends Omit<JudgeOptions, "strict" | "warmPrefil
   readonly floors: boolean;
 }
 
-export interface Pair {
+interface Pair {
   readonly prompt: PairedPrompt;
   readonly control: Measured;
   readonly candidate: Measured;

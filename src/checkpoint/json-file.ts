@@ -1,6 +1,7 @@
 import { z } from "zod";
 import { EngineError, type ErrorCode, messageOf } from "../errors.ts";
 import { formatBytes, InputFile } from "./files.ts";
+import { decodeUnicode, type Encoding, NOT_UNICODE } from "./plain-text.ts";
 
 export const MAX_JSON_BYTES = 256e6;
 
@@ -37,10 +38,10 @@ export function parseJson<T>(
 ): T {
   let value: unknown;
   try {
-    value = JSON.parse(new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes));
+    value = JSON.parse(decodeUnicode(bytes, unmarkedEncoding(bytes)));
   } catch (cause) {
     const syntax = bytes.length === 0 ? "is empty" : `is not valid JSON (${messageOf(cause)})`;
-    const fault = cause instanceof SyntaxError ? syntax : "is neither UTF-8 nor UTF-16 text";
+    const fault = cause instanceof SyntaxError ? syntax : NOT_UNICODE;
     throw new EngineError(errorCode, `${source} ${fault}. Correct it or restore the original.`, { cause });
   }
   return checkJson(value, source, schema, errorCode);
@@ -72,10 +73,8 @@ export function quote(value: unknown): string {
 }
 
 /** JSON starts with an ASCII character, so a zero byte gives UTF-16 away even without a mark. */
-function encodingOf([first, second]: Uint8Array): "utf-8" | "utf-16le" | "utf-16be" {
-  if ((first === 0xfe && second === 0xff) || first === 0) return "utf-16be";
-  if ((first === 0xff && second === 0xfe) || second === 0) return "utf-16le";
-  return "utf-8";
+function unmarkedEncoding([first, second]: Uint8Array): Encoding {
+  return first === 0 ? "utf-16be" : second === 0 ? "utf-16le" : "utf-8";
 }
 
 function describeIssue({ path, input, message, code }: z.core.$ZodIssue): string {

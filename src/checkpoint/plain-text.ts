@@ -4,7 +4,16 @@ import { formatBytes, InputFile } from "./files.ts";
 /** Far more than the longest context holds. */
 export const MAX_TEXT_BYTES = 16e6;
 
-const MARKS: Readonly<Record<string, "utf-16le" | "utf-16be">> = { fffe: "utf-16le", feff: "utf-16be" };
+export type Encoding = "utf-8" | "utf-16le" | "utf-16be";
+
+export const NOT_UNICODE = "is neither UTF-8 nor UTF-16 text";
+
+/** Decodes by the byte-order mark, or without one as `unmarked`. Throws on bytes that are not such text. */
+export function decodeUnicode(bytes: Uint8Array, unmarked: Encoding = "utf-8"): string {
+  const mark = bytes.subarray(0, 2).toHex();
+  const encoding = mark === "fffe" ? "utf-16le" : mark === "feff" ? "utf-16be" : unmarked;
+  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+}
 
 export function readText(path: string, errorCode: ErrorCode = "bad_argument"): string {
   using file = new InputFile(path, errorCode);
@@ -21,9 +30,9 @@ export function decodeText(bytes: Buffer, source: string, errorCode: ErrorCode =
     new EngineError(errorCode, `${source} ${fault}. Save it as UTF-8.`, { cause });
   let text: string;
   try {
-    text = new TextDecoder(MARKS[bytes.toString("hex", 0, 2)] ?? "utf-8", { fatal: true }).decode(bytes);
+    text = decodeUnicode(bytes);
   } catch (cause) {
-    throw refuse("is neither UTF-8 nor UTF-16 text", cause);
+    throw refuse(NOT_UNICODE, cause);
   }
   if (text.includes("\0")) throw refuse("holds zero bytes, so it is not plain text");
   return text;

@@ -3,7 +3,7 @@ import type { Job } from "./job.ts";
 import { byteLength, describeForm, type Metadata, type TensorSpec } from "./safetensors.ts";
 
 /** The data starts at a multiple of this, plus the skew. */
-export const ALIGNMENT = 32;
+const ALIGNMENT = 32;
 
 export interface TensorToWrite extends TensorSpec {
   /** The bytes, in order. Each chunk is written before the next is asked for, so a buffer may be reused. */

@@ -1,7 +1,7 @@
 import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../graph/ops.ts";
 import { poolEntry } from "../graph/reference/kv.ts";
 import type { Phase } from "../graph/tensor.ts";
-import { type Case, concat, F16_ERROR, NO_ERROR, type Rig, rowsOf, segmentOf } from "./case.ts";
+import { type Case, concat, F16_ERROR, NO_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
 
 const SLOTS = 2;
 const TEXT_ROWS = 160;
@@ -68,11 +68,11 @@ function attention(
       return segmentOf(to - from, { slot, start: cached + from, positions });
     });
     const step = rig.step(phase, segments);
-    const mixed = concat(runs.map(({ from, to }) => rowsOf(text, width, from, to)));
+    const mixed = concat(runs.map(({ from, to }) => sliceRows(text, width, from, to)));
     if (runs[0].storeOnly) {
       const rows = mixed.length / width;
       const stored = Array.from({ length: rows }, (_, r) =>
-        rowsOf(mixed, width, r, r + 1).subarray(2 * heads * ATTENTION_HEAD),
+        sliceRows(mixed, width, r, r + 1).subarray(2 * heads * ATTENTION_HEAD),
       );
       return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
         g.attention(step, input(concat(stored)), { ...weights, heads: 0 }, cache),
@@ -161,7 +161,7 @@ const SCALE_CASES: readonly Case[] = [
       });
       return PHASES.flatMap((phase, slot) => {
         const out = pass(phase, { slot, from: 0, to: 1 });
-        return factors.map((_, group) => rowsOf(out, KV_GROUP, group, group + 1));
+        return factors.map((_, group) => sliceRows(out, KV_GROUP, group, group + 1));
       });
     },
   },

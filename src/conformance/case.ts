@@ -30,7 +30,7 @@ export interface Agreement extends Named {
 }
 
 /** Gives pairs of results from one back end, which must be the same to the bit. */
-export interface Identity extends Named {
+interface Identity extends Named {
   pairs(rig: Rig): [Float32Array, Float32Array][];
 }
 
@@ -136,7 +136,7 @@ export function bf16(values: Float32Array): Uint16Array {
 }
 
 /** Rows `begin` up to `end` of a row-major array. */
-export function rowsOf(data: Float32Array, width: number, begin: number, end: number): Float32Array {
+export function sliceRows(data: Float32Array, width: number, begin: number, end: number): Float32Array {
   return data.subarray(begin * width, end * width);
 }
 

@@ -1,6 +1,6 @@
 import { CONV_TAPS, convWidth, DELTA_HEAD, journalWidth } from "../graph/ops.ts";
 import type { Phase } from "../graph/tensor.ts";
-import { type Case, concat, F32_ERROR, type Rig, rowsOf, segmentOf } from "./case.ts";
+import { type Case, concat, F32_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
 
 const SLOTS = 3;
 const MAX_TENTATIVE = 6;
@@ -46,7 +46,7 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
     const data = (part: "mixed" | "gates"): Float32Array =>
       concat(
         runs.flatMap(({ slot, rows, junk = 0 }) => [
-          rowsOf(text[part], widths[part], cursors[slot].length, cursors[slot].length + rows),
+          sliceRows(text[part], widths[part], cursors[slot].length, cursors[slot].length + rows),
           random.normals(junk * widths[part]),
         ]),
       );
@@ -63,7 +63,7 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
     let next = 0;
     return runs.map(({ rows, junk = 0 }) => {
       next += rows + junk;
-      return rowsOf(out, valueHeads * DELTA_HEAD, next - rows - junk, next - junk);
+      return sliceRows(out, valueHeads * DELTA_HEAD, next - rows - junk, next - junk);
     });
   };
   const stored = (slot: number): Float32Array => {

@@ -1,7 +1,7 @@
 import type { Backend } from "../graph/backend.ts";
 import { DELTA_HEAD, type Prologue } from "../graph/ops.ts";
 import type { Phase } from "../graph/tensor.ts";
-import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, Rig, rowsOf } from "./case.ts";
+import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, Rig, sliceRows } from "./case.ts";
 
 export interface ProjectionShape {
   readonly phase: Phase;
@@ -34,12 +34,12 @@ function projection(rig: Rig, shape: ProjectionShape): (begin: number, end: numb
       const kind = shape.prologue ?? "none";
       const prologue: Prologue =
         kind === "gatedHeadNorm"
-          ? { kind, norm, gate: input(rowsOf(gates, gateWidth, begin, end)) }
+          ? { kind, norm, gate: input(sliceRows(gates, gateWidth, begin, end)) }
           : { kind, norm };
       const residual =
-        epilogue === "residual" ? input(rowsOf(residuals, matrix.outputs, begin, end)) : undefined;
+        epilogue === "residual" ? input(sliceRows(residuals, matrix.outputs, begin, end)) : undefined;
       return g.product(
-        g.rotate(input(rowsOf(x, inputs, begin, end)), signs, phase, prologue),
+        g.rotate(input(sliceRows(x, inputs, begin, end)), signs, phase, prologue),
         matrix,
         residual,
       );
@@ -75,7 +75,7 @@ function widthIdentity(shape: ProjectionShape, widths: readonly number[], large:
       const outputs = all.length / shape.rows;
       return widths.map((width) => [
         project(shape.rows - width, shape.rows),
-        rowsOf(all, outputs, shape.rows - width, shape.rows),
+        sliceRows(all, outputs, shape.rows - width, shape.rows),
       ]);
     },
   };
@@ -91,7 +91,7 @@ function normProjection(rig: Rig, phase: Phase, rows: number, inputs: number, ou
   const x = rig.random.normals(rows * inputs, 0, 3);
   return (begin: number, end: number, beside: boolean): Float32Array =>
     rig.evaluate({ rows: end - begin, rowCount: rig.backend.bucket(end - begin, phase) }, (g, input) => {
-      const h = input(rowsOf(x, inputs, begin, end));
+      const h = input(sliceRows(x, inputs, begin, end));
       if (beside) g.product(g.rotate(h, signs, phase, { kind: "norm", norm }), matrix);
       return g.normProject(h, norm, weights);
     });

@@ -4,7 +4,7 @@ import { EngineError, messageOf } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import type { KvBits } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
-import { BF16_ERROR, bf16, type Case, rowsOf } from "./case.ts";
+import { BF16_ERROR, bf16, type Case, sliceRows } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
 
 /** Metal picks other kernels at each of these widths, and fuses the rotation at some. */
@@ -22,7 +22,7 @@ const SHARED_NORM: Case = {
     const x = rig.random.normals(Math.max(...WIDTHS) * inputs);
     const results = WIDTHS.map((rows) =>
       rig.evaluate({ rows, rowCount: rig.backend.bucket(rows, "decode") }, (g, input) => {
-        const h = input(rowsOf(x, inputs, 0, rows));
+        const h = input(sliceRows(x, inputs, 0, rows));
         const out = g.product(g.rotate(h, signs, "decode", { kind: "norm", norm }), matrix);
         g.normProject(h, norm, dense);
         return out;

@@ -1,5 +1,5 @@
 import { type Activation, PATCH_HEAD } from "../graph/vision-ops.ts";
-import { type Case, F16_ERROR, F32_ERROR, type Rig, rowsOf } from "./case.ts";
+import { type Case, F16_ERROR, F32_ERROR, type Rig, sliceRows } from "./case.ts";
 
 function layerNormCase(rows: number, width: number, joined: number): Case {
   return {
@@ -51,7 +51,7 @@ const EXTREME_ROWS: Case = {
       .normals(sizes.length * inputs)
       .map((value, i) => value * sizes[Math.floor(i / inputs)]);
     const out = rig.evaluate({ rows: sizes.length }, (g, input) => g.linear(input(x), layer));
-    return sizes.map((_, row) => rowsOf(out, outputs, row, row + 1));
+    return sizes.map((_, row) => sliceRows(out, outputs, row, row + 1));
   },
 };
 

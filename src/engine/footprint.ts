@@ -11,17 +11,14 @@ import { EMBEDDING, parametersOf } from "../checkpoint/inventory.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { ringBytes } from "../drafters/dflash.ts";
-import { DELTA_HEAD, KV_BLOCK, kvBlockBytes } from "../graph/ops.ts";
-import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS, MAX_PREFILL_ROWS } from "../graph/tensor.ts";
 import { ternaryBytes } from "../graph/traffic.ts";
 import { visionBytes } from "../model/vision.ts";
 import { BACKLOG_ROWS } from "./backlog.ts";
 import { defaultTentative, recurrentSizes } from "./device-model.ts";
 import { type Layout, STANDARD_LAYOUT } from "./layout.ts";
 
-/** The widest of any back end. */
-const PREFILL_ROWS = 1024;
-const ATTENTION_SPLITS = 64;
 /** The loader's staging area and the feed. */
 const FIXED_BYTES = 10 * 2 ** 20;
 
@@ -91,14 +88,14 @@ function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBit
 }
 
 /** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
-function workingBytes({ geometry, drafter, prefillRows = PREFILL_ROWS }: ModelShape): number {
+function workingBytes({ geometry, drafter, prefillRows = MAX_PREFILL_ROWS }: ModelShape): number {
   const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
   const mixed = Math.max(
     2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
     2 * (attention.heads + attention.kvHeads) * attention.headDim,
   );
   const row = (3 + 2 * streamsRead(drafter)) * hidden + 2 * Math.max(intermediate, mixed);
-  const decodeRow = row + 2 * vocab + ATTENTION_SPLITS * attention.heads * attention.headDim;
+  const decodeRow = row + 2 * vocab + MAX_ATTENTION_SPLITS * attention.heads * attention.headDim;
   return FIXED_BYTES + 4 * (prefillRows * row + MAX_DECODE_ROWS * decodeRow);
 }
 

@@ -61,7 +61,7 @@ export interface Backend extends Disposable {
   readonly precision: Precision;
   /** With `trits`, `loadMatrix` refuses weights that use code 3. */
   readonly weights: WeightLayout;
-  /** The most rows in a prefill pass. */
+  /** The most rows in a prefill pass: at most MAX_PREFILL_ROWS. */
   readonly prefillRows: number;
   /** The row count, at least `rows`, that a program for this many rows should be recorded with. */
   bucket(rows: number, phase: Phase): number;

@@ -15,6 +15,8 @@ export const DELTA_HEAD = 128;
 export const CONV_TAPS = 4;
 /** Tokens in one block of the KV cache. */
 export const KV_BLOCK = 64;
+/** The most parts into which any back end divides one row's attention. Each needs working memory. */
+export const MAX_ATTENTION_SPLITS = 64;
 /** In an 8-bit cache: the values that share a scale, and the bytes of one head's keys or values in a block. */
 export const KV_GROUP = 64;
 export const KV8_TILE_BYTES = KV_BLOCK * (ATTENTION_HEAD + (2 * ATTENTION_HEAD) / KV_GROUP);

@@ -21,6 +21,8 @@ export interface Region {
 export type Phase = "decode" | "prefill";
 
 export const MAX_DECODE_ROWS = 64;
+/** The most that any back end takes in one pass. */
+export const MAX_PREFILL_ROWS = 1024;
 
 /** `exact` keeps at least 12 bits of each activation, or F16. `fast` may use int8. */
 export const PRECISIONS = ["exact", "fast"] as const;

@@ -47,7 +47,7 @@ interface Row extends Distribution {
  * Reads the windows with decode passes, since those are what `fast` changes. A row's bits do not depend on
  * its pass, so wide passes give what generating would. `stepTimes` hears of the passes of one token.
  */
-function* rowsOf(engine: Engine, windows: readonly number[][], stepTimes: number[]): Generator<Row> {
+function* predictedRows(engine: Engine, windows: readonly number[][], stepTimes: number[]): Generator<Row> {
   for (const window of windows) {
     using sequence = engine.open();
     const end = window.length - 1;
@@ -97,7 +97,7 @@ export class QualityMeter {
     const divergences = [0];
     let surprise = 0;
     let position = 0;
-    for (const row of rowsOf(engine, this.windows, stepTimes)) {
+    for (const row of predictedRows(engine, this.windows, stepTimes)) {
       surprise += row.logTotal - row.logits[row.actual];
       own.likeliest[position] = row.likeliest;
       own.checksums[position] = Bun.hash.crc32(bytesOf(row.logits));

@@ -18,7 +18,7 @@ export interface SpeedOptions {
   readonly runs: number;
 }
 
-export interface OpSpeed {
+interface OpSpeed {
   readonly name: string;
   readonly count: number;
   /** In all, with each launch timed alone. */

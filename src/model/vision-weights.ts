@@ -14,7 +14,7 @@ import { PATCH_VALUES } from "./vision-inputs.ts";
 
 const NORM_EPSILON = 1e-6;
 
-export interface VisionMlp {
+interface VisionMlp {
   readonly norm: LayerNorm;
   readonly fc1: Linear;
   readonly fc2: Linear;

@@ -35,7 +35,7 @@ export function* synthDrafterJob({ size, seed, mode, output }: SynthDrafterOptio
 }
 
 export function drafterModel(target: Geometry, seed: number, mode: DrafterMode): SyntheticModel {
-  const rowsOf = (parameter: DrafterParameter, recipes: Recipes) => (): Iterable<Float32Array> =>
+  const drawnRows = (parameter: DrafterParameter, recipes: Recipes) => (): Iterable<Float32Array> =>
     randomRows(parameter, recipes(parameter), new Random(seed, `${mode} ${parameter.path}`));
   const place = { folder: ".", skew: REAL_SKEW[mode] };
   if (mode === "dflash") {
@@ -43,14 +43,14 @@ export function drafterModel(target: Geometry, seed: number, mode: DrafterMode):
     const config = checkDflashConfig("The synthetic geometry", json, target);
     const recipes = dflashRecipes(config, target, seed);
     const tensors = dflashParameters(config, target).map((parameter) =>
-      bf16Tensor(parameter, rowsOf(parameter, recipes)),
+      bf16Tensor(parameter, drawnRows(parameter, recipes)),
     );
     return { ...place, format: "pt", tensors, sideFiles: { [CONFIG_FILE]: sortedJson(json) } };
   }
   const json = mtpConfigJson(target);
   const config = checkMtpConfig("The synthetic geometry", json, target);
   const tensors = mtpParameters(config, target).flatMap((parameter) => {
-    const rows = rowsOf(parameter, mtpRecipes(target));
+    const rows = drawnRows(parameter, mtpRecipes(target));
     return parameter.kind === "matrix"
       ? affineTensors(parameter, rows, MTP_BITS)
       : [bf16Tensor(parameter, rows)];

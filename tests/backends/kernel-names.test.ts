@@ -11,7 +11,7 @@ import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { ATTENTION_HEAD, KV_BITS } from "../../src/graph/ops.ts";
-import { PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
+import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
 import { trunk } from "../../src/model/tower.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
@@ -88,9 +88,13 @@ function launched(lowerings) {
     backend.readBandwidth(1024);
     for (const lowering of all)
       for (const [phase, counts] of Object.entries(ROWS))
-        for (const rows of counts)
-          for (const { launches } of lowering.lower(opsOf(phase, lowering.bucket(rows, phase), weights)))
-            note(launches);
+        for (const rows of counts) {
+          const ops = opsOf(phase, lowering.bucket(rows, phase), weights);
+          const lowered = lowering.lower(ops);
+          expect(lowered.map(({ op }) => ops.indexOf(op)).sort((a, b) => a - b)).toEqual([...ops.keys()]);
+          expect(lowering.prefillRows).toBeLessThanOrEqual(MAX_PREFILL_ROWS);
+          for (const { launches } of lowered) note(launches);
+        }
   }
   return [...names].sort();
 }

@@ -7,7 +7,7 @@ export const ROOT = resolve(import.meta.dir, "../..");
 export const TRACK = readTrack(ROOT);
 
 /** The mock model counts upwards from the last token that it read. */
-export function countFrom(token, length) {
+function countFrom(token, length) {
   return Array.from({ length }, (_, i) => token + 1 + i);
 }
 

@@ -78,7 +78,7 @@ export function bf16In(tensor: TensorToWrite): Float32Array {
   );
 }
 
-export function rowsOf(
+export function storedRows(
   source: DenseSource,
   first = 0,
   count = source.outputs,
@@ -90,7 +90,7 @@ export function rowsOf(
 }
 
 export function valuesOf(source: DenseSource, first = 0, count = source.outputs): Float32Array {
-  const { data, terms } = rowsOf(source, first, count);
+  const { data, terms } = storedRows(source, first, count);
   const values = new Float32Array(count * source.inputs);
   dequantize(source.bits, data, terms, values);
   return values;

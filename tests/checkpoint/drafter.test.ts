@@ -18,10 +18,10 @@ import {
   holding,
   relativeError,
   rewritten,
-  rowsOf,
   save,
   smallDflash,
   smallHead,
+  storedRows,
   TARGET,
   tensorsOf,
   valuesOf,
@@ -270,7 +270,11 @@ describe("an MTP head", () => {
       t.name === "fc.scales" ? holding(t, "F32", bf16In(t).fill(Number.NaN, 9, 10)) : t,
     );
     using head = openDrafter(directory, TARGET);
-    expectRefusal(() => rowsOf(head.matrix("fc"), 1, 1), "bad_checkpoint", "fc.scales has NaN at index 9");
+    expectRefusal(
+      () => storedRows(head.matrix("fc"), 1, 1),
+      "bad_checkpoint",
+      "fc.scales has NaN at index 9",
+    );
   });
 });
 

@@ -58,7 +58,7 @@ export function writeGguf(content, name = "model.gguf", directory = temporaryDir
   return path;
 }
 
-export function prefixed(prefix, keys) {
+function prefixed(prefix, keys) {
   return Object.fromEntries(Object.entries(keys).map(([key, value]) => [`${prefix}.${key}`, value]));
 }
 

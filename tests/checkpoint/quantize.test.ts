@@ -5,7 +5,7 @@ import type { DenseSource } from "../../src/checkpoint/drafter-types.ts";
 import { roundToBf16 } from "../../src/checkpoint/floats.ts";
 import { quantized, widened } from "../../src/checkpoint/quantize.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { relativeError, rowsOf, valuesOf } from "./drafter-support.ts";
+import { relativeError, storedRows, valuesOf } from "./drafter-support.ts";
 
 // Recorded by tools/reference/record_mlx_affine.py.
 const recording = new SafetensorsFile(resolve(import.meta.dir, "../fixtures/mlx-affine.safetensors"));
@@ -33,8 +33,8 @@ test.each([
 
 test.each([4, 8] as const)("quantising to %d bits gives MLX's terms, and its codes but for ties", (bits) => {
   const [ours, theirs] = [quantized(source, bits), recorded(`${bits}.64.float32`)];
-  expect(rowsOf(ours).terms).toEqual(rowsOf(theirs).terms);
-  const { terms } = rowsOf(ours);
+  expect(storedRows(ours).terms).toEqual(storedRows(theirs).terms);
+  const { terms } = storedRows(ours);
   const [exact, actual, expected] = [source, ours, theirs].map((matrix) => valuesOf(matrix));
   const untied = exact.filter((value, i) => {
     const difference = Math.abs(actual[i] - value) - Math.abs(expected[i] - value);
@@ -53,7 +53,7 @@ test("a source with no more bits than asked for is returned as it is", () => {
 test("8 bits in groups of 128 become 4 bits in groups of 64, each weight within a step", () => {
   const eight = recorded("8.128.bfloat16");
   const four = quantized(eight, 4);
-  const [expected, actual, { terms }] = [valuesOf(eight), valuesOf(four), rowsOf(four)];
+  const [expected, actual, { terms }] = [valuesOf(eight), valuesOf(four), storedRows(four)];
   expect(four.bits).toBe(4);
   expect([
     ...expected.filter((value, i) => Math.abs(actual[i] - value) > Math.abs(terms[2 * (i >> 6)])),
@@ -80,7 +80,7 @@ test("BF16 rounds to nearest, and ties to even", () => {
 });
 
 test("rows that do not exist, or do not fit the arrays, are refused", () => {
-  expect(() => rowsOf(source, 5, 2)).toThrow("2 rows from row 5 are outside the 6");
+  expect(() => storedRows(source, 5, 2)).toThrow("2 rows from row 5 are outside the 6");
   expect(() => quantized(source, 4).readRows(0, 1, new Uint32Array(32), new Float32Array(7))).toThrow(
     "8 terms",
   );

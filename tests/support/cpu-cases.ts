@@ -2,7 +2,7 @@
 
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { GROUP } from "../../src/checkpoint/types.ts";
-import { concat, rowsOf } from "../../src/conformance/case.ts";
+import { concat, sliceRows } from "../../src/conformance/case.ts";
 import { HADAMARD_BLOCK as INPUTS } from "../../src/graph/ops.ts";
 
 const FEW_ROWS = CPU_CONSTANTS.STREAM_ROWS / 2;
@@ -57,7 +57,7 @@ export const TABLE_CASES = [
     const x = activations(rig, rows);
     const residual = paired ? undefined : rig.random.normals(rows * outputs);
     const part = (begin, end) =>
-      multiply(rowsOf(x, INPUTS, begin, end), residual && rowsOf(residual, outputs, begin, end));
+      multiply(sliceRows(x, INPUTS, begin, end), residual && sliceRows(residual, outputs, begin, end));
     const parts = Array.from({ length: Math.ceil(rows / FEW_ROWS) }, (_, i) =>
       part(i * FEW_ROWS, Math.min(rows, (i + 1) * FEW_ROWS)),
     );

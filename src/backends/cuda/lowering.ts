@@ -1,6 +1,6 @@
 import { z } from "zod";
 import { HADAMARD_BLOCK, type Op } from "../../graph/ops.ts";
-import type { Precision } from "../../graph/tensor.ts";
+import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
 import { type Launch, type Lowered, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
@@ -58,7 +58,7 @@ export function cudaLowering(
   };
   return {
     rowTile: TILE_ROWS,
-    prefillRows: 1024,
+    prefillRows: MAX_PREFILL_ROWS,
     bucket: (rows, phase) => (phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, 8)),
     rotatedBytes: (x) => rotatedBytes(x, card),
     repackShape: (rows, inputs) => ({ grid: [inputs / HADAMARD_BLOCK, rows / TILE_ROWS], threads: 256 }),

@@ -1,3 +1,4 @@
+import { MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
 import { PARAMS, type ParamsTable } from "../params.ts";
 
 /** Sizes that the kernels and their lowering must agree on. cuda/*.cu says what each is for. */
@@ -22,7 +23,7 @@ export const CUDA_CONSTANTS = {
   QUERY_TILE: 64,
   KV_PADDING: 8,
   RAW_STAGES: 3,
-  MAX_SPLITS: 64,
+  MAX_SPLITS: MAX_ATTENTION_SPLITS,
   SPLIT_STRIDE: 260,
   TOP_K_SLICE: 2048,
   COPY_WORDS: 1024,

@@ -1,6 +1,14 @@
 // Checks of what only Metal has: a choice of variants, and launches that do two ops.
 
-import { BF16_ERROR, bf16, type Case, concat, type Rig, rowsOf, segmentOf } from "../../conformance/case.ts";
+import {
+  BF16_ERROR,
+  bf16,
+  type Case,
+  concat,
+  type Rig,
+  segmentOf,
+  sliceRows,
+} from "../../conformance/case.ts";
 import { projectionCase } from "../../conformance/linear.ts";
 import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
@@ -36,7 +44,7 @@ function products(rig: Rig, phase: Phase, rows: number): (begin: number, end: nu
   x.set(hadamard(Float32Array.from({ length: INPUTS }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1))));
   return (begin, end) =>
     rig.evaluate({ rows: end - begin }, (g, input) =>
-      g.product(g.rotate(input(rowsOf(x, INPUTS, begin, end)), signs, phase), matrix),
+      g.product(g.rotate(input(sliceRows(x, INPUTS, begin, end)), signs, phase), matrix),
     );
 }
 
@@ -49,7 +57,7 @@ function sameAsScalar(widths: readonly number[], under: Under): Case {
       const alone = under(defaultChoice(false), () =>
         concat(Array.from({ length: rows }, (_, row) => multiply(row, row + 1))),
       );
-      return widths.map((width) => [multiply(0, width), rowsOf(alone, OUTPUTS, 0, width)]);
+      return widths.map((width) => [multiply(0, width), sliceRows(alone, OUTPUTS, 0, width)]);
     },
   };
 }

@@ -93,7 +93,10 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
         const projection = ops.slice(index + 1).find((other) => canShareLaunch(op, other));
         if (!projection) return [{ op, launches: [rotate(op, choice)] }];
         fused.add(projection);
-        return [{ op: projection, launches: [rotateAndProject(op, projection, choice)] }];
+        return [
+          { op, launches: [] },
+          { op: projection, launches: [rotateAndProject(op, projection, choice)] },
+        ];
       }
       case "product":
         return [{ op, launches: [product(op, choice)] }];
@@ -103,8 +106,10 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
       case "windowAttention": {
         const next = ops.at(index + 1);
         const rotation = mergeCanRotate(op, next) ? next : undefined;
-        if (rotation) fused.add(rotation);
-        return [{ op, launches: attention(op, choice, rotation) }];
+        const lowered = { op, launches: attention(op, choice, rotation) };
+        if (!rotation) return [lowered];
+        fused.add(rotation);
+        return [lowered, { op: rotation, launches: [] }];
       }
       default:
         return [{ op, launches: launchesOf(op) }];
