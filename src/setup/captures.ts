@@ -33,7 +33,7 @@ export async function ensureCapture(
   const url = address(env, "MLXFAST_CAPTURES_BASE_URL", PUBLISHER);
   const bytes = CAPTURE_BYTES[mode];
   const settings = downloadSettings(env);
-  say(`Downloading ${path}`);
+  if (!settings.offline) say(`Asking ${new URL(url).host} for ${path}`);
   const sources = REFS.map((ref) => below({ url }, `${ref}/${path}`));
   await fromFirst(sources, async (source) => {
     const { content } = await getBytes(source, bytes, { settings, say });

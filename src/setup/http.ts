@@ -118,11 +118,15 @@ export async function get<T>(
     received = 0;
   }, 1000 * stallSeconds);
 
+  let url = new URL(source.url);
   const lost = (cause: unknown, unanswered: boolean): TransferError => {
     const reason = connection.signal.reason ?? (cause as Error).cause ?? cause;
     const detail = source.alias ? "" : ` (${(reason as { code?: string }).code ?? messageOf(reason)})`;
-    const fault = unanswered ? "cannot be reached, so this machine may be offline" : "broke off";
-    const message = `${nameOf(source)} ${fault}${detail}. Check the network and run this again.`;
+    // After a redirect, the host that a firewall must let through is not the one that was asked.
+    const fault = unanswered
+      ? `${source.alias ?? url.origin} cannot be reached, so this machine may be offline`
+      : `${nameOf(source)} broke off`;
+    const message = `${fault}${detail}. Check the network and run this again.`;
     return new TransferError(message, { transient: true, unanswered });
   };
   async function* bodyOf(response: Response): AsyncGenerator<Uint8Array> {
@@ -137,7 +141,6 @@ export async function get<T>(
   }
 
   try {
-    let url = new URL(source.url);
     const home = url.origin;
     for (let hop = 0; hop <= MAX_REDIRECTS; hop++) {
       const response = await ofetch
@@ -235,5 +238,5 @@ export async function fromFirst<T>(
       failures.push(error.message);
     }
   }
-  throw new TransferError(failures.join("\n"));
+  throw new TransferError([...new Set(failures)].join("\n"));
 }

@@ -8,6 +8,15 @@ export interface Screen {
   write(text: string): unknown;
 }
 
+interface Plan {
+  readonly label: string;
+  /** Said when the first bytes arrive. */
+  readonly opening?: string;
+  done: number;
+  readonly total: number;
+  readonly logSeconds: number;
+}
+
 function formatDuration(seconds: number): string {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;
   const minutes = Math.round(seconds / 60);
@@ -20,9 +29,10 @@ export class Meter implements Disposable {
   private lastShown: number;
   private fetched = 0;
   private lineOpen = false;
+  private lastSaid: string | undefined;
 
   constructor(
-    private readonly plan: { label: string; done: number; total: number; logSeconds: number },
+    private readonly plan: Plan,
     private readonly screen: Screen,
     private readonly now: () => number = () => performance.now(),
   ) {
@@ -33,6 +43,7 @@ export class Meter implements Disposable {
   /** `bytes` is negative when a damaged file is thrown away. */
   advance(bytes: number): void {
     const { plan, screen } = this;
+    if (plan.opening && this.fetched === 0 && bytes > 0) this.say(plan.opening);
     plan.done += bytes;
     this.fetched += Math.max(bytes, 0);
     const now = this.now();
@@ -50,7 +61,10 @@ export class Meter implements Disposable {
     screen.write(this.lineOpen ? `\r${line.slice(0, (screen.columns || 80) - 1)}\x1b[K` : `${line}\n`);
   }
 
+  /** Connections that fail alike are reported once. */
   say(line: string): void {
+    if (line === this.lastSaid) return;
+    this.lastSaid = line;
     this[Symbol.dispose]();
     this.screen.write(`${line}\n`);
   }

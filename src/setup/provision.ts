@@ -100,9 +100,10 @@ async function fetchFiles(model: Model, files: readonly PinnedFile[], context: S
   }
   if (wanted.length > 0) {
     const [total, left] = [totalBytes(wanted), bytesToFetch(model, wanted)];
-    say(`Downloading ${formatBytes(left)} of ${model.repository}${left < total ? ", resuming" : ""}`);
+    if (!settings.offline) say(`Asking ${new URL(model.bases[0].url).host} for ${model.repository}`);
+    const opening = `Downloading ${formatBytes(left)}${left < total ? ", resuming" : ""}`;
     using meter = new Meter(
-      { label: model.label, done: total - left, total, logSeconds: settings.progressSeconds },
+      { label: model.label, opening, done: total - left, total, logSeconds: settings.progressSeconds },
       screen,
     );
     const downloads = wanted.map((file) => ({

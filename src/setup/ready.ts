@@ -12,8 +12,6 @@ import { diskNeedOf, provision, type SetupContext } from "./provision.ts";
 import { flag } from "./settings.ts";
 import { ensureWeights, modelFilesIn, weightsDiskNeed } from "./weights.ts";
 
-const WITHOUT_DOWNLOAD = "To run on seeded random weights, with no download: ./benchmark.sh --synthetic";
-
 /** The checkout's track, or outside a checkout the one that this program was built with. */
 export function currentTrack(): Track {
   return existsSync(MANIFEST_FILE) ? readTrack(".") : builtInTrack();
@@ -43,7 +41,11 @@ export async function setUp(
     }
     for (const mode of plan.captures) await ensureCapture(track, mode, context);
   } catch (error) {
-    throw error instanceof TransferError ? new TransferError(`${error.message}\n${WITHOUT_DOWNLOAD}`) : error;
+    if (!(error instanceof TransferError)) throw error;
+    const command = existsSync(MANIFEST_FILE) ? "./benchmark.sh" : "mlxfast benchmark";
+    throw new TransferError(
+      `${error.message}\nTo run on seeded random weights, with no download: ${command} --synthetic`,
+    );
   }
   return new Map([...models].map(([name, model]) => [name, model === target ? weights : model.directory]));
 }

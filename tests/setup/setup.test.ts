@@ -130,10 +130,9 @@ test.each([
 ])("with no hub and %j, a benchmark says so and names --synthetic", async (env, reason) => {
   const { hub, cwd, run } = await scene();
   hub.close();
-  expect(await run(["benchmark", "--local-iterate"], env)).toMatchObject({
-    status: 1,
-    stderr: expect.stringMatching(reason),
-  });
+  const { status, stderr } = await run(["benchmark", "--local-iterate"], env);
+  expect({ status, stderr }).toMatchObject({ status: 1, stderr: expect.stringMatching(reason) });
+  expect(stderr).not.toContain("Downloading");
   expect(existsSync(join(cwd, "weights"))).toBe(false);
 });
 
