@@ -2,10 +2,18 @@
 # Runs a command with `--backend metal` served by the emulator, which is built first if it is out of date.
 set -eu
 
-if [ "$#" -eq 0 ]; then
-  echo "Give a command, for example: $0 bun src/cli/main.ts doctor --backend metal" >&2
-  exit 2
-fi
+usage="Usage: $0 COMMAND...
+Runs it with Metal emulated, for example: $0 bun src/cli/main.ts doctor --backend metal"
+case "${1:-}" in
+  "")
+    echo "$usage" >&2
+    exit 2
+    ;;
+  -h | --help)
+    echo "$usage"
+    exit 0
+    ;;
+esac
 BENCH_WORKER_LIBRARY_DIR=$(bun "$(dirname "$0")/metal-emulator/build.ts")
 export BENCH_WORKER_LIBRARY_DIR
 exec "$@"

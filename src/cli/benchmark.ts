@@ -19,7 +19,7 @@ import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import type { Drafting } from "../protocol/spec.ts";
 import { ensureReady } from "../setup/ready.ts";
-import { deviceArgs } from "./device-options.ts";
+import { workerDeviceArgs } from "./device-options.ts";
 import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
 import { parseChoice, parseCount, refuse } from "./options.ts";
 import { say } from "./script.ts";
@@ -60,7 +60,7 @@ const args = {
   },
   strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
   "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },
-  ...deviceArgs,
+  ...workerDeviceArgs,
   ...Object.fromEntries(
     Object.entries(REFUSED).map(([name, variable]) => [
       name,

@@ -90,6 +90,10 @@ export default defineScript({
   name: "calibrate-box",
   description: "Record the band that this box's control leg must stay in",
   usage: ["tools/calibrate-box.sh BOX OUTFILE"],
+  notes: [
+    "BOX is this runner's name. It times the reference tree in $MLXFAST_BASELINE_WORKSPACE on the goldens in",
+    "$MLXFAST_QWEN38_GOLDEN_DIR. See docs/ranked.md.",
+  ],
   prefix: "calibrate-box.sh:",
   async run(words, root) {
     const { env } = process;

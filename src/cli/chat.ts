@@ -9,7 +9,7 @@ import { replyArgs, replySettings } from "./reply-options.ts";
 import { exitOnClosedPipe } from "./reply-view.ts";
 
 export default defineCommand({
-  meta: { name: "chat", description: "Talk with the model in the terminal" },
+  meta: { name: "chat", description: "Talk with the model in the terminal, where /help lists the commands" },
   args: { ...replyArgs, ...modelArgs },
   async run({ args, rawArgs }): Promise<void> {
     exitOnClosedPipe();

@@ -5,6 +5,10 @@ import { layoutNote, STANDARD_LAYOUT } from "../engine/layout.ts";
 import { PRECISIONS, type Precision } from "../graph/tensor.ts";
 import { parseChoice, parseCount } from "./options.ts";
 
+function precisionHelp(fallback: Precision): string {
+  return `fast may round activations to 8 bits (default: $BENCH_WORKER_PRECISION, else ${fallback})`;
+}
+
 export const deviceArgs = {
   backend: {
     type: "string",
@@ -14,14 +18,22 @@ export const deviceArgs = {
   precision: {
     type: "string",
     valueHint: PRECISIONS.join("|"),
-    description:
-      "Activations of 12 bits or more, or of 8 (default: $BENCH_WORKER_PRECISION, else fast, or exact for the benchmark)",
+    description: precisionHelp("fast"),
   },
   threads: {
     type: "string",
     valueHint: "N",
     description: "CPU threads (default: $BENCH_WORKER_THREADS, else one for each core)",
   },
+} as const satisfies ArgsDef;
+
+/** Goldens come from an F32 engine. */
+export const WORKER_PRECISION = "exact";
+
+/** For the commands that record or meet a golden. */
+export const workerDeviceArgs = {
+  ...deviceArgs,
+  precision: { ...deviceArgs.precision, description: precisionHelp(WORKER_PRECISION) },
 } as const satisfies ArgsDef;
 
 export type DeviceArgs = { readonly [Name in keyof typeof deviceArgs]?: string };

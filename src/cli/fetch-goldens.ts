@@ -26,6 +26,10 @@ export default defineScript({
     "tools/fetch-goldens.sh --r2-path KEY --sha256 HEX --bytes N --out FILE [--allow-hidden]",
     "tools/fetch-goldens.sh --all --out DIR",
   ],
+  notes: [
+    "$R2_BUCKET_ENDPOINT names the bucket. --all and --allow-hidden also need $R2_ACCESS_KEY_ID and",
+    "$R2_SECRET_ACCESS_KEY. See docs/setup.md.",
+  ],
   prefix: "fetch-goldens.sh:",
   async run(words, root) {
     if (words.includes("--all")) {

@@ -37,7 +37,11 @@ async function promptOf(words: readonly string[], file: string | undefined): Pro
 export default defineCommand({
   meta: { name: "generate", description: "Answer one prompt. Only the answer goes to stdout" },
   args: {
-    prompt: { type: "positional", required: false, description: "Anything that is piped in follows it" },
+    prompt: {
+      type: "positional",
+      required: false,
+      description: "The text to answer. Anything that is piped in follows it",
+    },
     "prompt-file": {
       type: "string",
       valueHint: "FILE",

@@ -12,10 +12,9 @@ import { WORKER_PATH } from "../bench/worker-process.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import type { Environment } from "../environment.ts";
 import { EngineError } from "../errors.ts";
-import { type DeviceArgs, deviceOptions } from "./device-options.ts";
+import { type DeviceArgs, deviceOptions, WORKER_PRECISION } from "./device-options.ts";
 import { say } from "./script.ts";
 import { IS_COMPILED, SELF } from "./self.ts";
-import { WORKER_PRECISION } from "./worker-options.ts";
 
 export function requireWorker(path: string): string[] {
   if (existsSync(path)) return [resolve(path)];

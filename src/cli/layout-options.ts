@@ -22,9 +22,10 @@ export const layoutArgs = {
 export type LayoutArgs = { readonly [Name in keyof typeof layoutArgs]?: string };
 
 export function layoutOptions(args: LayoutArgs): Layout {
+  const remedy = "To choose a model, pass --model.";
   return {
     kvBits: parseChoice("--kv-bits", args["kv-bits"] ?? "16", ["16", "8"]) === "8" ? 8 : 16,
-    weights: parseChoice("--weights", args.weights ?? STANDARD_LAYOUT.weights, WEIGHT_LAYOUTS),
+    weights: parseChoice("--weights", args.weights ?? STANDARD_LAYOUT.weights, WEIGHT_LAYOUTS, remedy),
   };
 }
 

@@ -47,6 +47,10 @@ export default defineScript({
   name: "measure-and-score",
   description: "Score this tree as it is declared, against the reference tree, on the live goldens",
   usage: ["tools/bonsai2-27b-measure-and-score.sh [--preflight-only]"],
+  notes: [
+    "It needs $MLXFAST_QWEN38_GOLDEN_DIR, $MLXFAST_BASELINE_WORKSPACE and $MLXFAST_BASELINE_CALIBRATION.",
+    "--preflight-only checks the declaration and any staged goldens, and loads no model. See docs/ranked.md.",
+  ],
   prefix: "bonsai2-27b-measure-and-score.sh:",
   async run(words, root) {
     const stray = words.find((word) => word !== "--preflight-only");

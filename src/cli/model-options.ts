@@ -19,14 +19,20 @@ export const modelArgs = {
   model: {
     type: "string",
     valueHint: "NAME",
-    description: "A folder, a .gguf file, or owner/name[@revision][:file] (default: Ternary Bonsai 2 27B)",
+    description:
+      "A folder, a GGUF or q27 file, or the hub's owner/name[@revision][:file] (default: Ternary Bonsai 2 27B, an 8.6 GB download)",
   },
   drafter: {
     type: "string",
     valueHint: "NAME",
-    description: "auto (the default), none, lookup, mtp, dflash, or a path or hub name",
+    description:
+      "Guesses ahead, for speed: none, lookup, mtp, dflash, a path or a hub name (default: auto, which may download one)",
   },
-  depth: { type: "string", valueHint: "N|auto", description: "Drafts in a round (default: it adapts)" },
+  depth: {
+    type: "string",
+    valueHint: "N|auto",
+    description: "Tokens that the drafter guesses at a time (default: auto)",
+  },
   "drafter-bits": { type: "string", valueHint: "4|8", description: "Quantise the drafter as it loads" },
   context: {
     type: "string",
@@ -34,7 +40,7 @@ export const modelArgs = {
     description: "The most tokens of a prompt and its reply (default: all that fit)",
   },
   memory: { type: "string", valueHint: "SIZE", description: "The most device memory to use, such as 11GB" },
-  "text-only": { type: "boolean", description: "Keep no room for images" },
+  "text-only": { type: "boolean", description: "Take no images, which leaves more memory for context" },
   ...deviceArgs,
   ...layoutArgs,
 } as const satisfies ArgsDef;

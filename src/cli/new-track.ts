@@ -20,6 +20,10 @@ export default defineScript({
     "tools/new-track.sh --track-id ID --fork-sha COMMIT --checkpoint OWNER/NAME@REVISION " +
       "[--bench-commit COMMIT] [--os macOS|Linux] [--hash-non-lfs]",
   ],
+  notes: [
+    "It rewrites tracked files, and commits nothing. COMMIT and REVISION are 40 hex digits.",
+    "--hash-non-lfs downloads the small files, for which the hub lists no hash. See docs/packaging.md.",
+  ],
   prefix: "new-track.sh:",
   async run(words, root) {
     const options = parseScriptOptions(words, Options, { flags: ["hash-non-lfs"], status: 1 });

@@ -63,10 +63,15 @@ function optionsIn(rawArgs: readonly string[]): readonly string[] {
   return rawArgs.includes("--") ? rawArgs.slice(0, rawArgs.indexOf("--")) : rawArgs;
 }
 
-/** `source` is the option or variable that held `text`. */
-export function parseChoice<const T extends string>(source: string, text: string, choices: readonly T[]): T {
+/** `source` is the option or variable that held `text`. A refusal ends with `remedy`. */
+export function parseChoice<const T extends string>(
+  source: string,
+  text: string,
+  choices: readonly T[],
+  remedy = "",
+): T {
   const choice = choices.find((name) => name === text.trim().toLowerCase());
-  return choice ?? refuse(`${source} is "${text}". Choose one of ${choices.join(", ")}.`);
+  return choice ?? refuse(`${source} is "${text}". Choose one of ${choices.join(", ")}. ${remedy}`.trimEnd());
 }
 
 export function parseCount(source: string, text: string, most: number = Number.MAX_SAFE_INTEGER): number {
@@ -102,6 +107,6 @@ export function asksForHelp(rawArgs: readonly string[]): boolean {
 
 /** citty's usage text, in colour only for a terminal. */
 export async function usageOf(command: CommandDef, parent?: CommandDef): Promise<string> {
-  const usage = await renderUsage(command, parent);
+  const usage = (await renderUsage(command, parent)).replaceAll("(Default: ", "(default: ");
   return `${(process.stdout.isTTY ? usage : stripVTControlCharacters(usage)).replace(/ +$/gm, "").trimEnd()}\n`;
 }

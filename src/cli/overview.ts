@@ -26,6 +26,10 @@ export async function overviewOf(
       lines.push(`  ${name.padEnd(width)}  ${(meta as CommandMeta).description}`);
     }
   }
-  lines.push("", "mlxfast COMMAND --help lists a command's options.");
+  lines.push(
+    "",
+    "mlxfast COMMAND --help lists a command's options.",
+    "With no download: mlxfast synth --output /tmp/tiny && mlxfast chat --model /tmp/tiny",
+  );
   return `${lines.join("\n")}\n`;
 }

@@ -4,17 +4,16 @@ import { hashWeights } from "../bench/hashes.ts";
 import { syntheticProvenance } from "../bench/synthetic.ts";
 import { openTokenizer } from "../chat/tokenizer.ts";
 import { openPack } from "../checkpoint/pack.ts";
-import { readText } from "../checkpoint/plain-text.ts";
+import { readText, withLineFeeds } from "../checkpoint/plain-text.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
 import { Engine } from "../engine/engine.ts";
 import { freeRun } from "../engine/round.ts";
 import { parseTokenIds, writeGolden } from "../setup/golden-file.ts";
 import { currentTrack } from "../setup/ready.ts";
-import { deviceArgs, openDevice } from "./device-options.ts";
+import { openDevice, WORKER_PRECISION, workerDeviceArgs } from "./device-options.ts";
 import { parseCount, refuse } from "./options.ts";
 import { say } from "./script.ts";
-import { WORKER_PRECISION } from "./worker-options.ts";
 
 const PROMPT_OPTIONS = ["prompt", "prompt-file", "tokens", "tokens-file"] as const;
 type PromptArgs = { readonly [Name in (typeof PROMPT_OPTIONS)[number]]?: string };
@@ -23,7 +22,9 @@ function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: 
   const [option, ...others] = PROMPT_OPTIONS.filter((name) => args[name] !== undefined);
   if (!option || others.length > 0) refuse(`Give exactly one of --${PROMPT_OPTIONS.join(", --")}.`);
   const value = args[option] as string;
-  const [text, source] = option.endsWith("-file") ? [readText(value), value] : [value, `--${option}`];
+  const [text, source] = option.endsWith("-file")
+    ? [withLineFeeds(readText(value)), value]
+    : [value, `--${option}`];
   const tokens = option.startsWith("tokens")
     ? parseTokenIds(text, source, vocab)
     : openTokenizer(weights).encode(text);
@@ -51,7 +52,11 @@ export default defineCommand({
     description: "Record this engine's greedy continuation of a prompt as a golden",
   },
   args: {
-    prompt: { type: "string", valueHint: "TEXT", description: "The prompt, with no chat template added" },
+    prompt: {
+      type: "string",
+      valueHint: "TEXT",
+      description: "The prompt, of 512 tokens or more. No chat template is added",
+    },
     "prompt-file": { type: "string", valueHint: "FILE", description: "The same, from a file" },
     tokens: { type: "string", valueHint: "IDS", description: "The prompt's ids, as 1,2,3 or a JSON array" },
     "tokens-file": { type: "string", valueHint: "FILE", description: "The same, from a file" },
@@ -67,7 +72,7 @@ export default defineCommand({
       valueHint: "DIR",
       description: "The model (default: $MLXFAST_WEIGHTS_PATH, else weights)",
     },
-    ...deviceArgs,
+    ...workerDeviceArgs,
   },
   async run({ args }): Promise<void> {
     const track = currentTrack();

@@ -105,6 +105,9 @@ export default defineScript({
     "tools/resident-up.sh --stop --socket PATH",
     "tools/resident-up.sh --weights DIR [--hello-identity] [--socket PATH] -- COMMAND...",
   ],
+  notes: [
+    "To start one, the caller must hold the GPU lock: put `mlxfast gpu-lock --` first. See docs/ranked.md.",
+  ],
   prefix: "resident-up.sh:",
   run: (words, root) =>
     dispatch(words, root).catch((error) => {

@@ -19,6 +19,8 @@ export interface ScriptDef {
   readonly description: string;
   /** The ways to call it. */
   readonly usage: readonly string[];
+  /** What `--help` adds: the variables that it needs, and its page in docs/. */
+  readonly notes: readonly string[];
   /** What a failure's message follows. */
   readonly prefix: string;
   /** `root` is the checkout that the script lies in, else the working directory. */
@@ -39,13 +41,13 @@ export function say(line: string): void {
   process.stderr.write(`${line}\n`);
 }
 
-export function defineScript({ name, description, usage, prefix, run }: ScriptDef): Script {
+export function defineScript({ name, description, usage, notes, prefix, run }: ScriptDef): Script {
   const forms = `Usage:\n${usage.map((form) => `  ${form}`).join("\n")}`;
   return {
     meta: { name, description },
     async main(words) {
       if (asksForHelp(words)) {
-        process.stdout.write(`${description}\n\n${forms}\n`);
+        process.stdout.write(`${description}\n\n${forms}\n\n${notes.join("\n")}\n`);
         return 0;
       }
       const root = process.env.MLXFAST_SCRIPT_ROOT || process.cwd();

@@ -20,10 +20,14 @@ function isSkipped(part: Part): boolean {
 export default defineCommand({
   meta: {
     name: "setup",
-    description: "Download and verify the models and the public captures, and transform",
+    description: "Download the model and both drafters (12.7 GB), and prepare this folder for the benchmark",
   },
   args: {
-    only: { type: "string", valueHint: PARTS.join("|"), description: "Set up this part alone" },
+    only: {
+      type: "string",
+      valueHint: PARTS.join("|"),
+      description: "Set up this part alone. The captures are the public goldens",
+    },
   },
   async run({ args }): Promise<void> {
     const context = setupContext(process.env);

@@ -18,6 +18,10 @@ export default defineScript({
   name: "spec-declaration",
   description: `Check ${DECLARATION_FILE} and print what it declares`,
   usage: [`tools/spec-declaration.sh ${Object.keys(VERBS).join("|")}`],
+  notes: [
+    "speculative prints 1 or 0, decoder mtp or dflash, draft-len the depth, and describe all of that in a word.",
+    "validate prints nothing. See docs/ranked.md.",
+  ],
   prefix: "spec-declaration.sh: REFUSING --",
   run(words, root) {
     if (words.length !== 1 || !Object.hasOwn(VERBS, words[0])) {

@@ -93,6 +93,11 @@ export default defineScript({
   name: "stage-baseline-workspace",
   description: "Clone and build the reference tree, at the track's baseline commit",
   usage: [`tools/stage-baseline-workspace.sh DIR ${OPTIONS.map((option) => `[${option}]`).join(" ")}`],
+  notes: [
+    "DIR must be new or empty. --dry-run prints the steps. It reads these, the last for --prestaged-metallib:",
+    ...Object.entries(SOURCES).map(([name, meaning]) => `  $${name}: ${meaning}`),
+    "See docs/ranked.md.",
+  ],
   prefix: "stage-baseline-workspace.sh:",
   async run(words, root) {
     const [folder, ...extra] = words.filter((word) => !OPTIONS.includes(word));

@@ -3,8 +3,8 @@ import type { DrafterPack } from "../checkpoint/drafter-types.ts";
 import { openPack } from "../checkpoint/pack.ts";
 import { Engine } from "../engine/engine.ts";
 import { CONNECTION_SLOTS, type ConnectionOptions } from "../protocol/connection.ts";
-import { openDevice } from "./device-options.ts";
-import { type LoadOptions, WORKER_PRECISION } from "./worker-options.ts";
+import { openDevice, WORKER_PRECISION } from "./device-options.ts";
+import type { LoadOptions } from "./worker-options.ts";
 
 /** benchd hides a line with the word "expected", which the JSON parser and zod put in their messages. */
 export function say(text: string): void {

@@ -4,10 +4,14 @@ import { DEFAULT_KV_BYTES } from "../engine/engine.ts";
 import { RUNNER_ID } from "../protocol/manifest.ts";
 import { checkSocketPath } from "../protocol/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
-import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
+import {
+  type DeviceArgs,
+  deviceArgs,
+  deviceOptions,
+  WORKER_PRECISION,
+  workerDeviceArgs,
+} from "./device-options.ts";
 import { parseBits, parseCount, refuse, strictOptions, valuesOf } from "./options.ts";
-
-export const WORKER_PRECISION = "exact";
 
 const SERVE = "runtime-worker";
 const PARITY_STEPS = 16;
@@ -15,7 +19,7 @@ const PARITY_STEPS = 16;
 const loadArgs = {
   weights: { type: "string", valueHint: "DIR", required: true, description: "The model's folder" },
   "kv-bytes": { type: "string", valueHint: "N", description: "The most KV cache to hold (default: 8 GiB)" },
-  ...deviceArgs,
+  ...workerDeviceArgs,
   runner: { type: "string", valueHint: "ID", description: `The only runner is ${RUNNER_ID}` },
   resource: {
     type: "string",
@@ -46,7 +50,7 @@ const serveArgs = {
 } as const;
 
 const VERBS = {
-  [SERVE]: { description: "Serve Engine Protocol v1 on stdin and stdout", args: serveArgs },
+  [SERVE]: { description: "Serve the benchmark's Engine Protocol v1 on stdin and stdout", args: serveArgs },
   resident: {
     description: "Load once, and serve one client after another on a Unix socket",
     args: {
@@ -56,7 +60,7 @@ const VERBS = {
     },
   },
   manifest: {
-    description: "Print the runner manifest",
+    description: "Print the runner manifest, for either --runner or --weights",
     args: {
       runner: loadArgs.runner,
       weights: { type: "string", valueHint: "DIR", description: "Choose the runner by this model's config" },

@@ -9,10 +9,10 @@ import { runnerIdentity, runnerManifest } from "../protocol/manifest.ts";
 import { listen, vacate } from "../protocol/resident.ts";
 import { type Channel, serve } from "../protocol/serve.ts";
 import { warmDepths, warmUp } from "../protocol/warm-up.ts";
-import { deviceOptions, openDevice } from "./device-options.ts";
+import { deviceOptions, openDevice, WORKER_PRECISION } from "./device-options.ts";
 import { asksForHelp, usageOf } from "./options.ts";
 import { load, say } from "./worker-load.ts";
-import { parseWorkerOptions, WORKER_PRECISION, type WorkerOptions, workerCommand } from "./worker-options.ts";
+import { parseWorkerOptions, type WorkerOptions, workerCommand } from "./worker-options.ts";
 
 const DIFFERS = 1;
 const FAILED = 2;

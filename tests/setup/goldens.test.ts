@@ -37,7 +37,7 @@ test("text and its ids give one golden, which takes an oracle and passes the jud
   const env = { MLXFAST_WEIGHTS_PATH: tinyPackDirectory(), HF_HUB_OFFLINE: "1" };
   const run = (...args) =>
     mlxfast(args, { cwd, env: { ...env, MLXFAST_CORRECTNESS_GOLDEN_PATH: "text.json" } });
-  writeFileSync(join(cwd, "prompt.txt"), `\ufeff${TEXT}`, "utf16le");
+  writeFileSync(join(cwd, "prompt.txt"), `\ufeff${TEXT.replaceAll("\n", "\r\n")}`, "utf16le");
   const recorded = await run("record-golden", "--prompt-file", "prompt.txt", "--output", "text.json");
   expect(recorded).toMatchObject({
     status: 0,
