@@ -16,7 +16,8 @@ import { dirname, resolve } from "node:path";
 import { systemCode } from "../checkpoint/files.ts";
 import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
-import { connectResident, type Greeting } from "../protocol/socket.ts";
+import { connectResident } from "../protocol/socket.ts";
+import type { Greeting } from "../protocol/wire.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
 import { beforeInterrupt, commandLineOf } from "./processes.ts";
 

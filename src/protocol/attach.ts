@@ -4,8 +4,8 @@ import { realPath } from "../checkpoint/output-folder.ts";
 import { EngineError } from "../errors.ts";
 import { isBlank, readLines } from "./lines.ts";
 import type { Channel } from "./serve.ts";
-import { connectResident, type Greeting, type ResidentLink } from "./socket.ts";
-import { MAX_LINE_BYTES, type Reply } from "./wire.ts";
+import { connectResident, type ResidentLink } from "./socket.ts";
+import { type Greeting, MAX_LINE_BYTES, type Reply } from "./wire.ts";
 
 export interface AttachOptions {
   readonly socket: string;

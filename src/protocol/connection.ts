@@ -4,7 +4,7 @@ import type { Prediction, Readout } from "../engine/passes.ts";
 import { type DraftPolicy, fixedDepth, NO_DRAFTS, withLookup } from "../engine/policies.ts";
 import { freeRun, type Stream } from "../engine/round.ts";
 import type { Sequence } from "../engine/sequence.ts";
-import { EngineError, messageOf } from "../errors.ts";
+import { messageOf } from "../errors.ts";
 import type { Line } from "./lines.ts";
 import { runnerIdentity } from "./manifest.ts";
 import { type Drafting, draftingOf, specModes, specOf } from "./spec.ts";
@@ -16,6 +16,7 @@ import {
   PROTOCOL_VERSION,
   type Reply,
   Request,
+  refuse,
   SPECULATIVE_PROTOCOL,
   type Spec,
   TOP_LOGITS,
@@ -48,10 +49,6 @@ interface FreeRun extends Stream {
 }
 
 type Answer = Omit<Reply, "id" | "nonce" | "ok">;
-
-function refuse(message: string): never {
-  throw new EngineError("bad_request", message);
-}
 
 function decode(line: Line): Request {
   if (typeof line !== "string") {

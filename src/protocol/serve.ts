@@ -1,8 +1,7 @@
 import type { Engine } from "../engine/engine.ts";
 import { Connection, type ConnectionOptions } from "./connection.ts";
 import { isBlank, readLines } from "./lines.ts";
-import type { Greeting } from "./socket.ts";
-import { MAX_LINE_BYTES } from "./wire.ts";
+import { type Greeting, MAX_LINE_BYTES } from "./wire.ts";
 
 /** A way to one client. `send` must not hold a line back. */
 export interface Channel {

@@ -2,18 +2,13 @@
 
 import { once } from "node:events";
 import { Socket } from "node:net";
-import { z } from "zod";
 import { systemCode } from "../checkpoint/files.ts";
 import { EngineError, messageOf } from "../errors.ts";
 import { readLines } from "./lines.ts";
-import { MAX_LINE_BYTES, Reply } from "./wire.ts";
+import { Greeting, MAX_LINE_BYTES } from "./wire.ts";
 
 /** The size of `sun_path`, less its terminator. */
 const MAX_PATH_BYTES = process.platform === "darwin" ? 103 : 107;
-
-/** A resident's first line: a hello, or a refusal. */
-const Greeting = Reply.extend({ resident_weights: z.string().optional() });
-export type Greeting = z.infer<typeof Greeting>;
 
 export interface ResidentLink extends Disposable {
   readonly greeting: Greeting;

@@ -1,8 +1,7 @@
 // Translates between a request's `spec` and what it asks of the engine.
 
 import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
-import { EngineError } from "../errors.ts";
-import type { Spec } from "./wire.ts";
+import { refuse, type Spec } from "./wire.ts";
 
 /** Where one of these is optional, its absence means serial decoding. */
 export interface Drafting {
@@ -12,10 +11,6 @@ export interface Drafting {
 
 /** For a `spec` that leaves the depth to the engine: what each drafter was trained for. */
 const DEFAULT_DEPTH: Readonly<Record<DrafterMode, number>> = { mtp: 3, dflash: 7 };
-
-function refuse(message: string): never {
-  throw new EngineError("bad_request", message);
-}
 
 export function specOf(drafting: Drafting | undefined): Spec {
   return drafting ? { mode: drafting.mode, [drafting.mode]: { depth: drafting.depth } } : { mode: "serial" };

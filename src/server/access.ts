@@ -47,7 +47,11 @@ function originOf(text: string): string {
 /** Lets in programs, which send no Origin, the server's own page, and the pages of allowed origins. */
 export function checkOrigin(allowed: readonly string[]): MiddlewareHandler {
   const origins = new Set(allowed.map(originOf));
-  const share = cors({ origin: (origin) => origin, exposeHeaders: ["retry-after"], maxAge: 600 });
+  const share = cors({
+    origin: (origin) => origin,
+    exposeHeaders: ["retry-after", "request-id", "x-request-id"],
+    maxAge: 600,
+  });
   return (c, next) => {
     const origin = c.req.header("origin");
     if (origin === undefined) return next();

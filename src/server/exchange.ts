@@ -1,6 +1,6 @@
 import type { ChatModel, Reply, Usage } from "../chat/types.ts";
 import type { Translation, Writer } from "./apis/api.ts";
-import { type Dialect, Failure } from "./failure.ts";
+import { type Caller, Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
 import { Tally } from "./tally.ts";
 
@@ -8,6 +8,7 @@ import { Tally } from "./tally.ts";
 const CLIENT_LEFT = 499;
 
 export interface Outcome {
+  readonly requestId: string;
   /** How it really ended, even if 200 had already been sent. */
   readonly status: number;
   readonly error?: string;
@@ -28,10 +29,11 @@ export class Exchange {
   readonly signal = this.controller.signal;
   readonly outcome = this.ending.promise;
   private failure: Failure | undefined;
+  private promptField: string | undefined;
 
   constructor(
     client: AbortSignal,
-    private readonly dialect: Dialect,
+    private readonly caller: Caller,
     private readonly limits: Limits,
   ) {
     if (client.aborted) this.end(CLIENT_LEFT);
@@ -41,13 +43,14 @@ export class Exchange {
   /** Stops the work, and tells the client why. */
   fail(error: unknown): void {
     if (this.signal.aborted) return;
-    this.failure = Failure.of(error);
+    this.failure = Failure.of(error, this.promptField);
     this.end(this.failure.status);
   }
 
   async serve(model: ChatModel, translate: () => Promise<Translation>): Promise<Response> {
     try {
-      const { requests, stream, writer } = await translate();
+      const { requests, promptField, stream, writer } = await translate();
+      this.promptField = promptField;
       const replies: Reply[] = [];
       for (const request of requests) {
         this.signal.throwIfAborted();
@@ -63,6 +66,7 @@ export class Exchange {
   private end(status: number): void {
     const { tallies, firstTokenMs, failure } = this;
     this.ending.resolve({
+      requestId: this.caller.requestId,
       status,
       error: failure?.message,
       usages: tallies.flatMap(({ usage }) => usage ?? []),
@@ -73,7 +77,7 @@ export class Exchange {
   }
 
   private refusal(): Response {
-    return this.failure?.response(this.dialect) ?? new Response(null, { status: CLIENT_LEFT });
+    return this.failure?.response(this.caller) ?? new Response(null, { status: CLIENT_LEFT });
   }
 
   /** Sends each array of events as one piece. Resolves when the exchange is over, with whether all went well. */

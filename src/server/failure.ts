@@ -1,6 +1,10 @@
 import { EngineError, messageOf, PromptTooLong } from "../errors.ts";
 
-export type Dialect = "openai" | "anthropic";
+/** Whose request a failure answers. */
+export interface Caller {
+  readonly dialect: "openai" | "anthropic";
+  readonly requestId: string;
+}
 
 /** For each status: OpenAI's type and code, and Anthropic's type. */
 const NAMES = {
@@ -26,8 +30,10 @@ export class Failure extends Error {
     super(message, options);
   }
 
-  static of(cause: unknown): Failure {
+  /** `promptField` is what the request's API calls its prompt. */
+  static of(cause: unknown, promptField?: string): Failure {
     if (cause instanceof Failure) return cause;
+    if (cause instanceof PromptTooLong) return new Failure(400, cause.message, promptField, { cause });
     const code = cause instanceof EngineError ? cause.code : undefined;
     const refused = code === "bad_request" || code === "bad_argument" || code === "context_too_large";
     return new Failure(refused ? 400 : code === "busy" ? 429 : 500, messageOf(cause), undefined, { cause });
@@ -43,7 +49,7 @@ export class Failure extends Error {
         `This model's maximum context length is ${cause.context} tokens. However, your messages resulted in ` +
         `${cause.tokens} tokens. Please reduce the length of the messages, or raise the server's --context.`,
       type,
-      param: "messages",
+      param,
       code: "context_length_exceeded",
     };
   }
@@ -57,18 +63,17 @@ export class Failure extends Error {
     return { type: NAMES[this.status][2], message };
   }
 
-  body(dialect: Dialect): object {
-    return dialect === "openai"
-      ? { error: this.openai }
-      : { type: "error", error: this.anthropic, request_id: null };
-  }
-
-  response(dialect: Dialect): Response {
+  response({ dialect, requestId }: Caller): Response {
     const headers = new Headers();
     if (this.status === 429 || this.status === 503) headers.set("retry-after", "1");
     if (this.status === 401) headers.set("www-authenticate", "Bearer");
+    if (this.status === 405) headers.set("allow", "POST");
     // The rest of the body is still on its way.
     if (this.status === 413) headers.set("connection", "close");
-    return Response.json(this.body(dialect), { status: this.status, headers });
+    const body =
+      dialect === "openai"
+        ? { error: this.openai }
+        : { type: "error", error: this.anthropic, request_id: requestId };
+    return Response.json(body, { status: this.status, headers });
   }
 }

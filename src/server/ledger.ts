@@ -36,7 +36,14 @@ export class Ledger {
 
   record(
     route: string,
-    { status, error, usages = [], firstTokenMs, ms }: Partial<Outcome> & { status: number },
+    {
+      requestId,
+      status,
+      error,
+      usages = [],
+      firstTokenMs,
+      ms,
+    }: Partial<Outcome> & Pick<Outcome, "requestId" | "status">,
   ): void {
     const { metrics } = this;
     metrics.countRequest(route, status);
@@ -45,8 +52,9 @@ export class Ledger {
     if (ms !== undefined && status === 200) metrics.duration.observe(ms / 1000);
     const time = ms === undefined ? "" : ` in ${(ms / 1000).toFixed(2)} s`;
     const detail = error ?? usages.map(describeUsage).join("; ");
+    const line = `${route} ${status}${time}${detail && `: ${detail}`} [${requestId}]`;
     // An error may quote the client, and the log is often a terminal.
-    this.log?.(`${route} ${status}${time}${detail && `: ${detail}`}`.replace(/[\p{C}\u2028\u2029]/gu, " "));
+    this.log?.(line.replace(/[\p{C}\u2028\u2029]/gu, " "));
   }
 
   /** Takes no more, and waits for those under way, which are failed after `ms`. */

@@ -1,11 +1,11 @@
-import { type Context, Hono } from "hono";
+import { type Context, Hono, type MiddlewareHandler } from "hono";
 import type { ChatModel } from "../chat/types.ts";
 import { quote } from "../checkpoint/json-file.ts";
 import { messageOf } from "../errors.ts";
 import { checkHost, checkKey, checkOrigin } from "./access.ts";
-import { type Api, unixTime } from "./apis/api.ts";
+import { type Api, newId, unixTime } from "./apis/api.ts";
 import { chatCompletions } from "./apis/chat-request.ts";
-import { completions } from "./apis/completions.ts";
+import { completions } from "./apis/completions-request.ts";
 import { messages } from "./apis/messages-request.ts";
 import { modelEntry, modelList } from "./apis/models.ts";
 import { responses } from "./apis/responses-request.ts";
@@ -13,7 +13,7 @@ import { Attachments } from "./attachments.ts";
 import { readJson } from "./body.ts";
 import type { Network } from "./download.ts";
 import { Exchange } from "./exchange.ts";
-import { type Dialect, Failure } from "./failure.ts";
+import { type Caller, Failure } from "./failure.ts";
 import type { Ledger } from "./ledger.ts";
 import type { Limits } from "./limits.ts";
 import { pageRoutes } from "./page-files.ts";
@@ -41,27 +41,42 @@ export interface Rules {
   readonly limits: Limits;
 }
 
-function dialectOf({ req }: Context): Dialect {
+type Env = { Bindings: Bun.Server<undefined>; Variables: { caller: Caller } };
+
+function dialectOf({ req }: Context): Caller["dialect"] {
   if (req.path.startsWith("/v1/messages")) return "anthropic";
   return req.header("anthropic-version") && !POSTED.includes(req.path) ? "anthropic" : "openai";
 }
 
+/** Names the request, in the header that each API's clients read. */
+const identify: MiddlewareHandler<Env> = async (c, next) => {
+  const requestId = newId("req_");
+  c.set("caller", { dialect: dialectOf(c), requestId });
+  await next();
+  for (const name of ["x-request-id", "request-id"]) c.res.headers.set(name, requestId);
+};
+
 export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   const { limits } = rules;
   const started = unixTime();
-  const app = new Hono<{ Bindings: Bun.Server<undefined> }>({ strict: false });
+  const app = new Hono<Env>({ strict: false });
 
-  async function translate(api: Api, c: Context, signal: AbortSignal) {
+  async function translate(api: Api, c: Context<Env>, signal: AbortSignal) {
     const body = await readJson(c.req.raw, limits);
     // Bun's idle timer has watched over the upload. From here on, the silence is ours.
     c.env.timeout(c.req.raw, 0);
     const attachments = new Attachments(limits, rules.network);
-    const translation = api(body, { model: model.info.name, limits, attachments });
+    const translation = api(body, {
+      model: model.info.name,
+      context: model.info.context,
+      limits,
+      attachments,
+    });
     await attachments.fetch(signal);
     return translation;
   }
 
-  app.use(checkHost(rules.hosts), checkOrigin(rules.origins));
+  app.use(identify, checkHost(rules.hosts), checkOrigin(rules.origins));
   app.route("/", pageRoutes());
   app.get("/health", async (c) => {
     ledger.checkOpen();
@@ -83,7 +98,7 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   for (const [path, api] of Object.entries(APIS)) {
     app.post(path, (c) => {
       ledger.checkOpen();
-      const exchange = new Exchange(c.req.raw.signal, dialectOf(c), limits);
+      const exchange = new Exchange(c.req.raw.signal, c.var.caller, limits);
       ledger.track(path, exchange);
       return exchange.serve(model, () => translate(api, c, exchange.signal));
     });
@@ -93,7 +108,7 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
       ledger.checkOpen();
       const { requests } = await translate(api, c, c.req.raw.signal);
       const tokens = await model.countTokens(requests[0]);
-      ledger.record(path, { status: 200 });
+      ledger.record(path, { requestId: c.var.caller.requestId, status: 200 });
       return c.json({ ...fields, input_tokens: tokens });
     });
   }
@@ -108,8 +123,9 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   app.onError((error, c) => {
     const failure = Failure.of(error);
     const route = [...POSTED, "/health"].includes(c.req.path) ? c.req.path : "other";
-    ledger.record(route, { status: failure.status, error: failure.message });
-    return failure.response(dialectOf(c));
+    const { caller } = c.var;
+    ledger.record(route, { requestId: caller.requestId, status: failure.status, error: failure.message });
+    return failure.response(caller);
   });
   return app;
 }

@@ -2,8 +2,9 @@
 
 import { expect, test } from "bun:test";
 import { Attachments } from "../../src/server/attachments.ts";
-import { download, INTERNET, isPublic } from "../../src/server/download.ts";
+import { download, INTERNET } from "../../src/server/download.ts";
 import { DEFAULT_LIMITS } from "../../src/server/limits.ts";
+import { isPublic } from "../../src/server/public-address.ts";
 
 const PUBLIC = "93.184.216.34";
 const NEVER = new AbortController().signal;

@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { chatCompletions } from "../../src/server/apis/chat-request.ts";
-import { completions } from "../../src/server/apis/completions.ts";
+import { completions } from "../../src/server/apis/completions-request.ts";
 import { messages } from "../../src/server/apis/messages-request.ts";
 import { responses } from "../../src/server/apis/responses-request.ts";
 import { DEFAULT_LIMITS as limits } from "../../src/server/limits.ts";

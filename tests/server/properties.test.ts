@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { chatCompletions } from "../../src/server/apis/chat-request.ts";
-import { completions } from "../../src/server/apis/completions.ts";
+import { completions } from "../../src/server/apis/completions-request.ts";
 import { FreeformInput } from "../../src/server/apis/freeform.ts";
 import { messages } from "../../src/server/apis/messages-request.ts";
 import { responses } from "../../src/server/apis/responses-request.ts";

@@ -10,7 +10,7 @@ import { isScript } from "../../src/cli/script.ts";
 import { workerCommand } from "../../src/cli/worker-options.ts";
 import { Request } from "../../src/protocol/wire.ts";
 import { chatCompletions } from "../../src/server/apis/chat-request.ts";
-import { completions } from "../../src/server/apis/completions.ts";
+import { completions } from "../../src/server/apis/completions-request.ts";
 import { messages } from "../../src/server/apis/messages-request.ts";
 import { responses } from "../../src/server/apis/responses-request.ts";
 import { Failure } from "../../src/server/failure.ts";

@@ -6,6 +6,8 @@ import type { Limits } from "../limits.ts";
 export interface Setting {
   /** The name to answer with if the client gave none. */
   readonly model: string;
+  /** The most tokens of a prompt and its reply. */
+  readonly context: number;
   readonly limits: Limits;
   readonly attachments: Attachments;
 }
@@ -25,6 +27,8 @@ export interface Writer {
 
 export interface Translation {
   readonly requests: readonly ModelRequest[];
+  /** The field to blame for a prompt that is too long. */
+  readonly promptField: string;
   readonly stream: boolean;
   readonly writer: Writer;
 }

@@ -2,9 +2,9 @@
 
 import { z } from "zod";
 import type { ChatRequest, Content, Message, ToolCall } from "../../chat/types.ts";
-import { checkBody } from "../body.ts";
 import type { Api, Setting } from "./api.ts";
 import { ChatChoice } from "./chat-reply.ts";
+import { checkBody } from "./check-body.ts";
 import { CHAT, ChoicesBody, ChoicesWriter, checkChoices } from "./choices.ts";
 import {
   Alternatives,
@@ -15,11 +15,10 @@ import {
   orOther,
   replyOptions,
   Text,
+  Thinking,
   TokenLimit,
-  textPart,
   thinkingOptions,
   typedAs,
-  unreadablePart,
   unsupported,
 } from "./fields.ts";
 import { Freeform, freeformTool } from "./freeform.ts";
@@ -31,6 +30,7 @@ import {
   pastArguments,
   ToolMode,
 } from "./openai.ts";
+import { textPart, unreadablePart } from "./parts.ts";
 
 const WirePart = orOther(
   z.object({ type: z.literal("text"), text: z.string() }),
@@ -82,7 +82,8 @@ const Named = z.union([
   z.object({ custom: Name }).transform((tool) => tool.custom),
 ]);
 
-const Body = ChoicesBody.extend({
+export const ChatBody = ChoicesBody.extend({
+  ...Thinking.shape,
   messages: z.array(WireMessage).min(1),
   max_completion_tokens: TokenLimit,
   tools: optional(z.array(WireTool)),
@@ -110,11 +111,11 @@ const Body = ChoicesBody.extend({
   audio: unsupported("The model writes only text"),
 });
 
-type Body = z.output<typeof Body>;
+type ChatBody = z.output<typeof ChatBody>;
 type WireMessage = z.output<typeof WireMessage>;
 
 export const chatCompletions: Api = (json, setting) => {
-  const body = checkBody(Body, json);
+  const body = checkBody(ChatBody, json);
   const { n = 1, reasoning, response_format: format } = body;
   checkChoices(n, setting.limits);
   const effort = reasoning?.enabled === false ? "none" : (body.reasoning_effort ?? reasoning?.effort);
@@ -135,6 +136,7 @@ export const chatCompletions: Api = (json, setting) => {
   const choices = requests.map(() => new ChatChoice(freeform, body.logprobs === true));
   return {
     requests,
+    promptField: "messages",
     stream: body.stream === true,
     writer: new ChoicesWriter(CHAT, body, setting.model, choices),
   };
@@ -143,7 +145,7 @@ export const chatCompletions: Api = (json, setting) => {
 function toolsOf({
   tools: declared = [],
   tool_choice: choice,
-}: Body): Pick<ChatRequest, "tools" | "toolChoice"> {
+}: ChatBody): Pick<ChatRequest, "tools" | "toolChoice"> {
   const tools = declared.flatMap((tool) => {
     if (tool.type === "other") return [];
     return tool.type === "function" ? functionTool(tool.function) : freeformTool(tool.custom);

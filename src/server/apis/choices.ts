@@ -5,10 +5,11 @@ import type { ReplyEvent, Usage } from "../../chat/types.ts";
 import { Failure } from "../failure.ts";
 import type { Limits } from "../limits.ts";
 import { COMMENT, frame, newId, unixTime, type Writer } from "./api.ts";
-import { Common, Flag, optional, TokenLimit } from "./fields.ts";
+import { Common, Flag, optional, Stop, TokenLimit } from "./fields.ts";
 import { timingsOf } from "./timings.ts";
 
 export const ChoicesBody = Common.extend({
+  stop: Stop,
   n: optional(z.int().min(1)),
   max_tokens: TokenLimit,
   timings_per_token: Flag,
@@ -39,7 +40,13 @@ export class ChoicesWriter implements Writer {
     model: string,
     private readonly choices: readonly Choice[],
   ) {
-    this.head = { id: newId(names.id), object: names.chunk, created: unixTime(), model: body.model ?? model };
+    this.head = {
+      id: newId(names.id),
+      object: names.chunk,
+      created: unixTime(),
+      model: body.model ?? model,
+      usage: body.stream_options?.include_usage ? null : undefined,
+    };
   }
 
   open(): string {
@@ -66,7 +73,7 @@ export class ChoicesWriter implements Writer {
   }
 
   fail(failure: Failure): string {
-    return frame(failure.body("openai"));
+    return frame({ error: failure.openai });
   }
 
   whole(): object {

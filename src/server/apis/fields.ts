@@ -1,8 +1,7 @@
 // The request fields that the APIs share. Clients send null for "not set", and fields that we have no use for.
 
 import { z } from "zod";
-import { EFFORTS, type Effort, type Part, type ReplyOptions } from "../../chat/types.ts";
-import { Failure } from "../failure.ts";
+import { EFFORTS, type Effort, type ReplyOptions } from "../../chat/types.ts";
 
 export function optional<T extends z.ZodType>(schema: T) {
   return schema.nullish().transform((value) => value ?? undefined);
@@ -43,6 +42,7 @@ export const Alternatives = optional(z.int().min(0).max(20));
 
 /** -1 is how llama.cpp's clients say "no limit". */
 export const TokenLimit = optional(z.union([z.int().min(1), z.literal(-1).transform(() => undefined)]));
+export const Stop = optional(z.union([z.string().transform((text) => [text]), z.array(z.string())]));
 const Budget = optional(z.union([z.int().min(0), z.literal(-1).transform(() => undefined)]));
 
 export const MAX_MODEL_NAME = 1024;
@@ -59,9 +59,12 @@ export const Common = z.object({
   repetition_penalty: optional(z.number().min(0.01).max(100)),
   repeat_penalty: optional(z.number().min(0.01).max(100)),
   seed: optional(z.number().refine(Number.isInteger, "Give a whole number")),
-  stop: optional(z.union([z.string().transform((text) => [text]), z.array(z.string())])),
   ignore_eos: Flag,
   logit_bias: unsupported("To constrain the answer, give a JSON schema"),
+});
+
+/** Other servers' switches, which the three chat APIs take beside their own. */
+export const Thinking = z.object({
   enable_thinking: Flag,
   thinking_budget: Budget,
   chat_template_kwargs: optional(
@@ -69,10 +72,8 @@ export const Common = z.object({
   ),
 });
 
-type Common = z.output<typeof Common>;
-
 /** Each `choice` of one request gets a seed of its own. */
-export function replyOptions(body: Common, choice = 0): ReplyOptions {
+export function replyOptions(body: z.output<typeof Common> & { stop?: string[] }, choice = 0): ReplyOptions {
   const sampling = {
     temperature: body.temperature,
     topP: body.top_p,
@@ -92,7 +93,7 @@ export function replyOptions(body: Common, choice = 0): ReplyOptions {
 
 /** A switch that is off beats any effort. `byDefault` is for a request that says nothing of thinking. */
 export function thinkingOptions(
-  body: Common,
+  body: z.output<typeof Thinking>,
   asked: { effort?: Effort; budget?: number },
   byDefault?: Effort,
 ) {
@@ -102,20 +103,4 @@ export function thinkingOptions(
   const effort =
     asked.effort ?? kwargs?.reasoning_effort ?? (enabled || thinkingBudget ? undefined : byDefault);
   return { effort: enabled === false ? "none" : effort, thinkingBudget };
-}
-
-export function textPart(text: string): Part {
-  return { type: "text", text };
-}
-
-/**
- * A PDF, a sound or a stored file. A person who sends one is told. What a tool returned stays in an agent's
- * history, where a refusal would end the session, so the model is told instead.
- */
-export function unreadablePart(kind: string, fromTool: boolean): Part {
-  if (fromTool) return textPart(`[Left out: ${kind} content, which this model cannot read.]`);
-  throw new Failure(
-    400,
-    `This model cannot read ${kind.slice(0, 80)} content. Send text, or an image's bytes.`,
-  );
 }

@@ -1,4 +1,4 @@
-import type { ReplyEvent, Usage } from "../../chat/types.ts";
+import type { FinishReason, ReplyEvent, Usage } from "../../chat/types.ts";
 import type { Failure } from "../failure.ts";
 import { COMMENT, namedFrame, newId, type Writer } from "./api.ts";
 import { seal } from "./sealed.ts";
@@ -46,6 +46,7 @@ export class MessageWriter implements Writer {
   constructor(
     private readonly model: string,
     private readonly hidden: "nothing" | "thinking" | "everything",
+    private readonly room: { readonly context: number; readonly maxTokens?: number },
   ) {}
 
   /** `message_start` waits for the count of cached tokens. */
@@ -98,7 +99,7 @@ export class MessageWriter implements Writer {
       case "finish":
         this.ending = {
           ...this.ending,
-          stop_reason: REASONS[event.reason],
+          stop_reason: this.stopReason(event.reason, event.usage),
           stop_sequence: event.stop ?? null,
         };
         this.counts = { usage: wireUsage(event.usage), timings: timingsOf(event.usage) };
@@ -126,6 +127,12 @@ export class MessageWriter implements Writer {
       ...this.ending,
       ...this.counts,
     };
+  }
+
+  private stopReason(reason: FinishReason, { prompt, generated }: Usage): string {
+    const { context, maxTokens } = this.room;
+    const full = reason === "length" && prompt + generated >= context && generated !== maxTokens;
+    return full ? "model_context_window_exceeded" : REASONS[reason];
   }
 
   private begin(block: Block): string {

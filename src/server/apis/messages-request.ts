@@ -2,8 +2,8 @@
 
 import { z } from "zod";
 import type { ChatRequest, Part } from "../../chat/types.ts";
-import { checkBody } from "../body.ts";
 import type { Api, Setting } from "./api.ts";
+import { checkBody } from "./check-body.ts";
 import {
   AnyObject,
   Common,
@@ -13,12 +13,12 @@ import {
   orOther,
   replyOptions,
   Text,
-  textPart,
+  Thinking,
   thinkingOptions,
   typedAs,
-  unreadablePart,
 } from "./fields.ts";
 import { MessageWriter } from "./messages-reply.ts";
+import { textPart, unreadablePart } from "./parts.ts";
 import { unseal } from "./sealed.ts";
 import { Turns } from "./turns.ts";
 
@@ -67,6 +67,7 @@ const Block = orOther(
     tool_use_id: Text,
     content: optional(blocksOf(Readable)),
     is_error: Flag,
+    status: Text,
   }),
 );
 
@@ -86,7 +87,8 @@ const WireTool = typedAs(
 
 const Format = optional(z.object({ type: z.literal("json_schema"), schema: AnyObject }));
 
-const Body = Common.extend({
+export const MessagesBody = Common.extend({
+  ...Thinking.shape,
   messages: z.array(WireMessage).min(1),
   system: optional(blocksOf(TextBlock)),
   max_tokens: optional(z.int().min(0)),
@@ -112,7 +114,7 @@ const Body = Common.extend({
 const CHOICES = { auto: "auto", any: "required", none: "none" } as const;
 
 export const messages: Api = (json, setting) => {
-  const body = checkBody(Body, json);
+  const body = checkBody(MessagesBody, json);
   const { thinking, tool_choice: choice } = body;
   const turns = new Turns();
   for (const { text } of body.system ?? []) turns.add({ role: "system", content: text });
@@ -139,8 +141,11 @@ export const messages: Api = (json, setting) => {
     maxTokens: warming ? 1 : body.max_tokens,
   };
   const hidden = warming ? "everything" : thinking?.display === "omitted" ? "thinking" : "nothing";
-  const writer = new MessageWriter(body.model ?? setting.model, hidden);
-  return { requests: [request], stream: body.stream === true, writer };
+  const writer = new MessageWriter(body.model ?? setting.model, hidden, {
+    context: setting.context,
+    maxTokens: request.maxTokens,
+  });
+  return { requests: [request], promptField: "messages", stream: body.stream === true, writer };
 };
 
 function addMessage(
@@ -157,7 +162,7 @@ function addMessage(
       turns.call({ id: block.id, name: block.name, arguments: block.input ?? {} });
     else if (block.type === "tool_result") {
       const parts = block.content?.flatMap((inner) => partsOf(inner, true, setting)) ?? [];
-      if (block.is_error) parts.unshift(textPart("The tool failed.\n"));
+      if (block.is_error || block.status === "failed") parts.unshift(textPart("The tool failed.\n"));
       turns.add({ role: "tool", callId: block.tool_use_id, content: parts });
     } else if (role !== "assistant") for (const part of partsOf(block, fromTool, setting)) content.push(part);
     // An assistant's other blocks are redacted thinking, and the work of another provider's hosted tools.

@@ -78,10 +78,7 @@ export class ReasoningItem implements Item {
   private text = "";
   private readonly form: typeof AS_SUMMARY | typeof AS_CONTENT;
 
-  constructor(
-    summarise: boolean,
-    private readonly sealed: boolean,
-  ) {
+  constructor(summarise: boolean) {
     this.form = summarise ? AS_SUMMARY : AS_CONTENT;
   }
 
@@ -106,7 +103,7 @@ export class ReasoningItem implements Item {
       status,
       summary: [],
       [this.form.field]: this.text ? [this.part()] : [],
-      encrypted_content: this.sealed && status !== "in_progress" ? seal(this.text) : undefined,
+      encrypted_content: status === "in_progress" ? undefined : seal(this.text),
     };
   }
 

@@ -17,7 +17,6 @@ interface Asked {
   readonly settings: object;
   readonly toolbox: Toolbox;
   readonly summarise: boolean;
-  readonly sealed: boolean;
 }
 
 function wireUsage({ prompt, cached, generated, reasoning }: Usage) {
@@ -55,8 +54,7 @@ export class ResponseWriter implements Writer {
     const { item, asked, aboutItem } = this;
     switch (event.type) {
       case "thinking": {
-        const open =
-          item instanceof ReasoningItem ? item : this.begin(new ReasoningItem(asked.summarise, asked.sealed));
+        const open = item instanceof ReasoningItem ? item : this.begin(new ReasoningItem(asked.summarise));
         open.extend(aboutItem, event.text);
         break;
       }
@@ -109,12 +107,15 @@ export class ResponseWriter implements Writer {
       ...this.head,
       ...this.asked.settings,
       status,
+      completed_at: status === "completed" ? unixTime() : null,
       error: this.error,
       incomplete_details: status === "incomplete" ? { reason: "max_output_tokens" } : null,
       output: item ? [...this.output, item.wire("in_progress")] : this.output,
       access_programs: null,
       previous_response_id: null,
+      background: false,
       store: false,
+      truncation: "disabled",
       usage: usage && wireUsage(usage),
       timings: usage && timingsOf(usage),
     };

@@ -2,9 +2,9 @@
 
 import { z } from "zod";
 import type { ChatRequest, Part } from "../../chat/types.ts";
-import { checkBody } from "../body.ts";
 import { Failure } from "../failure.ts";
 import type { Api, Setting } from "./api.ts";
+import { checkBody } from "./check-body.ts";
 import {
   Alternatives,
   AnyObject,
@@ -14,15 +14,16 @@ import {
   optional,
   orOther,
   replyOptions,
+  Stop,
   Text,
+  Thinking,
   TokenLimit,
-  textPart,
   thinkingOptions,
   typedAs,
-  unreadablePart,
   unsupported,
 } from "./fields.ts";
 import { ANY_JSON_OBJECT, PastArguments, pastArguments } from "./openai.ts";
+import { textPart, unreadablePart } from "./parts.ts";
 import { ResponseWriter } from "./responses-reply.ts";
 import { flatName, Toolbox, WireTool, WireToolChoice } from "./responses-tools.ts";
 import { unseal } from "./sealed.ts";
@@ -68,18 +69,21 @@ const Item = typedAs(
   ),
 );
 
-const Body = Common.extend({
+export const ResponsesBody = Common.extend({
+  ...Thinking.shape,
   previous_response_id: unsupported(STATELESS),
   conversation: unsupported(STATELESS),
   prompt: unsupported(STATELESS),
   background: unsupported("This server stores no responses, so wait for the reply or stream it"),
   input: z.union([z.string(), z.array(Item).min(1)]),
   instructions: Text,
+  metadata: optional(AnyObject),
+  stop: Stop,
   max_output_tokens: TokenLimit,
   tools: optional(z.array(WireTool)),
   tool_choice: optional(WireToolChoice),
   parallel_tool_calls: Flag,
-  reasoning: optional(z.object({ effort: EffortName, summary: Text })),
+  reasoning: optional(z.object({ effort: EffortName, summary: Text, generate_summary: Text })),
   text: optional(
     z.object({
       format: optional(
@@ -105,11 +109,12 @@ const ECHOED = {
   text: { format: { type: "text" } },
   tool_choice: "auto",
   tools: [],
+  top_logprobs: 0,
   top_p: null,
 };
 
-export function responses(json: unknown, setting: Setting): ReturnType<Api> {
-  const body = checkBody(Body, json);
+export const responses: Api = (json, setting) => {
+  const body = checkBody(ResponsesBody, json);
   const { input, include = [], reasoning } = body;
   const turns = new Turns();
   const toolbox = new Toolbox();
@@ -149,11 +154,10 @@ export function responses(json: unknown, setting: Setting): ReturnType<Api> {
       ...Object.fromEntries(Object.entries(ECHOED).map(([key, fallback]) => [key, given[key] ?? fallback])),
     },
     toolbox,
-    summarise: reasoning?.summary !== undefined && reasoning.summary !== "none",
-    sealed: include.includes("reasoning.encrypted_content"),
+    summarise: (reasoning?.summary ?? reasoning?.generate_summary ?? "none") !== "none",
   });
-  return { requests: [request], stream: body.stream === true, writer };
-}
+  return { requests: [request], promptField: "input", stream: body.stream === true, writer };
+};
 
 function addItem(turns: Turns, item: z.output<typeof Item>, setting: Setting): void {
   switch (item.type) {
