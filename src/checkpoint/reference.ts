@@ -37,7 +37,9 @@ export function defaultWeights(env: Environment): string {
 export function findPack(reference: string): string {
   const file = findBlockFile(resolve(reference));
   if (file !== undefined) return file;
-  const remedy = `Download ${TARGET_REPOSITORY} and pass its folder, or a GGUF file, as --reference.`;
+  const remedy =
+    `Download ${TARGET_REPOSITORY} with \`mlxfast setup --only target\`, or pass its folder, or a GGUF file, ` +
+    "as --reference.";
   if (!isDirectory(reference))
     throw new EngineError("bad_argument", `There is no folder ${resolve(reference)}. ${remedy}`);
   let level = [realPath(reference)];

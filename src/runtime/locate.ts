@@ -45,7 +45,14 @@ async function pinnedTarget(context: SetupContext): Promise<Located> {
   ) {
     return { path: weights, name };
   }
-  await fetchChecked(model, context);
+  await fetchChecked(model, context).catch((error) => {
+    if (!(error instanceof TransferError)) throw error;
+    throw new TransferError(
+      `${error.message}\nTo use a model that is on this machine, pass its folder or file as --model. ` +
+        "`mlxfast synth` writes a random one.",
+      error.facts,
+    );
+  });
   return { path: model.directory, name };
 }
 

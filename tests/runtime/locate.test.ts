@@ -113,6 +113,11 @@ test("the default is the pinned pack, which leaves nothing in the working direct
   expect(hub.requests).toEqual([]);
 });
 
+test("when the pinned pack cannot be fetched, the other ways to a model are named", async () => {
+  const context = contextFor((await serve(hubWith({}))).url);
+  await expect(locateTarget(undefined, context)).rejects.toThrow(/--model\. `mlxfast synth`/);
+});
+
 test("what setup left is used: its download, or else its transform", async () => {
   const names = readdirSync(tinyPackDirectory());
   const files = Object.fromEntries(
