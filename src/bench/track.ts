@@ -110,7 +110,7 @@ export function checkTrackId(track: Track, { MLXFAST_QWEN_MTP_TRACK_ID: preset }
 }
 
 export function drafterOf(track: Track, mode: DrafterMode): Track["mtp_head"] {
-  return mode === "mtp" ? track.mtp_head : track.dflash_drafter;
+  return { mtp: track.mtp_head, dflash: track.dflash_drafter }[mode];
 }
 
 /** The tokens of the timed free run. */

@@ -64,3 +64,4 @@ export type DrafterPack = MtpPack | DflashPack;
 export type DrafterMode = DrafterPack["mode"];
 
 export const MAX_DEPTH: Readonly<Record<DrafterMode, number>> = { mtp: 7, dflash: 16 };
+export const DRAFTER_MODES = Object.keys(MAX_DEPTH) as readonly DrafterMode[];

@@ -8,7 +8,7 @@ import {
   MTP_EMBEDDING_NORM,
   mtpParameters,
 } from "./drafter-inventory.ts";
-import type { DenseSource, DrafterPack, MtpPack } from "./drafter-types.ts";
+import type { DenseSource, DflashPack, DrafterMode, DrafterPack, MtpPack } from "./drafter-types.ts";
 import { CHUNK_BYTES, InputFile } from "./files.ts";
 import { widened } from "./quantize.ts";
 import type { Geometry } from "./types.ts";
@@ -20,28 +20,36 @@ export interface DrafterOptions {
   readonly norms?: MtpPack["norms"];
 }
 
+type Opener = (store: DrafterStore, target: Geometry, options: DrafterOptions) => DrafterPack;
+
+const OPENERS: Readonly<Record<DrafterMode, Opener>> = { mtp: openMtp, dflash: openDflash };
+
 /** Opens an MTP head or a DFlash 2 drafter, and checks all but the weights' values against the target. */
 export function openDrafter(path: string, target: Geometry, options: DrafterOptions = {}): DrafterPack {
   using stack = new DisposableStack();
   const store = stack.use(openDrafterStore(resolve(path)));
-  const config = store.config?.(target);
-  let drafter: DrafterPack;
-  if (store.mode === "dflash" && config) {
-    const dflash = checkDflashConfig(config.path, config.json, target);
-    const { geometry, normEpsilon } = dflash;
-    const contents = contentsOf(store, dflashParameters(dflash, target));
-    drafter = { ...contents, mode: "dflash", geometry, normEpsilon };
-  } else {
-    const mtp = config ? checkMtpConfig(config.path, config.json, target) : target;
-    const contents = contentsOf(store, mtpParameters(mtp, target));
-    const norms = options.norms ?? conventionOf(contents.floats(MTP_EMBEDDING_NORM));
-    // The head's only vectors are its norms.
-    const floats = (name: string): Float32Array =>
-      norms === "gains" ? contents.floats(name) : contents.floats(name).map((offset) => 1 + offset);
-    drafter = { ...contents, mode: "mtp", norms, floats, normEpsilon: mtp.normEpsilon };
-  }
+  const drafter = OPENERS[store.mode](store, target, options);
   stack.move();
   return drafter;
+}
+
+function openMtp(store: DrafterStore, target: Geometry, options: DrafterOptions): MtpPack {
+  const config = store.config?.(target);
+  const mtp = config ? checkMtpConfig(config.path, config.json, target) : target;
+  const contents = contentsOf(store, mtpParameters(mtp, target));
+  const norms = options.norms ?? conventionOf(contents.floats(MTP_EMBEDDING_NORM));
+  // The head's only vectors are its norms.
+  const floats = (name: string): Float32Array =>
+    norms === "gains" ? contents.floats(name) : contents.floats(name).map((offset) => 1 + offset);
+  return { ...contents, mode: "mtp", norms, floats, normEpsilon: mtp.normEpsilon };
+}
+
+function openDflash(store: DrafterStore, target: Geometry): DflashPack {
+  // It is recognised by its config, so it has one.
+  const { path, json } = (store as Required<DrafterStore>).config(target);
+  const dflash = checkDflashConfig(path, json, target);
+  const { geometry, normEpsilon } = dflash;
+  return { ...contentsOf(store, dflashParameters(dflash, target)), mode: "dflash", geometry, normEpsilon };
 }
 
 /** Trained heads damp the embedding, so this norm's gains lie between 0 and 1 and its offsets below 0. */

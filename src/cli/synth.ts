@@ -1,8 +1,8 @@
 import { resolve } from "node:path";
 import { defineCommand } from "citty";
+import { DRAFTER_MODES } from "../checkpoint/drafter-types.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
 import { EngineError } from "../errors.ts";
-import { DRAFTER_MODES } from "../synthetic/drafter.ts";
 import { drafterFolder, synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, isSyntheticSize } from "../synthetic/sizes.ts";
 

@@ -99,8 +99,13 @@ export class DeviceModel implements TowerState {
   private loadDrafter(backend: Backend, geometry: Geometry, pack: DrafterPack): Drafter {
     const { slots, maxTentative, drafterBits } = this.options;
     const load = new DrafterLoader(backend, pack, drafterBits);
-    if (pack.mode === "dflash") return new Dflash(backend, pack, load, this.weights, slots);
-    const cache = () => this.cache(geometry.layers.length);
-    return new MtpHead(backend, load, geometry, this.weights, { slots, maxTentative, cache });
+    switch (pack.mode) {
+      case "mtp": {
+        const cache = () => this.cache(geometry.layers.length);
+        return new MtpHead(backend, load, geometry, this.weights, { slots, maxTentative, cache });
+      }
+      case "dflash":
+        return new Dflash(backend, pack, load, this.weights, slots);
+    }
   }
 }

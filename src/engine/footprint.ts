@@ -1,6 +1,6 @@
 // How much device memory a model takes, known before anything is loaded. Nothing here allocates.
 
-import { dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
+import { type DrafterParameter, dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
 import {
   AFFINE_GROUP,
   type DenseBits,
@@ -61,18 +61,29 @@ export interface Footprint {
 const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
 const sizeOf = (shape: readonly number[]): number => shape.reduce((a, b) => a * b, 1);
 
+function inventoryOf(pack: DrafterPack, target: Geometry): [DrafterKind, DrafterParameter[]] {
+  const widths = () => ({
+    intermediate: pack.matrix("layers.0.mlp.up_proj").outputs,
+    normEpsilon: pack.normEpsilon,
+  });
+  switch (pack.mode) {
+    case "mtp":
+      return [{ mode: pack.mode }, mtpParameters(widths(), target)];
+    case "dflash": {
+      const { mode, geometry } = pack;
+      const selectorRank = pack.matrix("candidate_selector.hidden_projection").outputs;
+      return [{ mode, geometry }, dflashParameters({ ...widths(), geometry, selectorRank }, target)];
+    }
+  }
+}
+
 /** Reads no weights. */
 export function drafterShapeOf(pack: DrafterPack, target: Geometry): DrafterShape {
-  const common = { intermediate: pack.matrix("layers.0.mlp.up_proj").outputs, normEpsilon: pack.normEpsilon };
-  const dflash = pack.mode === "dflash" ? pack.geometry : undefined;
-  const selectorRank = dflash ? pack.matrix("candidate_selector.hidden_projection").outputs : 0;
-  const parameters = dflash
-    ? dflashParameters({ ...common, geometry: dflash, selectorRank }, target)
-    : mtpParameters(common, target);
-  const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, ({ kind }) => kind);
+  const [kind, parameters] = inventoryOf(pack, target);
+  const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, (entry) => entry.kind);
   const valuesIn = (group: typeof parameters): number => sum(group.map(({ shape }) => sizeOf(shape)));
   return {
-    ...(dflash ? { mode: "dflash", geometry: dflash } : { mode: "mtp" }),
+    ...kind,
     // Keys and values have a second matrix, for rows that are only stored.
     matrices: matrix.map(({ path, shape }) => ({
       weights: (/[kv]_proj$/.test(path) ? 2 : 1) * sizeOf(shape),
@@ -87,39 +98,60 @@ function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBit
   return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
 }
 
+/** What a drafter needs beside its weights. */
+interface DrafterNeeds {
+  /** The length of `Drafter.reads`. */
+  readonly streams: number;
+  /** Layers that it adds to the KV pool. */
+  readonly layers: number;
+  /** One slot's part of `Drafter.memory`. */
+  readonly bytes: number;
+}
+
+function drafterNeeds({
+  geometry,
+  drafter,
+  maxTentative = defaultTentative(drafter),
+}: ModelShape): DrafterNeeds {
+  if (!drafter) return { streams: 0, layers: 0, bytes: 0 };
+  switch (drafter.mode) {
+    case "mtp":
+      return { streams: 2, layers: 1, bytes: 4 * (maxTentative + 1) * geometry.hidden };
+    case "dflash": {
+      const { taps, layers } = drafter.geometry;
+      return { streams: taps.length, layers: 0, bytes: layers * ringBytes(drafter.geometry) };
+    }
+  }
+}
+
 /** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
-function workingBytes({ geometry, drafter, prefillRows = MAX_PREFILL_ROWS }: ModelShape): number {
+function workingBytes(shape: ModelShape): number {
+  const { geometry, prefillRows = MAX_PREFILL_ROWS } = shape;
   const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
   const mixed = Math.max(
     2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
     2 * (attention.heads + attention.kvHeads) * attention.headDim,
   );
-  const row = (3 + 2 * streamsRead(drafter)) * hidden + 2 * Math.max(intermediate, mixed);
+  const row = (3 + 2 * drafterNeeds(shape).streams) * hidden + 2 * Math.max(intermediate, mixed);
   const decodeRow = row + 2 * vocab + MAX_ATTENTION_SPLITS * attention.heads * attention.headDim;
   return FIXED_BYTES + 4 * (prefillRows * row + MAX_DECODE_ROWS * decodeRow);
 }
 
-function streamsRead(drafter: DrafterShape | undefined): number {
-  return drafter?.mode === "dflash" ? drafter.geometry.taps.length : drafter ? 2 : 0;
-}
-
-export function cachedLayers({ geometry, drafter }: ModelShape): number {
-  return geometry.layers.filter((kind) => kind === "full_attention").length + Number(drafter?.mode === "mtp");
+export function cachedLayers(shape: ModelShape): number {
+  return (
+    shape.geometry.layers.filter((kind) => kind === "full_attention").length + drafterNeeds(shape).layers
+  );
 }
 
 /** A slot has both banks of the journal, a backlog, the sampler's counts and a row of the block table. */
-function stateBytes({
-  geometry,
-  drafter,
-  maxTentative = defaultTentative(drafter),
-}: ModelShape): Pick<Footprint, "slot" | "checkpoint"> {
+function stateBytes(shape: ModelShape): Pick<Footprint, "slot" | "checkpoint"> {
+  const { geometry, maxTentative = defaultTentative(shape.drafter) } = shape;
   const { hidden, vocab, maxPositions } = geometry;
   const layers = geometry.layers.filter((kind) => kind === "linear_attention").length;
   const { matrixBytes, bankBytes } = recurrentSizes(geometry, maxTentative);
-  const mtp = drafter?.mode === "mtp" ? 4 * (maxTentative + 1) * hidden : 0;
-  const dflash = drafter?.mode === "dflash" ? drafter.geometry.layers * ringBytes(drafter.geometry) : 0;
-  const checkpoint = layers * (matrixBytes + bankBytes) + mtp + dflash;
-  const words = BACKLOG_ROWS * streamsRead(drafter) * hidden + vocab + Math.ceil(maxPositions / KV_BLOCK);
+  const drafter = drafterNeeds(shape);
+  const checkpoint = layers * (matrixBytes + bankBytes) + drafter.bytes;
+  const words = BACKLOG_ROWS * drafter.streams * hidden + vocab + Math.ceil(maxPositions / KV_BLOCK);
   return { checkpoint, slot: checkpoint + layers * bankBytes + 4 * words };
 }
 

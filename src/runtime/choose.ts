@@ -9,6 +9,7 @@ import { type Demand, type MemoryPlan, planMemory, SHORT_CONTEXT } from "../engi
 import { EngineError } from "../errors.ts";
 import { TransferError } from "../setup/http.ts";
 import { checkReachable, fetchChecked } from "../setup/hub-model.ts";
+import type { ModelName } from "../setup/models.ts";
 import { totalBytes } from "../setup/pins.ts";
 import { absentFiles, type SetupContext } from "../setup/provision.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
@@ -17,6 +18,8 @@ import { locate, pinnedModel } from "./locate.ts";
 import { layoutOf, type ModelOptions } from "./options.ts";
 
 const LOOKUP_DEPTH = 7;
+
+type PinnedMode = Exclude<ModelName, "target">;
 
 export interface Choice {
   readonly drafter?: { readonly path: string; readonly mode: DrafterMode };
@@ -113,7 +116,7 @@ class Chooser {
     return { drafter: { path, mode }, maxTentative: MAX_DEPTH[mode], vision: !!this.model.vision, plan };
   }
 
-  private async pinned(mode: DrafterMode): Promise<string> {
+  private async pinned(mode: PinnedMode): Promise<string> {
     const { pack, context } = this.situation;
     if (!suitsPinnedDrafters(pack)) {
       refuse(
@@ -126,7 +129,7 @@ class Chooser {
   }
 
   /** Like `pinned`, but nothing is downloaded that would then be passed over. */
-  private async pinnedIfUseful(mode: DrafterMode): Promise<string> {
+  private async pinnedIfUseful(mode: PinnedMode): Promise<string> {
     const { device, demand, context } = this.situation;
     if (mode === "dflash" && device.backend === "cpu")
       refuse("On a CPU its wide rounds cost more than they save.");

@@ -13,8 +13,6 @@ import { type SyntheticModel, writeModels } from "./output.ts";
 import { checkSeed, Random } from "./random.ts";
 import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
 
-export const DRAFTER_MODES: readonly DrafterMode[] = ["mtp", "dflash"];
-
 /** Where the pinned files' data starts, modulo 32. */
 const REAL_SKEW: Readonly<Record<DrafterMode, number>> = { mtp: 5, dflash: 8 };
 
@@ -38,23 +36,27 @@ export function drafterModel(target: Geometry, seed: number, mode: DrafterMode):
   const drawnRows = (parameter: DrafterParameter, recipes: Recipes) => (): Iterable<Float32Array> =>
     randomRows(parameter, recipes(parameter), new Random(seed, `${mode} ${parameter.path}`));
   const place = { folder: ".", skew: REAL_SKEW[mode] };
-  if (mode === "dflash") {
-    const json = dflashConfigJson(target);
-    const config = checkDflashConfig("The synthetic geometry", json, target);
-    const recipes = dflashRecipes(config, target, seed);
-    const tensors = dflashParameters(config, target).map((parameter) =>
-      bf16Tensor(parameter, drawnRows(parameter, recipes)),
-    );
-    return { ...place, format: "pt", tensors, sideFiles: { [CONFIG_FILE]: sortedJson(json) } };
+  switch (mode) {
+    case "dflash": {
+      const json = dflashConfigJson(target);
+      const config = checkDflashConfig("The synthetic geometry", json, target);
+      const recipes = dflashRecipes(config, target, seed);
+      const tensors = dflashParameters(config, target).map((parameter) =>
+        bf16Tensor(parameter, drawnRows(parameter, recipes)),
+      );
+      return { ...place, format: "pt", tensors, sideFiles: { [CONFIG_FILE]: sortedJson(json) } };
+    }
+    case "mtp": {
+      const json = mtpConfigJson(target);
+      const config = checkMtpConfig("The synthetic geometry", json, target);
+      const tensors = mtpParameters(config, target).flatMap((parameter) => {
+        const rows = drawnRows(parameter, mtpRecipes(target));
+        return parameter.kind === "matrix"
+          ? affineTensors(parameter, rows, MTP_BITS)
+          : [bf16Tensor(parameter, rows)];
+      });
+      const sideFiles = { [CONFIG_FILE]: sortedJson(json), [INDEX_FILE]: indexJson(tensors) };
+      return { ...place, format: "mlx", tensors, sideFiles };
+    }
   }
-  const json = mtpConfigJson(target);
-  const config = checkMtpConfig("The synthetic geometry", json, target);
-  const tensors = mtpParameters(config, target).flatMap((parameter) => {
-    const rows = drawnRows(parameter, mtpRecipes(target));
-    return parameter.kind === "matrix"
-      ? affineTensors(parameter, rows, MTP_BITS)
-      : [bf16Tensor(parameter, rows)];
-  });
-  const sideFiles = { [CONFIG_FILE]: sortedJson(json), [INDEX_FILE]: indexJson(tensors) };
-  return { ...place, format: "mlx", tensors, sideFiles };
 }

@@ -1,5 +1,6 @@
 import { CONFIG_FILE, checkConfig, GENERATION_CONFIG_FILE } from "../checkpoint/config.ts";
 import type { DrafterMode } from "../checkpoint/drafter-types.ts";
+import { DRAFTER_MODES } from "../checkpoint/drafter-types.ts";
 import { packedModulesOf } from "../checkpoint/inventory.ts";
 import type { Job } from "../checkpoint/job.ts";
 import { sortedJson } from "../checkpoint/json-file.ts";
@@ -9,7 +10,7 @@ import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { CHAT_TEMPLATE } from "./chat-template.ts";
 import { configJson, generationConfigJson } from "./config.ts";
-import { DRAFTER_MODES, drafterModel } from "./drafter.ts";
+import { drafterModel } from "./drafter.ts";
 import { type SyntheticModel, writeModels } from "./output.ts";
 import { checkSeed } from "./random.ts";
 import { GEOMETRIES, realTower, type SyntheticSize, tinyTower } from "./sizes.ts";

@@ -1,11 +1,11 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { fixedDepth } from "../../src/engine/policies.ts";
 import { freeRun } from "../../src/engine/round.ts";
-import { DRAFTER_MODES } from "../../src/synthetic/drafter.ts";
 import { Random } from "../../src/synthetic/random.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
