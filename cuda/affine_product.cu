@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(32 * WARPS) kernel(DenseProductParams p) {
       for (int i = 0; i < ROWS / 16; i++)
         copy16(&to[16 * i + lane / 2].terms[2 * (lane % 2)], terms[i] + slice * TERM_BYTES);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    closeCopies();
   };
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) fetch(warp + stage * WARPS, stage);
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(32 * WARPS) kernel(DenseProductParams p) {
     for (int i = 0; i < 4 * OPERANDS; i++) x[i / 4][i % 4] = inputs.packed(i / 4, i % 4);
     const int next = half + (half % 2 ? 2 * WARPS - 1 : 1);
     if (next < halves) inputs.load(inputRows, next);
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    awaitCopies<STAGES - 1>();
     __syncwarp();
     addHalf<BITS>(sums, stages + cursor.stage * ROWS, half % 2, x);
     if (half % 2) {

@@ -56,8 +56,9 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
   startNext();
   const int r = blockIdx.y, warp = warpId(), lane = laneId(), unit = blockIdx.x * 4 + warp;
   const RowRecord row = p.rowRecords[r];
-  if (row.slot < 0) return;
-  if (WINDOWED && row.index + int(p.capacity) <= K::visible(p, p.segments[row.segment], row.index).y) return;
+  if (row.slot < 0) return leaveIdle();
+  if (WINDOWED && row.index + int(p.capacity) <= K::visible(p, p.segments[row.segment], row.index).y)
+    return leaveIdle();
   if (threadIdx.x < p.ropePairs) {
     const int axis = p.axes[threadIdx.x], position = axis == 0   ? row.timeAt
                                                      : axis == 1 ? row.heightAt
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   SegmentRecord segment;
   int skipped = (gridDim.z - 1 - blockIdx.z) * rowsPerBlock;
   for (int i = 0;; i++) {
-    if (i == p.segmentCount) return;
+    if (i == p.segmentCount) return leaveIdle();
     segment = p.segments[i];
     if (skipped < segment.rows) break;
     skipped -= (segment.rows + rowsPerBlock - 1) / rowsPerBlock * rowsPerBlock;
@@ -228,7 +229,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   const int rows = min(rowsPerBlock, segment.rows - skipped);
   const int2 wanted{K::visible(p, segment, segment.start).x, K::visible(p, segment, firstKey + rows - 1).y};
   const int firstTile = wanted.x / KEY_TILE + blockIdx.x, lastTile = wanted.y / KEY_TILE;
-  if (firstTile > lastTile) return;
+  if (firstTile > lastTile) return leaveIdle();
 
   const auto isOld = [&](int tile) { return (tile + 1) * KEY_TILE <= segment.start - RECENT; };
   const auto blockOf = [&](int tile) {
@@ -237,7 +238,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   // Every call closes a group of copies, empty or not, so that the groups can be counted.
   const auto fetchRaw = [&](kv8::RawTile& to, int block, int tile) {
     if (tile <= lastTile) kv8::fetch(p, to, block, blockIdx.y, tile * KEY_TILE);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    closeCopies();
   };
   kv8::RawTile* raw = reinterpret_cast<kv8::RawTile*>(tiles + 1);
   const int stride = gridDim.x;
@@ -281,7 +282,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     for (int tile = firstTile, stage = 0; tile <= lastTile; tile += stride) {
       // The table is read here so that widening hides the wait for it.
       const int ahead = tile + RAW_STAGES * stride, block = blockOf(ahead);
-      asm volatile("cp.async.wait_group %0;" ::"n"(RAW_STAGES - 1) : "memory");
+      awaitCopies<RAW_STAGES - 1>();
       __syncthreads();
       kv8::widen(raw[stage], tiles->sides, wanted.y + 1 - tile * KEY_TILE);
       __syncthreads();
@@ -291,7 +292,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     }
   } else {
     for (int tile = firstTile, stage = 0; tile <= lastTile; tile += gridDim.x, stage ^= 1) {
-      asm volatile("cp.async.wait_all;" ::: "memory");
+      awaitAllCopies();
       __syncthreads();
       if (tile + gridDim.x <= lastTile)
         fetchTile<K>(p, tiles[stage ^ 1], segment.slot, tile + gridDim.x, wanted);
@@ -334,7 +335,7 @@ __global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
   startNext();
   const int head = blockIdx.x, r = blockIdx.y;
   const RowRecord row = p.rowRecords[r];
-  if (row.slot < 0) return;
+  if (row.slot < 0) return leaveIdle();
   const SegmentRecord segment = p.segments[row.segment];
   const int firstTile = K::visible(p, segment, segment.start).x / KEY_TILE;
   const int splits = min(int(p.splits), K::visible(p, segment, row.index).y / KEY_TILE + 1 - firstTile);

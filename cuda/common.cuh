@@ -31,6 +31,12 @@ MF_DEVICE void awaitInputs() {
 #endif
 }
 
+// For a block with nothing to do. The next launch waits for this one alone, so one block must outlast the
+// launch before even if all are idle.
+MF_DEVICE void leaveIdle() {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) awaitInputs();
+}
+
 MF_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 MF_DEVICE int laneId() { return threadIdx.x % 32; }

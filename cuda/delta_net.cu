@@ -278,7 +278,7 @@ __global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaNetParams p
   __shared__ Batch batches[2];
   startNext();
   const Timeline timeline{p, p.segments[blockIdx.y]};
-  if (timeline.segment.rows == 0) return;
+  if (timeline.segment.rows == 0) return leaveIdle();
   const int part = warpId() - SCANNERS / 32;
   if (part >= 0) {
     Preparer(timeline, part).run(batches);

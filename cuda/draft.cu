@@ -1,8 +1,7 @@
 // norm, block_conv and chain: the drafters' small ops.
 //
 // Work    norm: one block per row. block_conv: four channels a thread. chain: one block per walk, one warp
-// per
-//         candidate, with every codebook row that the walk could need prefetched first.
+//         per candidate, with every codebook row that the walk could need prefetched first.
 // Bound   Latency.
 
 #include "common.cuh"

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(32 * WARPS) kernel(NormProjectParams p) {
       if (line < LINES && slice < count)
         copy16(&slices[slice % DENSE_STAGES][line][lane], lines[i] + 128 * slice + 4 * lane);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    closeCopies();
   };
   awaitInputs();
 
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(32 * WARPS) kernel(NormProjectParams p) {
   DenseTile<4, 8> tile;
   for (int slice = 0; slice < DENSE_STAGES - 1; slice++) fetch(slice);
   for (int slice = 0; slice < count; slice++) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(DENSE_STAGES - 2) : "memory");
+    awaitCopies<DENSE_STAGES - 2>();
     __syncthreads();
     fetch(slice + DENSE_STAGES - 1);
     const Slice& from = slices[slice % DENSE_STAGES];

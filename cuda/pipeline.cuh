@@ -31,6 +31,17 @@ MF_DEVICE void copy16(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
+// Closes a group of this lane's copies, empty or not.
+MF_DEVICE void closeCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once no more than the latest PENDING groups are under way.
+template <int PENDING>
+MF_DEVICE void awaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+MF_DEVICE void awaitAllCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Starts bringing `bytes` into the L2 cache. Only Hopper has a use for it.
 MF_DEVICE void prefetchRange(const void* from, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -98,12 +109,19 @@ struct FillBarrier : Barrier {
   // STREAM marks data that is read once, so that it does not push activations out of the L2 cache.
   template <bool STREAM = false>
   MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
-    const uint64_t policy = STREAM ? 0x12F0000000000000ull : 0x1000000000000000ull;
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-        "[%0], [%1], %2, [%3], %4;" ::"r"(sharedAddress(to)),
-        "l"(from), "r"(bytes), "r"(sharedAddress(this)), "l"(policy)
-        : "memory");
+#define MF_BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if (STREAM) {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      asm volatile(MF_BULK ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(sharedAddress(to)), "l"(from),
+                   "r"(bytes), "r"(sharedAddress(this)), "l"(policy)
+                   : "memory");
+    } else {
+      asm volatile(MF_BULK " [%0], [%1], %2, [%3];" ::"r"(sharedAddress(to)), "l"(from), "r"(bytes),
+                   "r"(sharedAddress(this))
+                   : "memory");
+    }
+#undef MF_BULK
   }
 
   // `bytes` is the sum over the stage's copies.

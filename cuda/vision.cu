@@ -2,8 +2,8 @@
 //
 // Shapes  See src/graph/vision-ops.ts.
 // Layout  `narrowed` is x as F16 [rows, inputs], each row divided by the power of two in `factors`. A stage
-// of
-//         shared memory is LINEAR_TILE rows of x and as many of W, 64 inputs each, with the 128-byte swizzle.
+//         of shared memory is LINEAR_TILE rows of x and as many of W, 64 inputs each, with the 128-byte
+//         swizzle.
 // Work    layer_norm, linear_narrow: a block for a row. linear: a block for LINEAR_TILE outputs at x and as
 //         many rows at y, and a warp for 16 of those rows. Whatever lies past an edge arrives as zeros.
 // Bound   linear: the tensor cores, and 64 operations for each byte from the L2 cache. The others: memory.
@@ -14,7 +14,7 @@
 
 namespace vision {
 
-constexpr int ROW_THREADS = 128, ROW_WARPS = ROW_THREADS / 32;
+constexpr int ROW_WARPS = ROW_THREADS / 32;
 
 // Joins a value from each warp of a row's block. `slots` is used once.
 template <typename Join>
@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(ROW_THREADS) narrow(LinearParams p) {
   }
 }
 
-constexpr int LINEAR_TILE = 128, LINEAR_STAGES = 3, LINEAR_THREADS = 2 * LINEAR_TILE;
-constexpr int STAGE_INPUTS = 64, LINE_BYTES = 2 * STAGE_INPUTS, SIDE_BYTES = LINEAR_TILE * LINE_BYTES;
+constexpr int LINEAR_THREADS = 2 * LINEAR_TILE;
+constexpr int LINE_BYTES = 2 * STAGE_INPUTS, SIDE_BYTES = LINEAR_TILE * LINE_BYTES;
 
 // Of the 16 bytes at `piece` of a row, from the start of a side.
 MF_DEVICE uint32_t offsetOf(int row, int piece) { return row * LINE_BYTES + 16 * (piece ^ row % 8); }
@@ -178,14 +178,14 @@ __global__ void __launch_bounds__(LINEAR_THREADS, RESIDENT_BLOCKS) linear(Linear
       fetchSide(stageOf(step), p.narrowed, firstRow, p.rows, p.inputs, step);
       fetchSide(stageOf(step) + SIDE_BYTES, p.weights, firstOutput, p.outputs, p.inputs, step);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    closeCopies();
   };
 
   awaitInputs();
   for (int step = 0; step < AHEAD; step++) fetch(step);
   float sums[LINEAR_TILE / 2] = {};
   for (int step = 0; step < steps; step++) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
+    awaitCopies<AHEAD - 1>();
 #if __CUDA_ARCH__ >= 900
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif

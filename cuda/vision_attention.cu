@@ -2,8 +2,7 @@
 //
 // Shapes  See PatchAttentionOp. paddedRows is a multiple of QUERIES.
 // Layout  `prepared` is F16 [q k or v, head, paddedRows, PATCH_HEAD], turned, with padding rows of zeros. A
-// row is
-//         nine pieces of 16 bytes, so eight rows lie in different banks as they are.
+//         row is nine pieces of 16 bytes, so eight rows lie in different banks as they are.
 // Work    prepare: a block for a row. attend: a block for QUERIES queries at x of head y, a warp for 32 of
 //         them, and an online softmax over tiles of 64 keys. The scores' last step has only 8 dimensions.
 // Bound   The tensor cores, and an exponential for every 152 multiply-adds.
@@ -15,7 +14,7 @@
 namespace patches {
 
 constexpr int PAIRS = PATCH_HEAD / 2, PIECES = PATCH_HEAD / 8, ROW_BYTES = 2 * PATCH_HEAD;
-constexpr int ROW_THREADS = 128, QUERIES = 128, KEYS = 64, BANDS = 2;
+constexpr int QUERIES = PATCH_QUERIES, KEYS = 64, BANDS = 2;
 // log2(e) / sqrt(PATCH_HEAD).
 constexpr float SCORE_SCALE = 0.17002324f;
 static_assert(PATCH_HEAD == 72);
@@ -149,7 +148,7 @@ __global__ void __launch_bounds__(QUERIES, 2) attend(PatchAttentionParams p) {
   }
 
   for (int key = 0, stage = 0; key < p.rows; key += KEYS, stage ^= 1) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    awaitAllCopies();
     __syncthreads();
     if (key + KEYS < p.rows) fetch(p, tiles[stage ^ 1], key + KEYS);
     float scores[BANDS][KEYS / 8][4] = {};

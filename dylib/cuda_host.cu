@@ -14,7 +14,7 @@
 
 namespace host {
 
-constexpr size_t BOUNCE_BYTES = 64 * 1024;
+constexpr size_t PINNED_BYTES = 256 * 1024;
 
 thread_local std::string lastError;
 
@@ -54,13 +54,32 @@ struct Device {
   cudaDeviceProp properties{};
   // Whether the sm_90a kernels run, and so whether a launch may start before the one before it ends.
   bool hopper = false;
+  // Whether buffers come from the stream's pool, which packs them tightly where cudaMalloc rounds each up to
+  // 2 MiB. Some virtual cards have no pools.
+  bool pooled = false;
   cudaStream_t stream = nullptr;
-  void* bounce = nullptr;  // Pinned, for short reads.
+  // Short copies pass through here. Those that may still be under way use its first `pinnedInUse` bytes.
+  char* pinned = nullptr;
+  size_t pinnedInUse = 0;
   std::string facts;
 
   ~Device() {
     if (stream) cudaStreamSynchronize(stream), cudaStreamDestroy(stream);
-    if (bounce) cudaFreeHost(bounce);
+    if (pinned) cudaFreeHost(pinned);
+  }
+
+  void wait(const char* doing) {
+    check(cudaStreamSynchronize(stream), doing);
+    pinnedInUse = 0;
+  }
+
+  // Pinned memory for one copy, or null if the copy is too long.
+  char* borrow(size_t bytes, const char* doing) {
+    if (bytes > PINNED_BYTES) return nullptr;
+    if (pinnedInUse + bytes > PINNED_BYTES) wait(doing);
+    char* place = pinned + pinnedInUse;
+    pinnedInUse += (bytes + 255) / 256 * 256;
+    return place;
   }
 };
 
@@ -97,7 +116,9 @@ Program& programOf(mf_handle handle) { return *reinterpret_cast<Program*>(handle
 // A buffer's handle is its address on the device.
 char* addressOf(mf_handle buffer, uint64_t offset) { return reinterpret_cast<char*>(buffer + offset); }
 
-void open(Device& device) {
+void open(Device& device, const std::string& options) {
+  if (!options.empty() && options != "unpooled")
+    throw Failure("The CUDA library has no option " + options + ".");
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error != cudaSuccess || count == 0) {
@@ -110,8 +131,9 @@ void open(Device& device) {
     throw Failure(std::string(device.properties.name) +
                   " is older than compute capability 8.0. Use --backend cpu.");
   }
+  device.pooled = device.properties.memoryPoolsSupported && options != "unpooled";
   check(cudaStreamCreateWithFlags(&device.stream, cudaStreamNonBlocking), "opening the card");
-  check(cudaMallocHost(&device.bounce, BOUNCE_BYTES), "pinning host memory");
+  check(cudaMallocHost(&device.pinned, PINNED_BYTES), "pinning host memory");
   for (const auto& [name, function] : kernels()) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, function), "loading " + name);
@@ -159,7 +181,7 @@ void record(const Device& device, Program& program) {
   check(cudaGraphInstantiate(&program.graph, graph), "building a program");
 }
 
-void profile(const Device& device, Program& program, float* milliseconds) {
+void profile(Device& device, Program& program, float* milliseconds) {
   std::vector<std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>> events;
   for (size_t i = 0; i <= program.launches.size(); i++) {
     cudaEvent_t event;
@@ -171,7 +193,7 @@ void profile(const Device& device, Program& program, float* milliseconds) {
     check(program.launches[i].enqueue(false), "launching " + program.launches[i].name);
     check(cudaEventRecord(events[i + 1].get(), device.stream), "timing a program");
   }
-  check(cudaStreamSynchronize(device.stream), "running a program");
+  device.wait("running a program");
   for (size_t i = 0; i < program.launches.size(); i++) {
     check(cudaEventElapsedTime(milliseconds + i, events[i].get(), events[i + 1].get()), "timing a program");
   }
@@ -189,10 +211,8 @@ const char* mf_last_error(void) { return host::lastError.c_str(); }
 
 int32_t mf_open(uint32_t, const char* options, mf_handle* handle) {
   return host::guarded([&] {
-    if (options[0])
-      throw host::Failure(std::string("The CUDA library has no kernel variant ") + options + ".");
     auto device = std::make_unique<host::Device>();
-    host::open(*device);
+    host::open(*device, options);
     *handle = reinterpret_cast<mf_handle>(device.release());
   });
 }
@@ -213,40 +233,54 @@ const char* mf_facts(mf_handle handle) {
   return device.facts.c_str();
 }
 
-// From the stream's pool, which packs buffers tightly where cudaMalloc rounds each up to 2 MiB.
-int32_t mf_buffer_create(mf_handle device, uint64_t bytes, mf_handle* buffer) {
+int32_t mf_buffer_create(mf_handle handle, uint64_t bytes, mf_handle* buffer) {
   return host::guarded([&] {
-    const cudaStream_t stream = host::deviceOf(device).stream;
+    const host::Device& device = host::deviceOf(handle);
+    const size_t size = bytes ? bytes : 1;
     void* address;
-    host::check(cudaMallocAsync(&address, bytes ? bytes : 1, stream),
+    host::check(device.pooled ? cudaMallocAsync(&address, size, device.stream) : cudaMalloc(&address, size),
                 "allocating " + std::to_string(bytes) + " bytes");
-    host::check(cudaMemsetAsync(address, 0, bytes, stream), "clearing a buffer");
     *buffer = reinterpret_cast<mf_handle>(address);
+    const cudaError_t cleared = cudaMemsetAsync(address, 0, bytes, device.stream);
+    if (cleared != cudaSuccess) mf_buffer_destroy(handle, *buffer);
+    host::check(cleared, "clearing a buffer");
   });
 }
 
-void mf_buffer_destroy(mf_handle device, mf_handle buffer) {
-  cudaFreeAsync(host::addressOf(buffer, 0), host::deviceOf(device).stream);
+void mf_buffer_destroy(mf_handle handle, mf_handle buffer) {
+  const host::Device& device = host::deviceOf(handle);
+  if (device.pooled) {
+    cudaFreeAsync(host::addressOf(buffer, 0), device.stream);
+  } else {
+    cudaStreamSynchronize(device.stream);
+    cudaFree(host::addressOf(buffer, 0));
+  }
 }
 
-// A copy from pageable memory returns once the driver has taken the bytes.
-int32_t mf_write(mf_handle device, mf_handle buffer, uint64_t offset, const void* data, uint64_t bytes) {
+// The driver may still be reading ordinary memory when a copy from it returns.
+int32_t mf_write(mf_handle handle, mf_handle buffer, uint64_t offset, const void* data, uint64_t bytes) {
   return host::guarded([&] {
-    host::check(cudaMemcpyAsync(host::addressOf(buffer, offset), data, bytes, cudaMemcpyHostToDevice,
-                                host::deviceOf(device).stream),
-                "copying to the card");
+    const char* doing = "copying to the card";
+    host::Device& device = host::deviceOf(handle);
+    char* pinned = device.borrow(bytes, doing);
+    if (pinned && bytes) memcpy(pinned, data, bytes);
+    host::check(cudaMemcpyAsync(host::addressOf(buffer, offset), pinned ? pinned : data, bytes,
+                                cudaMemcpyHostToDevice, device.stream),
+                doing);
+    if (!pinned) device.wait(doing);
   });
 }
 
 int32_t mf_read(mf_handle handle, mf_handle buffer, uint64_t offset, void* data, uint64_t bytes) {
   return host::guarded([&] {
-    const host::Device& device = host::deviceOf(handle);
-    void* to = bytes <= host::BOUNCE_BYTES ? device.bounce : data;
-    host::check(
-        cudaMemcpyAsync(to, host::addressOf(buffer, offset), bytes, cudaMemcpyDeviceToHost, device.stream),
-        "copying from the card");
-    host::check(cudaStreamSynchronize(device.stream), "copying from the card");
-    if (to != data) memcpy(data, to, bytes);
+    const char* doing = "copying from the card";
+    host::Device& device = host::deviceOf(handle);
+    char* pinned = device.borrow(bytes, doing);
+    host::check(cudaMemcpyAsync(pinned ? pinned : data, host::addressOf(buffer, offset), bytes,
+                                cudaMemcpyDeviceToHost, device.stream),
+                doing);
+    device.wait(doing);
+    if (pinned && bytes) memcpy(data, pinned, bytes);
   });
 }
 
@@ -283,8 +317,7 @@ int32_t mf_submit(mf_handle device, mf_handle handle) {
 }
 
 int32_t mf_wait(mf_handle device) {
-  return host::guarded(
-      [&] { host::check(cudaStreamSynchronize(host::deviceOf(device).stream), "running a program"); });
+  return host::guarded([&] { host::deviceOf(device).wait("running a program"); });
 }
 
 int32_t mf_profile(mf_handle device, mf_handle program, float* milliseconds) {

@@ -40,8 +40,8 @@ describe("lowering", () => {
 });
 
 describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
-  function open(facts, tiles, precision = "exact") {
-    const native = new NativeDevice(findLibrary("cuda"), 0, "");
+  function open(facts, tiles, precision = "exact", options = "") {
+    const native = new NativeDevice(findLibrary("cuda"), 0, options);
     const lowering = cudaLowering({ ...native.facts(), ...facts }, precision, { weights: "2bit" }, tiles);
     return new NativeBackend("cuda", precision, native, lowering);
   }
@@ -108,11 +108,32 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
     expect(new Set(results).size).toBe(1);
   });
 
-  test("running out of memory is an error, and the card goes on working", () => {
-    using backend = open({});
-    expect(() => backend.allocate(2 ** 42)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
-    expect(backend.read({ buffer: backend.allocate(8), offset: 4 }, Int32Array.of(7))).toEqual(
-      Int32Array.of(0),
-    );
-  });
+  test.each(["", "unpooled"])(
+    "with options %p, host memory may be reused as soon as a write returns",
+    (options) => {
+      using backend = open({}, undefined, "exact", options);
+      const sizes = [0, 1, 3, 1000, 40_000, 65_536, 40_000, 65_537, 5, 2 ** 22, 7];
+      const words = new Int32Array(Math.max(...sizes));
+      const buffers = sizes.map((size, i) => {
+        const buffer = backend.allocate(4 * size);
+        backend.write({ buffer, offset: 0 }, words.fill(i + 1, 0, size).subarray(0, size));
+        return buffer;
+      });
+      for (const [i, buffer] of buffers.entries()) {
+        const read = backend.read({ buffer, offset: 0 }, new Int32Array(sizes[i]));
+        expect(read.findIndex((word) => word !== i + 1)).toBe(-1);
+      }
+    },
+  );
+
+  test.each(["", "unpooled"])(
+    "with options %p, the card goes on working after it runs out of memory",
+    (options) => {
+      using backend = open({}, undefined, "exact", options);
+      expect(() => backend.allocate(2 ** 42)).toThrow(expect.objectContaining({ code: "out_of_memory" }));
+      expect(backend.read({ buffer: backend.allocate(8), offset: 4 }, Int32Array.of(7))).toEqual(
+        Int32Array.of(0),
+      );
+    },
+  );
 });

@@ -38,8 +38,7 @@ import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-/** As in cuda/vision*.cu. */
-const VISION = { rowThreads: 128, tile: 128, stages: 3, stageInputs: 64, queries: 128 } as const;
+const { LINEAR_STAGES, LINEAR_TILE, PATCH_QUERIES, ROW_THREADS, STAGE_INPUTS } = CUDA_CONSTANTS;
 
 const AFFINE_STATIC_SHARED = 14 * 1024;
 
@@ -132,28 +131,26 @@ function topK(op: TopKOp): Launch[] {
 }
 
 function linear(op: LinearOp): Launch[] {
-  const { rowThreads, tile, stages, stageInputs } = VISION;
   const { rows, width } = op.x;
   const bound = bindLinear(op, tensor(rows, width / 2));
   return [
-    launch("linear_narrow", bound, { grid: [rows], threads: rowThreads }),
+    launch("linear_narrow", bound, { grid: [rows], threads: ROW_THREADS }),
     launch(`linear_${op.layer.activation}`, bound, {
-      grid: [ceilDiv(op.out.width, tile), ceilDiv(rows, tile)],
-      threads: 2 * tile,
-      sharedBytes: stages * 2 * tile * 2 * stageInputs + 1024,
+      grid: [ceilDiv(op.out.width, LINEAR_TILE), ceilDiv(rows, LINEAR_TILE)],
+      threads: 2 * LINEAR_TILE,
+      sharedBytes: LINEAR_STAGES * 2 * LINEAR_TILE * 2 * STAGE_INPUTS + 1024,
     }),
   ];
 }
 
 function patchAttention(op: PatchAttentionOp): Launch[] {
-  const { rowThreads, queries } = VISION;
-  const prepared = tensor(roundUp(op.mixed.rows, queries), op.mixed.width / 2);
+  const prepared = tensor(roundUp(op.mixed.rows, PATCH_QUERIES), op.mixed.width / 2);
   const bound = bindPatchAttention(op, prepared);
   return [
-    launch("patch_prepare", bound, { grid: [prepared.rows], threads: rowThreads }),
+    launch("patch_prepare", bound, { grid: [prepared.rows], threads: ROW_THREADS }),
     launch("patch_attend", bound, {
-      grid: [prepared.rows / queries, op.out.width / PATCH_HEAD],
-      threads: queries,
+      grid: [prepared.rows / PATCH_QUERIES, op.out.width / PATCH_HEAD],
+      threads: PATCH_QUERIES,
     }),
   ];
 }
@@ -207,7 +204,7 @@ export function lowerOp(op: Op, card: Card): Launch[] {
         }),
       ];
     case "layerNorm":
-      return [launch("layer_norm", bindLayerNorm(op), { grid: [op.x.rows], threads: VISION.rowThreads })];
+      return [launch("layer_norm", bindLayerNorm(op), { grid: [op.x.rows], threads: ROW_THREADS })];
     case "linear":
       return linear(op);
     case "patchAttention":
