@@ -1,7 +1,8 @@
 // The entry of the engine's thread. Calls into a native library block, so they are all made here.
 
-import { type ReplyHost, runnerHost } from "../chat/host.ts";
+import { type Failure, type ReplyHost, runnerHost } from "../chat/host.ts";
 import { Replier } from "../chat/replier.ts";
+import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { loadScheduler, openDevice } from "./loading.ts";
 import { type Call, type EngineCalls, flatten, type Notice } from "./messages.ts";
@@ -14,6 +15,20 @@ let host: ReplyHost;
 
 const send = (notice: Notice): void => self.postMessage(notice);
 
+/**
+ * After some faults CUDA fails every call until the process ends. The thread then ends too, so that a server
+ * stops and can be restarted, where it would otherwise pass for healthy.
+ */
+function endIfDeviceIsLost(failures: readonly (Failure | undefined)[]): void {
+  if (!failures.some((failure) => failure?.code === "device_failure")) return;
+  try {
+    using word = backend.allocate(4);
+    backend.read({ buffer: word, offset: 0 }, new Int32Array(1));
+  } catch (error) {
+    if (error instanceof EngineError && error.code === "device_failure") throw error;
+  }
+}
+
 const calls: EngineCalls = {
   open(request) {
     const opened = openDevice(request);
@@ -23,7 +38,16 @@ const calls: EngineCalls = {
   loadModel(loading, vocabulary) {
     const replier = new Replier(loading.model, vocabulary);
     host = owned.use(runnerHost(loadScheduler(backend, loading, owned), replier));
-    host.listen({ update: (updates) => send({ updates }), fail: (failure) => send({ failure }) });
+    host.listen({
+      update(updates) {
+        send({ updates });
+        endIfDeviceIsLost(updates.map(({ failure }) => failure));
+      },
+      fail(failure) {
+        send({ failure });
+        endIfDeviceIsLost([failure]);
+      },
+    });
   },
   start: (id, prepared) => host.start(id, prepared),
   cancel: (id) => host.cancel(id),
