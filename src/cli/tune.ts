@@ -1,3 +1,4 @@
+import { existsSync } from "node:fs";
 import { defineCommand } from "citty";
 import { MetalBackend } from "../backends/metal/backend.ts";
 import { removeTuning, tuningPath, writeTuning } from "../backends/metal/tuning-file.ts";
@@ -56,8 +57,8 @@ export default defineCommand({
       say(`There is nothing to tune on ${backend.name}: only Metal has kernel variants to choose among.`);
       return;
     }
+    const path = tuningPath(backend.metal);
     if (args.reset) {
-      const path = tuningPath(backend.metal);
       say(removeTuning(backend.metal) ? `Removed ${path}.` : `There is no ${path} to remove.`);
       return;
     }
@@ -72,7 +73,12 @@ export default defineCommand({
       report(family, outcome);
       choice[family] = outcome.chosen;
     }
-    say(`\nStored the choice in ${writeTuning(backend.metal, choice)}.`);
+    if (size === "tiny" && existsSync(path)) {
+      say(`\nThese shapes say nothing about the real model, so ${path} stays as it is.`);
+      return;
+    }
+    const { previous } = writeTuning(backend.metal, choice);
+    say(`\nStored the choice in ${path}${previous ? `, and the one before in ${previous}` : ""}.`);
     if (size === "tiny")
       say("It says nothing about the real model. Run `mlxfast tune` again, or with --reset.");
   },

@@ -3,7 +3,7 @@ import { existsSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFil
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { readTuning, tuningPath, writeTuning } from "../../src/backends/metal/tuning-file.ts";
-import { defaultChoice } from "../../src/backends/metal/variants.ts";
+import { defaultChoice, FAMILIES, variantsOf } from "../../src/backends/metal/variants.ts";
 import { pickVariant, timeInTurn } from "../../src/bench/tune.ts";
 import { TUNE_SHAPES } from "../../src/bench/tune-work.ts";
 import { ternaryBytes } from "../../src/graph/traffic.ts";
@@ -57,22 +57,35 @@ describe("the choice", () => {
   });
 });
 
+const SAMPLE = JSON.parse(readFileSync(join(import.meta.dir, "../surface/samples/tuning-1.json"), "utf8"));
+
 describe("the tuning file", () => {
   const device = { name: "Apple M5 Max", system: "Version 26.2", sourceHash: "abc" };
   const choice = { ...defaultChoice(true), "rows-1-2": "wide-32" };
-  const stored = () => JSON.parse(readFileSync(writeTuning(device, choice), "utf8"));
+  const stored = () => JSON.parse(readFileSync(writeTuning(device, choice).path, "utf8"));
+  const refusal = (words) => ({ choice: {}, notes: [["the stored tuning", expect.stringContaining(words)]] });
+
+  function readChanged(change) {
+    writeFileSync(tuningPath(device), JSON.stringify({ ...stored(), ...change }));
+    return readTuning(device, true);
+  }
 
   test("is read back by its own GPU alone, and leaves nothing beside it", () => {
     writeTuning(device, choice);
-    expect(readTuning(device, true)).toEqual({ choice });
-    expect(readTuning({ ...device, name: "Apple M5" }, true)).toEqual({});
+    expect(readTuning(device, true)).toEqual({ choice, notes: [] });
+    expect(readTuning({ ...device, name: "Apple M5" }, true)).toEqual({ choice: {}, notes: [] });
     expect(readdirSync(folder)).toEqual(["apple-m5-max.json"]);
+  });
+
+  test("is kept when another takes its place, even one that this release cannot read", () => {
+    writeFileSync(writeTuning(device, choice).path, "later");
+    expect(readFileSync(writeTuning(device, choice).previous, "utf8")).toBe("later");
   });
 
   test("may have been saved again as UTF-16 with CRLF", () => {
     const text = JSON.stringify(stored(), null, 1).replaceAll("\n", "\r\n");
     writeFileSync(tuningPath(device), `\ufeff${text}`, "utf16le");
-    expect(readTuning(device, true)).toEqual({ choice });
+    expect(readTuning(device, true)).toEqual({ choice, notes: [] });
   });
 
   test.each([
@@ -81,30 +94,45 @@ describe("the tuning file", () => {
     [{ version: 2, choice: 7 }, "version 2, from a newer mlxfast"],
     [{ choice: 7 }, "is damaged"],
     [{ name: "Apple M1" }, 'another GPU, "Apple M1"'],
-    [{ system: "Version 26.1" }, "another system"],
-    [{ sourceHash: "abd" }, "other kernels"],
-    [{ choice: { ...choice, prefill: "constructor" } }, 'for prefill ("constructor")'],
-    [{ choice: {} }, "for rows-1-2 (missing)"],
-  ])("change %# is reported", (change, problem) => {
-    writeFileSync(tuningPath(device), JSON.stringify({ ...stored(), ...change }));
-    expect(readTuning(device, true)).toEqual({ problem: expect.stringContaining(problem) });
+  ])("is passed over after change %#", (change, words) => {
+    expect(readChanged(change)).toEqual(refusal(words));
+  });
+
+  test.each([
+    [{ system: "Version 26.1" }, /another system, "Version 26.1".*`mlxfast tune`/],
+    [{ sourceHash: "abd" }, /other kernels.*`mlxfast tune`/],
+    [{ choice: { ...choice, "rows-99": "wide-16" } }, /no kind of work/],
+  ])("still applies whole after change %#, with a note", (change, note) => {
+    expect(readChanged(change)).toEqual({
+      choice,
+      notes: [[expect.any(String), expect.stringMatching(note)]],
+    });
+  });
+
+  test.each(["constructor", "wide-16", 7, undefined])("loses only the entry that is %p", (prefill) => {
+    expect(readChanged({ choice: { ...choice, prefill } })).toEqual({
+      choice: { ...choice, prefill: undefined },
+      notes: [[`the stored tuning's "prefill"`, expect.stringContaining("no such variant")]],
+    });
   });
 
   test("cannot turn on tensor ops that the GPU lacks", () => {
     writeTuning(device, choice);
-    expect(readTuning(device, false)).toEqual({ problem: expect.stringContaining("tensor-16x8") });
+    const { choice: read, notes } = readTuning(device, false);
+    expect(read).toEqual({ "rows-1-2": "wide-32", "rows-3-4": "scalar-16", attention: "queries-16" });
+    expect(notes).toHaveLength(5);
   });
 
-  test("is reported when cut short or when a byte changes, unless it still says the same", () => {
-    const bytes = readFileSync(writeTuning(device, choice));
+  test("gives only variants on offer when it is cut short or a byte changes, and says what it lost", () => {
+    const bytes = readFileSync(writeTuning(device, choice).path);
     const changes = fc.tuple(fc.nat(bytes.length - 3), fc.option(fc.nat(255)));
-    const known = new Set(EVERY_VARIANT.map(({ variant }) => variant));
     fc.assert(
       fc.property(changes, ([at, byte]) => {
         writeFileSync(tuningPath(device), byte === null ? bytes.subarray(0, at) : bytes.with(at, byte));
-        const { choice: read, problem } = readTuning(device, true);
-        if (read) expect(byte !== null && Object.values(read).every((name) => known.has(name))).toBe(true);
-        else expect(problem).toContain("mlxfast tune --reset");
+        const { choice: read, notes } = readTuning(device, true);
+        for (const [family, variant] of Object.entries(read))
+          expect(variantsOf(family, true)).toContain(variant);
+        if (byte === null || Object.keys(read).length < FAMILIES.length) expect(notes).not.toBeEmpty();
       }),
       { seed: 1, numRuns: 200 },
     );
@@ -112,7 +140,7 @@ describe("the tuning file", () => {
 
   test("that cannot be reached is reported, and one that cannot be written is an error", () => {
     symlinkSync(folder, folder);
-    expect(readTuning(device, true)).toEqual({ problem: expect.stringContaining("cannot be read (ELOOP)") });
+    expect(readTuning(device, true)).toEqual(refusal("cannot be read (ELOOP)"));
     expect(() => writeTuning(device, choice)).toThrow("Set BENCH_WORKER_TUNING_DIR");
   });
 
@@ -123,29 +151,56 @@ describe("the tuning file", () => {
   });
 });
 
-emulatorSuite("opening Metal", () => {
-  async function opened(options, choice) {
-    using backend = openEmulator(await buildEmulator("library"), options);
-    writeTuning(backend.metal, choice);
-    const heard = [];
-    backend.chooseKernels({ selfTest: false, tuned: true, onPassedOver: (_, reason) => heard.push(reason) });
-    return { choice: backend.choice, heard };
-  }
+/** Opens a GPU that has the first release's sample as its tuning, or `choice` timed with today's kernels. */
+async function opened(options, choice, selfTest = false) {
+  using backend = openEmulator(await buildEmulator("library"), options);
+  const { path } = writeTuning(backend.metal, choice ?? {});
+  if (!choice) writeFileSync(path, JSON.stringify({ ...SAMPLE, name: backend.metal.name }));
+  const before = readFileSync(path, "utf8");
+  const heard = [];
+  backend.chooseKernels({ selfTest, tuned: true, onPassedOver: (...note) => heard.push(note.join(": ")) });
+  expect(readFileSync(path, "utf8")).toBe(before);
+  return { choice: backend.choice, heard };
+}
 
+const AGE = expect.stringMatching(/age: .* other kernels and on another system.* still applies/);
+
+emulatorSuite("opening Metal", () => {
   test("takes the stored choice, even one without the tensor ops that it has", async () => {
     const choice = { ...defaultChoice(false), "rows-1-2": "wide-16", attention: "queries-8" };
     expect(await opened("tensor-ops", choice)).toEqual({
       choice,
-      heard: ["`mlxfast tune` chose other kernels."],
+      heard: ["Metal's tensor ops: `mlxfast tune` chose other kernels."],
     });
   });
 
-  test("drops a stored variant that fails its check", async () => {
-    const choice = { ...defaultChoice(false), "rows-3-4": "tensor-16x8" };
-    expect(await opened("tensor-ops,coarse-tensor-sums", choice)).toEqual({
-      choice: defaultChoice(false),
-      heard: [expect.stringMatching(/^It failed .* with tensor-16x8/), expect.stringMatching(/^They failed/)],
+  test("takes an earlier release's tuning, and drops only the variant that fails its check", async () => {
+    expect(await opened("tensor-ops,coarse-tensor-sums")).toEqual({
+      choice: { ...SAMPLE.choice, "rows-3-4": defaultChoice(false)["rows-3-4"] },
+      heard: [AGE, expect.stringMatching(/"rows-3-4": It failed .* with tensor-16x8/)],
     });
+  });
+});
+
+slowSuite("a stored choice", () => {
+  test("of an earlier release applies whole", async () => {
+    expect(await opened("tensor-ops", undefined, true)).toEqual({ choice: SAMPLE.choice, heard: [AGE] });
+  });
+
+  test("keeps its other entries on a GPU without tensor ops", async () => {
+    expect(await opened("")).toEqual({
+      choice: { ...SAMPLE.choice, "rows-3-4": "scalar-16", dense: "tiles" },
+      heard: [AGE, expect.stringContaining('"rows-3-4"'), expect.stringContaining('"dense"')],
+    });
+  });
+
+  const anyChoice = fc.record(
+    Object.fromEntries(FAMILIES.map((family) => [family, fc.constantFrom(...variantsOf(family, true))])),
+    { noNullPrototype: true },
+  );
+  test("passes the self-test in any mix", async () => {
+    for (const choice of await fc.sample(anyChoice, { seed: 1, numRuns: 4 }))
+      expect((await opened("tensor-ops", choice, true)).choice).toEqual(choice);
   });
 });
 
@@ -168,6 +223,9 @@ slowSuite("mlxfast tune", () => {
     const doctor = mlxfast(["doctor", "--backend", "metal", "--quick", "--precision", "exact"], "tensor-ops");
     expect(doctor.status).toBe(0);
     expect(doctor.stdout).not.toContain("stored tuning");
+    writeFileSync(path(), "real");
+    expect(mlxfast(TUNE).stdout).toContain("stays as it is");
+    expect(readFileSync(path(), "utf8")).toBe("real");
     expect(mlxfast([...TUNE, "--reset"]).stdout).toContain(`Removed ${path()}`);
     expect(existsSync(path())).toBe(false);
     expect(mlxfast([...TUNE, "--reset"]).stdout).toContain("There is no");

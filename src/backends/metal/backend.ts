@@ -11,7 +11,7 @@ import type { LoweringOptions } from "../lowering.ts";
 import { NativeBackend } from "../native-backend.ts";
 import { fusionChecks, type Under, variantChecks } from "./checks.ts";
 import { metalLowering } from "./lowering.ts";
-import { readTuning } from "./tuning-file.ts";
+import { entryNote, NO_TUNING, readTuning } from "./tuning-file.ts";
 import { type Choice, defaultChoice, FAMILIES, type Family, usesTensorOps } from "./variants.ts";
 
 const MetalFacts = z.object({
@@ -85,29 +85,42 @@ export class MetalBackend extends NativeBackend {
   }
 
   /**
-   * Takes the first that passes its checks: the stored tuning, the defaults with tensor ops, the defaults
-   * without. The first two have their variants checked even where no self-test is asked for.
+   * Takes each stored entry that passes its checks, and for the rest the defaults: with tensor ops if those pass,
+   * else without. All but the last have their variants checked even where no self-test is asked for.
    */
   chooseKernels({ selfTest, tuned, kvBits = 16, onPassedOver = () => {} }: KernelOptions): void {
     const whole = selfTest ? [...quickChecks(kvBits), ...fusionChecks(kvBits)] : [];
-    const faultOf = (choice: Choice) =>
-      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, FAMILIES, kvBits);
+    const faultOf = (choice: Choice, families = FAMILIES) =>
+      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits);
     let { noTensorOps } = this.metal;
-    let { choice, problem } = tuned ? readTuning(this.metal, !noTensorOps) : {};
-    const storedFault = choice && faultOf(choice);
-    if (storedFault) [choice, problem] = [undefined, `It ${storedFault}. Run \`mlxfast tune\` again.`];
-    if (!choice && !noTensorOps) {
-      const fault = faultOf(defaultChoice(true));
-      if (fault) noTensorOps = `They ${fault}. Please report this message.`;
-      else choice = defaultChoice(true);
-    }
-    const lastFault = !choice && selfTest && faultOf(defaultChoice(false));
-    if (lastFault) throw untrusted(this, lastFault);
+    const soundDefaults = (): Choice => {
+      if (!noTensorOps) {
+        const fault = faultOf(defaultChoice(true));
+        if (!fault) return defaultChoice(true);
+        noTensorOps = `They ${fault}. Please report this message.`;
+      }
+      const fault = selfTest && faultOf(defaultChoice(false));
+      if (fault) throw untrusted(this, fault);
+      return defaultChoice(false);
+    };
 
-    this.current.choice = choice ?? defaultChoice(false);
-    const tensorOps = Object.values(this.choice).some(usesTensorOps);
+    const { choice: stored, notes } = tuned ? readTuning(this.metal, !noTensorOps) : NO_TUNING;
+    for (const note of notes) onPassedOver(...note);
+    const families = FAMILIES.filter((family) => stored[family]);
+    let choice = { ...defaultChoice(!noTensorOps), ...stored };
+    if (families.length === 0 || faultOf(choice)) {
+      choice = soundDefaults();
+      for (const family of families) {
+        const trial = { ...choice, [family]: stored[family] };
+        const fault = trial[family] !== choice[family] && faultOf(trial, [family]);
+        if (fault) onPassedOver(...entryNote(family, fault));
+        else choice = trial;
+      }
+    }
+
+    this.current.choice = choice;
+    const tensorOps = Object.values(choice).some(usesTensorOps);
     this.device = `${this.metal.name} (${tensorOps ? "tensor ops" : "simdgroup"})`;
-    if (problem) onPassedOver("the stored tuning", problem);
     if (tensorOps || !this.metal.tensorUnits) return;
     onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
   }

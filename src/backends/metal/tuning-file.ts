@@ -1,19 +1,19 @@
 // Where `mlxfast tune` keeps its choice: one small file for each kind of GPU.
 
-import { mkdirSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { copyFileSync, existsSync, mkdirSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { dirname, join } from "node:path";
 import { z } from "zod";
 import { systemCode } from "../../checkpoint/files.ts";
 import { quote, readJsonFile, sortedJson } from "../../checkpoint/json-file.ts";
 import { EngineError, messageOf } from "../../errors.ts";
-import { type Choice, FAMILIES, variantsOf } from "./variants.ts";
+import { type Choice, FAMILIES, type Family, variantsOf } from "./variants.ts";
 
 const FORMAT = "mlxfast-metal-tuning";
-const VERSION = 1;
+export const TUNING_VERSION = 1;
 const MAX_BYTES = 65536;
 
-/** What was timed. A tuning holds only while all three stay the same. */
+/** What was timed. */
 export interface Tuned {
   readonly name: string;
   readonly system: string;
@@ -25,8 +25,18 @@ const Contents = z.object({
   name: z.string(),
   system: z.string(),
   sourceHash: z.string(),
-  choice: z.record(z.string(), z.string()),
+  choice: z.record(z.string(), z.unknown()),
 });
+type Contents = z.infer<typeof Contents>;
+
+export interface Tuning {
+  /** The entries that this GPU offers. They have yet to pass their checks. */
+  readonly choice: Partial<Choice>;
+  /** What was not taken as it stands, and why. */
+  readonly notes: readonly [what: string, reason: string][];
+}
+
+export const NO_TUNING: Tuning = { choice: {}, notes: [] };
 
 export function tuningPath({ name }: Pick<Tuned, "name">): string {
   // Not XDG_CACHE_HOME, which a judge does not pass to its worker.
@@ -35,7 +45,7 @@ export function tuningPath({ name }: Pick<Tuned, "name">): string {
   return join(folder, file);
 }
 
-function parse(path: string, device: Tuned, tensorOps: boolean): Choice | string {
+function parse(path: string, device: Tuned): Contents | string {
   let json: unknown;
   try {
     json = readJsonFile(path, z.unknown(), "bad_argument");
@@ -46,33 +56,55 @@ function parse(path: string, device: Tuned, tensorOps: boolean): Choice | string
   }
   const header = Header.safeParse(json).data;
   if (!header) return "is not a tuning file";
-  if (header.version > VERSION) return `has version ${header.version}, from a newer mlxfast`;
+  if (header.version > TUNING_VERSION) return `has version ${header.version}, from a newer mlxfast`;
   const contents = Contents.safeParse(header).data;
   if (!contents) return "is damaged";
   if (contents.name !== device.name) return `is for another GPU, ${quote(contents.name)}`;
-  if (contents.system !== device.system) return `was timed on another system, ${quote(contents.system)}`;
-  if (contents.sourceHash !== device.sourceHash) return "was timed with other kernels";
-  const unknown = FAMILIES.find((family) => !variantsOf(family, tensorOps).includes(contents.choice[family]));
-  if (unknown)
-    return `has no variant that this GPU offers for ${unknown} (${quote(contents.choice[unknown])})`;
-  return contents.choice as Choice;
+  return contents;
 }
 
-/** Neither a choice nor a problem if there is no file. Never throws: a sandbox may hide any path. */
-export function readTuning(device: Tuned, tensorOps: boolean): { choice?: Choice; problem?: string } {
+export function entryNote(family: string, fault: string): Tuning["notes"][number] {
+  return [`the stored tuning's ${quote(family)}`, `It ${fault}. Run \`mlxfast tune\` again.`];
+}
+
+/** Another system or other kernels make a choice slower at worst, so they only earn a note. */
+function usable(path: string, stored: Contents, device: Tuned, tensorOps: boolean): Tuning {
+  const choice: Partial<Record<Family, string>> = {};
+  const notes: Tuning["notes"][number][] = [];
+  const changes = [
+    ...(stored.sourceHash === device.sourceHash ? [] : ["with other kernels"]),
+    ...(stored.system === device.system ? [] : [`on another system, ${quote(stored.system)}`]),
+  ];
+  if (changes.length > 0) {
+    const advice = "It still applies, but `mlxfast tune` may now choose better.";
+    notes.push(["the stored tuning's age", `${path} was timed ${changes.join(" and ")}. ${advice}`]);
+  }
+  for (const family of FAMILIES) {
+    const given = stored.choice[family];
+    const variant = variantsOf(family, tensorOps).find((name) => name === given);
+    if (variant) choice[family] = variant;
+    else notes.push(entryNote(family, `is ${quote(given)}, and this GPU offers no such variant`));
+  }
+  const strays = Object.keys(stored.choice).filter((key) => !FAMILIES.includes(key as Family));
+  for (const key of strays) notes.push(entryNote(key, "is no kind of work that this mlxfast tunes"));
+  return { choice, notes };
+}
+
+/** Never writes, and never throws: a sandbox may hide any path. */
+export function readTuning(device: Tuned, tensorOps: boolean): Tuning {
   let path = "The file";
-  let found: Choice | string;
+  let found: Contents | string;
   try {
     path = tuningPath(device);
     const status = statSync(path);
-    found =
-      status.isFile() && status.size <= MAX_BYTES ? parse(path, device, tensorOps) : "is not a tuning file";
+    found = status.isFile() && status.size <= MAX_BYTES ? parse(path, device) : "is not a tuning file";
   } catch (error) {
-    if (systemCode(error) === "ENOENT") return {};
+    if (systemCode(error) === "ENOENT") return NO_TUNING;
     found = `cannot be read (${systemCode(error) ?? messageOf(error)})`;
   }
-  if (typeof found !== "string") return { choice: found };
-  return { problem: `${path} ${found}. Run \`mlxfast tune\` again, or \`mlxfast tune --reset\`.` };
+  if (typeof found !== "string") return usable(path, found, device, tensorOps);
+  const remedy = "Run `mlxfast tune` again, or `mlxfast tune --reset`.";
+  return { choice: {}, notes: [["the stored tuning", `${path} ${found}. ${remedy}`]] };
 }
 
 function changing<T>(path: string, change: () => T): T {
@@ -84,21 +116,26 @@ function changing<T>(path: string, change: () => T): T {
   }
 }
 
-/** Replaces the file in one step, so that no reader sees a part of it. Returns its path. */
-export function writeTuning({ name, system, sourceHash }: Tuned, choice: Choice): string {
+/** Replaces the file in one step, so that no reader sees a part of it. Any earlier one is kept as `previous`. */
+export function writeTuning(
+  { name, system, sourceHash }: Tuned,
+  choice: Choice,
+): { path: string; previous?: string } {
   const path = tuningPath({ name });
+  const previous = existsSync(path) ? `${path}.previous` : undefined;
   const partial = `${path}.${process.pid}.partial`;
-  const text = sortedJson({ format: FORMAT, version: VERSION, name, system, sourceHash, choice });
+  const text = sortedJson({ format: FORMAT, version: TUNING_VERSION, name, system, sourceHash, choice });
   changing(path, () => {
     mkdirSync(dirname(path), { recursive: true });
     try {
       writeFileSync(partial, text, { flush: true });
+      if (previous) copyFileSync(path, previous);
       renameSync(partial, path);
     } finally {
       rmSync(partial, { force: true });
     }
   });
-  return path;
+  return { path, previous };
 }
 
 /** Whether there was a file to remove. */
