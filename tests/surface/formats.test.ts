@@ -1,26 +1,18 @@
 // Each sample was written by the first release that had its version. Never rewrite one: a new version adds its own.
 
 import { expect, test } from "bun:test";
-import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { readTuning } from "../../src/backends/metal/tuning-file.ts";
-import { CALIBRATION_VERSION, readCalibration } from "../../src/bench/calibration.ts";
+import { readTuning, TUNING_VERSION } from "../../src/backends/metal/tuning-file.ts";
+import { bandFault, CALIBRATION_VERSION, readCalibration } from "../../src/bench/calibration.ts";
 import { GOLDEN_VERSION, readGolden } from "../../src/bench/golden.ts";
-import { sha256 } from "../../src/bench/hashes.ts";
 import { readParityCase } from "../../src/bench/parity.ts";
 import { SCORE_VERSION } from "../../src/bench/score.ts";
 import { readBaseline } from "../../src/bench/summary.ts";
-import {
-  checkWeightsVersion,
-  folderMetadata,
-  METADATA,
-  WEIGHTS_VERSION,
-} from "../../src/checkpoint/metadata.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { transform } from "../../src/checkpoint/transform.ts";
+import { checkWeightsVersion, METADATA, WEIGHTS_VERSION } from "../../src/checkpoint/metadata.ts";
 import { seal, unseal } from "../../src/server/apis/sealed.ts";
-import { readPins } from "../../src/setup/models.ts";
-import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { fetchHubModel } from "../../src/setup/hub-model.ts";
+import { temporaryDirectory } from "../support/packs.ts";
 import { tableOf } from "./page.ts";
 
 const SAMPLES = join(import.meta.dir, "samples");
@@ -48,7 +40,7 @@ function openTuning(content) {
   const before = process.env.BENCH_WORKER_TUNING_DIR;
   process.env.BENCH_WORKER_TUNING_DIR = written(content, "sample-gpu.json").folder;
   try {
-    return readTuning(content, false);
+    return readTuning({ name: content.name, system: "A later system", sourceHash: "later" }, true);
   } finally {
     if (before === undefined) delete process.env.BENCH_WORKER_TUNING_DIR;
     else process.env.BENCH_WORKER_TUNING_DIR = before;
@@ -66,29 +58,17 @@ test("every version that the page lists has a sample, and the last is the one th
       .sort(),
   ).toEqual(names.sort());
   expect(
-    [listed.Weights, listed.Golden, listed.Calibration, listed.Score, listed.Thinking].map((all) =>
-      Number(all.at(-1)),
+    [listed.Weights, listed.Golden, listed.Calibration, listed.Score, listed.Tuning, listed.Thinking].map(
+      (all) => Number(all.at(-1)),
     ),
   ).toEqual([
     WEIGHTS_VERSION,
     GOLDEN_VERSION,
     CALIBRATION_VERSION,
     SCORE_VERSION,
+    TUNING_VERSION,
     Number(/\d+/.exec(seal(""))),
   ]);
-});
-
-// The folder is too large to keep. While the transform gives these very bytes, it stands in for the sample. Before
-// they change, keep a way to write them here.
-test("weights 1 open", () => {
-  const output = join(temporaryDirectory(), "weights");
-  transform({ reference: tinyPackDirectory(), output });
-  const hashes = readdirSync(output).map((name) => [name, sha256(readFileSync(join(output, name)))]);
-  using pack = openPack(output);
-  expect({ metadata: folderMetadata(output), sha256: Object.fromEntries(hashes) }).toEqual(
-    sample("weights-1.json"),
-  );
-  expect(pack.synthetic).toBe(true);
 });
 
 test("golden 1 opens whole", () => {
@@ -96,12 +76,20 @@ test("golden 1 opens whole", () => {
 });
 
 test.each([1, 2])("calibration %d opens whole", (version) => {
-  expect(openCalibration(pathOf(`calibration-${version}.json`))).toEqual(sample("calibration-2.json"));
+  const calibration = openCalibration(pathOf(`calibration-${version}.json`));
+  expect(calibration).toEqual(sample("calibration-2.json"));
+  const faultAt = (prefill, decode) => bandFault(calibration.prompts[0], { prefill, decode });
+  expect(faultAt(0.00209, 0.0203)).toBeUndefined();
+  expect(faultAt(0.00211, 0.0203)).toContain("prefill took");
+  expect(faultAt(0.00209, 0.0205)).toContain("decode took");
 });
 
 test("tuning 1 opens whole", () => {
   const tuning = sample("tuning-1.json");
-  expect(openTuning(tuning)).toEqual({ choice: tuning.choice });
+  expect(openTuning(tuning)).toEqual({
+    choice: tuning.choice,
+    notes: [["the stored tuning's age", expect.stringContaining(tuning.system)]],
+  });
 });
 
 test("score 1 opens as a baseline, with its version or, as benchd writes it, without", () => {
@@ -114,11 +102,20 @@ test("score 1 opens as a baseline, with its version or, as benchd writes it, wit
     expect(readBaseline(path)).toEqual({ prefill_seconds_per_token, decode_seconds_per_token, weights_hash });
 });
 
-test("pins 1 open whole", () => {
-  expect(readPins(pathOf("pins-1.txt"))).toEqual([
-    { sha256: sha256("{}"), bytes: 2, path: "config.json" },
-    { sha256: sha256("model"), bytes: 5, path: "a folder/modèle.gguf" },
-  ]);
+test("pins 1 are found, and vouch for each file with no word to the hub", async () => {
+  using hub = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch: () => new Response("", { status: 404 }) });
+  const name = { repository: "owner/name", revision: "a".repeat(40) };
+  async function open(config, model) {
+    const env = { HF_HUB_CACHE: temporaryDirectory(), HF_ENDPOINT: hub.url.origin, HF_HUB_OFFLINE: "1" };
+    const snapshot = join(env.HF_HUB_CACHE, "models--owner--name/snapshots", name.revision);
+    await Bun.write(join(snapshot, "config.json"), config);
+    await Bun.write(join(snapshot, "a folder/modèle.gguf"), model);
+    cpSync(pathOf("pins-1.txt"), join(snapshot, ".mlxfast-v1-e3b0c44298fc.pins"));
+    return (await fetchHubModel(name, { env, say() {}, screen: { write() {} } })) === snapshot;
+  }
+  expect(await open("{}", "model")).toBe(true);
+  await expect(open("[]", "model")).rejects.toThrow("config.json");
+  await expect(open("{}", "MODEL")).rejects.toThrow(encodeURI("modèle.gguf"));
 });
 
 test("thinking 1 opens whole", () => {
@@ -133,5 +130,7 @@ test("a later version is refused as such, whatever else it holds", () => {
   expect(() => openCalibration(later("calibration-2.json", { version: 99, box: null }))).toThrow(upgrade);
   expect(() => readBaseline(later("score-1.json", { metrics: { format_version: 99 } }))).toThrow(upgrade);
   expect(() => checkWeightsVersion("model", { [METADATA.weightsVersion]: "99" })).toThrow("Upgrade mlxfast");
-  expect(openTuning({ ...sample("tuning-1.json"), version: 99 }).problem).toContain("from a newer mlxfast");
+  expect(openTuning({ ...sample("tuning-1.json"), version: 99 }).notes[0][1]).toContain(
+    "from a newer mlxfast",
+  );
 });

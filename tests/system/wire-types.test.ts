@@ -4,7 +4,7 @@ import { expect, test } from "bun:test";
 import { symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT } from "../../tools/native/target.ts";
-import { callText, framesOf, serving } from "../server/harness.ts";
+import { sampleReplies, sampleServer } from "../server/samples.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { systemSuite } from "../support/system.ts";
 
@@ -18,39 +18,21 @@ type ChatChunk = Omit<OpenAI.ChatCompletionChunk, "choices"> & {
   choices: (Omit<Choice, "delta"> & { delta: Choice["delta"] & { reasoning_content?: string } })[];
 };
 /** OpenAI sends null until the last chunk, though its type does not say so. */
-type CompletionChunk = Omit<OpenAI.Completion, "choices"> & {
+type CompletionChunk = Omit<OpenAI.Completion, "choices" | "usage"> & {
+  usage?: OpenAI.CompletionUsage | null;
   choices: (Omit<OpenAI.CompletionChoice, "finish_reason"> & { finish_reason: "stop" | "length" | null })[];
 };`;
 
-const messages = [{ role: "user", content: "Hi" }];
-const parameters = { type: "object" };
-const tools = [
-  { type: "function", name: "f", parameters, strict: false },
-  { type: "custom", name: "g" },
-];
-
-/** For each path: the types of a whole reply and of an event, a body, and further fields to try with it. */
-const APIS = {
-  "/v1/chat/completions": [
-    ["OpenAI.ChatCompletion", "ChatChunk"],
-    { messages, stream_options: { include_usage: true } },
-    [{ logprobs: true, top_logprobs: 1, n: 2 }, { max_tokens: 3 }, { tools: [{ function: { name: "f" } }] }],
-  ],
-  "/v1/completions": [["OpenAI.Completion", "CompletionChunk"], { prompt: "Hi" }, [{}, { logprobs: 1 }]],
-  "/v1/responses": [
-    ["Omit<OpenAI.Responses.Response, 'output_text'>", "ResponseEvent"],
-    { input: "Hi" },
-    [
-      { tools, reasoning: { summary: "auto" }, include: ["reasoning.encrypted_content"] },
-      { top_logprobs: 1 },
-      { max_output_tokens: 3 },
-    ],
-  ],
-  "/v1/messages": [
-    ["Anthropic.Message", "Anthropic.RawMessageStreamEvent"],
-    { messages, max_tokens: 999, thinking: { type: "adaptive" } },
-    [{ tools: [{ name: "f", input_schema: parameters }] }, { stop_sequences: ["s"] }, { max_tokens: 3 }],
-  ],
+/** For each path: the types of a reply and of an event. */
+const TYPES = {
+  "/v1/chat/completions": ["OpenAI.ChatCompletion", "ChatChunk"],
+  "/v1/completions": ["OpenAI.Completion", "CompletionChunk"],
+  "/v1/responses": ["Omit<OpenAI.Responses.Response, 'output_text'>", "ResponseEvent"],
+  "/v1/messages": ["Anthropic.Message", "Anthropic.RawMessageStreamEvent"],
+  "/v1/messages/count_tokens": ["Anthropic.MessageTokensCount"],
+  "/v1/responses/input_tokens": ["OpenAI.Responses.InputTokenCountResponse"],
+  "/v1/models": ["{ data: (OpenAI.Model & Anthropic.ModelInfo)[] }"],
+  "/v1/models/NAME": ["OpenAI.Model & Anthropic.ModelInfo"],
 };
 
 /** The package adds `output_text` itself. */
@@ -74,26 +56,12 @@ function compile(samples) {
 
 systemSuite("the wire", () => {
   test("every reply and event has the type that the official package gives it", async () => {
-    await using server = serving(
-      `Hm.\n</think>\n\nYes.\n\n${callText("f", { a: 1 })}\n${callText("g", { input: "b" })}`,
-    );
-    const samples = [];
-    for (const [path, [[whole, event], body, variants]] of Object.entries(APIS)) {
-      for (const fields of variants) {
-        samples.push([whole, await (await server.post(path, { ...body, ...fields })).json()]);
-        const stream = await (await server.post(path, { ...body, ...fields, stream: true })).text();
-        for (const frame of framesOf(stream)) samples.push([event, frame]);
-      }
-    }
+    await using server = sampleServer();
+    const samples = (await sampleReplies(server))
+      .filter(({ path }) => path !== "/health")
+      .map(({ path, reply, event }) => (event ? [TYPES[path][1], event] : [TYPES[path][0], reply]));
     const posted = async (path, body) => (await server.post(path, body)).json();
-    const [model] = (await (await fetch(`${server.url}/v1/models`)).json()).data;
     samples.push(
-      ["OpenAI.Model & Anthropic.ModelInfo", model],
-      ["Anthropic.MessageTokensCount", await posted("/v1/messages/count_tokens", { messages })],
-      [
-        "OpenAI.Responses.InputTokenCountResponse",
-        await posted("/v1/responses/input_tokens", { input: "Hi" }),
-      ],
       ["Anthropic.ErrorResponse", await posted("/v1/messages", {})],
       ["{ error: OpenAI.ErrorObject }", await posted("/v1/responses", {})],
     );

@@ -1,0 +1,126 @@
+// The programs, their command lines, and the variables that they read.
+
+import manifest from "../../../package.json";
+import { builtInTrack } from "../../../src/bench/track.ts";
+import { deviceArgs } from "../../../src/cli/device-options.ts";
+import { isScript } from "../../../src/cli/script.ts";
+import { workerCommand } from "../../../src/cli/worker-options.ts";
+import { locateModel, MODEL_NAMES } from "../../../src/setup/models.ts";
+import { downloadSettings } from "../../../src/setup/settings.ts";
+import { ABSENT, shapeOf } from "../shape.ts";
+import { commandNamed, filesOf, found, printedBy, read } from "./sources.ts";
+
+/** How long a measurement runs may change. */
+const FREE_DEFAULTS = /^(bench|bench-serve|perplexity|tune)$/;
+
+const choicesIn = (hint) =>
+  /^\w+(\|\w+)+$/.test(hint) && !/\b[A-Z]+\b/.test(hint)
+    ? hint.split("|").map((word) => `"${word}"`)
+    : undefined;
+
+/** Operands are `#1`, `#2` and so on. */
+function formOf({ args = {} }, command) {
+  const fields = {};
+  let operands = 0;
+  for (const [name, arg] of Object.entries(args)) {
+    if (arg.description?.startsWith("Refused")) continue;
+    const { type, valueHint, alias = [], required = type === "positional" } = arg;
+    const kinds = { positional: [name.toUpperCase()], boolean: ["switch"] }[type];
+    const words = [
+      ...(kinds ?? choicesIn(valueHint) ?? ["string"]),
+      ...(required ? [] : [ABSENT]),
+      ...(arg.repeatable ? ["repeated"] : []),
+      ...(arg.default === undefined || FREE_DEFAULTS.test(command) ? [] : [`default ${arg.default}`]),
+    ];
+    fields[type === "positional" ? `#${++operands}` : `--${name}`] = words;
+    for (const short of [alias].flat()) fields[`-${short}`] = words;
+  }
+  return { fields };
+}
+
+/** A script reads its own arguments, so its forms are taken from its usage. */
+async function scriptFormsOf(script) {
+  const [, usage] = /^Usage:\n(.*?)\n\n/ms.exec(await printedBy(() => script.main(["--help"])));
+  return usage.split("\n").map((line) => {
+    const fields = {};
+    let operands = 0;
+    const words = line.replace(/^ *(mlxfast )?\S+/, "");
+    for (const [, bracket, flag, value, operand] of words.matchAll(
+      /(\[)?(?:(--[\w-]*)(?: ([^\s[\]-][^\s\]]*))?|([^\s[\]]+))/g,
+    )) {
+      const kinds = flag
+        ? (choicesIn(value) ?? [value ? "string" : "switch"])
+        : operand.split("|").map((word) => (/^[a-z]/.test(word) ? `"${word}"` : word));
+      fields[flag ?? `#${++operands}`] = [...kinds, ...(bracket ? [ABSENT] : [])];
+    }
+    return { fields };
+  });
+}
+
+async function commandForms() {
+  const forms = {};
+  for (const verb of [
+    "runtime-worker",
+    ...workerCommand([]).meta.description.split("commands are ")[1].split(", "),
+  ])
+    forms[`bench-worker ${verb}`] = [formOf(workerCommand([verb]), verb)];
+  for (const name of found(read("src/cli/main.ts"), /^ {2}"?([a-z-]+)"?: (?:lazy|async)/gm)) {
+    const command = forms[`bench-worker ${name}`] ? workerCommand([name]) : await commandNamed(name);
+    forms[`mlxfast ${name}`] = isScript(command) ? await scriptFormsOf(command) : [formOf(command, name)];
+  }
+  // It only refuses.
+  delete forms["mlxfast mtp-verify"];
+  return forms;
+}
+
+export async function commandLines() {
+  return shapeOf(await commandForms());
+}
+
+export async function commandTable() {
+  const namesOf = ([name, words]) =>
+    name.startsWith("#") ? words.flatMap((word) => (word === ABSENT ? [] : word.replaceAll('"', ""))) : name;
+  const rows = Object.entries(await commandForms()).map(([command, forms]) => [
+    command,
+    forms.flatMap(({ fields }) => Object.entries(fields).flatMap(namesOf)),
+  ]);
+  return Object.fromEntries(rows);
+}
+
+export function programTable() {
+  const wrappers = filesOf("tools/*.sh").flatMap((path) =>
+    found(read(path), /run-command\.sh" ([\w-]+)/g).map((name) => [path, [`mlxfast ${name}`]]),
+  );
+  return {
+    Executables: Object.keys(manifest.bin),
+    Scripts: filesOf("*.sh"),
+    ...Object.fromEntries(wrappers),
+  };
+}
+
+const OURS =
+  "(?:MLXFAST|BENCH_WORKER|BENCHD|HF|RESIDENT_UP|RESIDENT_IDENTITY|SPEC_DECLARATION|R2)_[A-Z0-9_]+";
+/** The ways in which a variable is read or handed on. A mention in a message is none of them. */
+const READINGS = [
+  /\benv(?:\.|, ")([A-Z][A-Z0-9_]+)/g,
+  /\bplace\.([A-Z][A-Z0-9_]+)/g,
+  new RegExp(`(?<!prefix[:= ]+)"(${OURS})"`, "g"),
+  new RegExp(`\\b(${OURS}):[ -]`, "g"),
+  /"(BENCHCTL)"/g,
+];
+
+export function variables() {
+  const sources = filesOf(
+    "src/**/*.ts",
+    "tools/{bin,native}/*.ts",
+    "tools/{bootstrap,run-command}.sh",
+    "*.sh",
+  );
+  const names = sources.map(read).flatMap((text) => READINGS.flatMap((pattern) => found(text, pattern)));
+  // These build their variables' names.
+  const env = new Proxy({}, { get: (_, name) => void names.push(name) });
+  for (const model of MODEL_NAMES) locateModel(model, builtInTrack(), env);
+  downloadSettings(env);
+  for (const name of Object.keys(deviceArgs)) names.push(`BENCH_WORKER_${name.toUpperCase()}`);
+  return [...new Set(names)];
+}

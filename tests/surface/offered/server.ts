@@ -1,0 +1,96 @@
+import { ChatBody } from "../../../src/server/apis/chat-request.ts";
+import { CompletionsBody } from "../../../src/server/apis/completions-request.ts";
+import { MessagesBody } from "../../../src/server/apis/messages-request.ts";
+import { ResponsesBody } from "../../../src/server/apis/responses-request.ts";
+import { Failure } from "../../../src/server/failure.ts";
+import { Ledger } from "../../../src/server/ledger.ts";
+import { DEFAULT_LIMITS } from "../../../src/server/limits.ts";
+import { Metrics } from "../../../src/server/metrics.ts";
+import { routes } from "../../../src/server/routes.ts";
+import { framesOf } from "../../server/harness.ts";
+import { BODIES, sampleReplies, sampleServer } from "../../server/samples.ts";
+import { shapeOf, typeOfSchema, typeOfValue } from "../shape.ts";
+import { found, read } from "./sources.ts";
+
+const KEYS = {
+  named: [
+    "type",
+    "object",
+    "role",
+    "status",
+    "finish_reason",
+    "stop_reason",
+    "reason",
+    "code",
+    "content-type",
+  ],
+  // A response repeats the request's settings, and a call's input is the tool's own.
+  opaque: ["tools", "text", "reasoning", "input", "tool_choice"],
+};
+/** The keys of this map are tokens. */
+const TOKEN_KEYS = /^\/v1\/completions.*top_logprobs\[\]\./;
+
+export function httpRequests() {
+  return shapeOf({
+    "/v1/chat/completions": typeOfSchema(ChatBody),
+    "/v1/completions": typeOfSchema(CompletionsBody),
+    "/v1/responses": typeOfSchema(ResponsesBody),
+    "/v1/messages": typeOfSchema(MessagesBody),
+  });
+}
+
+function fail() {
+  throw new Error("The device fell over.");
+}
+
+function headersOf({ headers }) {
+  return Object.fromEntries(
+    [...headers].filter(([name]) => !/^(date|content-length|transfer-encoding)$/.test(name)),
+  );
+}
+
+export async function httpReplies() {
+  const types = {};
+  const add = (root, value) => {
+    types[root] = [...(types[root] ?? []), typeOfValue(value, KEYS)];
+  };
+  await using server = sampleServer();
+  for (const { path, reply, event } of await sampleReplies(server))
+    add(event ? `${path} event` : path, event ?? reply);
+
+  await using failing = sampleServer(fail);
+  for (const [path, body] of BODIES) {
+    for (const asked of [{}, body]) add(`${path} error`, await (await failing.post(path, asked)).json());
+    const stream = await failing.post(path, { ...body, stream: true });
+    const errors = framesOf(await stream.text()).filter((event) => event.error ?? event.response?.error);
+    for (const event of errors) add(`${path} error event`, event);
+    add("headers of a stream", headersOf(stream));
+    add("headers of a reply", headersOf(await server.post(path, body)));
+  }
+  add("headers of /metrics", headersOf(await fetch(`${server.url}/metrics`)));
+  for (const status of [401, 405, 429, 503])
+    add(`headers of a ${status}`, headersOf(new Failure(status, "").response({ dialect: "openai" })));
+  return new Map([...shapeOf(types)].filter(([path]) => !TOKEN_KEYS.test(path)));
+}
+
+export function serverTable() {
+  const app = routes({}, { hosts: [], origins: [], limits: DEFAULT_LIMITS }, new Ledger());
+  const served = app.routes.filter(({ method, path }) => method !== "ALL" && !path.startsWith("/page/"));
+  const rows = {};
+  const add = (row, item) => {
+    rows[row] = [...(rows[row] ?? []), item];
+  };
+  for (const { method, path } of served) add(method, path.replace(/:id.*/, "NAME"));
+  const metrics = new Metrics();
+  metrics.countRequest("/", 200);
+  const page = metrics.render({});
+  for (const [, name, type] of page.matchAll(/^# TYPE (\S+) (\S+)$/gm)) {
+    const labels = found(new RegExp(`^${name}\\{(.*)\\}`, "m").exec(page)?.[1] ?? "", /(\w+)=/g);
+    add(type, labels.length > 0 ? `${name}{${labels}}` : name);
+  }
+  for (const status of found(read("src/server/failure.ts"), /^ {2}(\d{3}): \[/gm)) {
+    const { openai, anthropic } = new Failure(Number(status), "");
+    rows[status] = [...new Set([openai.type, openai.code, anthropic.type])].filter(Boolean);
+  }
+  return rows;
+}

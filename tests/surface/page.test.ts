@@ -1,0 +1,35 @@
+// The tables of docs/surface.md against the code.
+
+import { expect, test } from "bun:test";
+import { commandTable, programTable, variables } from "./offered/commands.ts";
+import { exportTable } from "./offered/library.ts";
+import { serverTable } from "./offered/server.ts";
+import { tableOf } from "./page.ts";
+
+const SLOW_MS = 120_000;
+
+/** One line for each row and each item, so that a failure names just what differs. */
+function linesOf(rows) {
+  return Object.entries(rows).flatMap(([row, items]) => [row, ...items.map((item) => `${row}: ${item}`)]);
+}
+
+function expectSame(listed, offered) {
+  const without = (lines, others) => lines.filter((line) => !others.includes(line));
+  expect(without(listed, offered), "A PROMISE IS BROKEN. Put the code back").toEqual([]);
+  expect(without(offered, listed), "These are new. Add them to docs/surface.md").toEqual([]);
+}
+
+test.each([
+  ["Executables and scripts", programTable],
+  ["Commands", commandTable],
+  ["The server", serverTable],
+  ["The library", exportTable],
+])(
+  "%s: the code offers what docs/surface.md lists",
+  async (title, derive) => expectSame(linesOf(tableOf(title)), linesOf(await derive())),
+  SLOW_MS,
+);
+
+test("the code reads the variables that docs/surface.md lists", () => {
+  expectSame(Object.values(tableOf("Variables")).flat(), variables());
+});
