@@ -2,10 +2,9 @@
 
 import { readFileSync } from "node:fs";
 import { constants } from "node:os";
+import { STOP_SIGNALS } from "../checkpoint/progress.ts";
 import type { Environment } from "../environment.ts";
 import { EngineError, messageOf } from "../errors.ts";
-
-const STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 
 export interface Place {
   readonly cwd?: string;

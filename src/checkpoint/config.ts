@@ -4,7 +4,8 @@ import { EngineError } from "../errors.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
 import { EMBEDDING, packedModulesOf } from "./inventory.ts";
 import { checkJson, readJsonFile, readModelJson } from "./json-file.ts";
-import { ROTATION_BLOCK, ROTATION_FILE } from "./rotation.ts";
+import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
+import { ROTATION_FILE } from "./rotation.ts";
 import { geometryOf, textConfigSchema, tokenListSchema } from "./text-config.ts";
 import { type Geometry, GROUP } from "./types.ts";
 
@@ -81,7 +82,7 @@ export function readStopTokens(directory: string, { geometry, endTokens }: PackC
 export function moduleRecords(geometry: Geometry): z.infer<typeof moduleSchema>[] {
   return packedModulesOf(geometry)
     .toReversed()
-    .map(({ path }) => ({ path, block: ROTATION_BLOCK, embedding: path === EMBEDDING, dtype: "float16" }));
+    .map(({ path }) => ({ path, block: HADAMARD_BLOCK, embedding: path === EMBEDDING, dtype: "float16" }));
 }
 
 function checkEndTokens(path: string, tokens: readonly number[], { vocab }: Geometry): void {
@@ -96,12 +97,12 @@ function checkModules(
   geometry: Geometry,
 ): void {
   const modules = packedModulesOf(geometry);
-  const uneven = modules.find(({ inputs }) => inputs % ROTATION_BLOCK !== 0);
+  const uneven = modules.find(({ inputs }) => inputs % HADAMARD_BLOCK !== 0);
   if (uneven) {
     throw new EngineError(
       "unsupported_model",
       `${path}: text_config gives ${uneven.path} ${uneven.inputs} inputs, which is not a multiple of the ` +
-        `Hadamard block of ${ROTATION_BLOCK}. Use a pack whose widths are.`,
+        `Hadamard block of ${HADAMARD_BLOCK}. Use a pack whose widths are.`,
     );
   }
   requireSameNames(
@@ -111,7 +112,7 @@ function checkModules(
     modules.map((module) => module.path),
   );
   for (const record of records) {
-    requireSetting(path, `the Hadamard block of module ${record.path}`, record.block, ROTATION_BLOCK);
+    requireSetting(path, `the Hadamard block of module ${record.path}`, record.block, HADAMARD_BLOCK);
     requireSetting(path, `the dtype of module ${record.path}`, record.dtype, "float16");
     if (record.embedding !== (record.path === EMBEDDING)) {
       throw inconsistent(path, `module ${record.path} has "embedding": ${record.embedding}`);

@@ -2,13 +2,13 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import type { DflashGeometry } from "./drafter-types.ts";
 import { checkJson, count, natural, quote } from "./json-file.ts";
+import { WINDOW_HEAD } from "./kernel-sizes.ts";
 import type { Geometry } from "./types.ts";
 
 export const MTP_MODEL_TYPE = "qwen3_5_mtp";
 export const DFLASH_ARCHITECTURE = "DFlash2DraftModel";
 
-/** Sizes that the kernels are compiled for. */
-export const DFLASH_HEAD_DIM = 128;
+/** The kernels are compiled for this many. */
 export const DFLASH_CONV_LAGS = 2;
 /** Every matrix's inputs are a multiple of this. */
 const DENSE_INPUT_MULTIPLE = 128;
@@ -142,7 +142,7 @@ function checkDflashSettings(path: string, config: z.infer<typeof dflashSchema>)
   const block = config.dflash_config;
   requireDefaults(path, "", config, {
     ...LAYER_SETTINGS,
-    head_dim: DFLASH_HEAD_DIM,
+    head_dim: WINDOW_HEAD,
     use_sliding_window: true,
   });
   requireDefaults(path, "rope_parameters.", config.rope_parameters, {

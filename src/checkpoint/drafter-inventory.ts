@@ -1,4 +1,5 @@
-import { DFLASH_CONV_LAGS, DFLASH_HEAD_DIM, type DflashConfig, type MtpConfig } from "./drafter-config.ts";
+import { DFLASH_CONV_LAGS, type DflashConfig, type MtpConfig } from "./drafter-config.ts";
+import { WINDOW_HEAD } from "./kernel-sizes.ts";
 import type { Geometry } from "./types.ts";
 
 /** The norm whose mean tells how an MTP head stores all seven. */
@@ -44,7 +45,7 @@ export function dflashParameters(config: DflashConfig, { hidden, vocab }: Geomet
     matrix("fc", hidden, geometry.taps.length * hidden),
     floats("hidden_norm.weight", hidden),
     ...Array.from({ length: geometry.layers }, (_, index) => `layers.${index}`).flatMap((path) => [
-      ...layer(path, { ...geometry, headDim: DFLASH_HEAD_DIM, hidden, intermediate, gated: false }),
+      ...layer(path, { ...geometry, headDim: WINDOW_HEAD, hidden, intermediate, gated: false }),
       ...convolution(`${path}.attention_conv`),
       ...convolution(`${path}.mlp_conv`),
     ]),

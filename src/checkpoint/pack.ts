@@ -6,8 +6,9 @@ import { checkFinite } from "./floats.ts";
 import { findBlockFile } from "./gguf/open.ts";
 import { GgufPack } from "./gguf/pack.ts";
 import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
+import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
 import { METADATA } from "./metadata.ts";
-import { checkStoredSigns, ROTATION_BLOCK, readRotation, type Signs, signsOf } from "./rotation.ts";
+import { checkStoredSigns, readRotation, type Signs, signsOf } from "./rotation.ts";
 import type { StoredTensor } from "./safetensors.ts";
 import { openShards, type Shards } from "./shards.ts";
 import { StoredTernary } from "./ternary.ts";
@@ -36,7 +37,7 @@ export class StoredPack implements Pack {
   readonly stopTokens: readonly number[];
   readonly shards: Shards;
   readonly synthetic: boolean;
-  readonly rotationBlock = ROTATION_BLOCK;
+  readonly rotationBlock = HADAMARD_BLOCK;
   readonly vision?: () => VisionSource;
   readonly rotation: Signs;
 

@@ -7,7 +7,7 @@ const BAR_CELLS = 24;
 const REDRAW_MS = 100;
 /** Work that ends sooner than this prints nothing to a log. */
 const LOG_INTERVAL_MS = 2000;
-const STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
+export const STOP_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 
 export interface ProgressStream {
   readonly isTTY?: boolean;

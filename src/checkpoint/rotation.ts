@@ -6,6 +6,7 @@ import { inconsistent, requireSameNames, requireSetting } from "./expectations.t
 import { bytesOf } from "./files.ts";
 import { EMBEDDING, type PackedModule, packedTensors } from "./inventory.ts";
 import { checkJson, readModelJson } from "./json-file.ts";
+import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
 import type { StoredTensor } from "./safetensors.ts";
 
 export const ROTATION_FILE = "hadamard.json";
@@ -13,15 +14,12 @@ export const ROTATION_FILE = "hadamard.json";
 /** Of every key, in that file and in a GGUF. */
 export const ROTATION_PREFIX = "prism.hadamard.";
 
-/** The transform length that the kernels are compiled for. */
-export const ROTATION_BLOCK = 1024;
-
 /** One vector of +1 and -1 for each input width. */
 export type Signs = ReadonlyMap<number, Float32Array>;
 
 const SETTINGS = {
   "prism.hadamard.version": 1,
-  "prism.hadamard.block_size": ROTATION_BLOCK,
+  "prism.hadamard.block_size": HADAMARD_BLOCK,
   "prism.hadamard.transform": "normalized-sylvester-walsh-hadamard",
   "prism.hadamard.axis": "input-last-dimension",
   "prism.hadamard.sign_mode": "explicit",
@@ -123,10 +121,10 @@ function splitSigns(path: string, widths: readonly number[], values: readonly nu
   let start = 0;
   for (const width of widths) {
     if (signs.has(width)) throw inconsistent(path, `${WIDTHS} lists ${width} twice`);
-    if (width % ROTATION_BLOCK !== 0) {
+    if (width % HADAMARD_BLOCK !== 0) {
       throw inconsistent(
         path,
-        `${WIDTHS} lists ${width}, which is not a multiple of the block of ${ROTATION_BLOCK}`,
+        `${WIDTHS} lists ${width}, which is not a multiple of the block of ${HADAMARD_BLOCK}`,
       );
     }
     signs.set(width, new Float32Array(values.slice(start, start + width)));

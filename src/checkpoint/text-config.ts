@@ -2,12 +2,8 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
 import { count, natural } from "./json-file.ts";
+import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "./kernel-sizes.ts";
 import type { Geometry, LayerKind } from "./types.ts";
-
-/** Sizes that the kernels are compiled for. */
-export const ATTENTION_HEAD_DIM = 256;
-export const DELTA_NET_HEAD_DIM = 128;
-export const CONV_TAPS = 4;
 
 export const MAX_LAYERS = 1024;
 /** Positions are exact in F32 up to here. */
@@ -54,9 +50,9 @@ export type TextConfig = z.infer<typeof textConfigSchema>;
 /** Each of these may be left out, and then has the value shown. */
 export const TEXT_SETTINGS = {
   model_type: "qwen3_5_text",
-  head_dim: ATTENTION_HEAD_DIM,
-  linear_key_head_dim: DELTA_NET_HEAD_DIM,
-  linear_value_head_dim: DELTA_NET_HEAD_DIM,
+  head_dim: ATTENTION_HEAD,
+  linear_key_head_dim: DELTA_HEAD,
+  linear_value_head_dim: DELTA_HEAD,
   linear_conv_kernel_dim: CONV_TAPS,
   attention_bias: false,
   attn_output_gate: true,
@@ -116,8 +112,8 @@ function checkSettings(path: string, text: TextConfig): void {
 }
 
 function checkWidths(path: string, text: TextConfig): void {
-  const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * ATTENTION_HEAD_DIM;
-  const deltaNet = 2 * (text.linear_num_key_heads + text.linear_num_value_heads) * DELTA_NET_HEAD_DIM;
+  const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * ATTENTION_HEAD;
+  const deltaNet = 2 * (text.linear_num_key_heads + text.linear_num_value_heads) * DELTA_HEAD;
   const widest = Math.max(text.vocab_size, 2 * text.intermediate_size, attention, deltaNet);
   if (widest * text.hidden_size <= MAX_MATRIX_WEIGHTS) return;
   throw new EngineError(

@@ -4,9 +4,9 @@ import { MetalBackend } from "../backends/metal/backend.ts";
 import { removeTuning, tuningPath, writeTuning } from "../backends/metal/tuning-file.ts";
 import { FAMILIES, type Family } from "../backends/metal/variants.ts";
 import { openBackend } from "../backends/open.ts";
-import { type Outcome, tuneFamily } from "../bench/tune.ts";
-import { loadWork, TUNE_SHAPES } from "../bench/tune-work.ts";
 import { Rig } from "../conformance/case.ts";
+import { type Outcome, tuneFamily } from "../measure/tune.ts";
+import { loadWork, TUNE_SHAPES } from "../measure/tune-work.ts";
 import { deviceArgs, deviceOptions } from "./device-options.ts";
 import { parseChoice, parseCount } from "./options.ts";
 

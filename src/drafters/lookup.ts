@@ -1,5 +1,7 @@
 /** Shorter matches are mostly chance, and a wrong guess wastes a wide pass. */
 export const MIN_MATCH = 8;
+/** The most tokens that it guesses in one of the scheduler's rounds. */
+export const LOOKUP_DEPTH = 7;
 const LONGEST_MATCH = 64;
 const MOST_OCCURRENCES = 16;
 

@@ -8,6 +8,7 @@ import {
   type DrafterPack,
 } from "../checkpoint/drafter-types.ts";
 import { EMBEDDING, parametersOf } from "../checkpoint/inventory.ts";
+import { elementCount } from "../checkpoint/safetensors.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 import { ringBytes } from "../drafters/dflash.ts";
@@ -59,7 +60,6 @@ export interface Footprint {
 }
 
 const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
-const sizeOf = (shape: readonly number[]): number => shape.reduce((a, b) => a * b, 1);
 
 function inventoryOf(pack: DrafterPack, target: Geometry): [DrafterKind, DrafterParameter[]] {
   const widths = () => ({
@@ -81,12 +81,12 @@ function inventoryOf(pack: DrafterPack, target: Geometry): [DrafterKind, Drafter
 export function drafterShapeOf(pack: DrafterPack, target: Geometry): DrafterShape {
   const [kind, parameters] = inventoryOf(pack, target);
   const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, (entry) => entry.kind);
-  const valuesIn = (group: typeof parameters): number => sum(group.map(({ shape }) => sizeOf(shape)));
+  const valuesIn = (group: typeof parameters): number => sum(group.map(elementCount));
   return {
     ...kind,
     // Keys and values have a second matrix, for rows that are only stored.
     matrices: matrix.map(({ path, shape }) => ({
-      weights: (/[kv]_proj$/.test(path) ? 2 : 1) * sizeOf(shape),
+      weights: (/[kv]_proj$/.test(path) ? 2 : 1) * elementCount({ shape }),
       bits: pack.matrix(path).bits,
     })),
     otherBytes: 2 * valuesIn(codebook) + 4 * valuesIn(floats),
@@ -166,7 +166,7 @@ export function footprintOf(shape: ModelShape): Footprint {
               parameter.inputs,
               parameter.path === EMBEDDING ? "2bit" : layout.weights,
             )
-          : 4 * sizeOf(parameter.shape),
+          : 4 * elementCount(parameter),
       ),
     ),
     drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,

@@ -1,7 +1,7 @@
 import type { Choice } from "./job.ts";
 
 /** This far below the best, a whole vocabulary adds less than 1e-7 to the sum. */
-const NEGLIGIBLE = 30;
+export const NEGLIGIBLE = 30;
 
 /** A token's log-probability, and the `count` likeliest tokens with theirs, the lower id first on ties. */
 export function withLogprobs(token: number, logits: Float32Array, count: number): Choice {

@@ -1,3 +1,4 @@
+import { LOOKUP_DEPTH } from "../drafters/lookup.ts";
 import { EngineError, PromptTooLong } from "../errors.ts";
 import { MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
@@ -31,7 +32,6 @@ export interface SchedulerOptions {
   readonly now?: () => number;
 }
 
-const LOOKUP_DEPTH = 7;
 /** Of this many chunks, one goes to the oldest prompt, and the rest to whichever is nearest to being of use. */
 const OLDEST_EVERY = 4;
 /** Room for programs beyond the usual ones: those for pictures, forced tokens and odd chunks. */

@@ -5,7 +5,7 @@ import { type AttentionWeights, KV_BLOCK, type Norm } from "./ops.ts";
 import type { Step } from "./step.ts";
 import { type DenseMatrix, type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "./tensor.ts";
 
-export const WINDOW_HEAD = 128;
+export { WINDOW_HEAD } from "../checkpoint/kernel-sizes.ts";
 
 /** out = norm(x). The width is a multiple of 128. */
 export interface NormOp {

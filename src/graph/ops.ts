@@ -2,17 +2,15 @@
 // reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
+import { ATTENTION_HEAD, DELTA_HEAD } from "../checkpoint/kernel-sizes.ts";
 import type { DraftOp } from "./draft-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
 import type { VisionOp } from "./vision-ops.ts";
 
-/** Sizes that the kernels fix at compile time. */
-export const HADAMARD_BLOCK = 1024;
-export const ATTENTION_HEAD = 256;
-export const DELTA_HEAD = 128;
-export const CONV_TAPS = 4;
+export { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD, HADAMARD_BLOCK } from "../checkpoint/kernel-sizes.ts";
+
 /** Tokens in one block of the KV cache. */
 export const KV_BLOCK = 64;
 /** The most parts into which any back end divides one row's attention. Each needs working memory. */

@@ -1,7 +1,7 @@
 // Arithmetic on rows of logits. A file's worth is hundreds of millions of them, so exp is a table.
 
-/** This far below the best, a whole vocabulary adds less than 1e-7 to the sum. */
-const NEGLIGIBLE = 30;
+import { NEGLIGIBLE } from "../engine/logprobs.ts";
+
 const STEPS = 256;
 const TABLE = Float64Array.from({ length: NEGLIGIBLE * STEPS + 1 }, (_, i) => Math.exp(-i / STEPS));
 

@@ -4,6 +4,7 @@ import { findOwnDrafter, openDrafter } from "../checkpoint/drafter.ts";
 import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { formatBytes } from "../checkpoint/files.ts";
 import type { Pack } from "../checkpoint/types.ts";
+import { LOOKUP_DEPTH } from "../drafters/lookup.ts";
 import { drafterShapeOf, type ModelShape } from "../engine/footprint.ts";
 import { type Demand, type MemoryPlan, planMemory, SHORT_CONTEXT } from "../engine/memory-plan.ts";
 import { EngineError } from "../errors.ts";
@@ -16,8 +17,6 @@ import { GEOMETRIES } from "../synthetic/sizes.ts";
 import type { OpenedDevice } from "./loading.ts";
 import { locate, pinnedModel } from "./locate.ts";
 import { layoutOf, type ModelOptions } from "./options.ts";
-
-const LOOKUP_DEPTH = 7;
 
 type PinnedMode = Exclude<ModelName, "target">;
 

@@ -1,11 +1,11 @@
 import {
   DFLASH_ARCHITECTURE,
   DFLASH_CONV_LAGS,
-  DFLASH_HEAD_DIM,
   type Json,
   MTP_MODEL_TYPE,
 } from "../checkpoint/drafter-config.ts";
 import { AFFINE_GROUP } from "../checkpoint/drafter-types.ts";
+import { WINDOW_HEAD } from "../checkpoint/kernel-sizes.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import { textConfig } from "./config.ts";
 import { GEOMETRIES } from "./sizes.ts";
@@ -59,7 +59,7 @@ export function dflashConfigJson(target: Geometry): Json {
     num_target_layers: target.layers.length,
     num_attention_heads: heads,
     num_key_value_heads: kvHeads,
-    head_dim: DFLASH_HEAD_DIM,
+    head_dim: WINDOW_HEAD,
     layer_types: Array.from({ length: layers }, () => "sliding_attention"),
     use_sliding_window: true,
     sliding_window: window,

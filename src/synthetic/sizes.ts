@@ -1,9 +1,5 @@
-import {
-  ATTENTION_HEAD_DIM,
-  CONV_TAPS,
-  DELTA_NET_HEAD_DIM,
-  layerPattern,
-} from "../checkpoint/text-config.ts";
+import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../checkpoint/kernel-sizes.ts";
+import { layerPattern } from "../checkpoint/text-config.ts";
 import type { Geometry } from "../checkpoint/types.ts";
 import type { VisionGeometry } from "../checkpoint/vision-types.ts";
 
@@ -17,12 +13,12 @@ const BONSAI_27B: Geometry = {
   attention: {
     heads: 24,
     kvHeads: 4,
-    headDim: ATTENTION_HEAD_DIM,
+    headDim: ATTENTION_HEAD,
     ropeDim: 64,
     ropeTheta: 1e7,
     ropeSections: [11, 11, 10],
   },
-  deltaNet: { keyHeads: 16, valueHeads: 48, headDim: DELTA_NET_HEAD_DIM, convTaps: CONV_TAPS },
+  deltaNet: { keyHeads: 16, valueHeads: 48, headDim: DELTA_HEAD, convTaps: CONV_TAPS },
 };
 
 /** The real head ratios, with input widths of one, two and three Hadamard blocks. */

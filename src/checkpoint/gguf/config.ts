@@ -2,16 +2,9 @@ import { z } from "zod";
 import { EngineError } from "../../errors.ts";
 import { checkConfig, FORMAT_SETTINGS, moduleRecords, type PackConfig, QUANTIZATION } from "../config.ts";
 import { checkJson, count, natural, quote } from "../json-file.ts";
+import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../kernel-sizes.ts";
 import { hasRotation, ROTATION_PREFIX } from "../rotation.ts";
-import {
-  ATTENTION_HEAD_DIM,
-  CONV_TAPS,
-  DELTA_NET_HEAD_DIM,
-  geometryOf,
-  ROPE_SETTINGS,
-  TEXT_SETTINGS,
-  textConfigSchema,
-} from "../text-config.ts";
+import { geometryOf, ROPE_SETTINGS, TEXT_SETTINGS, textConfigSchema } from "../text-config.ts";
 import { type BlockFile, damaged } from "./block-file.ts";
 import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
 import { type FileRole, roleOf } from "./open.ts";
@@ -27,9 +20,9 @@ const NOT_A_MODEL: Record<Exclude<FileRole, "model">, string> = {
 };
 
 const SETTINGS = {
-  "attention.key_length": ATTENTION_HEAD_DIM,
-  "attention.value_length": ATTENTION_HEAD_DIM,
-  "ssm.state_size": DELTA_NET_HEAD_DIM,
+  "attention.key_length": ATTENTION_HEAD,
+  "attention.value_length": ATTENTION_HEAD,
+  "ssm.state_size": DELTA_HEAD,
   "ssm.conv_kernel": CONV_TAPS,
   "rope.scaling.type": "none",
 };
@@ -70,7 +63,7 @@ export function requireRotatedModel(file: BlockFile): void {
 export function textConfigOf(file: BlockFile): Record<string, unknown> & { num_hidden_layers: number } {
   requireKeys(file, ARCHITECTURE, SETTINGS);
   const keys = readKeys(file, ARCHITECTURE, MODEL_KEYS);
-  const rotaryFactor = keys["rope.dimension_count"] / ATTENTION_HEAD_DIM;
+  const rotaryFactor = keys["rope.dimension_count"] / ATTENTION_HEAD;
   return {
     ...TEXT_SETTINGS,
     ...layerConfig(keys),

@@ -1,11 +1,12 @@
 import { z } from "zod";
 import { EngineError } from "../../errors.ts";
-import { DFLASH_HEAD_DIM, type Json } from "../drafter-config.ts";
+import type { Json } from "../drafter-config.ts";
 import type { DrafterStore } from "../drafter-files.ts";
 import type { DrafterParameter } from "../drafter-inventory.ts";
 import type { DrafterTensors } from "../drafter-tensors.ts";
 import type { DenseSource } from "../drafter-types.ts";
 import { count, natural } from "../json-file.ts";
+import { WINDOW_HEAD } from "../kernel-sizes.ts";
 import { ROTATION_PREFIX } from "../rotation.ts";
 import type { Geometry } from "../types.ts";
 import { type BlockFile, storageOf } from "./block-file.ts";
@@ -33,8 +34,8 @@ const DFLASH_KEYS = {
 
 const DFLASH_SETTINGS = {
   "attention.causal": false,
-  "attention.value_length": DFLASH_HEAD_DIM,
-  "rope.dimension_count": DFLASH_HEAD_DIM,
+  "attention.value_length": WINDOW_HEAD,
+  "rope.dimension_count": WINDOW_HEAD,
   "rope.scaling.type": "none",
   embedding_scale: 1,
   logit_scale: 1,

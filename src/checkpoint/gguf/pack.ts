@@ -1,7 +1,8 @@
 import { EngineError } from "../../errors.ts";
 import type { PackConfig } from "../config.ts";
 import { CODES_PER_WORD, packedModulesOf, parametersOf } from "../inventory.ts";
-import { checkRotation, ROTATION_BLOCK, type Signs, signsOf } from "../rotation.ts";
+import { HADAMARD_BLOCK } from "../kernel-sizes.ts";
+import { checkRotation, type Signs, signsOf } from "../rotation.ts";
 import { checkRows } from "../ternary.ts";
 import { type Geometry, GROUP, type Pack, type TernarySource } from "../types.ts";
 import type { VisionSource } from "../vision-types.ts";
@@ -29,7 +30,7 @@ export class GgufPack implements Pack {
   readonly geometry: Geometry;
   readonly stopTokens: readonly number[];
   readonly synthetic: boolean;
-  readonly rotationBlock = ROTATION_BLOCK;
+  readonly rotationBlock = HADAMARD_BLOCK;
   readonly rotation: Signs;
   readonly visionFile: string | undefined;
   readonly vision?: () => VisionSource;

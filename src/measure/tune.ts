@@ -3,7 +3,7 @@
 import type { MetalBackend } from "../backends/metal/backend.ts";
 import { type Family, variantsOf } from "../backends/metal/variants.ts";
 import { EngineError } from "../errors.ts";
-import { median } from "../measure/speed.ts";
+import { median } from "./speed.ts";
 import type { Work } from "./tune-work.ts";
 
 /** A variant must beat the default by this share. Less is within the noise of a GPU that also draws a screen. */
