@@ -2,7 +2,9 @@ import { expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { CUDA_CONSTANTS } from "../src/backends/cuda/params.ts";
-import { ALLOWANCE_MS, MOST_RULES } from "../src/chat/grammar.ts";
+import { ALLOWANCE_MS, DRAW_MS, MOST_RULES } from "../src/chat/grammar.ts";
+import { MAX_RENDER_BYTES, MAX_RENDER_MS, MAX_SOURCE_LENGTH } from "../src/chat/jinja.ts";
+import { MAX_VALUE_SIZE } from "../src/chat/jinja-sizes.ts";
 import { LIMITS as chat } from "../src/chat/request.ts";
 import * as drafter from "../src/checkpoint/drafter-config.ts";
 import { MAX_DIMENSIONS, MAX_NAME_BYTES, MAX_TENSORS } from "../src/checkpoint/gguf/cursor.ts";
@@ -32,13 +34,14 @@ const SECTIONS = {
   ],
   "Prompts and replies": [
     ...[chat.messages, chat.tools, chat.nameLength, chat.nesting, chat.stops, chat.stopLength, chat.logprobs],
-    ...[chat.schemaLength, MOST_RULES, chat.patternLength, ALLOWANCE_MS],
+    ...[chat.schemaLength, MOST_RULES, chat.patternLength, ALLOWANCE_MS, DRAW_MS],
   ],
   Images: [MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_ASPECT_RATIO, MAX_SCANS, MAX_CHUNKS],
   Files: [
     ...[MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_HEADER_BYTES, MAX_TENSORS, MAX_KEYS, MAX_ARRAY_ENTRIES],
     ...[MAX_NAME_BYTES, MAX_DIMENSIONS, MAX_LINE_BYTES],
   ],
+  "Chat templates": [MAX_SOURCE_LENGTH, MAX_RENDER_MS, MAX_RENDER_BYTES, MAX_VALUE_SIZE],
   Models: [
     ...[MAX_LAYERS, MAX_POSITIONS, MAX_MATRIX_WEIGHTS, CUDA_CONSTANTS.QUERY_TILE, MAX_BLOCKS],
     ...[drafter.MAX_LAYERS, drafter.MAX_WINDOW, drafter.MAX_CANDIDATES, MAX_SLOTS, MAX_QUEUE],

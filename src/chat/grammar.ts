@@ -24,6 +24,12 @@ export const MOST_RULES = 1000;
 /** An ambiguous pattern makes each byte slower than the last. A sound schema takes microseconds for a trial. */
 export const ALLOWANCE_MS = 250;
 const TRIAL_MS = 0.2;
+/** Other replies wait for a draw. With a mask, a sound schema's takes a few tens of milliseconds. */
+export const DRAW_MS = 300;
+/** The most bytes that are matched between two looks at the clock. */
+const STRIDE = 8;
+/** Reading the text that a reply continues is paused this often. */
+const SLICE_MS = 8;
 const CACHED_GRAMMARS = 32;
 /** The one token that xgrammar knows. */
 const END = 0;
@@ -52,13 +58,19 @@ export class Grammars {
     const constraint = new SchemaConstraint(matcher, this.vocabulary, this.starts);
     using failing = new DisposableStack();
     failing.use(constraint);
-    if (Buffer.from(begun).every((byte) => constraint.accept(Uint8Array.of(byte)))) {
-      failing.move();
-      return constraint;
+    let resumed = performance.now();
+    for (const byte of Buffer.from(begun)) {
+      if (!constraint.accept(Uint8Array.of(byte))) {
+        throw badRequest(
+          "The text to continue does not begin an answer that fits the schema. Change one of the two.",
+        );
+      }
+      if (performance.now() - resumed < SLICE_MS) continue;
+      await new Promise(setImmediate);
+      resumed = performance.now();
     }
-    throw badRequest(
-      "The text to continue does not begin an answer that fits the schema. Change one of the two.",
-    );
+    failing.move();
+    return constraint;
   }
 
   private async matcher(schema: string): Promise<GrammarMatcher> {
@@ -124,6 +136,8 @@ class SchemaConstraint implements Constraint {
   private gap = 0;
   private lastByte = 0;
   private allowanceMs = ALLOWANCE_MS;
+  /** Matching since the last token was taken. */
+  private drawMs = 0;
 
   constructor(
     private readonly matcher: GrammarMatcher,
@@ -133,14 +147,18 @@ class SchemaConstraint implements Constraint {
 
   allows(token: number): boolean {
     const { vocabulary, matcher } = this;
-    if (vocabulary.stopTokens.includes(token)) return this.undone(matcher.acceptToken(END));
+    if (vocabulary.stopTokens.includes(token)) {
+      const ends = matcher.acceptToken(END);
+      if (ends) matcher.rollBack(1);
+      return ends;
+    }
     if (vocabulary.spellings[token] === "") return false;
     const bytes = vocabulary.bytes(token);
-    return !(this.gap >= LONGEST_GAP && isBlank(bytes)) && this.undone(this.accept(bytes));
+    return !(this.gap >= LONGEST_GAP && isBlank(bytes)) && this.fits(bytes);
   }
 
   allowed(): Int32Array {
-    const fits = (...bytes: number[]) => this.undone(this.accept(Uint8Array.from(bytes)));
+    const fits = (...bytes: number[]) => this.fits(Uint8Array.from(bytes));
     const firsts = Array.from({ length: 256 }, (_, byte) => fits(byte));
     /** By a token's first two bytes: 1 if they may come next, -1 if not, 0 until they are tried. */
     const pairs = new Int8Array(2 ** 16);
@@ -171,20 +189,33 @@ class SchemaConstraint implements Constraint {
     this.matcher.dispose();
   }
 
-  /** The binding takes bytes for a string, so a token may end in mid-character. */
   accept(bytes: Uint8Array): boolean {
-    if (this.allowanceMs < 0) throw unusable("It is too slow to match, as an ambiguous pattern is.");
-    if (!bytes.every((byte, i) => mayFollow(i === 0 ? this.lastByte : bytes[i - 1], byte))) return false;
-    const start = workedMs();
-    const accepted = this.matcher._acceptString(bytes as unknown as string);
-    this.allowanceMs =
-      Math.min(ALLOWANCE_MS, this.allowanceMs + TRIAL_MS) - Math.min(ALLOWANCE_MS / 4, workedMs() - start);
-    return accepted;
+    this.drawMs = 0;
+    return this.match(bytes) === Math.ceil(bytes.length / STRIDE);
   }
 
-  private undone(accepted: boolean): boolean {
-    if (accepted) this.matcher.rollBack(1);
-    return accepted;
+  private fits(bytes: Uint8Array): boolean {
+    const strides = this.match(bytes);
+    if (strides > 0) this.matcher.rollBack(strides);
+    return strides === Math.ceil(bytes.length / STRIDE);
+  }
+
+  /** Returns how many strides were accepted. The binding takes bytes for a string, so one may end in mid-character. */
+  private match(bytes: Uint8Array): number {
+    if (!bytes.every((byte, i) => mayFollow(i === 0 ? this.lastByte : bytes[i - 1], byte))) return 0;
+    let strides = 0;
+    for (let at = 0; at < bytes.length; at += STRIDE, strides++) {
+      if (this.allowanceMs < 0 || this.drawMs > DRAW_MS)
+        throw unusable("It is too slow to match, as an ambiguous pattern is.");
+      const start = workedMs();
+      const accepted = this.matcher._acceptString(bytes.subarray(at, at + STRIDE) as unknown as string);
+      // One long pause may be the garbage collector's.
+      const ms = Math.min(ALLOWANCE_MS / 4, workedMs() - start);
+      this.allowanceMs = Math.min(ALLOWANCE_MS, this.allowanceMs + TRIAL_MS) - ms;
+      this.drawMs += ms;
+      if (!accepted) break;
+    }
+    return strides;
   }
 }
 

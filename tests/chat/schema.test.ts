@@ -1,4 +1,4 @@
-import { expect, test } from "bun:test";
+import { expect, mock, spyOn, test } from "bun:test";
 import Ajv from "ajv/dist/2020";
 import * as fc from "fast-check";
 import { Grammars } from "../../src/chat/grammar.ts";
@@ -231,4 +231,41 @@ test("a pattern that gets slower with each byte fails its own reply, and no othe
   );
   expect(slow).toMatchObject({ code: "bad_request", message: expect.stringContaining("too slow to match") });
   expect(sound.text).toBe(CAT);
+});
+
+test("a mask that is slow as a whole is refused, though no one trial is", async () => {
+  using constraint = await grammars.constraint(constrainable({ pattern: "^[a-z]*$" }), '"');
+  let microseconds = 0;
+  using _clock = spyOn(process, "threadCpuUsage").mockImplementation(() => {
+    microseconds += 100;
+    return { user: microseconds, system: 0 };
+  });
+  const draw = (masks) => {
+    for (let i = 0; i < masks; i++) constraint.allowed();
+    constraint.take(0x61);
+  };
+  // A real vocabulary's mask has the trials of several of these.
+  for (let i = 0; i < 4; i++) draw(1);
+  expect(() => draw(4)).toThrow("too slow to match");
+});
+
+test("a token of many bytes is tried whole, and leaves no trace", async () => {
+  const word = "abcdefghijklmnopqrs";
+  const spellings = [...vocabulary.spellings.slice(0, 256), word, `${word.slice(0, -1)}x`, `${word}x`];
+  const long = Object.assign(new Vocabulary(textFolder(), VOCABULARY), { spellings, known: new Map() });
+  using constraint = await new Grammars(long).constraint(constrainable({ const: word }), '"');
+  expect([256, 257, 258, 256].map((token) => constraint.allows(token))).toEqual([true, false, false, true]);
+  constraint.take(256);
+  expect([0x22, 0x61].map((token) => constraint.allows(token))).toEqual([true, false]);
+});
+
+test("a long text to continue lets the thread do other work", async () => {
+  const schema = constrainable(STRING);
+  await admits(STRING, '""');
+  const other = mock();
+  setImmediate(other);
+  let now = 0;
+  using _clock = spyOn(performance, "now").mockImplementation(() => now++);
+  using _constraint = await grammars.constraint(schema, `"${"a".repeat(100)}`);
+  expect(other).toHaveBeenCalled();
 });
