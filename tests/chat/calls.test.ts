@@ -237,6 +237,33 @@ test("any text reads the same however it is cut, and none of it is lost", () => 
   fc.assert(property, { seed: 1, numRuns: 3000 });
 });
 
+test("any text for a parameter of any type is JSON of an allowed type, or stays that text", () => {
+  const kinds = ["string", "integer", "number", "boolean", "null", "array", "object"];
+  const bits = [..."[]{}'\"\\:, .+-e017\n🦩", "None", "null", "True", "false", "'a'", "1e999", "__proto__"];
+  const noise = fc.string({ unit: fc.constantFrom(...bits), maxLength: 6 });
+  const text = fc.oneof(
+    noise,
+    fc.json({ maxDepth: 2 }).map((json) => json.replaceAll("<", "")),
+  );
+  const seen = new Set();
+  // A parameter that may only be null is taken to have no type.
+  const types = fc.subarray(kinds).filter((some) => some.some((kind) => kind !== "null"));
+  const property = fc.property(types, text, (type, written) => {
+    const script = markup("f", { v: written });
+    const declared = [tool("f", { v: { type } })];
+    const { calls } = read([script], declared);
+    expect(read([...script], declared).calls).toEqual(calls);
+    const { v } = calls[0][2];
+    const kind = v === null ? "null" : Array.isArray(v) ? "array" : typeof v;
+    seen.add(kind);
+    if (kind === "string") expect(v).toBe(written);
+    else if (kind === "undefined") expect(written.trim()).toMatch(/^(null|None|)$/);
+    else if (!(Number.isInteger(v) && type.includes("integer"))) expect(type).toContain(kind);
+  });
+  fc.assert(property, { seed: 1, numRuns: 500 });
+  expect(seen.size).toBe(7);
+});
+
 test("any output gives events in the promised order", async () => {
   let script = "";
   const model = scriptedModel(() => script, { delivery: "whole" });
@@ -254,7 +281,7 @@ test("any output gives events in the promised order", async () => {
       script = pieces.join("");
       const { text, calls, reason } = joined(await eventsOf(model, { tools, ...request }));
       if (reason === "end") expect(text.trim()).not.toBe("");
-      if (reason === "tools") expect(calls.length).toBeWithin(1, request.parallelToolCalls ? 99 : 2);
+      if (reason === "tools") expect(calls.length).toBeWithin(1, request.parallelToolCalls ? Infinity : 2);
     },
   );
   await fc.assert(property, { seed: 1, numRuns: 400 });

@@ -3,7 +3,7 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { Reply } from "../../src/protocol/wire.ts";
-import { connect, openEngine } from "../protocol/support.ts";
+import { CONTEXT, connect, openEngine, VOCAB } from "../protocol/support.ts";
 import { serving } from "../server/harness.ts";
 import { damagedBytes, damagedJson } from "../support/damage.ts";
 
@@ -83,27 +83,50 @@ test.each(Object.keys(BODIES))(
 );
 
 const engine = openEngine();
+const OPENERS = {
+  step: { id: 1, kind: "decode_begin", seed_tokens: [1, 2] },
+  run: { id: 2, kind: "free_decode_begin", seed_tokens: [5], spec: { mode: "serial" } },
+};
 const LINES = [
-  { id: 1, kind: "decode_begin", seed_tokens: [1, 2] },
-  { id: 2, kind: "decode_step", token: 3 },
-  { id: 3, kind: "correctness", prompt_tokens: [4], steps: 1 },
-  { id: 4, kind: "free_decode_begin", seed_tokens: [5], spec: { mode: "serial" } },
-  { id: 5, kind: "free_decode_run", count: 1 },
-  { id: 6, kind: "cohort_reference_replay", replay_seeds_by_stream: [[1]], logit_top_k: 2 },
+  ...Object.values(OPENERS),
+  { id: 3, kind: "prefill", prompt_tokens: [3] },
+  { id: 4, kind: "decode_step", token: 3 },
+  { id: 5, kind: "correctness_begin", prompt_tokens: [4] },
+  { id: 6, kind: "correctness_step", token: 4 },
+  { id: 7, kind: "correctness", prompt_tokens: [4], steps: 1 },
+  { id: 8, kind: "free_decode_run", count: 1 },
+  { id: 9, kind: "phase_diagnostics" },
+  { id: 10, kind: "cohort_reference_replay", replay_seeds_by_stream: [[1]], logit_top_k: 2 },
 ];
+const SPECS = [{ mode: "mtp", mtp: { depth: 2 } }, { mode: "dflash" }, { mode: "serial", mtp: {} }];
+
+/** A request in which one number or the spec is another, so that it gets past the schema to the engine. */
+const altered = (line) =>
+  fc
+    .tuple(
+      fc.constantFrom(0, 2, -1, CONTEXT + 1, VOCAB - 1, VOCAB, 2 ** 31),
+      fc.constantFrom(...SPECS),
+      fc.nat(3),
+    )
+    .map(([number, spec, where]) => {
+      const text = JSON.stringify(where === 0 ? { ...line, spec } : line);
+      return text.replace(where === 1 ? /\d+/ : /\d+(?=\D*$)/, number);
+    });
 
 test("a damaged wire line gets one well-formed reply, and spoils no later request", () => {
   using worker = connect(engine);
   const ask = () => worker.ask("prefill", { prompt_tokens: [7, 8] }).token;
   const token = ask();
-  const outcomes = new Set();
-  const lines = LINES.map((line, i) => fc.tuple(fc.constant(i), damaged(line)));
-  const property = fc.property(fc.oneof(...lines), ([i, line]) => {
-    if (/step|run/.test(LINES[i].kind)) worker.send(JSON.stringify(LINES[i - 1]));
+  const outcomes = { served: 0, refusedAsALine: 0, refusedLater: 0 };
+  const lines = LINES.map((line) => fc.tuple(fc.constant(line.kind), fc.oneof(damaged(line), altered(line))));
+  const property = fc.property(fc.oneof(...lines), ([kind, line]) => {
+    const opener = OPENERS[kind.split("_").at(-1)];
+    if (opener) worker.send(JSON.stringify(opener));
     const { ok, error } = Reply.parse(worker.send(String(line)));
-    outcomes.add(ok);
+    outcomes[ok ? "served" : error.startsWith("The line") ? "refusedAsALine" : "refusedLater"]++;
     if (!ok) expect(error).not.toMatch(/is not (a function|an object|iterable)/);
   });
   fc.assert(property, { seed: 1, numRuns: 100 });
-  expect([outcomes.size, ask()]).toEqual([2, token]);
+  expect(Math.min(...Object.values(outcomes))).toBeGreaterThan(10);
+  expect(ask()).toBe(token);
 }, 600_000);

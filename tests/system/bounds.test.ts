@@ -2,7 +2,7 @@
 
 import { expect, test } from "bun:test";
 import { rmSync } from "node:fs";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
 import { openDrafter } from "../../src/checkpoint/drafter.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
@@ -87,17 +87,19 @@ for (const device of availableBackends) {
       const [config, weights] = ["config.json", "model.safetensors"].map((name) =>
         join(path, drafterFolder("dflash"), name),
       );
-      editJson(config, "dflash_config.mask_token_id", SMALL.vocab - 1);
+      editJson(config, "dflash_config/mask_token_id", SMALL.vocab - 1);
       for (const [window, candidates, taps] of [
         [17, 64, [1, 1]],
         [16384, 1, [1, 0]],
       ]) {
         editJson(config, "sliding_window", window);
-        editJson(config, "dflash_config.selector_top_k", candidates);
-        editJson(config, "dflash_config.target_layer_ids", taps);
+        editJson(config, "dflash_config/selector_top_k", candidates);
+        editJson(config, "dflash_config/target_layer_ids", taps);
+        using edited = openDrafter(dirname(config), shaped({}));
+        expect(edited.geometry).toMatchObject({ window, candidates, taps, maskToken: SMALL.vocab - 1 });
         expect(tokensOn(device, path, "dflash")).toEqual(serial);
       }
-      editJson(config, "dflash_config.selector_top_k", 16);
+      editJson(config, "dflash_config/selector_top_k", 16);
       const spoilt = (tensor) => [new Uint8Array(2 * tensor.shape[0] * tensor.shape[1]).fill(0xff)];
       save(
         weights,

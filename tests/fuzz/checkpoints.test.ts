@@ -1,0 +1,91 @@
+// Weight files whose headers are well formed and say wrong things. Damage to single bytes seldom gets that far.
+
+import { expect, test } from "bun:test";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import * as fc from "fast-check";
+import { Vocabulary } from "../../src/chat/vocabulary.ts";
+import { parametersOf } from "../../src/checkpoint/inventory.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
+import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
+import { BF16, blankModel, encodeGguf, F32, PQ2_0, PTQ1_0, u64 } from "../checkpoint/gguf-support.ts";
+import { damagedJson, takenOrRefused } from "../support/damage.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+const folder = temporaryDirectory();
+
+test("a safetensors header with any values gives tensors that lie apart in the file, or is refused", () => {
+  const [path, dataBytes] = [join(folder, "any.safetensors"), 48];
+  const sample = {
+    __metadata__: { format: "mlx" },
+    a: { dtype: "F32", shape: [2], data_offsets: [0, 8] },
+    b: { dtype: "BF16", shape: [4, 5], data_offsets: [8, 48] },
+    c: { dtype: "U8", shape: [0, 7], data_offsets: [48, 48] },
+  };
+  const known = [2, 4, 8, 10, 48, 49, "F16", "I32", "F64", [20], [0, 8], [48, 8], sample.a];
+  return takenOrRefused(damagedJson(sample, { known }), 200, (json) => {
+    const header = Buffer.concat([u64(Buffer.byteLength(json)), Buffer.from(json)]);
+    writeFileSync(path, Buffer.concat([header, Buffer.alloc(dataBytes)]));
+    using file = new SafetensorsFile(path);
+    let end = header.length;
+    for (const tensor of file.tensors.values()) {
+      expect(tensor.offset).toBeGreaterThanOrEqual(end);
+      file.readInto(tensor.name, 0, new Uint8Array(byteLength(tensor)));
+      end = tensor.offset + tensor.bytes;
+    }
+    expect(end).toBeLessThanOrEqual(header.length + dataBytes);
+  });
+});
+
+test("a GGUF model with any one key, or one tensor's type, shape or bytes, is read whole or refused", () => {
+  const path = join(folder, "any.gguf");
+  const rates = { "blk.0.ssm_a": { shape: [8], type: F32, data: new Float32Array(8).fill(-1) } };
+  const { keys, tensors } = blankModel({ tensors: rates });
+  const scalar = fc.constantFrom(0, 1, 2, 3, 4, 8, 64, 1024, -1, 2 ** 31 - 1, 0.5, "", "a", "b a", true);
+  const changed = (old) =>
+    Array.isArray(old)
+      ? fc.oneof(
+          fc.nat(old.length).map((length) => old.slice(0, length)),
+          fc
+            .tuple(fc.nat(old.length - 1), scalar)
+            .map(([at, value]) => old.with(at, typeof value === typeof old[0] ? value : old[0])),
+        )
+      : fc.option(scalar, { nil: undefined });
+  const tensor = (old) =>
+    fc.oneof(
+      fc.record({ type: fc.constantFrom(F32, 1, 8, BF16, 42, PQ2_0, PTQ1_0) }),
+      fc.record({
+        shape: fc.constantFrom(old.shape.toReversed(), [...old.shape, 1], [1, ...old.shape], [0]),
+      }),
+      fc.record({ data: fc.uint8Array({ minLength: 32, maxLength: 32 }) }),
+    );
+  const oneOf = (object, change) =>
+    fc
+      .noBias(fc.constantFrom(...Object.keys(object)))
+      .chain((name) => change(object[name]).map((value) => [name, value]));
+  const changes = fc.oneof(
+    oneOf(keys, changed).map(([name, value]) => ({ keys: { ...keys, [name]: value }, tensors })),
+    oneOf(tensors, tensor).map(([name, value]) => ({
+      keys,
+      tensors: { ...tensors, [name]: { ...tensors[name], ...value } },
+    })),
+  );
+  return takenOrRefused(changes, 30, (model) => {
+    writeFileSync(path, encodeGguf(model));
+    using pack = openPack(path);
+    const { vocab } = pack.geometry;
+    for (const { kind, path: name, inputs } of parametersOf(pack.geometry)) {
+      if (kind !== "packed") {
+        expect(pack.floats(name).every(Number.isFinite)).toBe(true);
+        continue;
+      }
+      const scales = new Uint16Array(inputs / 128);
+      pack.ternary(name).readRows(0, 1, new Uint32Array(inputs / 16), scales);
+      expect(new Float16Array(scales.buffer).every(Number.isFinite)).toBe(true);
+    }
+    for (const token of pack.stopTokens) expect(token).toBeWithin(0, vocab);
+    expect(new Vocabulary(path, { vocab, stopTokens: pack.stopTokens }).spellings).toHaveLength(vocab);
+    readChatTemplate(path);
+  });
+});
