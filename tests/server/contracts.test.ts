@@ -20,12 +20,14 @@ const orderOf = (frames) => frames.map(({ type }) => type).filter((type, i, all)
 
 test("each request has an id of its own, which the packages and the log show", async () => {
   const refused = await anthropic.messages.create({ max_tokens: 1 }).catch((error) => error);
+  const stream = await anthropic.messages.create({ messages, stream: true }).withResponse();
+  await Array.fromAsync(stream.data);
   const ids = [
     refused.requestID,
     (await openai.chat.completions.create({ messages }))._request_id,
     (await openai.responses.create({}).catch((error) => error)).requestID,
     (await anthropic.messages.countTokens({ messages }))._request_id,
-    (await anthropic.messages.create({ messages, stream: true }).withResponse()).request_id,
+    stream.request_id,
   ];
   expect(refused.error.request_id).toBe(ids[0]);
   expect(new Set(ids).size).toBe(5);

@@ -3,14 +3,9 @@
 import { expect, test } from "bun:test";
 import { clientsFor, WAYS } from "./clients.ts";
 import { callText, framesOf, serving, until } from "./harness.ts";
+import { BODIES } from "./samples.ts";
 
 const messages = [{ role: "user", content: "Hello" }];
-const BODIES = Object.entries({
-  "/v1/chat/completions": { messages },
-  "/v1/completions": { prompt: "Hello" },
-  "/v1/responses": { input: "Hello" },
-  "/v1/messages": { messages },
-});
 const SCRIPT = "Hm.</think>Yes.";
 const FOREVER = { prefillMs: 1e9 };
 const IMPATIENT = { keepAliveMs: 4, headersMs: 4 };
@@ -165,4 +160,19 @@ test("metrics count requests and tokens", async () => {
       "mlxfast_slots 8",
     ]),
   );
+});
+
+test("the tokens of a reply whose client left are counted", async () => {
+  await using server = serving("word ".repeat(20000), { model: { stepMs: 1 } });
+  const body = { prompt: [1, 2, 3], max_tokens: null, stream: true, timings_per_token: true };
+  let seen = 0;
+  for await (const chunk of (await server.post("/v1/completions", body)).body) {
+    seen = Number(/"predicted_n":(\d+)/.exec(Buffer.from(chunk).toString())?.[1] ?? 0);
+    if (seen >= 5) break;
+  }
+  await until(() => server.log.length > 0);
+  expect(server.log[0]).toMatch(/ 499 .* 3 in /);
+  const metrics = await (await fetch(`${server.url}/metrics`)).text();
+  expect(metrics).toContain("mlxfast_prompt_tokens_total 3\n");
+  expect(Number(/^mlxfast_generated_tokens_total (\d+)/m.exec(metrics)[1])).toBeWithin(seen, 20000);
 });

@@ -119,3 +119,17 @@ test("a request with any one value replaced is translated, or refused with a 400
     { ...SEEDED, numRuns: 2000 },
   );
 });
+
+test.each([
+  ["messages", 1, chatCompletions],
+  ["messages", {}, messages],
+  ["input", {}, responses],
+  ["prompt", -1, completions],
+  ["prompt", 1e300, completions],
+])("in a long list of %s, nothing is read after the first %j", (key, fault, api) => {
+  const list = new Array(1000).fill(fault);
+  let read = false;
+  Object.defineProperty(list, 999, { get: () => (read = true) });
+  expect(() => api({ [key]: list }, { model: "m", limits })).toThrow(`${key}[0]`);
+  expect(read).toBe(false);
+});
