@@ -78,7 +78,7 @@ function targetOf(
     sources: ["dylib", "tools/metal-emulator", INCLUDED, `${INCLUDED}/MetalPerformancePrimitives`],
     generated,
     commands: [
-      [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", ...Object.keys(generated)],
+      ...Object.keys(generated).map((file) => [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", file]),
       [
         CLANG,
         ...COMMON,
@@ -90,6 +90,7 @@ function targetOf(
       ],
       [CLANG, ...linkFlags, ...objects, "-o", OUTPUT],
     ],
+    parallel: true,
   };
 }
 

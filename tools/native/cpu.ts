@@ -66,5 +66,6 @@ export function cpuTarget({
     sources: ["cpu", "dylib"],
     generated: { "params.h": paramsHeader(PARAMS, CPU_CONSTANTS) },
     commands: [...kernels, [...cc, "-shared", ...host, ...objects, "-lm", "-o", OUTPUT]],
+    parallel: true,
   };
 }

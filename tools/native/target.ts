@@ -11,6 +11,8 @@ export interface Target {
   readonly generated: Readonly<Record<string, string>>;
   /** Run in order, in the scratch folder. They leave the library there under the name OUTPUT. */
   readonly commands: readonly (readonly string[])[];
+  /** Whether all the commands but the last may run side by side. */
+  readonly parallel?: boolean;
 }
 
 export const OUTPUT = "library";
@@ -29,6 +31,23 @@ function fingerprint({ sources, generated, commands }: Target): string {
   return hasher.digest("hex");
 }
 
+/** Waits for them all even if one fails, since their folder is then removed. */
+async function runAll(commands: Target["commands"], cwd: string): Promise<void> {
+  const faults = await Promise.all(
+    commands.map(async (command) => {
+      const child = Bun.spawn([...command], { cwd, stderr: "pipe" });
+      const [status, stdout, stderr] = await Promise.all([
+        child.exited,
+        child.stdout.text(),
+        child.stderr.text(),
+      ]);
+      return status === 0 ? undefined : `${command[0]} failed:\n${stdout}${stderr}`;
+    }),
+  );
+  const fault = faults.find(Boolean);
+  if (fault) throw new Error(fault);
+}
+
 /** Builds `target` at `path` unless it is there and up to date. Returns whether it built. */
 export async function ensureBuilt(target: Target, path: string): Promise<boolean> {
   const stamp = `${path}.stamp`;
@@ -39,10 +58,10 @@ export async function ensureBuilt(target: Target, path: string): Promise<boolean
   const scratch = mkdtempSync(`${path}.build-`);
   try {
     for (const [name, text] of Object.entries(target.generated)) await Bun.write(join(scratch, name), text);
-    for (const command of target.commands) {
-      const { success, stdout, stderr } = Bun.spawnSync([...command], { cwd: scratch });
-      if (!success) throw new Error(`${command[0]} failed:\n${stdout}${stderr}`);
-    }
+    const { commands, parallel } = target;
+    const together = parallel ? commands.length - 1 : 0;
+    await runAll(commands.slice(0, together), scratch);
+    for (const command of commands.slice(together)) await runAll([command], scratch);
     renameSync(join(scratch, OUTPUT), path);
     await Bun.write(stamp, wanted);
     return true;
