@@ -1,6 +1,6 @@
 // What is particular to the CPU back end: variants, threads, and the host's errors.
 
-import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { describe, expect, test } from "bun:test";
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
@@ -18,9 +18,6 @@ import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
 import { conformance, tritsConformance } from "../support/conformance.ts";
 import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
-
-// A guard against hangs, not a measure of speed.
-setDefaultTimeout(600_000);
 
 const VARIANTS = Object.keys(CPU_VARIANTS[process.arch]);
 

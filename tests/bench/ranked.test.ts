@@ -1,27 +1,17 @@
 // The paired run and the ranked box's scripts, end to end on tiny synthetic models.
 
-import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
-import {
-  copyFileSync,
-  existsSync,
-  mkdirSync,
-  readdirSync,
-  readFileSync,
-  rmSync,
-  writeFileSync,
-} from "node:fs";
+import { beforeAll, describe, expect, test } from "bun:test";
+import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { readCalibration } from "../../src/bench/calibration.ts";
 import { windowTokens } from "../../src/bench/golden.ts";
 import { hashWeights, sha256 } from "../../src/bench/hashes.ts";
 import { syntheticProvenance } from "../../src/bench/synthetic.ts";
-import { MLXFAST, run, WORKER } from "../cli/support.ts";
+import { MLXFAST, type run, WORKER } from "../cli/support.ts";
 import { runJob } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { calibrationOf, steadyBand, TRACK, writeScript } from "./support.ts";
-import { commitAll, git, isRunning, makeTree, poolEntry, STEPS } from "./trees.ts";
-
-setDefaultTimeout(240_000);
+import { commitAll, git, isRunning, makeTree, poolEntry } from "./trees.ts";
 
 const MEASURE = "bonsai2-27b-measure-and-score";
 const GOLDEN = ".build/synthetic/tiny/local-iterate.golden.json";
@@ -87,29 +77,6 @@ describe("a synthetic run", () => {
     expect(readdirSync(synthetic.scratch)).toEqual([]);
   });
 
-  test.each(["mtp", "dflash"])("drafts with %s to the serial tokens, and claims no speed-up", (mode) => {
-    synthetic.amend({ official_pairs: 1 });
-    const { status, stdout, stderr } = synthetic.benchmark([
-      "--paired",
-      "--synthetic",
-      `--${mode}-depth`,
-      "3",
-    ]);
-    expect({ status, stderr }).toEqual({
-      status: 0,
-      stderr: expect.stringMatching(/acceptance .*property of the weight generator.*withheld/s),
-    });
-    const { score, metrics } = JSON.parse(stdout);
-    expect([score, metrics.decode_speedup, metrics.token_mismatch_count]).toEqual([null, null, 0]);
-    expect(metrics).toMatchObject({
-      effective_spec_mode: mode,
-      effective_spec_depth: 3,
-      head_provenance_sha256: expect.any(String),
-    });
-    expect(metrics.spec_drafted_total).toBeGreaterThan(0);
-    expect(metrics.spec_rounds + metrics.spec_accepted_total).toBe(STEPS);
-  });
-
   test("that is interrupted leaves no resident behind", async () => {
     synthetic.amend({ official_pairs: 1000 });
     await using judge = Bun.spawn([MLXFAST, "benchmark", "--paired", "--synthetic"], {
@@ -129,16 +96,6 @@ describe("a synthetic run", () => {
     judge.kill("SIGINT");
     expect(await judge.exited).toBe(130);
     expect([isRunning(pid), readdirSync(synthetic.scratch)]).toEqual([false, []]);
-  });
-
-  test("works in an empty folder with mlxfast alone, as its own worker", () => {
-    const cwd = temporaryDirectory();
-    copyFileSync(MLXFAST, join(cwd, "mlxfast"));
-    const { stdout } = run(["./mlxfast", "benchmark", "--synthetic"], { cwd, env: { PATH: cwd } });
-    expect(JSON.parse(stdout)).toMatchObject({
-      passed: true,
-      metrics: { contract_sha256: TRACK.sha256, decode_tokens: 128 },
-    });
   });
 });
 

@@ -1,4 +1,4 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { existsSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { takeGpuLock } from "../../src/bench/gpu-lock.ts";
@@ -7,8 +7,6 @@ import { MLXFAST, repliesOf, run, WORKER } from "../cli/support.ts";
 import { tinyDrafterDirectory } from "../support/packs.ts";
 import { TRACK, writeScript } from "./support.ts";
 import { FIXTURE, isRunning, makeTree } from "./trees.ts";
-
-setDefaultTimeout(120_000);
 
 const DECLARATION = "mtp-head.manifest.json";
 const lock = (tree) => takeGpuLock(tree.env, () => {});

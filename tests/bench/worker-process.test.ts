@@ -1,12 +1,12 @@
 import { expect, test } from "bun:test";
-import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { startWorker } from "../../src/bench/worker-process.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { writeScript } from "./support.ts";
 
 function launch(script, env = {}) {
   const engine = join(temporaryDirectory(), "engine");
-  writeFileSync(engine, `#!/bin/sh\n${script}\n`, { mode: 0o755 });
+  writeScript(engine, script);
   const logged = [];
   const log = (line) => logged.push(line);
   return {

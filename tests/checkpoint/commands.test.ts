@@ -4,7 +4,7 @@ import { join, resolve } from "node:path";
 import { ProgressBar } from "../../src/checkpoint/progress.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { blankModel, writeGguf } from "./gguf-support.ts";
-import { rewriteModel, SMALL, sha256, smallPack } from "./support.ts";
+import { fileHash, rewriteModel, SMALL, smallPack } from "./support.ts";
 
 const SOURCE = resolve(import.meta.dir, "../../src");
 
@@ -51,17 +51,17 @@ test("transform prints five lines, and verify-transform sorted JSON", () => {
 test("synth writes the tiny pack of seed 1 by default, with its drafters unless told not to", () => {
   const cwd = temporaryDirectory();
   expect(mlxfast(["synth", "--output", "pack"], cwd).status).toBe(0);
-  expect(sha256(join(cwd, "pack/model.safetensors"))).toBe(
-    sha256(join(tinyPackDirectory(), "model.safetensors")),
+  expect(fileHash(join(cwd, "pack/model.safetensors"))).toBe(
+    fileHash(join(tinyPackDirectory(), "model.safetensors")),
   );
   for (const mode of ["mtp", "dflash"] as const) {
-    expect(sha256(join(cwd, "pack/drafters", mode, "model.safetensors"))).toBe(
-      sha256(join(tinyDrafterDirectory(mode), "model.safetensors")),
+    expect(fileHash(join(cwd, "pack/drafters", mode, "model.safetensors"))).toBe(
+      fileHash(join(tinyDrafterDirectory(mode), "model.safetensors")),
     );
   }
   expect(mlxfast(["synth", "--output", "pack", "--no-drafters"], cwd).status).toBe(0);
   expect(readdirSync(join(cwd, "pack"))).not.toContain("drafters");
-}, 60_000);
+});
 
 test.each([
   ["synth --output pack --size 7b", "Choose tiny or 27b"],

@@ -97,7 +97,7 @@ export function valuesOf(source: DenseSource, first = 0, count = source.outputs)
 }
 
 /** The RMS of the difference over the RMS of `expected`. */
-export function relativeError(actual: Float32Array, expected: Float32Array): number {
+export function rmsError(actual: Float32Array, expected: Float32Array): number {
   let [error, norm] = [0, 0];
   for (let i = 0; i < expected.length; i++) {
     error += (actual[i] - expected[i]) ** 2;

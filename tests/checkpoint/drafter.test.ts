@@ -1,4 +1,4 @@
-import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { describe, expect, test } from "bun:test";
 import { existsSync, readFileSync, rmSync, statSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { readConfig } from "../../src/checkpoint/config.ts";
@@ -16,8 +16,8 @@ import {
   bf16In,
   bytesIn,
   holding,
-  relativeError,
   rewritten,
+  rmsError,
   save,
   smallDflash,
   smallHead,
@@ -26,9 +26,7 @@ import {
   tensorsOf,
   valuesOf,
 } from "./drafter-support.ts";
-import { editJson, expectRefusal, SHARDS, SMALL, sha256, smallPack } from "./support.ts";
-
-setDefaultTimeout(60_000);
+import { editJson, expectRefusal, fileHash, SHARDS, SMALL, smallPack } from "./support.ts";
 
 const CODEBOOK = "candidate_selector.successor_codebook";
 const Q_K_V = ["q", "k", "v"].map((part) => `layers.0.self_attn.${part}_proj`);
@@ -103,12 +101,12 @@ function difference(directory: string, reference = smallHead()): number {
   using expected = openDrafter(reference, TARGET);
   const errors = mtpParameters(TARGET, TARGET).map(({ kind, path }) =>
     kind === "floats"
-      ? relativeError(actual.floats(path), expected.floats(path))
-      : relativeError(valuesOf(actual.matrix(path)), valuesOf(expected.matrix(path))),
+      ? rmsError(actual.floats(path), expected.floats(path))
+      : rmsError(valuesOf(actual.matrix(path)), valuesOf(expected.matrix(path))),
   );
   return Math.max(
     ...errors,
-    relativeError(valuesOf(actual.matrix(...Q_K_V)), valuesOf(expected.matrix(...Q_K_V))),
+    rmsError(valuesOf(actual.matrix(...Q_K_V)), valuesOf(expected.matrix(...Q_K_V))),
   );
 }
 
@@ -363,7 +361,9 @@ describe("a pack's own head", () => {
       join(output, "mtp"),
     ]);
     expect(difference(join(output, "mtp"))).toBe(0);
-    expect(verifyTransform({ reference, weights: output }).sha256[FILE]).toBe(sha256(join(reference, FILE)));
+    expect(verifyTransform({ reference, weights: output }).sha256[FILE]).toBe(
+      fileHash(join(reference, FILE)),
+    );
 
     rmSync(join(output, FILE));
     expectRefusal(

@@ -5,7 +5,7 @@ import type { DenseSource } from "../../src/checkpoint/drafter-types.ts";
 import { roundToBf16 } from "../../src/checkpoint/floats.ts";
 import { quantized, widened } from "../../src/checkpoint/quantize.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { relativeError, storedRows, valuesOf } from "./drafter-support.ts";
+import { rmsError, storedRows, valuesOf } from "./drafter-support.ts";
 
 // Recorded by tools/reference/record_mlx_affine.py.
 const recording = new SafetensorsFile(resolve(import.meta.dir, "../fixtures/mlx-affine.safetensors"));
@@ -28,7 +28,7 @@ test.each([
   "4.128.float16",
   "8.128.bfloat16",
 ])("%s decodes to MLX's values", (form) => {
-  expect(relativeError(valuesOf(recorded(form)), recording.floats(`${form}.values`))).toBeLessThan(1e-7);
+  expect(rmsError(valuesOf(recorded(form)), recording.floats(`${form}.values`))).toBeLessThan(1e-7);
 });
 
 test.each([4, 8] as const)("quantising to %d bits gives MLX's terms, and its codes but for ties", (bits) => {
@@ -64,14 +64,14 @@ test("rows are the same whichever range they are read in, across batches and par
   const tall = quantized(stacked("copies", Array(100).fill(source)), 4);
   const once = valuesOf(quantized(source, 4));
   const expected = Float32Array.from({ length: 590 * 256 }, (_, i) => once[(i + 5 * 256) % once.length]);
-  expect(relativeError(valuesOf(tall, 5, 590), expected)).toBe(0);
+  expect(rmsError(valuesOf(tall, 5, 590), expected)).toBe(0);
 });
 
 test("widening to 8 bits is exact, and to BF16 only rounds", () => {
   const four = recorded("4.128.float16");
   expect([widened(four, 8).bits, widened(four, 16).bits]).toEqual([8, 16]);
   expect(valuesOf(widened(four, 8))).toEqual(valuesOf(four));
-  expect(relativeError(valuesOf(widened(four, 16)), valuesOf(four))).toBeLessThan(2 ** -8);
+  expect(rmsError(valuesOf(widened(four, 16)), valuesOf(four))).toBeLessThan(2 ** -8);
 });
 
 test("BF16 rounds to nearest, and ties to even", () => {

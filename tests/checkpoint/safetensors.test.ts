@@ -12,6 +12,7 @@ import {
 } from "../../src/checkpoint/safetensors.ts";
 import { type TensorToWrite, writeSafetensors } from "../../src/checkpoint/safetensors-writer.ts";
 import { Random } from "../../src/synthetic/random.ts";
+import { takenOrRefused } from "../support/damage.ts";
 import { runJob } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { expectRefusal } from "./support.ts";
@@ -71,21 +72,22 @@ describe("writing and reading", () => {
     fc.assert(property, { seed: 2, numRuns: 50 });
   });
 
-  test("a file with any bytes of its header changed opens or is refused", () => {
+  test("a file with any bytes of its header changed opens or is refused", async () => {
     const original = container({ a: floatEntry(2, 0, 8), b: floatEntry(10, 8, 48) }, 48);
     const byte = fc.oneof(fc.nat(255), fc.constantFrom(...Buffer.from('0123456789-e.,"[]{}')));
-    const property = fc.property(fc.array(fc.tuple(fc.nat(original.length - 49), byte)), (changes) => {
-      const bytes = Buffer.from(original);
-      for (const [at, value] of changes.slice(0, 2)) bytes[at] = value;
-      writeFileSync(path, bytes);
-      try {
+    const edits = fc.array(fc.tuple(fc.nat(original.length - 49), byte), { minLength: 1, maxLength: 2 });
+    await takenOrRefused(
+      edits,
+      500,
+      (changes) => {
+        const bytes = Buffer.from(original);
+        for (const [at, value] of changes) bytes[at] = value;
+        writeFileSync(path, bytes);
         using file = open();
         for (const { name } of file.tensors.values()) file.floats(name);
-      } catch (error) {
-        expect(error).toMatchObject({ name: "EngineError", code: "bad_checkpoint" });
-      }
-    });
-    fc.assert(property, { seed: 3, numRuns: 500 });
+      },
+      "bad_checkpoint",
+    );
   });
 
   test("reads an unaligned tensor past 4 GiB", () => {

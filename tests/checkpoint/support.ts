@@ -13,6 +13,7 @@ import {
   writeSync,
 } from "node:fs";
 import { join } from "node:path";
+import { sha256 } from "../../src/bench/hashes.ts";
 import { bytesOf } from "../../src/checkpoint/files.ts";
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
@@ -106,8 +107,8 @@ export function patchTensor(
   closeSync(descriptor);
 }
 
-export function sha256(path: string): string {
-  return new Bun.CryptoHasher("sha256").update(readFileSync(path)).digest("hex");
+export function fileHash(path: string): string {
+  return sha256(readFileSync(path));
 }
 
 /** Moves a pack's files into a Hugging Face cache, and returns the snapshot folder of links to them. */
@@ -117,7 +118,7 @@ export function asCacheSnapshot(pack: string): string {
   mkdirSync(snapshot, { recursive: true });
   mkdirSync(join(repository, "blobs"));
   for (const name of readdirSync(pack)) {
-    const blob = sha256(join(pack, name));
+    const blob = fileHash(join(pack, name));
     renameSync(join(pack, name), join(repository, "blobs", blob));
     symlinkSync(join("../../blobs", blob), join(snapshot, name));
   }

@@ -24,8 +24,8 @@ import {
   contentHash,
   editJson,
   expectRefusal,
+  fileHash,
   patchTensor,
-  sha256,
   shard,
   smallPack,
 } from "./support.ts";
@@ -85,8 +85,8 @@ describe("transform", () => {
       "tokenizer.json",
       "tokenizer_config.json",
     ]);
-    expect(sha256(join(output, "tokenizer.json"))).toBe(sha256(join(reference, "tokenizer.json")));
-    expect(sha256(join(output, "config.json"))).toBe(sha256(join(smallPack(), "config.json")));
+    expect(fileHash(join(output, "tokenizer.json"))).toBe(fileHash(join(reference, "tokenizer.json")));
+    expect(fileHash(join(output, "config.json"))).toBe(fileHash(join(smallPack(), "config.json")));
   });
 
   test("finds a sharded pack below a cache's root and writes no links", () => {
@@ -100,7 +100,8 @@ describe("transform", () => {
   test("its own output transforms to the same bytes", () => {
     const first = transformed().output;
     const second = transformed(first).output;
-    for (const name of readdirSync(first)) expect(sha256(join(second, name))).toBe(sha256(join(first, name)));
+    for (const name of readdirSync(first))
+      expect(fileHash(join(second, name))).toBe(fileHash(join(first, name)));
   });
 
   test("reports progress that rises to the size of the file", () => {
@@ -235,7 +236,7 @@ describe("verifyTransform", () => {
       reference,
       weights,
       bytes: names.reduce((sum, name) => sum + Bun.file(join(weights, name)).size, 0),
-      sha256: Object.fromEntries(names.map((name) => [name, sha256(join(weights, name))])),
+      sha256: Object.fromEntries(names.map((name) => [name, fileHash(join(weights, name))])),
     });
     expect(readdirSync(tmpParent)).toEqual([]);
   });

@@ -1,6 +1,6 @@
 // The arm64 library under qemu-user. Bun stays native, and reaches it through neon-bridge/.
 
-import { afterAll, beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
@@ -11,11 +11,7 @@ import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { cpuTarget } from "../../tools/native/cpu.ts";
 import { ensureBuilt, OUTPUT, ROOT } from "../../tools/native/target.ts";
 import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
-
-// A guard against hangs, not a measure of speed.
-setDefaultTimeout(600_000);
-
-import { SYSTEM_SUITES } from "../support/system.ts";
+import { systemSuite } from "../support/system.ts";
 
 const CROSS_COMPILER = "aarch64-linux-gnu-gcc";
 const EMULATOR = "qemu-aarch64";
@@ -64,7 +60,7 @@ function conformance(core, precision, cases, weights = "2bit") {
   }
 }
 
-function trits(core, precision, keep) {
+function trits(core, precision, keep = (_entry) => true) {
   let twoBit: NativeBackend | undefined;
   afterAll(() => twoBit?.[Symbol.dispose]());
   const cases = layoutCases(() => (twoBit ??= backendOn(core, precision, "2bit")));
@@ -77,7 +73,7 @@ if (missing.length > 0) {
     throw new Error(`${missing.join(" and ")} not found. ${remedy}`);
   });
 } else {
-  describe("arm64 under qemu", () => {
+  systemSuite("arm64 under qemu", () => {
     beforeAll(build);
 
     test("a core with dot products gets the neon kernels", () => {
@@ -92,14 +88,9 @@ if (missing.length > 0) {
     });
 
     const small = CASES.filter(({ large }) => !large);
-    if (!SYSTEM_SUITES)
-      test.skip("the large cases and the portable kernels run when MLXFAST_SYSTEM_SUITES=1", () => {});
     for (const precision of PRECISIONS) {
-      describe(`neon ${precision}`, () =>
-        conformance(WITH_DOT_PRODUCTS, precision, SYSTEM_SUITES ? CASES : small));
-      describe(`neon ${precision} trits`, () =>
-        trits(WITH_DOT_PRODUCTS, precision, ({ large }) => SYSTEM_SUITES || !large));
-      if (!SYSTEM_SUITES) continue;
+      describe(`neon ${precision}`, () => conformance(WITH_DOT_PRODUCTS, precision, CASES));
+      describe(`neon ${precision} trits`, () => trits(WITH_DOT_PRODUCTS, precision));
       describe(`portable ${precision}`, () =>
         conformance(WITHOUT_DOT_PRODUCTS, precision, [...small, TABLE_CASES[0]]));
       describe(`portable ${precision} trits`, () =>

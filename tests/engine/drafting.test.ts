@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
-import { MAX_DEPTH } from "../../src/checkpoint/drafter-types.ts";
+import { DRAFTER_MODES, MAX_DEPTH } from "../../src/checkpoint/drafter-types.ts";
 import { BACKLOG_ROWS } from "../../src/engine/backlog.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/policies.ts";
@@ -10,17 +10,10 @@ import type { Backend } from "../../src/graph/backend.ts";
 import { kvBlockBytes } from "../../src/graph/ops.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
+import { HOT } from "../support/jobs.ts";
 
 const PROMPT = text(1, 9);
-const HOT = {
-  temperature: 0.9,
-  topK: 40,
-  topP: 0.95,
-  presencePenalty: 0.4,
-  frequencyPenalty: 0.2,
-  repetitionPenalty: 1.1,
-  seed: 7,
-};
+const NUCLEUS = { ...HOT, topP: 0.95, repetitionPenalty: 1.1 };
 
 /** The tokens of a free run, and the logits after it, which depend on all of the state. */
 function generate(engine, count, policy, options = {}, prompt = PROMPT) {
@@ -37,7 +30,7 @@ onEachBackend((options) => {
   });
   afterAll(() => backend[Symbol.dispose]());
 
-  describe.each(["mtp", "dflash"])("%s", (mode) => {
+  describe.each(DRAFTER_MODES)("%s", (mode) => {
     let engine: Engine;
     beforeAll(() => {
       engine = loadTiny(backend, { slots: 3 }, mode);
@@ -52,9 +45,9 @@ onEachBackend((options) => {
 
     test("a seed gives the same text with lookup and an adapting depth as with no drafter", () => {
       const policy = (before) => withLookup(before, 3, new AdaptiveDepth(3));
-      const plain = generate(engine, 10, undefined, { sampling: HOT });
-      expect(generate(engine, 10, policy, { sampling: HOT, drafted: true })).toEqual(plain);
-      expect(generate(engine, 10, undefined, { sampling: { ...HOT, seed: 8 } }).tokens).not.toEqual(
+      const plain = generate(engine, 10, undefined, { sampling: NUCLEUS });
+      expect(generate(engine, 10, policy, { sampling: NUCLEUS, drafted: true })).toEqual(plain);
+      expect(generate(engine, 10, undefined, { sampling: { ...NUCLEUS, seed: 8 } }).tokens).not.toEqual(
         plain.tokens,
       );
     });
@@ -87,7 +80,7 @@ onEachBackend((options) => {
 
   test("scripted drafts of every right length, cut by stop tokens and limits, give the serial text and state", () => {
     const engine = loadTiny(backend, { maxTentative: 6 });
-    for (const sampling of [undefined, HOT]) {
+    for (const sampling of [undefined, NUCLEUS]) {
       const serial = begin(engine, PROMPT, { sampling });
       const rows = Array.from(
         { length: 22 },

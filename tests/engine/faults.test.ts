@@ -9,7 +9,7 @@ test("a sequence whose logits are not finite fails alone", () => {
   const engine = loadTiny(backend, { slots: 2 });
   const spoil = (slot) =>
     backend.write(engine.model.stateOf(slot, 0, false)[0], new Float32Array(128).fill(Number.NaN));
-  const scheduler = schedulerOn(engine, { now: () => 0 });
+  const scheduler = schedulerOn(engine);
   const jobs = [1, 2].map((seed) => ({ prompt: text(seed, 2), maxTokens: 8 }));
   const alone = run(scheduler, jobs[1]);
   const [spoilt, sound] = jobs.map((job) => submit(scheduler, job));

@@ -310,4 +310,4 @@ test("any mix of jobs, guides, cancels and budgets gives each job its serial rep
     },
   );
   fc.assert(property, { seed: 1, numRuns: 100 });
-}, 60_000);
+});

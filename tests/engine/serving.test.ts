@@ -4,6 +4,7 @@ import { afterAll, beforeAll, describe, expect, spyOn, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
 import { PromptLookup } from "../../src/drafters/lookup.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/footprint.ts";
@@ -52,8 +53,7 @@ onEachBackend((options) => {
   const engines: Record<string, Engine> = {};
   beforeAll(() => {
     backend = openBackend(options);
-    for (const mode of ["mtp", "dflash"])
-      engines[mode] = loadTiny(backend, { slots: 8, context: 1024 }, mode);
+    for (const mode of DRAFTER_MODES) engines[mode] = loadTiny(backend, { slots: 8, context: 1024 }, mode);
   });
   afterAll(() => backend[Symbol.dispose]());
 
@@ -63,7 +63,7 @@ onEachBackend((options) => {
     expect(distance).toBeLessThan(options.backend === "cpu" ? 1e-3 : 0.06);
   }
 
-  describe.each(["mtp", "dflash"])("%s", (mode) => {
+  describe.each(DRAFTER_MODES)("%s", (mode) => {
     test("after a picture of one token, whose positions are those of text, the drafter is in step", () => {
       const engine = engines[mode];
       const picture = { start: 1, rows: 1, columns: 1, digest: "a" };
@@ -90,7 +90,7 @@ onEachBackend((options) => {
         maxTokens: 11 - i,
         sampling: i % 2 ? { ...HOT, seed: i } : undefined,
       }));
-      const scheduler = schedulerOn(engine, { depth: mode === "mtp" ? 1 : "auto", now: () => 0 });
+      const scheduler = schedulerOn(engine, { depth: mode === "mtp" ? 1 : "auto" });
       const seen = jobs.map((job) => submit(scheduler, job));
       let most = 0;
       while (scheduler.step()) most = Math.max(most, scheduler.load().running);
@@ -164,7 +164,7 @@ onEachBackend((options) => {
       expect(plain.tokens.slice(4, 6)).toEqual([7, 8]);
 
       using _guesses = guessing(plain.tokens);
-      const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true, now: () => 0 });
+      const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
       const both = [1, 2].map(() => submit(scheduler, job, rules));
       drain(scheduler);
       for (const { choices, counts } of both) {
@@ -226,7 +226,7 @@ onEachBackend((options) => {
     expect(other[5]).not.toEqual(whole[5]);
   });
 
-  test.each(["mtp", "dflash"])("the footprint with %s is what the engine takes", (mode) => {
+  test.each(DRAFTER_MODES)("the footprint with %s is what the engine takes", (mode) => {
     const engine = engines[mode];
     using drafter = openDrafter(tinyDrafterDirectory(mode), engine.geometry);
     const { geometry } = engine;

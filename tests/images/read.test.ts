@@ -6,6 +6,7 @@ import { orientationOf } from "../../src/images/orientation.ts";
 import { MAX_IMAGE_BYTES, readPicture } from "../../src/images/read.ts";
 import { MIN_PICTURE_TOKENS, tokenGrid } from "../../src/images/resize.ts";
 import { MAX_PICTURE_TOKENS } from "../../src/model/picture.ts";
+import { takenOrRefused } from "../support/damage.ts";
 import { fixtureImage } from "../support/vision.ts";
 
 const FILES = { PNG: "alpha.png", JPEG: "exif-6.jpg", WebP: "exif-7.webp" };
@@ -117,18 +118,13 @@ describe("limits", () => {
 
 test("a damaged file gives a picture or a refusal, and nothing else", async () => {
   const edits = fc.array(fc.tuple(fc.nat(700), fc.nat(255)), { minLength: 1, maxLength: 4 });
-  const property = fc.asyncProperty(
-    fc.constantFrom(...Object.values(FILES)),
-    edits,
-    async (name, changes) => {
-      const file = fixtureImage(name);
-      for (const [at, byte] of changes) file[at % file.length] = byte;
-      const result = await readPicture(file).catch((thrown) => thrown);
-      if (result instanceof Error) expect(result.code).toBe("bad_request");
-      else expect(result.pixels.length).toBe(result.rows * result.columns * 32 * 32 * 3);
-    },
-  );
-  await fc.assert(property, { seed: 1, numRuns: 150 });
+  const read = async ([name, changes]) => {
+    const file = fixtureImage(name);
+    for (const [at, byte] of changes) file[at % file.length] = byte;
+    const { pixels, rows, columns } = await readPicture(file);
+    expect(pixels.length).toBe(rows * columns * 32 * 32 * 3);
+  };
+  await takenOrRefused(fc.tuple(fc.constantFrom(...Object.values(FILES)), edits), 150, read, "bad_request");
 });
 
 test("any EXIF block gives one of the eight orientations", () => {

@@ -33,7 +33,7 @@ emulatorSuite("under with-metal-emulator.sh", () => {
 
   test("the command's status comes back, and no command is an error", () => {
     expect(run([EMULATED, "sh", "-c", "exit 7"]).status).toBe(7);
-    expect(run([EMULATED])).toMatchObject({ status: 2, stderr: expect.stringContaining("Give a command") });
+    expect(run([EMULATED])).toMatchObject({ status: 2, stderr: expect.stringContaining("Usage:") });
   });
 });
 

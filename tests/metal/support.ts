@@ -1,4 +1,4 @@
-import { describe, setDefaultTimeout, test } from "bun:test";
+import { describe, test } from "bun:test";
 import { resolve } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { MetalBackend } from "../../src/backends/metal/backend.ts";
@@ -8,15 +8,11 @@ import { kernelFiles } from "../../tools/native/metal.ts";
 
 const ROOT = resolve(import.meta.dir, "../..");
 
-/** A guard against hangs, not a measure of speed. Bun wants it set in each file. */
-const HANG_MS = 600_000;
-
 const slowSuitesWanted = process.env.MLXFAST_METAL_SUITES === "1";
 const required = slowSuitesWanted || process.env.MLXFAST_REQUIRE_ALL === "1";
 
 /** A suite that needs clang-19. Where Linux lacks it, that is a skip, or in CI a failure. */
 export function emulatorSuite(name, suite) {
-  setDefaultTimeout(HANG_MS);
   const reason = whyNoEmulator();
   if (reason && !(required && process.platform === "linux")) test.skip(`${name}: ${reason}`, () => {});
   else describe(name, suite);
@@ -24,7 +20,6 @@ export function emulatorSuite(name, suite) {
 
 /** A suite that takes long or needs Swift. .ci/metal runs these. */
 export function slowSuite(name, suite) {
-  setDefaultTimeout(HANG_MS);
   if (slowSuitesWanted) describe(name, suite);
   else test.skip(`${name}: run .ci/metal`, () => {});
 }

@@ -1,19 +1,15 @@
-import { afterAll, describe, expect, setDefaultTimeout, spyOn, test } from "bun:test";
+import { afterAll, describe, expect, spyOn, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
 import { sha256 } from "../../src/bench/hashes.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
 import { MAX_DEPTH } from "../../src/checkpoint/drafter-types.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { Engine } from "../../src/engine/engine.ts";
 import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
 import { warmDepths, warmUp } from "../../src/protocol/warm-up.ts";
 import { repliesOf, run, WORKER } from "../cli/support.ts";
+import { loadTiny } from "../support/engine.ts";
 import { sharedPath, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { connect } from "./support.ts";
-
-setDefaultTimeout(240_000);
 
 const PROMPT = [5, 901, 33, 17, 260, 74];
 const COUNT = 8;
@@ -24,9 +20,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 function openEngine(mode) {
   const backend = openBackend({ backend: "cpu", precision: "exact" });
   afterAll(() => backend[Symbol.dispose]());
-  using pack = openPack(tinyPackDirectory());
-  using drafter = openDrafter(tinyDrafterDirectory(mode), pack.geometry);
-  return new Engine(backend, pack, { slots: CONNECTION_SLOTS, drafter });
+  return loadTiny(backend, { slots: CONNECTION_SLOTS }, mode);
 }
 
 function serve(words, requests, env = {}) {

@@ -1,6 +1,6 @@
 // The compiled worker as a resident, and as the worker that attaches to one.
 
-import { afterAll, beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { once } from "node:events";
 import { existsSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { connect } from "node:net";
@@ -11,8 +11,6 @@ import { connectResident } from "../../src/protocol/socket.ts";
 import { MAX_LINE_BYTES } from "../../src/protocol/wire.ts";
 import { repliesOf, run, WORKER } from "../cli/support.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
-
-setDefaultTimeout(120_000);
 
 const weights = tinyPackDirectory();
 const SERVE = ["--weights", weights, "--speculative-protocol", "v1.1"];

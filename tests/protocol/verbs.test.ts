@@ -1,11 +1,9 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { copyFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
 import { MLXFAST, repliesOf, run, WORKER } from "../cli/support.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
-
-setDefaultTimeout(120_000);
 
 const weights = ["--weights", tinyPackDirectory()];
 const prompt_tokens = [4, 5, 6];

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { builtInTrack } from "../../src/bench/track.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { choose } from "../../src/runtime/choose.ts";
-import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
 import { filesOf, loopbackServers, writePins } from "../setup/support.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { contextFor, hubWith } from "./support.ts";
@@ -12,7 +12,7 @@ import { contextFor, hubWith } from "./support.ts";
 const serve = loopbackServers();
 const tiny = openPack(tinyPackDirectory());
 const REAL = { geometry: GEOMETRIES["27b"], synthetic: false };
-const VISION = { blocks: 27, hidden: 1152, heads: 16, intermediate: 4304, positionSide: 48, output: 5120 };
+const VISION = realTower(REAL.geometry);
 
 async function choice({
   pack = tiny,

@@ -1,13 +1,12 @@
 // The package is imported by its name, as a consumer imports it.
 
-import { afterAll, expect, setDefaultTimeout, test } from "bun:test";
+import { afterAll, expect, test } from "bun:test";
 import { encode } from "fast-png";
 import * as library from "mlxfast";
 import { tinyDrafterDirectory } from "../support/packs.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
 
 const { EngineError, loadModel, PromptTooLong } = library;
-setDefaultTimeout(120_000);
 
 const said = [];
 const OPTIONS = {

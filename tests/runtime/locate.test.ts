@@ -141,12 +141,15 @@ test("a hub name's parts join to the name, and stay inside the cache", () => {
   const texts = fc.array(fc.constantFrom("a/b", "a", "/", "@", ":", ".", "..", "-", " ", "\n"), {
     maxLength: 8,
   });
+  let parsed = 0;
   const holds = (pieces) => {
     const text = `a/b${pieces.join("")}`;
     const { repository, revision, file } = parseHubName(text) ?? {};
     if (!repository) return;
+    parsed++;
     expect(repository + (revision ? `@${revision}` : "") + (file ? `:${file}` : "")).toBe(text);
     expect(join("/cache/refs", revision ?? "main")).toStartWith("/cache/refs/");
   };
   fc.assert(fc.property(texts, holds), { seed: 1, numRuns: 2000 });
+  expect(parsed).toBeWithin(100, 1900);
 });

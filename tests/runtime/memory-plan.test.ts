@@ -8,7 +8,7 @@ import { Engine } from "../../src/engine/engine.ts";
 import { drafterShapeOf, footprintOf, totalBytes } from "../../src/engine/footprint.ts";
 import { planMemory } from "../../src/engine/memory-plan.ts";
 import { dflashConfigJson } from "../../src/synthetic/drafter-config.ts";
-import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
 import "../support/backends.ts";
 import { text } from "../support/engine.ts";
 import { tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
@@ -59,7 +59,7 @@ test.each([
 
 describe("at 27B", () => {
   const geometry = GEOMETRIES["27b"];
-  const vision = { blocks: 27, hidden: 1152, heads: 16, intermediate: 4304, positionSide: 48, output: 5120 };
+  const vision = realTower(geometry);
   const mtp = { mode: "mtp", matrices: [{ weights: 435e6, bits: 4 }], otherBytes: 1e5 };
   const dflash = {
     mode: "dflash",

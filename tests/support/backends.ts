@@ -1,4 +1,4 @@
-import { describe, setDefaultTimeout, test } from "bun:test";
+import { describe, test } from "bun:test";
 import { DEVICE_NAMES } from "../../src/backends/libraries.ts";
 import { openBackend } from "../../src/backends/open.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
@@ -8,9 +8,6 @@ import { buildLibraries } from "../../tools/native/build.ts";
 const named = process.env.MLXFAST_TEST_BACKENDS?.split(",");
 const wanted = DEVICE_NAMES.filter((name) => named?.includes(name) ?? true);
 await buildLibraries({ only: ["cpu", ...wanted] });
-
-/** A guard against hangs, not a measure of speed: a device may be an emulator. Bun keeps it for one file. */
-const HANG_MS = 600_000;
 
 function whyNot(backend) {
   try {
@@ -28,7 +25,6 @@ export const availableBackends = wanted.filter((name) => !reasons.get(name));
 
 /** Declares `suite(options)` for each device and precision, and a visible skip for each absent device. */
 export function onEachBackend(suite) {
-  setDefaultTimeout(HANG_MS);
   for (const [backend, reason] of reasons) {
     if (reason) {
       test.skip(`${backend}: ${reason}`, () => {});

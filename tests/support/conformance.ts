@@ -13,7 +13,7 @@ export function conformance(options, cases = CASES) {
       backend ??= openBackend(options);
       const { error, limit } = checkCase(entry, backend);
       expect(error).toBeLessThanOrEqual(limit);
-    }, 600_000);
+    });
   }
 }
 

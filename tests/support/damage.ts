@@ -49,15 +49,15 @@ export function damagedBytes(sample, within = sample.length) {
     );
 }
 
-/** Each input must be taken or get an EngineError, and both must happen. */
-export async function takenOrRefused(inputs, numRuns, use) {
+/** Each input must be taken or get an EngineError, of `code` if one is given, and both must happen. */
+export async function takenOrRefused(inputs, numRuns, use, code = undefined) {
   const outcomes = new Set();
   const property = fc.asyncProperty(inputs, async (input) => {
     try {
       await use(input);
       outcomes.add("taken");
     } catch (error) {
-      if (!(error instanceof EngineError)) throw error;
+      if (!(error instanceof EngineError) || (code && error.code !== code)) throw error;
       outcomes.add("refused");
     }
   });

@@ -23,12 +23,12 @@ export const noiseEncoder = {
   },
 };
 
-/** A scheduler with room for `entries` checkpoints. */
+/** A scheduler with room for `entries` checkpoints. Its clock stands still, so load changes none of its choices. */
 export function schedulerOn(engine, { entries = 0, ...options } = {}) {
   const drafted = engine.drafter !== undefined && options.depth !== 0;
   const each = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
   const defaults = { context: 1e6, maxQueue: 16, cacheBytes: entries * each, depth: "auto", lookup: false };
-  return new Scheduler(engine, { ...defaults, ...options });
+  return new Scheduler(engine, { ...defaults, now: () => 0, ...options });
 }
 
 /** Submits a job, and returns a record of what its guide hears. `rules` may give `allows` and `take`. */

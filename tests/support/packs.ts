@@ -1,8 +1,11 @@
-import { existsSync, mkdtempSync, realpathSync } from "node:fs";
+import { existsSync, lstatSync, mkdtempSync, readdirSync, realpathSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import type { DrafterMode } from "../../src/checkpoint/drafter-types.ts";
 import { writeSyntheticDrafter, writeSyntheticPack } from "./file-jobs.ts";
+
+const PREFIX = "mlxfast-test-";
+const ABANDONED_MS = 24 * 3600 * 1000;
 
 let root: string | undefined;
 let tinyPack: string | undefined;
@@ -12,7 +15,8 @@ const cleaners: Bun.Subprocess[] = [];
 /** A new, empty folder that is removed when the test process ends. */
 export function temporaryDirectory(): string {
   if (root === undefined) {
-    root = realpathSync(mkdtempSync(join(tmpdir(), "mlxfast-test-")));
+    removeAbandoned();
+    root = realpathSync(mkdtempSync(join(tmpdir(), PREFIX)));
     removeAtExit(root);
   }
   return mkdtempSync(join(root, "case-"));
@@ -47,11 +51,21 @@ export function sharedPath(relative: string): string | undefined {
 
 /** `bun test` runs no exit handlers, so a shell waits for our end of a pipe to close. */
 function removeAtExit(directory: string): void {
-  const cleaner = Bun.spawn(["sh", "-c", 'read -r _; rm -rf "$0"', directory], {
+  const cleaner = Bun.spawn(["sh", "-c", `trap '' HUP INT TERM; read -r _; rm -rf "$0"`, directory], {
     stdio: ["pipe", "ignore", "ignore"],
     detached: true,
   });
   cleaner.unref();
   // Collecting the handle would close the pipe early.
   cleaners.push(cleaner);
+}
+
+/** A run that was killed together with that shell leaves its folder. */
+function removeAbandoned(): void {
+  for (const name of readdirSync(tmpdir()).filter((entry) => entry.startsWith(PREFIX))) {
+    const path = join(tmpdir(), name);
+    const status = lstatSync(path, { throwIfNoEntry: false });
+    if (status?.uid === process.getuid() && Date.now() - status.mtimeMs > ABANDONED_MS)
+      rmSync(path, { recursive: true, force: true });
+  }
 }

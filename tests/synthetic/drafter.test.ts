@@ -1,6 +1,7 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { sha256 } from "../../src/bench/hashes.ts";
 import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
 import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
 import { byteLength } from "../../src/checkpoint/safetensors.ts";
@@ -8,15 +9,9 @@ import { drafterModel } from "../../src/synthetic/drafter.ts";
 import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { rewritten, smallHead, TARGET } from "../checkpoint/drafter-support.ts";
-import { contentHash, expectRefusal, SMALL, sha256, smallPack } from "../checkpoint/support.ts";
+import { contentHash, expectRefusal, fileHash, SMALL, smallPack } from "../checkpoint/support.ts";
 import { transform, writeSyntheticDrafter, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-
-setDefaultTimeout(60_000);
-
-function digest(text: string): string {
-  return new Bun.CryptoHasher("sha256").update(text).digest("hex");
-}
 
 test.each([
   ["mtp", 31, 238_930_944],
@@ -34,7 +29,7 @@ test("at 27b, the head's index and config have the pinned hashes, once floats ar
   const config = sideFiles["config.json"]
     .replace('dropout": 0,', 'dropout": 0.0,')
     .replace("0.000001", "1e-06");
-  expect([digest(sideFiles["model.safetensors.index.json"]), digest(config)]).toEqual([
+  expect([sha256(sideFiles["model.safetensors.index.json"]), sha256(config)]).toEqual([
     "825530c8b1cafc86730d87efbefdb1702986b06f78844f86e449facd75304509",
     "28fa70138d61a70eefe3316f3e66133a27b3f66ae961569452485744f5465c6f",
   ]);
@@ -72,8 +67,8 @@ test("another seed replaces a synthetic drafter, and any other drafter is left a
   const write = (output: string): void =>
     writeSyntheticDrafter({ size: TARGET, seed: 8, mode: "mtp", output });
   const output = smallHead();
-  const before = sha256(join(output, "model.safetensors"));
+  const before = fileHash(join(output, "model.safetensors"));
   write(output);
-  expect(sha256(join(output, "model.safetensors"))).not.toBe(before);
+  expect(fileHash(join(output, "model.safetensors"))).not.toBe(before);
   expectRefusal(() => write(rewritten(output, (tensor) => tensor)), "bad_argument", "will not delete");
 });

@@ -5,7 +5,7 @@ import { openPack } from "../../src/checkpoint/pack.ts";
 import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { markerId } from "../../src/synthetic/tokenizer.ts";
-import { contentHash, expectRefusal, readMatrix, SMALL, sha256, smallPack } from "../checkpoint/support.ts";
+import { contentHash, expectRefusal, fileHash, readMatrix, SMALL, smallPack } from "../checkpoint/support.ts";
 import { transform, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 
@@ -13,7 +13,7 @@ const RECORDING = resolve(import.meta.dir, "../fixtures/tiny-oracle");
 
 test("the tiny pack of seed 1 is the one that mlx-vlm was recorded on", () => {
   const { model_sha256 } = JSON.parse(readFileSync(join(RECORDING, "expected.json"), "utf8"));
-  expect(sha256(join(tinyPackDirectory(), "model.safetensors"))).toBe(model_sha256);
+  expect(fileHash(join(tinyPackDirectory(), "model.safetensors"))).toBe(model_sha256);
 });
 
 test("the recording's tokens are the best of its logits", () => {
