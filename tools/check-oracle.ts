@@ -24,6 +24,10 @@ function open(backend: Choice, precision: Precision): Backend {
 
 async function check(directory: string, choice: Choice): Promise<boolean> {
   const target = existsSync(join(directory, "target")) ? join(directory, "target") : directory;
+  if (!existsSync(join(target, "expected.json")))
+    throw new Error(
+      `There is no expected.json in ${directory} or its target/. Name a folder with a recording.`,
+    );
   using pack = openPack(target);
   if (choice !== "reference") await buildLibraries(choice === "auto" ? {} : { only: [choice] });
   let passed = true;
@@ -63,7 +67,12 @@ await runMain(
         type: "positional",
         description: "A pack with expected.json, or a folder with one as target/, and any mtp/ and dflash/",
       },
-      backend: { type: "enum", options: [...BACKEND_CHOICES, "reference"], default: "auto" },
+      backend: {
+        type: "enum",
+        options: [...BACKEND_CHOICES, "reference"],
+        default: "auto",
+        description: "The device",
+      },
     },
     async run({ args }) {
       try {

@@ -18,11 +18,11 @@ await runMain(
   defineCommand({
     meta: { name: "dump-logits", description: "Write logits for comparison with Hugging Face transformers." },
     args: {
-      pack: { type: "positional" },
+      pack: { type: "positional", description: "The model's folder" },
       output: { type: "positional", description: "A folder for tokens.json, exact.f32 and fast.f32" },
-      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto" },
-      prompt: { type: "string", default: "512" },
-      steps: { type: "string", default: "128" },
+      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto", description: "The device" },
+      prompt: { type: "string", default: "512", description: "Tokens of the random prompt" },
+      steps: { type: "string", default: "128", description: "Tokens to generate" },
     },
     async run({ args }) {
       const output = args.output as string;

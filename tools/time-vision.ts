@@ -47,10 +47,10 @@ await runMain(
   defineCommand({
     meta: { name: "time-vision", description: "Time the vision tower of a pack." },
     args: {
-      pack: { type: "positional" },
-      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto" },
+      pack: { type: "positional", description: "A model with a vision tower" },
+      backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto", description: "The device" },
       sides: { type: "string", default: "8,16,32,45", description: "Tokens on a side of each square image" },
-      runs: { type: "string", default: "5" },
+      runs: { type: "string", default: "5", description: "Timed runs of each image" },
       ops: { type: "boolean", description: "Also time each kind of op" },
       check: { type: "boolean", description: "Also compare the features with the CPU's" },
     },

@@ -5,6 +5,7 @@ import { libraryFileName } from "../../src/backends/libraries.ts";
 import { messageOf } from "../../src/errors.ts";
 import { kernelFiles, kernelSource, LIBRARIES, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
+import { checkArguments } from "../native/usage.ts";
 import { CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
 import { emulatedSource } from "./rewrite.ts";
 
@@ -107,6 +108,7 @@ export async function buildEmulator(
 }
 
 if (import.meta.main) {
+  checkArguments("bun tools/metal-emulator/build.ts\nBuilds the Metal emulator, and prints its folder.");
   try {
     console.log(dirname(await buildEmulator("library")));
   } catch (error) {

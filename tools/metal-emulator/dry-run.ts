@@ -28,6 +28,7 @@ import { loadWeights } from "../../src/model/weights.ts";
 import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
 import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { checkArguments } from "../native/usage.ts";
 
 const MAX_TENTATIVE = 16;
 
@@ -189,6 +190,9 @@ export function dryRun(
 }
 
 if (import.meta.main) {
+  checkArguments(
+    "bun tools/metal-emulator/dry-run.ts\nPrints the 27B model's memory and dispatches on Metal.",
+  );
   const runs: [context: number, drafting?: Drafting, layouts?: Layouts][] = [
     [4096],
     [16384],

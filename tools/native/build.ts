@@ -14,6 +14,12 @@ const TARGETS: Record<DeviceName, () => Target | undefined> = {
   metal: metalTarget,
 };
 
+const COMPILERS: Record<DeviceName, string> = {
+  cpu: "a C compiler",
+  cuda: "nvcc 13",
+  metal: "a Mac with Apple silicon, and swiftc",
+};
+
 /**
  * Brings the libraries in .build/native up to date, and returns the path of each. The CPU library must
  * build. Another that fails is left out with a warning, unless it is `required`.
@@ -31,8 +37,7 @@ export async function buildLibraries({
     const path = join(BUILD_DIRECTORY, libraryFileName(device));
     try {
       const target = TARGETS[device]();
-      if (!target && mandatory)
-        throw new Error(`The ${device} library needs a compiler that is not on PATH.`);
+      if (!target && mandatory) throw new Error(`The ${device} library needs ${COMPILERS[device]} on PATH.`);
       if (!target) continue;
       await ensureBuilt(target, path);
       built.set(device, path);

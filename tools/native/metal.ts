@@ -5,6 +5,7 @@ import { type KernelOption, OPTION_KERNELS } from "../../src/backends/metal/opti
 import type { Params } from "../../src/backends/params.ts";
 import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
+import { checkArguments } from "./usage.ts";
 
 /**
  * `<Name>Scalars`, and three macros. `<NAME>_ARGUMENTS` gives each buffer of a kernel its slot and the scalars
@@ -117,6 +118,10 @@ export function metalTarget(): Target | undefined {
 }
 
 if (import.meta.main) {
+  checkArguments(
+    `bun tools/native/metal.ts [${LIBRARIES.join("|")}]\nPrints the text that Metal compiles.`,
+    1,
+  );
   const library = LIBRARIES.find((name) => name === (process.argv[2] ?? "simdgroup"));
   if (library) process.stdout.write(kernelSource(library));
   else console.error(`There is no such library. Name one of ${LIBRARIES.join(", ")}.`);
