@@ -75,7 +75,8 @@ export default defineCommand({
     const size = syntheticSize(args);
     const directory = args.model ?? defaultWeights(process.env);
     if (!size && !existsSync(directory)) {
-      const remedy = "Pass --model PATH, or --synthetic 27b to measure without a model.";
+      const remedy =
+        "Run `mlxfast setup --only target`, or pass --model PATH, or --synthetic 27b for random weights.";
       throw new EngineError("bad_argument", `There is no model at ${directory}. ${remedy}`);
     }
     const { maxPositions } = GEOMETRIES[size ?? "27b"];

@@ -60,10 +60,12 @@ export default defineCommand({
     const images = await Promise.all(valuesOf(rawArgs, "image").map(readImage));
     const prompt = await promptOf(args._, args["prompt-file"]);
     if (prompt.trim() === "" && images.length === 0) {
-      throw new EngineError(
-        "bad_argument",
-        "There is no prompt. Give it as an argument, on stdin or with --prompt-file.",
-      );
+      const file = args["prompt-file"];
+      const remedy =
+        file && file !== "-"
+          ? `${file} holds no text.`
+          : "Give it as an argument, on stdin or with --prompt-file.";
+      throw new EngineError("bad_argument", `There is no prompt. ${remedy}`);
     }
     const { maxTokens, sampling, stop } = settings;
     const system = args.system ? [{ role: "system", content: args.system } as const] : [];

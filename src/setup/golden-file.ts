@@ -6,13 +6,16 @@ import { sha256 } from "../bench/hashes.ts";
 import { checkJson, sortedJson } from "../checkpoint/json-file.ts";
 import { replaceFile } from "./replace-file.ts";
 
-/** A JSON array, or ids separated by commas or spaces. `source` names them in an error. */
+/** A JSON array, or ids separated by commas, semicolons or spaces. `source` names them in an error. */
 export function parseTokenIds(text: string, source: string, vocab: number): number[] {
-  const words = text
+  const list = text
     .trim()
     .replace(/^\[(.*)\]$/s, "$1")
-    .split(/[\s,]+/)
-    .filter(Boolean);
+    .trim()
+    .replace(/\s+/g, " ")
+    .replace(/ ?[,;]$/, "");
+  // A gap between two commas stays, and is refused: to skip it would shift every later token.
+  const words = list === "" ? [] : list.split(/ ?[,;] ?| /);
   const range = `a token is a whole number from 0 to ${vocab - 1}`;
   const ids = words.map((word) => (/^\d+$/.test(word) ? Number(word) : word));
   return checkJson(ids, source, z.array(z.int(range).lt(vocab, range)), "bad_argument");

@@ -6,6 +6,7 @@ import type { Pin } from "../bench/golden.ts";
 import { sha256 } from "../bench/hashes.ts";
 import { CHUNK_BYTES } from "../checkpoint/files.ts";
 import { checkJson } from "../checkpoint/json-file.ts";
+import { withLineFeeds } from "../checkpoint/plain-text.ts";
 import { EngineError } from "../errors.ts";
 
 export interface PinnedFile extends Pin {
@@ -30,7 +31,7 @@ const Line = z.object({
 /** `source` names the text in an error. */
 export function parsePins(text: string, source: string): PinnedFile[] {
   const files = new Map<string, PinnedFile>();
-  for (const [index, line] of text.split("\n").entries()) {
+  for (const [index, line] of withLineFeeds(text).split("\n").entries()) {
     const [, sha256, bytes, path] = /^(\S*)\s*(\S+)?\s*(.+)?$/.exec(line.trim()) ?? [];
     if (sha256 === "" || sha256?.startsWith("#")) continue;
     const place = `${source}, line ${index + 1}`;

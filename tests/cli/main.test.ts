@@ -31,6 +31,8 @@ test.each([
   [["synth", "--output", ""], 1, "--output needs a value"],
   [["synth", "--output", "--seed", "1"], 1, "--output needs a value"],
   [["benchmark", "--strict=no"], 1, "--strict takes no value"],
+  [["generate", "--prompt-file", "/dev/null"], 1, "/dev/null holds no text"],
+  [["chat", "--weights", "weights"], 1, "To choose a model, pass --model"],
   [["transform", "--reference", "absent"], 1, "There is no folder"],
 ])("%j exits %d with one line", (args, status, reason) => {
   const result = run([MLXFAST, ...args]);

@@ -87,9 +87,9 @@ test.each([
 });
 
 test("ids may be a JSON array or a list, but only of whole numbers", () => {
-  for (const text of ["[\r\n 1,\r\n 20\r\n]\r\n", "1 20", "1,20,"])
+  for (const text of ["[\r\n 1,\r\n 20\r\n]\r\n", "1 20", "1,20,", "1; 20"])
     expect(parseTokenIds(text, "ids", 99)).toEqual([1, 20]);
-  for (const text of ["1.5", "-1", "0x10"])
+  for (const text of ["1.5", "-1", "0x10", "1,,20"])
     expect(() => parseTokenIds(text, "ids", 99)).toThrow("whole number");
 });
 

@@ -218,6 +218,7 @@ test.each([
   const pins = parsePins(text, model);
   expect([pins.length, totalBytes(pins)]).toEqual([count, bytes]);
   expect(parsePins(`\ufeff${text.replaceAll("\n", "\r\n")}`, model)).toEqual(pins);
+  expect(parsePins(text.replaceAll("\n", "\r"), model)).toEqual(pins);
 });
 
 const HASH = "a".repeat(64);
@@ -241,4 +242,13 @@ test("time left comes from this run's rate, not from what was resumed", () => {
   const meter = new Meter(plan, { write: (text) => lines.push(text) }, () => now);
   for (now = 10_000; now <= 20_000; now += 10_000) meter.advance(1e8);
   expect(lines).toEqual(["model  52%  4.20 GB of 8.00 GB  10.0 MB/s  6 min left\n"]);
+});
+
+test("a download is announced with its first bytes, and connections that fail alike are reported once", () => {
+  const lines = [];
+  const plan = { label: "model", opening: "Downloading", done: 0, total: 9, logSeconds: 15 };
+  const meter = new Meter(plan, { write: (text) => lines.push(text) }, () => 0);
+  for (const line of ["No answer", "No answer"]) meter.say(line);
+  for (const bytes of [0, 4, 5]) meter.advance(bytes);
+  expect(lines).toEqual(["No answer\n", "Downloading\n"]);
 });
