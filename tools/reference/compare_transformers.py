@@ -4,7 +4,7 @@
     python tools/reference/compare_transformers.py PACK DUMP
 
 The forward pass is transformers' own Qwen3_5ForCausalLM. At 27B its dense weights take 108 GB, so each
-layer is dequantised and un-rotated just before it runs, and dropped after. Needs torch and transformers 5.
+layer is dequantised and un-rotated just before it runs, and dropped after. Needs requirements-torch.txt.
 """
 
 import argparse
@@ -102,8 +102,8 @@ def compare(label: str, ours: Tensor, reference: Tensor) -> bool:
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pack", type=Path)
-    parser.add_argument("dump", type=Path)
+    parser.add_argument("pack", type=Path, help="the model's folder")
+    parser.add_argument("dump", type=Path, help="what tools/dump-logits.ts wrote for it")
     args = parser.parse_args()
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False

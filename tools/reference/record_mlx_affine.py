@@ -3,6 +3,7 @@
 python tools/reference/record_mlx_affine.py
 """
 
+import argparse
 from pathlib import Path
 
 import mlx.core as mx
@@ -32,6 +33,7 @@ def sample_matrix() -> mx.array:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=f"{__doc__.splitlines()[0]} Overwrites {FIXTURE}.").parse_args()
     source = sample_matrix()
     tensors = {"source": source}
     for bits, group, dtype in FORMS:

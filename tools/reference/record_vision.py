@@ -118,7 +118,7 @@ def differences(expected: dict, arrays: dict[str, Tensor]) -> list[str]:
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pack", type=Path)
+    parser.add_argument("pack", type=Path, help="from `mlxfast synth --seed 1 --vision`")
     parser.add_argument("--check", action="store_true", help="compare with the recording, and write nothing")
     args = parser.parse_args()
 

@@ -1,5 +1,6 @@
 """Draw the images of tests/fixtures/vision: seeded patterns, saved by Pillow in each form that we read."""
 
+import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def images() -> Iterator[tuple[str, Image.Image, dict]]:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name, image, options in images():
         image.save(FOLDER / name, **options)

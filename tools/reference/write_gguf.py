@@ -330,7 +330,7 @@ def main() -> None:
     parser.add_argument("--type", choices=[*TERNARY, *q27_format.TERNARY], default="PQ2_0")
     parser.add_argument("--mtp", type=Path, help="the folder of an MTP head to append")
     parser.add_argument("--matrices", default="F16", help="the type of a drafter's or a tower's matrices")
-    parser.add_argument("--twin", type=Path)
+    parser.add_argument("--twin", type=Path, help="a folder for the drafter as F32 safetensors")
     arguments = parser.parse_args()
     writers[arguments.what](arguments)
 
