@@ -44,7 +44,9 @@ export function packRelease(output: string): string {
   for (const file of readdirSync(RELEASE_DIRECTORY).filter((entry) => !entry.startsWith("."))) {
     cpSync(join(RELEASE_DIRECTORY, file), join(folder, file), { verbatimSymlinks: true });
   }
-  for (const file of ["LICENSE", "NOTICE"]) cpSync(join(ROOT, file), join(folder, file));
+  for (const file of ["LICENSE", "NOTICE", "README.md", "docs"]) {
+    cpSync(join(ROOT, file), join(folder, file), { recursive: true });
+  }
   writeFileSync(
     join(folder, "THIRD-PARTY-LICENSES"),
     [...dependenciesOf(ROOT)].sort().map(licenceOf).join(""),

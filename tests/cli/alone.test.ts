@@ -54,7 +54,9 @@ fullSuiteTest("the release archive unpacks to working executables and their lice
   expect(readFileSync(`${archive}.sha256`, "utf8")).toStartWith(sha256(readFileSync(archive)));
   await Bun.$`tar -xzf ${archive} -C ${output}`;
   const folder = archive.replace(".tar.gz", "");
-  expect(readdirSync(folder)).toEqual(expect.arrayContaining(["LICENSE", "NOTICE", "THIRD-PARTY-LICENSES"]));
+  expect(readdirSync(folder)).toEqual(
+    expect.arrayContaining(["LICENSE", "NOTICE", "THIRD-PARTY-LICENSES", "docs"]),
+  );
   expect(readlinkSync(join(folder, "mlxfast-swift"))).toBe("mlxfast");
   expectTokens(join(folder, "bench-worker"));
 });
