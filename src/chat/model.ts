@@ -89,7 +89,6 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
       });
     }
     return {
-      promptTokens: prepared.rules.promptTokens,
       get generated() {
         return mailbox.generated;
       },

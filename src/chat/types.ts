@@ -110,7 +110,6 @@ export type ReplyEvent =
   | { readonly type: "finish"; readonly reason: FinishReason; readonly stop?: string; readonly usage: Usage };
 
 export interface Reply {
-  readonly promptTokens: number;
   /** The tokens so far, as of the last events that arrived. */
   readonly generated: number;
   /** Each array is what was ready. A failure is thrown. Leaving the loop early cancels the reply. */
