@@ -80,7 +80,12 @@ export default defineCommand({
   args: {
     model: modelArgs.model,
     ...syntheticArgs,
-    drafter: { type: "string", valueHint: "NAME", default: "none", description: "As for serve" },
+    drafter: {
+      type: "string",
+      valueHint: "NAME",
+      default: "none",
+      description: "As for serve. With --synthetic, mtp and dflash are random too",
+    },
     ...deviceArgs,
     ...layoutArgs,
     streams: {

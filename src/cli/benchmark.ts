@@ -35,7 +35,10 @@ const REFUSED = {
 } as const;
 
 const args = {
-  "local-iterate": { type: "boolean", description: "Check the golden and time 128 tokens (the default)" },
+  "local-iterate": {
+    type: "boolean",
+    description: "Check the golden and time 128 tokens (the default). Downloads the model if it is missing",
+  },
   "local-submit": { type: "boolean", description: "Check the golden and time 1,023 tokens" },
   official: {
     type: "boolean",

@@ -38,7 +38,7 @@ export default defineCommand({
     path: {
       type: "positional",
       required: false,
-      description: "A pack's folder, a GGUF or q27 file, a drafter, or an mmproj file",
+      description: "A pack's folder, a GGUF or q27 file, a drafter, or an mmproj file (Required)",
     },
     context: {
       type: "string",

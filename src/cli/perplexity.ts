@@ -53,7 +53,11 @@ export default defineCommand({
     description: "Measure perplexity on a text, and what each option costs and gains",
   },
   args: {
-    file: { type: "positional", required: false, description: "A text file, or - for standard input" },
+    file: {
+      type: "positional",
+      required: false,
+      description: "A text file, or - for standard input (Required)",
+    },
     model: modelArgs.model,
     ...syntheticArgs,
     backend: deviceArgs.backend,

@@ -1,17 +1,15 @@
 // What a release and the package promise: they work away from the checkout.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { copyFileSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { version } from "../../package.json";
 import { sha256 } from "../../src/bench/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { dependenciesOf, packRelease } from "../../tools/release.ts";
-import { copyOfProject, fullSuiteTest, HANG_MS, start } from "../setup/support.ts";
+import { copyOfProject, fullSuiteTest, start } from "../setup/support.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, repliesOf, run, WORKER } from "./support.ts";
-
-setDefaultTimeout(HANG_MS);
 
 function copiedAlone(executable) {
   const cwd = temporaryDirectory();

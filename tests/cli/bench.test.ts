@@ -1,8 +1,6 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { resolve } from "node:path";
 import "../support/backends.ts";
-
-setDefaultTimeout(600_000);
 
 function bench(...words) {
   const main = resolve(import.meta.dir, "../../src/cli/main.ts");

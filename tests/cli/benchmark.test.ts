@@ -1,4 +1,4 @@
-import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { beforeAll, describe, expect, test } from "bun:test";
 import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
@@ -6,8 +6,6 @@ import type { Score } from "../../src/bench/score.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, run, WORKER } from "./support.ts";
-
-setDefaultTimeout(120_000);
 
 const PROMPT_TOKENS = 24;
 const FIXTURE = "fixtures/bonsai2_27b_mlx_v1_track.json";

@@ -1,6 +1,6 @@
 // Runs the shell entry points on a PATH that holds only basic tools and stand-ins for the downloaders.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import {
   cpSync,
   existsSync,
@@ -14,8 +14,6 @@ import { join } from "node:path";
 import { packageManager } from "../../package.json";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-
-setDefaultTimeout(120_000);
 
 const VERSION = packageManager.split("@")[1];
 const BASICS = ["bash", "cat", "chmod", "cp", "dirname", "ln", "mkdir", "mktemp", "mv", "rm", "sed", "uname"];

@@ -1,8 +1,6 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, run, WORKER } from "./support.ts";
-
-setDefaultTimeout(600_000);
 
 const BOTH = ["--kv-bits", "8", "--weights", "trits"];
 const NOTE = "8-bit KV, weights as trits";

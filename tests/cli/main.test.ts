@@ -1,11 +1,9 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { MLXFAST, run } from "./support.ts";
-
-setDefaultTimeout(120_000);
 
 test.each([[[]], [["help"]], [["-h"]], [["--help"]]])("%j lists the commands", (args) => {
   const { status, stdout } = run([MLXFAST, ...args]);

@@ -1,10 +1,8 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, run } from "./support.ts";
-
-setDefaultTimeout(600_000);
 
 const TEXT = "It rained.\nCafé <|im_end|>\n";
 

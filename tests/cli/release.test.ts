@@ -1,12 +1,10 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { copyFileSync, readdirSync, realpathSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { buildRelease } from "../../tools/build.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, repliesOf, run, WORKER } from "./support.ts";
-
-setDefaultTimeout(120_000);
 
 const input = JSON.stringify({ id: 1, kind: "correctness", prompt_tokens: [4, 5, 6], steps: 4 });
 

@@ -1,11 +1,9 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { cpSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { MAX_LINE_BYTES } from "../../src/protocol/wire.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { repliesOf, run, WORKER } from "./support.ts";
-
-setDefaultTimeout(120_000);
 
 const weights = ["--weights", tinyPackDirectory()];
 const request = (id, kind, fields) => JSON.stringify({ id, kind, ...fields });

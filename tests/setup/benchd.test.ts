@@ -1,13 +1,12 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { existsSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
 import { fetchBenchd } from "../../src/setup/benchd.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-import { HANG_MS, loopbackServers, sendFile, start } from "./support.ts";
+import { loopbackServers, sendFile, start } from "./support.ts";
 
-setDefaultTimeout(HANG_MS);
 const serve = loopbackServers();
 
 const BINARY = Buffer.from("#!/bin/sh\necho benchd\n");

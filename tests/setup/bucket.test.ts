@@ -1,11 +1,10 @@
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { existsSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-import { filesOf, fullSuiteTest, HANG_MS, loopbackServers, mlxfast, sendFile, treeWith } from "./support.ts";
+import { filesOf, fullSuiteTest, loopbackServers, mlxfast, sendFile, treeWith } from "./support.ts";
 
-setDefaultTimeout(HANG_MS);
 const serve = loopbackServers();
 
 const OBJECTS = Object.fromEntries(

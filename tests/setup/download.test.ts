@@ -1,24 +1,14 @@
 // `mlxfast setup --only mtp` against a hub that misbehaves.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { randomBytes } from "node:crypto";
 import { existsSync, mkdirSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
 import { MLXFAST } from "../cli/support.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-import {
-  FIXTURE,
-  fullSuiteTest,
-  HANG_MS,
-  loopbackServers,
-  sendFile,
-  start,
-  until,
-  writePins,
-} from "./support.ts";
+import { FIXTURE, fullSuiteTest, loopbackServers, sendFile, start, until, writePins } from "./support.ts";
 
-setDefaultTimeout(HANG_MS);
 const serve = loopbackServers();
 
 const MIB = 2 ** 20;

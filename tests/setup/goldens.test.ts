@@ -1,6 +1,6 @@
 // record-golden, attach-benchmark-oracle, checkpoint-shards and the alias.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { sha256 } from "../../src/bench/hashes.ts";
@@ -8,9 +8,7 @@ import { openTokenizer } from "../../src/chat/tokenizer.ts";
 import { parseTokenIds } from "../../src/setup/golden-file.ts";
 import { RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
-import { HANG_MS, mlxfast, start, treeWith } from "./support.ts";
-
-setDefaultTimeout(HANG_MS);
+import { mlxfast, start, treeWith } from "./support.ts";
 
 const TEXT = "<|im_start|>user\nGrüße, 世界 . It's 3  o'clock.<|im_end|>\n";
 const readJson = (...path) => JSON.parse(readFileSync(join(...path), "utf8"));

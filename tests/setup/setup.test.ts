@@ -1,6 +1,6 @@
 // A whole setup, and what a local run asks of it, with the tiny pack as the target.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { existsSync, readdirSync, readFileSync, realpathSync, rmSync, statSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { CAPTURE_BYTES } from "../../src/setup/captures.ts";
@@ -14,7 +14,6 @@ import {
   filesOf,
   fullSuiteTest,
   git,
-  HANG_MS,
   loopbackServers,
   mlxfast,
   sendFile,
@@ -23,7 +22,6 @@ import {
   writePins,
 } from "./support.ts";
 
-setDefaultTimeout(HANG_MS);
 const serve = loopbackServers();
 
 const TARGET = filesOf(tinyPackDirectory());

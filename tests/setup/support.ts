@@ -9,8 +9,6 @@ import { MLXFAST } from "../cli/support.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { SYSTEM_SUITES } from "../support/system.ts";
 
-export const HANG_MS = 120_000;
-
 /** A test that is slow, or needs root or another program. */
 export const fullSuiteTest = (name, body) =>
   test.skipIf(!SYSTEM_SUITES)(`${name} (MLXFAST_SYSTEM_SUITES=1)`, body, 600_000);

@@ -1,6 +1,6 @@
 // benchmark.json's lint and byte budget, and new-track.
 
-import { expect, setDefaultTimeout, test } from "bun:test";
+import { expect, test } from "bun:test";
 import { appendFileSync, chmodSync, existsSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { readTrack } from "../../src/bench/track.ts";
@@ -13,14 +13,12 @@ import {
   editJson,
   FIXTURE,
   git,
-  HANG_MS,
   loopbackServers,
   mlxfast,
   pinsOf,
   sendFile,
 } from "./support.ts";
 
-setDefaultTimeout(HANG_MS);
 const serve = loopbackServers();
 
 test("this tree meets its own manifest", async () => {
