@@ -12,24 +12,28 @@ const SANITIZERS = [
   ...["-O2", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
   // That check keeps every vector in memory, and makes the kernels four times as slow.
   "-fno-sanitize-address-use-after-scope",
+  "-ftrivial-auto-var-init=pattern",
 ];
-const HEAP_PAGES = [join(import.meta.dir, "pages.c"), "-Wl,--wrap=map_pages,--wrap=unmap_pages"];
+const WRAPPERS = [
+  ...["pages.c", "scratch.c"].map((name) => join(import.meta.dir, name)),
+  "-Wl,--wrap=map_pages,--wrap=unmap_pages,--wrap=pool_run",
+];
 
 const [normal] = (await buildLibraries({ only: ["cpu"] })).values();
 using device = new NativeDevice(normal, 1, "");
 
 /** The variants that this processor passes over only have to link. */
 function flagsFor(command: readonly string[]): string[] {
-  if (command.includes("-shared")) return [...SANITIZERS, ...HEAP_PAGES];
+  if (command.includes("-shared")) return [...SANITIZERS, ...WRAPPERS];
   return command.includes(`-DVARIANT_${device.facts().kernels}`) ? SANITIZERS : ["-O0"];
 }
 
-const { sources, generated, commands } = cpuTarget({ compiler: ["gcc"] });
+const target = cpuTarget({ compiler: ["gcc"] });
 await ensureBuilt(
   {
-    sources: [...sources, "tools/sanitize"],
-    generated,
-    commands: commands.map((command) => [...command, ...flagsFor(command)]),
+    ...target,
+    sources: [...target.sources, "tools/sanitize"],
+    commands: target.commands.map((command) => [...command, ...flagsFor(command)]),
   },
   join(DIRECTORY, libraryFileName("cpu")),
 );
