@@ -98,6 +98,9 @@ function check(schema: JsonObject, root: JsonObject): void {
   if (Array.isArray(schema.allOf) && schema.allOf.length > 1) {
     throw unusable('"allOf" cannot be enforced with more than one member.');
   }
+  if (Array.isArray(schema.required) && schema.required.some((name) => typeof name !== "string")) {
+    throw unusable('"required" lists something that is not a name.');
+  }
   const counted = "minProperties" in schema || "maxProperties" in schema;
   if (counted && Object.keys(schema.properties ?? {}).length > MOST_COUNTED_PROPERTIES) {
     throw unusable(`A number of properties can be enforced among ${MOST_COUNTED_PROPERTIES} at most.`);

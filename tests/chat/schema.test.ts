@@ -202,6 +202,7 @@ test.each([
   [{ $ref: "#" }, /No text can complete/],
   [{ type: "integer", minimum: 1.2, maximum: 1.8 }, /No number is within/],
   [{ type: "array", uniqueItems: true }, /"uniqueItems" cannot be enforced/],
+  [{ type: "object", required: [{}] }, /not a name/],
   [{ allOf: [STRING, { minLength: 1 }] }, /"allOf"/],
   [object({ a: { pattern: "a?b*".repeat(250) }, b: { pattern: "b?a*".repeat(250) } }), /too many/],
   [many(1200), /too many properties/],

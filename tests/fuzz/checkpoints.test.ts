@@ -1,16 +1,17 @@
-// Weight files whose headers are well formed and say wrong things. Damage to single bytes seldom gets that far.
+// Weight files, mostly with headers that are well formed and say wrong things. Damaged bytes seldom get that far.
 
 import { expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
+import { readQ27Tokenizer } from "../../src/checkpoint/gguf/q27.ts";
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
-import { BF16, blankModel, encodeGguf, F32, PQ2_0, PTQ1_0, u64 } from "../checkpoint/gguf-support.ts";
-import { damagedJson, takenOrRefused } from "../support/damage.ts";
+import { BF16, blankModel, encodeGguf, F32, PQ2_0, PTQ1_0, u32, u64 } from "../checkpoint/gguf-support.ts";
+import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 const folder = temporaryDirectory();
@@ -87,5 +88,14 @@ test("a GGUF model with any one key, or one tensor's type, shape or bytes, is re
     for (const token of pack.stopTokens) expect(token).toBeWithin(0, vocab);
     expect(new Vocabulary(path, { vocab, stopTokens: pack.stopTokens }).spellings).toHaveLength(vocab);
     readChatTemplate(path);
+  });
+});
+
+test("a damaged tokenizer of a q27 model gives a type for each token, or is refused", () => {
+  const parts = ["Q27T", ...[1, 3, 0, 2].map(u32), "\x01\0a\x01\0b\x02\0ab\x01\x01\x03", u32(1), "\x03\0a b"];
+  return takenOrRefused(damagedBytes(Buffer.concat(parts.map((part) => Buffer.from(part)))), 200, (bytes) => {
+    writeFileSync(join(folder, "any.tok"), bytes);
+    const keys = readQ27Tokenizer(join(folder, "any.q27"));
+    expect(keys["tokenizer.ggml.token_type"]).toHaveLength(keys["tokenizer.ggml.tokens"].length);
   });
 });
