@@ -102,6 +102,12 @@ MF_DEVICE half2 asHalves(uint32_t word) { return *reinterpret_cast<half2*>(&word
 MF_DEVICE uint32_t asWord(half2 pair) { return *reinterpret_cast<uint32_t*>(&pair); }
 MF_DEVICE uint32_t sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+MF_DEVICE uint32_t dynamicSharedBytes() {
+  uint32_t bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
+
 // The same value, which the compiler must now keep in a register and not fetch again from the arguments.
 MF_DEVICE int pinned(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 

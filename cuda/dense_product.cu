@@ -2,9 +2,9 @@
 //
 // Work    One block per TILES x 16 rows of weights and OPERANDS x 8 rows of x. Its warps divide the
 //         inputs, 128 at a time, and read weights straight into the A operand of a BF16 mma. The order of
-//         inputs within an mma is free, so each lane takes the bytes that it can load 16 at a time. Few rows
-//         of an affine matrix go to affine_product instead.
-// Bound   Memory bandwidth: bits / 8 bytes a weight, and 1/8 more when affine.
+//         inputs within an mma is free, so each lane takes the bytes that it can load 16 at a time. Up to 24
+//         rows go to stream_product or affine_product instead, unless the matrix is short.
+// Bound   The L2 cache's bandwidth, since every block reads its rows of x. In a short matrix, latency.
 
 #include "dense_tiles.cuh"
 
@@ -54,18 +54,16 @@ struct Weights {
 };
 
 template <int BITS, int TILES, int OPERANDS, int WARPS = 8>
-__global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 || WARPS > 8 ? 1
-                                              : TILES == 1              ? 3
-                                                                        : 2) kernel(DenseProductParams p) {
+__global__ void __launch_bounds__(32 * WARPS, 1) kernel(DenseProductParams p) {
   // A load that is issued alone waits behind all the weights in flight, so x is asked for along with them,
   // where there are registers for it.
-  constexpr bool HOLDS_X = OPERANDS <= 3;
+  constexpr bool HOLDS_X = OPERANDS == 1;
   startNext();
   const int warp = warpId(), g = laneId() / 4, t = laneId() % 4, slices = p.inputs / SLICE;
   const DenseTiles<TILES, OPERANDS> tiles(p);
 
   Weights<BITS> weights[TILES][2];
-  float4 held[HOLDS_X ? OPERANDS : 1][4][2];
+  float4 held[4][2];
   const auto inputOf = [&](int slice, int n, int piece, int half) {
     const int row = tiles.inputRow(8 * n + g);
     return load4(p.x + (row * p.inputs + slice * SLICE) + Weights<BITS>::inputAt(piece, t) + 4 * half);
@@ -73,8 +71,7 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 || WARPS > 8 ? 1
   const auto loadInputs = [&](int slice) {
     if constexpr (HOLDS_X) {
 #pragma unroll
-      for (int i = 0; i < 8 * OPERANDS; i++)
-        held[i / 8][i / 2 % 4][i % 2] = inputOf(slice, i / 8, i / 2 % 4, i % 2);
+      for (int i = 0; i < 8; i++) held[i / 2][i % 2] = inputOf(slice, 0, i / 2, i % 2);
     }
   };
   const auto loadWeights = [&](int slice) {
@@ -94,21 +91,14 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 || WARPS > 8 ? 1
       uint4 x[OPERANDS];
 #pragma unroll
       for (int n = 0; n < OPERANDS; n++) {
-        const auto half = [&](int i) {
-          return HOLDS_X ? held[HOLDS_X ? n : 0][piece][i] : inputOf(slice, n, piece, i);
-        };
-        const float4 low = half(0), high = half(1);
-        x[n] = {packBrains(low.x, low.y), packBrains(low.z, low.w), packBrains(high.x, high.y),
-                packBrains(high.z, high.w)};
+        const auto half = [&](int i) { return HOLDS_X ? held[piece][i] : inputOf(slice, n, piece, i); };
+        x[n] = packBrains(half(0), half(1));
       }
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         const uint4 upper = weights[tile][0].widen(piece, t), lower = weights[tile][1].widen(piece, t);
 #pragma unroll
-        for (int n = 0; n < OPERANDS; n++) {
-          mmaBrains(sums[tile][n], {upper.x, lower.x, upper.y, lower.y}, x[n].x, x[n].y);
-          mmaBrains(sums[tile][n], {upper.z, lower.z, upper.w, lower.w}, x[n].z, x[n].w);
-        }
+        for (int n = 0; n < OPERANDS; n++) addEight(sums[tile][n], upper, lower, x[n]);
       }
     }
     if (slice + WARPS >= slices) break;
@@ -119,13 +109,10 @@ __global__ void __launch_bounds__(32 * WARPS, OPERANDS > 1 || WARPS > 8 ? 1
   tiles.template store<WARPS>(sums);
 }
 
+MF_KERNEL("dense_product_16", kernel<16, 3, 6>);
+MF_KERNEL("dense_product_8", kernel<8, 3, 6>);
+MF_KERNEL("dense_product_4", kernel<4, 3, 6>);
 // For no more than a block on each multiprocessor.
-MF_KERNEL("dense_product_16_short", kernel<16, 1, 1, 20>);
-MF_KERNEL("dense_product_16_1x1", kernel<16, 1, 1>);
-MF_KERNEL("dense_product_16_2x1", kernel<16, 2, 1>);
-MF_KERNEL("dense_product_16_2x3", kernel<16, 2, 3>);
-MF_KERNEL("dense_product_16_3x6", kernel<16, 3, 6>);
-MF_KERNEL("dense_product_8_3x6", kernel<8, 3, 6>);
-MF_KERNEL("dense_product_4_3x6", kernel<4, 3, 6>);
+MF_KERNEL("dense_product_short", kernel<16, 1, 1, 20>);
 
 }  // namespace dense_product

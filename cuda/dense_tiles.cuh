@@ -10,24 +10,51 @@ MF_DEVICE uint32_t packBrains(float low, float high) {
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
+MF_DEVICE uint4 packBrains(float4 low, float4 high) {
+  return {packBrains(low.x, low.y), packBrains(low.z, low.w), packBrains(high.x, high.y),
+          packBrains(high.z, high.w)};
+}
+
+// A lane's eight weights of rows g and g + 8, times the same inputs of row g of x.
+MF_DEVICE void addEight(float (&sums)[4], uint4 upper, uint4 lower, uint4 x) {
+  mmaBrains(sums, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+  mmaBrains(sums, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+}
+
 // In a paired matrix a tile is eight gate rows, then their up rows. Rows past the end repeat the last.
 template <int TILES, int OPERANDS>
 struct DenseTiles {
   const DenseProductParams& p;
-  int width, perTile, firstOutput, firstRow;
+  int width, perTile, firstOutput, endOutput, firstRow;
 
   MF_DEVICE explicit DenseTiles(const DenseProductParams& p)
       : p(p),
         width(p.paired ? p.outputs / 2 : p.outputs),
         perTile(p.paired ? 8 : 16),
         firstOutput(blockIdx.y * TILES * perTile),
+        endOutput(width),
         firstRow(blockIdx.x * 8 * OPERANDS) {}
+
+  // The start of an even share of the outputs, for a block that takes every row of x.
+  MF_DEVICE static DenseTiles shareOf(const DenseProductParams& p) {
+    DenseTiles share(p);
+    share.firstRow = 0;
+    share.firstOutput = blockIdx.x * share.width / gridDim.x;
+    share.endOutput = (blockIdx.x + 1) * share.width / gridDim.x;
+    return share;
+  }
+
+  MF_DEVICE int count() const {
+    return min(TILES, (endOutput - firstOutput + perTile - 1) >> (p.paired ? 3 : 4));
+  }
+  MF_DEVICE void advance() { firstOutput += TILES * perTile; }
 
   MF_DEVICE int inputRow(int i) const { return min(firstRow + i, p.rows - 1); }
 
+  MF_DEVICE int outputOf(int i) const { return firstOutput + (p.paired ? i / 16 * 8 + i % 8 : i); }
+
   MF_DEVICE int weightRow(int i) const {
-    const int output = min(firstOutput + (p.paired ? i / 16 * 8 + i % 8 : i), width - 1);
-    return output + (p.paired ? i / 8 % 2 * width : 0);
+    return min(outputOf(i), width - 1) + (p.paired ? i / 8 % 2 * width : 0);
   }
 
   // Adds up the sums of the block's warps, in order.
@@ -49,8 +76,8 @@ struct DenseTiles {
         for (int w = 0; w < WARPS; w++) sum += partials[w][column][at];
         return sum;
       };
-      for (int i = threadIdx.x % (4 * WARPS); row < p.rows && i < min(TILES * perTile, width - firstOutput);
-           i += 4 * WARPS) {
+      for (int i = threadIdx.x % (4 * WARPS);
+           row < p.rows && i < min(TILES * perTile, endOutput - firstOutput); i += 4 * WARPS) {
         const int at = row * width + firstOutput + i, gate = i / 8 * 16 + i % 8;
         p.out[at] = p.paired ? silu(total(gate)) * total(gate + 8)
                              : total(i) + (p.hasResidual ? p.residual[at] : 0.0f);

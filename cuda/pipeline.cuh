@@ -49,6 +49,13 @@ MF_DEVICE void prefetchRange(const void* from, uint32_t bytes) {
 #endif
 }
 
+// Orders this thread's use of shared memory with bulk copies and warp-group products.
+MF_DEVICE void fenceCopies() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 struct Barrier {
   uint64_t state;
 
@@ -104,7 +111,7 @@ struct Barrier {
 // Completes when a stage has landed. A warp's fillers call copy() any number of times, then seal() once.
 struct FillBarrier : Barrier {
 #if __CUDA_ARCH__ >= 900
-  MF_DEVICE void init() { Barrier::init(1); }
+  static constexpr int FILLERS = 1;
 
   // STREAM marks data that is read once, so that it does not push activations out of the L2 cache.
   template <bool STREAM = false>
@@ -130,7 +137,7 @@ struct FillBarrier : Barrier {
                  : "memory");
   }
 #else
-  MF_DEVICE void init() { Barrier::init(32); }
+  static constexpr int FILLERS = 32;
 
   template <bool STREAM = false>
   MF_DEVICE void copy(void* to, const void* from, uint32_t bytes) {
@@ -143,6 +150,13 @@ struct FillBarrier : Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory");
   }
 #endif
+
+  // The whole block calls this.
+  template <int COUNT>
+  MF_DEVICE static void initEach(FillBarrier (&barriers)[COUNT], int fillingWarps) {
+    if (threadIdx.x < COUNT) barriers[threadIdx.x].init(FILLERS * fillingWarps), fenceCopies();
+    __syncthreads();
+  }
 };
 
 template <int MAX_STAGES>
@@ -152,14 +166,8 @@ struct Ring {
 
   // The whole block calls this.
   MF_DEVICE void init(int drainingWarps) {
-    if (threadIdx.x < MAX_STAGES) {
-      filled[threadIdx.x].init();
-      drained[threadIdx.x].init(drainingWarps);
-#if __CUDA_ARCH__ >= 900
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    }
-    __syncthreads();
+    if (threadIdx.x < MAX_STAGES) drained[threadIdx.x].init(drainingWarps);
+    FillBarrier::initEach(filled, 1);
   }
 };
 

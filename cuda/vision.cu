@@ -186,9 +186,7 @@ __global__ void __launch_bounds__(LINEAR_THREADS, RESIDENT_BLOCKS) linear(Linear
   float sums[LINEAR_TILE / 2] = {};
   for (int step = 0; step < steps; step++) {
     awaitCopies<AHEAD - 1>();
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    fenceCopies();
     __syncthreads();
     fetch(step + AHEAD);
     addStage(sums, sharedAddress(stageOf(step)), warp);

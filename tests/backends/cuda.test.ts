@@ -6,13 +6,15 @@ import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
-import { Rig } from "../../src/conformance/case.ts";
+import { bf16, Rig } from "../../src/conformance/case.ts";
 import { DRAFT_CASES } from "../../src/conformance/draft.ts";
 import { projectionCase } from "../../src/conformance/linear.ts";
 import { checkCase } from "../../src/conformance/suite.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import { upload } from "../../src/graph/backend.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
+import { Random } from "../../src/synthetic/random.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { availableBackends } from "../support/backends.ts";
 import { CARDS } from "../support/cards.ts";
@@ -30,6 +32,7 @@ describe("lowering", () => {
         const matrix = { outputs: 5120, inputs, paired: false };
         for (let rows = 1; rows <= MAX_DECODE_ROWS; rows++) {
           g.product(g.rotate(tensor(rows, inputs), undefined, "decode"), matrix);
+          for (const bits of [4, 8, 16]) g.denseProduct(tensor(rows, inputs), { ...matrix, bits });
           g.product(g.rotate(tensor(16 * rows, inputs), undefined, "prefill"), matrix);
         }
       }
@@ -86,11 +89,34 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
   });
 
   test.each([1, 2, 4])("dense products are right in the tiles that %d multiprocessors get", (units) => {
-    using backend = open({ units });
+    using backend = open(units === 2 ? { ...CARDS["RTX 4090"], units } : { units });
     const cases = DRAFT_CASES.filter(({ name }) => name.includes("-bit dense product"));
     expect(cases).not.toBeEmpty();
     expect(cases.filter((entry) => !checkCase(entry, backend).passed).map(({ name }) => name)).toEqual([]);
   });
+
+  test.each([8, 17])(
+    "a BF16 product of %d rows gives the same bits 500 times, on any number of blocks",
+    (rows) => {
+      const [outputs, inputs] = [5120, 4224];
+      const random = new Random(1, "streamed");
+      const [weights, x] = [bf16(random.normals(outputs * inputs)), random.normals(rows * inputs)];
+      const results = [{}, { units: 7, sharedBytes: CARDS["RTX 4090"].sharedBytes }].flatMap((facts) => {
+        using backend = open(facts);
+        const g = new Graph();
+        const matrix = { data: upload(backend, weights), outputs, inputs, bits: 16, paired: true };
+        const input = g.input(rows, inputs);
+        const out = g.output(g.denseProduct(input, matrix));
+        const program = backend.compile(g);
+        return Array.from({ length: 250 }, () => {
+          program.write(input, x);
+          program.run();
+          return Bun.hash(program.read(out, new Float32Array(out.rows * out.width)));
+        });
+      });
+      expect(new Set(results).size).toBe(1);
+    },
+  );
 
   // Stages of the ring are refilled only at the real widths, and a fault there showed in one pass of a hundred.
   test.each([1, 8, 17])("a pass of %d rows gives the same bits 2,000 times", (rows) => {

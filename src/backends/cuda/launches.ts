@@ -1,7 +1,7 @@
 // The launches of each op that runs alone.
 
 import { EngineError } from "../../errors.ts";
-import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import { WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
   ATTENTION_HEAD,
@@ -21,7 +21,6 @@ import {
   bindChain,
   bindCopyRows,
   bindDeltaNet,
-  bindDenseProduct,
   bindEmbed,
   bindLayerNorm,
   bindLinear,
@@ -32,6 +31,7 @@ import {
   bindTopK,
 } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
+import { denseProduct } from "./dense.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 
@@ -39,8 +39,6 @@ const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = 
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
 const { LINEAR_STAGES, LINEAR_TILE, PATCH_QUERIES, ROW_THREADS, STAGE_INPUTS } = CUDA_CONSTANTS;
-
-const AFFINE_STATIC_SHARED = 14 * 1024;
 
 function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
@@ -85,40 +83,6 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
   return split
     ? [store, attend, launch(`${name}_merge`, bound, { grid: [heads, rows], threads: head })]
     : [store, attend];
-}
-
-/** A matrix with no more than a block for each multiprocessor divides its inputs among more warps. */
-function affineProduct(op: DenseProductOp, card: Card): Launch {
-  const { bits, outputs } = op.matrix;
-  const operands = op.x.rows > 8 ? 3 : 1;
-  const bytesOf = (tiles: number, warps: number): number =>
-    warps * (tiles <= 2 ? 3 : 2) * 16 * tiles * CUDA_CONSTANTS.AFFINE_ROW_BYTES;
-  const fits = (tiles: number): boolean =>
-    outputs <= 16 * tiles * card.multiprocessors &&
-    bytesOf(tiles, 8) + AFFINE_STATIC_SHARED <= card.sharedBytes;
-  const [tiles, warps] = operands > 1 ? [2, 4] : fits(1) ? [1, 8] : fits(3) ? [3, 8] : [4, 4];
-  return launch(`affine_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), {
-    grid: [1, ceilDiv(outputs, 16 * tiles)],
-    threads: 32 * warps,
-    sharedBytes: bytesOf(tiles, warps),
-  });
-}
-
-/** Taller tiles read x less often; a short matrix needs low ones to fill the card. */
-function denseProduct(op: DenseProductOp, card: Card): Launch {
-  const { bits, outputs } = op.matrix;
-  const { rows } = op.x;
-  if (bits < 16 && rows <= 24) return affineProduct(op, card);
-  if (rows <= 8 && outputs <= 16 * card.multiprocessors) {
-    return launch("dense_product_16_short", bindDenseProduct(op), {
-      grid: [1, ceilDiv(outputs, 16)],
-      threads: 640,
-    });
-  }
-  const [tiles, operands] =
-    rows > 24 ? [3, 6] : rows > 8 ? [2, 3] : [outputs < 64 * card.multiprocessors ? 1 : 2, 1];
-  const grid = [ceilDiv(rows, 8 * operands), ceilDiv(outputs, 16 * tiles)] as const;
-  return launch(`dense_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), { grid, threads: 256 });
 }
 
 function topK(op: TopKOp): Launch[] {

@@ -13,7 +13,7 @@ const { PARTIAL_STRIDE, PREFILL_STAGES, RECORD_BYTES, SIDE_OUTPUTS, TILE_ROWS, T
 
 /** Shared memory that a decode product leaves to the small kernels that wait beside it. */
 const SMALL_KERNEL_SHARED = 28 * 1024;
-const STATIC_SHARED = 1024;
+export const STATIC_SHARED = 1024;
 /** An input of this many bytes stays in shared memory even if it is read only once. */
 const SMALL_INPUT = 40_000;
 
