@@ -1,7 +1,7 @@
 // The compiled server on the tiny pack, under a long and unruly load, and short of device memory.
 
 import { beforeAll, expect, test } from "bun:test";
-import { rmSync, writeFileSync } from "node:fs";
+import { copyFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { encode } from "fast-png";
 import { libraryFileName } from "../../src/backends/libraries.ts";
@@ -19,11 +19,34 @@ const CLIENTS = 16;
 const CONTEXT = 256;
 const SYSTEMS = ["Answer in as few words as you can.", "You are a patient teacher of history."];
 const SCHEMA = { enum: ["yes", "no", "perhaps", 17] };
+const CACHE_BYTES = 150e6;
+const ROUND = 400;
+const ROUND_HANG_MS = 240_000;
+const ROUNDS = Number(process.env.MLXFAST_SOAK_ROUNDS ?? 5);
+
+/**
+ * How much each measure of live memory may grow after the first round, for each request and for each new program.
+ * A rare shape of pass may first come up in any round, and its program is kept. The last two measures are of the
+ * whole process: what Bun's allocator has out, and what is resident apart from the programs' working memory.
+ */
+const GROWTH = {
+  programs: [0.05, 0],
+  mainObjects: [0.25, 0],
+  mainBytes: [64, 0],
+  engineObjects: [0.5, 1500],
+  engineBytes: [256, 48_000],
+  allocatedBytes: [2048, 64_000],
+  otherResidentBytes: [20_000, 0],
+};
 
 async function serve(options, env = {}) {
+  // BUN_OPTIONS cannot name a path with a space or an accent, as the checkout's may have.
+  const probe = join(temporaryDirectory(), "memory-probe.ts");
+  copyFileSync(join(import.meta.dir, "../support/memory-probe.ts"), probe);
   const model = ["--model", tinyVisionPackDirectory(), "--backend=cpu", `--context=${CONTEXT}`];
   const server = await launch([MLXFAST, "serve", "--port=0", ...model, ...options], {
     HF_HUB_OFFLINE: "1",
+    BUN_OPTIONS: `--preload=${probe}`,
     ...env,
   });
   const metrics = async () => {
@@ -34,9 +57,19 @@ async function serve(options, env = {}) {
   };
   const idle = async () => {
     await until(async () => (await metrics()).replies_running + (await metrics()).replies_queued === 0);
-    const resident = 1024 * Number(run(["ps", "-o", "rss=", "-p", `${server.child.pid}`]).stdout);
-    return { ...(await metrics()), resident };
+    const from = server.log().length;
+    const line = () => /^memory (.*)\n/m.exec(server.log().slice(from))?.[1];
+    server.child.kill("SIGUSR2");
+    await until(() => line() || server.child.signalCode || server.child.exitCode);
+    expect(line(), server.log().slice(from)).toBeDefined();
+    const memory = JSON.parse(line());
+    return {
+      ...(await metrics()),
+      ...memory,
+      otherResidentBytes: memory.residentBytes - memory.workingBytes,
+    };
   };
+  await idle();
   return { ...server, clients: clientsFor(server.url), idle };
 }
 
@@ -105,6 +138,7 @@ function leaving({ openai, anthropic }, signal) {
 }
 
 async function soak(server, known, requests, seed) {
+  const from = server.log().length;
   const counts = { sent: 0, compared: 0, left: 0, refused: 0 };
   async function client(random) {
     let next = null;
@@ -115,7 +149,8 @@ async function soak(server, known, requests, seed) {
       const fate = random.uniform();
       next = followUp;
       if (fate < 0.05) {
-        const messages = [{ role: "user", content: "7".repeat(CONTEXT + random.below(20_000)) }];
+        // A few lengths only, so that the caches of text stop growing.
+        const messages = [{ role: "user", content: "7".repeat(CONTEXT * 3 ** random.below(5)) }];
         const error = await ask(way, server.clients, { ...question, messages }).catch((thrown) => thrown);
         expect(error.message).toMatch(/^400 .*(maximum context length|prompt is too long)/);
         counts.refused++;
@@ -132,8 +167,24 @@ async function soak(server, known, requests, seed) {
     }
   }
   await Promise.all(Array.from({ length: CLIENTS }, (_, i) => client(new Random(seed, `client ${i}`))));
-  expect(Math.min(counts.left, counts.refused)).toBeGreaterThan(0);
-  return { ...counts, ...(await server.idle()) };
+  const state = await server.idle();
+  const statuses = Array.from(
+    server
+      .log()
+      .slice(from)
+      .matchAll(/^\/v1\S+ (\d+)/gm),
+    ([, status]) => status,
+  );
+  // 499 is a client that left before its reply had ended.
+  expect(new Set(statuses)).toEqual(new Set(["200", "400", "499"]));
+  return { ...counts, ...state };
+}
+
+/** The device memory that is neither working memory nor the cache's: the weights, the slots and the KV pool. */
+async function fixedBytes(server, { question, answers }) {
+  expect(await ask(WAYS[0], server.clients, question)).toEqual(answers[0]);
+  const state = await server.idle();
+  return state.deviceBytes - state.workingBytes - state.prefix_cache_bytes;
 }
 
 systemSuite("the server under load", () => {
@@ -144,44 +195,47 @@ systemSuite("the server under load", () => {
     expect(answers.size).toBe(known.length);
   });
 
-  test("2,000 requests from 16 clients get their own answers, and leave nothing behind", async () => {
-    await using server = await serve([
-      "--slots=12",
-      "--cache=150MB",
-      "--drafter",
-      tinyDrafterDirectory("dflash"),
-    ]);
-    const rounds = [];
-    for (let seed = 1; seed <= 5; seed++) rounds.push(await soak(server, known, 400, seed));
-    console.table(rounds, [
-      "compared",
-      "left",
-      "refused",
-      "prefix_cache_entries",
-      "kv_tokens",
-      "device_bytes",
-      "resident",
-    ]);
-    // Working memory is taken when a shape of pass first comes up, and the heap settles, in the first two rounds.
-    const [settled, last] = [rounds[1], rounds.at(-1)];
-    expect(server.log()).not.toMatch(/^\S+ 5\d\d/m);
-    for (const total of ["cached_tokens_total", "accepted_draft_tokens_total"])
-      expect(last[total]).toBeGreaterThan(0);
-    // There are more questions than entries, so the cache has been evicting.
-    expect(last.prefix_cache_entries).toBeWithin(1, known.length);
-    for (const round of rounds)
-      expect(round.kv_tokens).toBeLessThanOrEqual(round.prefix_cache_entries * CONTEXT);
-    expect(last.device_bytes).toBeLessThan(1.05 * settled.device_bytes);
-    // The heap rises and falls by some 50 MB between collections.
-    const resident = rounds.map((round) => round.resident);
-    expect(Math.min(...resident.slice(-2))).toBeLessThan(1.1 * Math.max(...resident.slice(0, 2)));
-    server.child.kill("SIGTERM");
-    expect(await server.child.exited).toBe(0);
-  });
+  test(
+    `${ROUNDS * ROUND} requests from ${CLIENTS} clients get their own answers, and leave nothing behind`,
+    async () => {
+      const drafter = ["--drafter", tinyDrafterDirectory("dflash")];
+      await using server = await serve(["--slots=12", `--cache=${CACHE_BYTES / 1e6}MB`, ...drafter]);
+      // This question has a picture, which loads the vision tower.
+      const fixed = await fixedBytes(server, known[1]);
+      const rounds = [];
+      for (let seed = 1; seed <= ROUNDS; seed++) {
+        const round = await soak(server, known, ROUND, seed);
+        rounds.push(round);
+        const entryBytes = round.prefix_cache_bytes / round.prefix_cache_entries;
+        const capacity = Math.floor(CACHE_BYTES / entryBytes);
+        // So the cache is full and evicting. It keeps an evicted entry's buffer for the next.
+        expect(capacity).toBeLessThan(known.length);
+        expect(round.deviceBytes).toBe(fixed + capacity * entryBytes + round.workingBytes);
+        expect(round.device_bytes).toBe(round.deviceBytes);
+        expect(round.kv_tokens).toBeLessThanOrEqual(round.prefix_cache_entries * CONTEXT);
+      }
+      console.table(rounds, ["compared", "left", "refused", "workingBytes", ...Object.keys(GROWTH)]);
+      const [first, last] = [rounds[0], rounds.at(-1)];
+      expect(Math.min(last.cached_tokens_total, last.draft_tokens_total)).toBeGreaterThan(0);
+      const grown = (measure) => last[measure] - first[measure];
+      const leaks = Object.entries(GROWTH).filter(
+        ([measure, [perRequest, perProgram]]) =>
+          !(grown(measure) < perRequest * ROUND * (ROUNDS - 1) + perProgram * grown("programs")),
+      );
+      expect(leaks.map(([measure]) => [measure, grown(measure)])).toEqual([]);
+      server.child.kill("SIGTERM");
+      expect(await server.child.exited).toBe(0);
+    },
+    ROUNDS * ROUND_HANG_MS,
+  );
 
-  test("with no cache to hold it, all KV is free afterwards", async () => {
-    await using server = await serve(["--slots=4", "--cache=0", "--drafter", tinyDrafterDirectory("mtp")]);
-    expect(await soak(server, known, 150, 6)).toMatchObject({ kv_tokens: 0, prefix_cache_entries: 0 });
+  test("with no cache, and drafts in every round, the device is left as it was", async () => {
+    const drafter = ["--drafter", tinyDrafterDirectory("mtp"), "--depth=2"];
+    await using server = await serve(["--slots=4", "--cache=0", ...drafter]);
+    const fixed = await fixedBytes(server, known[1]);
+    const after = await soak(server, known, 150, 0);
+    expect(after).toMatchObject({ kv_tokens: 0, deviceBytes: fixed + after.workingBytes });
+    expect(after.accepted_draft_tokens_total).toBeGreaterThan(0);
   });
 
   test("running out of device memory fails the request that needs more, and no other", async () => {
@@ -207,11 +261,12 @@ systemSuite("the server under load", () => {
     const reply = ({ question }, i = 0) => ask(WAYS[i], server.clients, question).catch((thrown) => thrown);
 
     await Promise.all(texts.map(reply));
+    const before = await server.idle();
     writeFileSync(full, "");
     const [failed, ...others] = await Promise.all([reply(seeing), ...texts.map(reply)]);
     expect(failed.message).toMatch(/^500 The system refused \d+ bytes of memory/);
     expect(others).toEqual(texts.map(({ answers }) => answers[0]));
-    expect(await server.idle()).toMatchObject({ kv_tokens: 0 });
+    expect(await server.idle()).toMatchObject({ kv_tokens: 0, deviceBytes: before.deviceBytes });
 
     rmSync(full);
     expect(await reply(seeing)).toEqual(seeing.answers[0]);
