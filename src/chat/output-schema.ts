@@ -26,6 +26,7 @@ const ONE_SCHEMA = [
 const SCHEMA_LISTS = ["anyOf", "oneOf", "allOf", "prefixItems"];
 const SCHEMA_MAPS = ["$defs", "definitions", "properties", "patternProperties"];
 const BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+const COUNTS = ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"];
 const LARGEST_COUNT = 2 ** 30;
 /** With a bound on how many are given, the grammar grows as the cube of an object's properties. */
 const MOST_COUNTED_PROPERTIES = 16;
@@ -101,6 +102,10 @@ function check(schema: JsonObject, root: JsonObject): void {
   if (Array.isArray(schema.required) && schema.required.some((name) => typeof name !== "string")) {
     throw unusable('"required" lists something that is not a name.');
   }
+  const worded = [...BOUNDS, ...COUNTS].find((key) =>
+    ["string", "object"].includes(typeof (schema[key] ?? 0)),
+  );
+  if (worded) throw unusable(`"${worded}" is ${JSON.stringify(schema[worded])}, where a number is needed.`);
   const counted = "minProperties" in schema || "maxProperties" in schema;
   if (counted && Object.keys(schema.properties ?? {}).length > MOST_COUNTED_PROPERTIES) {
     throw unusable(`A number of properties can be enforced among ${MOST_COUNTED_PROPERTIES} at most.`);

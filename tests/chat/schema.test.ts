@@ -203,6 +203,8 @@ test.each([
   [{ type: "integer", minimum: 1.2, maximum: 1.8 }, /No number is within/],
   [{ type: "array", uniqueItems: true }, /"uniqueItems" cannot be enforced/],
   [{ type: "object", required: [{}] }, /not a name/],
+  [{ type: "integer", minimum: "7" }, /"minimum" is "7", where a number/],
+  [{ ...STRING, maxLength: [3] }, /"maxLength" is \[3\]/],
   [{ allOf: [STRING, { minLength: 1 }] }, /"allOf"/],
   [object({ a: { pattern: "a?b*".repeat(250) }, b: { pattern: "b?a*".repeat(250) } }), /too many/],
   [many(1200), /too many properties/],
