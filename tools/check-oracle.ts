@@ -1,18 +1,18 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { defineCommand, runMain } from "citty";
+import { defineCommand } from "citty";
 import { consola } from "consola";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
 import { openDrafter } from "../src/checkpoint/drafter.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
 import { Engine } from "../src/engine/engine.ts";
-import { messageOf } from "../src/errors.ts";
 import type { Backend } from "../src/graph/backend.ts";
 import { ReferenceBackend } from "../src/graph/reference/backend.ts";
 import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
 import { buildLibraries } from "./native/build.ts";
 import { checkDrafter, HIDDEN_LIMIT } from "./oracle/drafter.ts";
 import { checkTarget, LOGIT_LIMITS } from "./oracle/target.ts";
+import { runTool } from "./run-tool.ts";
 
 type Choice = BackendChoice | "reference";
 
@@ -59,7 +59,7 @@ async function check(directory: string, choice: Choice): Promise<boolean> {
   return passed;
 }
 
-await runMain(
+await runTool(
   defineCommand({
     meta: { name: "check-oracle", description: "Compare the engine's logits with an outside recording." },
     args: {
@@ -75,12 +75,7 @@ await runMain(
       },
     },
     async run({ args }) {
-      try {
-        process.exitCode = (await check(args.directory as string, args.backend as Choice)) ? 0 : 1;
-      } catch (error) {
-        consola.error(messageOf(error));
-        process.exitCode = 2;
-      }
+      process.exitCode = (await check(args.directory as string, args.backend as Choice)) ? 0 : 1;
     },
   }),
 );

@@ -3,7 +3,7 @@
 
 import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { defineCommand, runMain } from "citty";
+import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
 import { bytesOf } from "../src/checkpoint/files.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
@@ -13,8 +13,9 @@ import { round } from "../src/engine/round.ts";
 import { PRECISIONS } from "../src/graph/tensor.ts";
 import { seededPrompts } from "../src/measure/speed.ts";
 import { buildLibraries } from "./native/build.ts";
+import { runTool } from "./run-tool.ts";
 
-await runMain(
+await runTool(
   defineCommand({
     meta: { name: "dump-logits", description: "Write logits for comparison with Hugging Face transformers." },
     args: {

@@ -1,6 +1,6 @@
 // Times a pack's vision tower on noise, and shows where the device's time goes.
 
-import { defineCommand, runMain } from "citty";
+import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
 import { bytesOf } from "../src/checkpoint/files.ts";
 import { openPack } from "../src/checkpoint/pack.ts";
@@ -13,6 +13,7 @@ import { type Picture, TOKEN_PIXELS } from "../src/model/picture.ts";
 import { loadVisionTower } from "../src/model/vision.ts";
 import { Random } from "../src/synthetic/random.ts";
 import { buildLibraries } from "./native/build.ts";
+import { runTool } from "./run-tool.ts";
 
 function noise(side: number): Picture {
   const words = new Uint32Array((3 * (side * TOKEN_PIXELS) ** 2) / 4);
@@ -43,7 +44,7 @@ function encodeOnce(backend: Backend, source: VisionSource, picture: Picture): F
   return tower.encode(picture);
 }
 
-await runMain(
+await runTool(
   defineCommand({
     meta: { name: "time-vision", description: "Time the vision tower of a pack." },
     args: {

@@ -38,7 +38,10 @@ enter() {
 }
 
 [ "$#" -gt 0 ] || die "Give a command, or --install."
-if command -v swiftc >/dev/null; then
+if [ "$1" = -h ] || [ "$1" = --help ]; then
+  echo "Usage: with-swift.sh --install | COMMAND..."
+  echo "Runs a command with swiftc at hand. --install gets Swift if it is missing, which takes root and 3.2 GB."
+elif command -v swiftc >/dev/null; then
   [ "$1" = --install ] || exec "$@"
 elif [ "$(id -u)" -ne 0 ]; then
   die "swiftc is not on PATH, and a chroot takes root. Install Swift 6, or run this as root."
