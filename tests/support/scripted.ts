@@ -179,8 +179,8 @@ export class ScriptedRunner implements JobRunner {
     if (has(wanted)) throw new Error(`The guide refused the token ${wanted}, which its mask allows.`);
     const next = run.ahead.findLastIndex(has);
     if (next >= 0) return run.ahead.splice(next)[0];
-    const other =
-      FALLBACKS.find(has) ?? [...Array(VOCABULARY.vocab).keys()].find((token) => token > 32 && has(token));
+    const tokens = [...Array(VOCABULARY.vocab).keys()];
+    const other = FALLBACKS.find(has) ?? tokens.find((token) => token > 32 && has(token)) ?? tokens.find(has);
     if (other === undefined) throw new Error("The guide allows no token.");
     run.ahead = [VOCABULARY.stopTokens[0]];
     return other;
