@@ -1,5 +1,6 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
+import * as fc from "fast-check";
 import { bytesOf } from "../../src/checkpoint/files.ts";
 import { targetName, tensorOf } from "../../src/checkpoint/gguf/names.ts";
 import { packedModulesOf, parametersOf } from "../../src/checkpoint/inventory.ts";
@@ -58,7 +59,7 @@ export function writeGguf(content, name = "model.gguf", directory = temporaryDir
   return path;
 }
 
-function prefixed(prefix, keys) {
+export function prefixed(prefix, keys) {
   return Object.fromEntries(Object.entries(keys).map(([key, value]) => [`${prefix}.${key}`, value]));
 }
 
@@ -107,4 +108,37 @@ export function blankModel({ keys = {}, tensors = {} } = {}) {
     },
     tensors: { ...Object.fromEntries(entries), ...tensors },
   };
+}
+
+/** A file's content with one key changed, or one tensor's type, shape or first bytes. */
+export function damagedGguf({ keys, tensors }) {
+  const scalar = fc.constantFrom(0, 1, 2, 3, 4, 8, 64, 1024, -1, 2 ** 31 - 1, 0.5, "", "a", "b a", true);
+  const changed = (old) =>
+    Array.isArray(old)
+      ? fc.oneof(
+          fc.nat(old.length).map((length) => old.slice(0, length)),
+          fc
+            .tuple(fc.nat(old.length - 1), scalar)
+            .map(([at, value]) => old.with(at, typeof value === typeof old[0] ? value : old[0])),
+        )
+      : fc.option(scalar, { nil: undefined });
+  const tensor = (old) =>
+    fc.oneof(
+      fc.record({ type: fc.constantFrom(F32, 1, 8, BF16, 42, PQ2_0, PTQ1_0) }),
+      fc.record({
+        shape: fc.constantFrom(old.shape.toReversed(), [...old.shape, 1], [1, ...old.shape], [0]),
+      }),
+      fc.record({ data: fc.uint8Array({ minLength: 32, maxLength: 32 }) }),
+    );
+  const oneOf = (object, change) =>
+    fc
+      .noBias(fc.constantFrom(...Object.keys(object)))
+      .chain((name) => change(object[name]).map((value) => [name, value]));
+  return fc.oneof(
+    oneOf(keys, changed).map(([name, value]) => ({ keys: { ...keys, [name]: value }, tensors })),
+    oneOf(tensors, tensor).map(([name, value]) => ({
+      keys,
+      tensors: { ...tensors, [name]: { ...tensors[name], ...value } },
+    })),
+  );
 }

@@ -3,14 +3,13 @@
 import { expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import * as fc from "fast-check";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
 import { readQ27Tokenizer } from "../../src/checkpoint/gguf/q27.ts";
 import { parametersOf } from "../../src/checkpoint/inventory.ts";
 import { openPack } from "../../src/checkpoint/pack.ts";
 import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
-import { BF16, blankModel, encodeGguf, F32, PQ2_0, PTQ1_0, u32, u64 } from "../checkpoint/gguf-support.ts";
+import { blankModel, damagedGguf, encodeGguf, F32, u32, u64 } from "../checkpoint/gguf-support.ts";
 import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
@@ -42,37 +41,7 @@ test("a safetensors header with any values gives tensors that lie apart in the f
 test("a GGUF model with any one key, or one tensor's type, shape or bytes, is read whole or refused", () => {
   const path = join(folder, "any.gguf");
   const rates = { "blk.0.ssm_a": { shape: [8], type: F32, data: new Float32Array(8).fill(-1) } };
-  const { keys, tensors } = blankModel({ tensors: rates });
-  const scalar = fc.constantFrom(0, 1, 2, 3, 4, 8, 64, 1024, -1, 2 ** 31 - 1, 0.5, "", "a", "b a", true);
-  const changed = (old) =>
-    Array.isArray(old)
-      ? fc.oneof(
-          fc.nat(old.length).map((length) => old.slice(0, length)),
-          fc
-            .tuple(fc.nat(old.length - 1), scalar)
-            .map(([at, value]) => old.with(at, typeof value === typeof old[0] ? value : old[0])),
-        )
-      : fc.option(scalar, { nil: undefined });
-  const tensor = (old) =>
-    fc.oneof(
-      fc.record({ type: fc.constantFrom(F32, 1, 8, BF16, 42, PQ2_0, PTQ1_0) }),
-      fc.record({
-        shape: fc.constantFrom(old.shape.toReversed(), [...old.shape, 1], [1, ...old.shape], [0]),
-      }),
-      fc.record({ data: fc.uint8Array({ minLength: 32, maxLength: 32 }) }),
-    );
-  const oneOf = (object, change) =>
-    fc
-      .noBias(fc.constantFrom(...Object.keys(object)))
-      .chain((name) => change(object[name]).map((value) => [name, value]));
-  const changes = fc.oneof(
-    oneOf(keys, changed).map(([name, value]) => ({ keys: { ...keys, [name]: value }, tensors })),
-    oneOf(tensors, tensor).map(([name, value]) => ({
-      keys,
-      tensors: { ...tensors, [name]: { ...tensors[name], ...value } },
-    })),
-  );
-  return takenOrRefused(changes, 30, (model) => {
+  return takenOrRefused(damagedGguf(blankModel({ tensors: rates })), 30, (model) => {
     writeFileSync(path, encodeGguf(model));
     using pack = openPack(path);
     const { vocab } = pack.geometry;

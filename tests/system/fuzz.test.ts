@@ -10,6 +10,7 @@ const CAPS = { bytes: 1.5e9, seconds: 300 };
 /** Each file, and how many times its usual runs it gets. */
 const FUZZERS = {
   "fuzz/checkpoints": 30,
+  "fuzz/companions": 30,
   "fuzz/files": 10,
   "fuzz/requests": 15,
   "checkpoint/safetensors": 20,

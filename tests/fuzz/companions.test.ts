@@ -1,0 +1,95 @@
+// GGUF files that go with a model, each with one thing wrong. What is not refused is run on the CPU.
+
+import { expect, test } from "bun:test";
+import { openBackend } from "../../src/backends/open.ts";
+import { openDrafter } from "../../src/checkpoint/drafter.ts";
+import { dflashParameters } from "../../src/checkpoint/drafter-inventory.ts";
+import { dflashName, tensorOf, visionName } from "../../src/checkpoint/gguf/names.ts";
+import { openBlockFile } from "../../src/checkpoint/gguf/open.ts";
+import { visionOf } from "../../src/checkpoint/gguf/vision.ts";
+import { openPack } from "../../src/checkpoint/pack.ts";
+import { visionTensorsOf } from "../../src/checkpoint/vision.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { round } from "../../src/engine/round.ts";
+import { TOKEN_PIXELS } from "../../src/model/picture.ts";
+import { loadVisionTower } from "../../src/model/vision.ts";
+import { BF16, damagedGguf, prefixed, writeGguf } from "../checkpoint/gguf-support.ts";
+import { SMALL, smallPack } from "../checkpoint/support.ts";
+import "../support/backends.ts";
+import { takenOrRefused } from "../support/damage.ts";
+import { begin } from "../support/engine.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+const folder = temporaryDirectory();
+const cpu = () => openBackend({ backend: "cpu", precision: "fast", threads: 1 });
+const zeros = (entries) => Object.fromEntries(entries.map(([name, shape]) => [name, { shape, type: BF16 }]));
+
+function blankTower() {
+  const geometry = { blocks: 1, hidden: 144, heads: 2, intermediate: 64, positionSide: 4, output: 1024 };
+  const [patches, ...others] = visionTensorsOf(geometry).map(({ name, shape }) => [visionName(name), shape]);
+  const frames = ["", ".1"].map((suffix) => [patches[0] + suffix, [geometry.hidden, 3, 16, 16]]);
+  const keys = {
+    "general.architecture": "clip",
+    "clip.projector_type": "qwen3vl_merger",
+    ...prefixed("clip.vision", {
+      block_count: 1,
+      embedding_length: 144,
+      feed_forward_length: 64,
+      projection_dim: 1024,
+      image_size: 64,
+      patch_size: 16,
+      spatial_merge_size: 2,
+      "attention.head_count": 2,
+      is_deepstack_layers: [false],
+    }),
+  };
+  return { keys, tensors: zeros([...frames, ...others]) };
+}
+
+function blankDflash() {
+  const geometry = { layers: 1, heads: 2, kvHeads: 1, convGroup: 16, taps: [0, 1] };
+  const parameters = dflashParameters({ geometry, intermediate: 128, selectorRank: 128 }, SMALL);
+  const keys = {
+    "general.architecture": "dflash",
+    "tokenizer.ggml.mask_token_id": 5,
+    ...prefixed("dflash", {
+      block_count: 1,
+      embedding_length: 1024,
+      feed_forward_length: 128,
+      "attention.head_count": 2,
+      "attention.head_count_kv": 1,
+      "attention.key_length": 128,
+      "attention.layer_norm_rms_epsilon": 1e-6,
+      "attention.sliding_window": 32,
+      "rope.freq_base": 1e7,
+      conv_kernel_size: 2,
+      conv_group_size: 16,
+      selector_rank: 128,
+      selector_top_k: 4,
+      target_layers: [1, 2],
+    }),
+  };
+  return { keys, tensors: zeros(parameters.map((entry) => [dflashName(tensorOf(entry)), entry.shape])) };
+}
+
+test("a vision tower gives a picture its features, or is refused", () => {
+  const picture = { rows: 1, columns: 2, pixels: new Uint8Array(6 * TOKEN_PIXELS ** 2), digest: "" };
+  return takenOrRefused(damagedGguf(blankTower()), 20, (content) => {
+    using file = openBlockFile(writeGguf(content, "mmproj.gguf", folder));
+    using backend = cpu();
+    using tower = loadVisionTower(backend, visionOf(file, SMALL.hidden));
+    expect(tower.encode(picture)).toHaveLength(2 * SMALL.hidden);
+  });
+});
+
+test("a DFlash 2 drafter drafts tokens of the vocabulary, or is refused", async () => {
+  using pack = openPack(smallPack());
+  await takenOrRefused(damagedGguf(blankDflash()), 12, (content) => {
+    using drafter = openDrafter(writeGguf(content, "dflash.gguf", folder), pack.geometry);
+    using backend = cpu();
+    const engine = new Engine(backend, pack, { drafter, context: 64 });
+    const [{ drafts }] = round(engine, [{ stream: begin(engine, [1, 2], { drafted: true }), draft: 3 }]);
+    expect(drafts).toHaveLength(3);
+    for (const token of drafts) expect(token).toBeWithin(0, SMALL.vocab);
+  });
+});
