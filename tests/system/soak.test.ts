@@ -154,8 +154,9 @@ async function soak(server, known, requests, seed) {
         const error = await ask(way, server.clients, { ...question, messages }).catch((thrown) => thrown);
         expect(error.message).toMatch(/^400 .*(maximum context length|prompt is too long)/);
         counts.refused++;
-      } else if (fate < 0.2) {
-        // At any moment from the upload to the last token.
+      } else if (fate < 0.25 && !followUp) {
+        // At any moment from the upload to the last token. Half a reply in the cache would give its follow-up a
+        // third way to round.
         const signal = AbortSignal.timeout(Math.round(2000 ** random.uniform()));
         const reply = await ask(way, leaving(server.clients, signal), question).catch((thrown) => thrown);
         if (!signal.aborted) expect(answers, way.name).toContainEqual(reply);
