@@ -26,6 +26,14 @@ export class EngineError extends Error {
   }
 }
 
+export function refuseArgument(message: string): never {
+  throw new EngineError("bad_argument", message);
+}
+
+export function refuseRequest(message: string): never {
+  throw new EngineError("bad_request", message);
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

@@ -52,26 +52,10 @@ export type Calibration = z.infer<typeof Current>;
 
 /** One prompt, whose keys lie at the top level. */
 const First = Header.extend({ version: z.literal(1), ...Band.shape }).transform(
-  ({
-    version: _,
-    track_id,
-    box,
-    reference_commit,
-    captured_at,
-    benchd_source_commit,
-    gates,
-    ...band
-  }): Calibration => ({
-    ...{
-      version: CALIBRATION_VERSION,
-      track_id,
-      box,
-      reference_commit,
-      captured_at,
-      benchd_source_commit,
-      gates,
-    },
-    prompts: [band],
+  (flat): Calibration => ({
+    ...Header.strip().parse(flat),
+    version: CALIBRATION_VERSION,
+    prompts: [Band.strip().parse(flat)],
   }),
 );
 

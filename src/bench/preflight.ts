@@ -4,7 +4,7 @@ import { readdirSync, readFileSync } from "node:fs";
 import { basename } from "node:path";
 import { isDirectory } from "../checkpoint/files.ts";
 import type { Environment } from "../environment.ts";
-import { EngineError } from "../errors.ts";
+import { refuseArgument } from "../errors.ts";
 import { readCalibration } from "./calibration.ts";
 import { findMacmon, sampleMacmon } from "./machine.ts";
 import { outputOf } from "./processes.ts";
@@ -36,34 +36,31 @@ const PLACEHOLDER = "PENDING-ORGANIZER";
 const LEAST_CELSIUS = 5;
 const FROZEN_SAMPLES = 6;
 
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
-
 /** A sensor that is stuck would hold the cool-down gate open for ever. */
 function checkThermometer(env: Environment): number {
   const macmon =
-    findMacmon(env) ?? refuse("There is no macmon on PATH. Install it, or set MLXFAST_MACMON_BIN.");
+    findMacmon(env) ?? refuseArgument("There is no macmon on PATH. Install it, or set MLXFAST_MACMON_BIN.");
   const seen = new Set<number>();
   for (let i = 0; i < FROZEN_SAMPLES; i++) {
     const { celsius } = sampleMacmon(macmon);
     if (celsius <= LEAST_CELSIUS)
-      refuse(`${macmon} reads ${celsius} C, which no running GPU is at. Restart the box.`);
+      refuseArgument(`${macmon} reads ${celsius} C, which no running GPU is at. Restart the box.`);
     if (seen.add(celsius).size > 1) return celsius;
   }
-  return refuse(
+  return refuseArgument(
     `${macmon} read ${[...seen]} C ${FROZEN_SAMPLES} times running, so its sensor is stuck. Restart the box.`,
   );
 }
 
 function checkGoldens(track: Track, folder: string): number {
-  if (!isDirectory(folder)) refuse(`There is no folder ${folder}. Correct MLXFAST_QWEN38_GOLDEN_DIR.`);
+  if (!isDirectory(folder))
+    refuseArgument(`There is no folder ${folder}. Correct MLXFAST_QWEN38_GOLDEN_DIR.`);
   const drafted = Object.values(track.live_golden_speculative).flatMap((pins) => Object.values(pins));
   const pinned = [...track.timed_prompt_pool, ...drafted].map((entry) => stagedGolden(folder, entry));
   for (const file of pinned) checkPin(file);
   const names = new Set(pinned.map(({ path }) => basename(path)));
   const stray = readdirSync(folder).find((name) => name.endsWith(".json") && !names.has(name));
-  if (stray) refuse(`${folder} holds ${stray}, which the fixture does not pin. Remove it.`);
+  if (stray) refuseArgument(`${folder} holds ${stray}, which the fixture does not pin. Remove it.`);
   livePrompts(track, folder);
   hiddenGolden(track, folder);
   return names.size;
@@ -75,7 +72,7 @@ function checkCalibration(track: Track, tree: string, env: Environment): string 
   const { captured_at, box } = readCalibration(path, { trackId, commit, prompts, box: env.RUNNER_NAME });
   const committed = outputOf(["git", "-C", tree, "show", "-s", "--format=%cI", commit]) ?? "";
   if (!(Date.parse(captured_at) > Date.parse(committed))) {
-    refuse(
+    refuseArgument(
       `${path} is dated ${captured_at}, not after its commit of ${committed}. Calibrate again with tools/calibrate-box.sh.`,
     );
   }
@@ -87,11 +84,12 @@ export function* preflight(root: string, env: Environment): Generator<string> {
   const track = readTrack(root);
   yield `the fixture of ${track.track_id} parses`;
   const set = FORBIDDEN.filter((name) => env[name]);
-  if (set.length > 0) refuse(`A ranked box may not have ${set.join(", ")} in its environment. Unset each.`);
+  if (set.length > 0)
+    refuseArgument(`A ranked box may not have ${set.join(", ")} in its environment. Unset each.`);
   yield "no credential or override is set";
   yield `macmon is live, at ${checkThermometer(env).toFixed(1)} C`;
   if (readFileSync(track.path, "utf8").includes(PLACEHOLDER)) {
-    refuse(`${track.path} still has a ${PLACEHOLDER} value. Fill it in.`);
+    refuseArgument(`${track.path} still has a ${PLACEHOLDER} value. Fill it in.`);
   }
   yield "every pin is filled in";
   yield `${checkGoldens(track, goldenFolder(env))} goldens match their pins`;

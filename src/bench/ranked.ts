@@ -5,7 +5,7 @@ import { basename, join, resolve } from "node:path";
 import { CONFIG_FILE } from "../checkpoint/config.ts";
 import { realPath } from "../checkpoint/output-folder.ts";
 import type { Environment } from "../environment.ts";
-import { EngineError } from "../errors.ts";
+import { refuseArgument } from "../errors.ts";
 import { type Drafting, draftingName } from "../protocol/spec.ts";
 import { sha256 } from "./hashes.ts";
 import { RESIDENT_SCRIPT } from "./legs.ts";
@@ -18,25 +18,25 @@ import { WORKER_PATH } from "./worker-process.ts";
 /** What the track's Swift engine needs beside its worker. */
 export const METALLIB_FILES = ["mlx.metallib", "mlx.metallib.fingerprint"];
 
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
-
 export function checkArmed(track: Track): void {
   if (!track.official_scoring_enabled) {
-    refuse(`${track.path} has official_scoring_enabled false, so nothing is ranked yet. Use a local mode.`);
+    refuseArgument(
+      `${track.path} has official_scoring_enabled false, so nothing is ranked yet. Use a local mode.`,
+    );
   }
 }
 
 export function checkNoResident({ BENCH_WORKER_RESIDENT_SOCKET: socket }: Environment): void {
   if (socket?.trim())
-    refuse(`BENCH_WORKER_RESIDENT_SOCKET is ${socket}, but each leg boots its own resident. Unset it.`);
+    refuseArgument(
+      `BENCH_WORKER_RESIDENT_SOCKET is ${socket}, but each leg boots its own resident. Unset it.`,
+    );
 }
 
 export function baselineCommit(track: Track): string {
   const { baseline_reference_commit: commit } = track;
   if (Commit.safeParse(commit).success) return commit;
-  return refuse(
+  return refuseArgument(
     `${track.path} has "${commit}" as baseline_reference_commit. Give it 40 lowercase hex digits.`,
   );
 }
@@ -53,17 +53,17 @@ export function stagedGolden(folder: string, { r2_path, sha256, bytes }: PoolEnt
 
 export function checkPin({ path, pin }: GoldenFile): void {
   const remedy = "Stage it with tools/fetch-goldens.sh.";
-  if (!existsSync(path)) refuse(`There is no golden at ${path}. ${remedy}`);
+  if (!existsSync(path)) refuseArgument(`There is no golden at ${path}. ${remedy}`);
   const bytes = readFileSync(path);
   if (pin && bytes.length !== pin.bytes)
-    refuse(`${path} has ${bytes.length} bytes, but its pin says ${pin.bytes}. ${remedy}`);
+    refuseArgument(`${path} has ${bytes.length} bytes, but its pin says ${pin.bytes}. ${remedy}`);
   if (pin && sha256(bytes) !== pin.sha256)
-    refuse(`${path} has the sha256 ${sha256(bytes)}, but its pin says ${pin.sha256}. ${remedy}`);
+    refuseArgument(`${path} has the sha256 ${sha256(bytes)}, but its pin says ${pin.sha256}. ${remedy}`);
 }
 
 /** A drafted candidate has the golden that the fixture pins for its depth. */
 export function livePrompts(track: Track, folder: string, drafting?: Drafting): PromptFiles[] {
-  const unpinned = (what: string): never => refuse(`${track.path} pins no ${what}. Add its pin.`);
+  const unpinned = (what: string): never => refuseArgument(`${track.path} pins no ${what}. Add its pin.`);
   if (track.live_goldens.length === 0) unpinned("live golden");
   return track.live_goldens.map((name) => {
     const serial =
@@ -86,7 +86,7 @@ export function hiddenGolden(track: Track, folder: string): GoldenFile | undefin
   const entry = pool.find(({ sha256 }) => sha256 === pin.sha256);
   return stagedGolden(
     folder,
-    entry ?? refuse(`The hidden golden of ${track.path} is not in its timed_prompt_pool. Add it.`),
+    entry ?? refuseArgument(`The hidden golden of ${track.path} is not in its timed_prompt_pool. Add it.`),
   );
 }
 
@@ -95,8 +95,9 @@ export function checkReferenceTree(tree: string, commit?: string): void {
   const remedy = "Stage the reference tree with tools/stage-baseline-workspace.sh.";
   if (commit) {
     const top = outputOf(["git", "-C", tree, "rev-parse", "--show-toplevel"]);
-    if (!top || realPath(top) !== realPath(tree)) refuse(`${tree} is not a git checkout. ${remedy}`);
-    if (headCommit(tree) !== commit) refuse(`${tree} is at ${headCommit(tree)}, not ${commit}. ${remedy}`);
+    if (!top || realPath(top) !== realPath(tree)) refuseArgument(`${tree} is not a git checkout. ${remedy}`);
+    if (headCommit(tree) !== commit)
+      refuseArgument(`${tree} is at ${headCommit(tree)}, not ${commit}. ${remedy}`);
   }
   const swift = existsSync(join(tree, "Package.swift")) ? METALLIB_FILES : [];
   const needed = [
@@ -106,7 +107,7 @@ export function checkReferenceTree(tree: string, commit?: string): void {
     join("weights", CONFIG_FILE),
   ];
   const missing = needed.find((name) => !existsSync(join(tree, name)));
-  if (missing) refuse(`${tree} has no ${missing}. ${remedy}`);
+  if (missing) refuseArgument(`${tree} has no ${missing}. ${remedy}`);
 }
 
 /** The reference tree, at the track's baseline commit. */
@@ -131,9 +132,10 @@ export function calibrationPath(env: Environment): string {
 /** Makes every refusal of an official run that needs no golden. */
 export function officialPairing(track: Track, env: Environment): Pairing {
   const { MLXFAST_NO_SANDBOX: unsandboxed, MLXFAST_USE_RUNTIME_WORKER: worker } = env;
-  if (unsandboxed === "1") refuse("MLXFAST_NO_SANDBOX is 1, which an official run does not allow. Unset it.");
+  if (unsandboxed === "1")
+    refuseArgument("MLXFAST_NO_SANDBOX is 1, which an official run does not allow. Unset it.");
   if (worker && worker !== "1")
-    refuse(`MLXFAST_USE_RUNTIME_WORKER is "${worker}", and an official run needs 1. Unset it.`);
+    refuseArgument(`MLXFAST_USE_RUNTIME_WORKER is "${worker}", and an official run needs 1. Unset it.`);
   checkArmed(track);
   checkNoResident(env);
   for (const [name, path] of Object.entries({
@@ -141,13 +143,13 @@ export function officialPairing(track: Track, env: Environment): Pairing {
     MLXFAST_WEIGHTS_PATH: "weights",
   })) {
     if (env[name] && realPath(env[name]) !== realPath(path)) {
-      refuse(`${name} is ${env[name]}, but an official leg boots this checkout's ${path}. Unset it.`);
+      refuseArgument(`${name} is ${env[name]}, but an official leg boots this checkout's ${path}. Unset it.`);
     }
   }
   const reference = baselineTree(track, env);
   const calibration = calibrationPath(env);
   if (!existsSync(calibration))
-    refuse(`There is no calibration at ${calibration}. Write one with tools/calibrate-box.sh.`);
+    refuseArgument(`There is no calibration at ${calibration}. Write one with tools/calibrate-box.sh.`);
   return { reference, calibration };
 }
 
@@ -158,7 +160,7 @@ export function localPairing(asked: boolean, env: Environment): Pairing | undefi
   );
   if (!asked && !reference) {
     return calibration
-      ? refuse(
+      ? refuseArgument(
           "MLXFAST_BASELINE_CALIBRATION is set, but there is no control leg. Set MLXFAST_BASELINE_WORKSPACE, or unset it.",
         )
       : undefined;

@@ -2,7 +2,7 @@ import { z } from "zod";
 import { EngineError } from "../errors.ts";
 import type { DflashGeometry } from "./drafter-types.ts";
 import { checkJson, count, natural, quote } from "./json-file.ts";
-import { WINDOW_HEAD } from "./kernel-sizes.ts";
+import { MAX_TOP_K, WINDOW_HEAD } from "./kernel-sizes.ts";
 import type { Geometry } from "./types.ts";
 
 export const MTP_MODEL_TYPE = "qwen3_5_mtp";
@@ -14,7 +14,7 @@ export const DFLASH_CONV_LAGS = 2;
 const DENSE_INPUT_MULTIPLE = 128;
 
 export const MAX_LAYERS = 64;
-export const MAX_CANDIDATES = 64;
+export const MAX_CANDIDATES = MAX_TOP_K;
 /** Above the deepest block, so that the window never separates two rows of a block. */
 const MIN_WINDOW = 17;
 /** No tensor has this size, so nothing else bounds the ring that it asks for. */

@@ -17,11 +17,12 @@ import {
 import { startWorker } from "../bench/worker-process.ts";
 import { MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import { runWithProgress } from "../checkpoint/progress.ts";
+import { refuseArgument } from "../errors.ts";
 import type { Drafting } from "../protocol/spec.ts";
 import { ensureReady } from "../setup/ready.ts";
 import { workerDeviceArgs } from "./device-options.ts";
 import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
-import { parseChoice, parseCount, refuse } from "./options.ts";
+import { parseChoice, parseCount } from "./options.ts";
 import { say } from "./script.ts";
 import { SIZES } from "./synthetic-options.ts";
 
@@ -76,7 +77,8 @@ type Given = ParsedArgs<typeof args>;
 
 function chooseMode(given: Given): Mode {
   const chosen = MODES.filter((mode) => given[mode]);
-  if (chosen.length > 1) refuse(`--${chosen[0]} and --${chosen[1]} exclude each other. Give one mode.`);
+  if (chosen.length > 1)
+    refuseArgument(`--${chosen[0]} and --${chosen[1]} exclude each other. Give one mode.`);
   const [mode = process.env.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
   if (chosen.length === 0) say(`No mode was given, so this is --${mode}.`);
   return mode;
@@ -87,9 +89,9 @@ function chooseDrafting(given: Given, track: Track): Drafting | undefined {
     const text = given[`${mode}-depth`];
     return text === undefined ? [] : [{ mode, depth: parseCount(`--${mode}-depth`, text, MAX_DEPTH[mode]) }];
   });
-  if (other) refuse("--mtp-depth and --dflash-depth exclude each other. Give one.");
+  if (other) refuseArgument("--mtp-depth and --dflash-depth exclude each other. Give one.");
   const fault = drafting && draftingFault(track, drafting);
-  return fault ? refuse(`--${drafting.mode}-depth is ${drafting.depth}, but ${fault}.`) : drafting;
+  return fault ? refuseArgument(`--${drafting.mode}-depth is ${drafting.depth}, but ${fault}.`) : drafting;
 }
 
 /** A reference tree holds the real model, so a synthetic run has only this tree for its control. */
@@ -99,7 +101,7 @@ function choosePairing(given: Given, mode: Mode, track: Track): Pairing | undefi
     return localPairing(given.paired === true, { ...process.env, ...(given.synthetic && unset) });
   }
   if (given.synthetic)
-    refuse(
+    refuseArgument(
       "An official run needs the real model. For its procedure on random weights, use --paired --synthetic.",
     );
   return officialPairing(track, process.env);
@@ -126,7 +128,7 @@ export default defineCommand({
   args,
   async run({ args: given }): Promise<void> {
     for (const [name, variable] of Object.entries(REFUSED)) {
-      if (given[name] !== undefined) refuse(`--${name} is refused. Set ${variable} instead.`);
+      if (given[name] !== undefined) refuseArgument(`--${name} is refused. Set ${variable} instead.`);
     }
     const synthetic =
       given.synthetic === undefined ? undefined : parseChoice("--synthetic", given.synthetic, SIZES);

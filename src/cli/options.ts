@@ -1,16 +1,12 @@
 import { stripVTControlCharacters } from "node:util";
 import { type ArgDef, type CommandDef, renderUsage } from "citty";
-import { EngineError } from "../errors.ts";
+import { refuseArgument } from "../errors.ts";
 
 export type OptionDef = ArgDef & {
   /** The value of a string option that is given bare. Without this, a value is required. */
   readonly bare?: string;
   readonly repeatable?: boolean;
 };
-
-export function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
 
 /**
  * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments unless one
@@ -36,18 +32,18 @@ export function strictOptions(
     }
     const [, name = "", inline] = /^--([^=]+)(?:=(.*))?$/s.exec(word) ?? [];
     if (!known.includes(`--${name}`)) {
-      refuse(`"${word}" is not an option here. The options are ${known.join(", ")}.`);
+      refuseArgument(`"${word}" is not an option here. The options are ${known.join(", ")}.`);
     }
     const { type, bare, repeatable, valueHint = "VALUE" } = definitions[name];
-    if (seen.has(name) && !repeatable) refuse(`--${name} is given twice. Give it once.`);
+    if (seen.has(name) && !repeatable) refuseArgument(`--${name} is given twice. Give it once.`);
     seen.add(name);
     if (type === "boolean") {
-      if (inline !== undefined) refuse(`--${name} takes no value. Leave out "=${inline}".`);
+      if (inline !== undefined) refuseArgument(`--${name} takes no value. Leave out "=${inline}".`);
       options.push(word);
       continue;
     }
     const value = inline ?? (rest.length === 0 || rest[0].startsWith("--") ? bare : rest.shift());
-    if (!value?.trim()) refuse(`--${name} needs a value: --${name} ${valueHint}.`);
+    if (!value?.trim()) refuseArgument(`--${name} needs a value: --${name} ${valueHint}.`);
     options.push(`--${name}=${value}`);
   }
   return words.length > 0 ? [...options, "--", ...words] : options;
@@ -71,14 +67,17 @@ export function parseChoice<const T extends string>(
   remedy = "",
 ): T {
   const choice = choices.find((name) => name === text.trim().toLowerCase());
-  return choice ?? refuse(`${source} is "${text}". Choose one of ${choices.join(", ")}. ${remedy}`.trimEnd());
+  return (
+    choice ??
+    refuseArgument(`${source} is "${text}". Choose one of ${choices.join(", ")}. ${remedy}`.trimEnd())
+  );
 }
 
 export function parseCount(source: string, text: string, most: number = Number.MAX_SAFE_INTEGER): number {
   const count = /^\d+$/.test(text.trim()) ? Number(text) : 0;
   if (count >= 1 && count <= most) return count;
   const range = most === Number.MAX_SAFE_INTEGER ? "above 0" : `from 1 to ${most}`;
-  return refuse(`${source} is "${text}". Give a whole number ${range}.`);
+  return refuseArgument(`${source} is "${text}". Give a whole number ${range}.`);
 }
 
 /** Parses `text` if the option was given. */
@@ -98,7 +97,9 @@ export function parseBits(source: string, text: string): 4 | 8 {
 
 /** Any number. Its range is for whoever takes it to check. */
 export function parseNumber(source: string, text: string): number {
-  return Number.isFinite(Number(text)) ? Number(text) : refuse(`${source} is "${text}". Give a number.`);
+  return Number.isFinite(Number(text))
+    ? Number(text)
+    : refuseArgument(`${source} is "${text}". Give a number.`);
 }
 
 export function asksForHelp(rawArgs: readonly string[]): boolean {

@@ -2,7 +2,7 @@ import { defineCommand } from "citty";
 import { openTokenizer } from "../chat/tokenizer.ts";
 import { openPack } from "../checkpoint/pack.ts";
 import { Engine } from "../engine/engine.ts";
-import { EngineError } from "../errors.ts";
+import { EngineError, refuseArgument } from "../errors.ts";
 import { KL_POSITIONS, QualityMeter, windowsOf } from "../measure/quality.ts";
 import {
   ALTERNATIVES,
@@ -16,7 +16,7 @@ import { locateTarget } from "../runtime/locate.ts";
 import { setupContext } from "../setup/ready.ts";
 import { deviceArgs, deviceOptions, openDevice } from "./device-options.ts";
 import { modelArgs } from "./model-options.ts";
-import { given, parseChoice, parseCount, refuse } from "./options.ts";
+import { given, parseChoice, parseCount } from "./options.ts";
 import { readPrompt } from "./prompt-input.ts";
 import { synthesize, syntheticArgs, syntheticSize } from "./synthetic-options.ts";
 
@@ -77,13 +77,13 @@ export default defineCommand({
     json: { type: "boolean", description: "Print JSON instead of a table" },
   },
   async run({ args }): Promise<void> {
-    if (args._.length !== 1) refuse("Name one text file: mlxfast perplexity FILE.");
+    if (args._.length !== 1) refuseArgument("Name one text file: mlxfast perplexity FILE.");
     const size = syntheticSize(args);
     const alternatives = parseAlternatives(args.compare);
     const named = given(args.context, (text) => parseCount("--context", text));
     const most = given(args.tokens, (text) => parseCount("--tokens", text)) ?? Number.POSITIVE_INFINITY;
     if (named === 1 || most === 1)
-      refuse("One token predicts nothing. Give --context and --tokens 2 or more.");
+      refuseArgument("One token predicts nothing. Give --context and --tokens 2 or more.");
     deviceOptions(args, "exact");
     const text = await readPrompt(args._[0]);
 
@@ -95,9 +95,9 @@ export default defineCommand({
     const { maxPositions } = pack.geometry;
     const context = named ?? Math.min(DEFAULT_WINDOW, maxPositions);
     if (context > maxPositions)
-      refuse(`The model's context ends at ${maxPositions} tokens. Lower --context.`);
+      refuseArgument(`The model's context ends at ${maxPositions} tokens. Lower --context.`);
     const { tokens, truncated } = tokenize(path, text, most);
-    if (tokens.length < 2) refuse(`${args._[0]} has fewer than 2 tokens. Give a longer text.`);
+    if (tokens.length < 2) refuseArgument(`${args._[0]} has fewer than 2 tokens. Give a longer text.`);
     const windows = windowsOf(tokens, context);
     const meter = new QualityMeter(windows, alternatives.length > 0 ? KL_POSITIONS : 0);
 

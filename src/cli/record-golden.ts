@@ -9,10 +9,11 @@ import { runWithProgress } from "../checkpoint/progress.ts";
 import { defaultWeights } from "../checkpoint/reference.ts";
 import { Engine } from "../engine/engine.ts";
 import { freeRun } from "../engine/round.ts";
+import { refuseArgument } from "../errors.ts";
 import { parseTokenIds, writeGolden } from "../setup/golden-file.ts";
 import { currentTrack } from "../setup/ready.ts";
 import { openDevice, WORKER_PRECISION, workerDeviceArgs } from "./device-options.ts";
-import { parseCount, refuse } from "./options.ts";
+import { parseCount } from "./options.ts";
 import { say } from "./script.ts";
 
 const PROMPT_OPTIONS = ["prompt", "prompt-file", "tokens", "tokens-file"] as const;
@@ -20,7 +21,7 @@ type PromptArgs = { readonly [Name in (typeof PROMPT_OPTIONS)[number]]?: string 
 
 function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: GoldenRules): number[] {
   const [option, ...others] = PROMPT_OPTIONS.filter((name) => args[name] !== undefined);
-  if (!option || others.length > 0) refuse(`Give exactly one of --${PROMPT_OPTIONS.join(", --")}.`);
+  if (!option || others.length > 0) refuseArgument(`Give exactly one of --${PROMPT_OPTIONS.join(", --")}.`);
   const value = args[option] as string;
   const [text, source] = option.endsWith("-file")
     ? [withLineFeeds(readText(value)), value]
@@ -29,7 +30,7 @@ function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: 
     ? parseTokenIds(text, source, vocab)
     : openTokenizer(weights).encode(text);
   if (tokens.length < promptTokens) {
-    refuse(
+    refuseArgument(
       `${source} has ${tokens.length} tokens, but a golden's prompt has ${promptTokens}. Give a longer one.`,
     );
   }
@@ -79,7 +80,7 @@ export default defineCommand({
     const [least, most] = [goldenRules(track, "local-iterate"), goldenRules(track, "local-submit")];
     const steps = args.steps === undefined ? most.caseTokens : parseCount("--steps", args.steps);
     if (steps < least.caseTokens)
-      refuse(`--steps is ${steps}, but a golden needs ${least.caseTokens}. Give more.`);
+      refuseArgument(`--steps is ${steps}, but a golden needs ${least.caseTokens}. Give more.`);
     const weights = args.weights ?? defaultWeights(process.env);
     using pack = openPack(weights);
     const model_provenance = pack.synthetic

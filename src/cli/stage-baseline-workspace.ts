@@ -5,7 +5,7 @@ import { baselineCommit, checkReferenceTree, METALLIB_FILES } from "../bench/ran
 import { requiredSetting } from "../bench/settings.ts";
 import { drafterOf, readTrack, type Track } from "../bench/track.ts";
 import { isDirectory } from "../checkpoint/files.ts";
-import { refuse } from "./options.ts";
+import { refuseArgument } from "../errors.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 const OPTIONS = ["--prestaged-metallib", "--dry-run"];
@@ -31,7 +31,7 @@ function existing(name: keyof typeof SOURCES): string {
   const path = resolve(requiredSetting(process.env, name, SOURCES[name]));
   return existsSync(path)
     ? path
-    : refuse(`${name} names ${path}, which does not exist. Set it to ${SOURCES[name]}.`);
+    : refuseArgument(`${name} names ${path}, which does not exist. Set it to ${SOURCES[name]}.`);
 }
 
 /** A library built from other Metal sources would change the control leg. */
@@ -42,7 +42,7 @@ function adoptMetallib(tree: string, stage: string): Step[] {
       cwd: tree,
     });
     if (!wanted || !readFileSync(files[1], "utf8").split(/\s+/).includes(wanted)) {
-      refuse(
+      refuseArgument(
         `${files[1]} lacks this commit's fingerprint, ${wanted ?? "which is unknown"}. Leave out ${OPTIONS[0]}.`,
       );
     }
@@ -116,7 +116,7 @@ export default defineScript({
       return 0;
     }
     if (existsSync(tree) && (!isDirectory(tree) || readdirSync(tree).length > 0)) {
-      refuse(`${tree} is not an empty folder, and a run may be using it. Choose another.`);
+      refuseArgument(`${tree} is not an empty folder, and a run may be using it. Choose another.`);
     }
     mkdirSync(tree, { recursive: true });
     for (const { command, check } of steps) {
@@ -124,7 +124,9 @@ export default defineScript({
       say(command.join(" "));
       const status = await runInForeground(command, { cwd: tree });
       if (status !== 0)
-        refuse(`\`${command.join(" ")}\` exited with status ${status}. Remove ${tree} before trying again.`);
+        refuseArgument(
+          `\`${command.join(" ")}\` exited with status ${status}. Remove ${tree} before trying again.`,
+        );
     }
     checkReferenceTree(tree, baselineCommit(track));
     say(`Staged ${tree}. Name it in MLXFAST_BASELINE_WORKSPACE.`);

@@ -1,6 +1,7 @@
 import { type ArgsDef, type CommandDef, defineCommand, type ParsedArgs, parseArgs } from "citty";
 import { version } from "../../package.json";
 import { DEFAULT_KV_BYTES } from "../engine/engine.ts";
+import { refuseArgument } from "../errors.ts";
 import { RUNNER_ID } from "../protocol/manifest.ts";
 import { checkSocketPath } from "../protocol/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../protocol/wire.ts";
@@ -11,7 +12,7 @@ import {
   WORKER_PRECISION,
   workerDeviceArgs,
 } from "./device-options.ts";
-import { parseBits, parseCount, refuse, strictOptions, valuesOf } from "./options.ts";
+import { parseBits, parseCount, strictOptions, valuesOf } from "./options.ts";
 
 const SERVE = "runtime-worker";
 const PARITY_STEPS = 16;
@@ -123,21 +124,24 @@ export function workerCommand([first]: readonly string[]): CommandDef {
 export function parseWorkerOptions(rawArgs: readonly string[]): WorkerOptions {
   const hasVerb = rawArgs.length > 0 && !rawArgs[0].startsWith("-");
   const [verb, ...words] = hasVerb ? rawArgs : [SERVE, ...rawArgs];
-  if (!isVerb(verb)) refuse(`"${verb}" is not a command. Choose one of ${Object.keys(VERBS).join(", ")}.`);
+  if (!isVerb(verb))
+    refuseArgument(`"${verb}" is not a command. Choose one of ${Object.keys(VERBS).join(", ")}.`);
   for (const word of words.filter((word) => word.startsWith("--"))) {
     const [name, ...value] = word.split("=");
     if (name === "--trusted") {
-      refuse("--trusted is refused. This worker does not serve cohort_reference_replay. Leave it out.");
+      refuseArgument(
+        "--trusted is refused. This worker does not serve cohort_reference_replay. Leave it out.",
+      );
     }
     if ((name === "--socket" || name === "--pidfile") && verb !== "resident") {
-      refuse(`${name} is refused. It belongs to \`bench-worker resident\`. Leave it out.`);
+      refuseArgument(`${name} is refused. It belongs to \`bench-worker resident\`. Leave it out.`);
     }
-    if (value.length > 0) refuse(`A value is a separate argument here: ${name} ${value.join("=")}.`);
+    if (value.length > 0) refuseArgument(`A value is a separate argument here: ${name} ${value.join("=")}.`);
   }
   const options = strictOptions(words, VERBS[verb].args);
   const parse = <Args extends ArgsDef>(args: Args): ParsedArgs<Args> => parseArgs<Args>(options, args);
   const { runner = RUNNER_ID, ...device } = parse({ runner: loadArgs.runner, ...deviceArgs });
-  if (runner !== RUNNER_ID) refuse(`--runner is "${runner}". The only runner is ${RUNNER_ID}.`);
+  if (runner !== RUNNER_ID) refuseArgument(`--runner is "${runner}". The only runner is ${RUNNER_ID}.`);
   deviceOptions(device, WORKER_PRECISION);
 
   switch (verb) {
@@ -154,7 +158,8 @@ export function parseWorkerOptions(rawArgs: readonly string[]): WorkerOptions {
     }
     case "manifest": {
       const { runner, weights, digest } = parse(VERBS[verb].args);
-      if ((runner === undefined) === (weights === undefined)) refuse("Give one of --runner and --weights.");
+      if ((runner === undefined) === (weights === undefined))
+        refuseArgument("Give one of --runner and --weights.");
       return { verb, weights, device, digest: digest === true };
     }
   }
@@ -176,7 +181,7 @@ function serveOptions(options: string[]): ServeOptions {
   const parsed = parseArgs<typeof serveArgs>(options, serveArgs);
   const { "speculative-protocol": protocol, "mtp-bits": given } = parsed;
   if (protocol !== undefined && protocol !== SPECULATIVE_PROTOCOL) {
-    refuse(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
+    refuseArgument(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
   }
   const { BENCH_WORKER_DRAFTER: drafter, BENCH_WORKER_MTP_BITS: preset } = process.env;
   const bits = given ?? preset;
@@ -190,5 +195,5 @@ function serveOptions(options: string[]): ServeOptions {
 }
 
 function resourceName(value: string): string {
-  return /^([^=]+)=./s.exec(value)?.[1] ?? refuse(`--resource is "${value}". Write it as NAME=PATH.`);
+  return /^([^=]+)=./s.exec(value)?.[1] ?? refuseArgument(`--resource is "${value}". Write it as NAME=PATH.`);
 }

@@ -1,7 +1,7 @@
 import { type DrafterMode, type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
 import type { Geometry, Pack } from "../checkpoint/types.ts";
 import { moved, type Segment } from "../drafters/drafter.ts";
-import { EngineError } from "../errors.ts";
+import { EngineError, refuseRequest } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { type KvBits, MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
@@ -69,10 +69,6 @@ interface Part {
   readonly drafted?: boolean;
 }
 
-export function refuse(message: string): never {
-  throw new EngineError("bad_request", message);
-}
-
 function whenObserved(phase: Phase, segments: readonly Segment[]): Observed {
   const plain =
     phase === "decode" && segments.every(({ tokens, commit }) => tokens.length === 1 && commit === 1);
@@ -121,9 +117,10 @@ export class Engine {
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
   open({ drafted = false, sampling, pictures = [] }: SequenceOptions = {}): Sequence {
-    if (drafted && !this.drafter) refuse("No drafter is loaded. Name one with --drafter.");
+    if (drafted && !this.drafter) refuseRequest("No drafter is loaded. Name one with --drafter.");
     const slot = this.sequences.indexOf(undefined);
-    if (slot < 0) refuse(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
+    if (slot < 0)
+      refuseRequest(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
     const { vocab, hidden, maxPositions } = this.geometry;
     checkPictures(pictures, maxPositions);
     const pictureRows = pictures.length > 0 ? new PictureRows(pictures, hidden) : undefined;
@@ -145,7 +142,7 @@ export class Engine {
 
   /** Makes room for `count` more tokens, or refuses before anything is computed. */
   reserve(sequence: Sequence, count: number): void {
-    if (this.sequences[sequence.slot] !== sequence) refuse("The sequence is closed. Open a new one.");
+    if (this.sequences[sequence.slot] !== sequence) refuseRequest("The sequence is closed. Open a new one.");
     const total = sequence.length + count;
     if (total > this.geometry.maxPositions) {
       throw new EngineError(
@@ -174,11 +171,12 @@ export class Engine {
     const parts = windows.map((window) => this.partOf(window));
     const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
     if (rows < 1 || rows > MAX_DECODE_ROWS)
-      refuse(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
+      refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
     if (new Set(windows.map(({ sequence }) => sequence)).size < windows.length) {
-      refuse("A pass takes one window from each sequence.");
+      refuseRequest("A pass takes one window from each sequence.");
     }
-    if (new Set(windows.flatMap(({ draft }) => draft || [])).size > 1) refuse("A pass drafts at one depth.");
+    if (new Set(windows.flatMap(({ draft }) => draft || [])).size > 1)
+      refuseRequest("A pass drafts at one depth.");
     for (const { sequence, segment } of parts) this.admit(sequence, segment.tokens, readout);
 
     const predictions = this.run("decode", parts, "all", readout);
@@ -198,7 +196,7 @@ export class Engine {
       return;
     }
     if (tokens.length > MAX_DECODE_ROWS)
-      refuse(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${tokens.length}.`);
+      refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${tokens.length}.`);
     this.admit(sequence, tokens, {});
     const segment = sequence.segment(tokens, 0);
     this.run(phase, [{ sequence, segment }], "none", {});
@@ -246,10 +244,10 @@ export class Engine {
   /** Refuses an empty list, and any token outside the vocabulary. */
   checkTokens(tokens: readonly number[]): void {
     const { vocab } = this.geometry;
-    if (tokens.length === 0) refuse("There are no tokens to read. Send at least one.");
+    if (tokens.length === 0) refuseRequest("There are no tokens to read. Send at least one.");
     const bad = tokens.findIndex((token) => !Number.isInteger(token) || token < 0 || token >= vocab);
     if (bad >= 0) {
-      refuse(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
+      refuseRequest(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
     }
   }
 
@@ -257,16 +255,18 @@ export class Engine {
     if (draft === 0) {
       const most = Math.min(this.maxTentative, tokens.length);
       if (!Number.isInteger(tentative) || tentative < 0 || tentative > most) {
-        refuse(`This window can have 0 to ${most} tentative tokens, not ${tentative}.`);
+        refuseRequest(`This window can have 0 to ${most} tentative tokens, not ${tentative}.`);
       }
       return { sequence, segment: sequence.segment(tokens, tentative) };
     }
-    if (!this.drafter || !sequence.drafted) refuse("No drafter follows this sequence. Open it as drafted.");
+    if (!this.drafter || !sequence.drafted)
+      refuseRequest("No drafter follows this sequence. Open it as drafted.");
     const { mode, maxDepth } = this.drafter;
     if (!Number.isInteger(draft) || draft < 0 || draft > maxDepth) {
-      refuse(`The ${mode} drafter takes a depth of 1 to ${maxDepth}, not ${draft}.`);
+      refuseRequest(`The ${mode} drafter takes a depth of 1 to ${maxDepth}, not ${draft}.`);
     }
-    if (tokens.length !== 1 || sequence.length === 0) refuse("Drafts follow one token, after a prompt.");
+    if (tokens.length !== 1 || sequence.length === 0)
+      refuseRequest("Drafts follow one token, after a prompt.");
     return {
       sequence,
       segment: sequence.segment([tokens[0], ...new Array(draft).fill(0)], draft),
@@ -347,7 +347,8 @@ export class Engine {
   private admit(sequence: Sequence, tokens: readonly number[], { topK = 1 }: Readout): void {
     this.checkTokens(tokens);
     const mostK = Math.min(MAX_TOP_K, this.geometry.vocab);
-    if (!Number.isInteger(topK) || topK < 1 || topK > mostK) refuse(`Top-k is 1 to ${mostK}, not ${topK}.`);
+    if (!Number.isInteger(topK) || topK < 1 || topK > mostK)
+      refuseRequest(`Top-k is 1 to ${mostK}, not ${topK}.`);
     this.reserve(sequence, tokens.length);
   }
 }

@@ -1,10 +1,10 @@
 import { LOOKUP_DEPTH } from "../drafters/lookup.ts";
-import { EngineError, PromptTooLong } from "../errors.ts";
+import { EngineError, PromptTooLong, refuseRequest } from "../errors.ts";
 import { MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import type { PictureEncoder } from "../model/picture.ts";
 import { BatchDrafts } from "./batch-drafts.ts";
-import { type Engine, refuse, type Shape } from "./engine.ts";
+import type { Engine, Shape } from "./engine.ts";
 import type { Guide, Job, JobRunner, Load } from "./job.ts";
 import { Pace, powerOfTwoIn } from "./pace.ts";
 import { faultIn } from "./passes.ts";
@@ -139,13 +139,13 @@ export class Scheduler implements JobRunner {
     this.engine.checkTokens(prompt);
     checkPictures(pictures, prompt.length);
     if (pictures.length > 0 && !this.options.pictures)
-      refuse("This model cannot read images. Send text only.");
+      refuseRequest("This model cannot read images. Send text only.");
     if (sampling) isGreedy(sampling);
     if (!(maxTokens >= 1) || Math.floor(maxTokens) !== maxTokens)
-      refuse(`A reply needs room for 1 or more tokens, not ${maxTokens}.`);
+      refuseRequest(`A reply needs room for 1 or more tokens, not ${maxTokens}.`);
     if (!Number.isInteger(logprobs) || logprobs < 0 || logprobs > MAX_TOP_K)
-      refuse(`Ask for 0 to ${MAX_TOP_K} likeliest tokens, not ${logprobs}.`);
-    if (!branchPoints.every(Number.isInteger)) refuse("A branch point is a whole number of tokens.");
+      refuseRequest(`Ask for 0 to ${MAX_TOP_K} likeliest tokens, not ${logprobs}.`);
+    if (!branchPoints.every(Number.isInteger)) refuseRequest("A branch point is a whole number of tokens.");
   }
 
   /** Starts waiting jobs in order, while there are slots and KV for their prompts. */

@@ -9,7 +9,13 @@ import type { Step } from "./step.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
 import type { VisionOp } from "./vision-ops.ts";
 
-export { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD, HADAMARD_BLOCK } from "../checkpoint/kernel-sizes.ts";
+export {
+  ATTENTION_HEAD,
+  CONV_TAPS,
+  DELTA_HEAD,
+  HADAMARD_BLOCK,
+  MAX_TOP_K,
+} from "../checkpoint/kernel-sizes.ts";
 
 /** Tokens in one block of the KV cache. */
 export const KV_BLOCK = 64;
@@ -18,7 +24,6 @@ export const MAX_ATTENTION_SPLITS = 64;
 /** In an 8-bit cache: the values that share a scale, and the bytes of one head's keys or values in a block. */
 export const KV_GROUP = 64;
 export const KV8_TILE_BYTES = KV_BLOCK * (ATTENTION_HEAD + (2 * ATTENTION_HEAD) / KV_GROUP);
-export const MAX_TOP_K = 64;
 
 /** gain * x / sqrt(mean(x^2) + epsilon). */
 export interface Norm {

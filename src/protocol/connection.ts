@@ -4,7 +4,7 @@ import type { Prediction, Readout } from "../engine/passes.ts";
 import { type DraftPolicy, fixedDepth, NO_DRAFTS, withLookup } from "../engine/policies.ts";
 import { freeRun, type Stream } from "../engine/round.ts";
 import type { Sequence } from "../engine/sequence.ts";
-import { messageOf } from "../errors.ts";
+import { messageOf, refuseRequest } from "../errors.ts";
 import type { Line } from "./lines.ts";
 import { runnerIdentity } from "./manifest.ts";
 import { type Drafting, draftingOf, specModes, specOf } from "./spec.ts";
@@ -16,7 +16,6 @@ import {
   PROTOCOL_VERSION,
   type Reply,
   Request,
-  refuse,
   SPECULATIVE_PROTOCOL,
   type Spec,
   TOP_LOGITS,
@@ -52,25 +51,27 @@ type Answer = Omit<Reply, "id" | "nonce" | "ok">;
 
 function decode(line: Line): Request {
   if (typeof line !== "string") {
-    refuse(`The line has ${line.bytes} bytes, over the limit of ${MAX_LINE_BYTES}. Send fewer tokens.`);
+    refuseRequest(
+      `The line has ${line.bytes} bytes, over the limit of ${MAX_LINE_BYTES}. Send fewer tokens.`,
+    );
   }
   let value: unknown;
   try {
     value = JSON.parse(line);
   } catch (error) {
-    refuse(`The line is not JSON (${messageOf(error)}). Send one object on each line.`);
+    refuseRequest(`The line is not JSON (${messageOf(error)}). Send one object on each line.`);
   }
   const { data, error } = Request.safeParse(value, TO_FIRST_FAULT);
-  return data ?? refuse(`The line is not a request. ${firstIssue(error)}`);
+  return data ?? refuseRequest(`The line is not a request. ${firstIssue(error)}`);
 }
 
 function field<Key extends keyof Request>(request: Request, key: Key): NonNullable<Request[Key]> {
-  return request[key] ?? refuse(`A ${request.kind} request needs ${key}.`);
+  return request[key] ?? refuseRequest(`A ${request.kind} request needs ${key}.`);
 }
 
 function positive(request: Request, key: "steps" | "count"): number {
   const value = field(request, key);
-  return value >= 1 ? value : refuse(`${key} is ${value}. Ask for at least 1 token.`);
+  return value >= 1 ? value : refuseRequest(`${key} is ${value}. Ask for at least 1 token.`);
 }
 
 /**
@@ -150,21 +151,21 @@ export class Connection implements Disposable {
       case "phase_diagnostics":
         return this.closePhase();
       case "cohort_reference_replay":
-        return refuse("cohort_reference_replay is not served. Replay with correctness_step instead.");
+        return refuseRequest("cohort_reference_replay is not served. Replay with correctness_step instead.");
     }
   }
 
   private checkServed({ kind, spec, seed_tokens_by_stream, batch_size }: Request): void {
     if (!this.options.speculative && (spec || kind === "free_decode_begin" || kind === "free_decode_run")) {
-      refuse(
+      refuseRequest(
         `${spec ? "spec" : kind} needs a worker started with --speculative-protocol ${SPECULATIVE_PROTOCOL}.`,
       );
     }
     if (spec && kind !== "decode_begin" && kind !== "free_decode_begin") {
-      refuse(`A ${kind} request takes no spec. Send it with decode_begin or free_decode_begin.`);
+      refuseRequest(`A ${kind} request takes no spec. Send it with decode_begin or free_decode_begin.`);
     }
     if (seed_tokens_by_stream !== undefined || batch_size !== undefined) {
-      refuse("This worker serves one stream. Leave out seed_tokens_by_stream and batch_size.");
+      refuseRequest("This worker serves one stream. Leave out seed_tokens_by_stream and batch_size.");
     }
   }
 
@@ -185,7 +186,8 @@ export class Connection implements Disposable {
 
   private step(token: number, readout?: Readout): Prediction {
     const sequence =
-      this.stepping ?? refuse("No sequence is open. Send correctness_begin, decode_begin or prefill first.");
+      this.stepping ??
+      refuseRequest("No sequence is open. Send correctness_begin, decode_begin or prefill first.");
     return this.engine.decode([{ sequence, tokens: [token] }], readout)[0][0];
   }
 
@@ -216,7 +218,7 @@ export class Connection implements Disposable {
   }
 
   private run(count: number): Answer {
-    const stream = this.running ?? refuse("No free run is open. Send free_decode_begin first.");
+    const stream = this.running ?? refuseRequest("No free run is open. Send free_decode_begin first.");
     const rounds = freeRun(this.engine, stream, count, stream.policy);
     const tokens = rounds.flatMap((round) => round.tokens);
     return this.count(rounds.length, {

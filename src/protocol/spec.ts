@@ -1,7 +1,8 @@
 // Translates between a request's `spec` and what it asks of the engine.
 
 import { type DrafterMode, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
-import { refuse, type Spec } from "./wire.ts";
+import { refuseRequest } from "../errors.ts";
+import type { Spec } from "./wire.ts";
 
 /** Where one of these is optional, its absence means serial decoding. */
 export interface Drafting {
@@ -28,20 +29,22 @@ export function specModes(loaded: DrafterMode | undefined): string[] {
 /** Refuses a depth that is out of range. Clamping it would only make the client reject the echo. */
 export function draftingOf({ mode, ...blocks }: Spec, loaded: DrafterMode | undefined): Drafting | undefined {
   if (!specModes(loaded).includes(mode)) {
-    refuse(
+    refuseRequest(
       `No drafter for the mode "${mode}" is loaded. Ask for ${specModes(loaded).join(" or ")}, ` +
         "or start the worker with that drafter as --drafter.",
     );
   }
   const stray = Object.keys(blocks).find((name) => name !== mode);
-  if (stray) refuse(`A ${mode} spec has no ${stray} block. Leave it out.`);
+  if (stray) refuseRequest(`A ${mode} spec has no ${stray} block. Leave it out.`);
   if (mode !== loaded) return undefined;
 
   const { depth = DEFAULT_DEPTH[loaded], ...settings } = blocks[loaded] ?? {};
   const [unknown] = Object.keys(settings);
-  if (unknown) refuse(`The ${mode} block has no setting ${unknown}. Send depth alone.`);
+  if (unknown) refuseRequest(`The ${mode} block has no setting ${unknown}. Send depth alone.`);
   if (depth < 1 || depth > MAX_DEPTH[loaded]) {
-    refuse(`The ${mode} depth is ${depth}. Ask for 1 to ${MAX_DEPTH[loaded]}, or for the serial mode.`);
+    refuseRequest(
+      `The ${mode} depth is ${depth}. Ask for 1 to ${MAX_DEPTH[loaded]}, or for the serial mode.`,
+    );
   }
   return { mode: loaded, depth };
 }

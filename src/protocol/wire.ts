@@ -1,7 +1,6 @@
 // The messages of Engine Protocol v1. Both directions are closed: an unknown key does not decode.
 
 import { z } from "zod";
-import { EngineError } from "../errors.ts";
 
 export const PROTOCOL_VERSION = 1;
 export const SPECULATIVE_PROTOCOL = "v1.1";
@@ -142,11 +141,6 @@ export type Reply = z.infer<typeof Reply>;
 /** A resident's first line: a hello, or a refusal. */
 export const Greeting = Reply.extend({ resident_weights: z.string().optional() });
 export type Greeting = z.infer<typeof Greeting>;
-
-/** Fails a request, which then gets an error reply. */
-export function refuse(message: string): never {
-  throw new EngineError("bad_request", message);
-}
 
 /** The first thing wrong with a message, and where. */
 export function firstIssue({ issues: [{ path, message }] }: z.ZodError): string {

@@ -7,7 +7,7 @@ import type { Pack } from "../checkpoint/types.ts";
 import { LOOKUP_DEPTH } from "../drafters/lookup.ts";
 import { drafterShapeOf, type ModelShape } from "../engine/footprint.ts";
 import { type Demand, type MemoryPlan, planMemory, SHORT_CONTEXT } from "../engine/memory-plan.ts";
-import { EngineError } from "../errors.ts";
+import { EngineError, refuseArgument } from "../errors.ts";
 import { TransferError } from "../setup/http.ts";
 import { checkReachable, fetchChecked } from "../setup/hub-model.ts";
 import type { ModelName } from "../setup/models.ts";
@@ -35,10 +35,6 @@ export interface Situation {
   readonly demand: Demand;
   readonly options: ModelOptions;
   readonly context: SetupContext;
-}
-
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
 }
 
 function reasonOf(error: unknown): string {
@@ -72,7 +68,7 @@ class Chooser {
     const { drafter = "auto" } = options;
     if (drafter === "auto") return this.automatic();
     if (drafter === "none" && options.depth)
-      refuse("With --drafter none there are no drafts. Leave out --depth.");
+      refuseArgument("With --drafter none there are no drafts. Leave out --depth.");
     if (drafter === "none") return this.without(0);
     if (drafter === "lookup") return this.without();
     if (drafter === "dflash") return this.with(await this.pinned(drafter));
@@ -110,7 +106,8 @@ class Chooser {
     using opened = openDrafter(path, pack.geometry);
     const { mode } = opened;
     const { depth = 1, drafterBits } = options;
-    if (depth > MAX_DEPTH[mode]) refuse(`The ${mode} drafter takes a --depth of 1 to ${MAX_DEPTH[mode]}.`);
+    if (depth > MAX_DEPTH[mode])
+      refuseArgument(`The ${mode} drafter takes a --depth of 1 to ${MAX_DEPTH[mode]}.`);
     const plan = this.plan({ ...this.model, drafter: drafterShapeOf(opened, pack.geometry), drafterBits });
     return { drafter: { path, mode }, maxTentative: MAX_DEPTH[mode], vision: !!this.model.vision, plan };
   }
@@ -118,7 +115,7 @@ class Chooser {
   private async pinned(mode: PinnedMode): Promise<string> {
     const { pack, context } = this.situation;
     if (!suitsPinnedDrafters(pack)) {
-      refuse(
+      refuseArgument(
         `The pinned ${mode} drafter is for Ternary Bonsai 2 27B. Name one for this model: --drafter PATH.`,
       );
     }
@@ -131,10 +128,10 @@ class Chooser {
   private async pinnedIfUseful(mode: PinnedMode): Promise<string> {
     const { device, demand, context } = this.situation;
     if (mode === "dflash" && device.backend === "cpu")
-      refuse("On a CPU its wide rounds cost more than they save.");
+      refuseArgument("On a CPU its wide rounds cost more than they save.");
     const model = pinnedModel(mode, context);
     if (absentFiles(model).length > 0) {
-      if (this.unreachable) refuse("It has not been downloaded.");
+      if (this.unreachable) refuseArgument("It has not been downloaded.");
       const rest = { ...device, freeBytes: device.freeBytes - totalBytes(model.files) };
       this.checkRoom(mode, planMemory(this.model, rest, demand));
       await checkReachable(model, context).catch((error) => {
@@ -151,7 +148,7 @@ class Chooser {
     const { device, options } = this.situation;
     if (mode === "mtp" ? roomy || context >= SHORT_CONTEXT : roomy && drafterBits === options.drafterBits)
       return;
-    refuse(
+    refuseArgument(
       `It leaves too little of ${formatBytes(device.freeBytes)} for the context. --drafter ${mode} insists on it.`,
     );
   }

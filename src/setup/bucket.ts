@@ -5,7 +5,7 @@ import { tmpdir } from "node:os";
 import { basename, join } from "node:path";
 import type { PoolEntry, Track } from "../bench/track.ts";
 import type { Environment } from "../environment.ts";
-import { EngineError, messageOf } from "../errors.ts";
+import { EngineError, messageOf, refuseArgument } from "../errors.ts";
 import { below, getBytes, type Say } from "./http.ts";
 import { fileMatches, pinFault } from "./pins.ts";
 import { replaceFile } from "./replace-file.ts";
@@ -15,21 +15,17 @@ const KEYS = "R2_ACCESS_KEY_ID and R2_SECRET_ACCESS_KEY";
 const LOOPBACK = ["localhost", "127.0.0.1", "[::1]"];
 const SIGNATURE_SECONDS = 3600;
 
-function refuse(message: string): never {
-  throw new EngineError("bad_argument", message);
-}
-
 function hasKeys(env: Environment): boolean {
   return Boolean(env.R2_ACCESS_KEY_ID && env.R2_SECRET_ACCESS_KEY);
 }
 
 function endpointOf(env: Environment): { origin: string; bucket: string; prefix: string[] } {
   const form = "https://HOST/BUCKET, as the track's organizer gives it";
-  if (!env.R2_BUCKET_ENDPOINT) refuse(`R2_BUCKET_ENDPOINT is not set. Set it to ${form}.`);
+  if (!env.R2_BUCKET_ENDPOINT) refuseArgument(`R2_BUCKET_ENDPOINT is not set. Set it to ${form}.`);
   const url = URL.parse(env.R2_BUCKET_ENDPOINT.trim());
   const secure = url?.protocol === "https:" || (url?.protocol === "http:" && LOOPBACK.includes(url.hostname));
   if (!url || !secure || url.search || url.username)
-    refuse(`R2_BUCKET_ENDPOINT is malformed. Set it to ${form}.`);
+    refuseArgument(`R2_BUCKET_ENDPOINT is malformed. Set it to ${form}.`);
   const [bucket = "", ...prefix] = url.pathname.split("/").filter(Boolean);
   return { origin: url.origin, bucket, prefix };
 }
@@ -56,7 +52,9 @@ function runDownloader(program: string, key: string, env: Environment): Buffer {
     if (exitCode !== 0 || !existsSync(path)) throw new Error(`it ended with status ${exitCode}`);
     return readFileSync(path);
   } catch (error) {
-    refuse(`${program} did not fetch ${key}: ${messageOf(error)}. Check MLXFAST_QWEN38_R2_DOWNLOADER.`);
+    refuseArgument(
+      `${program} did not fetch ${key}: ${messageOf(error)}. Check MLXFAST_QWEN38_R2_DOWNLOADER.`,
+    );
   } finally {
     rmSync(scratch, { recursive: true, force: true });
   }
@@ -104,12 +102,12 @@ export async function fetchObject(
     entry.sha256 === track.hidden_correctness_golden?.sha256 ||
     hiddenEntries(track).some(({ r2_path, sha256 }) => r2_path === entry.r2_path || sha256 === entry.sha256);
   if (hidden && !allowHidden) {
-    refuse(
+    refuseArgument(
       `${entry.r2_path} is one of the track's hidden goldens. An organizer may pass --allow-hidden or --all. ` +
         "For a local run, ./setup.sh fetches the public captures.",
     );
   }
-  if (hidden && !hasKeys(env)) refuse(`A hidden golden needs ${KEYS}. Set both.`);
+  if (hidden && !hasKeys(env)) refuseArgument(`A hidden golden needs ${KEYS}. Set both.`);
   await stage(entry, path, env, say);
 }
 
@@ -120,19 +118,19 @@ export async function fetchPinnedSet(
   env: Environment,
   say: Say,
 ): Promise<number> {
-  if (!hasKeys(env)) refuse(`--all needs ${KEYS}. Set both.`);
+  if (!hasKeys(env)) refuseArgument(`--all needs ${KEYS}. Set both.`);
   const entries = new Map<string, PoolEntry>();
   for (const entry of hiddenEntries(track)) {
     const name = basename(entry.r2_path);
     if ((entries.get(name) ?? entry).sha256 !== entry.sha256) {
-      refuse(`${track.path} pins ${name} to two different hashes. Correct it.`);
+      refuseArgument(`${track.path} pins ${name} to two different hashes. Correct it.`);
     }
     entries.set(name, entry);
   }
-  if (entries.size === 0) refuse(`${track.path} pins no golden yet. Record and pin them first.`);
+  if (entries.size === 0) refuseArgument(`${track.path} pins no golden yet. Record and pin them first.`);
   const hidden = track.hidden_correctness_golden?.sha256;
   if (hidden && ![...entries.values()].some(({ sha256 }) => sha256 === hidden)) {
-    refuse(`${track.path} gives no key for hidden_correctness_golden. Add it to timed_prompt_pool.`);
+    refuseArgument(`${track.path} gives no key for hidden_correctness_golden. Add it to timed_prompt_pool.`);
   }
   for (const [name, entry] of entries) await stage(entry, join(directory, name), env, say);
   return entries.size;
