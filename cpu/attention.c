@@ -58,11 +58,11 @@ INLINE Range seen_by(const AttentionParams* p, Kind kind, RowRecord row) {
   return (Range){next - smaller(next, p->window), (size_t)segment->start + (size_t)segment->rows};
 }
 
-// Parts of `mixed` for each query head: with a gate there are two.
+// Parts of `qkv` for each query head: with a gate there are two.
 INLINE size_t query_parts(Kind kind) { return kind != WINDOWED ? 2 : 1; }
 
-INLINE const float* mixed_part(const AttentionParams* p, Kind kind, size_t row, size_t part) {
-  return p->mixed + (row * (query_parts(kind) * p->heads + 2 * p->kvHeads) + part) * head_size(kind);
+INLINE const float* qkv_part(const AttentionParams* p, Kind kind, size_t row, size_t part) {
+  return p->qkv + (row * (query_parts(kind) * p->heads + 2 * p->kvHeads) + part) * head_size(kind);
 }
 
 typedef struct {
@@ -110,15 +110,15 @@ INLINE void prepare(const AttentionParams* p, const Task* task, Kind kind) {
   }
   for (size_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
     float* query = (float*)p->queries + (row * p->heads + head) * size;
-    norm_and_turn(p, kind, mixed_part(p, kind, row, query_parts(kind) * head), p->queryGain, &turns, query);
+    norm_and_turn(p, kind, qkv_part(p, kind, row, query_parts(kind) * head), p->queryGain, &turns, query);
   }
 
   // A later row of the segment has the same entry of the ring.
   if (kind == WINDOWED && (size_t)record.index + p->capacity < seen_by(p, kind, record).end) return;
   const size_t key_part = query_parts(kind) * p->heads + kv_head;
   float key[ATTENTION_HEAD];
-  norm_and_turn(p, kind, mixed_part(p, kind, row, key_part), p->keyGain, &turns, key);
-  const float* entries[] = {[KEYS] = key, [VALUES] = mixed_part(p, kind, row, key_part + p->kvHeads)};
+  norm_and_turn(p, kind, qkv_part(p, kind, row, key_part), p->keyGain, &turns, key);
+  const float* entries[] = {[KEYS] = key, [VALUES] = qkv_part(p, kind, row, key_part + p->kvHeads)};
   const size_t index = (size_t)record.index;
   for (size_t side = KEYS; side <= VALUES; side++) {
     void* block = cache_block(p, kind, record.slot, index / KV_BLOCK, side, kv_head);
@@ -283,7 +283,7 @@ INLINE void merge(const AttentionParams* p, const Task* task, Kind kind) {
     float* out = p->out + (row * p->heads + head) * size;
     for (size_t i = 0; i < size; i += LANES) {
       const Floats gate =
-          kind != WINDOWED ? sigmoid(load(mixed_part(p, kind, row, 2 * head + 1) + i)) : splat(1);
+          kind != WINDOWED ? sigmoid(load(qkv_part(p, kind, row, 2 * head + 1) + i)) : splat(1);
       store(out + i, sums[i / LANES] / total * gate);
     }
   }

@@ -22,7 +22,7 @@ typedef struct {
 } Timeline;
 
 typedef struct {
-  const float *mixed, *gates;
+  const float *qkv, *gates;
 } RawRow;
 
 typedef struct {
@@ -43,7 +43,7 @@ static RawRow raw_row(const Timeline* line, size_t time) {
   const size_t journalled = HISTORY + (size_t)line->segment.replay;
   if (time >= journalled) {
     const size_t row = (size_t)line->segment.firstRow + time - journalled;
-    return (RawRow){p->mixed + row * p->mixedStride, p->gates + row * 2 * p->valueHeads};
+    return (RawRow){p->qkv + row * p->qkvStride, p->gates + row * 2 * p->valueHeads};
   }
   if (line->segment.start == 0) return (RawRow){NULL, NULL};
   const float* row = journal_row(line, (size_t)line->segment.bank, time);
@@ -61,12 +61,12 @@ static void prepare_row(const Timeline* line, Taps taps, size_t t, PreparedRow* 
   for (size_t part = 0; part < PARTS; part++) {
     float* x = row->parts[part];
     // Rows lie too far apart for the hardware to foresee them.
-    prefetch(window[HISTORY].mixed, (CHUNK_ROWS * p->mixedStride + line->columns[part]) * sizeof *x,
+    prefetch(window[HISTORY].qkv, (CHUNK_ROWS * p->qkvStride + line->columns[part]) * sizeof *x,
              sizeof row->parts[part]);
     for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
       Floats sum = {0};
       UNROLL for (size_t tap = 0; tap < CONV_TAPS; tap++) {
-        const float* raw = window[tap].mixed ? window[tap].mixed + line->columns[part] : zeros;
+        const float* raw = window[tap].qkv ? window[tap].qkv + line->columns[part] : zeros;
         sum = mul_add(load(taps[part][tap] + i), load(raw + i), sum);
       }
       store(x + i, silu(sum));
@@ -127,7 +127,7 @@ static void write_journal(const Timeline* line, Range times) {
     for (size_t part = owns_keys ? QUERY_PART : VALUE_PART; part < PARTS; part++) {
       const size_t at = line->columns[part];
       for (size_t i = at; i < at + DELTA_HEAD; i += LANES)
-        store(to + i, raw.mixed ? load(raw.mixed + i) : splat(0));
+        store(to + i, raw.qkv ? load(raw.qkv + i) : splat(0));
     }
     for (size_t i = line->head; i < 2 * p->valueHeads; i += p->valueHeads) {
       to[line->conv_width + i] = raw.gates ? raw.gates[i] : 0;

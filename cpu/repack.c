@@ -4,7 +4,7 @@
 // Layout  Sixteen codes a word, lowest first, become WeightBlocks or TritBlocks. No value changes.
 // Work    Tiles are divided along x.
 // Bound   First touches of the matrix's pages.
-// Oracle  ReferenceBackend.loadMatrix, through the products.
+// Oracle  ReferenceBackend.loadMatrix, through the matmuls.
 
 #include "trits.h"
 

@@ -1,12 +1,12 @@
 // rotate_fast, rotate_exact: out = quantise(H(signs * prologue(x))).
 //
 // Shapes  x [rows, width]. width is a multiple of HADAMARD_BLOCK.
-// Layout  out is a rotated tensor, as product.h describes: 8 or 16 bits, with one scale per GROUP.
+// Layout  out is a rotated tensor, as matmul.h describes: 8 or 16 bits, with one scale per GROUP.
 // Work    The Hadamard blocks of row y are divided along x. Each task takes the whole row's norm itself.
-// Bound   Latency when decoding. Negligible beside the product in prefill.
+// Bound   Latency when decoding. Negligible beside the matmul in prefill.
 // Oracle  rotate in src/graph/reference/linear.ts.
 
-#include "product.h"
+#include "matmul.h"
 
 // One block of signs * prologue(x). `row_scale` is the inverse RMS of the row, for PROLOGUE_NORM.
 static void run_prologue(const RotateParams* p, size_t row, size_t column, float row_scale, Floats* block) {

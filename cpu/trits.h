@@ -3,7 +3,7 @@
 #ifndef MLXFAST_CPU_TRITS_H
 #define MLXFAST_CPU_TRITS_H
 
-#include "product.h"
+#include "matmul.h"
 
 typedef enum { TWO_BIT, TRITS } Layout;
 
@@ -22,7 +22,7 @@ _Static_assert(sizeof(TritBlock) == 28 * TILE, "The loader sizes matrices.");
 
 INLINE size_t block_bytes(Layout layout) { return layout == TRITS ? sizeof(TritBlock) : sizeof(WeightBlock); }
 
-INLINE const char* weight_block(const ProductParams* p, Layout layout, size_t tile, size_t block) {
+INLINE const char* weight_block(const MatmulParams* p, Layout layout, size_t tile, size_t block) {
   return (const char*)p->weights + (tile * (p->inputs / GROUP) + block) * block_bytes(layout);
 }
 
@@ -59,12 +59,12 @@ INLINE const WeightBlock* as_codes(const void* block, Layout layout, WeightBlock
 }
 
 // Defines name_fast, name_exact, name_fast_trits and name_exact_trits, which call `name`.
-#define PRODUCT_KERNELS(name)                                 \
-  PRODUCT_KERNEL(name##_fast, name, FAST_PLANES, TWO_BIT)     \
-  PRODUCT_KERNEL(name##_exact, name, EXACT_PLANES, TWO_BIT)   \
-  PRODUCT_KERNEL(name##_fast_trits, name, FAST_PLANES, TRITS) \
-  PRODUCT_KERNEL(name##_exact_trits, name, EXACT_PLANES, TRITS)
-#define PRODUCT_KERNEL(kernel, body, planes, layout) \
+#define MATMUL_KERNELS(name)                                 \
+  MATMUL_KERNEL(name##_fast, name, FAST_PLANES, TWO_BIT)     \
+  MATMUL_KERNEL(name##_exact, name, EXACT_PLANES, TWO_BIT)   \
+  MATMUL_KERNEL(name##_fast_trits, name, FAST_PLANES, TRITS) \
+  MATMUL_KERNEL(name##_exact_trits, name, EXACT_PLANES, TRITS)
+#define MATMUL_KERNEL(kernel, body, planes, layout) \
   static void kernel(const void* params, const Task* task) { body(params, task, planes, layout); }
 
 #endif

@@ -3,13 +3,13 @@
 
 #include "attention.c"
 #include "delta_net.c"
-#include "dense_product.c"
+#include "dense_matmul.c"
 #include "draft.c"
 #include "embed.c"
+#include "matmul_decode.c"
+#include "matmul_prefill.c"
 #include "norm_project.c"
 #include "probe.c"
-#include "product_decode.c"
-#include "product_prefill.c"
 #include "repack.c"
 #include "rotate.c"
 #include "sample.c"
@@ -19,13 +19,13 @@
 // The other variants have dot product instructions, which do as much as a table's load and add.
 #if defined(VARIANT_avx2) || defined(VARIANT_portable)
 #define HAS_TABLES
-#include "product_tables.c"
+#include "matmul_tables.c"
 #endif
 
 #define KERNEL(name, Params) {#name, sizeof(Params), name}
-#define PRODUCTS(name)                                                     \
-  KERNEL(name##_fast, ProductParams), KERNEL(name##_exact, ProductParams), \
-      KERNEL(name##_fast_trits, ProductParams), KERNEL(name##_exact_trits, ProductParams)
+#define MATMULS(name)                                                    \
+  KERNEL(name##_fast, MatmulParams), KERNEL(name##_exact, MatmulParams), \
+      KERNEL(name##_fast_trits, MatmulParams), KERNEL(name##_exact_trits, MatmulParams)
 
 const Kernel KERNEL_TABLE[] = {
     KERNEL(repack, RepackParams),
@@ -34,10 +34,10 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(embed, EmbedParams),
     KERNEL(rotate_fast, RotateParams),
     KERNEL(rotate_exact, RotateParams),
-    PRODUCTS(product_decode),
-    PRODUCTS(product_prefill),
+    MATMULS(matmul_decode),
+    MATMULS(matmul_prefill),
 #ifdef HAS_TABLES
-    PRODUCTS(product_tables),
+    MATMULS(matmul_tables),
 #endif
     KERNEL(norm_project, NormProjectParams),
     KERNEL(delta_net, DeltaNetParams),
@@ -47,9 +47,9 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(window_prepare, AttentionParams),
     KERNEL(window_attend, AttentionParams),
     KERNEL(window_merge, AttentionParams),
-    KERNEL(dense_arrange, DenseProductParams),
-    KERNEL(dense_stream, DenseProductParams),
-    KERNEL(dense_panel, DenseProductParams),
+    KERNEL(dense_arrange, DenseMatmulParams),
+    KERNEL(dense_stream, DenseMatmulParams),
+    KERNEL(dense_panel, DenseMatmulParams),
     KERNEL(norm, NormParams),
     KERNEL(block_conv, BlockConvParams),
     KERNEL(chain, ChainParams),

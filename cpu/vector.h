@@ -14,7 +14,7 @@
 //   split_digits(pairs, digits)  Each byte, which is below 9, as its two base-3 digits, the higher first.
 //   PANEL_PLANES                 Activation planes whose sums for one tile fit in registers.
 //
-// A variant with no dot product instruction also has, for product_tables.c:
+// A variant with no dot product instruction also has, for matmul_tables.c:
 //
 //   multiply_pairs(codes, x)     In each 16-bit lane, its two codes times its two int8 values, summed.
 //   swap_shorts(v)               Exchanges the halves of each 32-bit lane.

@@ -1,7 +1,7 @@
 // layer_norm, linear_arrange, linear, patch_prepare, patch_attend: the vision tower, in F32.
 //
 // Shapes  See src/graph/vision-ops.ts.
-// Layout  In both products a lane is a row, so nothing is summed across lanes. A strip is two vectors of
+// Layout  In both matmuls a lane is a row, so nothing is summed across lanes. A strip is two vectors of
 //         rows. `narrowed` is x as [strip, input, row], and `prepared` is [q k or v, head, paddedRows,
 //         PATCH_HEAD]. Padding rows are zero.
 // Work    layer_norm, patch_prepare  Row x.
@@ -125,7 +125,7 @@ static void patch_prepare(const void* params, const Task* task) {
       memset(to, 0, PATCH_HEAD * sizeof(float));
       continue;
     }
-    const float* x = p->mixed + (row * PATCH_PARTS * p->heads + unit) * PATCH_HEAD;
+    const float* x = p->qkv + (row * PATCH_PARTS * p->heads + unit) * PATCH_HEAD;
     if (unit / p->heads == PATCH_VALUES) {
       memcpy(to, x, PATCH_HEAD * sizeof(float));
       continue;

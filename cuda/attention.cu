@@ -22,13 +22,13 @@ constexpr int RECENT = 64;
 template <bool WINDOWED>
 struct Kind {
   static constexpr int HEAD = WINDOWED ? WINDOW_HEAD : ATTENTION_HEAD;
-  // Parts of `mixed` for each query head: with a gate there are two.
+  // Parts of `qkv` for each query head: with a gate there are two.
   static constexpr int PARTS = WINDOWED ? 1 : 2;
   // log2(e) / sqrt(HEAD): scores are kept as powers of two.
   static constexpr float SCORE_SCALE = 1.44269504f / (WINDOWED ? 11.3137085f : 16.0f);
 
   MF_DEVICE static const float* partOf(const AttendParams& p, int row, int part) {
-    return p.mixed + (size_t(row) * (PARTS * p.heads + 2 * p.kvHeads) + part) * HEAD;
+    return p.qkv + (size_t(row) * (PARTS * p.heads + 2 * p.kvHeads) + part) * HEAD;
   }
 
   // Tokens that a head's keys, or its values, have side by side.

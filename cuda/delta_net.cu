@@ -66,7 +66,7 @@ struct Timeline {
     return p.journal + (size_t(2 * segment.slot + bank) * p.journalRows + row) * p.journalWidth;
   }
 
-  MF_DEVICE Column channel(int at) const { return columnOf(at, p.mixed + at, p.mixedStride); }
+  MF_DEVICE Column channel(int at) const { return columnOf(at, p.qkv + at, p.qkvStride); }
   MF_DEVICE Column gate(int at) const { return columnOf(convWidth() + at, p.gates + at, 2 * p.valueHeads); }
 
   MF_DEVICE Column columnOf(int at, const float* fresh, int stride) const {
@@ -162,13 +162,13 @@ struct Rows {
 
   MF_DEVICE static int columnAt(int i) { return 4 * (threadIdx.x % 8) + 32 * i; }
 
-  // This lane's share of a row's product with one of the batch's vectors.
+  // This lane's share of a row's matmul with one of the batch's vectors.
   MF_DEVICE float dot(int head, const float4 (&v)[4]) const {
     return dot4(s[head][1], v[1], dot4(s[head][0], v[0])) + dot4(s[head][3], v[3], dot4(s[head][2], v[2]));
   }
 
   // Folds in `count` steps. Lane j of the eight gets the outputs of step j. A step's outputs are summed along
-  // with the next step's products, so each step waits for one round of shuffles. The loop is not unrolled,
+  // with the next step's matmuls, so each step waits for one round of shuffles. The loop is not unrolled,
   // because the instruction cache would then set its pace.
   MF_DEVICE void scan(const Batch& batch, int count, float (&outputs)[MAX_HEADS]) {
     static_assert(BATCH == 8);
@@ -273,7 +273,7 @@ MF_DEVICE void scan(const Timeline& timeline, const Batch* batches) {
   }
 }
 
-// Few enough registers to wait on a multiprocessor beside a decode product.
+// Few enough registers to wait on a multiprocessor beside a decode matmul.
 __global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaNetParams p) {
   __shared__ Batch batches[2];
   startNext();

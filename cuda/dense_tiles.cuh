@@ -1,4 +1,4 @@
-// The part of a dense product that a block takes: TILES x 16 rows of weights, and OPERANDS x 8 rows of x.
+// The part of a dense matmul that a block takes: TILES x 16 rows of weights, and OPERANDS x 8 rows of x.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -24,10 +24,10 @@ MF_DEVICE void addEight(float (&sums)[4], uint4 upper, uint4 lower, uint4 x) {
 // In a paired matrix a tile is eight gate rows, then their up rows. Rows past the end repeat the last.
 template <int TILES, int OPERANDS>
 struct DenseTiles {
-  const DenseProductParams& p;
+  const DenseMatmulParams& p;
   int width, perTile, firstOutput, endOutput, firstRow;
 
-  MF_DEVICE explicit DenseTiles(const DenseProductParams& p)
+  MF_DEVICE explicit DenseTiles(const DenseMatmulParams& p)
       : p(p),
         width(p.paired ? p.outputs / 2 : p.outputs),
         perTile(p.paired ? 8 : 16),
@@ -36,7 +36,7 @@ struct DenseTiles {
         firstRow(blockIdx.x * 8 * OPERANDS) {}
 
   // The start of an even share of the outputs, for a block that takes every row of x.
-  MF_DEVICE static DenseTiles shareOf(const DenseProductParams& p) {
+  MF_DEVICE static DenseTiles shareOf(const DenseMatmulParams& p) {
     DenseTiles share(p);
     share.firstRow = 0;
     share.firstOutput = blockIdx.x * share.width / gridDim.x;

@@ -1,4 +1,4 @@
-// The decode product's arithmetic for one group of 128 inputs. Weights are the A operand of an int8 mma, and
+// The decode matmul's arithmetic for one group of 128 inputs. Weights are the A operand of an int8 mma, and
 // up to eight columns of activations its B. Each sum is an exact integer until it is scaled.
 #pragma once
 

@@ -1,5 +1,5 @@
 // How weights and rotated activations lie in memory. Within a group of 128 inputs, quad (s, t) is the four
-// inputs from 16 s + 4 t, for s < 8 and t < 4. Each lane with that t meets it in both products.
+// inputs from 16 s + 4 t, for s < 8 and t < 4. Each lane with that t meets it in both matmuls.
 #pragma once
 
 #include "common.cuh"
@@ -66,7 +66,7 @@ struct TritRecord {
 };
 static_assert(sizeof(TritRecord) == TRIT_RECORD_BYTES);
 
-// The decode product moves a code to the top of a signed byte, where it is this many times its weight.
+// The decode matmul moves a code to the top of a signed byte, where it is this many times its weight.
 constexpr int CODE_UNIT = -64;
 
 // Decode activations are [pass][chunk] of these. Each has `columns` columns of signed bytes: first the bytes,

@@ -49,7 +49,7 @@ MF_DEVICE void prefetchRange(const void* from, uint32_t bytes) {
 #endif
 }
 
-// Orders this thread's use of shared memory with bulk copies and warp-group products.
+// Orders this thread's use of shared memory with bulk copies and warp-group matmuls.
 MF_DEVICE void fenceCopies() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -1,4 +1,4 @@
-// rotate: out = H(signs * prologue(x)), in the layout that a product reads (layout.cuh).
+// rotate: out = H(signs * prologue(x)), in the layout that a matmul reads (layout.cuh).
 //
 // Work    Decode: one block per chunk of a row. Prefill: one block per row, one warp per chunk. A norm's
 //         factor is applied after the transform, which is linear, so the two share one barrier.
@@ -98,7 +98,7 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   const float4 v = transformInBlock(x * weights);
   const float factor = PROLOGUE == PROLOGUE_NORM ? normFactor(p, squares, CHUNK_GROUPS) : HADAMARD_SCALE;
 
-  // As integers, so that a NaN is the largest, and reaches the product through the scale.
+  // As integers, so that a NaN is the largest, and reaches the matmul through the scale.
   const auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
   const float largest = __uint_as_float(
       __reduce_max_sync(ALL_LANES, max(max(size(v.x), size(v.y)), max(size(v.z), size(v.w)))));

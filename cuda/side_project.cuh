@@ -1,4 +1,4 @@
-// norm_project on the spare blocks of a decode product, which takes the delta net's gates off the critical
+// norm_project on the spare blocks of a decode matmul, which takes the delta net's gates off the critical
 // path.
 //
 // Work    A block copies the gain and SIDE_OUTPUTS rows of W to shared memory before the input exists. A warp
@@ -9,7 +9,7 @@
 #include "pipeline.cuh"
 
 // `memory` has room for SIDE_OUTPUTS + 1 rows of W, then SIDE_OUTPUTS + 1 sums for each chunk of each row.
-MF_DEVICE void projectSide(const DecodeProductParams& p, int block, char* memory, FillBarrier& copied) {
+MF_DEVICE void projectSide(const DecodeMatmulParams& p, int block, char* memory, FillBarrier& copied) {
   if (blockIdx.y > 0) return;
   constexpr int SUMS = SIDE_OUTPUTS + 1;  // The last is the sum of squares.
   constexpr int SLICES = HADAMARD_BLOCK / 128;

@@ -1,4 +1,4 @@
-// layer_norm, linear_narrow and linear: the vision tower's norms and F16 products.
+// layer_norm, linear_narrow and linear: the vision tower's norms and F16 matmuls.
 //
 // Shapes  See src/graph/vision-ops.ts.
 // Layout  `narrowed` is x as F16 [rows, inputs], each row divided by the power of two in `factors`. A stage

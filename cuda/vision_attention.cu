@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(ROW_THREADS) prepare(PatchAttentionParams p) {
     const int unit = i / (PAIRS / 2), word = i % (PAIRS / 2);
     float2 low{}, high{}, cosine{1.0f, 1.0f}, sine{};
     if (row < p.rows) {
-      const float2* x = reinterpret_cast<const float2*>(p.mixed + (size_t(row) * units + unit) * PATCH_HEAD);
+      const float2* x = reinterpret_cast<const float2*>(p.qkv + (size_t(row) * units + unit) * PATCH_HEAD);
       const float2* turns = reinterpret_cast<const float2*>(p.turns + size_t(row) * PATCH_HEAD);
       low = x[word], high = x[PAIRS / 2 + word];
       if (unit < 2 * p.heads) cosine = turns[word], sine = turns[PAIRS / 2 + word];

@@ -1,8 +1,8 @@
 import Metal
 
-/// Products and attention over a prompt or a picture.
+/// Matmuls and attention over a prompt or an image.
 private let longKernels = [
-  "product_prefill", "tensor_prefill", "attention_prefill", "dense_prefill", "linear_tiles", "patch_attend",
+  "matmul_prefill", "tensor_prefill", "attention_prefill", "dense_prefill", "linear_tiles", "patch_attend",
 ]
 
 /// One launch with its names and handles resolved, so that encoding it looks nothing up.

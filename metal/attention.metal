@@ -19,11 +19,11 @@
 #include "attend.h"
 #include "rotation.h"
 
-// Parts of `mixed` for each query head: with a gate there are two.
+// Parts of `qkv` for each query head: with a gate there are two.
 INLINE uint query_parts(uint head) { return head == WINDOW_HEAD ? 1u : 2u; }
 
 template <uint HEAD, typename Scalars>
-INLINE uint mixed_offset(constant Scalars& p, uint row, uint part) {
+INLINE uint qkv_offset(constant Scalars& p, uint row, uint part) {
   return (row * (query_parts(HEAD) * p.heads + 2 * p.kvHeads) + part) * HEAD;
 }
 
@@ -78,7 +78,7 @@ INLINE void norm_and_turn(Pointer to, device const float* from, device const flo
     to[i * STRIDE] = half(from[i] * gain[i] * scale);
 }
 
-// `raw` is the key in `mixed`, and `keys` its block in the cache.
+// `raw` is the key in `qkv`, and `keys` its block in the cache.
 INLINE void store_coded_entry(ATTENTION_PARAMETERS, device half* keys, device const float* raw,
                               device const RowRecord* record, uint lane) {
   uint entry = uint(record->index) % KV_BLOCK;
@@ -109,7 +109,7 @@ INLINE void store_entry(ATTENTION_PARAMETERS, uint row, uint kv_head, uint lane)
   if (HEAD == WINDOW_HEAD && index + p.capacity < segment_end(segments, record)) return;
   device half* keys =
       (device half*)pool + keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head);
-  device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
+  device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
   if (KV8) {
     store_coded_entry(ATTENTION_NAMES, keys, raw, record, lane);
     return;
@@ -133,7 +133,7 @@ INLINE void prepare_head(ATTENTION_PARAMETERS, uint3 group, uint lane) {
     return;
   }
   device half* query = (device half*)queries + (row * p.heads + group.x) * HEAD;
-  device const float* raw = mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * group.x);
+  device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * group.x);
   norm_and_turn<HEAD, 1>(query, raw, queryGain, frequencies, axes, record, p, lane);
 }
 
@@ -178,7 +178,7 @@ INLINE void attend_prompt(ATTENTION_PARAMETERS, Workspace work, uint3 group, uin
     uint column = (simd_index * VALUE_TILES + i % VALUE_TILES) * TILE + lane % 4 * 2;
     if (query < count) {
       device const float* gate =
-          mixed + mixed_offset<ATTENTION_HEAD>(p, first_row + query, 2 * head + 1) + column;
+          qkv + qkv_offset<ATTENTION_HEAD>(p, first_row + query, 2 * head + 1) + column;
       device float* result = out + ((first_row + query) * p.heads + head) * ATTENTION_HEAD + column;
       *(device float2*)result = pair * float2(sigmoid(gate[0]), sigmoid(gate[1]));
     }
@@ -247,8 +247,7 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
     }
     for (uint query = simd_index; query < TILE; query += ATTENTION_SIMDS) {
       if (query < count) {
-        device const float* raw =
-            mixed + mixed_offset<HEAD>(p, row, query_parts(HEAD) * (first_head + query));
+        device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * (first_head + query));
         norm_and_turn<HEAD, TILE>(work.queries + query, raw, queryGain, frequencies, axes, record, p, lane);
       } else {
         for (uint i = lane; i < HEAD; i += LANES) work.queries[i * TILE + query] = half(0.0f);
@@ -309,7 +308,7 @@ kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
 // Stores and returns four columns of a head, all of whose SIMD-group has that head. There are at most LANES
 // splits.
 template <uint HEAD, typename Scalars>
-INLINE float4 merge_columns(device const float* partials, device const float* mixed, device float* out,
+INLINE float4 merge_columns(device const float* partials, device const float* qkv, device float* out,
                             constant Scalars& p, uint2 seen, uint row, uint head, uint column, uint lane) {
   uint used = min(seen.y / KV_BLOCK - seen.x / KV_BLOCK + 1, p.splits);
   device const float* partial = partials + partial_offset<HEAD>(p, row, head, 0);
@@ -324,7 +323,7 @@ INLINE float4 merge_columns(device const float* partials, device const float* mi
     float weight = simd_shuffle(share, ushort(split));
     sum = fma(load4(partial + split * (HEAD + PARTIAL_EXTRA) + column), float4(weight), sum);
   }
-  if (HEAD != WINDOW_HEAD) sum *= sigmoid(load4(mixed + mixed_offset<HEAD>(p, row, 2 * head + 1) + column));
+  if (HEAD != WINDOW_HEAD) sum *= sigmoid(load4(qkv + qkv_offset<HEAD>(p, row, 2 * head + 1) + column));
   *(device float4*)(out + (row * p.heads + head) * HEAD + column) = sum;
   return sum;
 }
@@ -335,7 +334,7 @@ INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uin
   uint row = group.y;
   if (rowRecords[row].slot < 0) return;
   uint2 seen = seen_by<HEAD>(rowRecords + row, segments, p);
-  merge_columns<HEAD>(partials, mixed, out, p, seen, row, group.x, 4 * (simd_index * LANES + lane), lane);
+  merge_columns<HEAD>(partials, qkv, out, p, seen, row, group.x, 4 * (simd_index * LANES + lane), lane);
 }
 
 kernel void attention_merge(ATTENTION_ARGUMENTS, POSITION) {
@@ -354,7 +353,7 @@ kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
   float4 v = float4(0.0f);
   if (rowRecords[row].slot >= 0) {
     uint2 seen = uint2(0u, uint(rowRecords[row].index));
-    v = merge_columns<ATTENTION_HEAD>(partials, mixed, out, p, seen, row, at / ATTENTION_HEAD,
+    v = merge_columns<ATTENTION_HEAD>(partials, qkv, out, p, seen, row, at / ATTENTION_HEAD,
                                       at % ATTENTION_HEAD, lane);
   }
   v = hadamard(v * load4(signs + at), exchange, simd_index, lane);

@@ -15,7 +15,7 @@ enum { HISTORY = CONV_TAPS - 1, BATCH = SIMDS };
 // A segment's raw inputs: `journalled` rows from the journal, then the rows of this pass.
 struct Timeline {
   device const float* journal;
-  device const float* mixed;
+  device const float* qkv;
   device const float* gates;
   uint journalled;
   uint conv_width;
@@ -24,7 +24,7 @@ struct Timeline {
 };
 
 INLINE float4 raw_channels(thread const Timeline& line, constant DeltaNetScalars& p, uint t, uint channel) {
-  if (t >= line.journalled) return load4(line.mixed + (t - line.journalled) * p.mixedStride + channel);
+  if (t >= line.journalled) return load4(line.qkv + (t - line.journalled) * p.qkvStride + channel);
   if (line.first_pass) return float4(0.0f);
   return load4(line.journal + t * p.journalWidth + channel);
 }
@@ -102,7 +102,7 @@ kernel void delta_net(DELTA_NET_ARGUMENTS, POSITION) {
 
   Timeline line;
   line.journal = journal + (2 * slot + bank) * p.journalRows * p.journalWidth;
-  line.mixed = mixed + first_row * p.mixedStride;
+  line.qkv = qkv + first_row * p.qkvStride;
   line.gates = gates + first_row * 2 * p.valueHeads;
   line.journalled = HISTORY + replay;
   line.conv_width = (2 * p.keyHeads + p.valueHeads) * DELTA_HEAD;

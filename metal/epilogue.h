@@ -1,4 +1,4 @@
-// How ternary and dense products end: with a residual, or with a gate beside its up.
+// How ternary and dense matmuls end: with a residual, or with a gate beside its up.
 
 #pragma once
 

@@ -3,7 +3,7 @@
 // Shapes  codes [rows, inputs / 16] u32, scales [rows, inputs / 128] f16. rows is a multiple of STRIP_ROWS.
 // Work    One thread for 32 weights: about 50 bit operations, or 150 with TRITS, which takes no code 3.
 // Bound   Memory bandwidth: 17/64 of a byte read and written for each weight.
-// Oracle  The reference product, on the matrices that this loads.
+// Oracle  The reference matmul, on the matrices that this loads.
 
 #include "ternary.h"
 

@@ -1,4 +1,4 @@
-// rotate: out = H(signs * prologue(x)), rounded for a product. The residual was added by the product before.
+// rotate: out = H(signs * prologue(x)), rounded for a matmul. The residual was added by the matmul before.
 //
 // Shapes  x [rows, width] f32, width a multiple of 1024. ternary.h describes `out`.
 // Work    One threadgroup for 1024 columns of a row, with one barrier: about 30 operations a column. Under

@@ -1,5 +1,5 @@
 // The Hadamard transform of 1024 values across a threadgroup, four to a thread, and its rounding for the
-// decode products. A SIMD-group holds one block of 128.
+// decode matmuls. A SIMD-group holds one block of 128.
 
 #pragma once
 

@@ -1,4 +1,4 @@
-// tensor_dense: the BF16 product of dense_product.metal, on Metal 4's tensor ops.
+// tensor_dense: the BF16 matmul of dense_matmul.metal, on Metal 4's tensor ops.
 //
 // Shapes  x [rows, inputs] f32 with at least R rows, and W [outputs, inputs] bf16. inputs is a multiple of
 //         128 and outputs of 64. The grid is [tiles of rows, tiles of outputs].
@@ -6,7 +6,7 @@
 //         and their ups. Four SIMD-groups to a side take turns along the inputs. Both operands are read in
 //         place, and the unit may narrow x, which costs a drafter nothing that it needs.
 // Bound   Memory bandwidth: 2 bytes a weight.
-// Oracle  The reference denseProduct.
+// Oracle  The reference denseMatmul.
 
 #include "tensors.h"
 
@@ -16,7 +16,7 @@ typedef tensor<device bfloat, Extents, tensor_inline> DenseWeights;
 enum { DENSE_DEPTH = 128, DENSE_SPLITS = SIMDS / 2 };
 
 template <int ROWS>
-INLINE void dense_tensors(DENSE_PRODUCT_PARAMETERS, threadgroup float* parts, uint3 group, uint simd_index,
+INLINE void dense_tensors(DENSE_MATMUL_PARAMETERS, threadgroup float* parts, uint3 group, uint simd_index,
                           uint lane) {
   // x is not padded, so a last tile that would pass its end is moved back over the tile before.
   uint first_row = min(group.x * ROWS, p.rows - ROWS);
@@ -26,7 +26,7 @@ INLINE void dense_tensors(DENSE_PRODUCT_PARAMETERS, threadgroup float* parts, ui
 
   constexpr auto descriptor = matmul2d_descriptor(ROWS, COLUMNS, DENSE_DEPTH, false, true, true,
                                                   matmul2d_descriptor::mode::multiply_accumulate);
-  matmul2d<descriptor, execution_simdgroup> product;
+  matmul2d<descriptor, execution_simdgroup> matmul;
   DenseInputs rows((device float*)x + first_row * p.inputs, Extents(int(p.inputs), ROWS));
   DenseWeights matrix_rows((device bfloat*)data + ulong(first_weight) * ulong(p.inputs),
                            Extents(int(p.inputs), int(COLUMNS)));
@@ -34,12 +34,12 @@ INLINE void dense_tensors(DENSE_PRODUCT_PARAMETERS, threadgroup float* parts, ui
   auto right = matrix_rows.template slice<DENSE_DEPTH, COLUMNS>(0, 0);
   typedef remove_addrspace_t<decltype(left)> Left;
   typedef remove_addrspace_t<decltype(right)> Right;
-  auto sums = product.template get_destination_cooperative_tensor<Left, Right, float>();
+  auto sums = matmul.template get_destination_cooperative_tensor<Left, Right, float>();
   clear_sums(sums);
   for (uint at = simd_index % DENSE_SPLITS * DENSE_DEPTH; at < p.inputs; at += DENSE_SPLITS * DENSE_DEPTH) {
     auto inputs = rows.template slice<DENSE_DEPTH, ROWS>(int(at), 0);
     auto weights = matrix_rows.template slice<DENSE_DEPTH, COLUMNS>(int(at), 0);
-    product.run(inputs, weights, sums);
+    matmul.run(inputs, weights, sums);
   }
   spill_rows(sums, 0, ROWS, parts + simd_index * ROWS * COLUMNS);
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -57,17 +57,17 @@ INLINE void dense_tensors(DENSE_PRODUCT_PARAMETERS, threadgroup float* parts, ui
   }
 }
 
-kernel void tensor_dense_8(DENSE_PRODUCT_ARGUMENTS, POSITION) {
+kernel void tensor_dense_8(DENSE_MATMUL_ARGUMENTS, POSITION) {
   threadgroup float parts[SIMDS * 8 * COLUMNS];
-  dense_tensors<8>(DENSE_PRODUCT_NAMES, parts, group, simd_index, lane);
+  dense_tensors<8>(DENSE_MATMUL_NAMES, parts, group, simd_index, lane);
 }
 
-kernel void tensor_dense_16(DENSE_PRODUCT_ARGUMENTS, POSITION) {
+kernel void tensor_dense_16(DENSE_MATMUL_ARGUMENTS, POSITION) {
   threadgroup float parts[SIMDS * 16 * COLUMNS];
-  dense_tensors<16>(DENSE_PRODUCT_NAMES, parts, group, simd_index, lane);
+  dense_tensors<16>(DENSE_MATMUL_NAMES, parts, group, simd_index, lane);
 }
 
-kernel void tensor_dense_24(DENSE_PRODUCT_ARGUMENTS, POSITION) {
+kernel void tensor_dense_24(DENSE_MATMUL_ARGUMENTS, POSITION) {
   threadgroup float parts[SIMDS * 24 * COLUMNS];
-  dense_tensors<24>(DENSE_PRODUCT_NAMES, parts, group, simd_index, lane);
+  dense_tensors<24>(DENSE_MATMUL_NAMES, parts, group, simd_index, lane);
 }

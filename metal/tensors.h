@@ -17,7 +17,7 @@ using mpp::tensor_ops::matmul2d_descriptor;
 // A tensor's first extent and first index run along a row.
 typedef dextents<int, 2> Extents;
 
-// Outputs in a SIMD-group's product.
+// Outputs in a SIMD-group's matmul.
 enum { COLUMNS = LANES };
 
 template <typename Sums>

@@ -1,4 +1,4 @@
-// The layouts of ternary weights and rotated activations, and the arithmetic that all products share.
+// The layouts of ternary weights and rotated activations, and the arithmetic that all matmuls share.
 //
 // Weights      A strip of STRIP_ROWS outputs holds its codes, then its scales, both ordered by runs of four
 //              outputs and then by block of 128 inputs. Four outputs of one block are a cell: 128 bytes, one
@@ -112,16 +112,16 @@ INLINE uint terms_index(uint row, uint block, uint rows, uint width, uint togeth
   return after_pieces + (row / together * (width / GROUP) + block) * together + row % together;
 }
 
-// The only rounding steps of a decode product before the strands meet. `sum` is a block's exact integer.
+// The only rounding steps of a decode matmul before the strands meet. `sum` is a block's exact integer.
 INLINE float add_block(float strand, float sum, float input_scale, float weight_scale) {
   return fma(sum, weight_scale * input_scale, strand);
 }
 
-// Ends a matrix product of ROWS rows and VERIFY_OUTPUTS outputs, whose WORKERS SIMD-groups have one strand
+// Ends a matrix matmul of ROWS rows and VERIFY_OUTPUTS outputs, whose WORKERS SIMD-groups have one strand
 // each, or two neighbours already added. Each has left [row][output] at the start of its `stride` floats.
 template <uint ROWS, uint WORKERS>
 INLINE void join_strands(threadgroup const float* totals, uint stride, device const float* residual,
-                         device float* out, constant ProductScalars& p, uint3 group, uint worker) {
+                         device float* out, constant MatmulScalars& p, uint3 group, uint worker) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (uint at = 2 * worker; at < ROWS * VERIFY_OUTPUTS; at += 2 * WORKERS * LANES) {
     float2 s[WORKERS];

@@ -1,4 +1,4 @@
-// layer_norm, linear_narrow and linear_tiles: the vision tower's norms and f16 products.
+// layer_norm, linear_narrow and linear_tiles: the vision tower's norms and f16 matmuls.
 //
 // Shapes  See src/graph/vision-ops.ts.
 // Layout  `narrowed` is x in f16 as [rows / 8][inputs / 8][8][8], both padded with zeros to LINEAR_SIDE. Each

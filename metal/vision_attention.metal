@@ -35,7 +35,7 @@ kernel void patch_prepare(PATCH_ATTENTION_ARGUMENTS, POSITION) {
     uint d = at % PATCH_HEAD;
     float value = 0.0f;
     if (row < p.rows) {
-      device const float* x = mixed + row * width + unit * PATCH_HEAD;
+      device const float* x = qkv + row * width + unit * PATCH_HEAD;
       device const float* turn = turns + row * PATCH_HEAD + d % PATCH_PAIRS;
       float partner = d < PATCH_PAIRS ? -x[d + PATCH_PAIRS] : x[d - PATCH_PAIRS];
       value = unit < 2 * p.heads ? fma(x[d], turn[0], partner * turn[PATCH_PAIRS]) : x[d];

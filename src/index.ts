@@ -1,9 +1,9 @@
 // The library. What is exported here, and nothing else in src/, is kept stable.
 
 import type { ModelRequest, ReplyEvent } from "./chat/types.ts";
-import { type Answer, collect } from "./runtime/answer.ts";
-import { type RunInfo as ModelInfo, openModel } from "./runtime/open.ts";
-import type { ModelOptions } from "./runtime/options.ts";
+import { type Answer, collect } from "./llm/answer.ts";
+import { type RunInfo as ModelInfo, openModel } from "./llm/open.ts";
+import type { ModelOptions } from "./llm/options.ts";
 
 export type {
   ChatRequest,
@@ -15,7 +15,7 @@ export type {
   ToolCall,
   Usage,
 } from "./chat/types.ts";
-export { EngineError, type ErrorCode, PromptTooLong } from "./errors.ts";
+export { EngineError, type ErrorCode, PromptTooLong } from "./util/errors.ts";
 export type { Answer, ModelInfo, ModelOptions };
 
 export interface CallOptions {

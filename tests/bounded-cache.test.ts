@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { BoundedCache } from "../src/bounded-cache.ts";
+import { BoundedCache } from "../src/util/bounded-cache.ts";
 
 test("the values that were used least recently go first, until the rest fit", () => {
   const dropped = [];

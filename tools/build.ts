@@ -16,7 +16,7 @@ import { basename, join, relative } from "node:path";
 import { parseArgs } from "node:util";
 import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
 import { asksForHelp, parseChoice } from "../src/cli/options.ts";
-import { messageOf } from "../src/errors.ts";
+import { messageOf } from "../src/util/errors.ts";
 import { buildLibraries } from "./native/build.ts";
 import { ROOT } from "./native/target.ts";
 
@@ -25,7 +25,7 @@ export const RELEASE_DIRECTORY = join(ROOT, ".build/release");
 /** Each executable's main module, then those that it starts as threads. */
 const ENTRIES = {
   "bench-worker": ["src/cli/bench-worker.ts"],
-  mlxfast: ["src/cli/main.ts", "src/runtime/engine-worker.ts"],
+  mlxfast: ["src/cli/main.ts", "src/llm/engine-worker.ts"],
 } as const;
 /** The name by which the track's scripts call mlxfast. */
 const ALIAS = "mlxfast-swift";
@@ -88,9 +88,9 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
   if (missing) throw new Error(`There is no ${missing} library to build. Leave out --require ${missing}.`);
 
   const wanted = fingerprint(libraries);
-  const products = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), ALIAS, STAMP];
+  const matmuls = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), ALIAS, STAMP];
   const stale =
-    products.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
+    matmuls.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
     readFileSync(join(RELEASE_DIRECTORY, STAMP), "utf8") !== wanted;
   if (stale) {
     mkdirSync(RELEASE_DIRECTORY, { recursive: true });
@@ -103,7 +103,7 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
         rmSync(join(RELEASE_DIRECTORY, libraryFileName(device)), { force: true });
       }
       // Renaming leaves a running worker its old files.
-      for (const name of products) renameSync(join(scratch, name), join(RELEASE_DIRECTORY, name));
+      for (const name of matmuls) renameSync(join(scratch, name), join(RELEASE_DIRECTORY, name));
     } finally {
       rmSync(scratch, { recursive: true, force: true });
     }

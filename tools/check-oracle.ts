@@ -3,12 +3,12 @@ import { join } from "node:path";
 import { defineCommand } from "citty";
 import { consola } from "consola";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
-import { openDrafter } from "../src/checkpoint/drafter.ts";
-import { openPack } from "../src/checkpoint/pack.ts";
 import { Engine } from "../src/engine/engine.ts";
 import type { Backend } from "../src/graph/backend.ts";
 import { ReferenceBackend } from "../src/graph/reference/backend.ts";
 import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
+import { openCheckpoint } from "../src/weights/checkpoint.ts";
+import { openDrafter } from "../src/weights/drafters/open.ts";
 import { buildLibraries } from "./native/build.ts";
 import { checkDrafter, HIDDEN_LIMIT } from "./oracle/drafter.ts";
 import { checkTarget, LOGIT_LIMITS } from "./oracle/target.ts";
@@ -28,7 +28,7 @@ async function check(directory: string, choice: Choice): Promise<boolean> {
     throw new Error(
       `There is no expected.json in ${directory} or its target/. Name a folder with a recording.`,
     );
-  using pack = openPack(target);
+  using pack = openCheckpoint(target);
   if (choice !== "reference") await buildLibraries(choice === "auto" ? {} : { only: [choice] });
   let passed = true;
   for (const precision of choice === "reference" ? (["exact"] as const) : PRECISIONS) {

@@ -5,13 +5,13 @@ import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
-import { bytesOf } from "../src/checkpoint/files.ts";
-import { openPack } from "../src/checkpoint/pack.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
-import { round } from "../src/engine/round.ts";
+import { round } from "../src/engine/speculative/round.ts";
+import { seededPrompts } from "../src/eval/speed.ts";
 import { PRECISIONS } from "../src/graph/tensor.ts";
-import { seededPrompts } from "../src/measure/speed.ts";
+import { bytesOf } from "../src/util/files.ts";
+import { openCheckpoint } from "../src/weights/checkpoint.ts";
 import { buildLibraries } from "./native/build.ts";
 import { runTool } from "./run-tool.ts";
 
@@ -27,7 +27,7 @@ await runTool(
     },
     async run({ args }) {
       const output = args.output as string;
-      using pack = openPack(args.pack as string);
+      using pack = openCheckpoint(args.pack as string);
       const [prompt] = seededPrompts(pack.geometry.vocab, parseCount("--prompt", args.prompt));
       const steps = parseCount("--steps", args.steps);
       const generated: number[] = [];

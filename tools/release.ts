@@ -4,11 +4,11 @@ import { cpSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync
 import { join, resolve } from "node:path";
 import { z } from "zod";
 import { name, version } from "../package.json";
-import { sha256 } from "../src/bench/hashes.ts";
-import { readJsonFile } from "../src/checkpoint/json-file.ts";
-import { scratchFolder } from "../src/checkpoint/output-folder.ts";
 import { asksForHelp } from "../src/cli/options.ts";
-import { messageOf } from "../src/errors.ts";
+import { messageOf } from "../src/util/errors.ts";
+import { sha256 } from "../src/util/hashes.ts";
+import { readJsonFile } from "../src/util/json-file.ts";
+import { scratchFolder } from "../src/util/output-folder.ts";
 import { RELEASE_DIRECTORY } from "./build.ts";
 import { ROOT } from "./native/target.ts";
 

@@ -1,6 +1,6 @@
 import { type ArgsDef, type CommandDef, runMain } from "citty";
 import { consola } from "consola";
-import { messageOf } from "../src/errors.ts";
+import { messageOf } from "../src/util/errors.ts";
 
 /** Runs a developer's tool. What it throws is shown as one message, and gives status 2. */
 export function runTool<Args extends ArgsDef>(command: CommandDef<Args>): Promise<void> {

@@ -2,9 +2,9 @@
 
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { Prompter } from "../src/chat/prompter.ts";
+import { Prompter } from "../src/chat/prompt/prompter.ts";
+import { openTokenizer } from "../src/chat/prompt/tokenizer.ts";
 import { Replier } from "../src/chat/replier.ts";
-import { openTokenizer } from "../src/chat/tokenizer.ts";
 import type { ChatRequest, Message } from "../src/chat/types.ts";
 
 const model = process.argv[2];

@@ -2,20 +2,20 @@
 
 import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
-import { bytesOf } from "../src/checkpoint/files.ts";
-import { openPack } from "../src/checkpoint/pack.ts";
-import type { VisionSource } from "../src/checkpoint/vision-types.ts";
 import { parseCount } from "../src/cli/options.ts";
-import { relativeError } from "../src/conformance/suite.ts";
-import { EngineError } from "../src/errors.ts";
 import type { Backend, OpTime } from "../src/graph/backend.ts";
-import { type Picture, TOKEN_PIXELS } from "../src/model/picture.ts";
-import { loadVisionTower } from "../src/model/vision.ts";
-import { Random } from "../src/synthetic/random.ts";
+import { relativeError } from "../src/graph/conformance/suite.ts";
+import { type Image, TOKEN_PIXELS } from "../src/model/vision/image.ts";
+import { loadVisionTower } from "../src/model/vision/tower.ts";
+import { EngineError } from "../src/util/errors.ts";
+import { bytesOf } from "../src/util/files.ts";
+import { Random } from "../src/util/random.ts";
+import { openCheckpoint } from "../src/weights/checkpoint.ts";
+import type { VisionSource } from "../src/weights/vision-types.ts";
 import { buildLibraries } from "./native/build.ts";
 import { runTool } from "./run-tool.ts";
 
-function noise(side: number): Picture {
+function noise(side: number): Image {
   const words = new Uint32Array((3 * (side * TOKEN_PIXELS) ** 2) / 4);
   return { rows: side, columns: side, pixels: bytesOf(new Random(1).fillWords(words)), digest: "" };
 }
@@ -39,9 +39,9 @@ function printOps(times: OpTime[]): void {
   }
 }
 
-function encodeOnce(backend: Backend, source: VisionSource, picture: Picture): Float32Array {
+function encodeOnce(backend: Backend, source: VisionSource, image: Image): Float32Array {
   using tower = loadVisionTower(backend, source);
-  return tower.encode(picture);
+  return tower.encode(image);
 }
 
 await runTool(
@@ -56,7 +56,7 @@ await runTool(
       check: { type: "boolean", description: "Also compare the features with the CPU's" },
     },
     async run({ args }) {
-      using pack = openPack(args.pack as string);
+      using pack = openCheckpoint(args.pack as string);
       const source = pack.vision?.();
       if (!source)
         throw new EngineError("bad_argument", "The pack has no vision tower. Write one with synth --vision.");
@@ -66,17 +66,17 @@ await runTool(
       using tower = loadVisionTower(backend, source);
       console.log(`${backend.device}: loaded in ${(performance.now() - loading).toFixed(0)} ms`);
       for (const side of args.sides.split(",")) {
-        const picture = noise(parseCount("--sides", side));
+        const image = noise(parseCount("--sides", side));
         const times = Array.from({ length: parseCount("--runs", args.runs) }, () => {
           const began = performance.now();
-          tower.encode(picture);
+          tower.encode(image);
           return performance.now() - began;
         }).sort((a, b) => a - b);
-        console.log(`${picture.rows ** 2} tokens: ${times[times.length >> 1].toFixed(1)} ms, the median`);
-        if (args.ops) encodeOnce(profiling(backend, printOps), source, picture);
+        console.log(`${image.rows ** 2} tokens: ${times[times.length >> 1].toFixed(1)} ms, the median`);
+        if (args.ops) encodeOnce(profiling(backend, printOps), source, image);
         if (!args.check) continue;
         using cpu = openBackend({ backend: "cpu", precision: "exact" });
-        const error = relativeError([tower.encode(picture), encodeOnce(cpu, source, picture)]);
+        const error = relativeError([tower.encode(image), encodeOnce(cpu, source, image)]);
         console.log(`  differs from the CPU by ${error.toExponential(1)} of the largest feature`);
       }
     },

@@ -1,6 +1,6 @@
 // Each op's fields as kernel arguments. This part of lowering is the same on every device.
 
-import type { BlockConvOp, ChainOp, DenseProductOp, NormOp, WindowAttentionOp } from "../graph/draft-ops.ts";
+import type { BlockConvOp, ChainOp, DenseMatmulOp, NormOp, WindowAttentionOp } from "../graph/draft-ops.ts";
 import { tensor } from "../graph/graph.ts";
 import {
   type AttentionOp,
@@ -8,8 +8,8 @@ import {
   type DeltaNetOp,
   type EmbedOp,
   journalWidth,
+  type MatmulOp,
   type NormProjectOp,
-  type ProductOp,
   type RotateOp,
   type TopKOp,
 } from "../graph/ops.ts";
@@ -46,7 +46,7 @@ export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
   });
 }
 
-export function productArguments({ x, matrix, residual, out }: ProductOp): Arguments<typeof PARAMS.Product> {
+export function matmulArguments({ x, matrix, residual, out }: MatmulOp): Arguments<typeof PARAMS.Matmul> {
   return {
     x,
     weights: matrix.buffer,
@@ -60,8 +60,8 @@ export function productArguments({ x, matrix, residual, out }: ProductOp): Argum
   };
 }
 
-export function bindProduct(op: ProductOp): Bound {
-  return bind(PARAMS.Product, productArguments(op));
+export function bindMatmul(op: MatmulOp): Bound {
+  return bind(PARAMS.Matmul, matmulArguments(op));
 }
 
 export function bindNormProject({ x, norm, weights, out }: NormProjectOp): Bound {
@@ -76,21 +76,21 @@ export function bindNormProject({ x, norm, weights, out }: NormProjectOp): Bound
   });
 }
 
-export function bindDeltaNet({ step, mixed, gates, weights, state, out }: DeltaNetOp): Bound {
+export function bindDeltaNet({ step, qkv, gates, weights, state, out }: DeltaNetOp): Bound {
   return bind(PARAMS.DeltaNet, {
     ...weights,
     ...state,
     segments: step.segments,
-    mixed,
+    qkv,
     gates,
     out,
-    mixedStride: mixed.width,
+    qkvStride: qkv.width,
     journalWidth: journalWidth(weights),
   });
 }
 
 export function bindAttention(
-  { step, mixed, weights, cache, out }: AttentionOp | WindowAttentionOp,
+  { step, qkv, weights, cache, out }: AttentionOp | WindowAttentionOp,
   work: { queries: Tensor; partials: Tensor | undefined; splits: number },
 ): Bound {
   return bind(PARAMS.Attention, {
@@ -100,13 +100,13 @@ export function bindAttention(
     ...work,
     rowRecords: step.rows,
     segments: step.segments,
-    mixed,
+    qkv,
     queryGain: weights.queryNorm.gain,
     keyGain: weights.keyNorm.gain,
     frequencies: weights.rope.frequencies,
     axes: weights.rope.axes,
     out,
-    rows: mixed.rows,
+    rows: qkv.rows,
     heads: weights.heads,
     kvHeads: weights.kvHeads,
     ropePairs: weights.rope.pairs,
@@ -156,8 +156,8 @@ export function bindNorm({ x, norm, out }: NormOp): Bound {
   return bind(PARAMS.Norm, { ...norm, x, out, rows: x.rows, width: x.width });
 }
 
-export function bindDenseProduct({ x, matrix, residual, out }: DenseProductOp, narrowed?: Tensor): Bound {
-  return bind(PARAMS.DenseProduct, {
+export function bindDenseMatmul({ x, matrix, residual, out }: DenseMatmulOp, narrowed?: Tensor): Bound {
+  return bind(PARAMS.DenseMatmul, {
     ...matrix,
     x,
     narrowed,
@@ -205,7 +205,7 @@ export function bindLinear({ x, layer, residual, out }: LinearOp, narrowed: Tens
   });
 }
 
-export function bindPatchAttention({ mixed, turns, out }: PatchAttentionOp, prepared: Tensor): Bound {
-  const sizes = { rows: mixed.rows, paddedRows: prepared.rows, heads: out.width / PATCH_HEAD };
-  return bind(PARAMS.PatchAttention, { mixed, turns, prepared, out, ...sizes });
+export function bindPatchAttention({ qkv, turns, out }: PatchAttentionOp, prepared: Tensor): Bound {
+  const sizes = { rows: qkv.rows, paddedRows: prepared.rows, heads: out.width / PATCH_HEAD };
+  return bind(PARAMS.PatchAttention, { qkv, turns, prepared, out, ...sizes });
 }

@@ -1,7 +1,7 @@
 import { suffix } from "bun:ffi";
 import { existsSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
-import { EngineError } from "../errors.ts";
+import { EngineError } from "../util/errors.ts";
 
 /** In the order that `auto` tries them. */
 export const DEVICE_NAMES = ["metal", "cuda", "cpu"] as const;

@@ -2,8 +2,8 @@
 
 import { dlopen } from "bun:ffi";
 import { z } from "zod";
-import { EngineError, messageOf } from "../errors.ts";
 import type { HostArray } from "../graph/backend.ts";
+import { EngineError, messageOf } from "../util/errors.ts";
 import type { Launch } from "./launch.ts";
 
 const ABI_VERSION = 1;

@@ -1,8 +1,8 @@
-import { GROUP, type TernarySource } from "../checkpoint/types.ts";
-import { EngineError } from "../errors.ts";
 import { type Backend, type MatrixSource, shapeOf } from "../graph/backend.ts";
 import type { DeviceBuffer, Matrix } from "../graph/tensor.ts";
 import { ternaryBytes } from "../graph/traffic.ts";
+import { EngineError } from "../util/errors.ts";
+import { GROUP, type TernarySource } from "../weights/types.ts";
 import { bind, type Launch, launch, roundUp } from "./launch.ts";
 import type { Lowering } from "./lowering.ts";
 import { PARAMS } from "./params.ts";

@@ -1,5 +1,5 @@
-import type { Case } from "../conformance/case.ts";
 import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } from "../graph/backend.ts";
+import type { Case } from "../graph/conformance/case.ts";
 import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
 import type {

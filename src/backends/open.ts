@@ -1,7 +1,7 @@
-import { quickSelfTest } from "../conformance/self-test.ts";
-import { EngineError } from "../errors.ts";
+import { quickSelfTest } from "../graph/conformance/self-test.ts";
 import type { KvBits } from "../graph/ops.ts";
 import type { Precision, WeightLayout } from "../graph/tensor.ts";
+import { EngineError } from "../util/errors.ts";
 import { cpuLowering } from "./cpu/lowering.ts";
 import { cudaLowering } from "./cuda/lowering.ts";
 import { DEVICE_NAMES, type DeviceName, findLibrary } from "./libraries.ts";

@@ -65,8 +65,8 @@ export const PARAMS = {
       epsilon: "float",
     },
   },
-  /** `outputs` counts rows of weights, so a paired product writes half as many columns. */
-  Product: {
+  /** `outputs` counts rows of weights, so a paired matmul writes half as many columns. */
+  Matmul: {
     buffers: { x: "const void", weights: "const void", residual: "const float", out: "float" },
     scalars: {
       rows: "uint32_t",
@@ -83,7 +83,7 @@ export const PARAMS = {
   DeltaNet: {
     buffers: {
       segments: "const SegmentRecord",
-      mixed: "const float",
+      qkv: "const float",
       gates: "const float",
       conv: "const float",
       decayRate: "const float",
@@ -95,7 +95,7 @@ export const PARAMS = {
     scalars: {
       keyHeads: "uint32_t",
       valueHeads: "uint32_t",
-      mixedStride: "uint32_t",
+      qkvStride: "uint32_t",
       journalRows: "uint32_t",
       journalWidth: "uint32_t",
       lengthEpsilon: "float",
@@ -110,7 +110,7 @@ export const PARAMS = {
     buffers: {
       rowRecords: "const RowRecord",
       segments: "const SegmentRecord",
-      mixed: "const float",
+      qkv: "const float",
       queryGain: "const float",
       keyGain: "const float",
       frequencies: "const float",
@@ -170,7 +170,7 @@ export const PARAMS = {
     scalars: { rows: "uint32_t", width: "uint32_t", epsilon: "float" },
   },
   /** `narrowed` is working memory for a device that first rounds x. `outputs` counts rows of weights. */
-  DenseProduct: {
+  DenseMatmul: {
     buffers: {
       x: "const float",
       narrowed: "void",
@@ -246,7 +246,7 @@ export const PARAMS = {
   },
   /** `prepared` holds `paddedRows` of each head's q, k and v. */
   PatchAttention: {
-    buffers: { mixed: "const float", turns: "const float", prepared: "void", out: "float" },
+    buffers: { qkv: "const float", turns: "const float", prepared: "void", out: "float" },
     scalars: { rows: "uint32_t", paddedRows: "uint32_t", heads: "uint32_t" },
   },
 } as const satisfies ParamsTable;

@@ -1,6 +1,6 @@
 import type { Guide, JobCounts, JobRunner, Load } from "../engine/job.ts";
-import { EngineError, type ErrorCode, messageOf } from "../errors.ts";
-import { EventBatch } from "./event-batch.ts";
+import { EngineError, type ErrorCode, messageOf } from "../util/errors.ts";
+import { EventBatch } from "./output/event-batch.ts";
 import type { Replier } from "./replier.ts";
 import type { Prepared } from "./rules.ts";
 import type { ReplyEvent } from "./types.ts";

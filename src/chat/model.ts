@@ -1,7 +1,7 @@
-import { EngineError } from "../errors.ts";
-import { EventBatch } from "./event-batch.ts";
+import { EngineError } from "../util/errors.ts";
 import { CLOSED, type Failure, type ReplyHost, type Update } from "./host.ts";
-import type { Prompter } from "./prompter.ts";
+import { EventBatch } from "./output/event-batch.ts";
+import type { Prompter } from "./prompt/prompter.ts";
 import type { ChatModel, ModelInfo, ModelRequest, Reply, ReplyEvent } from "./types.ts";
 
 /** One reply's events, between the host and the reader. */

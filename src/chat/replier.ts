@@ -1,7 +1,7 @@
 import type { Guide } from "../engine/job.ts";
-import type { Emit } from "./answer.ts";
-import { Grammars } from "./grammar.ts";
-import { ReplyGuide } from "./reply-guide.ts";
+import { Grammars } from "./grammar/grammar.ts";
+import type { Emit } from "./output/answer.ts";
+import { ReplyGuide } from "./output/reply-guide.ts";
 import type { Rules, VocabularyOptions } from "./rules.ts";
 import { Vocabulary } from "./vocabulary.ts";
 
@@ -10,7 +10,7 @@ export class Replier {
   private readonly vocabulary: Vocabulary;
   private readonly grammars: Grammars;
 
-  /** `model` is whatever `openPack` takes. */
+  /** `model` is whatever `openCheckpoint` takes. */
   constructor(model: string, options: VocabularyOptions) {
     this.vocabulary = new Vocabulary(model, options);
     this.grammars = new Grammars(this.vocabulary);

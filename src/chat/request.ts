@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { EngineError } from "../errors.ts";
+import { EngineError } from "../util/errors.ts";
 import { type ChatRequest, type CompletionRequest, EFFORTS, type ModelRequest } from "./types.ts";
 
 export const LIMITS = {

@@ -1,5 +1,5 @@
 import type { Job } from "../engine/job.ts";
-import type { ParameterTypes } from "./tool-schema.ts";
+import type { ParameterTypes } from "./output/tool-schema.ts";
 
 /** How one reply is read and steered. Plain data, so it can cross to another thread. */
 export interface Rules {

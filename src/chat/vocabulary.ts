@@ -1,5 +1,5 @@
-import { byteOf } from "../checkpoint/byte-level.ts";
-import { readTokenizerFiles } from "../checkpoint/text-files.ts";
+import { byteOf } from "../weights/byte-level.ts";
+import { readTokenizerFiles } from "../weights/text-files.ts";
 import type { VocabularyOptions } from "./rules.ts";
 
 /** What each token stands for. It holds no merges, so it loads much faster than a tokenizer. */
@@ -10,7 +10,7 @@ export class Vocabulary {
   private readonly markers: ReadonlyMap<string, number>;
   private readonly known = new Map<number, Uint8Array>();
 
-  /** `model` is whatever `openPack` takes. */
+  /** `model` is whatever `openCheckpoint` takes. */
   constructor(model: string, { stopTokens, vocab }: VocabularyOptions) {
     const { model: ordinary, added_tokens: added } = readTokenizerFiles(model).definition;
     this.stopTokens = stopTokens;

@@ -1,7 +1,7 @@
 import type { ArgsDef } from "citty";
 import type { NativeBackend } from "../backends/native-backend.ts";
 import { BACKEND_CHOICES, type BackendOptions, MAX_THREADS, openBackend } from "../backends/open.ts";
-import { layoutNote, STANDARD_LAYOUT } from "../engine/layout.ts";
+import { layoutNote, STANDARD_LAYOUT } from "../engine/memory/layout.ts";
 import { PRECISIONS, type Precision } from "../graph/tensor.ts";
 import { parseChoice, parseCount } from "./options.ts";
 

@@ -1,9 +1,9 @@
 // Apart from the device's options, because bench-worker must not take these.
 
 import type { ArgsDef } from "citty";
-import { type Layout, STANDARD_LAYOUT, smallerLayouts } from "../engine/layout.ts";
-import { EngineError } from "../errors.ts";
+import { type Layout, STANDARD_LAYOUT, smallerLayouts } from "../engine/memory/layout.ts";
 import { WEIGHT_LAYOUTS } from "../graph/tensor.ts";
+import { EngineError } from "../util/errors.ts";
 import { parseChoice } from "./options.ts";
 
 export const layoutArgs = {

@@ -3,12 +3,12 @@
 
 import { type CommandDef, defineCommand, runCommand } from "citty";
 import { description, version } from "../../package.json";
-import { messageOf } from "../errors.ts";
+import { messageOf } from "../util/errors.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
 import { overviewOf } from "./overview.ts";
-import { forTerminal } from "./reply-view.ts";
-import { isScript } from "./script.ts";
-import { resident, runtimeWorker } from "./worker-commands.ts";
+import { forTerminal } from "./terminal/reply-view.ts";
+import { isScript } from "./track/script.ts";
+import { resident, runtimeWorker } from "./track/worker/commands.ts";
 
 const FAILED = 1;
 const UNKNOWN_COMMAND = 2;
@@ -23,37 +23,37 @@ function lazy(load: () => Promise<{ default: unknown }>): () => Promise<CommandD
 }
 
 const COMMANDS: Record<string, () => Promise<CommandDef>> = {
-  "attach-benchmark-oracle": lazy(() => import("./attach-benchmark-oracle.ts")),
-  bench: lazy(() => import("./bench.ts")),
-  "bench-serve": lazy(() => import("./bench-serve.ts")),
-  benchmark: lazy(() => import("./benchmark.ts")),
-  chat: lazy(() => import("./chat.ts")),
-  "checkpoint-shards": lazy(() => import("./checkpoint-shards.ts")),
-  "calibrate-box": lazy(() => import("./calibrate-box.ts")),
-  doctor: lazy(() => import("./doctor.ts")),
-  "fetch-benchd": lazy(() => import("./fetch-benchd.ts")),
-  "fetch-goldens": lazy(() => import("./fetch-goldens.ts")),
-  generate: lazy(() => import("./generate.ts")),
-  "gpu-lock": lazy(() => import("./gpu-lock.ts")),
-  inspect: lazy(() => import("./inspect.ts")),
-  "lint-manifest": lazy(() => import("./lint-manifest.ts")),
-  "mtp-verify": lazy(() => import("./mtp-verify.ts")),
-  "new-track": lazy(() => import("./new-track.ts")),
-  perplexity: lazy(() => import("./perplexity.ts")),
-  "record-golden": lazy(() => import("./record-golden.ts")),
-  "measure-and-score": lazy(() => import("./measure-and-score.ts")),
-  "ranked-box-preflight": lazy(() => import("./ranked-box-preflight.ts")),
+  "attach-benchmark-oracle": lazy(() => import("./track/attach-benchmark-oracle.ts")),
+  bench: lazy(() => import("./commands/bench.ts")),
+  "bench-serve": lazy(() => import("./commands/bench-serve.ts")),
+  benchmark: lazy(() => import("./track/benchmark.ts")),
+  chat: lazy(() => import("./commands/chat.ts")),
+  "checkpoint-shards": lazy(() => import("./track/checkpoint-shards.ts")),
+  "calibrate-box": lazy(() => import("./track/calibrate-box.ts")),
+  doctor: lazy(() => import("./commands/doctor.ts")),
+  "fetch-benchd": lazy(() => import("./track/fetch-benchd.ts")),
+  "fetch-goldens": lazy(() => import("./track/fetch-goldens.ts")),
+  generate: lazy(() => import("./commands/generate.ts")),
+  "gpu-lock": lazy(() => import("./track/gpu-lock.ts")),
+  inspect: lazy(() => import("./commands/inspect.ts")),
+  "lint-manifest": lazy(() => import("./track/lint-manifest.ts")),
+  "mtp-verify": lazy(() => import("./track/worker/mtp-verify.ts")),
+  "new-track": lazy(() => import("./track/new-track.ts")),
+  perplexity: lazy(() => import("./commands/perplexity.ts")),
+  "record-golden": lazy(() => import("./track/record-golden.ts")),
+  "measure-and-score": lazy(() => import("./track/measure-and-score.ts")),
+  "ranked-box-preflight": lazy(() => import("./track/ranked-box-preflight.ts")),
   resident: async () => resident,
-  "resident-up": lazy(() => import("./resident-up.ts")),
+  "resident-up": lazy(() => import("./track/resident-up.ts")),
   "runtime-worker": async () => runtimeWorker,
-  serve: lazy(() => import("./serve.ts")),
-  setup: lazy(() => import("./setup.ts")),
-  "spec-declaration": lazy(() => import("./spec-declaration.ts")),
-  "stage-baseline-workspace": lazy(() => import("./stage-baseline-workspace.ts")),
-  synth: lazy(() => import("./synth.ts")),
-  transform: lazy(() => import("./transform.ts")),
-  tune: lazy(() => import("./tune.ts")),
-  "verify-transform": lazy(() => import("./verify-transform.ts")),
+  serve: lazy(() => import("./commands/serve.ts")),
+  setup: lazy(() => import("./track/setup.ts")),
+  "spec-declaration": lazy(() => import("./track/spec-declaration.ts")),
+  "stage-baseline-workspace": lazy(() => import("./track/stage-baseline-workspace.ts")),
+  synth: lazy(() => import("./commands/synth.ts")),
+  transform: lazy(() => import("./track/transform.ts")),
+  tune: lazy(() => import("./commands/tune.ts")),
+  "verify-transform": lazy(() => import("./track/verify-transform.ts")),
 };
 
 const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description } });

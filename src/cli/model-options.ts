@@ -1,6 +1,6 @@
 import type { ArgsDef } from "citty";
-import { EngineError } from "../errors.ts";
-import { DEEPEST, type ModelOptions } from "../runtime/options.ts";
+import { DEEPEST, type ModelOptions } from "../llm/options.ts";
+import { EngineError } from "../util/errors.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions } from "./device-options.ts";
 import { layoutArgs, layoutOptions } from "./layout-options.ts";
 import { given, parseBits, parseCount } from "./options.ts";

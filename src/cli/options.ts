@@ -1,6 +1,6 @@
 import { stripVTControlCharacters } from "node:util";
 import { type ArgDef, type CommandDef, renderUsage } from "citty";
-import { refuseArgument } from "../errors.ts";
+import { refuseArgument } from "../util/errors.ts";
 
 export type OptionDef = ArgDef & {
   /** The value of a string option that is given bare. Without this, a value is required. */

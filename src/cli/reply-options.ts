@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { type ChatRequest, EFFORTS } from "../chat/types.ts";
-import { parseJson, readJsonFile } from "../checkpoint/json-file.ts";
 import { isGreedy, type Sampling } from "../engine/sampler.ts";
+import { parseJson, readJsonFile } from "../util/json-file.ts";
 import {
   given,
   type OptionDef,

@@ -4,11 +4,11 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import type { ArgsDef } from "citty";
-import { runWithProgress } from "../checkpoint/progress.ts";
-import { EngineError } from "../errors.ts";
 import { synthDrafterJob } from "../synthetic/drafter.ts";
 import { synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { EngineError } from "../util/errors.ts";
+import { runWithProgress } from "../util/progress.ts";
 import { parseChoice } from "./options.ts";
 
 export const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];

@@ -1,20 +1,20 @@
-import { type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
-import type { Geometry, Pack } from "../checkpoint/types.ts";
-import { Dflash } from "../drafters/dflash.ts";
-import type { Drafter } from "../drafters/drafter.ts";
-import { DrafterLoader } from "../drafters/loader.ts";
-import { MtpHead } from "../drafters/mtp.ts";
 import type { Backend } from "../graph/backend.ts";
 import { CONV_TAPS, DELTA_HEAD, journalWidth, type KvCache, type RecurrentState } from "../graph/ops.ts";
 import type { DeviceBuffer, Region } from "../graph/tensor.ts";
-import type { TowerState } from "../model/tower.ts";
-import { loadWeights, type TowerWeights } from "../model/weights.ts";
-import { Backlog } from "./backlog.ts";
-import { KvPool, type KvPoolOptions } from "./kv-pool.ts";
+import { Dflash } from "../model/drafters/dflash.ts";
+import type { Drafter } from "../model/drafters/drafter.ts";
+import { DrafterLoader } from "../model/drafters/loader.ts";
+import { MtpHead } from "../model/drafters/mtp.ts";
+import type { ModelState } from "../model/qwen3_5.ts";
+import { loadWeights, type ModelWeights } from "../model/weights.ts";
+import { type DrafterCheckpoint, MAX_DEPTH } from "../weights/drafters/types.ts";
+import type { Checkpoint, Geometry } from "../weights/types.ts";
+import { KvPool, type KvPoolOptions } from "./cache/kv-pool.ts";
+import { Backlog } from "./speculative/backlog.ts";
 
 export interface DeviceModelOptions extends Omit<KvPoolOptions, "layers"> {
   readonly maxTentative: number;
-  readonly drafter?: DrafterPack;
+  readonly drafter?: DrafterCheckpoint;
   readonly drafterBits?: 4 | 8;
 }
 
@@ -22,7 +22,7 @@ export interface Span extends Region {
   readonly bytes: number;
 }
 
-export function defaultTentative(drafter: Pick<DrafterPack, "mode"> | undefined): number {
+export function defaultTentative(drafter: Pick<DrafterCheckpoint, "mode"> | undefined): number {
   return drafter ? MAX_DEPTH[drafter.mode] : 0;
 }
 
@@ -37,8 +37,8 @@ export function recurrentSizes({ deltaNet }: Geometry, maxTentative: number) {
 }
 
 /** All that an engine keeps on its device between passes: the weights, and the state of each slot. */
-export class DeviceModel implements TowerState {
-  readonly weights: TowerWeights;
+export class DeviceModel implements ModelState {
+  readonly weights: ModelWeights;
   readonly kv: KvPool;
   /** The sample op's. */
   readonly counts: DeviceBuffer;
@@ -49,13 +49,13 @@ export class DeviceModel implements TowerState {
   /** `beforeMove` is the KV pool's. */
   constructor(
     backend: Backend,
-    pack: Pack,
+    checkpoint: Checkpoint,
     private readonly options: DeviceModelOptions,
     beforeMove: () => void,
   ) {
     const { slots, maxTentative, drafter } = options;
-    const { geometry } = pack;
-    this.weights = loadWeights(backend, pack);
+    const { geometry } = checkpoint;
+    this.weights = loadWeights(backend, checkpoint);
     const { journalRows, matrixBytes, bankBytes } = recurrentSizes(geometry, maxTentative);
     for (const [layer, kind] of geometry.layers.entries()) {
       if (kind !== "linear_attention") continue;
@@ -96,16 +96,16 @@ export class DeviceModel implements TowerState {
     ];
   }
 
-  private loadDrafter(backend: Backend, geometry: Geometry, pack: DrafterPack): Drafter {
+  private loadDrafter(backend: Backend, geometry: Geometry, checkpoint: DrafterCheckpoint): Drafter {
     const { slots, maxTentative, drafterBits } = this.options;
-    const load = new DrafterLoader(backend, pack, drafterBits);
-    switch (pack.mode) {
+    const load = new DrafterLoader(backend, checkpoint, drafterBits);
+    switch (checkpoint.mode) {
       case "mtp": {
         const cache = () => this.cache(geometry.layers.length);
         return new MtpHead(backend, load, geometry, this.weights, { slots, maxTentative, cache });
       }
       case "dflash":
-        return new Dflash(backend, pack, load, this.weights, slots);
+        return new Dflash(backend, checkpoint, load, this.weights, slots);
     }
   }
 }

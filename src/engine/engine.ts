@@ -1,17 +1,17 @@
-import { type DrafterMode, type DrafterPack, MAX_DEPTH } from "../checkpoint/drafter-types.ts";
-import type { Geometry, Pack } from "../checkpoint/types.ts";
-import { moved, type Segment } from "../drafters/drafter.ts";
-import { EngineError, refuseRequest } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { type KvBits, MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
-import { BACKLOG_ROWS } from "./backlog.ts";
+import { moved, type Segment } from "../model/drafters/drafter.ts";
+import { EngineError, refuseRequest } from "../util/errors.ts";
+import { type DrafterCheckpoint, type DrafterMode, MAX_DEPTH } from "../weights/drafters/types.ts";
+import type { Checkpoint, Geometry } from "../weights/types.ts";
+import type { KvPool } from "./cache/kv-pool.ts";
 import { DeviceModel, defaultTentative } from "./device-model.ts";
-import type { KvPool } from "./kv-pool.ts";
+import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
 import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
-import { checkPictures, type PictureInput, PictureRows } from "./picture-rows.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
+import { BACKLOG_ROWS } from "./speculative/backlog.ts";
 
 export const DEFAULT_CONTEXT = 4096;
 export const DEFAULT_KV_BYTES = 8 * 2 ** 30;
@@ -27,7 +27,7 @@ export interface EngineOptions {
   readonly kvBits?: KvBits;
   /** The most tokens of one window that can be taken back. The default is the drafter's greatest depth, or 0. */
   readonly maxTentative?: number;
-  readonly drafter?: DrafterPack;
+  readonly drafter?: DrafterCheckpoint;
   /** Re-quantises the drafter's matrices as they load. */
   readonly drafterBits?: 4 | 8;
 }
@@ -38,7 +38,7 @@ export interface SequenceOptions {
   /** The default is greedy. */
   readonly sampling?: Sampling;
   /** In order. Prefill reads their features in place of those tokens, and all later positions follow from them. */
-  readonly pictures?: readonly PictureInput[];
+  readonly images?: readonly ImageInput[];
 }
 
 /** Tokens to append to a sequence in one decode pass. */
@@ -91,11 +91,11 @@ export class Engine {
 
   constructor(
     readonly backend: Backend,
-    pack: Pack,
+    checkpoint: Checkpoint,
     options: EngineOptions = {},
   ) {
     const { slots = 1, context = DEFAULT_CONTEXT, kvBytes = DEFAULT_KV_BYTES, drafter } = options;
-    const { geometry } = pack;
+    const { geometry } = checkpoint;
     this.geometry = geometry;
     this.slots = slots;
     this.sequences = Array.from({ length: slots }, () => undefined);
@@ -107,7 +107,7 @@ export class Engine {
     const sizes = { slots, context, budgetBytes: kvBytes, bits: options.kvBits };
     this.model = new DeviceModel(
       backend,
-      pack,
+      checkpoint,
       { ...sizes, maxTentative: this.maxTentative, drafter, drafterBits: options.drafterBits },
       () => this.passes.forget(),
     );
@@ -116,18 +116,18 @@ export class Engine {
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
-  open({ drafted = false, sampling, pictures = [] }: SequenceOptions = {}): Sequence {
+  open({ drafted = false, sampling, images = [] }: SequenceOptions = {}): Sequence {
     if (drafted && !this.drafter) refuseRequest("No drafter is loaded. Name one with --drafter.");
     const slot = this.sequences.indexOf(undefined);
     if (slot < 0)
       refuseRequest(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
     const { vocab, hidden, maxPositions } = this.geometry;
-    checkPictures(pictures, maxPositions);
-    const pictureRows = pictures.length > 0 ? new PictureRows(pictures, hidden) : undefined;
+    checkImages(images, maxPositions);
+    const imageRows = images.length > 0 ? new ImageRows(images, hidden) : undefined;
     const sampler =
       sampling &&
       new Sampler(this.backend, sampling, vocab, { buffer: this.model.counts, offset: 4 * slot * vocab });
-    const sequence = new Sequence(slot, drafted, sampler, pictureRows, () => {
+    const sequence = new Sequence(slot, drafted, sampler, imageRows, () => {
       this.kv.release(slot);
       this.sequences[slot] = undefined;
     });
@@ -292,7 +292,7 @@ export class Engine {
         segment: { start, tokens },
       },
     ] = parts;
-    const overlay = phase === "prefill" ? first.pictures?.overlay(start, tokens.length) : undefined;
+    const overlay = phase === "prefill" ? first.images?.overlay(start, tokens.length) : undefined;
     for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
     const pass = {
       phase,

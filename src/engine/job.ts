@@ -1,10 +1,10 @@
 // What the scheduler runs. A job knows tokens, and nothing of text.
 
-import type { Picture } from "../model/picture.ts";
+import type { Image } from "../model/vision/image.ts";
 import type { Sampling } from "./sampler.ts";
 
-/** A picture whose features take the place of the prompt's tokens from `start` on. */
-export interface PlacedPicture extends Picture {
+/** An image whose features take the place of the prompt's tokens from `start` on. */
+export interface PlacedImage extends Image {
   readonly start: number;
 }
 
@@ -12,7 +12,7 @@ export interface PlacedPicture extends Picture {
 export interface Job {
   readonly prompt: readonly number[];
   /** In the order of `start`. */
-  readonly pictures?: readonly PlacedPicture[];
+  readonly images?: readonly PlacedImage[];
   /** Rising prompt lengths at which a later request is likely to branch off, such as the system turn's end. */
   readonly branchPoints?: readonly number[];
   /** The most tokens to add, those that the guide forces included. The context may allow fewer. */

@@ -1,14 +1,14 @@
-import type { Draft, DraftPass, Segment } from "../drafters/drafter.ts";
-import { EngineError } from "../errors.ts";
 import type { Backend, OpTime, Program } from "../graph/backend.ts";
 import { type Feed, FeedLayout } from "../graph/feed.ts";
 import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
-import { head, trunk } from "../model/tower.ts";
+import type { Draft, DraftPass, Segment } from "../model/drafters/drafter.ts";
+import { backbone, head } from "../model/qwen3_5.ts";
+import { EngineError } from "../util/errors.ts";
 import type { DeviceModel } from "./device-model.ts";
-import type { Overlay } from "./picture-rows.ts";
+import type { Overlay } from "./image-rows.ts";
 import { type Draw, GREEDY } from "./sampler.ts";
 
 const MAX_PROGRAMS = 64;
@@ -99,7 +99,7 @@ function rowsIn(segments: readonly SegmentInput[]): number {
 export class Passes {
   /** How many programs are kept. */
   capacity = MAX_PROGRAMS;
-  /** Least recently used first. */
+  /** RollingMinimum recently used first. */
   private readonly recorded = new Map<string, Recorded>();
   private readonly feedBuffer: DeviceBuffer;
   private last: Recorded | undefined;
@@ -245,7 +245,7 @@ export class Passes {
         Array.from({ length: plan.rowCount }, (_, row) => overlay?.rows[row] ?? -1),
       ),
     };
-    const stream = trunk(g, weights, this.model, step, replaced);
+    const stream = backbone(g, weights, this.model, step, replaced);
     if (plan.observed === "now")
       drafter?.observe(
         g,

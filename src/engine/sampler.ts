@@ -1,9 +1,9 @@
 import { z } from "zod";
-import { EngineError } from "../errors.ts";
 import type { Backend } from "../graph/backend.ts";
 import { mix, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput } from "../graph/step.ts";
 import type { Phase, Region } from "../graph/tensor.ts";
+import { EngineError } from "../util/errors.ts";
 
 /** Below this a temperature is 0, so that dividing by it stays finite. */
 const COLDEST = 1e-5;

@@ -1,18 +1,18 @@
-import { LOOKUP_DEPTH } from "../drafters/lookup.ts";
-import { EngineError, PromptTooLong, refuseRequest } from "../errors.ts";
 import { MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
-import type { PictureEncoder } from "../model/picture.ts";
-import { BatchDrafts } from "./batch-drafts.ts";
+import { LOOKUP_DEPTH } from "../model/drafters/lookup.ts";
+import type { ImageEncoder } from "../model/vision/image.ts";
+import { EngineError, PromptTooLong, refuseRequest } from "../util/errors.ts";
+import { isOutOfMemory, type Match, PrefixCache } from "./cache/prefix-cache.ts";
+import { addFork, NEAR, sharedLength, stopsOf } from "./cache/prefixes.ts";
 import type { Engine, Shape } from "./engine.ts";
+import { checkImages } from "./image-rows.ts";
 import type { Guide, Job, JobRunner, Load } from "./job.ts";
-import { Pace, powerOfTwoIn } from "./pace.ts";
 import { faultIn } from "./passes.ts";
-import { checkPictures } from "./picture-rows.ts";
-import { isOutOfMemory, type Match, PrefixCache } from "./prefix-cache.ts";
-import { addFork, NEAR, sharedLength, stopsOf } from "./prefixes.ts";
-import { round } from "./round.ts";
+import { PrefillBudget, powerOfTwoIn } from "./prefill-budget.ts";
 import { isGreedy } from "./sampler.ts";
+import { BatchDrafts } from "./speculative/batch-drafts.ts";
+import { round } from "./speculative/round.ts";
 import { Task } from "./task.ts";
 
 export interface SchedulerOptions {
@@ -20,21 +20,21 @@ export interface SchedulerOptions {
   readonly context: number;
   /** Jobs that may wait, beyond one for each of the engine's slots. */
   readonly maxQueue: number;
-  /** For the prefix cache's checkpoints. Their KV stays in the engine's pool. */
+  /** For the prefix cache's snapshots. Their KV stays in the engine's pool. */
   readonly cacheBytes: number;
   /** The drafter's. With 0 it is not used. */
   readonly depth: "auto" | number;
   /** Prompt lookup, which guesses no more tokens than the engine's `maxTentative`. */
   readonly lookup: boolean;
-  /** Called when the first picture has to be read. */
-  readonly pictures?: () => PictureEncoder;
+  /** Called when the first image has to be read. */
+  readonly images?: () => ImageEncoder;
   /** Milliseconds. */
   readonly now?: () => number;
 }
 
 /** Of this many chunks, one goes to the oldest prompt, and the rest to whichever is nearest to being of use. */
 const OLDEST_EVERY = 4;
-/** Room for programs beyond the usual ones: those for pictures, forced tokens and odd chunks. */
+/** Room for programs beyond the usual ones: those for images, forced tokens and odd chunks. */
 const OTHER_PROGRAMS = 32;
 /** Generated tokens are read again in passes of any size up to this, and then in powers of two. */
 const ANY_SIZE_ROWS = 8;
@@ -48,12 +48,12 @@ export class Scheduler implements JobRunner {
   private readonly drafted: boolean;
   private readonly cache: PrefixCache;
   private readonly drafts: BatchDrafts;
-  private readonly pace: Pace;
+  private readonly pace: PrefillBudget;
   private readonly now: () => number;
   /** Both oldest first. */
   private readonly queue: Task[] = [];
   private readonly running: Task[] = [];
-  private encoder: PictureEncoder | undefined;
+  private encoder: ImageEncoder | undefined;
   /** Memory ran short, and no job starts until one has ended. */
   private crowded = false;
   /** A guide may be on the stack, so a cancel has to wait for the end of the step. */
@@ -75,7 +75,7 @@ export class Scheduler implements JobRunner {
       maxDepth,
       lookupDepth: lookup ? Math.min(LOOKUP_DEPTH, engine.maxTentative) : 0,
     });
-    this.pace = new Pace(engine.backend);
+    this.pace = new PrefillBudget(engine.backend);
     this.now = now;
     engine.keepPrograms(this.usualShapes().length + OTHER_PROGRAMS);
   }
@@ -134,11 +134,11 @@ export class Scheduler implements JobRunner {
     };
   }
 
-  private check({ prompt, pictures = [], branchPoints = [], maxTokens, sampling, logprobs = 0 }: Job): void {
+  private check({ prompt, images = [], branchPoints = [], maxTokens, sampling, logprobs = 0 }: Job): void {
     if (prompt.length >= this.context) throw new PromptTooLong(prompt.length, this.context);
     this.engine.checkTokens(prompt);
-    checkPictures(pictures, prompt.length);
-    if (pictures.length > 0 && !this.options.pictures)
+    checkImages(images, prompt.length);
+    if (images.length > 0 && !this.options.images)
       refuseRequest("This model cannot read images. Send text only.");
     if (sampling) isGreedy(sampling);
     if (!(maxTokens >= 1) || Math.floor(maxTokens) !== maxTokens)
@@ -176,7 +176,7 @@ export class Scheduler implements JobRunner {
     );
   }
 
-  /** Jobs that arrive together with one system prompt read it once: the others wait for its checkpoint. */
+  /** Jobs that arrive together with one system prompt read it once: the others wait for its snapshot. */
   private findLeader(task: Task, match: Match): boolean {
     task.awaits = undefined;
     if (this.cache.capacity === 0) return false;
@@ -198,11 +198,11 @@ export class Scheduler implements JobRunner {
       this.engine.open({
         drafted: this.drafted,
         sampling: job.sampling && !isGreedy(job.sampling) ? job.sampling : undefined,
-        pictures: job.pictures?.map((picture) => ({
-          ...picture,
+        images: job.images?.map((image) => ({
+          ...image,
           features: () => {
-            this.encoder ??= (this.options.pictures as () => PictureEncoder)();
-            return this.encoder.encode(picture);
+            this.encoder ??= (this.options.images as () => ImageEncoder)();
+            return this.encoder.encode(image);
           },
         })),
       }),
@@ -225,7 +225,7 @@ export class Scheduler implements JobRunner {
     return readers.reduce((nearest, task) => (distance(task) < distance(nearest) ? task : nearest));
   }
 
-  /** One pass over a prompt, which ends at the next checkpoint at the latest. */
+  /** One pass over a prompt, which ends at the next snapshot at the latest. */
   private prefill(task: Task, othersDecode: boolean): void {
     const { engine, pace } = this;
     const { sequence, text, stops } = task;

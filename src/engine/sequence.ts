@@ -1,7 +1,7 @@
-import { moved, type Segment } from "../drafters/drafter.ts";
-import { EngineError } from "../errors.ts";
 import type { SegmentInput } from "../graph/step.ts";
-import type { PictureRows } from "./picture-rows.ts";
+import { moved, type Segment } from "../model/drafters/drafter.ts";
+import { EngineError } from "../util/errors.ts";
+import type { ImageRows } from "./image-rows.ts";
 import type { Sampler } from "./sampler.ts";
 
 /** How far a sequence has come, which says how to read its slot's state. */
@@ -25,7 +25,7 @@ export class Sequence implements Disposable {
     readonly slot: number,
     readonly drafted: boolean,
     readonly sampler: Sampler | undefined,
-    readonly pictures: PictureRows | undefined,
+    readonly images: ImageRows | undefined,
     private readonly release: () => void,
   ) {}
 
@@ -65,7 +65,7 @@ export class Sequence implements Disposable {
       replay: start - this.settled,
       commit: tokens.length - tentative,
     };
-    return this.pictures ? moved({ ...segment, positionAt: this.pictures.positionAt }, start) : segment;
+    return this.images ? moved({ ...segment, positionAt: this.images.positionAt }, start) : segment;
   }
 
   /** Notes that the pass has run. */

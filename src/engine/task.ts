@@ -1,11 +1,11 @@
-import { PromptLookup } from "../drafters/lookup.ts";
-import { EngineError, messageOf } from "../errors.ts";
-import type { Drafting } from "./batch-drafts.ts";
+import { PromptLookup } from "../model/drafters/lookup.ts";
+import { EngineError, messageOf } from "../util/errors.ts";
+import { type Stop, type Text, usefulBranchPoints } from "./cache/prefixes.ts";
 import type { Engine } from "./engine.ts";
 import type { Guide, Job } from "./job.ts";
 import { withLogprobs } from "./logprobs.ts";
-import { type Stop, type Text, usefulBranchPoints } from "./prefixes.ts";
 import type { Sequence } from "./sequence.ts";
+import type { Drafting } from "./speculative/batch-drafts.ts";
 
 /** Lookup indexes a long prompt over several rounds, so that none is held up. */
 const INDEXED_A_ROUND = 1024;
@@ -17,7 +17,7 @@ export class Task implements Drafting {
   outcome: Parameters<Guide["end"]>[0] | undefined;
   /** While it has a slot. */
   sequence!: Sequence;
-  /** The checkpoints that are still to be taken in its prompt. */
+  /** The snapshots that are still to be taken in its prompt. */
   stops: Stop[] = [];
   /** A running job that is reading a prefix of this one's prompt. */
   awaits: { readonly leader: Task; readonly stop: Stop } | undefined;
@@ -38,12 +38,12 @@ export class Task implements Drafting {
     private readonly maxLength: number,
     private readonly now: () => number,
   ) {
-    const { prompt, pictures = [], branchPoints = [] } = job;
+    const { prompt, images = [], branchPoints = [] } = job;
     this.tokens = [...prompt];
     this.text = {
       tokens: this.tokens,
       promptLength: prompt.length,
-      pictures: pictures.map(({ start, digest }) => ({ start, digest })),
+      images: images.map(({ start, digest }) => ({ start, digest })),
       branchPoints: usefulBranchPoints(branchPoints, prompt.length),
     };
   }

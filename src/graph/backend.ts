@@ -1,6 +1,6 @@
-import { rowTerms, rowWords } from "../checkpoint/dense.ts";
-import type { DenseSource } from "../checkpoint/drafter-types.ts";
-import type { TernarySource } from "../checkpoint/types.ts";
+import { rowTerms, rowWords } from "../weights/dense.ts";
+import type { DenseSource } from "../weights/drafters/types.ts";
+import type { TernarySource } from "../weights/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
 import type {
@@ -19,7 +19,7 @@ export type HostArray = Float32Array | Int32Array | Uint32Array | Uint16Array | 
 export type MatrixSource =
   /** Matrices that read the same input, their rows end to end. */
   | { readonly stacked: readonly TernarySource[] }
-  /** Two matrices of one shape, for a gated product. */
+  /** Two matrices of one shape, for a gated matmul. */
   | { readonly gate: TernarySource; readonly up: TernarySource };
 
 export interface OpTime {

@@ -5,7 +5,7 @@ import { type AttentionWeights, KV_BLOCK, type Norm } from "./ops.ts";
 import type { Step } from "./step.ts";
 import { type DenseMatrix, type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "./tensor.ts";
 
-export { WINDOW_HEAD } from "../checkpoint/kernel-sizes.ts";
+export { WINDOW_HEAD } from "../weights/kernel-sizes.ts";
 
 /** out = norm(x). The width is a multiple of 128. */
 export interface NormOp {
@@ -16,8 +16,8 @@ export interface NormOp {
 }
 
 /** out = residual + W x, or silu(W_gate x) * (W_up x), for any number of rows. x and W may be rounded to BF16. */
-export interface DenseProductOp {
-  readonly kind: "denseProduct";
+export interface DenseMatmulOp {
+  readonly kind: "denseMatmul";
   readonly x: Tensor;
   readonly matrix: DenseMatrix;
   /** Never given with a paired matrix. */
@@ -68,7 +68,7 @@ export interface WindowAttentionOp {
   readonly kind: "windowAttention";
   readonly step: Step;
   /** All queries, then all keys, then all values. */
-  readonly mixed: Tensor;
+  readonly qkv: Tensor;
   readonly weights: AttentionWeights;
   readonly cache: WindowCache;
   /** [rows, heads * WINDOW_HEAD]. Padding rows are unspecified. */
@@ -97,4 +97,4 @@ export interface ChainOp {
   readonly out: Tensor;
 }
 
-export type DraftOp = NormOp | DenseProductOp | BlockConvOp | WindowAttentionOp | ChainOp;
+export type DraftOp = NormOp | DenseMatmulOp | BlockConvOp | WindowAttentionOp | ChainOp;

@@ -63,9 +63,9 @@ export class Graph {
     return this.record({ kind: "rotate", x, prologue, signs, out });
   }
 
-  product(x: Rotated, matrix: Matrix, residual?: Tensor): Tensor {
+  matmul(x: Rotated, matrix: Matrix, residual?: Tensor): Tensor {
     const out = tensor(x.rows, matrix.paired ? matrix.outputs / 2 : matrix.outputs);
-    return this.record({ kind: "product", x, matrix, residual, out });
+    return this.record({ kind: "matmul", x, matrix, residual, out });
   }
 
   normProject(x: Tensor, norm: Norm, weights: DeviceBuffer): Tensor {
@@ -73,20 +73,14 @@ export class Graph {
     return this.record({ kind: "normProject", x, norm, weights, out });
   }
 
-  deltaNet(
-    step: Step,
-    mixed: Tensor,
-    gates: Tensor,
-    weights: DeltaNetWeights,
-    state: RecurrentState,
-  ): Tensor {
-    const out = tensor(mixed.rows, weights.valueHeads * DELTA_HEAD);
-    return this.record({ kind: "deltaNet", step, mixed, gates, weights, state, out });
+  deltaNet(step: Step, qkv: Tensor, gates: Tensor, weights: DeltaNetWeights, state: RecurrentState): Tensor {
+    const out = tensor(qkv.rows, weights.valueHeads * DELTA_HEAD);
+    return this.record({ kind: "deltaNet", step, qkv, gates, weights, state, out });
   }
 
-  attention(step: Step, mixed: Tensor, weights: AttentionWeights, cache: KvCache): Tensor {
-    const out = tensor(mixed.rows, weights.heads * ATTENTION_HEAD);
-    return this.record({ kind: "attention", step, mixed, weights, cache, out });
+  attention(step: Step, qkv: Tensor, weights: AttentionWeights, cache: KvCache): Tensor {
+    const out = tensor(qkv.rows, weights.heads * ATTENTION_HEAD);
+    return this.record({ kind: "attention", step, qkv, weights, cache, out });
   }
 
   topK(x: Tensor, k: number): Tensor {
@@ -126,18 +120,18 @@ export class Graph {
     return this.record({ kind: "norm", x, norm, out: tensor(x.rows, x.width) });
   }
 
-  denseProduct(x: Tensor, matrix: DenseMatrix, residual?: Tensor): Tensor {
+  denseMatmul(x: Tensor, matrix: DenseMatrix, residual?: Tensor): Tensor {
     const out = tensor(x.rows, matrix.paired ? matrix.outputs / 2 : matrix.outputs);
-    return this.record({ kind: "denseProduct", x, matrix, residual, out });
+    return this.record({ kind: "denseMatmul", x, matrix, residual, out });
   }
 
   blockConv(x: Tensor, conv: BlockConv, side: 0 | 1, residual?: Tensor): Tensor {
     return this.record({ kind: "blockConv", x, ...conv, side, residual, out: tensor(x.rows, x.width) });
   }
 
-  windowAttention(step: Step, mixed: Tensor, weights: AttentionWeights, cache: WindowCache): Tensor {
-    const out = tensor(mixed.rows, weights.heads * WINDOW_HEAD);
-    return this.record({ kind: "windowAttention", step, mixed, weights, cache, out });
+  windowAttention(step: Step, qkv: Tensor, weights: AttentionWeights, cache: WindowCache): Tensor {
+    const out = tensor(qkv.rows, weights.heads * WINDOW_HEAD);
+    return this.record({ kind: "windowAttention", step, qkv, weights, cache, out });
   }
 
   chain(inputs: Omit<ChainOp, "kind" | "out">): Tensor {
@@ -154,8 +148,8 @@ export class Graph {
     return this.record({ kind: "linear", x, layer, residual, out: tensor(x.rows, layer.biases.bytes / 4) });
   }
 
-  patchAttention(mixed: Tensor, turns: Tensor): Tensor {
-    return this.record({ kind: "patchAttention", mixed, turns, out: tensor(mixed.rows, mixed.width / 3) });
+  patchAttention(qkv: Tensor, turns: Tensor): Tensor {
+    return this.record({ kind: "patchAttention", qkv, turns, out: tensor(qkv.rows, qkv.width / 3) });
   }
 
   private record<O extends Extract<Op, { out: unknown }>>(op: O): O["out"] {

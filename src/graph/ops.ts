@@ -2,7 +2,7 @@
 // reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
-import { ATTENTION_HEAD, DELTA_HEAD } from "../checkpoint/kernel-sizes.ts";
+import { ATTENTION_HEAD, DELTA_HEAD } from "../weights/kernel-sizes.ts";
 import type { DraftOp } from "./draft-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
@@ -15,7 +15,7 @@ export {
   DELTA_HEAD,
   HADAMARD_BLOCK,
   MAX_TOP_K,
-} from "../checkpoint/kernel-sizes.ts";
+} from "../weights/kernel-sizes.ts";
 
 /** Tokens in one block of the KV cache. */
 export const KV_BLOCK = 64;
@@ -57,8 +57,8 @@ export interface RotateOp {
 }
 
 /** out = residual + W x, or silu(W_gate x) * (W_up x) for a paired matrix. W = (code - 1) * scale. */
-export interface ProductOp {
-  readonly kind: "product";
+export interface MatmulOp {
+  readonly kind: "matmul";
   readonly x: Rotated;
   readonly matrix: Matrix;
   /** Never given with a paired matrix. */
@@ -92,7 +92,7 @@ export interface RecurrentState {
   /** [slot, valueHead, value, key]. */
   readonly matrices: DeviceBuffer;
   /**
-   * [slot, bank, journalRows, journalWidth]: raw inputs (convWidth of `mixed`, then `gates`) of the
+   * [slot, bank, journalRows, journalWidth]: raw inputs (convWidth of `qkv`, then `gates`) of the
    * CONV_TAPS - 1 rows last folded into `matrices`, and of every row after them.
    */
   readonly journal: DeviceBuffer;
@@ -110,7 +110,7 @@ export interface DeltaNetOp {
   readonly kind: "deltaNet";
   readonly step: Step;
   /** Rows begin with q, k and v, before the convolution. */
-  readonly mixed: Tensor;
+  readonly qkv: Tensor;
   /** [rows, 2 * valueHeads]: a, then b. */
   readonly gates: Tensor;
   readonly weights: DeltaNetWeights;
@@ -163,7 +163,7 @@ export interface AttentionOp {
   readonly kind: "attention";
   readonly step: Step;
   /** Each head's query and gate in turn, then all keys, then all values. */
-  readonly mixed: Tensor;
+  readonly qkv: Tensor;
   readonly weights: AttentionWeights;
   readonly cache: KvCache;
   /** [rows, heads * ATTENTION_HEAD]. Padding rows are unspecified. */
@@ -202,7 +202,7 @@ export interface TopKOp {
 export type Op =
   | EmbedOp
   | RotateOp
-  | ProductOp
+  | MatmulOp
   | NormProjectOp
   | DeltaNetOp
   | AttentionOp

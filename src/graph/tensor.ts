@@ -1,4 +1,4 @@
-import type { DenseBits } from "../checkpoint/drafter-types.ts";
+import type { DenseBits } from "../weights/drafters/types.ts";
 
 /** Zero-filled device memory that lives until it is disposed. */
 export interface DeviceBuffer extends Disposable {
@@ -12,7 +12,7 @@ export interface Region {
 }
 
 /**
- * Which family of product kernels reads a rotated tensor. In either, a row's result does not depend on
+ * Which family of matmul kernels reads a rotated tensor. In either, a row's result does not depend on
  * the other rows or on how many there are.
  *
  * - `decode`: at most MAX_DECODE_ROWS rows, as integers with one scale per 128 inputs.
@@ -39,7 +39,7 @@ export interface Tensor {
   readonly width: number;
 }
 
-/** Activations in the Hadamard basis. The layout is the back end's own, and only products read it. */
+/** Activations in the Hadamard basis. The layout is the back end's own, and only matmuls read it. */
 export interface Rotated {
   readonly format: "rotated";
   readonly rows: number;

@@ -1,4 +1,4 @@
-import { GROUP } from "../checkpoint/types.ts";
+import { GROUP } from "../weights/types.ts";
 import { WINDOW_HEAD } from "./draft-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
 import type { WeightLayout } from "./tensor.ts";
@@ -15,7 +15,7 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
   switch (op.kind) {
     case "embed":
       return ternaryBytes(op.out.rows, op.out.width);
-    case "product":
+    case "matmul":
       return ternaryBytes(op.matrix.outputs, op.matrix.inputs, op.matrix.layout);
     case "normProject":
       return op.weights.bytes;
@@ -24,7 +24,7 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
     case "attention":
       if (op.weights.heads === 0) return 0;
       return (sequences * context * kvBlockBytes(op.weights.kvHeads, op.cache.bits)) / KV_BLOCK;
-    case "denseProduct":
+    case "denseMatmul":
       return op.matrix.data.bytes + (op.matrix.terms?.bytes ?? 0);
     case "windowAttention":
       return op.weights.heads === 0

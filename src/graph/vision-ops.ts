@@ -46,7 +46,7 @@ export interface LinearOp {
 export interface PatchAttentionOp {
   readonly kind: "patchAttention";
   /** All queries, then all keys, then all values. */
-  readonly mixed: Tensor;
+  readonly qkv: Tensor;
   /** [rows, PATCH_HEAD]: cosines, then sines. Angle i turns dimension i with i + PATCH_HEAD / 2. */
   readonly turns: Tensor;
   /** [rows, heads * PATCH_HEAD]. */

@@ -1,7 +1,7 @@
-import { type Geometry, GROUP, type Pack, type TernarySource } from "../checkpoint/types.ts";
 import { type Backend, upload } from "../graph/backend.ts";
 import type { AttentionWeights, DeltaNetWeights, Norm, Rope } from "../graph/ops.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix } from "../graph/tensor.ts";
+import { type Checkpoint, type Geometry, GROUP, type TernarySource } from "../weights/types.ts";
 
 /**
  * MLX normalises the delta net's queries and keys with 1e-6 added to the mean of 128 squares, where Hugging
@@ -41,7 +41,7 @@ export interface LayerWeights {
   readonly down: Projection;
 }
 
-export interface TowerWeights {
+export interface ModelWeights {
   readonly embedding: EmbeddingTable;
   readonly embeddingSigns: DeviceBuffer;
   readonly layers: readonly LayerWeights[];
@@ -82,29 +82,32 @@ export function loadRope(
   return { pairs, frequencies: upload(backend, frequencies), axes: upload(backend, axes) };
 }
 
-/** Streams a pack onto a device. The weights last as long as the back end. */
-export function loadWeights(backend: Backend, pack: Pack): TowerWeights {
-  const { geometry } = pack;
+/** Streams a checkpoint onto a device. The weights last as long as the back end. */
+export function loadWeights(backend: Backend, checkpoint: Checkpoint): ModelWeights {
+  const { geometry } = checkpoint;
   const rope = loadRope(backend, geometry.attention);
   const signsByWidth = new Map<number, DeviceBuffer>();
 
   const signs = (width: number): DeviceBuffer => {
-    const buffer = signsByWidth.get(width) ?? upload(backend, pack.signs(width));
+    const buffer = signsByWidth.get(width) ?? upload(backend, checkpoint.signs(width));
     signsByWidth.set(width, buffer);
     return buffer;
   };
-  const floats = (name: string): DeviceBuffer => upload(backend, pack.floats(name));
+  const floats = (name: string): DeviceBuffer => upload(backend, checkpoint.floats(name));
   const norm = (path: string): Norm => ({ gain: floats(`${path}.weight`), epsilon: geometry.normEpsilon });
   const projection = (matrix: Matrix): Projection => ({ matrix, signs: signs(matrix.inputs) });
   const stacked = (base: string, ...names: string[]): Projection =>
-    projection(backend.loadMatrix({ stacked: names.map((name) => pack.ternary(base + name)) }));
+    projection(backend.loadMatrix({ stacked: names.map((name) => checkpoint.ternary(base + name)) }));
 
   const deltaNet = (base: string): DeltaNetMixer => {
-    const [a, b] = [pack.floats(`${base}in_proj_a.weight`), pack.floats(`${base}in_proj_b.weight`)];
+    const [a, b] = [
+      checkpoint.floats(`${base}in_proj_a.weight`),
+      checkpoint.floats(`${base}in_proj_b.weight`),
+    ];
     const gateProj = backend.allocate(a.byteLength + b.byteLength);
     backend.write({ buffer: gateProj, offset: 0 }, a);
     backend.write({ buffer: gateProj, offset: a.byteLength }, b);
-    const decayRate = pack.decayRates(base.slice(0, -1));
+    const decayRate = checkpoint.decayRates(base.slice(0, -1));
     return {
       kind: "linear_attention",
       keyHeads: geometry.deltaNet.keyHeads,
@@ -131,11 +134,14 @@ export function loadWeights(backend: Backend, pack: Pack): TowerWeights {
   });
 
   return {
-    embedding: loadEmbedding(backend, pack.ternary("model.embed_tokens")),
+    embedding: loadEmbedding(backend, checkpoint.ternary("model.embed_tokens")),
     embeddingSigns: signs(geometry.hidden),
     layers: geometry.layers.map((kind, index) => {
       const base = `model.layers.${index}.`;
-      const [gate, up] = [pack.ternary(`${base}mlp.gate_proj`), pack.ternary(`${base}mlp.up_proj`)];
+      const [gate, up] = [
+        checkpoint.ternary(`${base}mlp.gate_proj`),
+        checkpoint.ternary(`${base}mlp.up_proj`),
+      ];
       return {
         inputNorm: norm(`${base}input_layernorm`),
         mixer: kind === "full_attention" ? attention(`${base}self_attn.`) : deltaNet(`${base}linear_attn.`),

@@ -1,7 +1,7 @@
 import type { Usage } from "../chat/types.ts";
-import { timingsOf } from "./apis/timings.ts";
-import type { Exchange, Outcome } from "./exchange.ts";
-import { Failure } from "./failure.ts";
+import { timingsOf } from "./api/timings.ts";
+import type { Exchange, Outcome } from "./http/exchange.ts";
+import { Failure } from "./http/failure.ts";
 import { Metrics } from "./metrics.ts";
 
 function describeUsage(usage: Usage): string {

@@ -5,13 +5,13 @@ import { Hono } from "hono";
 import app from "./page/app.ts?text" with { type: "text" };
 import client from "./page/client.ts?text" with { type: "text" };
 import dom from "./page/dom.ts?text" with { type: "text" };
+import images from "./page/images.ts?text" with { type: "text" };
 import html from "./page/index.html?text" with { type: "text" };
 import markdown from "./page/markdown.ts?text" with { type: "text" };
-import pictures from "./page/pictures.ts?text" with { type: "text" };
 import reply from "./page/reply.ts?text" with { type: "text" };
 import style from "./page/style.css?text" with { type: "text" };
 
-const MODULES = { app, client, dom, markdown, pictures, reply };
+const MODULES = { app, client, dom, markdown, images, reply };
 
 const HEADERS = {
   "content-security-policy": [

@@ -1,21 +1,21 @@
 import { type Context, Hono, type MiddlewareHandler } from "hono";
 import type { ChatModel } from "../chat/types.ts";
-import { quote } from "../checkpoint/json-file.ts";
-import { messageOf } from "../errors.ts";
-import { checkHost, checkKey, checkOrigin } from "./access.ts";
-import { type Api, newId, unixTime } from "./apis/api.ts";
-import { chatCompletions } from "./apis/chat-request.ts";
-import { completions } from "./apis/completions-request.ts";
-import { messages } from "./apis/messages-request.ts";
-import { modelEntry, modelList } from "./apis/models.ts";
-import { responses } from "./apis/responses-request.ts";
-import { Attachments } from "./attachments.ts";
-import { readJson } from "./body.ts";
-import type { Network } from "./download.ts";
-import { Exchange } from "./exchange.ts";
-import { type Caller, Failure } from "./failure.ts";
+import { messageOf } from "../util/errors.ts";
+import { quote } from "../util/json-file.ts";
+import { messages } from "./anthropic/messages-request.ts";
+import { type Api, newId, unixTime } from "./api/api.ts";
+import { modelEntry, modelList } from "./api/models.ts";
+import { checkHost, checkKey, checkOrigin } from "./http/access.ts";
+import { Attachments } from "./http/attachments.ts";
+import { readJson } from "./http/body.ts";
+import type { Network } from "./http/download.ts";
+import { Exchange } from "./http/exchange.ts";
+import { type Caller, Failure } from "./http/failure.ts";
+import type { Limits } from "./http/limits.ts";
 import type { Ledger } from "./ledger.ts";
-import type { Limits } from "./limits.ts";
+import { chatCompletions } from "./openai/chat-request.ts";
+import { completions } from "./openai/completions-request.ts";
+import { responses } from "./openai/responses-request.ts";
 import { pageRoutes } from "./page-files.ts";
 
 const APIS: Record<string, Api> = {
@@ -36,7 +36,7 @@ export interface Rules {
   readonly apiKey: string | undefined;
   readonly hosts: readonly string[];
   readonly origins: readonly string[];
-  /** For pictures given by address. */
+  /** For images given by address. */
   readonly network: Network | undefined;
   readonly limits: Limits;
 }

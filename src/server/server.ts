@@ -1,10 +1,10 @@
 import { isIPv6 } from "node:net";
 import type { ChatModel } from "../chat/types.ts";
-import { EngineError, messageOf } from "../errors.ts";
-import { isLoopback } from "./access.ts";
-import { INTERNET } from "./download.ts";
+import { EngineError, messageOf } from "../util/errors.ts";
+import { isLoopback } from "./http/access.ts";
+import { INTERNET } from "./http/download.ts";
+import { DEFAULT_LIMITS, type Limits } from "./http/limits.ts";
 import { Ledger } from "./ledger.ts";
-import { DEFAULT_LIMITS, type Limits } from "./limits.ts";
 import { routes } from "./routes.ts";
 
 export const DEFAULT_PORT = 11688;
@@ -24,7 +24,7 @@ export interface ServerOptions {
   readonly allowedOrigins?: readonly string[];
   /** Names for the server besides `host`, localhost and the machine's own. "*" is any. */
   readonly allowedHosts?: readonly string[];
-  /** Fetches pictures that are given by a public http(s) URL. */
+  /** Fetches images that are given by a public http(s) URL. */
   readonly imageUrls?: boolean;
   readonly limits?: Partial<Limits>;
   /** Gets a line for each request, free of control characters. */

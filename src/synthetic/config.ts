@@ -1,8 +1,8 @@
-import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION } from "../checkpoint/config.ts";
-import { ROPE_SETTINGS, TEXT_SETTINGS } from "../checkpoint/text-config.ts";
-import type { Geometry } from "../checkpoint/types.ts";
-import { VISION_SETTINGS } from "../checkpoint/vision.ts";
-import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION } from "../weights/config.ts";
+import { ROPE_SETTINGS, TEXT_SETTINGS } from "../weights/text-config.ts";
+import type { Geometry } from "../weights/types.ts";
+import { VISION_SETTINGS } from "../weights/vision.ts";
+import type { VisionGeometry } from "../weights/vision-types.ts";
 import { realTower } from "./sizes.ts";
 import { markerId } from "./tokenizer.ts";
 

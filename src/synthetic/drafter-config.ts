@@ -3,10 +3,10 @@ import {
   DFLASH_CONV_LAGS,
   type Json,
   MTP_MODEL_TYPE,
-} from "../checkpoint/drafter-config.ts";
-import { AFFINE_GROUP } from "../checkpoint/drafter-types.ts";
-import { WINDOW_HEAD } from "../checkpoint/kernel-sizes.ts";
-import type { Geometry } from "../checkpoint/types.ts";
+} from "../weights/drafters/config.ts";
+import { AFFINE_GROUP } from "../weights/drafters/types.ts";
+import { WINDOW_HEAD } from "../weights/kernel-sizes.ts";
+import type { Geometry } from "../weights/types.ts";
 import { textConfig } from "./config.ts";
 import { GEOMETRIES } from "./sizes.ts";
 import { markerId, maskTokenId } from "./tokenizer.ts";

@@ -1,11 +1,11 @@
-import type { DrafterParameter } from "../checkpoint/drafter-inventory.ts";
-import { AFFINE_GROUP } from "../checkpoint/drafter-types.ts";
-import { bytesOf } from "../checkpoint/files.ts";
-import { roundToBf16 } from "../checkpoint/floats.ts";
-import { quantize } from "../checkpoint/quantize.ts";
-import type { TensorToWrite } from "../checkpoint/safetensors-writer.ts";
+import { bytesOf } from "../util/files.ts";
+import type { Random } from "../util/random.ts";
+import type { DrafterParameter } from "../weights/drafters/inventory.ts";
+import { AFFINE_GROUP } from "../weights/drafters/types.ts";
+import { roundToBf16 } from "../weights/floats.ts";
+import { quantize } from "../weights/quantize.ts";
+import type { TensorToWrite } from "../weights/safetensors/writer.ts";
 import type { Recipe } from "./drafter-weights.ts";
-import type { Random } from "./random.ts";
 
 const BATCH_WEIGHTS = 1 << 18;
 
@@ -16,7 +16,7 @@ export function* randomRows(
   random: Random,
 ): Generator<Float32Array> {
   const width = shape[shape.length - 1];
-  const rows = shape.slice(0, -1).reduce((product, length) => product * length, 1);
+  const rows = shape.slice(0, -1).reduce((matmul, length) => matmul * length, 1);
   const batch = Math.min(rows, Math.ceil(BATCH_WEIGHTS / width));
   // Each random byte picks one of these. They come in opposite pairs, so that no row leans one way.
   const noise = random.normals(128, 0, recipe.deviation);

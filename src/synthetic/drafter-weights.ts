@@ -1,6 +1,6 @@
-import type { DflashConfig } from "../checkpoint/drafter-config.ts";
-import { type DrafterParameter, MTP_EMBEDDING_NORM } from "../checkpoint/drafter-inventory.ts";
-import type { Geometry } from "../checkpoint/types.ts";
+import type { DflashConfig } from "../weights/drafters/config.ts";
+import { type DrafterParameter, MTP_EMBEDDING_NORM } from "../weights/drafters/inventory.ts";
+import type { Geometry } from "../weights/types.ts";
 import { syntheticEmbedding } from "./embedding.ts";
 import { ATTENDED_RMS, GATED_RMS, QUERY_KEY_GAIN, roleOf } from "./weights.ts";
 

@@ -1,16 +1,16 @@
-import { CONFIG_FILE } from "../checkpoint/config.ts";
-import { checkDflashConfig, checkMtpConfig } from "../checkpoint/drafter-config.ts";
-import { type DrafterParameter, dflashParameters, mtpParameters } from "../checkpoint/drafter-inventory.ts";
-import type { DrafterMode } from "../checkpoint/drafter-types.ts";
-import type { Job } from "../checkpoint/job.ts";
-import { sortedJson } from "../checkpoint/json-file.ts";
-import { INDEX_FILE, indexJson } from "../checkpoint/shards.ts";
-import type { Geometry } from "../checkpoint/types.ts";
+import type { Job } from "../util/job.ts";
+import { sortedJson } from "../util/json-file.ts";
+import { checkSeed, Random } from "../util/random.ts";
+import { CONFIG_FILE } from "../weights/config.ts";
+import { checkDflashConfig, checkMtpConfig } from "../weights/drafters/config.ts";
+import { type DrafterParameter, dflashParameters, mtpParameters } from "../weights/drafters/inventory.ts";
+import type { DrafterMode } from "../weights/drafters/types.ts";
+import { INDEX_FILE, indexJson } from "../weights/safetensors/shards.ts";
+import type { Geometry } from "../weights/types.ts";
 import { dflashConfigJson, MTP_BITS, mtpConfigJson } from "./drafter-config.ts";
 import { affineTensors, bf16Tensor, randomRows } from "./drafter-tensors.ts";
 import { dflashRecipes, mtpRecipes, type Recipes } from "./drafter-weights.ts";
 import { type SyntheticModel, writeModels } from "./output.ts";
-import { checkSeed, Random } from "./random.ts";
 import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
 
 /** Where the pinned files' data starts, modulo 32. */

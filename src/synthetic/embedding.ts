@@ -1,7 +1,7 @@
-import { bytesOf } from "../checkpoint/files.ts";
-import { CODES_PER_WORD, EMBEDDING, TEXT_PREFIX } from "../checkpoint/inventory.ts";
-import { type Geometry, GROUP } from "../checkpoint/types.ts";
 import { hadamard } from "../graph/reference/math.ts";
+import { bytesOf } from "../util/files.ts";
+import { CODES_PER_WORD, EMBEDDING, TEXT_PREFIX } from "../weights/inventory.ts";
+import { type Geometry, GROUP } from "../weights/types.ts";
 import { randomSigns, randomTensors } from "./weights.ts";
 
 /** What the synthetic target of this seed embeds `token` as, drawn again without its files. */

@@ -1,10 +1,10 @@
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import type { Job } from "../checkpoint/job.ts";
-import { folderMetadata, METADATA, MODEL_FILE } from "../checkpoint/metadata.ts";
-import { writeFolder } from "../checkpoint/output-folder.ts";
-import { byteLength } from "../checkpoint/safetensors.ts";
-import { type TensorToWrite, writeSafetensors } from "../checkpoint/safetensors-writer.ts";
+import type { Job } from "../util/job.ts";
+import { writeFolder } from "../util/output-folder.ts";
+import { folderMetadata, METADATA, MODEL_FILE } from "../weights/metadata.ts";
+import { byteLength } from "../weights/safetensors/file.ts";
+import { type TensorToWrite, writeSafetensors } from "../weights/safetensors/writer.ts";
 
 /** A model's files. Its weights are drawn only when they are written. */
 export interface SyntheticModel {

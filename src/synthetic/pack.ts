@@ -1,18 +1,18 @@
-import { CONFIG_FILE, checkConfig, GENERATION_CONFIG_FILE } from "../checkpoint/config.ts";
-import type { DrafterMode } from "../checkpoint/drafter-types.ts";
-import { DRAFTER_MODES } from "../checkpoint/drafter-types.ts";
-import { packedModulesOf } from "../checkpoint/inventory.ts";
-import type { Job } from "../checkpoint/job.ts";
-import { sortedJson } from "../checkpoint/json-file.ts";
-import { ROTATION_FILE, rotationManifest } from "../checkpoint/rotation.ts";
-import { TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../checkpoint/text-files.ts";
-import type { Geometry } from "../checkpoint/types.ts";
-import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import type { Job } from "../util/job.ts";
+import { sortedJson } from "../util/json-file.ts";
+import { checkSeed } from "../util/random.ts";
+import { CONFIG_FILE, checkConfig, GENERATION_CONFIG_FILE } from "../weights/config.ts";
+import type { DrafterMode } from "../weights/drafters/types.ts";
+import { DRAFTER_MODES } from "../weights/drafters/types.ts";
+import { packedModulesOf } from "../weights/inventory.ts";
+import { ROTATION_FILE, rotationManifest } from "../weights/rotation.ts";
+import { TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../weights/text-files.ts";
+import type { Geometry } from "../weights/types.ts";
+import type { VisionGeometry } from "../weights/vision-types.ts";
 import { CHAT_TEMPLATE } from "./chat-template.ts";
 import { configJson, generationConfigJson } from "./config.ts";
 import { drafterModel } from "./drafter.ts";
 import { type SyntheticModel, writeModels } from "./output.ts";
-import { checkSeed } from "./random.ts";
 import { GEOMETRIES, realTower, type SyntheticSize, tinyTower } from "./sizes.ts";
 import { tokenizerConfigJson, tokenizerJson } from "./tokenizer.ts";
 import { PREPROCESSOR_FILE, PREPROCESSOR_JSON, randomTower } from "./vision.ts";
@@ -22,7 +22,7 @@ import { randomSigns, randomTensors } from "./weights.ts";
 const REAL_SKEW = 6;
 
 export interface SynthOptions {
-  /** A named size, or any geometry that `openPack` accepts. */
+  /** A named size, or any geometry that `openCheckpoint` accepts. */
   readonly size: SyntheticSize | Geometry;
   readonly seed: number;
   readonly output: string;

@@ -1,7 +1,7 @@
-import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../checkpoint/kernel-sizes.ts";
-import { layerPattern } from "../checkpoint/text-config.ts";
-import type { Geometry } from "../checkpoint/types.ts";
-import type { VisionGeometry } from "../checkpoint/vision-types.ts";
+import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../weights/kernel-sizes.ts";
+import { layerPattern } from "../weights/text-config.ts";
+import type { Geometry } from "../weights/types.ts";
+import type { VisionGeometry } from "../weights/vision-types.ts";
 
 const BONSAI_27B: Geometry = {
   vocab: 248320,

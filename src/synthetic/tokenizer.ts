@@ -1,5 +1,5 @@
-import { BYTE_SPELLINGS, EXACT_MATCHING, QWEN_PIPELINE } from "../checkpoint/byte-level.ts";
-import { EngineError } from "../errors.ts";
+import { EngineError } from "../util/errors.ts";
+import { BYTE_SPELLINGS, EXACT_MATCHING, QWEN_PIPELINE } from "../weights/byte-level.ts";
 import { GEOMETRIES } from "./sizes.ts";
 
 /** Each marker's distance from the first added token, as in the real vocabulary. */

@@ -1,9 +1,9 @@
-import { bytesOf } from "../checkpoint/files.ts";
-import { elementCount, type TensorSpec } from "../checkpoint/safetensors.ts";
-import type { TensorToWrite } from "../checkpoint/safetensors-writer.ts";
-import { VISION_PREFIX, VISION_SETTINGS, visionTensorsOf } from "../checkpoint/vision.ts";
-import type { VisionGeometry } from "../checkpoint/vision-types.ts";
-import { Random } from "./random.ts";
+import { bytesOf } from "../util/files.ts";
+import { Random } from "../util/random.ts";
+import { elementCount, type TensorSpec } from "../weights/safetensors/file.ts";
+import type { TensorToWrite } from "../weights/safetensors/writer.ts";
+import { VISION_PREFIX, VISION_SETTINGS, visionTensorsOf } from "../weights/vision.ts";
+import type { VisionGeometry } from "../weights/vision-types.ts";
 import { roleOf } from "./weights.ts";
 
 export const PREPROCESSOR_FILE = "preprocessor_config.json";

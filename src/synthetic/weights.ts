@@ -1,4 +1,5 @@
-import { bytesOf, CHUNK_BYTES } from "../checkpoint/files.ts";
+import { bytesOf, CHUNK_BYTES } from "../util/files.ts";
+import { Random } from "../util/random.ts";
 import {
   type FloatParameter,
   floatTensor,
@@ -6,12 +7,11 @@ import {
   packedModulesOf,
   packedTensors,
   parametersOf,
-} from "../checkpoint/inventory.ts";
-import type { Signs } from "../checkpoint/rotation.ts";
-import { elementCount } from "../checkpoint/safetensors.ts";
-import type { TensorToWrite } from "../checkpoint/safetensors-writer.ts";
-import type { Geometry } from "../checkpoint/types.ts";
-import { Random } from "./random.ts";
+} from "../weights/inventory.ts";
+import type { Signs } from "../weights/rotation.ts";
+import { elementCount } from "../weights/safetensors/file.ts";
+import type { TensorToWrite } from "../weights/safetensors/writer.ts";
+import type { Geometry } from "../weights/types.ts";
 
 // Random weights at their usual scale make a chaotic network, in which rounding errors grow with depth
 // and no two engines agree. These figures give it the statistics of a trained one instead.

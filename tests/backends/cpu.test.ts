@@ -6,14 +6,14 @@ import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { openBackend } from "../../src/backends/open.ts";
-import { AFFINE_GROUP } from "../../src/checkpoint/drafter-types.ts";
-import { F32_ERROR, integerColumn, NO_ERROR, Rig, segmentOf } from "../../src/conformance/case.ts";
-import { projectionCase } from "../../src/conformance/linear.ts";
-import { CASES } from "../../src/conformance/suite.ts";
+import { F32_ERROR, integerColumn, NO_ERROR, Rig, segmentOf } from "../../src/graph/conformance/case.ts";
+import { projectionCase } from "../../src/graph/conformance/linear.ts";
+import { CASES } from "../../src/graph/conformance/suite.ts";
 import { Graph } from "../../src/graph/graph.ts";
 import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
+import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
 import { conformance, tritsConformance } from "../support/conformance.ts";
@@ -21,14 +21,14 @@ import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/cpu-cases.ts";
 
 const VARIANTS = Object.keys(CPU_VARIANTS[process.arch]);
 
-/** Every way in which the product kernels divide rows into groups, and both sides of the change of kernel. */
+/** Every way in which the matmul kernels divide rows into groups, and both sides of the change of kernel. */
 const ROW_COUNTS = [2, 3, 4, 6, 7, 11, 16, 17, 18, 19, 23].map((rows) =>
   projectionCase({ phase: "decode", rows, inputs: 1024, outputs: [75], epilogue: "residual" }),
 );
 
 /** Both dense kernels and every height of tile, with a short last chunk and panel. Nothing is rounded to BF16. */
 const DENSE_ROW_COUNTS = [4, 8, 16].map((bits) => ({
-  name: `${bits}-bit dense products of 1 to 7 rows, in F32`,
+  name: `${bits}-bit dense matmuls of 1 to 7 rows, in F32`,
   tolerance: F32_ERROR,
   run: (rig) => {
     const [outputs, inputs] = [38, 640];
@@ -43,7 +43,7 @@ const DENSE_ROW_COUNTS = [4, 8, 16].map((bits) => ({
         const [x, residual] = [inputs, outputs].map((width) => rig.random.normals(rows * width));
         const matrix = { data, terms, outputs, inputs, bits, paired };
         return rig.evaluate({ rows }, (g, input) =>
-          g.denseProduct(input(x), matrix, paired ? undefined : input(residual)),
+          g.denseMatmul(input(x), matrix, paired ? undefined : input(residual)),
         );
       }),
     );
@@ -152,7 +152,7 @@ function variantSuite(kernels) {
         const x = rig.random.normals(3 * 1024);
         [x[5], x[2048 + 700]] = [Number.NaN, Number.POSITIVE_INFINITY];
         const y = rig.evaluate({ rows: 3 }, (g, input) =>
-          g.product(g.rotate(input(x), signs, "decode"), matrix),
+          g.matmul(g.rotate(input(x), signs, "decode"), matrix),
         );
         expect([...y].map(Number.isFinite)).toEqual([false, true, false].flatMap((is) => Array(8).fill(is)));
       });
@@ -176,8 +176,8 @@ function variantSuite(kernels) {
       65519,
       -65520,
     ]);
-    const mixed = rig.random.normals(4 * ATTENTION_HEAD);
-    mixed.set(values, 3 * ATTENTION_HEAD);
+    const qkv = rig.random.normals(4 * ATTENTION_HEAD);
+    qkv.set(values, 3 * ATTENTION_HEAD);
     const [pool, zeros, norm] = [
       backend.allocate(kvBlockBytes(1)),
       backend.allocate(4),
@@ -187,7 +187,7 @@ function variantSuite(kernels) {
     const weights = { heads: 1, kvHeads: 1, rope, queryNorm: norm, keyNorm: norm };
     const step = rig.step("decode", [segmentOf(1, {})]);
     rig.evaluate({ rows: 1 }, (g, input) =>
-      g.attention(step, input(mixed), weights, { pool, blockTable: zeros, blocksPerSlot: 1, bits: 16 }),
+      g.attention(step, input(qkv), weights, { pool, blockTable: zeros, blocksPerSlot: 1, bits: 16 }),
     );
     const stored = backend.read(
       { buffer: pool, offset: 2 * KV_BLOCK * ATTENTION_HEAD },
@@ -241,12 +241,12 @@ function hostSuite(supported) {
           const g = new Graph();
           const buffer = { bytes: 0 };
           const x = g.rotate(g.input(rows, 1024), buffer, "prefill");
-          g.output(g.product(x, { buffer, outputs, inputs: 1024, paired: false, layout: "2bit" }));
+          g.output(g.matmul(x, { buffer, outputs, inputs: 1024, paired: false, layout: "2bit" }));
           return lowering.lower(g.ops).at(-1).launches[0].kernel;
         };
         for (const { rows, outputs } of TABLE_CASES) {
-          expect(kernelOf(rows, outputs)).toBe(`product_tables_${precision}`);
-          expect(kernelOf(CPU_CONSTANTS.STREAM_ROWS / 2, outputs)).toBe(`product_decode_${precision}`);
+          expect(kernelOf(rows, outputs)).toBe(`matmul_tables_${precision}`);
+          expect(kernelOf(CPU_CONSTANTS.STREAM_ROWS / 2, outputs)).toBe(`matmul_decode_${precision}`);
         }
       }
     }

@@ -1,21 +1,21 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
-import { PREFILL_TILES } from "../../src/backends/cuda/products.ts";
+import { PREFILL_TILES } from "../../src/backends/cuda/matmuls.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { bf16, Rig } from "../../src/conformance/case.ts";
-import { DRAFT_CASES } from "../../src/conformance/draft.ts";
-import { projectionCase } from "../../src/conformance/linear.ts";
-import { checkCase } from "../../src/conformance/suite.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { upload } from "../../src/graph/backend.ts";
+import { bf16, Rig } from "../../src/graph/conformance/case.ts";
+import { DRAFT_CASES } from "../../src/graph/conformance/draft.ts";
+import { projectionCase } from "../../src/graph/conformance/linear.ts";
+import { checkCase } from "../../src/graph/conformance/suite.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
-import { Random } from "../../src/synthetic/random.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { Random } from "../../src/util/random.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { availableBackends } from "../support/backends.ts";
 import { CARDS } from "../support/cards.ts";
 import { writeSyntheticPack } from "../support/file-jobs.ts";
@@ -24,16 +24,16 @@ import { temporaryDirectory } from "../support/packs.ts";
 setDefaultTimeout(600_000);
 
 describe("lowering", () => {
-  test.each(Object.entries(CARDS))("every product fits the shared memory of an %s", (_, card) => {
+  test.each(Object.entries(CARDS))("every matmul fits the shared memory of an %s", (_, card) => {
     for (const precision of PRECISIONS) {
       const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision, { weights: "2bit" });
       const g = new Graph();
       for (const inputs of [1024, 5120, 6144, 17408]) {
         const matrix = { outputs: 5120, inputs, paired: false };
         for (let rows = 1; rows <= MAX_DECODE_ROWS; rows++) {
-          g.product(g.rotate(tensor(rows, inputs), undefined, "decode"), matrix);
-          for (const bits of [4, 8, 16]) g.denseProduct(tensor(rows, inputs), { ...matrix, bits });
-          g.product(g.rotate(tensor(16 * rows, inputs), undefined, "prefill"), matrix);
+          g.matmul(g.rotate(tensor(rows, inputs), undefined, "decode"), matrix);
+          for (const bits of [4, 8, 16]) g.denseMatmul(tensor(rows, inputs), { ...matrix, bits });
+          g.matmul(g.rotate(tensor(16 * rows, inputs), undefined, "prefill"), matrix);
         }
       }
       const sizes = lowering.lower(g.ops).flatMap(({ launches }) => launches.map((l) => l.sharedBytes ?? 0));
@@ -88,15 +88,15 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
     expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
   });
 
-  test.each([1, 2, 4])("dense products are right in the tiles that %d multiprocessors get", (units) => {
+  test.each([1, 2, 4])("dense matmuls are right in the tiles that %d multiprocessors get", (units) => {
     using backend = open(units === 2 ? { ...CARDS["RTX 4090"], units } : { units });
-    const cases = DRAFT_CASES.filter(({ name }) => name.includes("-bit dense product"));
+    const cases = DRAFT_CASES.filter(({ name }) => name.includes("-bit dense matmul"));
     expect(cases).not.toBeEmpty();
     expect(cases.filter((entry) => !checkCase(entry, backend).passed).map(({ name }) => name)).toEqual([]);
   });
 
   test.each([8, 17])(
-    "a BF16 product of %d rows gives the same bits 500 times, on any number of blocks",
+    "a BF16 matmul of %d rows gives the same bits 500 times, on any number of blocks",
     (rows) => {
       const [outputs, inputs] = [5120, 4224];
       const random = new Random(1, "streamed");
@@ -106,7 +106,7 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
         const g = new Graph();
         const matrix = { data: upload(backend, weights), outputs, inputs, bits: 16, paired: true };
         const input = g.input(rows, inputs);
-        const out = g.output(g.denseProduct(input, matrix));
+        const out = g.output(g.denseMatmul(input, matrix));
         const program = backend.compile(g);
         return Array.from({ length: 250 }, () => {
           program.write(input, x);
@@ -121,7 +121,7 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
   // Stages of the ring are refilled only at the real widths, and a fault there showed in one pass of a hundred.
   test.each([1, 8, 17])("a pass of %d rows gives the same bits 2,000 times", (rows) => {
     using backend = open({}, undefined, "fast");
-    using pack = openPack(widePack());
+    using pack = openCheckpoint(widePack());
     const engine = new Engine(backend, pack, { maxTentative: rows });
     using sequence = engine.open();
     engine.prefill(sequence, [1, 2, 3]);

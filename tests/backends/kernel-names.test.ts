@@ -13,7 +13,7 @@ import { Graph, tensor } from "../../src/graph/graph.ts";
 import { ATTENTION_HEAD, KV_BITS } from "../../src/graph/ops.ts";
 import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
-import { trunk } from "../../src/model/tower.ts";
+import { backbone } from "../../src/model/qwen3_5.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { kernelSource, LIBRARIES } from "../../tools/native/metal.ts";
@@ -50,17 +50,17 @@ function towerWeights(layout) {
   };
 }
 
-/** The trunk, and the ops of drafters, sampling and pictures in the forms that those record. */
+/** The backbone, and the ops of drafters, sampling and images in the forms that those record. */
 function opsOf(phase, rows, layout) {
   const g = new Graph();
   const step = { phase, rowCount: rows, segmentCount: 1 };
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
-    trunk(g, towerWeights(layout), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
+    backbone(g, towerWeights(layout), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
     g.norm(g.attention(step, tensor(rows, qkvWidth), heads, { bits }), norm);
   }
   for (const bits of [4, 8, 16])
-    for (const outputs of DENSE_OUTPUTS) g.denseProduct(x, { outputs, inputs: hidden, bits });
+    for (const outputs of DENSE_OUTPUTS) g.denseMatmul(x, { outputs, inputs: hidden, bits });
   const window = { ...heads, heads: phase === "decode" ? 32 : 0, kvHeads: 8 };
   g.windowAttention(step, tensor(rows, (window.heads + 16) * WINDOW_HEAD), window, { ring: {} });
   g.blockConv(g.concat([x]), { coefficients: x }, 0);

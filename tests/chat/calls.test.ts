@@ -1,8 +1,8 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { CallReader } from "../../src/chat/call-reader.ts";
+import { CallReader } from "../../src/chat/output/call-reader.ts";
+import { parameterTypes } from "../../src/chat/output/tool-schema.ts";
 import { Replier } from "../../src/chat/replier.ts";
-import { parameterTypes } from "../../src/chat/tool-schema.ts";
 import { scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
 import { ASK, eventsOf, joined, markup, prompter, replyTo, tokenizer, tool } from "./support.ts";
 

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { EngineError } from "../../src/errors.ts";
+import { EngineError } from "../../src/util/errors.ts";
 import { scriptedModel } from "../support/scripted.ts";
 import { ASK, eventsOf, joined, user } from "./support.ts";
 

@@ -1,8 +1,8 @@
 import { expect, test } from "bun:test";
 import { Template } from "@huggingface/jinja";
 import * as fc from "fast-check";
-import { BoundedTemplate, MAX_SOURCE_LENGTH } from "../../src/chat/jinja.ts";
-import { ChatTemplate } from "../../src/chat/template.ts";
+import { BoundedTemplate, MAX_SOURCE_LENGTH } from "../../src/chat/prompt/jinja.ts";
+import { ChatTemplate } from "../../src/chat/prompt/template.ts";
 
 const doubled = (start, times = 60, twice = "ns.x + ns.x") =>
   `{% set ns = namespace(x=${start}) %}{% for i in range(${times}) %}{% set ns.x = ${twice} %}{% endfor %}`;

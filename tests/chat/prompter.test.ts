@@ -1,6 +1,6 @@
 import { describe, expect, test } from "bun:test";
 import { encode } from "fast-png";
-import { PromptTooLong } from "../../src/errors.ts";
+import { PromptTooLong } from "../../src/util/errors.ts";
 import { ASK, assistant, markup, prompter, system, tokenizer, tool, user } from "./support.ts";
 
 const subject = prompter();
@@ -208,7 +208,7 @@ test.each([80_000, 8_000_000])("%d digits are refused, with an estimate of their
   expect(error.tokens).toBeWithin(digits / 5, digits * 1.2);
 });
 
-test("each image becomes its picture's tokens", async () => {
+test("each image becomes its image's tokens", async () => {
   const image = (width, height) => ({
     type: "image",
     data: encode({ width, height, data: new Uint8Array(width * height * 4) }),
@@ -217,13 +217,13 @@ test("each image becomes its picture's tokens", async () => {
     user([...parts("<|image_pad|>"), image(256, 256), image(512, 256)]),
     result("a", [image(256, 384)]),
   ];
-  const { prompt, pictures } = (await prompter({ vision: true }).prepare({ messages })).job;
-  expect(pictures.map(({ rows, columns }) => [rows, columns])).toEqual([
+  const { prompt, images } = (await prompter({ vision: true }).prepare({ messages })).job;
+  expect(images.map(({ rows, columns }) => [rows, columns])).toEqual([
     [8, 8],
     [8, 16],
     [12, 8],
   ]);
-  for (const { start, rows, columns } of pictures) {
+  for (const { start, rows, columns } of images) {
     const slot = tokenizer.decode(prompt.slice(start - 1, start + rows * columns + 1));
     expect(slot).toBe(`<|vision_start|>${"<|image_pad|>".repeat(rows * columns)}<|vision_end|>`);
   }

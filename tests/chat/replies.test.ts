@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
+import { StopStrings } from "../../src/chat/output/stop-strings.ts";
 import { Replier } from "../../src/chat/replier.ts";
-import { StopStrings } from "../../src/chat/stop-strings.ts";
 import { scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
 import { ASK, assistant, eventsOf, joined, prompter, replyTo, tokenizer, user } from "./support.ts";
 

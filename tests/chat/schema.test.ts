@@ -1,8 +1,8 @@
 import { expect, mock, spyOn, test } from "bun:test";
 import Ajv from "ajv/dist/2020";
 import * as fc from "fast-check";
-import { Grammars } from "../../src/chat/grammar.ts";
-import { constrainable } from "../../src/chat/output-schema.ts";
+import { Grammars } from "../../src/chat/grammar/grammar.ts";
+import { constrainable } from "../../src/chat/grammar/output-schema.ts";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
 import { scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
 import { assistant, eventsOf, joined, markup, replyTo, tokenizer, tool, user } from "./support.ts";

@@ -1,6 +1,6 @@
 import { expect } from "bun:test";
-import { Prompter } from "../../src/chat/prompter.ts";
-import { openTokenizer } from "../../src/chat/tokenizer.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { DELIVERIES, scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
 
 export const tokenizer = openTokenizer(textFolder());

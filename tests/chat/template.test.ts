@@ -1,8 +1,8 @@
 import { describe, expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import * as fc from "fast-check";
-import { ChatTemplate } from "../../src/chat/template.ts";
-import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
+import { ChatTemplate } from "../../src/chat/prompt/template.ts";
+import { readChatTemplate } from "../../src/weights/text-files.ts";
 import { sharedPath } from "../support/packs.ts";
 import { textFolder } from "../support/scripted.ts";
 import { ASK, assistant, prompter, system, tokenizer, tool, user } from "./support.ts";

@@ -4,7 +4,7 @@ import { expect, test } from "bun:test";
 import { copyFileSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { version } from "../../package.json";
-import { sha256 } from "../../src/bench/hashes.ts";
+import { sha256 } from "../../src/util/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { dependenciesOf, packRelease } from "../../tools/release.ts";
 import { copyOfProject, fullSuiteTest, start } from "../setup/support.ts";

@@ -1,8 +1,8 @@
 import { beforeAll, describe, expect, test } from "bun:test";
 import { cpSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { sha256 } from "../../src/bench/hashes.ts";
-import type { Score } from "../../src/bench/score.ts";
+import type { Score } from "../../src/track/judge/score.ts";
+import { sha256 } from "../../src/util/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { MLXFAST, run, WORKER } from "./support.ts";

@@ -1,13 +1,13 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
-import { DRAFTER_MODES, MAX_DEPTH } from "../../src/checkpoint/drafter-types.ts";
-import { BACKLOG_ROWS } from "../../src/engine/backlog.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/policies.ts";
-import { freeRun, round } from "../../src/engine/round.ts";
+import { BACKLOG_ROWS } from "../../src/engine/speculative/backlog.ts";
+import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/speculative/policies.ts";
+import { freeRun, round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { kvBlockBytes } from "../../src/graph/ops.ts";
+import { DRAFTER_MODES, MAX_DEPTH } from "../../src/weights/drafters/types.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
 import { HOT } from "../support/jobs.ts";

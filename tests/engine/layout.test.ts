@@ -2,8 +2,8 @@
 
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { Rig } from "../../src/conformance/case.ts";
-import { freeRun, round } from "../../src/engine/round.ts";
+import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { Rig } from "../../src/graph/conformance/case.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";

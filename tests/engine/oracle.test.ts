@@ -1,9 +1,9 @@
 import { expect, test } from "bun:test";
 import { resolve } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { checkDrafter } from "../../tools/oracle/drafter.ts";
 import { checkTarget } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
@@ -14,7 +14,7 @@ const transformersOracle = sharedPath("oracle/target");
 
 function check(options, directory, recording, alter = (pack) => pack) {
   using backend = openBackend(options);
-  using pack = openPack(directory);
+  using pack = openCheckpoint(directory);
   return checkTarget(new Engine(backend, alter(pack)), recording);
 }
 
@@ -33,7 +33,7 @@ onEachBackend((options) => {
     const oracle = sharedPath(`oracle/${mode}`);
     const checkWith = (alter) => {
       using backend = openBackend(options);
-      using pack = openPack(transformersOracle);
+      using pack = openCheckpoint(transformersOracle);
       using drafter = openDrafter(oracle, pack.geometry);
       return failures(checkDrafter(new Engine(backend, pack, { drafter: alter(drafter) }), oracle));
     };

@@ -1,9 +1,9 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { acceptanceWarning } from "../../src/drafters/acceptance.ts";
-import { MIN_MATCH, PromptLookup } from "../../src/drafters/lookup.ts";
-import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/policies.ts";
-import { Random } from "../../src/synthetic/random.ts";
+import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/speculative/policies.ts";
+import { acceptanceWarning } from "../../src/model/drafters/acceptance.ts";
+import { MIN_MATCH, PromptLookup } from "../../src/model/drafters/lookup.ts";
+import { Random } from "../../src/util/random.ts";
 import { text } from "../support/engine.ts";
 
 function guess(tokens, most) {

@@ -101,7 +101,7 @@ test("a retry resumes from the chunks that a cancelled job finished", () => {
   expect(ask(toy, job).cached).toBe(finished);
 });
 
-test("an edit in the middle of a long prompt starts from a sparse checkpoint, and a follow-up records nothing", () => {
+test("an edit in the middle of a long prompt starts from a sparse snapshot, and a follow-up records nothing", () => {
   const toy = toyScheduler({}, { entries: 8 });
   toy.scheduler.warmUp();
   const prompt = toyText(5, 16_500);
@@ -137,14 +137,14 @@ test("over 50 conversations memory is flat, and the system prompt outlives any n
   expect(new Set(sizes.slice(2)).size).toBe(1);
 });
 
-test("two different pictures never share an entry, and a cached one is not encoded again", () => {
+test("two different images never share an entry, and a cached one is not encoded again", () => {
   const encoded = [];
-  const pictures = () => ({
-    encode: (picture) => encoded.push(picture.digest) && toyEncoder.encode(picture),
+  const images = () => ({
+    encode: (image) => encoded.push(image.digest) && toyEncoder.encode(image),
   });
-  const toy = toyScheduler({}, { entries: 12, pictures });
+  const toy = toyScheduler({}, { entries: 12, images });
   const at = (start, digest) => ({ start, rows: 20, columns: 30, digest });
-  const showing = (...shown) => ({ ...turn([], toyText(10, 1400)), pictures: shown });
+  const showing = (...shown) => ({ ...turn([], toyText(10, 1400)), images: shown });
   ask(toy, showing(at(3010, "a"), at(3700, "b")));
   expect(ask(toy, showing(at(3010, "a"), at(3700, "b"))).read).toBe(THINK.length);
   expect(ask(toy, showing(at(3010, "c"), at(3700, "b"))).cached).toBe(3000);
@@ -164,10 +164,10 @@ test("bench-worker cannot reach the cache", () => {
       for (const { path } of transpiler.scanImports(readFileSync(file, "utf8").replace(/^#!.*/, "")))
         if (path.startsWith(".")) files.add(join(dirname(file), path));
     }
-    return ["engine", "checkpoints", "prefix-cache", "scheduler"].filter((name) =>
+    return ["engine", "cache/snapshots", "cache/prefix-cache", "scheduler"].filter((name) =>
       files.has(join(source, `engine/${name}.ts`)),
     );
   };
   expect(reachedFrom("cli/bench-worker.ts")).toEqual(["engine"]);
-  expect(reachedFrom("engine/scheduler.ts")).toContain("checkpoints");
+  expect(reachedFrom("engine/scheduler.ts")).toContain("cache/snapshots");
 });

@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { EngineError, PromptTooLong } from "../../src/errors.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
+import { EngineError, PromptTooLong } from "../../src/util/errors.ts";
 import { drain, expectNoLeak, run, submit } from "../support/jobs.ts";
 import { DEVICES, toyEncoder, toyReply, toyScheduler, toyText } from "../support/toy-engine.ts";
 
@@ -12,18 +12,18 @@ function stepUntil(scheduler, done) {
 }
 
 describe("submitting", () => {
-  const picture = { start: 1, rows: 2, columns: 2, digest: "a" };
+  const image = { start: 1, rows: 2, columns: 2, digest: "a" };
   test.each([
     ["an empty prompt", { prompt: [] }, /no tokens/],
     ["a token past the vocabulary", { prompt: [1, 64] }, /64 at position 1/],
     ["no room for a reply", { maxTokens: 0 }, /1 or more/],
     ["a bad temperature", { sampling: { temperature: -1 } }, /temperature/],
     ["too many logprobs", { logprobs: 65 }, /0 to 64/],
-    ["a picture past the prompt", { pictures: [{ ...picture, start: 7 }] }, /cannot start at token 7/],
-    ["overlapping pictures", { pictures: [picture, { ...picture, start: 4 }] }, /cannot start at token 4/],
-    ["a picture without a tower", { pictures: [picture] }, /cannot read images/],
+    ["an image past the prompt", { images: [{ ...image, start: 7 }] }, /cannot start at token 7/],
+    ["overlapping images", { images: [image, { ...image, start: 4 }] }, /cannot start at token 4/],
+    ["an image without a tower", { images: [image] }, /cannot read images/],
   ])("%s is refused at once", (_, change, message) => {
-    const { scheduler } = toyScheduler({}, { pictures: undefined });
+    const { scheduler } = toyScheduler({}, { images: undefined });
     expect(() => submit(scheduler, { ...job(1, 10, 5), ...change })).toThrow(message);
     expect(scheduler.step()).toBe(false);
   });
@@ -229,16 +229,16 @@ describe("failures", () => {
     expect(run(toy.scheduler, good).tokens).toEqual(toyReply(good));
   });
 
-  test("a tower that does not load fails the job with the picture, and is tried again for the next", () => {
+  test("a tower that does not load fails the job with the image, and is tried again for the next", () => {
     let tries = 0;
-    const pictures = () => {
+    const images = () => {
       if (tries++ === 0) throw new EngineError("io_failure", "No tower.");
       return toyEncoder;
     };
-    const { scheduler } = toyScheduler({}, { pictures });
-    const pictured = { ...good, pictures: [{ start: 3, rows: 2, columns: 3, digest: "a" }] };
-    expect(() => run(scheduler, pictured)).toThrow("No tower.");
-    for (const _ of [1, 2]) expect(run(scheduler, pictured).tokens).toEqual(toyReply(pictured));
+    const { scheduler } = toyScheduler({}, { images });
+    const withImage = { ...good, images: [{ start: 3, rows: 2, columns: 3, digest: "a" }] };
+    expect(() => run(scheduler, withImage)).toThrow("No tower.");
+    for (const _ of [1, 2]) expect(run(scheduler, withImage).tokens).toEqual(toyReply(withImage));
     expect(tries).toBe(2);
   });
 });
@@ -282,12 +282,12 @@ test("any mix of jobs, guides, cancels and budgets gives each job its serial rep
         const earlier = made[plan.follows % made.length];
         const kept = earlier ? [...earlier.job.prompt, ...earlier.seen.tokens].slice(0, plan.keeps) : [];
         const prompt = [...kept, ...toyText(plan.seed, plan.added)].slice(0, scheduler.context - 1);
-        const pictures =
+        const images =
           plan.digest === undefined || prompt.length < 70
             ? []
             : [{ start: 58, rows: 3, columns: 4, digest: `${plan.digest}` }];
         const maxTokens = Math.min(plan.maxTokens, scheduler.context - prompt.length);
-        const job = { prompt, pictures, maxTokens, branchPoints: plan.branchPoints };
+        const job = { prompt, images, maxTokens, branchPoints: plan.branchPoints };
         const rules = {
           allows: (token) => token % 6 !== plan.refuses,
           take: (_, at) => (at === plan.stopAt ? "stop" : at === plan.forceAt ? toyText(at, 1 + at) : "go"),

@@ -3,16 +3,16 @@
 import { afterAll, beforeAll, describe, expect, spyOn, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
-import { PromptLookup } from "../../src/drafters/lookup.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { drafterShapeOf, footprintOf } from "../../src/engine/footprint.ts";
+import { ImageRows } from "../../src/engine/image-rows.ts";
 import { withLogprobs } from "../../src/engine/logprobs.ts";
-import { PictureRows } from "../../src/engine/picture-rows.ts";
-import { freeRun, round } from "../../src/engine/round.ts";
+import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
+import { freeRun, round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
+import { PromptLookup } from "../../src/model/drafters/lookup.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
+import { DRAFTER_MODES } from "../../src/weights/drafters/types.ts";
 import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, text, tokensOf } from "../support/engine.ts";
@@ -64,15 +64,15 @@ onEachBackend((options) => {
   }
 
   describe.each(DRAFTER_MODES)("%s", (mode) => {
-    test("after a picture of one token, whose positions are those of text, the drafter is in step", () => {
+    test("after an image of one token, whose positions are those of text, the drafter is in step", () => {
       const engine = engines[mode];
-      const picture = { start: 1, rows: 1, columns: 1, digest: "a" };
+      const image = { start: 1, rows: 1, columns: 1, digest: "a" };
       const [placed, asText] = [true, false].map((positions) => {
         using sequence = engine.open({
           drafted: true,
-          pictures: [{ ...picture, features: () => noiseEncoder.encode(picture) }],
+          images: [{ ...image, features: () => noiseEncoder.encode(image) }],
         });
-        if (!positions) sequence.pictures.positionAt = undefined;
+        if (!positions) sequence.images.positionAt = undefined;
         const stream = { sequence, anchor: engine.prefill(sequence, PROMPT).token };
         const traces = [];
         for (const draft of [0, 2])
@@ -98,16 +98,16 @@ onEachBackend((options) => {
       for (const i of [0, 1, 6, 7]) expect(seen[i].tokens).toEqual(serial(engine, jobs[i]));
     });
 
-    test("reused prefill gives a cold run's logits to the bit, and its drafts, at a block's edge and after a picture", () => {
+    test("reused prefill gives a cold run's logits to the bit, and its drafts, at a block's edge and after an image", () => {
       const engine = engines[mode];
       const shared = text(2, KV_BLOCK);
-      const pictures = [{ start: 3, rows: 4, columns: 5, digest: "a" }];
+      const images = [{ start: 3, rows: 4, columns: 5, digest: "a" }];
       const [first, second] = [3, 4].map((seed) => ({
         prompt: [...shared, ...text(seed, 2)],
-        pictures,
+        images,
         branchPoints: [KV_BLOCK],
       }));
-      const settings = { depth: 2, pictures: () => noiseEncoder };
+      const settings = { depth: 2, images: () => noiseEncoder };
       const warm = schedulerOn(engine, { ...settings, entries: 6 });
       const cold = traced(engine, schedulerOn(engine, settings), first);
       traced(engine, warm, second);
@@ -124,9 +124,9 @@ onEachBackend((options) => {
         const job = {
           prompt: PROMPT,
           maxTokens: 7,
-          pictures: [{ start: 1, rows: 2, columns: 2, digest: "b" }],
+          images: [{ start: 1, rows: 2, columns: 2, digest: "b" }],
         };
-        const settings = { depth: 1, pictures: () => noiseEncoder };
+        const settings = { depth: 1, images: () => noiseEncoder };
         const reply = run(schedulerOn(engine, { ...settings, depth: 0 }), job).tokens;
         const warm = schedulerOn(engine, { ...settings, entries: 6, lookup: true });
         {
@@ -206,13 +206,13 @@ onEachBackend((options) => {
     expect([warm.cached, warm.tokens]).toEqual([PROMPT.length - 1, cold.tokens]);
   });
 
-  test("a picture changes the logits, and gives the same bits when it straddles passes", () => {
+  test("an image changes the logits, and gives the same bits when it straddles passes", () => {
     const engine = engines.mtp;
     const logitsOf = (digest, cuts) => {
-      const picture = { start: 1, rows: 2, columns: 2, digest };
+      const image = { start: 1, rows: 2, columns: 2, digest };
       let calls = 0;
       using sequence = engine.open({
-        pictures: [{ ...picture, features: () => ++calls && noiseEncoder.encode(picture) }],
+        images: [{ ...image, features: () => ++calls && noiseEncoder.encode(image) }],
       });
       const rows = cuts.flatMap((cut, i) =>
         engine.score(sequence, PROMPT.slice(cut, cuts[i + 1]), { logits: true }),
@@ -230,7 +230,7 @@ onEachBackend((options) => {
     const engine = engines[mode];
     using drafter = openDrafter(tinyDrafterDirectory(mode), engine.geometry);
     const { geometry } = engine;
-    const { slot, checkpoint, token } = footprintOf({ geometry, drafter: drafterShapeOf(drafter, geometry) });
+    const { slot, snapshot, token } = footprintOf({ geometry, drafter: drafterShapeOf(drafter, geometry) });
     const [small, large] = [
       { slots: 1, context: 64 },
       { slots: 2, context: 192 },
@@ -240,14 +240,14 @@ onEachBackend((options) => {
       return backend.memory().allocated - before;
     });
     expect(large - small).toBe(slot + 128 * token);
-    const scheduler = schedulerOn(engine, { cacheBytes: checkpoint });
+    const scheduler = schedulerOn(engine, { cacheBytes: snapshot });
     run(scheduler, { prompt: [1, 2], maxTokens: 1 });
-    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: checkpoint });
+    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: snapshot });
   });
 });
 
 test("positions are those of get_rope_index in transformers' Qwen3.5", () => {
-  const { positionAt } = new PictureRows(
+  const { positionAt } = new ImageRows(
     [
       { start: 2, rows: 2, columns: 3 },
       { start: 10, rows: 3, columns: 2 },

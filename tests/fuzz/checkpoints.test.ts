@@ -4,14 +4,14 @@ import { expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
-import { readQ27Tokenizer } from "../../src/checkpoint/gguf/q27.ts";
-import { parametersOf } from "../../src/checkpoint/inventory.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
-import { blankModel, damagedGguf, encodeGguf, F32, u32, u64 } from "../checkpoint/gguf-support.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { readQ27Tokenizer } from "../../src/weights/gguf/q27.ts";
+import { parametersOf } from "../../src/weights/inventory.ts";
+import { byteLength, SafetensorsFile } from "../../src/weights/safetensors/file.ts";
+import { readChatTemplate } from "../../src/weights/text-files.ts";
 import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { blankModel, damagedGguf, encodeGguf, F32, u32, u64 } from "../weights/gguf-support.ts";
 
 const folder = temporaryDirectory();
 
@@ -43,7 +43,7 @@ test("a GGUF model with any one key, or one tensor's type, shape or bytes, is re
   const rates = { "blk.0.ssm_a": { shape: [8], type: F32, data: new Float32Array(8).fill(-1) } };
   return takenOrRefused(damagedGguf(blankModel({ tensors: rates })), 30, (model) => {
     writeFileSync(path, encodeGguf(model));
-    using pack = openPack(path);
+    using pack = openCheckpoint(path);
     const { vocab } = pack.geometry;
     for (const { kind, path: name, inputs } of parametersOf(pack.geometry)) {
       if (kind !== "packed") {

@@ -2,19 +2,19 @@
 
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { dflashParameters } from "../../src/checkpoint/drafter-inventory.ts";
-import { dflashName, tensorOf, visionName } from "../../src/checkpoint/gguf/names.ts";
-import { openBlockFile } from "../../src/checkpoint/gguf/open.ts";
-import { visionOf } from "../../src/checkpoint/gguf/vision.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { visionTensorsOf } from "../../src/checkpoint/vision.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/round.ts";
-import { TOKEN_PIXELS } from "../../src/model/picture.ts";
-import { loadVisionTower } from "../../src/model/vision.ts";
-import { BF16, damagedGguf, prefixed, writeGguf } from "../checkpoint/gguf-support.ts";
-import { SMALL, smallPack } from "../checkpoint/support.ts";
+import { round } from "../../src/engine/speculative/round.ts";
+import { TOKEN_PIXELS } from "../../src/model/vision/image.ts";
+import { loadVisionTower } from "../../src/model/vision/tower.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { dflashParameters } from "../../src/weights/drafters/inventory.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
+import { dflashName, tensorOf, visionName } from "../../src/weights/gguf/names.ts";
+import { openBlockFile } from "../../src/weights/gguf/open.ts";
+import { visionOf } from "../../src/weights/gguf/vision.ts";
+import { visionTensorsOf } from "../../src/weights/vision.ts";
+import { BF16, damagedGguf, prefixed, writeGguf } from "../weights/gguf-support.ts";
+import { SMALL, smallPack } from "../weights/support.ts";
 import "../support/backends.ts";
 import { takenOrRefused } from "../support/damage.ts";
 import { begin } from "../support/engine.ts";
@@ -72,18 +72,18 @@ function blankDflash() {
   return { keys, tensors: zeros(parameters.map((entry) => [dflashName(tensorOf(entry)), entry.shape])) };
 }
 
-test("a vision tower gives a picture its features, or is refused", () => {
-  const picture = { rows: 1, columns: 2, pixels: new Uint8Array(6 * TOKEN_PIXELS ** 2), digest: "" };
+test("a vision tower gives an image its features, or is refused", () => {
+  const image = { rows: 1, columns: 2, pixels: new Uint8Array(6 * TOKEN_PIXELS ** 2), digest: "" };
   return takenOrRefused(damagedGguf(blankTower()), 20, (content) => {
     using file = openBlockFile(writeGguf(content, "mmproj.gguf", folder));
     using backend = cpu();
     using tower = loadVisionTower(backend, visionOf(file, SMALL.hidden));
-    expect(tower.encode(picture)).toHaveLength(2 * SMALL.hidden);
+    expect(tower.encode(image)).toHaveLength(2 * SMALL.hidden);
   });
 });
 
 test("a DFlash 2 drafter drafts tokens of the vocabulary, or is refused", async () => {
-  using pack = openPack(smallPack());
+  using pack = openCheckpoint(smallPack());
   await takenOrRefused(damagedGguf(blankDflash()), 12, (content) => {
     using drafter = openDrafter(writeGguf(content, "dflash.gguf", folder), pack.geometry);
     using backend = cpu();

@@ -1,20 +1,20 @@
-// A model's small files and a picture's header, damaged.
+// A model's small files and an image's header, damaged.
 
 import { expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { encode } from "fast-png";
-import { Prompter } from "../../src/chat/prompter.ts";
+import { decodeImage } from "../../src/chat/images/decode.ts";
+import { orientationOf } from "../../src/chat/images/orientation.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { decodeImage } from "../../src/images/decode.ts";
-import { orientationOf } from "../../src/images/orientation.ts";
-import { SMALL } from "../checkpoint/support.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { damagedBytes, damagedJson, takenOrRefused } from "../support/damage.ts";
 import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { SMALL } from "../weights/support.ts";
 
 const pack = join(temporaryDirectory(), "pack");
 writeSyntheticPack({ size: SMALL, seed: 1, output: pack, vision: true, drafters: true });
@@ -39,7 +39,7 @@ test.each(["config.json", "generation_config.json", "hadamard.json"])(
   "a damaged %s opens or is refused",
   (name) =>
     fuzzFile(name, asJson, 100, () => {
-      using opened = openPack(pack);
+      using opened = openCheckpoint(pack);
       opened.vision?.();
       expect(opened.geometry.maxPositions).toBeLessThan(2 ** 31);
       for (const token of opened.stopTokens) expect(token).toBeWithin(0, SMALL.vocab);
@@ -86,7 +86,7 @@ test.each([
   await expect(chat()).rejects.toThrow(reason);
 });
 
-test("a PNG with any header under a right checksum gives a picture or a refusal", () => {
+test("a PNG with any header under a right checksum gives an image or a refusal", () => {
   const png = encode({ width: 9, height: 7, channels: 4, data: new Uint8Array(252).map((_, i) => 7 * i) });
   const side = fc.constantFrom(0, 1, 7, 9, 10, 8193, 2 ** 16, 2 ** 31 - 1, 2 ** 32 - 1);
   const form = fc.tuple(fc.constantFrom(0, 1, 8, 16, 32), fc.nat(7), fc.nat(2));

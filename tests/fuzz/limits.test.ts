@@ -4,18 +4,18 @@ import { expect, test } from "bun:test";
 import { readFileSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { z } from "zod";
-import { constrainable } from "../../src/chat/output-schema.ts";
+import { constrainable } from "../../src/chat/grammar/output-schema.ts";
 import { checkRequest } from "../../src/chat/request.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { readJsonFile } from "../../src/checkpoint/json-file.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { checkOptions } from "../../src/runtime/options.ts";
+import { checkOptions } from "../../src/llm/options.ts";
+import { readJsonFile } from "../../src/util/json-file.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { ASK, tool, user } from "../chat/support.ts";
-import { blankModel, writeGguf } from "../checkpoint/gguf-support.ts";
-import { editJson, expectRefusal, SMALL } from "../checkpoint/support.ts";
 import { serving } from "../server/harness.ts";
 import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { blankModel, writeGguf } from "../weights/gguf-support.ts";
+import { editJson, expectRefusal, SMALL } from "../weights/support.ts";
 
 const asking = (more) => checkRequest({ ...ASK, ...more });
 
@@ -31,7 +31,7 @@ test.each([
   [
     "characters in a GGUF key",
     256,
-    (n) => openPack(writeGguf(blankModel({ keys: { ["k".repeat(n)]: 1 } })))[Symbol.dispose](),
+    (n) => openCheckpoint(writeGguf(blankModel({ keys: { ["k".repeat(n)]: 1 } })))[Symbol.dispose](),
   ],
 ])("%s: %i are taken, and one more is refused with that figure", (_, limit, use) => {
   use(limit);
@@ -68,7 +68,7 @@ test.each([
   restoring.adopt(readFileSync(path), (original) => writeFileSync(path, original));
   editJson(path, key, value);
   expect(() => {
-    using opened = openPack(pack);
+    using opened = openCheckpoint(pack);
     opened.vision();
     openDrafter(join(pack, "drafters/dflash"), SMALL)[Symbol.dispose]();
   }).toThrow(new RegExp(`\\b${limit}\\b`));

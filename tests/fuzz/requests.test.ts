@@ -2,10 +2,10 @@
 
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { Reply } from "../../src/protocol/wire.ts";
-import { CONTEXT, connect, openEngine, VOCAB } from "../protocol/support.ts";
+import { Reply } from "../../src/track/worker/wire.ts";
 import { serving } from "../server/harness.ts";
 import { damagedBytes, damagedJson } from "../support/damage.ts";
+import { CONTEXT, connect, openEngine, VOCAB } from "../worker/support.ts";
 
 const text = { type: "text", text: "a" };
 const schema = {

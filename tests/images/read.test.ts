@@ -2,17 +2,17 @@ import { describe, expect, test } from "bun:test";
 import { crc32 } from "node:zlib";
 import * as fc from "fast-check";
 import { encode } from "fast-png";
-import { orientationOf } from "../../src/images/orientation.ts";
-import { MAX_IMAGE_BYTES, readPicture } from "../../src/images/read.ts";
-import { MIN_PICTURE_TOKENS, tokenGrid } from "../../src/images/resize.ts";
-import { MAX_PICTURE_TOKENS } from "../../src/model/picture.ts";
+import { orientationOf } from "../../src/chat/images/orientation.ts";
+import { MAX_IMAGE_BYTES, readImage } from "../../src/chat/images/read.ts";
+import { MIN_IMAGE_TOKENS, tokenGrid } from "../../src/chat/images/resize.ts";
+import { MAX_IMAGE_TOKENS } from "../../src/model/vision/image.ts";
 import { takenOrRefused } from "../support/damage.ts";
 import { fixtureImage } from "../support/vision.ts";
 
 const FILES = { PNG: "alpha.png", JPEG: "exif-6.jpg", WebP: "exif-7.webp" };
 
 async function refusal(data) {
-  const error = await readPicture(data).catch((thrown) => thrown);
+  const error = await readImage(data).catch((thrown) => thrown);
   expect(error).toMatchObject({ name: "EngineError", code: "bad_request" });
   return error.message;
 }
@@ -89,7 +89,7 @@ describe("limits", () => {
     expect(await refusal(claiming(8193, 8192))).toContain("8193 x 8192 pixels, and the limit is 67108864");
     expect(await refusal(claiming(1e6, 1e6))).toContain("the limit is 67108864");
     expect(await refusal(claiming(201, 1))).toContain("at most 200 times");
-    expect(await readPicture(flatPng(200, 1))).toMatchObject({ rows: 1, columns: 114 });
+    expect(await readImage(flatPng(200, 1))).toMatchObject({ rows: 1, columns: 114 });
   });
 
   test("bytes", async () => {
@@ -108,20 +108,20 @@ describe("limits", () => {
     const property = fc.property(side, side, (width, height) => {
       fc.pre(Math.max(width, height) <= 200 * Math.min(width, height));
       const [rows, columns] = tokenGrid(width, height);
-      expect(rows * columns).toBeGreaterThanOrEqual(MIN_PICTURE_TOKENS);
-      expect(rows * columns).toBeLessThanOrEqual(MAX_PICTURE_TOKENS);
+      expect(rows * columns).toBeGreaterThanOrEqual(MIN_IMAGE_TOKENS);
+      expect(rows * columns).toBeLessThanOrEqual(MAX_IMAGE_TOKENS);
     });
     fc.assert(property, { seed: 1, numRuns: 2000 });
     expect(tokenGrid(1920, 1080)).toEqual([34, 60]);
   });
 });
 
-test("a damaged file gives a picture or a refusal, and nothing else", async () => {
+test("a damaged file gives an image or a refusal, and nothing else", async () => {
   const edits = fc.array(fc.tuple(fc.nat(700), fc.nat(255)), { minLength: 1, maxLength: 4 });
   const read = async ([name, changes]) => {
     const file = fixtureImage(name);
     for (const [at, byte] of changes) file[at % file.length] = byte;
-    const { pixels, rows, columns } = await readPicture(file);
+    const { pixels, rows, columns } = await readImage(file);
     expect(pixels.length).toBe(rows * columns * 32 * 32 * 3);
   };
   await takenOrRefused(fc.tuple(fc.constantFrom(...Object.values(FILES)), edits), 150, read, "bad_request");
@@ -136,12 +136,12 @@ test("any EXIF block gives one of the eight orientations", () => {
 });
 
 test("16-bit colour keeps its high bytes", async () => {
-  const { pixels } = await readPicture(flatPng(3, 3, [0x1234, 0x8001, 0xfe10], 16));
+  const { pixels } = await readImage(flatPng(3, 3, [0x1234, 0x8001, 0xfe10], 16));
   expect([...pixels.subarray(-3)]).toEqual([0x12, 0x80, 0xfe]);
 });
 
 test("the digest follows the pixels and the shape, and not the file", async () => {
-  const digest = async (file) => (await readPicture(file)).digest;
+  const digest = async (file) => (await readImage(file)).digest;
   const flat = await digest(flatPng(512, 128));
   expect(await digest(Buffer.concat([flatPng(512, 128), Buffer.from("trailer")]))).toBe(flat);
   expect(await digest(flatPng(128, 512))).not.toBe(flat);
@@ -150,12 +150,12 @@ test("the digest follows the pixels and the shape, and not the file", async () =
 
 test("a file is decoded once, until others push it out", async () => {
   const file = flatPng(9, 9);
-  const [first, second] = await Promise.all([readPicture(file), readPicture(Buffer.from(file))]);
+  const [first, second] = await Promise.all([readImage(file), readImage(Buffer.from(file))]);
   expect(second).toBe(first);
-  expect(await readPicture(file)).toBe(first);
+  expect(await readImage(file)).toBe(first);
   const large = await new Bun.Image(file).resize(2048, 1024).jpeg().bytes();
-  for (let i = 0; i < 11; i++) await readPicture(Buffer.concat([large, Buffer.of(i)]));
-  const again = await readPicture(file);
+  for (let i = 0; i < 11; i++) await readImage(Buffer.concat([large, Buffer.of(i)]));
+  const again = await readImage(file);
   expect(again).not.toBe(first);
   expect(again.digest).toBe(first.digest);
 });

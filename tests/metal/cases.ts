@@ -7,7 +7,7 @@ import {
   integerColumn,
   NO_ERROR,
   segmentOf,
-} from "../../src/conformance/case.ts";
+} from "../../src/graph/conformance/case.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { ATTENTION_HEAD, KV_BITS, kvBlockBytes } from "../../src/graph/ops.ts";
 import { encodeSampleRecords } from "../../src/graph/sampling.ts";
@@ -15,14 +15,14 @@ import { encodeStep, stepIn } from "../../src/graph/step.ts";
 
 function unbucketed(phase, rows) {
   return {
-    name: `${phase} product of ${rows} rows that no bucket pads`,
+    name: `${phase} matmul of ${rows} rows that no bucket pads`,
     tolerance: ACTIVATION_ERROR,
     run: (rig) => {
       const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(33, 1024)] });
       rig.own(matrix.buffer);
       const signs = rig.buffer(rig.random.signs(1024));
       const x = rig.random.normals(rows * 1024);
-      return [rig.evaluate({ rows }, (g, input) => g.product(g.rotate(input(x), signs, phase), matrix))];
+      return [rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), signs, phase), matrix))];
     },
   };
 }
@@ -44,11 +44,9 @@ function twoSequences(phase, heads, lengths, bits) {
       const shape = { phase, rowCount: rig.backend.bucket(rows, phase), segmentCount: 2 };
       const segments = lengths.map((length, slot) => segmentOf(length, { slot }));
       const step = stepIn({ buffer: rig.buffer(encodeStep(shape, segments)), offset: 0 }, shape);
-      const mixed = rig.random.normals(rows * 2 * (heads + 1) * ATTENTION_HEAD);
+      const qkv = rig.random.normals(rows * 2 * (heads + 1) * ATTENTION_HEAD);
       const weights = { heads, kvHeads: 1, rope, queryNorm, keyNorm };
-      return [
-        rig.evaluate({ rows, ...shape }, (g, input) => g.attention(step, input(mixed), weights, cache)),
-      ];
+      return [rig.evaluate({ rows, ...shape }, (g, input) => g.attention(step, input(qkv), weights, cache))];
     },
   };
 }
@@ -56,14 +54,14 @@ function twoSequences(phase, heads, lengths, bits) {
 /** Metal rounds neither x nor W, so it is held to F32. */
 function dense(rows, outputs, paired) {
   return {
-    name: `dense product of ${rows} rows and ${outputs} ${paired ? "paired" : "single"} outputs`,
+    name: `dense matmul of ${rows} rows and ${outputs} ${paired ? "paired" : "single"} outputs`,
     tolerance: F32_ERROR,
     run: (rig) => {
       const inputs = 640;
       const halves = new Uint16Array(rig.random.normals(outputs * inputs).buffer).filter((_, i) => i % 2);
       const matrix = { data: rig.buffer(halves), outputs, inputs, bits: 16, paired };
       const x = rig.random.normals(rows * inputs);
-      return [rig.evaluate({ rows }, (g, input) => g.denseProduct(input(x), matrix))];
+      return [rig.evaluate({ rows }, (g, input) => g.denseMatmul(input(x), matrix))];
     },
   };
 }
@@ -78,9 +76,9 @@ const FULL_RING = {
     const weights = { kvHeads: 1, rope: rig.rope(WINDOW_HEAD / 2), queryNorm, keyNorm };
     const pass = (heads, start, rows) => {
       const step = rig.step("decode", [segmentOf(rows, { start })]);
-      const mixed = rig.random.normals(rows * (heads + 2) * WINDOW_HEAD);
+      const qkv = rig.random.normals(rows * (heads + 2) * WINDOW_HEAD);
       return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
-        g.windowAttention(step, input(mixed), { ...weights, heads }, { ring, capacity, window }),
+        g.windowAttention(step, input(qkv), { ...weights, heads }, { ring, capacity, window }),
       );
     };
     pass(0, 106, 63);

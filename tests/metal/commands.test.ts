@@ -17,8 +17,8 @@ emulatorSuite("under with-metal-emulator.sh", () => {
     const { status, stdout } = run([EMULATED, ...DOCTOR, "--backend", "metal"]);
     expect(stdout).toMatch(/^mlxfast \S+, Bun /);
     expect(stdout).toContain('name: "Metal emulator"');
-    expect(stdout).toContain("\n    product_prefill_64\n");
-    expect(stdout).toMatch(/ok {3}decode product.*a row is the same.*: same bits\n/);
+    expect(stdout).toContain("\n    matmul_prefill_64\n");
+    expect(stdout).toMatch(/ok {3}decode matmul.*a row is the same.*: same bits\n/);
     expect(stdout).toMatch(/ok {3}attention of 5 rows over 8-bit KV .* also rotates: same bits\n/);
     expect(stdout).toMatch(/All \d+ checks passed on metal\.\n$/);
     expect(status).toBe(0);

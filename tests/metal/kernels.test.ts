@@ -1,9 +1,9 @@
 import { beforeAll, expect, test } from "bun:test";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
-import { Rig } from "../../src/conformance/case.ts";
-import { projectionCase } from "../../src/conformance/linear.ts";
-import { examine, quickChecks } from "../../src/conformance/self-test.ts";
+import { Rig } from "../../src/graph/conformance/case.ts";
+import { projectionCase } from "../../src/graph/conformance/linear.ts";
+import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { hadamard } from "../../src/graph/reference/math.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EDGE_CASES } from "./cases.ts";
@@ -35,7 +35,7 @@ emulatorSuite("the emulated kernels", () => {
     ["", []],
     [
       "tensor-ops,coarse-tensor-sums",
-      ['They failed the self-test "a product of 8 rows has the one-row kernel'],
+      ['They failed the self-test "a matmul of 8 rows has the one-row kernel'],
     ],
   ])("run without tensor ops with the options '%s', and say why if the GPU has them", (options, reasons) => {
     using backend = openEmulator(library, options);
@@ -45,7 +45,7 @@ emulatorSuite("the emulated kernels", () => {
     expect([backend.device, backend.choice]).toEqual(["Metal emulator (simdgroup)", defaultChoice(false)]);
   });
 
-  test("give a prefill product the same bits in every tile of SIMD-group matrices", () => {
+  test("give a prefill matmul the same bits in every tile of SIMD-group matrices", () => {
     using backend = openEmulator(library);
     const [first, ...others] = variantsOf("prefill", false).map((prefill) => {
       using rig = new Rig(backend, "tiles");
@@ -77,11 +77,11 @@ emulatorSuite("the emulated kernels", () => {
     const signs = rig.buffer(new Float32Array(2048).fill(1));
     const row = input ?? rig.random.normals(2048);
     const x = Float32Array.from({ length: rows * 2048 }, (_, i) => row[i % 2048]);
-    const out = rig.evaluate({ rows }, (g, feed) => g.product(g.rotate(feed(x), signs, phase), matrix));
+    const out = rig.evaluate({ rows }, (g, feed) => g.matmul(g.rotate(feed(x), signs, phase), matrix));
     return out.slice(0, 32);
   }
 
-  test("the order of the matrix unit's sums changes a prefill product, and no decode product", () => {
+  test("the order of the matrix unit's sums changes a prefill matmul, and no decode matmul", () => {
     expect(firstRow("reverse-sums", "prefill", 8)).not.toEqual(firstRow("", "prefill", 8));
     expect(firstRow("reverse-sums", "decode", 8)).toEqual(firstRow("", "decode", 1));
   });

@@ -1,9 +1,9 @@
 import { beforeAll, expect, test } from "bun:test";
 import { fusionChecks } from "../../src/backends/metal/checks.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
-import { Rig } from "../../src/conformance/case.ts";
-import { projectionCase } from "../../src/conformance/linear.ts";
-import { examine, quickChecks } from "../../src/conformance/self-test.ts";
+import { Rig } from "../../src/graph/conformance/case.ts";
+import { projectionCase } from "../../src/graph/conformance/linear.ts";
+import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EVERY_VARIANT, OPTION_KERNEL, openEmulator, slowSuite, unusedKernels } from "./support.ts";
 
@@ -30,7 +30,7 @@ slowSuite("trits and 8-bit KV", () => {
       expect(backend.device).toBe("Metal emulator (tensor ops)");
     });
     expect(unused.filter((name) => OPTION_KERNEL.test(name))).toEqual([]);
-    expect(unused).toContain("product_rows_1");
+    expect(unused).toContain("matmul_rows_1");
   });
 
   test.each(EVERY_VARIANT.filter(({ family }) => family in WIDTHS))(

@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { MetalBackend } from "../../src/backends/metal/backend.ts";
-import { examine } from "../../src/conformance/self-test.ts";
+import { examine } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 

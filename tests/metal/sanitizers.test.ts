@@ -3,8 +3,8 @@
 import { beforeAll, expect, test } from "bun:test";
 import { fusionChecks } from "../../src/backends/metal/checks.ts";
 import { defaultChoice } from "../../src/backends/metal/variants.ts";
-import { LINEAR_CASES } from "../../src/conformance/linear.ts";
-import { ALL_CHECKS, examine } from "../../src/conformance/self-test.ts";
+import { LINEAR_CASES } from "../../src/graph/conformance/linear.ts";
+import { ALL_CHECKS, examine } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { EDGE_CASES } from "./cases.ts";
@@ -19,7 +19,7 @@ function replay(program, trace, options = "") {
 
 for (const [name, weights, kvBits, cases] of [
   ["every conformance case, the real widths included,", "2bit", 16, [...ALL_CHECKS, ...EDGE_CASES]],
-  ["trits beside 8-bit KV, in every product case", "trits", 8, LINEAR_CASES],
+  ["trits beside 8-bit KV, in every matmul case", "trits", 8, LINEAR_CASES],
 ]) {
   slowSuite(`${name} and every variant`, () => {
     let trace: string;
@@ -96,17 +96,17 @@ slowSuite("a planted fault", () => {
       /^attention, .* 0 tokens/,
     ],
   ])("TSan sees a missing barrier %s", async (_, file, after, name) => {
-    const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
+    const kept = [file, "repack.metal", "rotate.metal", "matmul_decode.metal"];
     const program = await build("thread", { file, kept, from: BARRIER.from + after, to: after });
     const calls = await record(ALL_CHECKS.filter((entry) => name.test(entry.name)));
     expect(replay(program, calls).stderr).toContain("data race");
   });
 
   test("TSan sees a tensor op's operand overwritten before every lane has passed it", async () => {
-    const file = "tensor_product.metal";
-    const from = "product.run(inputs, right, sums);\n        simdgroup_barrier(mem_flags::mem_threadgroup);";
-    const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
-    const program = await build("thread", { file, kept, from, to: "product.run(inputs, right, sums);" });
+    const file = "tensor_matmul.metal";
+    const from = "matmul.run(inputs, right, sums);\n        simdgroup_barrier(mem_flags::mem_threadgroup);";
+    const kept = [file, "repack.metal", "rotate.metal", "matmul_decode.metal"];
+    const program = await build("thread", { file, kept, from, to: "matmul.run(inputs, right, sums);" });
     const calls = await record([], (backend) => backend.faultOf(defaultChoice(true), ["rows-5-8"]));
     expect(replay(program, calls).stderr).toMatch(/data race[\s\S]*global 'tensor_verify_16x8_stages'/);
   });

@@ -68,10 +68,10 @@ emulatorSuite("the portable subset", () => {
     ["tensor<device half", "tensor<device const half", "and not const"],
     ["Right, float>", "Right, half>", "sums are float"],
     ["tensor<threadgroup half", "tensor<device half", "no matching constructor"],
-    ["product.run(inputs, right", "product.run(right, inputs", "no matching member function"],
+    ["matmul.run(inputs, right", "matmul.run(right, inputs", "no matching member function"],
     ["sums[i], terms", "sums.opaque[i], terms", "opaque"],
   ])("a tensor op with %s as %s is refused", (from, to, reason) => {
-    const files = plantedFiles({ file: "tensor_product.metal", from, to });
+    const files = plantedFiles({ file: "tensor_matmul.metal", from, to });
     expect(checkKernels(kernelSource("tensor", files)).join("\n")).toContain(reason);
   });
 

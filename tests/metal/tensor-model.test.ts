@@ -7,8 +7,8 @@ import { temporaryDirectory } from "../support/packs.ts";
 import { openEmulator, plantedFiles, slowSuite } from "./support.ts";
 
 slowSuite("a planted fault in a tensor kernel", () => {
-  const file = "tensor_product.metal";
-  const kept = [file, "repack.metal", "rotate.metal", "product_decode.metal"];
+  const file = "tensor_matmul.metal";
+  const kept = [file, "repack.metal", "rotate.metal", "matmul_decode.metal"];
 
   test.each([
     ["a layout taken for granted", "uint column = uint(place[0]);", "uint column = lane;", "bits differ"],
@@ -20,7 +20,7 @@ slowSuite("a planted fault in a tensor kernel", () => {
       "Extents(ROWS, int(p.inputs))",
       "not inside",
     ],
-    ["a product that some lanes skip", "  product.run(", "  if (lane < 16) product.run(", "diverge"],
+    ["a matmul that some lanes skip", "  matmul.run(", "  if (lane < 16) matmul.run(", "diverge"],
     ["the default mode, which does not add", "mode::multiply_accumulate", "mode::multiply", "bits differ"],
   ])("%s fails its check", async (_, from, to, detail) => {
     const files = plantedFiles({ file, from, to, kept });

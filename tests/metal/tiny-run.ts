@@ -2,8 +2,8 @@
 // and a hash of the logits.
 
 import { openBackend } from "../../src/backends/open.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 
 const [directory, weights, kvBits] = [process.argv[2], process.argv[3], Number(process.argv[4])];
 const reasons = [];
@@ -14,7 +14,7 @@ using backend = openBackend({
   kvBits,
   onPassedOver: (_, reason) => reasons.push(reason),
 });
-using pack = openPack(directory);
+using pack = openCheckpoint(directory);
 // The cache starts at one block, so it is copied when it grows.
 const engine = new Engine(backend, pack, { context: 64, maxTentative: 4, kvBits });
 using sequence = engine.open();

@@ -312,7 +312,7 @@ test("both packages list the model, and find it under any name", async () => {
   expect((await openai.models.retrieve("some/name")).id).toBe("some/name");
 });
 
-test("pictures are taken from users and from tools on every API", async () => {
+test("images are taken from users and from tools on every API", async () => {
   const part = { type: "image_url", image_url: { url: URL } };
   const input = { type: "input_image", image_url: URL.replaceAll("=", "%3D") };
   const block = {
@@ -326,6 +326,6 @@ test("pictures are taken from users and from tools on every API", async () => {
     "/v1/messages": { messages: [user(block), user({ type: "tool_result", content: [block] })] },
   })) {
     expect((await server.post(path, body)).status).toBe(200);
-    expect(runner.jobs.at(-1).pictures).toHaveLength(2);
+    expect(runner.jobs.at(-1).images).toHaveLength(2);
   }
 });

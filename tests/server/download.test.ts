@@ -1,15 +1,15 @@
 // The guard is given a made-up network. The real transport only ever talks to this file's own loopback server.
 
 import { expect, test } from "bun:test";
-import { Attachments } from "../../src/server/attachments.ts";
-import { download, INTERNET } from "../../src/server/download.ts";
-import { DEFAULT_LIMITS } from "../../src/server/limits.ts";
-import { isPublic } from "../../src/server/public-address.ts";
+import { Attachments } from "../../src/server/http/attachments.ts";
+import { download, INTERNET } from "../../src/server/http/download.ts";
+import { DEFAULT_LIMITS } from "../../src/server/http/limits.ts";
+import { isPublic } from "../../src/server/http/public-address.ts";
 
 const PUBLIC = "93.184.216.34";
 const NEVER = new AbortController().signal;
 const NAMES = {
-  "pictures.example": [PUBLIC],
+  "images.example": [PUBLIC],
   "inside.example": ["10.0.0.5"],
   "both.example": [PUBLIC, "::1"],
 };
@@ -48,13 +48,13 @@ test("a private host is never contacted, however it is spelled or reached", asyn
   for (const host of hosts) {
     const network = madeUp(() => Response.redirect(`http://${host}/second`));
     await expect(get(`http://${host}/first`, network)).rejects.toThrow("no public address");
-    await expect(get("https://pictures.example/first", network)).rejects.toThrow("no public address");
+    await expect(get("https://images.example/first", network)).rejects.toThrow("no public address");
     expect(network.asked).toEqual([`${PUBLIC} /first`]);
   }
 });
 
 test("redirects, size and time are limited", async () => {
-  const url = "http://pictures.example/a";
+  const url = "http://images.example/a";
   const endless = () =>
     new Response(new ReadableStream({ pull: (stream) => stream.enqueue(new Uint8Array(64)) }));
   await expect(
@@ -85,15 +85,15 @@ test("redirects, size and time are limited", async () => {
   ).rejects.toThrow("over 5 ms");
 });
 
-test("a request's pictures are fetched once each, up to a limit", async () => {
+test("a request's images are fetched once each, up to a limit", async () => {
   const moved = new Response(null, { status: 302, headers: { location: "/b" } });
   const network = madeUp(({ pathname }) => (pathname === "/a" ? moved : new Response("bytes")));
   const attachments = new Attachments({ ...DEFAULT_LIMITS, images: 1 }, network);
-  const parts = [1, 2].map(() => attachments.fromUrl("http://pictures.example/a"));
+  const parts = [1, 2].map(() => attachments.fromUrl("http://images.example/a"));
   await attachments.fetch(NEVER);
   expect(parts.map(({ data }) => Buffer.from(data).toString())).toEqual(["bytes", "bytes"]);
   expect(network.asked).toEqual([`${PUBLIC} /a`, `${PUBLIC} /b`]);
-  expect(() => attachments.fromUrl("http://pictures.example/c")).toThrow("more than 1 image URLs");
+  expect(() => attachments.fromUrl("http://images.example/c")).toThrow("more than 1 image URLs");
 });
 
 test("the transport goes to the given address under the URL's name, and follows no redirect", async () => {

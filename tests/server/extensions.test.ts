@@ -1,9 +1,9 @@
 // Other servers' spellings of a setting, each of which must do what the usual one does.
 
 import { expect, test } from "bun:test";
-import { chatCompletions } from "../../src/server/apis/chat-request.ts";
-import { messages as anthropic } from "../../src/server/apis/messages-request.ts";
-import { DEFAULT_LIMITS as limits } from "../../src/server/limits.ts";
+import { messages as anthropic } from "../../src/server/anthropic/messages-request.ts";
+import { DEFAULT_LIMITS as limits } from "../../src/server/http/limits.ts";
+import { chatCompletions } from "../../src/server/openai/chat-request.ts";
 
 const messages = [{ role: "user", content: "Hello" }];
 const schema = { type: "array" };

@@ -1,14 +1,14 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { chatCompletions } from "../../src/server/apis/chat-request.ts";
-import { completions } from "../../src/server/apis/completions-request.ts";
-import { FreeformInput } from "../../src/server/apis/freeform.ts";
-import { messages } from "../../src/server/apis/messages-request.ts";
-import { responses } from "../../src/server/apis/responses-request.ts";
-import { Attachments } from "../../src/server/attachments.ts";
-import { parseBounded } from "../../src/server/body.ts";
-import { Failure } from "../../src/server/failure.ts";
-import { DEFAULT_LIMITS as limits } from "../../src/server/limits.ts";
+import { messages } from "../../src/server/anthropic/messages-request.ts";
+import { Attachments } from "../../src/server/http/attachments.ts";
+import { parseBounded } from "../../src/server/http/body.ts";
+import { Failure } from "../../src/server/http/failure.ts";
+import { DEFAULT_LIMITS as limits } from "../../src/server/http/limits.ts";
+import { chatCompletions } from "../../src/server/openai/chat-request.ts";
+import { completions } from "../../src/server/openai/completions-request.ts";
+import { FreeformInput } from "../../src/server/openai/freeform.ts";
+import { responses } from "../../src/server/openai/responses-request.ts";
 
 const SEEDED = { seed: 1, numRuns: 400 };
 const awkward = fc.string({ unit: fc.constantFrom(...'"\\[]{}u0\n\u0001é🦩') });

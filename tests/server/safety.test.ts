@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { isLoopback } from "../../src/server/access.ts";
+import { isLoopback } from "../../src/server/http/access.ts";
 import { startServer } from "../../src/server/server.ts";
 import { clientsFor, WAYS } from "./clients.ts";
 import { serving } from "./harness.ts";
@@ -91,7 +91,7 @@ describe("bodies", () => {
     await using server = serving(SCRIPT);
     const nested = (depth) =>
       `{"messages":${JSON.stringify(messages)},"x":${"[".repeat(depth)}${"]".repeat(depth)}}`;
-    const picture = (url) => ({
+    const image = (url) => ({
       messages: [{ role: "user", content: [{ type: "image_url", image_url: { url } }] }],
     });
     for (const body of [nested(63), `\ufeff${nested(1)}\r\n`])
@@ -118,9 +118,9 @@ describe("bodies", () => {
       ],
       [CHAT, { messages, n: 17 }, 400, "at most 16"],
       [CHAT, { messages, logit_bias: { 5: 1 } }, 400, "not supported"],
-      [CHAT, picture("data:image/png;base64,@@"), 400, "not base64"],
-      [CHAT, picture("file:///picture.png"), 400, "cannot be read"],
-      [CHAT, picture(`${server.url}/picture.png`), 400, "--image-urls"],
+      [CHAT, image("data:image/png;base64,@@"), 400, "not base64"],
+      [CHAT, image("file:///image.png"), 400, "cannot be read"],
+      [CHAT, image(`${server.url}/image.png`), 400, "--image-urls"],
       ["/v1/completions", { prompt: [99999] }, 400, "token"],
       ["/v1/responses", { input: "Go", previous_response_id: "resp_1" }, 400, "send the whole conversation"],
       ["/v1/responses", { input: [{ type: "item_reference", id: "x" }] }, 400, "send the whole conversation"],

@@ -1,8 +1,8 @@
 import { expect, test } from "bun:test";
 import { existsSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { sha256 } from "../../src/bench/hashes.ts";
-import { fetchBenchd } from "../../src/setup/benchd.ts";
+import { fetchBenchd } from "../../src/track/admin/benchd.ts";
+import { sha256 } from "../../src/util/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { loopbackServers, sendFile, start } from "./support.ts";

@@ -3,9 +3,9 @@
 import { expect, test } from "bun:test";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { sha256 } from "../../src/bench/hashes.ts";
-import { openTokenizer } from "../../src/chat/tokenizer.ts";
-import { parseTokenIds } from "../../src/setup/golden-file.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
+import { parseTokenIds } from "../../src/track/admin/golden-file.ts";
+import { sha256 } from "../../src/util/hashes.ts";
 import { RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { mlxfast, start, treeWith } from "./support.ts";

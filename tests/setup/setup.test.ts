@@ -3,9 +3,9 @@
 import { expect, test } from "bun:test";
 import { existsSync, readdirSync, readFileSync, realpathSync, rmSync, statSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
-import { CAPTURE_BYTES } from "../../src/setup/captures.ts";
-import { Meter } from "../../src/setup/meter.ts";
-import { parsePins, totalBytes } from "../../src/setup/pins.ts";
+import { parsePins, totalBytes } from "../../src/hub/pins.ts";
+import { CAPTURE_BYTES } from "../../src/track/admin/captures.ts";
+import { Meter } from "../../src/util/meter.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { sharedPath, temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import {
@@ -60,7 +60,7 @@ async function scene(capture = (mode, _ref) => madeUpCapture(mode)) {
   const cwd = treeWith(() => {});
   const env = { ...PINS, HF_ENDPOINT: hub.url, MLXFAST_CAPTURES_BASE_URL: `${hub.url}/captures` };
   const script = (needs) =>
-    `import { ensureReady } from ${JSON.stringify(join(ROOT, "src/setup/ready.ts"))};` +
+    `import { ensureReady } from ${JSON.stringify(join(ROOT, "src/track/admin/ready.ts"))};` +
     `await ensureReady({ env: process.env, ...${JSON.stringify(needs)} });`;
   return {
     hub,

@@ -3,10 +3,10 @@
 import { expect, test } from "bun:test";
 import { appendFileSync, chmodSync, existsSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { readTrack } from "../../src/bench/track.ts";
-import { measureSurface } from "../../src/setup/byte-budget.ts";
-import { manifestFaults, readManifest } from "../../src/setup/manifest.ts";
-import { parsePins } from "../../src/setup/pins.ts";
+import { parsePins } from "../../src/hub/pins.ts";
+import { measureSurface } from "../../src/track/admin/byte-budget.ts";
+import { manifestFaults, readManifest } from "../../src/track/admin/manifest.ts";
+import { readTrack } from "../../src/track/track.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import {
   copyOfProject,
@@ -29,7 +29,7 @@ test.each([
   [(m) => (m.leaderboard.namespace = "other"), 'leaderboard.namespace is "other", but track_id'],
   [(m) => (m.scoring.decodeSpeedupFloor = 0.5), "decode_speedup_floor"],
   [(m) => m.editablePaths.push("absent"), "absent does not exist"],
-  [(m) => m.editablePaths.push("src/bench/judge.ts"), "overlaps src/bench"],
+  [(m) => m.editablePaths.push("src/track/judge/judge.ts"), "overlaps src/track"],
   [(m) => m.editablePaths.push("cpu/embed.c"), "cpu and cpu/embed.c overlap"],
   [(m) => m.optionalEditablePaths.push("docs"), "docs is not in editablePaths"],
   [(m) => (m.setupCommand[2] = "./LICENSE"), "./LICENSE, which is missing or not executable"],
@@ -129,11 +129,11 @@ test("a stamped tree has the new identity and pins, is unarmed, and passes the l
   });
   expect(parsePins(text(FIXTURE.target.manifest_path), "pins")).toEqual(pinsOf(FILES));
   expect(text(".github/workflows/benchmark.yml")).toContain(`[self-hosted, Linux, ${TRACK}]`);
-  expect(text("src/checkpoint/reference.ts")).toContain('"acme/fern"');
+  expect(text("src/weights/reference.ts")).toContain('"acme/fern"');
   expect(
-    existsSync(join(root, "src/bench", /"(\.\.\/\.\.\/fixtures.*?)"/.exec(text("src/bench/track.ts"))[1])),
+    existsSync(join(root, "src/track", /"(\.\.\/\.\.\/fixtures.*?)"/.exec(text("src/track/track.ts"))[1])),
   ).toBe(true);
-  expect(git(root, "grep", "-lF", FIXTURE.track_id)).toBe("src/setup/captures.ts");
+  expect(git(root, "grep", "-lF", FIXTURE.track_id)).toBe("src/track/admin/captures.ts");
   expect(git(root, "diff", "--summary")).not.toContain("mode change");
   expect(await mlxfast(["lint-manifest"], { cwd: root })).toMatchObject({ status: 0 });
 });

@@ -1,8 +1,8 @@
 import { afterAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { layoutCases } from "../../src/conformance/linear.ts";
-import { CASES, checkCase } from "../../src/conformance/suite.ts";
 import type { Backend } from "../../src/graph/backend.ts";
+import { layoutCases } from "../../src/graph/conformance/linear.ts";
+import { CASES, checkCase } from "../../src/graph/conformance/suite.ts";
 
 /** Declares a test for each case, on one back end that opens with the first. */
 export function conformance(options, cases = CASES) {
@@ -17,7 +17,7 @@ export function conformance(options, cases = CASES) {
   }
 }
 
-/** Declares a test for each product shape, that trits give the bits of 2-bit codes. */
+/** Declares a test for each matmul shape, that trits give the bits of 2-bit codes. */
 export function tritsConformance(options, keep = (_entry) => true) {
   let twoBit: Backend | undefined;
   afterAll(() => twoBit?.[Symbol.dispose]());

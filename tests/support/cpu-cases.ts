@@ -1,9 +1,9 @@
-// Cases for the CPU's own product kernels and layouts, which run natively and under qemu.
+// Cases for the CPU's own matmul kernels and layouts, which run natively and under qemu.
 
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
-import { GROUP } from "../../src/checkpoint/types.ts";
-import { concat, sliceRows } from "../../src/conformance/case.ts";
+import { concat, sliceRows } from "../../src/graph/conformance/case.ts";
 import { HADAMARD_BLOCK as INPUTS } from "../../src/graph/ops.ts";
+import { GROUP } from "../../src/weights/types.ts";
 
 const FEW_ROWS = CPU_CONSTANTS.STREAM_ROWS / 2;
 const ROW_WORDS = INPUTS / 16;
@@ -14,7 +14,7 @@ function multiplier(rig, layout) {
   const signs = rig.buffer(new Float32Array(INPUTS).fill(1));
   return (x, residual = undefined) =>
     rig.evaluate({ rows: x.length / INPUTS }, (g, input) =>
-      g.product(g.rotate(input(x), signs, "prefill"), matrix, residual && input(residual)),
+      g.matmul(g.rotate(input(x), signs, "prefill"), matrix, residual && input(residual)),
     );
 }
 

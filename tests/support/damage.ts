@@ -1,7 +1,7 @@
 // Ways to damage a sound input, for fuzzing.
 
 import * as fc from "fast-check";
-import { EngineError } from "../../src/errors.ts";
+import { EngineError } from "../../src/util/errors.ts";
 
 const EDGES = [0, -1, 1, 3, 0.5, 1e-300, 2 ** 16, 2 ** 31, 2 ** 32, 2 ** 53 - 1, 1e300];
 const WORDS = ["", "constructor", "__proto__", "length", "\0", "\ud800", "\x1b[2J", "../x"];

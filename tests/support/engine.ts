@@ -1,7 +1,7 @@
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { Random } from "../../src/synthetic/random.ts";
+import { Random } from "../../src/util/random.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { tinyDrafterDirectory, tinyPackDirectory } from "./packs.ts";
 
 export function text(seed, length) {
@@ -11,7 +11,7 @@ export function text(seed, length) {
 
 /** The tiny synthetic pack, with the drafter of `mode` if one is named. */
 export function loadTiny(backend, options = {}, mode = undefined) {
-  using pack = openPack(tinyPackDirectory());
+  using pack = openCheckpoint(tinyPackDirectory());
   using drafter = mode && openDrafter(tinyDrafterDirectory(mode), pack.geometry);
   return new Engine(backend, pack, { ...options, drafter });
 }

@@ -1,9 +1,9 @@
 // The long file work that commands run behind a progress bar, run straight to its end.
 
-import { transformJob } from "../../src/checkpoint/transform.ts";
-import { verifyJob } from "../../src/checkpoint/verify-transform.ts";
 import { synthDrafterJob } from "../../src/synthetic/drafter.ts";
 import { synthJob } from "../../src/synthetic/pack.ts";
+import { transformJob } from "../../src/weights/transform/transform.ts";
+import { verifyJob } from "../../src/weights/transform/verify.ts";
 
 /** An error from `onProgress(done, total)` is thrown into the job, as an interrupt is. */
 export function runJob(job, onProgress = undefined) {

@@ -1,7 +1,7 @@
 import { expect } from "bun:test";
 import { Scheduler } from "../../src/engine/scheduler.ts";
-import { Random } from "../../src/synthetic/random.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { Random } from "../../src/util/random.ts";
 
 export const HOT = {
   temperature: 0.9,

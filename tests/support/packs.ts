@@ -1,7 +1,7 @@
 import { existsSync, lstatSync, mkdtempSync, readdirSync, realpathSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
-import type { DrafterMode } from "../../src/checkpoint/drafter-types.ts";
+import type { DrafterMode } from "../../src/weights/drafters/types.ts";
 import { writeSyntheticDrafter, writeSyntheticPack } from "./file-jobs.ts";
 
 const PREFIX = "mlxfast-test-";

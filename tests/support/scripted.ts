@@ -4,13 +4,13 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { runnerHost } from "../../src/chat/host.ts";
 import { chatModel } from "../../src/chat/model.ts";
-import { Prompter } from "../../src/chat/prompter.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
+import { openTokenizer, type Tokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Replier } from "../../src/chat/replier.ts";
-import { openTokenizer, type Tokenizer } from "../../src/chat/tokenizer.ts";
 import type { Guide, Job, JobRunner } from "../../src/engine/job.ts";
-import { EngineError, PromptTooLong } from "../../src/errors.ts";
 import { CHAT_TEMPLATE } from "../../src/synthetic/chat-template.ts";
 import { markerId, tokenizerJson } from "../../src/synthetic/tokenizer.ts";
+import { EngineError, PromptTooLong } from "../../src/util/errors.ts";
 import { sharedPath, temporaryDirectory } from "./packs.ts";
 
 export const DELIVERIES = ["whole", "token", "draft"] as const;

@@ -3,10 +3,10 @@
 // copies or frees wrongly is noticed, at a microsecond a token.
 
 import { Engine } from "../../src/engine/engine.ts";
-import { EngineError } from "../../src/errors.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { mix } from "../../src/graph/sampling.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { EngineError } from "../../src/util/errors.ts";
 import { text } from "./engine.ts";
 import { schedulerOn } from "./jobs.ts";
 
@@ -53,21 +53,21 @@ function choose(hash, token) {
 const featureOf = ({ digest }, cell) => 1000 + (Bun.hash.crc32(digest) % 100_000) + cell;
 
 export const toyEncoder = {
-  encode: (picture) =>
-    Float32Array.from({ length: picture.rows * picture.columns * HIDDEN }, (_, i) =>
-      featureOf(picture, Math.floor(i / HIDDEN)),
+  encode: (image) =>
+    Float32Array.from({ length: image.rows * image.columns * HIDDEN }, (_, i) =>
+      featureOf(image, Math.floor(i / HIDDEN)),
     ),
 };
 
 /** What a job's guide is to hear, worked out with no engine. The rules are those of `submit`. */
 export function toyReply(
-  { prompt, pictures = [], maxTokens },
+  { prompt, images = [], maxTokens },
   { allows = () => true, take = () => "go" } = {},
 ) {
   const inputs = [...prompt];
-  for (const picture of pictures)
-    for (let cell = 0; cell < picture.rows * picture.columns; cell++)
-      inputs[picture.start + cell] = featureOf(picture, cell);
+  for (const image of images)
+    for (let cell = 0; cell < image.rows * image.columns; cell++)
+      inputs[image.start + cell] = featureOf(image, cell);
   let hash = inputs.reduce(absorb, 0);
   const reply = [];
   while (reply.length < maxTokens) {
@@ -197,6 +197,6 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
 
 export function toyScheduler(engineOptions = {}, options = {}) {
   const toy = toyEngine(engineOptions);
-  const scheduler = schedulerOn(toy.engine, { now: toy.now, pictures: () => toyEncoder, ...options });
+  const scheduler = schedulerOn(toy.engine, { now: toy.now, images: () => toyEncoder, ...options });
   return Object.assign(toy, { scheduler });
 }

@@ -6,11 +6,11 @@ import { expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
-import { Prompter } from "../../src/chat/prompter.ts";
-import { openTokenizer } from "../../src/chat/tokenizer.ts";
-import { WEIGHTS_VERSION } from "../../src/checkpoint/metadata.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { WEIGHTS_VERSION } from "../../src/weights/metadata.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
 import { verifyTransform } from "../support/file-jobs.ts";
@@ -30,7 +30,7 @@ test("the sample is the one that the first release wrote", () => {
 test("weights 1 give the logits that transformers computes from them", () => {
   const { prompt, logits: expected } = JSON.parse(readFileSync(join(folder, "expected.json"), "utf8"));
   using backend = openBackend({ backend: "cpu", precision: "exact" });
-  using pack = openPack(weights);
+  using pack = openCheckpoint(weights);
   const engine = new Engine(backend, pack);
   const { logits } = engine.prefill(engine.open(), prompt, { logits: true });
   expect(Math.max(...expected.map((logit, i) => Math.abs(logit - logits[i])))).toBeLessThan(
@@ -39,7 +39,7 @@ test("weights 1 give the logits that transformers computes from them", () => {
 });
 
 test("weights 1 bring their tokenizer, template, stop tokens and synthetic mark", async () => {
-  using pack = openPack(weights);
+  using pack = openCheckpoint(weights);
   const { stopTokens, geometry, synthetic } = pack;
   const prompter = new Prompter(weights, { stopTokens, vocab: geometry.vocab, context: 1000, vision: false });
   const { job } = await prompter.prepare({ messages: [{ role: "user", content: "Où?" }] });

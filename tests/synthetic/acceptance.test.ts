@@ -1,9 +1,9 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
-import { fixedDepth } from "../../src/engine/policies.ts";
-import { freeRun } from "../../src/engine/round.ts";
-import { Random } from "../../src/synthetic/random.ts";
+import { fixedDepth } from "../../src/engine/speculative/policies.ts";
+import { freeRun } from "../../src/engine/speculative/round.ts";
+import { Random } from "../../src/util/random.ts";
+import { DRAFTER_MODES } from "../../src/weights/drafters/types.ts";
 import "../support/backends.ts";
 import { begin, loadTiny } from "../support/engine.ts";
 

@@ -1,17 +1,17 @@
 import { expect, test } from "bun:test";
 import { readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { sha256 } from "../../src/bench/hashes.ts";
-import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
-import { DRAFTER_MODES } from "../../src/checkpoint/drafter-types.ts";
-import { byteLength } from "../../src/checkpoint/safetensors.ts";
 import { drafterModel } from "../../src/synthetic/drafter.ts";
 import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
-import { rewritten, smallHead, TARGET } from "../checkpoint/drafter-support.ts";
-import { contentHash, expectRefusal, fileHash, SMALL, smallPack } from "../checkpoint/support.ts";
+import { sha256 } from "../../src/util/hashes.ts";
+import { findOwnDrafter, openDrafter } from "../../src/weights/drafters/open.ts";
+import { DRAFTER_MODES } from "../../src/weights/drafters/types.ts";
+import { byteLength } from "../../src/weights/safetensors/file.ts";
 import { transform, writeSyntheticDrafter, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { rewritten, smallHead, TARGET } from "../weights/drafter-support.ts";
+import { contentHash, expectRefusal, fileHash, SMALL, smallPack } from "../weights/support.ts";
 
 test.each([
   ["mtp", 31, 238_930_944],

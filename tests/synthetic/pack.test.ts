@@ -1,13 +1,13 @@
 import { expect, test } from "bun:test";
 import { readdirSync, readFileSync } from "node:fs";
 import { join, resolve } from "node:path";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { markerId } from "../../src/synthetic/tokenizer.ts";
-import { contentHash, expectRefusal, fileHash, readMatrix, SMALL, smallPack } from "../checkpoint/support.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 import { transform, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { contentHash, expectRefusal, fileHash, readMatrix, SMALL, smallPack } from "../weights/support.ts";
 
 const RECORDING = resolve(import.meta.dir, "../fixtures/tiny-oracle");
 
@@ -32,14 +32,14 @@ test("the recording's tokens are the best of its logits", () => {
 });
 
 test("the tiny pack is marked, and misaligned like the real one", () => {
-  using pack = openPack(tinyPackDirectory());
+  using pack = openCheckpoint(tinyPackDirectory());
   expect([pack.synthetic, pack.geometry, pack.stopTokens]).toEqual([true, GEOMETRIES.tiny, [992, 994]]);
   using file = new SafetensorsFile(join(pack.directory, "model.safetensors"));
   expect(new Set(file.tensors.values().map(({ offset }) => offset % 32))).toEqual(new Set([6]));
 });
 
 test("embedding rows have an RMS near 1, and no two matrices share codes", () => {
-  using pack = openPack(tinyPackDirectory());
+  using pack = openCheckpoint(tinyPackDirectory());
   const embedding = readMatrix(pack.ternary("model.embed_tokens"));
   const scales = new Float16Array(embedding.scales.buffer);
   expect(((2 / 3) * scales.reduce((sum, scale) => sum + scale * scale, 0)) / scales.length).toBeCloseTo(1, 1);

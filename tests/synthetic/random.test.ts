@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { Random } from "../../src/synthetic/random.ts";
+import { Random } from "../../src/util/random.ts";
 
 const DRAWS = 40_000;
 

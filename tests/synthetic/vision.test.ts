@@ -1,10 +1,10 @@
 import { expect, test } from "bun:test";
 import { cpSync, readdirSync } from "node:fs";
 import { join } from "node:path";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { byteLength, SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
 import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
 import { PREPROCESSOR_JSON, randomTower } from "../../src/synthetic/vision.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { byteLength, SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
@@ -40,7 +40,7 @@ test("a pack without a tower replaces one that has it", () => {
   const output = join(temporaryDirectory(), "pack");
   cpSync(tinyVisionPackDirectory(), output, { recursive: true });
   writeSyntheticPack({ size: "tiny", seed: 1, output });
-  using pack = openPack(output);
+  using pack = openCheckpoint(output);
   expect(pack.vision).toBeUndefined();
   expect(readdirSync(output).sort()).toEqual(readdirSync(tinyPackDirectory()).sort());
 });

@@ -1,13 +1,13 @@
-// The slow runs of the built-in judge. tests/bench/ranked.test.ts has the rest.
+// The slow runs of the built-in judge. tests/track/ranked.test.ts has the rest.
 
 import { expect, test } from "bun:test";
 import { copyFileSync } from "node:fs";
 import { join } from "node:path";
-import { TRACK } from "../bench/support.ts";
-import { makeTree, STEPS } from "../bench/trees.ts";
 import { MLXFAST, run } from "../cli/support.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { systemSuite } from "../support/system.ts";
+import { TRACK } from "../track/support.ts";
+import { makeTree, STEPS } from "../track/trees.ts";
 
 systemSuite("a synthetic run", () => {
   let tree: ReturnType<typeof makeTree> | undefined;

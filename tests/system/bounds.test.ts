@@ -4,18 +4,18 @@ import { expect, test } from "bun:test";
 import { rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { loadVisionTower } from "../../src/model/vision.ts";
+import { loadVisionTower } from "../../src/model/vision/tower.ts";
 import { drafterFolder } from "../../src/synthetic/pack.ts";
-import { save } from "../checkpoint/drafter-support.ts";
-import { editJson, loadTensors, SMALL } from "../checkpoint/support.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { availableBackends } from "../support/backends.ts";
 import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { drain, HOT, schedulerOn, submit } from "../support/jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { systemSuite } from "../support/system.ts";
+import { save } from "../weights/drafter-support.ts";
+import { editJson, loadTensors, SMALL } from "../weights/support.ts";
 
 const [LINEAR, FULL] = SMALL.layers;
 const CONTEXT = 131;
@@ -53,11 +53,11 @@ function written(shape, options = {}) {
 /** Three jobs at once, with the first and last token ids. One runs into the end of the context. */
 function tokensOn(device, path, mode, { weights, kvBits, ...extra } = {}) {
   using backend = openBackend({ backend: device, precision: "fast", weights });
-  using pack = openPack(path);
+  using pack = openCheckpoint(path);
   using drafter = mode && openDrafter(join(path, drafterFolder(mode)), pack.geometry);
   const engine = new Engine(backend, pack, { slots: 3, context: 64, drafter, kvBits });
-  const pictures = () => loadVisionTower(backend, pack.vision());
-  const scheduler = schedulerOn(engine, { depth: mode ? 3 : 0, entries: 2, pictures });
+  const images = () => loadVisionTower(backend, pack.vision());
+  const scheduler = schedulerOn(engine, { depth: mode ? 3 : 0, entries: 2, images });
   const prompt = (length) => Array.from({ length }, (_, i) => (i % 3 ? pack.geometry.vocab - 1 - i : 0));
   const jobs = [
     { prompt: [pack.geometry.vocab - 1], maxTokens: 5, logprobs: 20 },
@@ -110,7 +110,7 @@ for (const device of availableBackends) {
       expect(tokensOn(device, path, "dflash")).toEqual(serial);
     });
 
-    test("a picture of any grid is read, and changes the reply", () => {
+    test("an image of any grid is read, and changes the reply", () => {
       const path = written({ layers: [FULL] }, { vision: true });
       const [, plain] = tokensOn(device, path);
       for (const [rows, columns] of [
@@ -119,8 +119,8 @@ for (const device of availableBackends) {
         [13, 3],
       ]) {
         const pixels = new Uint8Array(rows * columns * 32 * 32 * 3).map((_, i) => i);
-        const pictures = [{ start: 62 - rows * columns, rows, columns, pixels, digest: "a" }];
-        expect(tokensOn(device, path, undefined, { pictures })[1]).not.toEqual(plain);
+        const images = [{ start: 62 - rows * columns, rows, columns, pixels, digest: "a" }];
+        expect(tokensOn(device, path, undefined, { images })[1]).not.toEqual(plain);
       }
     });
   });

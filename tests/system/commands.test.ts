@@ -8,7 +8,7 @@ import { BUILD_DIRECTORY } from "../../src/backends/libraries.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { dependenciesOf } from "../../tools/release.ts";
 import { MLXFAST, run } from "../cli/support.ts";
-import { hubWith } from "../runtime/support.ts";
+import { hubWith } from "../llm/support.ts";
 import { filesOf, loopbackServers, mlxfast, start, until } from "../setup/support.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { systemSuite } from "../support/system.ts";

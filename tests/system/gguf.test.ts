@@ -3,26 +3,26 @@ import { copyFileSync, cpSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
-import { openTokenizer } from "../../src/chat/tokenizer.ts";
-import { findOwnDrafter, openDrafter } from "../../src/checkpoint/drafter.ts";
-import { bytesOf } from "../../src/checkpoint/files.ts";
-import { FLOAT_TYPES, readValues } from "../../src/checkpoint/gguf/float-blocks.ts";
-import { dflashName, mtpName } from "../../src/checkpoint/gguf/names.ts";
-import { openBlockFile } from "../../src/checkpoint/gguf/open.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
-import { visionTensorsOf } from "../../src/checkpoint/vision.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { fixedDepth } from "../../src/engine/policies.ts";
-import { freeRun } from "../../src/engine/round.ts";
+import { fixedDepth } from "../../src/engine/speculative/policies.ts";
+import { freeRun } from "../../src/engine/speculative/round.ts";
+import { bytesOf } from "../../src/util/files.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { findOwnDrafter, openDrafter } from "../../src/weights/drafters/open.ts";
+import { FLOAT_TYPES, readValues } from "../../src/weights/gguf/float-blocks.ts";
+import { dflashName, mtpName } from "../../src/weights/gguf/names.ts";
+import { openBlockFile } from "../../src/weights/gguf/open.ts";
+import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
+import { readChatTemplate } from "../../src/weights/text-files.ts";
+import { visionTensorsOf } from "../../src/weights/vision.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
-import { contentHash, expectRefusal, rewriteModel } from "../checkpoint/support.ts";
 import { begin, nextLogits, text } from "../support/engine.ts";
 import { transform, verifyTransform } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { systemSuite } from "../support/system.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
+import { contentHash, expectRefusal, rewriteModel } from "../weights/support.ts";
 
 const TOOLS = resolve(import.meta.dir, "../../tools/reference");
 
@@ -47,7 +47,7 @@ systemSuite("files written with PyPI's gguf", () => {
   /** Sixteen tokens and the logits after them, and with a drafter all that it drafted. */
   function run(model, drafterPath = undefined, drafterBits = undefined) {
     using backend = openBackend({ backend: "cpu", precision: "exact" });
-    using target = openPack(model);
+    using target = openCheckpoint(model);
     using drafter = drafterPath && openDrafter(drafterPath, target.geometry);
     const engine = new Engine(backend, target, { drafter, drafterBits });
     const stream = begin(engine, text(1, 20), { drafted: drafter !== undefined });
@@ -166,7 +166,7 @@ systemSuite("files written with PyPI's gguf", () => {
   );
 
   test.each(["Q4_K", "Q5_K"])("DFlash 2 in %s decodes as gguf does, and fits its target", (type) => {
-    using target = openPack(pack);
+    using target = openCheckpoint(pack);
     using drafter = openDrafter(convertDflash(type).file, target.geometry);
     expect([drafter.mode, drafter.matrix("fc").bits]).toEqual(["dflash", 8]);
   });
@@ -194,8 +194,8 @@ systemSuite("files written with PyPI's gguf", () => {
   test("an mmproj file beside the model holds the MLX pack's vision tower", () => {
     const model = editions.get("PQ2_0");
     python("write_gguf.py", "mmproj", tinyVisionPackDirectory(), join(dirname(model), "mmproj-F16.gguf"));
-    using ours = openPack(model);
-    using theirs = openPack(tinyVisionPackDirectory());
+    using ours = openCheckpoint(model);
+    using theirs = openCheckpoint(tinyVisionPackDirectory());
     const [tower, original] = [ours.vision(), theirs.vision()];
     expect(tower.geometry).toEqual(original.geometry);
     for (const { name } of visionTensorsOf(tower.geometry))

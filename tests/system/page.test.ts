@@ -1,4 +1,4 @@
-// The chat page in Chromium, from a compiled server. MLXFAST_SCREENSHOTS names a folder for pictures of it.
+// The chat page in Chromium, from a compiled server. MLXFAST_SCREENSHOTS names a folder for images of it.
 
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { join } from "node:path";
@@ -34,7 +34,7 @@ const MARKUP = `<script>document.title = "ran"</script>
 <img src="x" onerror="document.title = 'ran'"> and <b>bold</b>
 
 [one](javascript:alert(1)) [two](&#106;avascript:alert(1)) [three](data:text/html,x) <javascript:alert(1)>
-![four](https://pictures.example/a.png) &lt;i&gt;five`;
+![four](https://images.example/a.png) &lt;i&gt;five`;
 
 const RULES = [
   { when: "endless", think: "", say: "On and on. ".repeat(5000) },
@@ -121,7 +121,7 @@ systemSuite("the chat page", () => {
     await tab.shot("markup");
     expect(await tab.page.locator("#log :is(script, img, b, i, u)").count()).toBe(0);
     expect(await tab.page.$$eval("#log a", (links) => links.map(({ href }) => href))).toEqual([
-      "https://pictures.example/a.png",
+      "https://images.example/a.png",
     ]);
     const shown = await tab.page.textContent("#log");
     for (const text of ["<u>markup</u>", "<i>thought</i>", "<script>", "<b>bold</b>", "<i>five"])
@@ -148,7 +148,7 @@ systemSuite("the chat page", () => {
     expect(tab.faults).toEqual([]);
   });
 
-  test("takes pictures from a file and from the clipboard, and gives back a refused message", async () => {
+  test("takes images from a file and from the clipboard, and gives back a refused message", async () => {
     await using tab = await open({ colorScheme: "dark" });
     const { page } = tab;
     await page.waitForSelector("#attach");
@@ -172,7 +172,7 @@ systemSuite("the chat page", () => {
     await page.setInputFiles("#files", { name: "c.png", mimeType: "image/png", buffer: PNG.subarray(0, 60) });
     await page.waitForSelector("#tray button");
     await tab.ask("And this?");
-    await tab.shot("pictures");
+    await tab.shot("images");
     expect(await page.textContent("#notice")).toMatch(/image/i);
     expect([await page.inputValue("#text"), await page.locator("#tray img").count()]).toEqual([
       "And this?",

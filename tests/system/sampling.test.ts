@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/round.ts";
+import { round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import "../support/backends.ts";
 import { begin, loadTiny, text } from "../support/engine.ts";

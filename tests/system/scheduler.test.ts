@@ -51,7 +51,7 @@ systemSuite("the scheduler", () => {
       (mode) => {
         const kvBytes = 4 * kvBlockBytes(2) * (mode === "mtp" ? 2 : 1);
         const engine = loadTiny(backend, { slots: 3, context: 1, kvBytes }, mode);
-        const pictures = () => noiseEncoder;
+        const images = () => noiseEncoder;
         const planned = fc.record({
           shared: fc.constantFrom(0, 40, 64, 65),
           own: fc.integer({ min: 1, max: 20 }),
@@ -64,7 +64,7 @@ systemSuite("the scheduler", () => {
         let preempted = 0;
         const plans = fc.array(planned, { minLength: 5, maxLength: 5 });
         const property = fc.property(plans, fc.nat(5), fc.constantFrom(0, 2), (plans, entries, depth) => {
-          const scheduler = schedulerOn(engine, { entries, depth, lookup: true, pictures });
+          const scheduler = schedulerOn(engine, { entries, depth, lookup: true, images });
           const rules = { allows: (token) => token % 5 > 0, take: (_, at) => (at === 9 ? [1, 2, 3] : "go") };
           const made = [];
           const step = () => {
@@ -76,7 +76,7 @@ systemSuite("the scheduler", () => {
           for (const [i, { shared, own, maxTokens, sampling, digest, steps, cancels }] of plans.entries()) {
             const prompt = [...text(1, shared), ...text(10 + i, own)];
             const shown = digest && shared > 0 ? [{ start: 20, rows: 3, columns: 4, digest }] : [];
-            const job = { prompt, pictures: shown, branchPoints: [shared], maxTokens, sampling, logprobs: 1 };
+            const job = { prompt, images: shown, branchPoints: [shared], maxTokens, sampling, logprobs: 1 };
             made.push({ job, seen: submit(scheduler, job, rules) });
             for (let k = 0; k < steps; k++) step();
             made[cancels]?.seen.cancel();
@@ -84,7 +84,7 @@ systemSuite("the scheduler", () => {
           while (step());
           expectNoLeak({ engine, scheduler });
           for (const { job, seen } of made) {
-            const { choices } = run(schedulerOn(engine, { depth: 0, pictures }), job, rules);
+            const { choices } = run(schedulerOn(engine, { depth: 0, images }), job, rules);
             expect(seen.choices).toEqual(
               seen.outcome === "cancelled" ? choices.slice(0, seen.choices.length) : choices,
             );

@@ -65,7 +65,7 @@ systemSuite("the official packages", () => {
     expect((await fetch(`${server.url}/v1/models`)).status).toBe(401);
   });
 
-  test("get thinking, forced calls, parsed JSON and pictures from the release", async () => {
+  test("get thinking, forced calls, parsed JSON and images from the release", async () => {
     await using server = await serve(tinyVisionPackDirectory());
     const clients = clientsFor(server.url);
     const { openai, anthropic } = clients;

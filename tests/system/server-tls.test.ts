@@ -1,4 +1,4 @@
-// A picture is fetched from the address that was checked, so its certificate must be held to the URL's name instead.
+// An image is fetched from the address that was checked, so its certificate must be held to the URL's name instead.
 
 import { expect, test } from "bun:test";
 import { join } from "node:path";
@@ -6,9 +6,9 @@ import { temporaryDirectory } from "../support/packs.ts";
 import { program } from "../support/programs.ts";
 import { systemSuite } from "../support/system.ts";
 
-const TRANSPORT = join(import.meta.dir, "../../src/server/download.ts");
+const TRANSPORT = join(import.meta.dir, "../../src/server/http/download.ts");
 
-systemSuite("fetching a picture over TLS", () => {
+systemSuite("fetching an image over TLS", () => {
   test.each([
     ["DNS:localhost", "bytes"],
     ["DNS:other.example,IP:127.0.0.1", "ERR_TLS_CERT_ALTNAME_INVALID"],

@@ -5,7 +5,7 @@ import { copyFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { encode } from "fast-png";
 import { libraryFileName } from "../../src/backends/libraries.ts";
-import { Random } from "../../src/synthetic/random.ts";
+import { Random } from "../../src/util/random.ts";
 import { RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { MLXFAST, run } from "../cli/support.ts";
 import { clientsFor, WAYS } from "../server/clients.ts";
@@ -73,7 +73,7 @@ async function serve(options, env = {}) {
   return { ...server, clients: clientsFor(server.url), idle };
 }
 
-function picture(seed) {
+function image(seed) {
   const random = new Random(seed);
   const data = Uint8Array.from({ length: 3 * 16 * 16 }, () => random.below(256));
   return encode({ width: 16, height: 16, channels: 3, data }).toBase64();
@@ -84,7 +84,7 @@ function questionOf(i) {
   const system = i % 3 === 0 ? [{ role: "system", content: SYSTEMS[i % 2] }] : [];
   return {
     messages: [...system, { role: "user", content: `${i * 7919} ${"?".repeat(i % 13)}` }],
-    image: i % 16 === 1 ? picture(i) : undefined,
+    image: i % 16 === 1 ? image(i) : undefined,
     schema: i % 16 === 2 ? SCHEMA : undefined,
     maxTokens: 4 + (i % 9),
     effort: "none",
@@ -201,7 +201,7 @@ systemSuite("the server under load", () => {
     async () => {
       const drafter = ["--drafter", tinyDrafterDirectory("dflash")];
       await using server = await serve(["--slots=12", `--cache=${CACHE_BYTES / 1e6}MB`, ...drafter]);
-      // This question has a picture, which loads the vision tower.
+      // This question has an image, which loads the vision tower.
       const fixed = await fixedBytes(server, known[1]);
       const rounds = [];
       for (let seed = 1; seed <= ROUNDS; seed++) {

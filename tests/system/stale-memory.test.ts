@@ -8,7 +8,7 @@ import { availableBackends } from "../support/backends.ts";
 import { loadTiny, text } from "../support/engine.ts";
 import { systemSuite } from "../support/system.ts";
 
-/** Both sides of each change of product kernel, and counts that are padded. */
+/** Both sides of each change of matmul kernel, and counts that are padded. */
 const ROWS = [1, 2, 7, 16, 17, 23, 33, 63];
 
 /** Fills each new buffer with NaN, as F32 or F16, and the working memory again before each program. */

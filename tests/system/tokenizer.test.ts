@@ -2,12 +2,12 @@ import { beforeAll, expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import * as fc from "fast-check";
-import { Prompter } from "../../src/chat/prompter.ts";
-import { ChatTemplate } from "../../src/chat/template.ts";
-import { openTokenizer } from "../../src/chat/tokenizer.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
+import { ChatTemplate } from "../../src/chat/prompt/template.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
-import { readChatTemplate } from "../../src/checkpoint/text-files.ts";
 import { tokenizerJson } from "../../src/synthetic/tokenizer.ts";
+import { readChatTemplate } from "../../src/weights/text-files.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { textFolder } from "../support/scripted.ts";
 import { systemSuite } from "../support/system.ts";
@@ -62,7 +62,7 @@ systemSuite("the tokenizer, with Qwen's vocabulary, against the Rust library", (
       "texts of many pieces": [...(await sample(words, 3000, 20)), ...(await sample(letters, 20_000, 10))],
       "code and prose": [
         ...new Bun.Glob("docs/*.md").scanSync(ROOT),
-        ...new Bun.Glob("src/chat/*.ts").scanSync(ROOT),
+        ...new Bun.Glob("src/chat/**/*.ts").scanSync(ROOT),
       ].map((file) => readFileSync(join(ROOT, file), "utf8")),
       "long runs": ["a", " ", "\n", " \n", "=", "7", "的", "🦩", "\u0301\u0323"].map(
         (unit) => `x${unit.repeat(16_000 / unit.length)}x`,

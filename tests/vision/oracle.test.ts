@@ -1,17 +1,17 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
-import { openDrafter } from "../../src/checkpoint/drafter.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { F32_ERROR } from "../../src/conformance/case.ts";
-import { relativeError } from "../../src/conformance/suite.ts";
+import { readImage } from "../../src/chat/images/read.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { fixedDepth } from "../../src/engine/policies.ts";
-import { freeRun } from "../../src/engine/round.ts";
+import { fixedDepth } from "../../src/engine/speculative/policies.ts";
+import { freeRun } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
-import { readPicture } from "../../src/images/read.ts";
-import { loadVisionTower } from "../../src/model/vision.ts";
+import { F32_ERROR } from "../../src/graph/conformance/case.ts";
+import { relativeError } from "../../src/graph/conformance/suite.ts";
+import { loadVisionTower } from "../../src/model/vision/tower.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { openDrafter } from "../../src/weights/drafters/open.ts";
+import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 import { LOGIT_LIMITS, largestDifference } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, nextLogits, tokensOf } from "../support/engine.ts";
@@ -21,10 +21,10 @@ import { fixtureImage, RECORDING, tinyVisionPackDirectory, VISION_FIXTURE } from
 /** A feature has been through some 25 roundings to F16, each of at most 2^-11, which add as noise does. */
 const ROUNDED_FEATURE_ERROR = Math.sqrt(25) * 2 ** -11;
 
-const pictures = new Map();
-for (const { file } of RECORDING.cases.flatMap((entry) => entry.pictures))
-  pictures.set(file, await readPicture(fixtureImage(file)));
-const TWO_IMAGES = RECORDING.cases.find((entry) => entry.pictures.length === 2);
+const images = new Map();
+for (const { file } of RECORDING.cases.flatMap((entry) => entry.images))
+  images.set(file, await readImage(fixtureImage(file)));
+const TWO_IMAGES = RECORDING.cases.find((entry) => entry.images.length === 2);
 
 function recorded(name) {
   using arrays = new SafetensorsFile(join(VISION_FIXTURE, "expected.safetensors"));
@@ -32,7 +32,7 @@ function recorded(name) {
 }
 
 function featureError(features, file) {
-  const { rows, columns } = pictures.get(file);
+  const { rows, columns } = images.get(file);
   const width = features.length / (rows * columns);
   const sample = features.filter((_, i) => (i % width) % RECORDING.column_step === 0);
   return relativeError([sample, recorded(`${file}.features`)]);
@@ -46,26 +46,26 @@ onEachBackend((options) => {
   let features: Map<string, Float32Array>;
 
   function load(mode = undefined) {
-    using pack = openPack(tinyVisionPackDirectory());
+    using pack = openCheckpoint(tinyVisionPackDirectory());
     using drafter = mode && openDrafter(tinyDrafterDirectory(mode), pack.geometry);
     return new Engine(backend, pack, { drafter });
   }
 
   function encode(files, alter = (source) => source) {
-    using pack = openPack(tinyVisionPackDirectory());
+    using pack = openCheckpoint(tinyVisionPackDirectory());
     using tower = loadVisionTower(backend, alter(pack.vision()));
-    return new Map(files.map((file) => [file, tower.encode(pictures.get(file))]));
+    return new Map(files.map((file) => [file, tower.encode(images.get(file))]));
   }
 
   const inputsOf = (entry) =>
-    entry.pictures.map(({ file, start }) => ({
-      ...pictures.get(file),
+    entry.images.map(({ file, start }) => ({
+      ...images.get(file),
       start,
       features: () => features.get(file),
     }));
 
   function logitError({ name, prompt, generated }, inputs) {
-    using sequence = engine.open({ pictures: inputs });
+    using sequence = engine.open({ images: inputs });
     const rows = [
       engine.prefill(sequence, prompt, { logits: true }),
       ...generated.map((token) => engine.decode([{ sequence, tokens: [token] }], { logits: true })[0][0]),
@@ -76,11 +76,11 @@ onEachBackend((options) => {
   beforeAll(() => {
     backend = openBackend(options);
     engine = load();
-    features = encode([...pictures.keys()]);
+    features = encode([...images.keys()]);
   });
   afterAll(() => backend[Symbol.dispose]());
 
-  test.each([...pictures.keys()])("%s has the features that transformers recorded", (file) => {
+  test.each([...images.keys()])("%s has the features that transformers recorded", (file) => {
     expect(featureError(features.get(file), file)).toBeLessThanOrEqual(featureLimit);
   });
 
@@ -116,7 +116,7 @@ onEachBackend((options) => {
 
   test.each(["mtp", "dflash"])("%s drafting gives the serial tokens and state after two images", (mode) => {
     const generate = (model, drafted) => {
-      const stream = begin(model, TWO_IMAGES.prompt, { pictures: inputsOf(TWO_IMAGES), drafted });
+      const stream = begin(model, TWO_IMAGES.prompt, { images: inputsOf(TWO_IMAGES), drafted });
       using _sequence = stream.sequence;
       const tokens = tokensOf(freeRun(model, stream, 10, drafted ? fixedDepth(3) : undefined));
       return { tokens, after: nextLogits(model, stream) };

@@ -1,14 +1,14 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { openPack } from "../../src/checkpoint/pack.ts";
-import { elementCount } from "../../src/checkpoint/safetensors.ts";
-import { visionTensorsOf } from "../../src/checkpoint/vision.ts";
-import { relativeError } from "../../src/conformance/suite.ts";
+import { relativeError } from "../../src/graph/conformance/suite.ts";
 import { ReferenceBackend } from "../../src/graph/reference/backend.ts";
-import { MAX_PICTURE_TOKENS } from "../../src/model/picture.ts";
-import { loadVisionTower, visionBytes } from "../../src/model/vision.ts";
-import { Random } from "../../src/synthetic/random.ts";
+import { MAX_IMAGE_TOKENS } from "../../src/model/vision/image.ts";
+import { loadVisionTower, visionBytes } from "../../src/model/vision/tower.ts";
 import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
+import { Random } from "../../src/util/random.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { elementCount } from "../../src/weights/safetensors/file.ts";
+import { visionTensorsOf } from "../../src/weights/vision.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
 
@@ -20,7 +20,7 @@ function noise(rows, columns) {
 }
 
 function loadTower(backend, alter = (source) => source) {
-  using pack = openPack(tinyVisionPackDirectory());
+  using pack = openCheckpoint(tinyVisionPackDirectory());
   return loadVisionTower(backend, alter(pack.vision()));
 }
 
@@ -71,7 +71,7 @@ onEachBackend((options) => {
     const empty = backend.memory().allocated;
     using tower = loadVisionTower(idle, { geometry, halves: (name) => new Uint16Array(sizes.get(name)) });
     const loaded = backend.memory().allocated;
-    tower.encode(noise(MAX_PICTURE_TOKENS / 32, 32));
+    tower.encode(noise(MAX_IMAGE_TOKENS / 32, 32));
     const { weights, working } = visionBytes(geometry);
     expect(loaded - empty).toBeWithin(0.95 * weights, weights);
     expect(backend.memory().peak - loaded).toBeWithin(working / 2, working);

@@ -3,7 +3,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { BUILD_DIRECTORY, libraryFileName } from "../../src/backends/libraries.ts";
-import { EngineError, messageOf } from "../../src/errors.ts";
+import { EngineError, messageOf } from "../../src/util/errors.ts";
 
 /** Written last, so that a build that was cut short is taken up again. */
 const BUILT = join(BUILD_DIRECTORY, ".first-run");

@@ -2,7 +2,7 @@
 
 import { dirname, join } from "node:path";
 import { libraryFileName } from "../../src/backends/libraries.ts";
-import { messageOf } from "../../src/errors.ts";
+import { messageOf } from "../../src/util/errors.ts";
 import { kernelFiles, kernelSource, LIBRARIES, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
 import { checkArguments } from "../native/usage.ts";

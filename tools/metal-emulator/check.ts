@@ -2,7 +2,7 @@
 // OpenCL has the same four address spaces, so clang checks them; its syntax tree then shows what it accepts
 // but Metal would not, and what would compute something else under the emulator.
 
-import { messageOf } from "../../src/errors.ts";
+import { messageOf } from "../../src/util/errors.ts";
 import { kernelSource, LIBRARIES } from "../native/metal.ts";
 import { checkArguments } from "../native/usage.ts";
 import { clang, INCLUDE } from "./clang.ts";

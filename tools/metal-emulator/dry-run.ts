@@ -6,28 +6,28 @@ import type { NativeDevice } from "../../src/backends/library.ts";
 import type { Lowering } from "../../src/backends/lowering.ts";
 import { metalLowering } from "../../src/backends/metal/lowering.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
-import { checkDflashConfig } from "../../src/checkpoint/drafter-config.ts";
-import {
-  type DrafterParameter,
-  dflashParameters,
-  mtpParameters,
-} from "../../src/checkpoint/drafter-inventory.ts";
-import {
-  type DenseBits,
-  type DrafterMode,
-  type DrafterPack,
-  MAX_DEPTH,
-} from "../../src/checkpoint/drafter-types.ts";
-import { parametersOf } from "../../src/checkpoint/inventory.ts";
-import type { Geometry, Pack } from "../../src/checkpoint/types.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { HADAMARD_BLOCK, type KvBits } from "../../src/graph/ops.ts";
 import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
 import { loadWeights } from "../../src/model/weights.ts";
-import { CONNECTION_SLOTS } from "../../src/protocol/connection.ts";
 import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
+import { CONNECTION_SLOTS } from "../../src/track/worker/connection.ts";
+import { checkDflashConfig } from "../../src/weights/drafters/config.ts";
+import {
+  type DrafterParameter,
+  dflashParameters,
+  mtpParameters,
+} from "../../src/weights/drafters/inventory.ts";
+import {
+  type DenseBits,
+  type DrafterCheckpoint,
+  type DrafterMode,
+  MAX_DEPTH,
+} from "../../src/weights/drafters/types.ts";
+import { parametersOf } from "../../src/weights/inventory.ts";
+import type { Checkpoint, Geometry } from "../../src/weights/types.ts";
 import { checkArguments } from "../native/usage.ts";
 
 const MAX_TENTATIVE = 16;
@@ -57,7 +57,7 @@ export interface DryRun {
 }
 
 /** A pack with the geometry's shapes and no data. */
-function emptyPack(geometry: Geometry): Pack {
+function emptyPack(geometry: Geometry): Checkpoint {
   const parameters = new Map(parametersOf(geometry).map((parameter) => [parameter.path, parameter]));
   const shapeOf = (path: string): readonly number[] => {
     const parameter = parameters.get(path);
@@ -78,7 +78,7 @@ function emptyPack(geometry: Geometry): Pack {
   };
 }
 
-function emptyDrafter(target: Geometry, { mode, bits }: Drafting): DrafterPack {
+function emptyDrafter(target: Geometry, { mode, bits }: Drafting): DrafterCheckpoint {
   const contents = (parameters: readonly DrafterParameter[], stored: DenseBits) => {
     const find = (path: string): DrafterParameter => {
       const parameter = parameters.find((entry) => entry.path === path);

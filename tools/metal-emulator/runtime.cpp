@@ -46,8 +46,8 @@ void* const* current_slots;
 unsigned current_group[3];
 Order current_order;
 const char* refusal;
-// One SIMD-group runs at a time, so one product is in flight.
-float tensor_product[64 * 64];
+// One SIMD-group runs at a time, so one matmul is in flight.
+float tensor_matmul[64 * 64];
 
 // Barriers alternate between two tokens, or a thread that ran ahead would order itself before the rest.
 long barrier_tokens[1 + MAX_THREADS / LANES][2];
@@ -225,28 +225,28 @@ int valid_cooperative_place(unsigned i, unsigned capacity, int count) {
   return 0;
 }
 
-// TSan would see a memset of the product, which is the scheduler's and no kernel's.
+// TSan would see a memset of the matmul, which is the scheduler's and no kernel's.
 __attribute__((no_builtin("memset"))) void multiply_rows(const float* a, const float* b, int m, int n,
                                                          int k) {
-  for (int i = 0; i < m * n; i++) tensor_product[i] = 0.0f;
+  for (int i = 0; i < m * n; i++) tensor_matmul[i] = 0.0f;
   for (int step = 0; step < k; step++) {
     int at = current_order.reverse_sums ? k - 1 - step : step;
     float column[64];
     for (int j = 0; j < n; j++) column[j] = b[j * k + at];
     for (int i = 0; i < m; i++) {
-      float* sums = tensor_product + i * n;
+      float* sums = tensor_matmul + i * n;
       float factor = a[i * k + at];
       for (int j = 0; j < n; j++) sums[j] = std::fma(factor, column[j], sums[j]);
     }
   }
 }
 
-void share_product(float* elements, unsigned capacity, int count, bool accumulate, int site) {
+void share_matmul(float* elements, unsigned capacity, int count, bool accumulate, int site) {
   barrier(Wait::SIMD_BARRIER, false, site);
   for (unsigned i = 0; i < capacity; i++) {
     int place = cooperative_place(i, capacity);
     if (place >= count) continue;
-    float sum = tensor_product[place] + (accumulate ? elements[i] : 0.0f);
+    float sum = tensor_matmul[place] + (accumulate ? elements[i] : 0.0f);
     unsigned kept = current_order.coarse_tensor_sums ? 0xFFFFFF00u : 0xFFFFFFFFu;
     elements[i] = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, sum) & kept);
   }

@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { consola } from "consola";
 import { BUILD_DIRECTORY, type DeviceName, libraryFileName } from "../../src/backends/libraries.ts";
-import { messageOf } from "../../src/errors.ts";
+import { messageOf } from "../../src/util/errors.ts";
 import { cpuTarget } from "./cpu.ts";
 import { cudaTarget } from "./cuda.ts";
 import { metalTarget } from "./metal.ts";

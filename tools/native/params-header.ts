@@ -1,6 +1,4 @@
 import { type Params, type ParamsTable, PROLOGUES } from "../../src/backends/params.ts";
-import { AFFINE_GROUP } from "../../src/checkpoint/drafter-types.ts";
-import { GROUP } from "../../src/checkpoint/types.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import {
   ATTENTION_HEAD,
@@ -15,6 +13,8 @@ import {
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
 import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
 import { ACTIVATIONS, PATCH_HEAD, VISION_WIDTH_STEP } from "../../src/graph/vision-ops.ts";
+import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
+import { GROUP } from "../../src/weights/types.ts";
 
 export type Constants = Readonly<Record<string, number>>;
 

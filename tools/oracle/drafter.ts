@@ -4,11 +4,11 @@
 
 import { join } from "node:path";
 import { z } from "zod";
-import { readJsonFile } from "../../src/checkpoint/json-file.ts";
-import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { concat } from "../../src/conformance/case.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/round.ts";
+import { round } from "../../src/engine/speculative/round.ts";
+import { concat } from "../../src/graph/conformance/case.ts";
+import { readJsonFile } from "../../src/util/json-file.ts";
+import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 import { LOGIT_LIMITS, largestDifference, Tokens } from "./target.ts";
 
 /**

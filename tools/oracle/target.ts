@@ -2,12 +2,12 @@
 
 import { join } from "node:path";
 import { z } from "zod";
-import { readJsonFile } from "../../src/checkpoint/json-file.ts";
-import { SafetensorsFile } from "../../src/checkpoint/safetensors.ts";
-import { concat } from "../../src/conformance/case.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import type { Prediction } from "../../src/engine/passes.ts";
+import { concat } from "../../src/graph/conformance/case.ts";
 import type { Precision } from "../../src/graph/tensor.ts";
+import { readJsonFile } from "../../src/util/json-file.ts";
+import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 
 /** The largest absolute logit error: for F16 activations and cache, and for 8-bit activations. */
 export const LOGIT_LIMITS: Readonly<Record<Precision, number>> = { exact: 0.03, fast: 0.5 };

@@ -24,7 +24,7 @@ from compare_transformers import DensePack
 from vision_images import FOLDER
 
 FIXTURE = FOLDER.parent
-# MAX_PICTURE_TOKENS in src/model/picture.ts.
+# MAX_IMAGE_TOKENS in src/model/vision/image.ts.
 MAX_PIXELS = 2048 * 32 * 32
 PROMPTS = (["square.png"], ["tall.jpg"], ["strip.webp"], ["wide.png", "exif-6.png"])
 TEXT_TOKENS = 5
@@ -84,9 +84,9 @@ def run_prompt(
     config, random = model.config, np.random.default_rng(seed)
     inputs = processor([open_image(FOLDER / file) for file in files], return_tensors="pt")
     features = model.model.get_image_features(**inputs).pooler_output
-    prompt, pictures = random.integers(0, 900, TEXT_TOKENS).tolist(), []
+    prompt, images = random.integers(0, 900, TEXT_TOKENS).tolist(), []
     for file, rows in zip(files, features, strict=True):
-        pictures.append({"file": file, "start": len(prompt) + 1})
+        images.append({"file": file, "start": len(prompt) + 1})
         prompt += [config.vision_start_token_id, *[config.image_token_id] * len(rows)]
         prompt += [config.vision_end_token_id, *random.integers(0, 900, TEXT_TOKENS).tolist()]
 
@@ -102,7 +102,7 @@ def run_prompt(
     arrays = {f"{name}.logits": torch.stack(logits)}
     for file, rows in zip(files, features, strict=True):
         arrays[f"{file}.features"] = rows[:, ::COLUMN_STEP].contiguous()
-    return {"name": name, "pictures": pictures, "prompt": prompt, "generated": generated}, arrays
+    return {"name": name, "images": images, "prompt": prompt, "generated": generated}, arrays
 
 
 def differences(expected: dict, arrays: dict[str, Tensor]) -> list[str]:

@@ -6,16 +6,16 @@ export const CPU_CONSTANTS = {
   ROW_TILE: 32,
   /** The most rows for which unpacking in registers beats unpacking once into the cache. */
   STREAM_ROWS: 16,
-  /** The most outputs in one task of a many-row product. */
+  /** The most outputs in one task of a many-row matmul. */
   PANEL: 64,
-  /** Planes of activations in an entry of `product_tables`: a cache line of int16. */
+  /** Planes of activations in an entry of `matmul_tables`: a cache line of int16. */
   TABLE_PLANES: 32,
   /** The most outputs that share its tables, and its scratch before their totals. */
   TABLE_OUTPUTS: 3072,
   TABLE_SCRATCH: 576 * 1024,
   /** Outputs in one task of `norm_project`. */
   DENSE_OUTPUTS: 8,
-  /** Outputs of a dense product that are widened together. */
+  /** Outputs of a dense matmul that are widened together. */
   DENSE_PANEL: 16,
   /** The most columns in one task of `copy_rows`. */
   COPY_WORDS: 65536,

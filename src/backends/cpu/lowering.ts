@@ -1,8 +1,7 @@
 // Ops as launches of the kernels in cpu/. A grid cell is one task for the thread pool. The thread count only
 // decides how work is divided, never how it is summed.
 
-import { GROUP } from "../../checkpoint/types.ts";
-import { type DenseProductOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import { type DenseMatmulOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
   ATTENTION_HEAD,
@@ -10,26 +9,27 @@ import {
   type CopyRowsOp,
   DELTA_HEAD,
   HADAMARD_BLOCK,
+  type MatmulOp,
   type Op,
-  type ProductOp,
 } from "../../graph/ops.ts";
 import type { Phase, Precision } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
+import { GROUP } from "../../weights/types.ts";
 import {
   bindAttention,
   bindBlockConv,
   bindChain,
   bindCopyRows,
   bindDeltaNet,
-  bindDenseProduct,
+  bindDenseMatmul,
   bindEmbed,
   bindLayerNorm,
   bindLinear,
+  bindMatmul,
   bindNorm,
   bindNormProject,
   bindPatchAttention,
-  bindProduct,
   bindRotate,
   bindSample,
   bindTopK,
@@ -67,7 +67,7 @@ const WIDEST_VECTOR_BYTES = 64;
 /** Prefill has rows enough to occupy the threads. */
 const ATTENTION_SPLITS: Record<Phase, number> = { decode: 8, prefill: 1 };
 
-/** The variants that have `product_tables`. */
+/** The variants that have `matmul_tables`. */
 const TABLE_VARIANTS = ["avx2", "portable"];
 /** The most bands of rows that share one reading of the weights. */
 const TABLE_BANDS = 8;
@@ -79,7 +79,7 @@ function taskCount(pieces: number, fewest: number, threads: number): number {
 }
 
 /**
- * The quickest way to divide a product among tasks that each build their own tables, if any beats multiplying.
+ * The quickest way to divide a matmul among tasks that each build their own tables, if any beats multiplying.
  * Dividing the outputs repeats the tables, and dividing the rows repeats the reading of the weights.
  */
 function tableShape(outputs: number, rows: number, planes: number, threads: number): Shape | undefined {
@@ -102,28 +102,28 @@ function tableShape(outputs: number, rows: number, planes: number, threads: numb
   return best;
 }
 
-function lowerProduct(op: ProductOp, precision: Precision, { units: threads, kernels }: Facts): Launch {
+function lowerMatmul(op: MatmulOp, precision: Precision, { units: threads, kernels }: Facts): Launch {
   const { rows } = op.x;
   const { outputs, inputs, layout } = op.matrix;
   const kind = layout === "trits" ? `${precision}_trits` : precision;
   // Every kernel gives a row the same bits, so the choice depends on speed alone.
   const tables = TABLE_VARIANTS.includes(kernels) && tableShape(outputs, rows, PLANES[precision], threads);
-  if (tables) return launch(`product_tables_${kind}`, bindProduct(op), tables);
+  if (tables) return launch(`matmul_tables_${kind}`, bindMatmul(op), tables);
   const tasks = (fewest: number): number => taskCount(ceilDiv(outputs, ROW_TILE), fewest, threads);
   if (rows <= STREAM_ROWS) {
     const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
-    return launch(`product_decode_${kind}`, bindProduct(op), { grid });
+    return launch(`matmul_decode_${kind}`, bindMatmul(op), { grid });
   }
-  return launch(`product_prefill_${kind}`, bindProduct(op), {
+  return launch(`matmul_prefill_${kind}`, bindMatmul(op), {
     grid: [tasks(ceilDiv(outputs, PANEL))],
     sharedBytes: 4 * rows * PANEL,
   });
 }
 
-function lowerDenseProduct(op: DenseProductOp, threads: number): Launch[] {
+function lowerDenseMatmul(op: DenseMatmulOp, threads: number): Launch[] {
   const { rows } = op.x;
   const { outputs, inputs, bits } = op.matrix;
-  const bound = bindDenseProduct(op, tensor(rows, inputs));
+  const bound = bindDenseMatmul(op, tensor(rows, inputs));
   const streams = ceilDiv((outputs * inputs * bits) / 8, STREAM_BYTES);
   const grid = [taskCount(ceilDiv(outputs, DENSE_PANEL), streams, threads)] as const;
   return [
@@ -141,7 +141,7 @@ function lowerCopyRows(op: CopyRowsOp): Launch {
 
 function lowerAttention(op: AttentionOp | WindowAttentionOp): Launch[] {
   const [family, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
-  const { rows } = op.mixed;
+  const { rows } = op.qkv;
   const { heads, kvHeads } = op.weights;
   const splits = ATTENTION_SPLITS[op.step.phase];
   const queries = tensor(rows, heads * head);
@@ -167,7 +167,7 @@ function lowerLinear(op: LinearOp): Launch[] {
 }
 
 function lowerPatchAttention(op: PatchAttentionOp): Launch[] {
-  const { rows, width } = op.mixed;
+  const { rows, width } = op.qkv;
   const prepared = tensor(roundUp(rows, VISION_KEYS), width);
   const bound = bindPatchAttention(op, prepared);
   const grid = [ceilDiv(rows, VISION_ROWS), op.out.width / PATCH_HEAD] as const;
@@ -188,8 +188,8 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
       const parts = Math.min(width / HADAMARD_BLOCK, ceilDiv(threads, rows));
       return [launch(`rotate_${precision}`, bindRotate(op), { grid: [parts, rows] })];
     }
-    case "product":
-      return [lowerProduct(op, precision, facts)];
+    case "matmul":
+      return [lowerMatmul(op, precision, facts)];
     case "normProject": {
       const grid = [ceilDiv(rows, DENSE_ROWS), ceilDiv(width, DENSE_OUTPUTS)] as const;
       return [launch("norm_project", bindNormProject(op), { grid })];
@@ -209,8 +209,8 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
     }
     case "norm":
       return [launch("norm", bindNorm(op), { grid: [rows] })];
-    case "denseProduct":
-      return lowerDenseProduct(op, threads);
+    case "denseMatmul":
+      return lowerDenseMatmul(op, threads);
     case "blockConv":
       return [launch("block_conv", bindBlockConv(op), { grid: [rows] })];
     case "layerNorm":

@@ -1,10 +1,10 @@
-// Launch shapes for the drafters' products.
+// Launch shapes for the drafters' matmuls.
 
-import type { DenseProductOp } from "../../graph/draft-ops.ts";
-import { bindDenseProduct } from "../arguments.ts";
+import type { DenseMatmulOp } from "../../graph/draft-ops.ts";
+import { bindDenseMatmul } from "../arguments.ts";
 import { ceilDiv, type Launch, launch } from "../launch.ts";
+import { type Card, STATIC_SHARED } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
-import { type Card, STATIC_SHARED } from "./products.ts";
 
 const { AFFINE_ROW_BYTES, STREAM_MAX_STAGES, STREAM_STAGE_BYTES, STREAM_TILES } = CUDA_CONSTANTS;
 
@@ -14,7 +14,7 @@ function partialBytes(tiles: number, warps: number): number {
 }
 
 /** A matrix with no more than a block for each multiprocessor divides its inputs among more warps. */
-function affineProduct(op: DenseProductOp, card: Card): Launch {
+function affineMatmul(op: DenseMatmulOp, card: Card): Launch {
   const { bits, outputs } = op.matrix;
   const operands = op.x.rows > 8 ? 3 : 1;
   const bytesOf = (tiles: number, warps: number): number =>
@@ -23,32 +23,32 @@ function affineProduct(op: DenseProductOp, card: Card): Launch {
     outputs <= 16 * tiles * card.multiprocessors &&
     bytesOf(tiles, 8) + partialBytes(tiles, 8) <= card.sharedBytes;
   const [tiles, warps] = operands > 1 ? [2, 4] : fits(1) ? [1, 8] : fits(3) ? [3, 8] : [4, 4];
-  return launch(`affine_product_${bits}_${tiles}x${operands}`, bindDenseProduct(op), {
+  return launch(`affine_matmul_${bits}_${tiles}x${operands}`, bindDenseMatmul(op), {
     grid: [1, ceilDiv(outputs, 16 * tiles)],
     threads: 32 * warps,
     sharedBytes: bytesOf(tiles, warps),
   });
 }
 
-function streamProduct(op: DenseProductOp, card: Card): Launch {
+function streamMatmul(op: DenseMatmulOp, card: Card): Launch {
   const room = card.sharedBytes - partialBytes(STREAM_TILES, 8);
-  return launch(`stream_product_${op.x.rows > 8 ? 3 : 1}`, bindDenseProduct(op), {
+  return launch(`stream_matmul_${op.x.rows > 8 ? 3 : 1}`, bindDenseMatmul(op), {
     grid: [Math.min(ceilDiv(op.matrix.outputs, 16), card.multiprocessors)],
     threads: 256,
     sharedBytes: STREAM_STAGE_BYTES * Math.min(Math.floor(room / STREAM_STAGE_BYTES), STREAM_MAX_STAGES),
   });
 }
 
-export function denseProduct(op: DenseProductOp, card: Card): Launch {
+export function denseMatmul(op: DenseMatmulOp, card: Card): Launch {
   const { bits, outputs } = op.matrix;
   const { rows } = op.x;
   if (rows > 24) {
     const grid = [ceilDiv(rows, 48), ceilDiv(outputs, 48)] as const;
-    return launch(`dense_product_${bits}`, bindDenseProduct(op), { grid, threads: 256 });
+    return launch(`dense_matmul_${bits}`, bindDenseMatmul(op), { grid, threads: 256 });
   }
-  if (bits < 16) return affineProduct(op, card);
-  if (rows > 8 || outputs > 16 * card.multiprocessors) return streamProduct(op, card);
-  return launch("dense_product_short", bindDenseProduct(op), {
+  if (bits < 16) return affineMatmul(op, card);
+  if (rows > 8 || outputs > 16 * card.multiprocessors) return streamMatmul(op, card);
+  return launch("dense_matmul_short", bindDenseMatmul(op), {
     grid: [1, ceilDiv(outputs, 16)],
     threads: 640,
   });

@@ -1,6 +1,5 @@
 // The launches of each op that runs alone.
 
-import { EngineError } from "../../errors.ts";
 import { WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
@@ -15,6 +14,7 @@ import {
   type TopKOp,
 } from "../../graph/ops.ts";
 import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
+import { EngineError } from "../../util/errors.ts";
 import {
   bindAttention,
   bindBlockConv,
@@ -31,9 +31,9 @@ import {
   bindTopK,
 } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
-import { denseProduct } from "./dense.ts";
+import { denseMatmul } from "./dense.ts";
+import { aloneBytes, type Card, prefillMatmul, rotate } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
-import { aloneBytes, type Card, prefillProduct, rotate } from "./products.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
@@ -50,7 +50,7 @@ function deltaNet(op: DeltaNetOp, card: Card): Launch {
 
 function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
   const { heads, kvHeads } = op.weights;
-  const { rows } = op.mixed;
+  const { rows } = op.qkv;
   const [name, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
   const rowsPerBlock = Math.floor(QUERY_TILE / (heads / kvHeads));
   if (rowsPerBlock < 1) {
@@ -108,7 +108,7 @@ function linear(op: LinearOp): Launch[] {
 }
 
 function patchAttention(op: PatchAttentionOp): Launch[] {
-  const prepared = tensor(roundUp(op.mixed.rows, PATCH_QUERIES), op.mixed.width / 2);
+  const prepared = tensor(roundUp(op.qkv.rows, PATCH_QUERIES), op.qkv.width / 2);
   const bound = bindPatchAttention(op, prepared);
   return [
     launch("patch_prepare", bound, { grid: [prepared.rows], threads: ROW_THREADS }),
@@ -127,8 +127,8 @@ export function lowerOp(op: Op, card: Card): Launch[] {
       ];
     case "rotate":
       return [rotate(op, card)];
-    case "product":
-      return [prefillProduct(op, card)];
+    case "matmul":
+      return [prefillMatmul(op, card)];
     case "normProject": {
       const grid = [ceilDiv(op.out.width, DENSE_OUTPUTS), ceilDiv(op.out.rows, DENSE_ROWS)] as const;
       const sharedBytes = Math.max(DENSE_STAGES * (DENSE_ROWS + DENSE_OUTPUTS + 1) * 512, aloneBytes(card));
@@ -145,8 +145,8 @@ export function lowerOp(op: Op, card: Card): Launch[] {
     case "attention":
     case "windowAttention":
       return attention(op);
-    case "denseProduct":
-      return [denseProduct(op, card)];
+    case "denseMatmul":
+      return [denseMatmul(op, card)];
     case "norm":
       return [launch("norm", bindNorm(op), { grid: [op.x.rows], threads: 512 })];
     case "blockConv":

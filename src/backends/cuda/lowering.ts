@@ -5,23 +5,23 @@ import { type Launch, type Lowered, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { lowerOp } from "./launches.ts";
-import { CUDA_CONSTANTS } from "./params.ts";
 import {
   type Card,
   type DecodeJob,
-  decodeProduct,
+  decodeMatmul,
   PREFILL_TILES,
   rotatedBytes,
   sideFits,
   TRIT_PREFILL_TILES,
-} from "./products.ts";
+} from "./matmuls.ts";
+import { CUDA_CONSTANTS } from "./params.ts";
 
 const { TILE_ROWS } = CUDA_CONSTANTS;
 
-/** A dense projection that follows a decode product, and does not need it, rides in the product's launch. */
+/** A dense projection that follows a decode matmul, and does not need it, rides in the matmul's launch. */
 function decodeJobs(ops: readonly Op[], card: Card): DecodeJob[] {
   return ops.flatMap((op, i) => {
-    if (op.kind !== "product" || op.x.phase !== "decode") return [];
+    if (op.kind !== "matmul" || op.x.phase !== "decode") return [];
     const next = ops[i + 1];
     const rides =
       next?.kind === "normProject" &&
@@ -36,7 +36,7 @@ function lower(ops: readonly Op[], card: Card): Lowered[] {
   const jobs = decodeJobs(ops, card);
   const done = new Map<Op, Launch[]>();
   for (const [i, job] of jobs.entries()) {
-    done.set(job.op, [decodeProduct(job, jobs[i + 1], card)]);
+    done.set(job.op, [decodeMatmul(job, jobs[i + 1], card)]);
     if (job.side) done.set(job.side, []);
   }
   return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, card) }));

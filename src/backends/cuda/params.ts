@@ -39,7 +39,7 @@ export const CUDA_CONSTANTS = {
 
 export const CUDA_PARAMS = {
   ...PARAMS,
-  /** `columns` is the width of one pass of the decode product. */
+  /** `columns` is the width of one pass of the decode matmul. */
   RotateColumns: {
     buffers: PARAMS.Rotate.buffers,
     scalars: { ...PARAMS.Rotate.scalars, columns: "uint32_t" },
@@ -49,12 +49,12 @@ export const CUDA_PARAMS = {
     scalars: { ...PARAMS.Attention.scalars, segmentCount: "uint32_t" },
   },
   /**
-   * A product, and a NormProject of the same row count and width that the last `sideBlocks` carry out.
+   * A matmul, and a NormProject of the same row count and width that the last `sideBlocks` carry out.
    * `inputParts` is the copies in which a resident input comes, and 0 if it comes a chunk with each stage.
    */
-  DecodeProduct: {
+  DecodeMatmul: {
     buffers: {
-      ...PARAMS.Product.buffers,
+      ...PARAMS.Matmul.buffers,
       sideX: "const float",
       sideGain: "const float",
       sideWeights: "const float",
@@ -62,7 +62,7 @@ export const CUDA_PARAMS = {
       nextWeights: "const void",
     },
     scalars: {
-      ...PARAMS.Product.scalars,
+      ...PARAMS.Matmul.scalars,
       columns: "uint32_t",
       stages: "uint32_t",
       inputParts: "uint32_t",

@@ -38,8 +38,8 @@ export function attention(
 
 function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotation?: RotateOp): Launch[] {
   const { kernels, head, splits } = KINDS[op.kind];
-  const { mixed, step, out } = op;
-  const { rows } = mixed;
+  const { qkv, step, out } = op;
+  const { rows } = qkv;
   const { heads, kvHeads } = op.weights;
   const decoding = step.phase === "decode";
   const partials = decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined;
@@ -60,7 +60,7 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
   if (!rotation) return [...split, launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES))];
   const merged = bind(METAL_PARAMS.MergeRotate, {
     rowRecords: step.rows,
-    mixed,
+    qkv,
     partials,
     signs: rotation.signs,
     out,

@@ -1,11 +1,11 @@
 // Metal as a back end: which kernels it runs, and what they must pass first.
 
 import { z } from "zod";
-import type { Case } from "../../conformance/case.ts";
-import { examine, quickChecks } from "../../conformance/self-test.ts";
-import { EngineError } from "../../errors.ts";
+import type { Case } from "../../graph/conformance/case.ts";
+import { examine, quickChecks } from "../../graph/conformance/self-test.ts";
 import { KV_BITS, type KvBits } from "../../graph/ops.ts";
 import type { Precision } from "../../graph/tensor.ts";
+import { EngineError } from "../../util/errors.ts";
 import type { NativeDevice } from "../library.ts";
 import type { LoweringOptions } from "../lowering.ts";
 import { NativeBackend } from "../native-backend.ts";

@@ -8,8 +8,8 @@ import {
   type Rig,
   segmentOf,
   sliceRows,
-} from "../../conformance/case.ts";
-import { projectionCase } from "../../conformance/linear.ts";
+} from "../../graph/conformance/case.ts";
+import { projectionCase } from "../../graph/conformance/linear.ts";
 import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
 import type { Phase } from "../../graph/tensor.ts";
@@ -34,7 +34,7 @@ export type Under = <T>(choice: Choice, work: () => T) => T;
  * Multiplies rows of one seeded input. The first row and the first output make the largest block sums that
  * can occur, with their low bits set, so that a matrix unit with narrow sums shows itself.
  */
-function products(rig: Rig, phase: Phase, rows: number): (begin: number, end: number) => Float32Array {
+function matmuls(rig: Rig, phase: Phase, rows: number): (begin: number, end: number) => Float32Array {
   const source = rig.ternary(OUTPUTS, INPUTS);
   source.codes.fill(rig.backend.weights === "trits" ? 0xaaaaaaaa : 0xffffffff, 0, INPUTS / 16);
   const matrix = rig.backend.loadMatrix({ stacked: [source] });
@@ -44,16 +44,16 @@ function products(rig: Rig, phase: Phase, rows: number): (begin: number, end: nu
   x.set(hadamard(Float32Array.from({ length: INPUTS }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1))));
   return (begin, end) =>
     rig.evaluate({ rows: end - begin }, (g, input) =>
-      g.product(g.rotate(input(sliceRows(x, INPUTS, begin, end)), signs, phase), matrix),
+      g.matmul(g.rotate(input(sliceRows(x, INPUTS, begin, end)), signs, phase), matrix),
     );
 }
 
 function sameAsScalar(widths: readonly number[], under: Under): Case {
   return {
-    name: `a product of ${widths.join(" or ")} rows has the one-row kernel's bits`,
+    name: `a matmul of ${widths.join(" or ")} rows has the one-row kernel's bits`,
     pairs: (rig) => {
       const rows = Math.max(...widths);
-      const multiply = products(rig, "decode", rows);
+      const multiply = matmuls(rig, "decode", rows);
       const alone = under(defaultChoice(false), () =>
         concat(Array.from({ length: rows }, (_, row) => multiply(row, row + 1))),
       );
@@ -65,9 +65,9 @@ function sameAsScalar(widths: readonly number[], under: Under): Case {
 const PREFILL_CHECKS: readonly Case[] = [
   projectionCase({ phase: "prefill", rows: 70, inputs: 1024, outputs: [36, 36], epilogue: "paired" }),
   {
-    name: "a prefill product is the same however its rows are divided",
+    name: "a prefill matmul is the same however its rows are divided",
     pairs: (rig) => {
-      const multiply = products(rig, "prefill", 131);
+      const multiply = matmuls(rig, "prefill", 131);
       return [[concat([multiply(0, 21), multiply(21, 131)]), multiply(0, 131)]];
     },
   },
@@ -78,7 +78,7 @@ export function bf16Weights(rig: Rig, count: number): Uint16Array {
 }
 
 const DENSE_CHECK: Case = {
-  name: "BF16 dense products of 8 to 41 rows",
+  name: "BF16 dense matmuls of 8 to 41 rows",
   tolerance: BF16_ERROR,
   run: (rig) => {
     const [inputs, outputs] = [640, 128];
@@ -87,7 +87,7 @@ const DENSE_CHECK: Case = {
       const paired = rows === 17;
       const [x, residual] = [inputs, outputs].map((width) => rig.random.normals(rows * width));
       return rig.evaluate({ rows }, (g, input) =>
-        g.denseProduct(
+        g.denseMatmul(
           input(x),
           { data, outputs, inputs, bits: 16, paired },
           paired ? undefined : input(residual),
@@ -125,10 +125,10 @@ function sameAttention(under: Under, bits: KvBits): Case {
       const [start, rows] = [50, 29];
       const { cache, weights, width } = cachedAttention(rig, 2, 1, start + rows, bits);
       const step = rig.step("prefill", [segmentOf(rows, { start })]);
-      const mixed = rig.random.normals(rows * width);
+      const qkv = rig.random.normals(rows * width);
       const attend = (): Float32Array =>
         rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
-          g.attention(step, input(mixed), weights, cache),
+          g.attention(step, input(qkv), weights, cache),
         );
       return [[attend(), under(defaultChoice(false), attend)]];
     },
@@ -150,14 +150,14 @@ function fusedMerge(rows: number, bits: KvBits): Case {
       const [heads, start] = [8, 62];
       const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows, bits);
       const step = rig.step("decode", [segmentOf(rows, { start })]);
-      const mixed = rig.random.normals(rows * width);
+      const qkv = rig.random.normals(rows * width);
       const signs = rig.buffer(rig.random.signs(heads * ATTENTION_HEAD));
       const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, heads * ATTENTION_HEAD)] });
       rig.own(matrix.buffer);
       const [fused, apart] = [false, true].map((copied) =>
         rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) => {
-          const out = g.attention(step, input(mixed), weights, cache);
-          return g.product(g.rotate(copied ? g.concat([out]) : out, signs, "decode"), matrix);
+          const out = g.attention(step, input(qkv), weights, cache);
+          return g.matmul(g.rotate(copied ? g.concat([out]) : out, signs, "decode"), matrix);
         }),
       );
       return [[fused, apart]];
@@ -166,7 +166,7 @@ function fusedMerge(rows: number, bits: KvBits): Case {
 }
 
 const FUSED_PROJECTION: Case = {
-  name: "a dense product of 7 rows gives the same bits when it shares the rotation's launch",
+  name: "a dense matmul of 7 rows gives the same bits when it shares the rotation's launch",
   pairs: (rig) => {
     const [rows, inputs] = [7, 1024];
     const norm = rig.norm(inputs);

@@ -1,14 +1,14 @@
-// Kernels and launch sizes for every op but the rotations, ternary products and the text model's attention.
+// Kernels and launch sizes for every op but the rotations, ternary matmuls and the text model's attention.
 
-import type { DenseProductOp, WindowAttentionOp } from "../../graph/draft-ops.ts";
+import type { DenseMatmulOp, WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
   type AttentionOp,
   DELTA_HEAD,
   HADAMARD_BLOCK,
+  type MatmulOp,
   type NormProjectOp,
   type Op,
-  type ProductOp,
   type RotateOp,
   type TopKOp,
 } from "../../graph/ops.ts";
@@ -20,7 +20,7 @@ import {
   bindChain,
   bindCopyRows,
   bindDeltaNet,
-  bindDenseProduct,
+  bindDenseMatmul,
   bindEmbed,
   bindLayerNorm,
   bindLinear,
@@ -47,14 +47,14 @@ function normProject(op: NormProjectOp): Launch {
   return launch("norm_project_tiled", bindNormProject(op), shape(grid));
 }
 
-function denseProduct(op: DenseProductOp): Launch {
+function denseMatmul(op: DenseMatmulOp): Launch {
   const { DENSE_SIDE, DENSE_SIMDS } = SIZES;
   const { rows } = op.x;
   const { outputs, bits } = op.matrix;
   const covering = (kernel: string, rowsEach: number, outputsEach: number): Launch =>
     launch(
       kernel,
-      bindDenseProduct(op),
+      bindDenseMatmul(op),
       shape([ceilDiv(rows, rowsEach), ceilDiv(outputs, outputsEach)], DENSE_SIMDS),
     );
   if (rows < TILE) {
@@ -95,7 +95,7 @@ function linear(op: LinearOp): Launch[] {
 
 function patchAttention(op: PatchAttentionOp): Launch[] {
   const { PATCH_KEYS, PATCH_QUERIES, PATCH_SIMDS } = SIZES;
-  const { rows, width } = op.mixed;
+  const { rows, width } = op.qkv;
   const prepared = tensor(roundUp(rows, PATCH_KEYS), width / 2);
   const bound = bindPatchAttention(op, prepared);
   const grid = [ceilDiv(rows, PATCH_SIMDS * PATCH_QUERIES), op.out.width / PATCH_HEAD] as const;
@@ -105,9 +105,7 @@ function patchAttention(op: PatchAttentionOp): Launch[] {
   ];
 }
 
-export function launchesOf(
-  op: Exclude<Op, RotateOp | ProductOp | AttentionOp | WindowAttentionOp>,
-): Launch[] {
+export function launchesOf(op: Exclude<Op, RotateOp | MatmulOp | AttentionOp | WindowAttentionOp>): Launch[] {
   if (op.kind === "copyRows") {
     return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
   }
@@ -127,8 +125,8 @@ export function launchesOf(
       return sample(op);
     case "norm":
       return [launch("rms_norm", bindNorm(op), shape([rows]))];
-    case "denseProduct":
-      return [denseProduct(op)];
+    case "denseMatmul":
+      return [denseMatmul(op)];
     case "blockConv":
       return [launch("block_conv", bindBlockConv(op), shape([ceilDiv(width, 4 * THREADS), rows]))];
     case "layerNorm":

@@ -7,7 +7,7 @@ export const SIZES = {
   LANES: 32,
   /** Outputs whose codes and scales are stored together. */
   STRIP_ROWS: 64,
-  /** Up to this many rows, a decode product runs on scalar arithmetic. */
+  /** Up to this many rows, a decode matmul runs on scalar arithmetic. */
   MAX_SCALAR_ROWS: 4,
   /** The side of a SIMD-group matrix. */
   TILE: 8,
@@ -15,9 +15,9 @@ export const SIZES = {
   LAYOUT_SCALAR: 0,
   LAYOUT_TILES: 1,
   LAYOUT_PLAIN: 2,
-  /** Outputs in a threadgroup of the matrix decode product. */
+  /** Outputs in a threadgroup of the matrix decode matmul. */
   VERIFY_OUTPUTS: 32,
-  /** Rows and outputs in a SIMD-group of the prefill product. */
+  /** Rows and outputs in a SIMD-group of the prefill matmul. */
   PREFILL_SIDE: 32,
   /** Rows and outputs in a threadgroup of `norm_project_tiled`. */
   PROJECT_SIDE: 4,
@@ -25,9 +25,9 @@ export const SIZES = {
   DELTA_ROWS: 32,
   /** Floats that a split of decode attention leaves after a head's sums: the best score, the total, padding. */
   PARTIAL_EXTRA: 4,
-  /** SIMD-groups in a threadgroup of a dense product. */
+  /** SIMD-groups in a threadgroup of a dense matmul. */
   DENSE_SIMDS: 4,
-  /** Outputs, inputs and the most rows that a SIMD-group of a dense product multiplies at once as matrices. */
+  /** Outputs, inputs and the most rows that a SIMD-group of a dense matmul multiplies at once as matrices. */
   DENSE_SIDE: 32,
   /** Logits in a threadgroup of `sample_scores`. */
   SAMPLE_SLICE: 8192,
@@ -47,12 +47,12 @@ export const METAL_PARAMS = {
   ...PARAMS,
   Rotate: { ...PARAMS.Rotate, scalars: { ...PARAMS.Rotate.scalars, layout: "uint32_t" } },
   /** `simds` counts the SIMD-groups in a threadgroup. */
-  Product: { ...PARAMS.Product, scalars: { ...PARAMS.Product.scalars, simds: "uint32_t" } },
+  Matmul: { ...PARAMS.Matmul, scalars: { ...PARAMS.Matmul.scalars, simds: "uint32_t" } },
   /** The merge of a decode `Attention`, and the plain `Rotate` of its result. */
   MergeRotate: {
     buffers: {
       rowRecords: "const RowRecord",
-      mixed: "const float",
+      qkv: "const float",
       partials: "const float",
       signs: "const float",
       out: "float",

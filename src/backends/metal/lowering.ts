@@ -1,14 +1,14 @@
-import { GROUP } from "../../checkpoint/types.ts";
-import type { DenseProductOp } from "../../graph/draft-ops.ts";
+import type { DenseMatmulOp } from "../../graph/draft-ops.ts";
 import {
   HADAMARD_BLOCK,
+  type MatmulOp,
   type NormProjectOp,
   type Op,
-  type ProductOp,
   type RotateOp,
 } from "../../graph/ops.ts";
 import type { Phase, Rotated } from "../../graph/tensor.ts";
-import { bindDenseProduct, bindProduct, bindRotate } from "../arguments.ts";
+import { GROUP } from "../../weights/types.ts";
+import { bindDenseMatmul, bindMatmul, bindRotate } from "../arguments.ts";
 import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { attention, mergeCanRotate } from "./attention.ts";
@@ -25,25 +25,25 @@ function bucket(rows: number, phase: Phase): number {
   return rows <= MAX_SCALAR_ROWS ? rows : roundUp(rows, TILE);
 }
 
-/** A product reads whole tiles of rows, whatever is in those past the end. */
+/** A matmul reads whole tiles of rows, whatever is in those past the end. */
 function rotatedBytes(x: Rotated, choice: Choice): number {
   const rowBytes = 2 * x.width + (x.phase === "decode" ? (8 * x.width) / GROUP : 0);
   return roundUp(x.rows, tilingOf(choice, x).rows) * rowBytes;
 }
 
 /** When decoding, tiles of rows come first in the grid, so that those which read the same weights run together. */
-function product(op: ProductOp, choice: Choice): Launch {
+function matmul(op: MatmulOp, choice: Choice): Launch {
   const { kernel, rows, outputs, simds } = tilingOf(choice, op.x);
   const [down, across] = [ceilDiv(op.x.rows, rows), ceilDiv(op.matrix.outputs, outputs)];
   const grid = op.x.phase === "decode" ? ([down, across] as const) : ([across, down] as const);
-  return launch(kernel, extended(bindProduct(op), simds), shape(grid, simds));
+  return launch(kernel, extended(bindMatmul(op), simds), shape(grid, simds));
 }
 
-function denseProduct(op: DenseProductOp, choice: Choice): Launch[] {
+function denseMatmul(op: DenseMatmulOp, choice: Choice): Launch[] {
   const rows = denseRowsOf(choice, op.x.rows, op.matrix);
   if (rows === 0) return launchesOf(op);
   const grid = [ceilDiv(op.x.rows, rows), op.matrix.outputs / STRIP_ROWS] as const;
-  return [launch(`tensor_dense_${rows}`, bindDenseProduct(op), shape(grid))];
+  return [launch(`tensor_dense_${rows}`, bindDenseMatmul(op), shape(grid))];
 }
 
 function rotate(op: RotateOp, choice: Choice): Launch {
@@ -98,10 +98,10 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
           { op: projection, launches: [rotateAndProject(op, projection, choice)] },
         ];
       }
-      case "product":
-        return [{ op, launches: [product(op, choice)] }];
-      case "denseProduct":
-        return [{ op, launches: denseProduct(op, choice) }];
+      case "matmul":
+        return [{ op, launches: [matmul(op, choice)] }];
+      case "denseMatmul":
+        return [{ op, launches: denseMatmul(op, choice) }];
       case "attention":
       case "windowAttention": {
         const next = ops.at(index + 1);

@@ -6,7 +6,7 @@ import type { Launch } from "../launch.ts";
 /** No kernel is changed by both. */
 export const OPTION_KERNELS = {
   trits:
-    /^(repack|product_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/,
+    /^(repack|matmul_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/,
   kv8: /^attention_(prepare|prefill_\d+|split|alone)$/,
 } as const;
 

@@ -4,9 +4,9 @@ import { copyFileSync, existsSync, mkdirSync, renameSync, rmSync, statSync, writ
 import { homedir } from "node:os";
 import { dirname, join } from "node:path";
 import { z } from "zod";
-import { systemCode } from "../../checkpoint/files.ts";
-import { quote, readJsonFile, sortedJson } from "../../checkpoint/json-file.ts";
-import { EngineError, messageOf } from "../../errors.ts";
+import { EngineError, messageOf } from "../../util/errors.ts";
+import { systemCode } from "../../util/files.ts";
+import { quote, readJsonFile, sortedJson } from "../../util/json-file.ts";
 import { type Choice, FAMILIES, type Family, variantsOf } from "./variants.ts";
 
 const FORMAT = "mlxfast-metal-tuning";

@@ -20,7 +20,7 @@ type Variant = (rows: number) => Tiling;
 function scalar(simds: number, wide = false): Variant {
   const [name, each] = wide ? ["wide", 8] : ["rows", 4];
   return (rows) => ({
-    kernel: `product_${name}_${rows}`,
+    kernel: `matmul_${name}_${rows}`,
     rows,
     outputs: each * simds,
     simds,
@@ -37,7 +37,7 @@ function tiles(most: number, simds: number): Variant {
   return (all) => {
     const rows = fitted(all, most, TILE);
     return {
-      kernel: `product_tiles_${rows}x${simds}`,
+      kernel: `matmul_tiles_${rows}x${simds}`,
       rows,
       outputs: VERIFY_OUTPUTS,
       simds,
@@ -62,7 +62,7 @@ function tensorTiles(most: number, simds: number): Variant {
 function prefill(rows: number): Variant {
   const simds = (2 * rows) / SIZES.PREFILL_SIDE;
   return () => ({
-    kernel: `product_prefill_${rows}`,
+    kernel: `matmul_prefill_${rows}`,
     rows,
     outputs: STRIP_ROWS,
     simds,
@@ -89,7 +89,7 @@ const TENSOR_16 = { "tensor-16x8": tensorTiles(16, 8), "tensor-16x4": tensorTile
  * The variants for each kind of work, by name. The first is the default, or with tensor ops the first that
  * uses them, from five rows up. All decode variants give the same bits. Prefill has one variant at every width.
  */
-const PRODUCTS = {
+const MATMULS = {
   "rows-1-2": { ...SCALAR, "wide-16": scalar(2, true), "wide-32": scalar(4, true) },
   "rows-3-4": { ...SCALAR, "tiles-8x8": tiles(8, 8), "tensor-16x8": tensorTiles(16, 8) },
   "rows-5-8": { ...TILES_8, ...TENSOR_16 },
@@ -108,10 +108,10 @@ const PRODUCTS = {
 /** Queries in a threadgroup of prefill attention. */
 const QUERIES: Readonly<Record<string, number>> = { "queries-16": 16, "queries-8": 8, "queries-24": 24 };
 
-/** The most rows in a tile of a BF16 dense product on tensor ops. 0 is the kernels without them. */
+/** The most rows in a tile of a BF16 dense matmul on tensor ops. 0 is the kernels without them. */
 const DENSE_ROWS: Readonly<Record<string, number>> = { tiles: 0, "tensor-24": 24, "tensor-16": 16 };
 
-const VARIANTS = { ...PRODUCTS, attention: QUERIES, dense: DENSE_ROWS };
+const VARIANTS = { ...MATMULS, attention: QUERIES, dense: DENSE_ROWS };
 
 export type Family = keyof typeof VARIANTS;
 export type DecodeFamily = Exclude<Family, "prefill" | "attention" | "dense">;
@@ -148,7 +148,7 @@ export function defaultChoice(tensorOps: boolean): Choice {
 export function tilingOf(choice: Choice, { rows, phase }: { rows: number; phase: Phase }): Tiling {
   const narrowest = DECODE_ROWS.find(([, most]) => rows <= most)?.[0] ?? "rows-17-64";
   const family = phase === "prefill" ? phase : narrowest;
-  const variants: Record<string, Variant> = PRODUCTS[family];
+  const variants: Record<string, Variant> = MATMULS[family];
   return variants[choice[family]](rows);
 }
 

@@ -23,7 +23,7 @@ function turn(x: Float32Array, rope: Rope, row: RowRecord): Float32Array {
 /** What differs between the two kinds of attention. */
 interface Kind {
   readonly head: number;
-  /** Parts of `mixed` for each query head: with a gate there are two. */
+  /** Parts of `qkv` for each query head: with a gate there are two. */
   readonly parts: 1 | 2;
   cached(side: number, slot: number, kvHead: number, index: number): Entry;
   /** The first and the last index that a row sees. */
@@ -31,7 +31,7 @@ interface Kind {
 }
 
 function attend(
-  { step, mixed, weights, out }: AttentionOp | WindowAttentionOp,
+  { step, qkv, weights, out }: AttentionOp | WindowAttentionOp,
   kind: Kind,
   values: Values,
 ): void {
@@ -40,7 +40,7 @@ function attend(
   const live = Array.from({ length: step.rowCount }, (_, r) => ({
     r,
     row: decodeRecord(view(Int32Array, step.rows), r, ROW_FIELDS),
-    part: (index: number): Float32Array => run(values.row(mixed, r), index, kind.head),
+    part: (index: number): Float32Array => run(values.row(qkv, r), index, kind.head),
   })).filter(({ row }) => row.slot >= 0);
 
   for (const { row, part } of live) {

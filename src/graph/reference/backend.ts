@@ -1,5 +1,5 @@
-import { bytesOf } from "../../checkpoint/files.ts";
-import { GROUP } from "../../checkpoint/types.ts";
+import { bytesOf } from "../../util/files.ts";
+import { GROUP } from "../../weights/types.ts";
 import {
   type Backend,
   type HostArray,
@@ -15,8 +15,8 @@ import type { DeviceBuffer, Matrix, Region } from "../tensor.ts";
 import { ternaryBytes } from "../traffic.ts";
 import { attention, windowAttention } from "./attention.ts";
 import { deltaNet } from "./delta-net.ts";
-import { blockConv, chain, denseProduct, norm } from "./draft.ts";
-import { embed, matrixViews, normProject, product, rotate } from "./linear.ts";
+import { blockConv, chain, denseMatmul, norm } from "./draft.ts";
+import { embed, matmul, matrixViews, normProject, rotate } from "./linear.ts";
 import { HostBuffer, Values, view } from "./memory.ts";
 import { sample } from "./sample.ts";
 import { copyRows, topK } from "./select.ts";
@@ -27,7 +27,7 @@ type Definitions = { [K in Op["kind"]]: (op: Extract<Op, { kind: K }>, values: V
 const DEFINITIONS: Definitions = {
   embed,
   rotate,
-  product,
+  matmul,
   normProject,
   deltaNet,
   attention,
@@ -35,7 +35,7 @@ const DEFINITIONS: Definitions = {
   topK,
   sample,
   norm,
-  denseProduct,
+  denseMatmul,
   blockConv,
   windowAttention,
   chain,

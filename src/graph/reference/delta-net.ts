@@ -54,7 +54,7 @@ function runSegment(op: DeltaNetOp, segment: SegmentRecord, values: Values): voi
   );
   for (let row = firstRow; row < firstRow + rows; row++) {
     const raw = new Float32Array(width);
-    raw.set(values.row(op.mixed, row).subarray(0, convWidth(op.weights)));
+    raw.set(values.row(op.qkv, row).subarray(0, convWidth(op.weights)));
     raw.set(values.row(op.gates, row), convWidth(op.weights));
     timeline.push(raw);
   }

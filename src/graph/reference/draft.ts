@@ -1,5 +1,5 @@
-import { AFFINE_GROUP } from "../../checkpoint/drafter-types.ts";
-import type { BlockConvOp, ChainOp, DenseProductOp, NormOp } from "../draft-ops.ts";
+import { AFFINE_GROUP } from "../../weights/drafters/types.ts";
+import type { BlockConvOp, ChainOp, DenseMatmulOp, NormOp } from "../draft-ops.ts";
 import type { DenseMatrix, DeviceBuffer } from "../tensor.ts";
 import { multiply } from "./linear.ts";
 import { dot, rmsNorm } from "./math.ts";
@@ -21,7 +21,7 @@ function denseRow({ data, terms, inputs, bits }: DenseMatrix, row: number): Floa
   });
 }
 
-export function denseProduct(op: DenseProductOp, values: Values): void {
+export function denseMatmul(op: DenseMatmulOp, values: Values): void {
   multiply(op, (row) => denseRow(op.matrix, row), values);
 }
 

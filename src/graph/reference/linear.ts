@@ -1,6 +1,6 @@
-import { GROUP } from "../../checkpoint/types.ts";
-import type { DenseProductOp } from "../draft-ops.ts";
-import { DELTA_HEAD, type EmbedOp, type NormProjectOp, type ProductOp, type RotateOp } from "../ops.ts";
+import { GROUP } from "../../weights/types.ts";
+import type { DenseMatmulOp } from "../draft-ops.ts";
+import { DELTA_HEAD, type EmbedOp, type MatmulOp, type NormProjectOp, type RotateOp } from "../ops.ts";
 import type { Matrix } from "../tensor.ts";
 import { dot, hadamard, rmsNorm, silu } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
@@ -62,9 +62,9 @@ export function rotate(op: RotateOp, values: Values): void {
   }
 }
 
-/** A product with the matrix whose rows `weightsOf` gives. */
+/** A matmul with the matrix whose rows `weightsOf` gives. */
 export function multiply(
-  { x, matrix, residual, out }: ProductOp | DenseProductOp,
+  { x, matrix, residual, out }: MatmulOp | DenseMatmulOp,
   weightsOf: (row: number) => Float32Array,
   values: Values,
 ): void {
@@ -79,7 +79,7 @@ export function multiply(
   }
 }
 
-export function product(op: ProductOp, values: Values): void {
+export function matmul(op: MatmulOp, values: Values): void {
   const { codes, scales } = matrixViews(op.matrix);
   multiply(op, (row) => ternaryRow(codes, scales, row, op.matrix.inputs), values);
 }

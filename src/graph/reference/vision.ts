@@ -60,12 +60,12 @@ function turned(head: Float32Array, turns: Float32Array): Float32Array {
   });
 }
 
-export function patchAttention({ mixed, turns, out }: PatchAttentionOp, values: Values): void {
+export function patchAttention({ qkv, turns, out }: PatchAttentionOp, values: Values): void {
   const heads = out.width / PATCH_HEAD;
   for (let head = 0; head < heads; head++) {
     const [queries, keys, contents] = [0, 1, 2].map((part) =>
-      Array.from({ length: mixed.rows }, (_, row) => {
-        const vector = run(values.row(mixed, row), part * heads + head, PATCH_HEAD);
+      Array.from({ length: qkv.rows }, (_, row) => {
+        const vector = run(values.row(qkv, row), part * heads + head, PATCH_HEAD);
         return part < 2 ? turned(vector, values.row(turns, row)) : vector;
       }),
     );

@@ -1,6 +1,6 @@
 import { apiKey, fetchModel, type Message, Refusal, streamReply } from "./client.ts";
 import { byId, element } from "./dom.ts";
-import { Tray } from "./pictures.ts";
+import { Tray } from "./images.ts";
 import { ReplyView } from "./reply.ts";
 
 /** Painting lexes the whole answer, and shares the machine with the model. */
@@ -68,13 +68,10 @@ async function receive(messages: Message[], view: ReplyView, signal: AbortSignal
   }
 }
 
-async function ask(text: string, pictures: string[]): Promise<void> {
-  const parts = [
-    ...pictures.map((url) => ({ type: "image_url", image_url: { url } })),
-    { type: "text", text },
-  ];
-  const question: Message = { role: "user", content: pictures.length > 0 ? parts : text };
-  const thumbnails = pictures.map((src) => element("img", { src, alt: "Attached image" }));
+async function ask(text: string, images: string[]): Promise<void> {
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const question: Message = { role: "user", content: images.length > 0 ? parts : text };
+  const thumbnails = images.map((src) => element("img", { src, alt: "Attached image" }));
   const bubble = element("div", { className: "user", dir: "auto" }, [...thumbnails, text]);
   const view = new ReplyView();
   const controller = new AbortController();
@@ -97,7 +94,7 @@ async function ask(text: string, pictures: string[]): Promise<void> {
   bubble.remove();
   view.root.remove();
   input.value = [text, input.value].filter(Boolean).join("\n");
-  for (const url of pictures) tray.add(url);
+  for (const url of images) tray.add(url);
   report(error);
 }
 
@@ -114,11 +111,11 @@ composer.onsubmit = (event) => {
   event.preventDefault();
   if (running) return;
   const text = input.value;
-  const pictures = tray.take();
-  if (!text.trim() && pictures.length === 0) return;
+  const images = tray.take();
+  if (!text.trim() && images.length === 0) return;
   input.value = "";
   notice.textContent = "";
-  ask(text, pictures);
+  ask(text, images);
 };
 input.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
@@ -128,7 +125,7 @@ input.onkeydown = (event) => {
   composer.requestSubmit();
 };
 input.onpaste = (event) => {
-  // Office programs put a picture of the text beside the text itself.
+  // Office programs put an image of the text beside the text itself.
   if (!event.clipboardData?.types.includes("text/rtf")) attach(event.clipboardData?.files, event);
 };
 document.ondragover = (event) => event.preventDefault();

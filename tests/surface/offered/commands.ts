@@ -1,12 +1,11 @@
 // The programs, their command lines, and the variables that they read.
 
 import manifest from "../../../package.json";
-import { builtInTrack } from "../../../src/bench/track.ts";
 import { deviceArgs } from "../../../src/cli/device-options.ts";
-import { isScript } from "../../../src/cli/script.ts";
-import { workerCommand } from "../../../src/cli/worker-options.ts";
-import { locateModel, MODEL_NAMES } from "../../../src/setup/models.ts";
-import { downloadSettings } from "../../../src/setup/settings.ts";
+import { isScript } from "../../../src/cli/track/script.ts";
+import { workerCommand } from "../../../src/cli/track/worker/options.ts";
+import { locateModel, MODEL_NAMES } from "../../../src/hub/models.ts";
+import { downloadSettings } from "../../../src/hub/settings.ts";
 import { ABSENT, shapeOf } from "../shape.ts";
 import { commandNamed, filesOf, found, printedBy, read } from "./sources.ts";
 
@@ -119,7 +118,7 @@ export function variables() {
   const names = sources.map(read).flatMap((text) => READINGS.flatMap((pattern) => found(text, pattern)));
   // These build their variables' names.
   const env = new Proxy({}, { get: (_, name) => void names.push(name) });
-  for (const model of MODEL_NAMES) locateModel(model, builtInTrack(), env);
+  for (const model of MODEL_NAMES) locateModel(model, env);
   downloadSettings(env);
   for (const name of Object.keys(deviceArgs)) names.push(`BENCH_WORKER_${name.toUpperCase()}`);
   return [...new Set(names)];

@@ -3,10 +3,10 @@
 import { openTypes } from "./types.ts";
 
 const REPORTS = {
-  bench: ["src/measure/speed-report.ts", "SpeedReport"],
-  "bench-serve": ["src/measure/serve-report.ts", "ServeReport"],
-  perplexity: ["src/measure/quality-report.ts", "QualityReport"],
-  benchmark: ["src/bench/score.ts", "Score"],
+  bench: ["src/eval/speed-report.ts", "SpeedReport"],
+  "bench-serve": ["src/eval/serve-report.ts", "ServeReport"],
+  perplexity: ["src/eval/quality-report.ts", "QualityReport"],
+  benchmark: ["src/track/judge/score.ts", "Score"],
 };
 
 async function readTypes() {

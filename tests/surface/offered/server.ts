@@ -1,11 +1,11 @@
-import { ChatBody } from "../../../src/server/apis/chat-request.ts";
-import { CompletionsBody } from "../../../src/server/apis/completions-request.ts";
-import { MessagesBody } from "../../../src/server/apis/messages-request.ts";
-import { ResponsesBody } from "../../../src/server/apis/responses-request.ts";
-import { Failure } from "../../../src/server/failure.ts";
+import { MessagesBody } from "../../../src/server/anthropic/messages-request.ts";
+import { Failure } from "../../../src/server/http/failure.ts";
+import { DEFAULT_LIMITS } from "../../../src/server/http/limits.ts";
 import { Ledger } from "../../../src/server/ledger.ts";
-import { DEFAULT_LIMITS } from "../../../src/server/limits.ts";
 import { Metrics } from "../../../src/server/metrics.ts";
+import { ChatBody } from "../../../src/server/openai/chat-request.ts";
+import { CompletionsBody } from "../../../src/server/openai/completions-request.ts";
+import { ResponsesBody } from "../../../src/server/openai/responses-request.ts";
 import { routes } from "../../../src/server/routes.ts";
 import { framesOf } from "../../server/harness.ts";
 import { BODIES, sampleReplies, sampleServer } from "../../server/samples.ts";
@@ -88,7 +88,7 @@ export function serverTable() {
     const labels = found(new RegExp(`^${name}\\{(.*)\\}`, "m").exec(page)?.[1] ?? "", /(\w+)=/g);
     add(type, labels.length > 0 ? `${name}{${labels}}` : name);
   }
-  for (const status of found(read("src/server/failure.ts"), /^ {2}(\d{3}): \[/gm)) {
+  for (const status of found(read("src/server/http/failure.ts"), /^ {2}(\d{3}): \[/gm)) {
     const { openai, anthropic } = new Failure(Number(status), "");
     rows[status] = [...new Set([openai.type, openai.code, anthropic.type])].filter(Boolean);
   }

@@ -5,7 +5,8 @@ import { ROOT } from "../../../tools/native/target.ts";
 export const read = (path) => readFileSync(join(ROOT, path), "utf8");
 export const filesOf = (...globs) => globs.flatMap((glob) => [...new Bun.Glob(glob).scanSync(ROOT)]).sort();
 export const found = (text, pattern) => [...new Set([...text.matchAll(pattern)].map(([, item]) => item))];
-export const commandNamed = async (name) => (await import(`../../../src/cli/${name}.ts`)).default;
+export const commandNamed = async (name) =>
+  (await import(join(ROOT, filesOf(`src/cli/**/${name}.ts`)[0]))).default;
 
 export async function printedBy(work) {
   const { write } = process.stdout;

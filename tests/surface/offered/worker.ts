@@ -1,10 +1,10 @@
 import { join } from "node:path";
 import { openBackend } from "../../../src/backends/open.ts";
-import { CONNECTION_SLOTS } from "../../../src/protocol/connection.ts";
-import { runnerManifest } from "../../../src/protocol/manifest.ts";
-import { listen } from "../../../src/protocol/resident.ts";
-import { connectResident } from "../../../src/protocol/socket.ts";
-import { Request } from "../../../src/protocol/wire.ts";
+import { CONNECTION_SLOTS } from "../../../src/track/worker/connection.ts";
+import { runnerManifest } from "../../../src/track/worker/manifest.ts";
+import { listen } from "../../../src/track/worker/resident.ts";
+import { connectResident } from "../../../src/track/worker/socket.ts";
+import { Request } from "../../../src/track/worker/wire.ts";
 import { buildLibraries } from "../../../tools/native/build.ts";
 import { loadTiny } from "../../support/engine.ts";
 import { temporaryDirectory } from "../../support/packs.ts";

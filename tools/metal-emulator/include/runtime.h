@@ -127,9 +127,9 @@ int cooperative_place(unsigned i, unsigned capacity);
 // Refuses an element that is not among the tensor's `count`.
 int valid_cooperative_place(unsigned i, unsigned capacity, int count);
 
-// Leaves a b^T for share_product, which every lane then calls to take its elements.
+// Leaves a b^T for share_matmul, which every lane then calls to take its elements.
 void multiply_rows(const float* a, const float* b, int m, int n, int k);
-void share_product(float* elements, unsigned capacity, int count, bool accumulate, int site);
+void share_matmul(float* elements, unsigned capacity, int count, bool accumulate, int site);
 
 typedef unsigned Bits __attribute__((ext_vector_type(4)));
 

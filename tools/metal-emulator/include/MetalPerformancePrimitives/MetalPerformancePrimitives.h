@@ -85,7 +85,7 @@ class matmul2d {
   static_assert(M % 8 == 0 && N % 8 == 0, "M and N are multiples of 8");
   static_assert(M % 16 == 0 || N % 16 == 0, "M or N is a multiple of 16");
   static_assert(K % 16 == 0, "K is static, and a multiple of 16");
-  static_assert(M <= 64 && N <= 64 && K <= 128, "a product is at most 64 x 64 x 128");
+  static_assert(M <= 64 && N <= 64 && K <= 128, "a matmul is at most 64 x 64 x 128");
   static_assert((DESCRIPTOR >> 48 & 1) == 0, "the right operand is transposed, and the left is not");
   static_assert(stand_in::Same<Scope, metal::execution_simdgroup>::value, "the scope is one SIMD-group");
 
@@ -113,7 +113,7 @@ class matmul2d {
     if (emulator::leads(site, right.first)) {
       emulator::multiply_tensors<M, N, K>(left.first, left.stride, right.first, right.stride);
     }
-    emulator::share_product(sums.opaque, sums.get_capacity(), M * N, (DESCRIPTOR >> 50 & 1) != 0, site);
+    emulator::share_matmul(sums.opaque, sums.get_capacity(), M * N, (DESCRIPTOR >> 50 & 1) != 0, site);
 #endif
   }
 };

@@ -1,0 +1,214 @@
+// dense_matmul: out = residual + W x, or silu(W_gate x) * (W_up x), with W in BF16 or affine 8 or 4 bits.
+//
+// Shapes  x [rows, inputs] and out f32, W as DenseMatrix gives it. inputs is a multiple of 128. Weights are
+//         widened to f32, and x is never narrowed. The grid is [groups of rows, groups of outputs], so
+//         threadgroups that read the same weights run together.
+// Work    denseB_rows_N, under 8 rows: a SIMD-group has four outputs and N rows, and a lane has 16 adjacent
+//         weights of each. There is no threadgroup memory and no barrier.
+//         dense_tiles: a SIMD-group widens 32 x 32 weights into its own 4 KB, fetches the next, and
+//         multiplies them as matrices with up to 32 rows of x, read in place. Four of them split the inputs.
+//         dense_prefill: the same, but the four have outputs of their own and share the cache lines of x.
+// Bound   A weight is 2, 9/8 or 5/8 bytes, 2.5 to 4 operations to widen, and a multiply-add for each row.
+//         Bandwidth should limit one row in every format and eight in BF16, and arithmetic wider matmuls.
+// Oracle  The reference denseMatmul.
+
+#include "epilogue.h"
+
+enum {
+  RUN_WEIGHTS = 16,
+  DENSE_TILES = DENSE_SIDE / TILE,
+  // A SIMD-group's threadgroup memory, in float4. It holds weights, and at last the sums.
+  DENSE_STAGE = DENSE_SIDE * DENSE_SIDE / 4,
+};
+
+// Adjacent weights as they are stored, with their scale and bias.
+struct Run {
+  uint4 low;
+  uint4 high;
+  float2 terms;
+};
+
+// In runs: where an output's weights begin. Outputs alternate gate and up, and those past the end repeat.
+INLINE uint first_run(constant DenseMatmulScalars& p, uint output) {
+  uint own = min(output, p.outputs - 1);
+  return (p.paired != 0 ? own / 2 + own % 2 * (p.outputs / 2) : own) * (p.inputs / RUN_WEIGHTS);
+}
+
+INLINE Run fetch_run(device const uint* data, device const float* terms, uint bits, uint index) {
+  Run run = {uint4(0u), uint4(0u), float2(0.0f)};
+  if (bits == 16) {
+    run.low = ((device const uint4*)data)[2 * index];
+    run.high = ((device const uint4*)data)[2 * index + 1];
+    return run;
+  }
+  if (bits == 8) {
+    run.low = ((device const uint4*)data)[index];
+  } else {
+    uint2 words = ((device const uint2*)data)[index];
+    run.low = uint4(words.x, words.y, 0u, 0u);
+  }
+  run.terms = ((device const float2*)terms)[index / (AFFINE_GROUP / RUN_WEIGHTS)];
+  return run;
+}
+
+// Two codes in the mantissas of halves, which is cheaper than converting them: see biased_codes in ternary.h.
+INLINE half2 masked_codes(uint word, uint mask, uint exponents) {
+  return as_type<half2>((word & mask) | exponents);
+}
+
+// Weights 4 * part to 4 * part + 3 of a run.
+INLINE float4 widen(Run run, uint bits, uint part) {
+  if (bits == 16) {
+    uint4 words = run.low;
+    if (part >= 2) words = run.high;
+    return part % 2 == 0 ? from_bf16(words.x, words.y) : from_bf16(words.z, words.w);
+  }
+  float4 scale = float4(run.terms.x);
+  float less_1024 = fma(run.terms.x, -1024.0f, run.terms.y);
+  if (bits == 8) {
+    uint word = run.low[part];
+    half2 even = masked_codes(word, 0x00FF00FFu, 0x64006400u);
+    half2 odd = masked_codes(word >> 8, 0x00FF00FFu, 0x64006400u);
+    return fma(float4(half4(even.x, odd.x, even.y, odd.y)), scale, float4(less_1024));
+  }
+  uint word = run.low[part / 2];
+  half2 a = masked_codes(word, 0x000F000Fu, 0x64006400u);
+  half2 b = masked_codes(word, 0x00F000F0u, 0x54005400u);
+  half2 c = masked_codes(word >> 8, 0x000F000Fu, 0x64006400u);
+  half2 d = masked_codes(word >> 8, 0x00F000F0u, 0x54005400u);
+  float less_64 = fma(run.terms.x, -64.0f, run.terms.y);
+  half4 codes = half4(a[part % 2], b[part % 2], c[part % 2], d[part % 2]);
+  return fma(float4(codes), scale, float4(less_1024, less_64, less_1024, less_64));
+}
+
+template <uint BITS, uint ROWS>
+INLINE void dense_rows(DENSE_MATMUL_PARAMETERS, uint3 group, uint simd_index, uint lane) {
+  uint first_row = group.x * ROWS;
+  uint first_output = 4 * (group.y * DENSE_SIMDS + simd_index);
+  uint starts[4];
+  UNROLL for (uint n = 0; n < 4; n++) starts[n] = first_run(p, first_output + n);
+  float sums[4 * ROWS];
+  UNROLL for (uint i = 0; i < 4 * ROWS; i++) sums[i] = 0.0f;
+
+  for (uint index = lane; index < p.inputs / RUN_WEIGHTS; index += LANES) {
+    Run runs[4];
+    UNROLL for (uint n = 0; n < 4; n++) runs[n] = fetch_run(data, terms, BITS, starts[n] + index);
+    UNROLL for (uint part = 0; part < RUN_WEIGHTS / 4; part++) {
+      float4 inputs[ROWS];
+      UNROLL for (uint r = 0; r < ROWS; r++) {
+        inputs[r] = load4(x + min(first_row + r, p.rows - 1) * p.inputs + RUN_WEIGHTS * index + 4 * part);
+      }
+      UNROLL for (uint n = 0; n < 4; n++) {
+        float4 w = widen(runs[n], BITS, part);
+        UNROLL for (uint r = 0; r < ROWS; r++) sums[4 * r + n] = add_dot(sums[4 * r + n], w, inputs[r]);
+      }
+    }
+  }
+
+  UNROLL for (uint r = 0; r < ROWS; r++) {
+    float4 total = simd_sum(float4(sums[4 * r], sums[4 * r + 1], sums[4 * r + 2], sums[4 * r + 3]));
+    float2 pair = lane == 0 ? float2(total.x, total.y) : float2(total.z, total.w);
+    if (lane < 2) store_outputs(out, residual, p, first_row + r, first_output + 2 * lane, pair);
+  }
+}
+
+kernel void dense4_rows_1(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<4, 1>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+kernel void dense4_rows_4(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<4, 4>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+kernel void dense8_rows_1(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<8, 1>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+kernel void dense8_rows_4(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<8, 4>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+kernel void dense16_rows_1(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<16, 1>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+kernel void dense16_rows_4(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  dense_rows<16, 4>(DENSE_MATMUL_NAMES, group, simd_index, lane);
+}
+
+// x is not padded, so a last tile that would pass its end is moved back over the tile before.
+INLINE uint tile_start(constant DenseMatmulScalars& p, uint row) { return min(row, p.rows - TILE); }
+
+// sums += x W^T over DENSE_SIDE inputs, at which `x` points. `stage` is [tile of inputs][output][input].
+INLINE void multiply_stage(thread simdgroup_float8x8* sums, device const float* x,
+                           constant DenseMatmulScalars& p, uint first_row, threadgroup const float* stage) {
+  UNROLL for (uint k = 0; k < DENSE_TILES; k++) {
+    simdgroup_float8x8 columns[DENSE_TILES];
+    UNROLL for (uint n = 0; n < DENSE_TILES; n++) {
+      simdgroup_load(columns[n], stage + (k * DENSE_TILES + n) * TILE * TILE, TILE, ulong2(0, 0), true);
+    }
+    UNROLL for (uint r = 0; r < DENSE_TILES; r++) {
+      if (first_row + TILE * r < p.rows) {
+        simdgroup_float8x8 inputs;
+        simdgroup_load(inputs, x + tile_start(p, first_row + TILE * r) * p.inputs + TILE * k,
+                       ulong(p.inputs));
+        UNROLL for (uint n = 0; n < DENSE_TILES; n++) {
+          simdgroup_multiply_accumulate(sums[r * DENSE_TILES + n], inputs, columns[n],
+                                        sums[r * DENSE_TILES + n]);
+        }
+      }
+    }
+  }
+}
+
+// SPLITS SIMD-groups share the same outputs, and take turns along the inputs.
+template <uint SPLITS>
+INLINE void dense_matrices(DENSE_MATMUL_PARAMETERS, threadgroup float4* stages, uint3 group, uint simd_index,
+                           uint lane) {
+  uint split = simd_index % SPLITS;
+  uint first_row = group.x * DENSE_SIDE;
+  uint first_output = (group.y * DENSE_SIMDS + simd_index) / SPLITS * DENSE_SIDE;
+  uint start = first_run(p, first_output + lane);
+  threadgroup float4* stage = stages + simd_index * DENSE_STAGE;
+
+  simdgroup_float8x8 sums[DENSE_TILES * DENSE_TILES];
+  UNROLL for (uint i = 0; i < DENSE_TILES * DENSE_TILES; i++) sums[i] = zero_tile();
+  Run runs[2];
+  UNROLL for (uint i = 0; i < 2; i++) runs[i] = fetch_run(data, terms, p.bits, start + 2 * split + i);
+  for (uint input = split * DENSE_SIDE; input < p.inputs; input += SPLITS * DENSE_SIDE) {
+    UNROLL for (uint part = 0; part < DENSE_SIDE / 4; part++) {
+      stage[2 * (part / 2 * DENSE_SIDE + lane) + part % 2] = widen(runs[part / 4], p.bits, part % 4);
+    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    uint next = min(input + SPLITS * DENSE_SIDE, p.inputs - DENSE_SIDE) / RUN_WEIGHTS;
+    UNROLL for (uint i = 0; i < 2; i++) runs[i] = fetch_run(data, terms, p.bits, start + next + i);
+    multiply_stage(sums, x + input, p, first_row, (threadgroup const float*)stage);
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+  }
+
+  UNROLL for (uint i = 0; i < DENSE_TILES * DENSE_TILES; i++) {
+    uint at = (i / DENSE_TILES * DENSE_SIDE + i % DENSE_TILES) * TILE;
+    simdgroup_store(sums[i], (threadgroup float*)stage + at, DENSE_SIDE);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  threadgroup const float2* parts = (threadgroup const float2*)(stages + (simd_index - split) * DENSE_STAGE);
+  uint end = min(first_row + DENSE_SIDE, p.rows);
+  for (uint row = first_row + 2 * split + lane / 16; row < end; row += 2 * SPLITS) {
+    uint nominal = row / TILE * TILE;
+    uint staged_row = nominal - first_row + row - tile_start(p, nominal);
+    float2 total = float2(0.0f);
+    UNROLL for (uint i = 0; i < SPLITS; i++) total +=
+        parts[2 * i * DENSE_STAGE + 16 * staged_row + lane % 16];
+    store_outputs(out, residual, p, row, first_output + 2 * (lane % 16), total);
+  }
+}
+
+kernel void dense_tiles(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  threadgroup float4 stages[DENSE_SIMDS * DENSE_STAGE];
+  dense_matrices<DENSE_SIMDS>(DENSE_MATMUL_NAMES, stages, group, simd_index, lane);
+}
+
+kernel void dense_prefill(DENSE_MATMUL_ARGUMENTS, POSITION) {
+  threadgroup float4 stages[DENSE_SIMDS * DENSE_STAGE];
+  dense_matrices<1>(DENSE_MATMUL_NAMES, stages, group, simd_index, lane);
+}

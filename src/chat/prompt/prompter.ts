@@ -1,0 +1,231 @@
+import type { Sampling } from "../../engine/sampler.ts";
+import { BoundedCache } from "../../util/bounded-cache.ts";
+import { PromptTooLong } from "../../util/errors.ts";
+import { readChatTemplate } from "../../weights/text-files.ts";
+import { constrainable } from "../grammar/output-schema.ts";
+import { readImage } from "../images/read.ts";
+import { parameterTypes } from "../output/tool-schema.ts";
+import { badRequest, checkRequest } from "../request.ts";
+import type { Prepared, Rules, VocabularyOptions } from "../rules.ts";
+import type { ChatRequest, CompletionRequest, ModelRequest } from "../types.ts";
+import { type AssistantTurn, historyOf, imagesOf, type Turn } from "./history.ts";
+import { PromptBuilder } from "./prompt-builder.ts";
+import { ChatTemplate, type Head, unguarded } from "./template.ts";
+import { openTokenizer, type Tokenizer } from "./tokenizer.ts";
+
+export interface PrompterOptions extends VocabularyOptions {
+  readonly context: number;
+  readonly vision: boolean;
+}
+
+/** From the model card. */
+const THINKING: Sampling = { temperature: 1, topP: 0.95, topK: 20 };
+const NOT_THINKING: Sampling = { temperature: 0.7, topP: 0.8, topK: 20, presencePenalty: 1.5 };
+
+const SCHEMA_INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this schema:";
+
+const CACHE_BYTES = 32e6;
+/** A refusal gives the exact length of a prompt that is over by no more than this. */
+const EXACT_EXCESS = 4096;
+const MOST_COUNTED = 2 ** 20;
+
+/** Turns requests into jobs. */
+export class Prompter {
+  private readonly tokenizer: Tokenizer;
+  private readonly template: ChatTemplate;
+  /** The tokens of each turn, with one pad for each image. */
+  private readonly cache = new BoundedCache<Int32Array>(CACHE_BYTES);
+
+  /** `model` is whatever `openCheckpoint` takes. */
+  constructor(
+    model: string,
+    private readonly options: PrompterOptions,
+  ) {
+    this.tokenizer = openTokenizer(model);
+    this.template = new ChatTemplate(readChatTemplate(model));
+  }
+
+  async prepare(given: ModelRequest): Promise<Prepared> {
+    const request = checkRequest(given);
+    const { context } = this.options;
+    const prompt = new PromptBuilder(this.tokenizer, context + EXACT_EXCESS, context);
+    const { branchPoints, rules } = await this.write(request, prompt);
+    const { tokens, images } = prompt;
+    if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
+    const settings = Object.entries(request.sampling ?? {}).filter(([, value]) => value !== undefined);
+    const defaults = "prompt" in request || rules.opening === "thinking" ? THINKING : NOT_THINKING;
+    return {
+      job: {
+        prompt: tokens,
+        ...(images.length > 0 && { images }),
+        branchPoints: [...new Set(branchPoints)].filter((point) => point > 0 && point < tokens.length),
+        maxTokens: Math.min(request.maxTokens ?? context, context - tokens.length),
+        sampling: { ...defaults, seed: Math.floor(Math.random() * 2 ** 48), ...Object.fromEntries(settings) },
+        logprobs: request.logprobs,
+      },
+      rules: {
+        ...rules,
+        promptTokens: tokens.length,
+        stop: (request.stop ?? []).filter((stop) => stop !== "").map((stop) => stop.toWellFormed()),
+        ignoreEnd: request.ignoreEnd ?? false,
+        closeThinking: this.tokenizer.encode("\n</think>\n\n"),
+      },
+    };
+  }
+
+  /** The prompt's length, even if the context cannot hold it. */
+  async count(request: ModelRequest): Promise<number> {
+    const prompt = new PromptBuilder(this.tokenizer, MOST_COUNTED, this.options.context);
+    try {
+      await this.write(checkRequest(request), prompt);
+      return prompt.tokens.length;
+    } catch (error) {
+      if (error instanceof PromptTooLong) return error.tokens;
+      throw error;
+    }
+  }
+
+  private write(request: ModelRequest, prompt: PromptBuilder): Promise<Written> {
+    return "prompt" in request ? this.writeCompletion(request, prompt) : this.writeChat(request, prompt);
+  }
+
+  private async writeCompletion(
+    { prompt: given }: CompletionRequest,
+    prompt: PromptBuilder,
+  ): Promise<Written> {
+    const { vocab } = this.options;
+    prompt.add(typeof given === "string" ? await prompt.encode(given) : given);
+    const wrong = prompt.tokens.find((token) => token >= vocab);
+    if (wrong !== undefined) throw badRequest(`The prompt has the token ${wrong}. Use ids below ${vocab}.`);
+    return { branchPoints: [], rules: { opening: "text", tools: new Map(), calls: "free" } };
+  }
+
+  private async writeChat(request: ChatRequest, prompt: PromptBuilder): Promise<Written> {
+    const { tools = [], effort, thinkingBudget } = request;
+    const history = historyOf(request.messages, tools);
+    const turns = [...history.turns];
+    const begun = request.continueLast ? unfinishedTurn(turns.pop()) : undefined;
+    const schema = request.schema && {
+      json: constrainable(request.schema),
+      begun: begun?.text.trimStart() ?? "",
+    };
+    const rules = { ...this.toolRules(request), thinkingBudget, schema };
+
+    const asked = request.schema ? `${SCHEMA_INSTRUCTION}\n${JSON.stringify(request.schema)}` : "";
+    const head = { system: `${history.system}\n\n${asked}`.trim(), tools, effort };
+    const keys = turns.map(keyOf);
+    let unread = keys.reduce((sum, key) => sum + key.length, 0);
+    prompt.expect(unread + JSON.stringify([head, begun]).length);
+    const { opener, opening } = this.opener(effort !== "none", begun);
+
+    prompt.expect(unread);
+    const headPoints = await this.writeHead(head, prompt);
+    let lastUser = 0;
+    for (const [i, turn] of turns.entries()) {
+      if (turn.role === "user") lastUser = prompt.tokens.length;
+      unread -= keys[i].length;
+      prompt.expect(unread);
+      const tokens = await this.cached(keys[i], prompt, () => this.template.turn(turn));
+      await this.writeTurn(tokens, turn, prompt);
+    }
+    const branchPoints = [...headPoints, lastUser, prompt.tokens.length];
+    prompt.add(await prompt.encode(opener, unguarded));
+    return { branchPoints, rules: { ...rules, opening } };
+  }
+
+  /** Returns where the tools end, if system text follows them, and where the head ends. */
+  private async writeHead(head: Head, prompt: PromptBuilder): Promise<number[]> {
+    const encode = (of: Head) => this.cached(JSON.stringify(of), prompt, () => this.template.head(of));
+    const tokens = await encode(head);
+    const toolsAlone =
+      head.system !== "" && head.tools.length > 0 ? await encode({ ...head, system: "" }) : tokens;
+    prompt.add(tokens);
+    return [tokens.findIndex((token, i) => token !== toolsAlone[i]), tokens.length];
+  }
+
+  private async writeTurn(tokens: Int32Array, turn: Turn, prompt: PromptBuilder): Promise<void> {
+    const pad = this.tokenizer.markers.get("<|image_pad|>") ?? -1;
+    let written = 0;
+    for (const image of imagesOf(turn)) {
+      const slot = tokens.indexOf(pad, written);
+      if (!this.options.vision || slot < 0) {
+        throw badRequest(
+          "This model was loaded without a vision tower, so it cannot read images. Send text only.",
+        );
+      }
+      prompt.add(tokens.subarray(written, slot));
+      prompt.addImage(await readImage(image), pad);
+      written = slot + 1;
+    }
+    prompt.add(tokens.subarray(written));
+  }
+
+  private async cached(key: string, prompt: PromptBuilder, render: () => string): Promise<Int32Array> {
+    const known = this.cache.get(key);
+    if (known) return known;
+    const tokens = await prompt.encode(render(), unguarded);
+    this.cache.set(key, tokens, 200 + 2 * key.length + tokens.byteLength);
+    return tokens;
+  }
+
+  private opener(thinking: boolean, begun?: AssistantTurn): { opener: string; opening: Rules["opening"] } {
+    const { template } = this;
+    if (begun?.text.trim()) return { opener: template.unfinished(begun, "text"), opening: "text" };
+    const opening = thinking ? "thinking" : "answer";
+    if (!begun?.reasoning.trim()) return { opener: template.opener(thinking), opening };
+    return { opener: template.unfinished({ ...begun, text: "" }, thinking ? "reasoning" : "text"), opening };
+  }
+
+  private toolRules({ tools = [], toolChoice = "auto", parallelToolCalls = true }: ChatRequest): ToolRules {
+    if (toolChoice === "none") return { tools: new Map(), calls: "none" };
+    const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
+    const offered = tools.filter(({ name }) => name === (named ?? name));
+    const rules: ToolRules = {
+      tools: new Map(offered.map(({ name, parameters }) => [name, parameterTypes(parameters)])),
+      calls: parallelToolCalls && named === undefined ? "free" : "one",
+    };
+    if (toolChoice === "auto") return rules;
+    if (offered.length === 0) {
+      const wanted = named === undefined ? "a tool" : `the tool ${JSON.stringify(named)}`;
+      throw badRequest(
+        `The tool choice asks for ${wanted}, which the request does not declare. Add it to the tools.`,
+      );
+    }
+    const name = rules.tools.size === 1 ? `=${offered[0].name}>\n` : "";
+    return { ...rules, forcedCall: this.tokenizer.encode(`<tool_call>\n<function${name}`) };
+  }
+}
+
+type ToolRules = Pick<Rules, "tools" | "calls" | "forcedCall">;
+
+interface Written {
+  readonly branchPoints: readonly number[];
+  readonly rules: ToolRules & Pick<Rules, "opening" | "thinkingBudget" | "schema">;
+}
+
+function unfinishedTurn(turn: Turn | undefined): AssistantTurn {
+  if (turn?.role === "assistant" && turn.calls.length === 0) return turn;
+  throw badRequest(
+    "Only an assistant's message with no tool calls can be continued. End the messages with one.",
+  );
+}
+
+/** Leaves out what is not rendered: image bytes and call ids. */
+function keyOf(turn: Turn): string {
+  const texts = (parts: readonly { type: string; text?: string }[]) => parts.map(({ text }) => text ?? null);
+  switch (turn.role) {
+    case "system":
+      return JSON.stringify(turn);
+    case "user":
+      return JSON.stringify([turn.role, texts(turn.parts)]);
+    case "tool":
+      return JSON.stringify([turn.role, turn.results.map(({ parts }) => texts(parts))]);
+    case "assistant":
+      return JSON.stringify([
+        turn.role,
+        turn.reasoning,
+        turn.text,
+        turn.calls.map((c) => [c.name, c.arguments]),
+      ]);
+  }
+}

@@ -1,0 +1,91 @@
+import { Tokenizer as Pipeline } from "@huggingface/tokenizers";
+import { BoundedCache } from "../../util/bounded-cache.ts";
+import { EngineError, messageOf } from "../../util/errors.ts";
+import { readTokenizerFiles } from "../../weights/text-files.ts";
+
+/** Text is encoded in pieces, so that a caller can stop early. A piece ends at the first break after this length. */
+const PIECE = 2048;
+/** With no break in this many characters, a piece ends anyway. Only there can ids differ from the whole text's. */
+const LONGEST_RUN = 16384;
+/** Neither NFC nor the split pattern joins anything across the place after this match. */
+const BREAK = /[\p{L}\p{N}](?=[\s\p{P}])|\n(?=[!-~])/u;
+const CACHE_BYTES = 16e6;
+const VERBATIM = { skip_special_tokens: false, clean_up_tokenization_spaces: false };
+const TRIAL = "Où is 1 + 1?\n";
+
+export interface Tokenizer {
+  /** The added tokens, by their text. */
+  readonly markers: ReadonlyMap<string, number>;
+  /** Adds no token of its own. A special token written out in `text` becomes its id. */
+  encode(text: string): number[];
+  /** `text`, cut before and after each marker. Every second string is a marker. */
+  splitAtMarkers(text: string): string[];
+  /** Takes all of `text` as plain text. Each step does a bounded amount of work, and says how much it read. */
+  encodePlain(text: string): Iterable<{ readonly tokens: readonly number[]; readonly read: number }>;
+  /** Keeps special tokens and spaces as they are. */
+  decode(tokens: readonly number[]): string;
+}
+
+/** `model` is whatever `openCheckpoint` takes. */
+export function openTokenizer(model: string): Tokenizer {
+  const pipeline = loadPipeline(model);
+  const markers = new Map([...pipeline.get_added_tokens_decoder()].map(([id, { content }]) => [content, id]));
+  const longestFirst = [...markers.keys()].sort((a, b) => b.length - a.length);
+  const marker = new RegExp(`(${longestFirst.map(RegExp.escape).join("|") || "(?!)"})`);
+  const cache = new BoundedCache<readonly number[]>(CACHE_BYTES);
+
+  function encodePiece(piece: string): readonly number[] {
+    const known = cache.get(piece);
+    if (known) return known;
+    const { normalizer, pre_tokenizer: splitter, model: merges } = pipeline;
+    const wellFormed = piece.toWellFormed();
+    const text = normalizer?.normalize(wellFormed) ?? wellFormed;
+    const spellings = merges?.encode(splitter?.pre_tokenize(text) ?? [text]) ?? [];
+    const tokens = spellings.flatMap((spelling) => pipeline.token_to_id(spelling) ?? []);
+    // A slice would keep the whole of its text alive.
+    cache.set(structuredClone(piece), tokens, 100 + 2 * piece.length + 8 * tokens.length);
+    return tokens;
+  }
+
+  function* encodePlain(text: string) {
+    for (let start = 0; start < text.length; ) {
+      const end = pieceEnd(text, start);
+      yield { tokens: encodePiece(text.slice(start, end)), read: end - start };
+      start = end;
+    }
+  }
+
+  return {
+    markers,
+    encode: (text) =>
+      text
+        .split(marker)
+        .flatMap((part) => markers.get(part) ?? [...encodePlain(part)].flatMap(({ tokens }) => tokens)),
+    splitAtMarkers: (text) => text.split(marker),
+    encodePlain,
+    decode: (tokens) => (tokens.length === 0 ? "" : pipeline.decode([...tokens], VERBATIM)),
+  };
+}
+
+function loadPipeline(model: string): Pipeline {
+  const { path, definition, config } = readTokenizerFiles(model);
+  try {
+    const pipeline = new Pipeline(definition, config);
+    // Some settings are first read when they are used, which must not be in the middle of a request.
+    if (pipeline.decode(pipeline.encode(TRIAL, { add_special_tokens: false }).ids, VERBATIM) !== TRIAL)
+      throw new Error("it loses part of the text that it is given");
+    return pipeline;
+  } catch (cause) {
+    const message = `${path} does not load: ${messageOf(cause)}. Fetch the file again.`;
+    throw new EngineError("bad_checkpoint", message, { cause });
+  }
+}
+
+function pieceEnd(text: string, start: number): number {
+  const from = start + PIECE;
+  const limit = from + LONGEST_RUN;
+  const found = BREAK.exec(text.slice(from, limit));
+  if (found) return from + found.index + found[0].length;
+  if (limit >= text.length) return text.length;
+  return (text.codePointAt(limit - 1) ?? 0) > 0xffff ? limit - 1 : limit;
+}

@@ -1,0 +1,85 @@
+import { once } from "node:events";
+import { defineCommand } from "citty";
+import type { ModelRequest } from "../../chat/types.ts";
+import { openModel } from "../../llm/open.ts";
+import { EngineError } from "../../util/errors.ts";
+import { modelArgs, modelOptions } from "../model-options.ts";
+import { valuesOf } from "../options.ts";
+import { replyArgs, replySettings } from "../reply-options.ts";
+import { attachImage, contentOf, readPrompt } from "../terminal/prompt-input.ts";
+import { exitOnClosedPipe, lengthNote, showReply } from "../terminal/reply-view.ts";
+
+/** Programs often start another with a pipe that they neither write to nor close. */
+const SILENT_INPUT_SECONDS = 3;
+const CHAT_ONLY = ["system", "image", "effort", "thinking-budget", "schema"] as const;
+
+async function hasInput(): Promise<boolean> {
+  try {
+    await once(process.stdin, "readable", { signal: AbortSignal.timeout(1000 * SILENT_INPUT_SECONDS) });
+    return true;
+  } catch {
+    process.stdin.destroy();
+    process.stderr.write(
+      `Standard input was silent for ${SILENT_INPUT_SECONDS} s, and is left out. To wait for it, pass --prompt-file -.\n`,
+    );
+    return false;
+  }
+}
+
+/** The argument, and after it the file or whatever is piped in. */
+async function promptOf(words: readonly string[], file: string | undefined): Promise<string> {
+  const argument = words.join(" ");
+  const piped = !file && !process.stdin.isTTY && (argument === "" || (await hasInput()));
+  const rest = file || piped ? await readPrompt(file ?? "-") : "";
+  return [argument, rest].filter((text) => text !== "").join("\n\n");
+}
+
+export default defineCommand({
+  meta: { name: "generate", description: "Answer one prompt. Only the answer goes to stdout" },
+  args: {
+    prompt: {
+      type: "positional",
+      required: false,
+      description: "The text to answer. Anything that is piped in follows it",
+    },
+    "prompt-file": {
+      type: "string",
+      valueHint: "FILE",
+      description: "Text that follows the prompt; - is stdin",
+    },
+    raw: { type: "boolean", description: "Continue the prompt as it is, with no chat template" },
+    ...replyArgs,
+    ...modelArgs,
+  },
+  async run({ args, rawArgs }): Promise<void> {
+    exitOnClosedPipe();
+    const [options, settings] = [modelOptions(args), replySettings(args, rawArgs)];
+    const clash = args.raw && CHAT_ONLY.find((name) => args[name] !== undefined);
+    if (clash)
+      throw new EngineError("bad_argument", `--${clash} needs the chat template. Leave out it or --raw.`);
+    const images = await Promise.all(valuesOf(rawArgs, "image").map(attachImage));
+    const prompt = await promptOf(args._, args["prompt-file"]);
+    if (prompt.trim() === "" && images.length === 0) {
+      const file = args["prompt-file"];
+      const remedy =
+        file && file !== "-"
+          ? `${file} holds no text.`
+          : "Give it as an argument, on stdin or with --prompt-file.";
+      throw new EngineError("bad_argument", `There is no prompt. ${remedy}`);
+    }
+    const { maxTokens, sampling, stop } = settings;
+    const system = args.system ? [{ role: "system", content: args.system } as const] : [];
+    const request: ModelRequest = args.raw
+      ? { maxTokens, sampling, stop, prompt }
+      : { ...settings, messages: [...system, { role: "user", content: contentOf(images, prompt) }] };
+
+    await using model = await openModel(
+      { ...options, textOnly: options.textOnly || images.length === 0 },
+      "once",
+    );
+    const { events } = await model.reply(request);
+    const shown = await showReply(events, { answer: process.stdout, aside: process.stderr });
+    const note = lengthNote(shown, model.info.context);
+    if (note) process.stderr.write(`${note}\n`);
+  },
+});

@@ -1,0 +1,119 @@
+import { constants } from "node:os";
+import { defineCommand } from "citty";
+import { DEFAULT_QUEUE, openModel } from "../../llm/open.ts";
+import { MAX_QUEUE, MAX_SLOTS } from "../../llm/options.ts";
+import { checkOrigin } from "../../server/http/access.ts";
+import { DEFAULT_PORT, type ServerOptions, startServer } from "../../server/server.ts";
+import { EngineError, messageOf } from "../../util/errors.ts";
+import { modelArgs, modelOptions, parseSize } from "../model-options.ts";
+import { given, type OptionDef, parseCount, parseNatural, valuesOf } from "../options.ts";
+import { say } from "../track/script.ts";
+
+const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
+
+const serverArgs = {
+  port: {
+    type: "string",
+    valueHint: "N",
+    default: String(DEFAULT_PORT),
+    description: "0 takes any free port",
+  },
+  host: { type: "string", valueHint: "ADDRESS", default: "127.0.0.1", description: "Where to listen" },
+  "api-key": {
+    type: "string",
+    valueHint: "KEY",
+    description: "Clients must send it (default: $MLXFAST_API_KEY)",
+  },
+  "allow-origin": {
+    type: "string",
+    valueHint: "ORIGIN",
+    repeatable: true,
+    description: "A web origin that may call the server, or *; repeatable",
+  },
+  "allow-host": {
+    type: "string",
+    valueHint: "NAME",
+    repeatable: true,
+    description: "Another name by which the server is reached, or *; repeatable",
+  },
+  "image-urls": { type: "boolean", description: "Fetch images from public http(s) addresses" },
+  slots: {
+    type: "string",
+    valueHint: "N",
+    description: "Replies that run at once (default: up to 16, as fit)",
+  },
+  queue: {
+    type: "string",
+    valueHint: "N",
+    description: `Requests that may wait (default: ${DEFAULT_QUEUE})`,
+  },
+  cache: {
+    type: "string",
+    valueHint: "SIZE",
+    description: "Memory for the prefix cache, such as 4GB; 0 is off",
+  },
+} as const satisfies Record<string, OptionDef>;
+
+function checkAddress(hostname: string, port: number): void {
+  try {
+    Bun.listen({ hostname, port, exclusive: true, socket: { data() {} } }).stop(true);
+  } catch (cause) {
+    const taken = (cause as NodeJS.ErrnoException).code === "EADDRINUSE";
+    const message = taken
+      ? `Port ${port} on ${hostname} is in use. Stop what is using it, or pass another --port.`
+      : `Cannot listen on ${hostname}, port ${port}: ${messageOf(cause)}. Check --host and --port.`;
+    throw new EngineError("bad_argument", message, { cause });
+  }
+}
+
+/** Resolves at the first signal. A second ends the process. */
+function stopRequested(): Promise<void> {
+  const { promise, resolve } = Promise.withResolvers<void>();
+  let asked = false;
+  for (const signal of STOP_SIGNALS) {
+    process.on(signal, () => {
+      if (asked) process.exit(128 + constants.signals[signal]);
+      asked = true;
+      say("Finishing the running replies. Another signal stops at once.");
+      resolve();
+    });
+  }
+  return promise;
+}
+
+export default defineCommand({
+  meta: { name: "serve", description: "Serve the OpenAI and Anthropic APIs, and a chat page" },
+  args: { ...serverArgs, ...modelArgs },
+  async run({ args, rawArgs }): Promise<void> {
+    // A log that nobody reads any more is no reason to stop serving.
+    process.stderr.on("error", () => {});
+    const port = parseNatural("--port", args.port, 65535);
+    const settings: ServerOptions = {
+      host: args.host,
+      port,
+      apiKey: args["api-key"] ?? (process.env.MLXFAST_API_KEY?.trim() || undefined),
+      allowedOrigins: valuesOf(rawArgs, "allow-origin"),
+      allowedHosts: valuesOf(rawArgs, "allow-host"),
+      imageUrls: args["image-urls"],
+      log: say,
+    };
+    const options = {
+      ...modelOptions(args),
+      slots: given(args.slots, (text) => parseCount("--slots", text, MAX_SLOTS)),
+      queue: given(args.queue, (text) => parseNatural("--queue", text, MAX_QUEUE)),
+      cacheBytes: given(args.cache, (text) => parseSize("--cache", text)),
+    };
+    // Loading may take minutes the first time, and should not end in a refusal that was plain from the start.
+    checkOrigin(settings.allowedOrigins ?? []);
+    checkAddress(args.host, port);
+
+    await using model = await openModel(options, "server");
+    const server = startServer(model, settings);
+    const stopped = stopRequested();
+    for (const warning of server.warnings) say(`Warning: ${warning}`);
+    say(`Listening on ${server.url}`);
+    const crash = await Promise.race([stopped, model.crashed]);
+    await server.drain();
+    if (crash) throw crash;
+  },
+});

@@ -1,0 +1,48 @@
+import { resolve } from "node:path";
+import { defineCommand } from "citty";
+import { drafterFolder, synthJob } from "../../synthetic/pack.ts";
+import { GEOMETRIES, isSyntheticSize } from "../../synthetic/sizes.ts";
+import { EngineError } from "../../util/errors.ts";
+import { runWithProgress } from "../../util/progress.ts";
+import { DRAFTER_MODES } from "../../weights/drafters/types.ts";
+
+const SIZES = Object.keys(GEOMETRIES);
+
+export default defineCommand({
+  meta: { name: "synth", description: "Write a seeded random model and its drafters in the real formats" },
+  args: {
+    size: {
+      type: "string",
+      valueHint: SIZES.join("|"),
+      default: "tiny",
+      description: "35 MB, or the real geometry at 7.7 GB; drafters add 0.1 or 4.1 GB",
+    },
+    seed: { type: "string", valueHint: "N", default: "1", description: "The same seed gives the same bytes" },
+    output: { type: "string", valueHint: "DIR", required: true, description: "The folder to write" },
+    vision: { type: "boolean", description: "Add a vision tower: 4 MB, or the real geometry at 0.9 GB" },
+    "no-drafters": { type: "boolean", description: "Leave out the MTP head and the DFlash 2 drafter" },
+  },
+  async run({ args, rawArgs }): Promise<void> {
+    const size = args.size.toLowerCase();
+    if (!isSyntheticSize(size)) {
+      throw new EngineError("bad_argument", `--size is "${args.size}". Choose ${SIZES.join(" or ")}.`);
+    }
+    const seed = Number(args.seed);
+    if (!/^\d+$/.test(args.seed) || !Number.isSafeInteger(seed)) {
+      throw new EngineError(
+        "bad_argument",
+        `--seed is "${args.seed}". Give a whole number from 0 to 2^53 - 1.`,
+      );
+    }
+    // citty reads a `no-` prefix as the negation of another option.
+    const drafters = !rawArgs.includes("--no-drafters");
+    await runWithProgress(
+      "synth",
+      synthJob({ size, seed, output: args.output, drafters, vision: args.vision }),
+    );
+    process.stdout.write(`Wrote a synthetic ${size} pack with seed ${seed} to ${resolve(args.output)}\n`);
+    for (const mode of drafters ? DRAFTER_MODES : []) {
+      process.stdout.write(`Wrote its ${mode} drafter to ${resolve(args.output, drafterFolder(mode))}\n`);
+    }
+  },
+});

@@ -1,0 +1,47 @@
+// Text and images that the user names for a prompt.
+
+import { createReadStream } from "node:fs";
+import type { Readable } from "node:stream";
+import { MAX_IMAGE_BYTES, readImage } from "../../chat/images/read.ts";
+import type { Content, Part } from "../../chat/types.ts";
+import { EngineError, messageOf } from "../../util/errors.ts";
+import { formatBytes } from "../../util/files.ts";
+import { decodeText, MAX_TEXT_BYTES, withLineFeeds } from "../../util/plain-text.ts";
+
+/** `source` may be a pipe, whose size is not known ahead. */
+async function readAll(stream: Readable, source: string, most: number): Promise<Buffer> {
+  const chunks: Buffer[] = [];
+  let bytes = 0;
+  try {
+    for await (const chunk of stream) {
+      bytes += chunk.length;
+      if (bytes > most) break;
+      chunks.push(chunk);
+    }
+  } catch (cause) {
+    throw new EngineError("bad_argument", `Cannot read ${source}: ${messageOf(cause)}. Check the path.`, {
+      cause,
+    });
+  }
+  if (bytes <= most) return Buffer.concat(chunks);
+  throw new EngineError("bad_argument", `${source} is over the limit of ${formatBytes(most)}. Send less.`);
+}
+
+/** `-` is standard input. However the text was saved, its lines end in LF. */
+export async function readPrompt(path: string): Promise<string> {
+  const [stream, source] = path === "-" ? [process.stdin, "Standard input"] : [createReadStream(path), path];
+  return withLineFeeds(decodeText(await readAll(stream, source, MAX_TEXT_BYTES), source));
+}
+
+/** Decodes it now, so that a bad file is reported by its name and before the model loads. */
+export async function attachImage(path: string): Promise<Part> {
+  const data = await readAll(createReadStream(path), path, MAX_IMAGE_BYTES);
+  await readImage(data).catch((cause) => {
+    throw new EngineError("bad_argument", `${path}: ${messageOf(cause)}`, { cause });
+  });
+  return { type: "image", data };
+}
+
+export function contentOf(images: readonly Part[], text: string): Content {
+  return images.length > 0 ? [...images, { type: "text", text }] : text;
+}

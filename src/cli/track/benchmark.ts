@@ -1,0 +1,163 @@
+import { existsSync } from "node:fs";
+import { defineCommand, type ParsedArgs } from "citty";
+import { ensureReady } from "../../track/admin/ready.ts";
+import { draftingFault } from "../../track/declaration.ts";
+import { type Benchd, findBenchd } from "../../track/judge/benchd.ts";
+import { gatherInputs } from "../../track/judge/inputs.ts";
+import { type Pairing, promptOf } from "../../track/judge/plan.ts";
+import { ScoreFiles } from "../../track/judge/score.ts";
+import { startWorker } from "../../track/judge/worker-process.ts";
+import { localPairing, officialPairing } from "../../track/ranked/ranked.ts";
+import {
+  builtInTrack,
+  checkTrackId,
+  MANIFEST_FILE,
+  type Mode,
+  readTrack,
+  type Track,
+} from "../../track/track.ts";
+import type { Drafting } from "../../track/worker/spec.ts";
+import { refuseArgument } from "../../util/errors.ts";
+import { runWithProgress } from "../../util/progress.ts";
+import { MAX_DEPTH } from "../../weights/drafters/types.ts";
+import { workerDeviceArgs } from "../device-options.ts";
+import { parseChoice, parseCount } from "../options.ts";
+import { SIZES } from "../synthetic-options.ts";
+import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
+import { say } from "./script.ts";
+
+const MODES = ["local-iterate", "local-submit", "official"] as const;
+
+/** Options that the track's script refuses, with the variable to set in place of each. */
+const REFUSED = {
+  weights: "MLXFAST_WEIGHTS_PATH",
+  golden: "MLXFAST_CORRECTNESS_GOLDEN_PATH",
+  "score-path": "MLXFAST_SCORE_PATH",
+} as const;
+
+const args = {
+  "local-iterate": {
+    type: "boolean",
+    description: "Check the golden and time 128 tokens (the default). Downloads the model if it is missing",
+  },
+  "local-submit": { type: "boolean", description: "Check the golden and time 1,023 tokens" },
+  official: {
+    type: "boolean",
+    description: "The paired run against the reference tree, within its calibration",
+  },
+  paired: { type: "boolean", description: "Score a local mode against a serial control leg" },
+  "mtp-depth": {
+    type: "string",
+    valueHint: "N",
+    description: `Draft with the MTP head, 1 to ${MAX_DEPTH.mtp} deep`,
+  },
+  "dflash-depth": {
+    type: "string",
+    valueHint: "N",
+    description: `Draft with DFlash 2, 1 to ${MAX_DEPTH.dflash} deep`,
+  },
+  synthetic: {
+    type: "string",
+    valueHint: SIZES.join("|"),
+    bare: "tiny",
+    description: "Use seeded random weights and download nothing (tiny without a value)",
+  },
+  strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
+  "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },
+  ...workerDeviceArgs,
+  ...Object.fromEntries(
+    Object.entries(REFUSED).map(([name, variable]) => [
+      name,
+      { type: "string", valueHint: "VALUE", description: `Refused. Set ${variable} instead` } as const,
+    ]),
+  ),
+} as const;
+
+type Given = ParsedArgs<typeof args>;
+
+function chooseMode(given: Given): Mode {
+  const chosen = MODES.filter((mode) => given[mode]);
+  if (chosen.length > 1)
+    refuseArgument(`--${chosen[0]} and --${chosen[1]} exclude each other. Give one mode.`);
+  const [mode = process.env.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
+  if (chosen.length === 0) say(`No mode was given, so this is --${mode}.`);
+  return mode;
+}
+
+function chooseDrafting(given: Given, track: Track): Drafting | undefined {
+  const [drafting, other] = (["mtp", "dflash"] as const).flatMap((mode) => {
+    const text = given[`${mode}-depth`];
+    return text === undefined ? [] : [{ mode, depth: parseCount(`--${mode}-depth`, text, MAX_DEPTH[mode]) }];
+  });
+  if (other) refuseArgument("--mtp-depth and --dflash-depth exclude each other. Give one.");
+  const fault = drafting && draftingFault(track, drafting);
+  return fault ? refuseArgument(`--${drafting.mode}-depth is ${drafting.depth}, but ${fault}.`) : drafting;
+}
+
+/** A reference tree holds the real model, so a synthetic run has only this tree for its control. */
+function choosePairing(given: Given, mode: Mode, track: Track): Pairing | undefined {
+  if (mode !== "official") {
+    const unset = { MLXFAST_BASELINE_WORKSPACE: undefined, MLXFAST_BASELINE_CALIBRATION: undefined };
+    return localPairing(given.paired === true, { ...process.env, ...(given.synthetic && unset) });
+  }
+  if (given.synthetic)
+    refuseArgument(
+      "An official run needs the real model. For its procedure on random weights, use --paired --synthetic.",
+    );
+  return officialPairing(track, process.env);
+}
+
+function chooseBenchd(
+  given: Given,
+  pairing: Pairing | undefined,
+  engine: readonly string[],
+): Benchd | undefined {
+  if (given["built-in"] || given.synthetic) return undefined;
+  const benchd = findBenchd(process.env);
+  const lack =
+    (pairing &&
+      !(pairing.reference && pairing.calibration) &&
+      "a reference tree and a calibration to pair a run") ||
+    (engine.length > 1 && "a compiled worker");
+  if (!benchd || !lack) return benchd;
+  say(`benchd needs ${lack}, so the built-in judge runs.`);
+}
+
+export default defineCommand({
+  meta: { name: "benchmark", description: "Check bench-worker against a golden and time it, as benchd does" },
+  args,
+  async run({ args: given }): Promise<void> {
+    for (const [name, variable] of Object.entries(REFUSED)) {
+      if (given[name] !== undefined) refuseArgument(`--${name} is refused. Set ${variable} instead.`);
+    }
+    const synthetic =
+      given.synthetic === undefined ? undefined : parseChoice("--synthetic", given.synthetic, SIZES);
+    const env = withDevice(given);
+    const mode = chooseMode(given);
+    const track = synthetic && !existsSync(MANIFEST_FILE) ? builtInTrack() : readTrack(".");
+    checkTrackId(track, env);
+    const drafting = chooseDrafting(given, track);
+    const pairing = choosePairing(given, mode, track);
+    const engine = findWorker(env);
+    const benchd = chooseBenchd(given, pairing, engine);
+    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH);
+    files.clear();
+
+    const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
+    const { weights, drafter, golden, recordedFrom } = await gatherInputs({
+      setUp: (missing) => ensureReady({ env, ...missing }),
+      ...{ track, mode, synthetic, env, say },
+      drafter: drafting?.mode,
+      run: runWithProgress,
+      start: (weights) => startWorker({ engine, weights, env: serial, log: say }),
+    });
+    const plan = {
+      ...{ track, mode, engine, weights, drafting, pairing },
+      prompts: [promptOf(golden)],
+      strict: given.strict === true,
+      selfRecorded: recordedFrom !== undefined,
+      env: { ...env, BENCH_WORKER_DRAFTER: drafter },
+    };
+    process.exitCode = await judgeAndReport(plan, files, { benchd, weights: recordedFrom });
+  },
+});

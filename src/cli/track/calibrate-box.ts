@@ -1,0 +1,134 @@
+import { mkdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { takeGpuLock } from "../../track/gpu-lock.ts";
+import { type Benchd, findBenchd, flags, runBenchd } from "../../track/judge/benchd.ts";
+import { rankedPace } from "../../track/judge/composite.ts";
+import { identifyWeights } from "../../track/judge/inputs.ts";
+import { MachineGates } from "../../track/judge/machine.ts";
+import type { PromptFiles } from "../../track/judge/plan.ts";
+import { readPairedGolden } from "../../track/judge/run.ts";
+import { paceOf } from "../../track/judge/window.ts";
+import { WORKER_PATH } from "../../track/judge/worker-process.ts";
+import { headCommit } from "../../track/processes.ts";
+import { type Band, bandOf, type Calibration } from "../../track/ranked/calibration.ts";
+import { treeLeg } from "../../track/ranked/legs.ts";
+import { measureControl } from "../../track/ranked/paired.ts";
+import {
+  baselineTree,
+  checkNoResident,
+  checkPin,
+  goldenFolder,
+  livePrompts,
+} from "../../track/ranked/ranked.ts";
+import { countSetting } from "../../track/settings.ts";
+import { checkTrackId, decodeSteps, readTrack, type Track } from "../../track/track.ts";
+import { sortedJson } from "../../util/json-file.ts";
+import { runWithProgress } from "../../util/progress.ts";
+import { defineScript, say, UsageError } from "./script.ts";
+
+const DEFAULT_PASSES = 4;
+
+interface Job {
+  readonly track: Track;
+  readonly tree: string;
+  readonly prompts: readonly PromptFiles[];
+  readonly passes: number;
+  readonly box: string;
+  readonly output: string;
+}
+
+function withBenchd(benchd: Benchd, { track, tree, prompts, passes, box, output }: Job): Promise<boolean> {
+  const words = [
+    "calibrate-baseline",
+    ...flags({
+      contract: track.path,
+      "baseline-workspace": tree,
+      engine: WORKER_PATH,
+      weights: join(tree, "weights"),
+    }),
+    ...prompts.flatMap(({ name, control }) => flags({ golden: control.path, prompt: name })),
+    ...flags({ passes, box, track: track.track_id, "reference-commit": track.baseline_reference_commit }),
+    ...flags({
+      "benchd-source-commit": process.env.MLXFAST_BENCHD_SOURCE_COMMIT || benchd.sourceCommit,
+      out: output,
+    }),
+  ];
+  return runBenchd(benchd, words, track, process.env);
+}
+
+async function withBuiltInJudge({ track, tree, prompts, passes, box, output }: Job): Promise<void> {
+  const { env } = process;
+  const { rules, synthetic } = await identifyWeights(
+    join(tree, "weights"),
+    track,
+    "official",
+    runWithProgress,
+  );
+  const leg = treeLeg(tree, undefined, { env, log: say });
+  const options = {
+    decodeSteps: decodeSteps(track, "official"),
+    settle: new MachineGates(env, !synthetic, say).settle,
+  };
+  const bands: Band[] = [];
+  for (const { name, control } of prompts) {
+    const { golden } = readPairedGolden(control, rules, "official");
+    const paces = [];
+    for (let pass = 1; pass <= passes; pass++) {
+      say(`Pass ${pass} of ${passes}, ${name}`);
+      paces.push(rankedPace(track, paceOf(await measureControl(leg, golden, track, options))));
+    }
+    bands.push(bandOf(track, name, paces));
+  }
+  const calibration: Calibration = {
+    version: 2,
+    track_id: track.track_id,
+    box,
+    reference_commit: track.baseline_reference_commit,
+    captured_at: new Date().toISOString(),
+    benchd_source_commit: `built-in judge at ${headCommit(".") ?? "an unknown commit"}`,
+    prompts: bands,
+  };
+  writeFileSync(`${output}.partial`, sortedJson(calibration));
+  renameSync(`${output}.partial`, output);
+}
+
+export default defineScript({
+  name: "calibrate-box",
+  description: "Record the band that this box's control leg must stay in",
+  usage: ["tools/calibrate-box.sh BOX OUTFILE"],
+  notes: [
+    "BOX is this runner's name. It times the reference tree in $MLXFAST_BASELINE_WORKSPACE on the goldens in",
+    "$MLXFAST_QWEN38_GOLDEN_DIR. See docs/ranked.md.",
+  ],
+  prefix: "calibrate-box.sh:",
+  async run(words, root) {
+    const { env } = process;
+    const box = words[0] || env.RUNNER_NAME;
+    if (words.length !== 2 || !box || !words[1])
+      throw new UsageError("Give this runner's name and a file to write.");
+    const output = resolve(words[1]);
+    process.chdir(root);
+    const track = readTrack(".");
+    checkTrackId(track, env);
+    checkNoResident(env);
+    const passes = countSetting(env, "MLXFAST_CALIBRATION_PASSES", DEFAULT_PASSES, 2);
+    const job = {
+      track,
+      passes,
+      box,
+      output,
+      tree: baselineTree(track, env),
+      prompts: livePrompts(track, goldenFolder(env)),
+    };
+    for (const { control } of job.prompts) checkPin(control);
+    const benchd = findBenchd(env);
+    mkdirSync(dirname(output), { recursive: true });
+
+    using _lock = await takeGpuLock(env, say);
+    if (!benchd) await withBuiltInJudge(job);
+    else if (!(await withBenchd(benchd, job))) return 1;
+    process.stdout.write(readFileSync(output));
+    say(`Wrote ${output}. Name it in MLXFAST_BASELINE_CALIBRATION.`);
+    return 0;
+  },
+});

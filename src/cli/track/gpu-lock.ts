@@ -1,0 +1,16 @@
+import { takeGpuLock } from "../../track/gpu-lock.ts";
+import { runInForeground } from "../../track/processes.ts";
+import { defineScript, say, UsageError } from "./script.ts";
+
+export default defineScript({
+  name: "gpu-lock",
+  description: "Run a command while holding the GPU lock",
+  usage: ["mlxfast gpu-lock -- COMMAND..."],
+  notes: ["It waits for $RESIDENT_UP_LOCK_PATH, and exits as the command does. See docs/ranked.md."],
+  prefix: "mlxfast:",
+  async run([separator, ...command]) {
+    if (separator !== "--" || command.length === 0) throw new UsageError("Give a command after --.");
+    using _lock = await takeGpuLock(process.env, say);
+    return await runInForeground(command);
+  },
+});

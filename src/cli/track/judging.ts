@@ -1,0 +1,68 @@
+// What `benchmark` and `measure-and-score` share: finding the worker, running a plan and reporting it.
+
+import { existsSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { type Benchd, handOver } from "../../track/judge/benchd.ts";
+import { identifyWeights, type WeightsIdentity } from "../../track/judge/inputs.ts";
+import type { Plan } from "../../track/judge/plan.ts";
+import { runPlan } from "../../track/judge/run.ts";
+import { type ScoreFiles, scoreOf } from "../../track/judge/score.ts";
+import { Shown, summarize } from "../../track/judge/summary.ts";
+import { WORKER_PATH } from "../../track/judge/worker-process.ts";
+import type { Environment } from "../../util/environment.ts";
+import { EngineError } from "../../util/errors.ts";
+import { runWithProgress } from "../../util/progress.ts";
+import { type DeviceArgs, deviceOptions, WORKER_PRECISION } from "../device-options.ts";
+import { IS_COMPILED, SELF } from "../self.ts";
+import { say } from "./script.ts";
+
+export function requireWorker(path: string): string[] {
+  if (existsSync(path)) return [resolve(path)];
+  throw new EngineError(
+    "bad_argument",
+    `There is no worker at ${resolve(path)}. Build one with \`bun run build\`.`,
+  );
+}
+
+/** The worker that is named, else the checkout's, else the one beside this program, else this program. */
+export function findWorker({ MLXFAST_ENGINE_BIN: named }: Environment): string[] {
+  if (named) return requireWorker(named);
+  const beside = IS_COMPILED ? [join(dirname(process.execPath), "bench-worker")] : [];
+  const found = [WORKER_PATH, ...beside].find((path) => existsSync(path));
+  return found ? [resolve(found)] : [...SELF];
+}
+
+/** benchd's command line has no room for the device, so it travels in the environment. */
+export function withDevice(args: DeviceArgs): Environment {
+  const { backend, precision, threads } = deviceOptions(args, WORKER_PRECISION);
+  return {
+    ...process.env,
+    BENCH_WORKER_BACKEND: backend,
+    BENCH_WORKER_PRECISION: precision,
+    BENCH_WORKER_THREADS: threads?.toString(),
+  };
+}
+
+/** Prints the score on stdout and a summary on stderr. Returns the exit status. */
+export async function judgeAndReport(
+  plan: Plan,
+  files: ScoreFiles,
+  { benchd, weights }: { readonly benchd?: Benchd; readonly weights?: WeightsIdentity },
+): Promise<number> {
+  const { track, mode } = plan;
+  if (benchd) {
+    const passed = await handOver(benchd, plan, files.path, say);
+    const { data } = Shown.safeParse(
+      await Bun.file(files.path)
+        .json()
+        .catch(() => undefined),
+    );
+    if (data) say(`\n${summarize(data, mode, files)}`);
+    return passed ? 0 : 1;
+  }
+  const identity = weights ?? (await identifyWeights(plan.weights, track, mode, runWithProgress));
+  const score = scoreOf(await runPlan(plan, identity, say), performance.now() / 1000);
+  process.stdout.write(files.write(score));
+  say(`\n${summarize(score, mode, files)}`);
+  return score.passed ? 0 : 1;
+}

@@ -1,0 +1,180 @@
+import type { Backend } from "../../graph/backend.ts";
+import { KV_BLOCK, type KvBits, type KvCache, kvBlockBytes } from "../../graph/ops.ts";
+import type { DeviceBuffer } from "../../graph/tensor.ts";
+import { EngineError } from "../../util/errors.ts";
+import type { Geometry } from "../../weights/types.ts";
+
+export interface KvPoolOptions {
+  /** The layers that have a cache. */
+  readonly layers: readonly number[];
+  readonly bits?: KvBits;
+  readonly slots: number;
+  /** Tokens that the pool holds before it first grows. */
+  readonly context: number;
+  /** The most that it may grow to. */
+  readonly budgetBytes: number;
+}
+
+/**
+ * The attention layers' KV blocks, and the table that lends them to sequence slots. Slots and snapshots can
+ * share a block, which is free once none has it.
+ */
+export class KvPool {
+  readonly bits: KvBits;
+  private readonly pools = new Map<number, DeviceBuffer>();
+  private readonly blockTable: DeviceBuffer;
+  private readonly blocksPerSlot: number;
+  private readonly blockBytes: number;
+  private readonly maxBlocks: number;
+  private readonly held: number[][];
+  /** Falling, so the lowest block goes out first and a lone sequence's blocks are contiguous. */
+  private free: number[] = [];
+  private capacity = 0;
+  /** For each block, the slots that have it, and the snapshots. */
+  private readonly lent: Int32Array;
+  private readonly kept: Int32Array;
+  private lentBlocks = 0;
+
+  /** `beforeMove` is called before the pool's buffers are replaced, which outdates recorded programs. */
+  constructor(
+    private readonly backend: Backend,
+    geometry: Geometry,
+    private readonly options: KvPoolOptions,
+    private readonly beforeMove: () => void,
+  ) {
+    const { layers } = options;
+    this.bits = options.bits ?? 16;
+    this.blockBytes = kvBlockBytes(geometry.attention.kvHeads, this.bits);
+    this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
+    const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
+    this.maxBlocks = Math.min(affordable, options.slots * this.blocksPerSlot);
+    this.lent = new Int32Array(this.maxBlocks);
+    this.kept = new Int32Array(this.maxBlocks);
+    this.blockTable = backend.allocate(4 * options.slots * this.blocksPerSlot);
+    this.held = Array.from({ length: options.slots }, () => []);
+    const blocks = Math.min(Math.ceil(options.context / KV_BLOCK), this.maxBlocks);
+    for (const layer of layers)
+      this.pools.set(layer, backend.allocate(Math.max(blocks, 1) * this.blockBytes));
+    this.addBlocks(blocks);
+  }
+
+  cache(layer: number): KvCache {
+    const pool = this.pools.get(layer) as DeviceBuffer;
+    return { pool, bits: this.bits, blockTable: this.blockTable, blocksPerSlot: this.blocksPerSlot };
+  }
+
+  /** What the pool can hold at its budget, what it can hold now, and what is taken. */
+  get maxTokens(): number {
+    return this.maxBlocks * KV_BLOCK;
+  }
+
+  get allocatedTokens(): number {
+    return this.capacity * KV_BLOCK;
+  }
+
+  get usedTokens(): number {
+    return (this.capacity - this.free.length) * KV_BLOCK;
+  }
+
+  get allocatedBytes(): number {
+    return this.capacity * this.blockBytes * this.pools.size;
+  }
+
+  /** Whether a slot could have `tokens` in all, if no snapshot kept any block. */
+  couldHold(slot: number, tokens: number): boolean {
+    return this.lentBlocks + Math.ceil(tokens / KV_BLOCK) - this.held[slot].length <= this.maxBlocks;
+  }
+
+  /** The most tokens that `slot` can have, with the pool at its budget. */
+  room(slot: number): number {
+    return (this.maxBlocks - this.capacity + this.free.length + this.held[slot].length) * KV_BLOCK;
+  }
+
+  /** Gives `slot` room for `tokens` in all, growing the pool if it must. */
+  reserve(slot: number, tokens: number): void {
+    const held = this.held[slot];
+    const wanted = Math.ceil(tokens / KV_BLOCK) - held.length;
+    if (wanted <= 0) return;
+    const needed = this.capacity + wanted - this.free.length;
+    if (needed > this.maxBlocks) {
+      throw new EngineError(
+        "context_too_large",
+        `A context of ${tokens} tokens does not fit the KV budget of ${this.options.budgetBytes} bytes, ` +
+          `which has room for ${this.room(slot)}. Raise --kv-bytes or send fewer tokens.`,
+      );
+    }
+    if (needed > this.capacity) this.grow(Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));
+    this.lend(slot, this.free.splice(-wanted).reverse());
+  }
+
+  /** Adds blocks to the end of a slot's own. */
+  lend(slot: number, blocks: readonly number[]): void {
+    if (blocks.length === 0) return;
+    const held = this.held[slot];
+    const offset = 4 * (slot * this.blocksPerSlot + held.length);
+    for (const block of blocks) {
+      held.push(block);
+      if (this.lent[block]++ === 0) this.lentBlocks++;
+    }
+    this.backend.write({ buffer: this.blockTable, offset }, Int32Array.from(blocks));
+  }
+
+  release(slot: number): void {
+    const blocks = this.held[slot].splice(0);
+    for (const block of blocks) if (--this.lent[block] === 0) this.lentBlocks--;
+    this.collect(blocks);
+  }
+
+  /** The blocks with a slot's first `tokens`, which stay taken until `drop`. */
+  keep(slot: number, tokens: number): number[] {
+    const blocks = this.held[slot].slice(0, Math.ceil(tokens / KV_BLOCK));
+    for (const block of blocks) this.kept[block]++;
+    return blocks;
+  }
+
+  drop(blocks: readonly number[]): void {
+    for (const block of blocks) this.kept[block]--;
+    this.collect(blocks);
+  }
+
+  isLent(block: number): boolean {
+    return this.lent[block] > 0;
+  }
+
+  /** Fills the slot's `nth` block from another. */
+  copy(block: number, slot: number, nth: number): void {
+    const { blockBytes } = this;
+    const to = this.held[slot][nth] * blockBytes;
+    for (const buffer of this.pools.values())
+      this.backend.copy({ buffer, offset: block * blockBytes }, { buffer, offset: to }, blockBytes);
+  }
+
+  /** Grows to the budget, after which the pool never moves. */
+  fill(): void {
+    if (this.capacity < this.maxBlocks) this.grow(this.maxBlocks);
+  }
+
+  private collect(blocks: readonly number[]): void {
+    const freed = blocks.filter((block) => this.lent[block] === 0 && this.kept[block] === 0);
+    if (freed.length > 0) this.free = [...this.free, ...freed].sort((a, b) => b - a);
+  }
+
+  /** Moves one layer at a time, so running out of memory leaves every sequence as it was. */
+  private grow(blocks: number): void {
+    this.beforeMove();
+    for (const [layer, old] of this.pools) {
+      if (old.bytes >= blocks * this.blockBytes) continue;
+      const buffer = this.backend.allocate(blocks * this.blockBytes);
+      this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, old.bytes);
+      this.pools.set(layer, buffer);
+      old[Symbol.dispose]();
+    }
+    this.addBlocks(blocks);
+  }
+
+  private addBlocks(capacity: number): void {
+    const added = Array.from({ length: capacity - this.capacity }, (_, i) => capacity - 1 - i);
+    this.free = [...added, ...this.free];
+    this.capacity = capacity;
+  }
+}

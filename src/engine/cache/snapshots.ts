@@ -1,0 +1,72 @@
+import type { DeviceBuffer } from "../../graph/tensor.ts";
+import type { Engine } from "../engine.ts";
+import type { Progress, Sequence } from "../sequence.ts";
+
+/** All that a sequence had at one length. */
+export interface Snapshot extends Progress {
+  /** A copy of the recurrent state, the live journal and the drafter's memory. */
+  readonly state: DeviceBuffer;
+  /** Not copies: a sequence only ever writes past what it has read. */
+  readonly blocks: readonly number[];
+}
+
+/** Moves state between an engine's slots and buffers of one size, which it uses again. */
+export class Snapshots {
+  /** Of each snapshot's state. */
+  readonly bytes: number;
+  private readonly spare: DeviceBuffer[] = [];
+
+  /** `drafted` is how all the sequences are opened. */
+  constructor(
+    private readonly engine: Engine,
+    private readonly drafted: boolean,
+  ) {
+    this.bytes = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
+  }
+
+  save(sequence: Sequence): Snapshot {
+    const { engine } = this;
+    const { slot, progress } = sequence;
+    engine.catchUp(sequence);
+    const state = this.spare.pop() ?? engine.backend.allocate(this.bytes);
+    let offset = 0;
+    for (const span of engine.model.stateOf(slot, progress.bank, this.drafted)) {
+      engine.backend.copy(span, { buffer: state, offset }, span.bytes);
+      offset += span.bytes;
+    }
+    return { ...progress, state, blocks: engine.kv.keep(slot, progress.length) };
+  }
+
+  /**
+   * The first half of restoring, for an empty sequence. The last block is not shared even when it is full, since
+   * the MTP head's last row depends on the token that comes next.
+   */
+  share({ blocks }: Snapshot, { slot }: Sequence): void {
+    this.engine.kv.lend(slot, blocks.slice(0, -1));
+  }
+
+  /** The second half, once the sequence has been given a block of its own. */
+  restore(snapshot: Snapshot, sequence: Sequence): void {
+    const { engine } = this;
+    const { state, blocks, bank } = snapshot;
+    engine.kv.copy(blocks[blocks.length - 1], sequence.slot, blocks.length - 1);
+    let offset = 0;
+    for (const span of engine.model.stateOf(sequence.slot, bank, this.drafted)) {
+      engine.backend.copy({ buffer: state, offset }, span, span.bytes);
+      offset += span.bytes;
+    }
+    sequence.resume(snapshot);
+  }
+
+  drop({ state, blocks }: Snapshot): void {
+    this.engine.kv.drop(blocks);
+    this.spare.push(state);
+  }
+
+  /** Gives one unused buffer back to the device, if there is one. */
+  freeSpare(): boolean {
+    const buffer = this.spare.pop();
+    buffer?.[Symbol.dispose]();
+    return buffer !== undefined;
+  }
+}

@@ -1,0 +1,184 @@
+// How much device memory a model takes, known before anything is loaded. Nothing here allocates.
+
+import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
+import { MAX_DECODE_ROWS, MAX_PREFILL_ROWS } from "../../graph/tensor.ts";
+import { ternaryBytes } from "../../graph/traffic.ts";
+import { ringBytes } from "../../model/drafters/dflash.ts";
+import { visionBytes } from "../../model/vision/tower.ts";
+import { type DrafterParameter, dflashParameters, mtpParameters } from "../../weights/drafters/inventory.ts";
+import {
+  AFFINE_GROUP,
+  type DenseBits,
+  type DflashCheckpoint,
+  type DrafterCheckpoint,
+} from "../../weights/drafters/types.ts";
+import { EMBEDDING, parametersOf } from "../../weights/inventory.ts";
+import { elementCount } from "../../weights/safetensors/file.ts";
+import type { Geometry } from "../../weights/types.ts";
+import type { VisionGeometry } from "../../weights/vision-types.ts";
+import { defaultTentative, recurrentSizes } from "../device-model.ts";
+import { BACKLOG_ROWS } from "../speculative/backlog.ts";
+import { type Layout, STANDARD_LAYOUT } from "./layout.ts";
+
+/** The loader's staging area and the feed. */
+const FIXED_BYTES = 10 * 2 ** 20;
+
+type DrafterKind = { readonly mode: "mtp" } | Pick<DflashCheckpoint, "mode" | "geometry">;
+
+/** What a drafter's size depends on. */
+export type DrafterShape = DrafterKind & {
+  /** Those that can be re-quantised. */
+  readonly matrices: readonly { readonly weights: number; readonly bits: DenseBits }[];
+  readonly otherBytes: number;
+};
+
+export interface ModelShape {
+  readonly geometry: Geometry;
+  readonly drafter?: DrafterShape;
+  readonly drafterBits?: 4 | 8;
+  readonly vision?: VisionGeometry;
+  /** The engine's option, with its default. */
+  readonly maxTentative?: number;
+  readonly prefillRows?: number;
+  readonly layout?: Layout;
+}
+
+/** In bytes. */
+export interface Footprint {
+  readonly weights: number;
+  readonly drafter: number;
+  /** With its working memory. It is taken when the first image comes. */
+  readonly vision: number;
+  /** A bound on what passes need while they run. */
+  readonly working: number;
+  /** For each sequence that can be open. */
+  readonly slot: number;
+  /** For each token of KV cache. */
+  readonly token: number;
+  /** For each entry of the prefix cache, beside its tokens. */
+  readonly snapshot: number;
+}
+
+const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
+
+function inventoryOf(checkpoint: DrafterCheckpoint, target: Geometry): [DrafterKind, DrafterParameter[]] {
+  const widths = () => ({
+    intermediate: checkpoint.matrix("layers.0.mlp.up_proj").outputs,
+    normEpsilon: checkpoint.normEpsilon,
+  });
+  switch (checkpoint.mode) {
+    case "mtp":
+      return [{ mode: checkpoint.mode }, mtpParameters(widths(), target)];
+    case "dflash": {
+      const { mode, geometry } = checkpoint;
+      const selectorRank = checkpoint.matrix("candidate_selector.hidden_projection").outputs;
+      return [{ mode, geometry }, dflashParameters({ ...widths(), geometry, selectorRank }, target)];
+    }
+  }
+}
+
+/** Reads no weights. */
+export function drafterShapeOf(checkpoint: DrafterCheckpoint, target: Geometry): DrafterShape {
+  const [kind, parameters] = inventoryOf(checkpoint, target);
+  const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, (entry) => entry.kind);
+  const valuesIn = (group: typeof parameters): number => sum(group.map(elementCount));
+  return {
+    ...kind,
+    // Keys and values have a second matrix, for rows that are only stored.
+    matrices: matrix.map(({ path, shape }) => ({
+      weights: (/[kv]_proj$/.test(path) ? 2 : 1) * elementCount({ shape }),
+      bits: checkpoint.matrix(path).bits,
+    })),
+    otherBytes: 2 * valuesIn(codebook) + 4 * valuesIn(floats),
+  };
+}
+
+function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBits): number {
+  const bytesEach = (bits: number): number => bits / 8 + (bits < 16 ? 8 / AFFINE_GROUP : 0);
+  return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
+}
+
+/** What a drafter needs beside its weights. */
+interface DrafterNeeds {
+  /** The length of `Drafter.reads`. */
+  readonly streams: number;
+  /** Layers that it adds to the KV pool. */
+  readonly layers: number;
+  /** One slot's part of `Drafter.memory`. */
+  readonly bytes: number;
+}
+
+function drafterNeeds({
+  geometry,
+  drafter,
+  maxTentative = defaultTentative(drafter),
+}: ModelShape): DrafterNeeds {
+  if (!drafter) return { streams: 0, layers: 0, bytes: 0 };
+  switch (drafter.mode) {
+    case "mtp":
+      return { streams: 2, layers: 1, bytes: 4 * (maxTentative + 1) * geometry.hidden };
+    case "dflash": {
+      const { taps, layers } = drafter.geometry;
+      return { streams: taps.length, layers: 0, bytes: layers * ringBytes(drafter.geometry) };
+    }
+  }
+}
+
+/** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
+function workingBytes(shape: ModelShape): number {
+  const { geometry, prefillRows = MAX_PREFILL_ROWS } = shape;
+  const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
+  const qkv = Math.max(
+    2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
+    2 * (attention.heads + attention.kvHeads) * attention.headDim,
+  );
+  const row = (3 + 2 * drafterNeeds(shape).streams) * hidden + 2 * Math.max(intermediate, qkv);
+  const decodeRow = row + 2 * vocab + MAX_ATTENTION_SPLITS * attention.heads * attention.headDim;
+  return FIXED_BYTES + 4 * (prefillRows * row + MAX_DECODE_ROWS * decodeRow);
+}
+
+export function cachedLayers(shape: ModelShape): number {
+  return (
+    shape.geometry.layers.filter((kind) => kind === "full_attention").length + drafterNeeds(shape).layers
+  );
+}
+
+/** A slot has both banks of the journal, a backlog, the sampler's counts and a row of the block table. */
+function stateBytes(shape: ModelShape): Pick<Footprint, "slot" | "snapshot"> {
+  const { geometry, maxTentative = defaultTentative(shape.drafter) } = shape;
+  const { hidden, vocab, maxPositions } = geometry;
+  const layers = geometry.layers.filter((kind) => kind === "linear_attention").length;
+  const { matrixBytes, bankBytes } = recurrentSizes(geometry, maxTentative);
+  const drafter = drafterNeeds(shape);
+  const snapshot = layers * (matrixBytes + bankBytes) + drafter.bytes;
+  const words = BACKLOG_ROWS * drafter.streams * hidden + vocab + Math.ceil(maxPositions / KV_BLOCK);
+  return { snapshot, slot: snapshot + layers * bankBytes + 4 * words };
+}
+
+export function footprintOf(shape: ModelShape): Footprint {
+  const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
+  return {
+    weights: sum(
+      parametersOf(geometry).map((parameter) =>
+        parameter.kind === "packed"
+          ? ternaryBytes(
+              parameter.outputs,
+              parameter.inputs,
+              parameter.path === EMBEDDING ? "2bit" : layout.weights,
+            )
+          : 4 * elementCount(parameter),
+      ),
+    ),
+    drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
+    vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
+    working: workingBytes(shape),
+    token: (cachedLayers(shape) * kvBlockBytes(geometry.attention.kvHeads, layout.kvBits)) / KV_BLOCK,
+    ...stateBytes(shape),
+  };
+}
+
+/** Everything together, with `tokens` of KV cache. */
+export function totalBytes(sizes: Footprint, tokens: number, slots = 1): number {
+  const { weights, drafter, vision, working, slot, token } = sizes;
+  return weights + drafter + vision + working + slots * slot + tokens * token;
+}

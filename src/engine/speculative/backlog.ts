@@ -1,0 +1,62 @@
+import type { Backend } from "../../graph/backend.ts";
+import type { Feed } from "../../graph/feed.ts";
+import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
+import type { Rows } from "../../graph/ops.ts";
+import type { SegmentInput } from "../../graph/step.ts";
+import type { DeviceBuffer, Region, Tensor } from "../../graph/tensor.ts";
+import { type Drafter, type DraftPass, indexPerRow } from "../../model/drafters/drafter.ts";
+
+/** Plain steps that a sequence may take before its drafter must catch up. */
+export const BACKLOG_ROWS = 16;
+
+/**
+ * What the drafter would have read of plain decode steps. Taking in one row costs a pass over some of its
+ * weights, and so does taking in many, so the rows wait here. A stream that is not drafting then loses
+ * almost nothing, and can start again at any time.
+ */
+export class Backlog {
+  /** [slot, position % BACKLOG_ROWS, entry of `drafter.reads`, hidden]. */
+  private readonly buffer: DeviceBuffer;
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly drafter: Drafter,
+    private readonly hidden: number,
+    slots: number,
+  ) {
+    this.buffer = backend.allocate(4 * slots * BACKLOG_ROWS * drafter.reads.length * hidden);
+  }
+
+  /** Records the ops that set aside the rows of a pass. */
+  keep(g: Graph, feed: Feed<DraftPass>, stream: readonly Tensor[]): void {
+    const { rows } = stream[0];
+    const places = this.places(feed, rows);
+    for (const [entry, index] of this.drafter.reads.entries()) {
+      g.copyRows(rowsOf(stream[index]), this.rows(places, entry), rows, this.hidden);
+    }
+  }
+
+  /** Records the ops by which the drafter takes in one segment of rows that were set aside. */
+  catchUp(g: Graph, feed: Feed<DraftPass>): void {
+    const rowCount = this.backend.bucket(BACKLOG_ROWS, "decode");
+    const step = feed.step({ phase: "decode", rowCount, segmentCount: 1 }, ({ segments }) => segments);
+    const places = this.places(feed, rowCount);
+    const seen = this.drafter.reads.map((_, entry) => {
+      const x = tensor(rowCount, this.hidden);
+      g.copyRows(this.rows(places, entry), rowsOf(x), rowCount, this.hidden);
+      return x;
+    });
+    this.drafter.observe(g, feed, step, seen);
+  }
+
+  private places(feed: Feed<DraftPass>, rowCount: number): Region {
+    const placeOf = ({ slot, start }: SegmentInput, i: number): number =>
+      slot * BACKLOG_ROWS + ((start + i) % BACKLOG_ROWS);
+    return indexPerRow(feed, rowCount, placeOf);
+  }
+
+  private rows(indices: Region, entry: number): Rows {
+    const stride = this.drafter.reads.length * this.hidden;
+    return { place: { buffer: this.buffer, offset: 0 }, stride, column: entry * this.hidden, indices };
+  }
+}

@@ -1,0 +1,131 @@
+// The work that `mlxfast tune` times: the model's own shapes, with random numbers in them.
+
+import { bf16Weights, cachedAttention } from "../backends/metal/checks.ts";
+import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
+import { type Rig, segmentOf } from "../graph/conformance/case.ts";
+import { Graph } from "../graph/graph.ts";
+import { convWidth, DELTA_HEAD, HADAMARD_BLOCK } from "../graph/ops.ts";
+import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
+import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+
+interface Shapes {
+  /** The matmuls of one layer. */
+  readonly layer: readonly { inputs: number; outputs: number; paired?: boolean }[];
+  /** Layers with weights of their own, so that no cache holds them from one run to the next. */
+  readonly layers: number;
+  readonly prefillLayers: number;
+  readonly prefillRows: number;
+  readonly attention: { readonly heads: number; readonly kvHeads: number };
+  readonly context: number;
+}
+
+const { hidden, intermediate, deltaNet, attention } = GEOMETRIES["27b"];
+const values = deltaNet.valueHeads * DELTA_HEAD;
+
+export const TUNE_SHAPES: Readonly<Record<SyntheticSize, Shapes>> = {
+  "27b": {
+    layer: [
+      { inputs: hidden, outputs: convWidth(deltaNet) + values },
+      { inputs: values, outputs: hidden },
+      { inputs: hidden, outputs: 2 * intermediate, paired: true },
+      { inputs: intermediate, outputs: hidden },
+    ],
+    layers: 8,
+    prefillLayers: 2,
+    prefillRows: 512,
+    attention,
+    context: 4096,
+  },
+  tiny: {
+    layer: [
+      { inputs: HADAMARD_BLOCK, outputs: 64, paired: true },
+      { inputs: 2 * HADAMARD_BLOCK, outputs: 64 },
+    ],
+    layers: 2,
+    prefillLayers: 1,
+    prefillRows: 32,
+    attention: { heads: 2, kvHeads: 1 },
+    context: 128,
+  },
+};
+
+/** A token, and the windows of depths 3, 7, 15 and 16 in their buckets. */
+const TIMED_ROWS: Readonly<Record<DecodeFamily, number>> = {
+  "rows-1-2": 1,
+  "rows-3-4": 4,
+  "rows-5-8": 8,
+  "rows-9-16": 16,
+  "rows-17-64": 24,
+};
+
+const DENSE_PIECE_ROWS = 64;
+
+export interface Work {
+  readonly graph: Graph;
+  readonly feeds: readonly [Tensor, Float32Array][];
+}
+
+/** Loads the weights, and returns the work of each family. */
+export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
+  const { backend, random } = rig;
+  const stacks = shapes.layer.map(({ inputs, outputs, paired }) => {
+    const part = rig.ternary(paired ? outputs / 2 : outputs, inputs);
+    const matrices = Array.from({ length: shapes.layers }, (): Matrix => {
+      const matrix = backend.loadMatrix(paired ? { gate: part, up: part } : { stacked: [part] });
+      rig.own(matrix.buffer);
+      return matrix;
+    });
+    return { inputs, signs: rig.buffer(random.signs(inputs)), matrices };
+  });
+
+  const fed = (graph: Graph): Work => ({
+    graph,
+    feeds: graph.inputs.map((x) => [x, random.normals(x.rows * x.width)]),
+  });
+
+  /** With their rotations, since a variant's layout changes what those cost. */
+  function matmuls(phase: Phase, rows: number, layers: number): Work {
+    const g = new Graph();
+    const xs = stacks.map(({ inputs }) => g.input(rows, inputs));
+    for (let layer = 0; layer < layers; layer++) {
+      for (const [i, { signs, matrices }] of stacks.entries()) {
+        g.matmul(g.rotate(xs[i], signs, phase), matrices[layer]);
+      }
+    }
+    return fed(g);
+  }
+
+  function promptAttention(): Work {
+    const { context, prefillRows } = shapes;
+    const { cache, weights, width } = cachedAttention(
+      rig,
+      shapes.attention.heads,
+      shapes.attention.kvHeads,
+      context,
+    );
+    const step = rig.step("prefill", [segmentOf(prefillRows, { start: context - prefillRows })]);
+    const g = new Graph();
+    g.attention(step, g.input(step.rowCount, width), weights, cache);
+    return fed(g);
+  }
+
+  /** One layer is about the size of one of DFlash 2's, and already larger than the caches. */
+  function denseMatmuls(): Work {
+    const g = new Graph();
+    for (const { inputs, outputs, paired = false } of shapes.layer) {
+      const data = rig.own(backend.allocate(2 * inputs * outputs));
+      const piece = bf16Weights(rig, DENSE_PIECE_ROWS * inputs);
+      for (let offset = 0; offset < data.bytes; offset += piece.byteLength)
+        backend.write({ buffer: data, offset }, piece);
+      g.denseMatmul(g.input(TIMED_ROWS["rows-17-64"], inputs), { data, outputs, inputs, bits: 16, paired });
+    }
+    return fed(g);
+  }
+
+  return (family) => {
+    if (family === "dense") return denseMatmuls();
+    if (family === "attention") return promptAttention();
+    if (family === "prefill") return matmuls("prefill", shapes.prefillRows, shapes.prefillLayers);
+    return matmuls("decode", TIMED_ROWS[family], shapes.layers);
+  };
+}

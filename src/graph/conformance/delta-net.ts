@@ -1,0 +1,136 @@
+import { CONV_TAPS, convWidth, DELTA_HEAD, journalWidth } from "../ops.ts";
+import type { Phase } from "../tensor.ts";
+import { type Case, concat, F32_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
+
+const SLOTS = 3;
+const MAX_TENTATIVE = 6;
+const TEXT_ROWS = 80;
+
+/** `rows` of the slot's text from where it stands, then `junk` rows that the next pass takes back. */
+interface Run {
+  readonly slot: number;
+  readonly rows: number;
+  readonly junk?: number;
+  /** Rows folded into the stored state at once. The default is all of `rows`. */
+  readonly commit?: number;
+}
+
+/** A delta net with a fixed text for each slot. Its state starts as NaN, which no result may depend on. */
+function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
+  const { random } = rig;
+  const heads = { keyHeads, valueHeads };
+  const weights = {
+    ...heads,
+    conv: rig.buffer(random.normals(convWidth(heads) * CONV_TAPS, 0, 0.5)),
+    decayRate: rig.buffer(random.normals(valueHeads, -1.5, 1).map((logRate) => -Math.exp(logRate))),
+    decayBias: rig.buffer(random.normals(valueHeads, -1, 1)),
+    lengthEpsilon: 1.28e-4,
+  };
+  const journalRows = CONV_TAPS - 1 + MAX_TENTATIVE;
+  const poison = (length: number) => rig.buffer(new Float32Array(length).fill(Number.NaN));
+  const state = {
+    matrices: poison(SLOTS * valueHeads * DELTA_HEAD ** 2),
+    journal: poison(SLOTS * 2 * journalRows * journalWidth(heads)),
+    journalRows,
+  };
+  const widths = { qkv: convWidth(heads) + DELTA_HEAD, gates: 2 * valueHeads };
+  const text = {
+    qkv: random.normals(TEXT_ROWS * widths.qkv),
+    gates: random.normals(TEXT_ROWS * widths.gates),
+  };
+  text.gates[widths.gates] = 100;
+  const cursors = Array.from({ length: SLOTS }, () => ({ length: 0, settled: 0, bank: 0 }));
+
+  /** Returns the outputs of each run's real rows. */
+  const pass = (phase: Phase, runs: readonly Run[]): Float32Array[] => {
+    const data = (part: "qkv" | "gates"): Float32Array =>
+      concat(
+        runs.flatMap(({ slot, rows, junk = 0 }) => [
+          sliceRows(text[part], widths[part], cursors[slot].length, cursors[slot].length + rows),
+          random.normals(junk * widths[part]),
+        ]),
+      );
+    const [qkv, gates] = [data("qkv"), data("gates")];
+    const segments = runs.map(({ slot, rows, junk = 0, commit = rows }) => {
+      const { length: start, settled, bank } = cursors[slot];
+      cursors[slot] = { length: start + rows, settled: start + commit, bank: 1 - bank };
+      return segmentOf(rows + junk, { slot, start, replay: start - settled, commit, bank });
+    });
+    const step = rig.step(phase, segments);
+    const out = rig.evaluate({ rows: gates.length / widths.gates, rowCount: step.rowCount }, (g, input) =>
+      g.deltaNet(step, input(qkv), input(gates), weights, state),
+    );
+    let next = 0;
+    return runs.map(({ rows, junk = 0 }) => {
+      next += rows + junk;
+      return sliceRows(out, valueHeads * DELTA_HEAD, next - rows - junk, next - junk);
+    });
+  };
+  const stored = (slot: number): Float32Array => {
+    const into = new Float32Array(valueHeads * DELTA_HEAD ** 2);
+    return rig.backend.read({ buffer: state.matrices, offset: slot * into.byteLength }, into);
+  };
+  return { pass, stored };
+}
+
+function agreement(keyHeads: number, valueHeads: number, prompt: number): Case {
+  return {
+    name: `delta net, ${valueHeads} value heads over ${keyHeads} key heads`,
+    large: valueHeads > 3,
+    tolerance: F32_ERROR,
+    run: (rig) => {
+      const { pass, stored } = deltaNet(rig, keyHeads, valueHeads);
+      return [
+        ...pass("prefill", [{ slot: 1, rows: prompt }]),
+        ...pass("decode", [
+          { slot: 2, rows: 2, junk: 1, commit: 0 },
+          { slot: 1, rows: 4, junk: 3, commit: 1 },
+        ]),
+        ...pass("decode", [
+          { slot: 1, rows: 1, commit: 0 },
+          { slot: 0, rows: 1 },
+          { slot: 2, rows: 1 },
+        ]),
+        ...pass("prefill", [{ slot: 1, rows: 2 }]),
+        ...[0, 1, 2].map(stored),
+      ];
+    },
+  };
+}
+
+export const DELTA_NET_CASES: readonly Case[] = [
+  agreement(1, 3, 19),
+  agreement(3, 3, 5),
+  agreement(2, 8, 70),
+  agreement(16, 48, 17),
+  {
+    name: "delta net: windows, replays and rollbacks give the bits of one row at a time",
+    pairs: (rig) => {
+      const { pass, stored } = deltaNet(rig, 1, 3);
+      const serial = Array.from({ length: 28 }, () => pass("decode", [{ slot: 0, rows: 1 }])[0]);
+      const windows = [
+        { rows: 3, junk: 2, commit: 0 },
+        { rows: 1, junk: 6, commit: 1 },
+        { rows: 5, commit: 1 },
+        { rows: 19 },
+      ].map((run) =>
+        pass("decode", [
+          { slot: 2, rows: 2 },
+          { slot: 1, ...run },
+        ]),
+      );
+      return [
+        [concat(windows.map(([, out]) => out)), concat(serial)],
+        [stored(1), stored(0)],
+      ];
+    },
+  },
+  {
+    name: "delta net: prefill gives the same bits in any chunks",
+    pairs: (rig) => {
+      const { pass } = deltaNet(rig, 1, 3);
+      const chunks = [1, 20, 2, 13].flatMap((rows) => pass("prefill", [{ slot: 0, rows }]));
+      return [[concat(chunks), pass("prefill", [{ slot: 1, rows: 36 }])[0]]];
+    },
+  },
+];

@@ -1,0 +1,169 @@
+import { AFFINE_GROUP, type DenseBits } from "../../weights/drafters/types.ts";
+import { ringCapacity, WINDOW_HEAD } from "../draft-ops.ts";
+import type { DenseMatrix, Phase } from "../tensor.ts";
+import {
+  BF16_ERROR,
+  bf16,
+  type Case,
+  F16_ERROR,
+  F32_ERROR,
+  integerColumn,
+  type Rig,
+  segmentOf,
+} from "./case.ts";
+
+/** Past the range of F16, as DFlash 2's activations are. */
+const HUGE = 1e5;
+
+function denseMatrix(rig: Rig, shape: Omit<DenseMatrix, "data" | "terms">): DenseMatrix {
+  const { outputs, inputs, bits } = shape;
+  const deviation = inputs ** -0.5;
+  if (bits === 16)
+    return { ...shape, data: rig.buffer(bf16(rig.random.normals(outputs * inputs, 0, deviation))) };
+  const terms = new Float32Array((2 * outputs * inputs) / AFFINE_GROUP);
+  for (let i = 0; i < terms.length; i += 2) {
+    terms[i] = (rig.random.uniform(-5, 5) * deviation) / 2 ** bits;
+    terms[i + 1] = -terms[i] * 2 ** bits * rig.random.uniform(0.3, 0.7);
+  }
+  const data = rig.random.fillWords(new Uint32Array((outputs * inputs * bits) / 32));
+  return { ...shape, data: rig.buffer(data), terms: rig.buffer(terms) };
+}
+
+function denseCase(
+  bits: DenseBits,
+  rows: number,
+  inputs: number,
+  outputs: number,
+  epilogue?: "residual" | "paired",
+): Case {
+  return {
+    name: `${bits}-bit dense matmul, ${rows} x ${inputs} -> ${outputs}${epilogue ? `, ${epilogue}` : ""}`,
+    large: rows * inputs * outputs > 4e5,
+    tolerance: BF16_ERROR,
+    run: (rig) => {
+      const matrix = denseMatrix(rig, { outputs, inputs, bits, paired: epilogue === "paired" });
+      const size = matrix.paired ? 1 : HUGE;
+      const [x, residual] = [inputs, outputs].map((width) => rig.random.normals(rows * width, 0, size));
+      return [
+        rig.evaluate({ rows }, (g, input) =>
+          g.denseMatmul(input(x), matrix, epilogue === "residual" ? input(residual) : undefined),
+        ),
+      ];
+    },
+  };
+}
+
+/** Context is stored, blocks attend and are stored over, and the ring laps. It starts as NaN. */
+function windowCase(heads: number, kvHeads: number, window: number, prompt: number): Case {
+  return {
+    name: `window attention, ${heads} heads over ${kvHeads}, ${window} of ${prompt} tokens`,
+    large: prompt > 30,
+    tolerance: F16_ERROR,
+    run: (rig) => {
+      const capacity = ringCapacity(window);
+      const ring = rig.buffer(new Float16Array(2 * 2 * kvHeads * capacity * WINDOW_HEAD).fill(Number.NaN));
+      const weights = {
+        kvHeads,
+        rope: rig.rope(WINDOW_HEAD / 2),
+        queryNorm: rig.norm(WINDOW_HEAD),
+        keyNorm: rig.norm(WINDOW_HEAD),
+      };
+      const pass = (
+        phase: Phase,
+        queries: number,
+        ...runs: [slot: number, start: number, rows: number][]
+      ): Float32Array => {
+        const step = rig.step(
+          phase,
+          runs.map(([slot, start, rows]) => segmentOf(rows, { slot, start })),
+        );
+        const rows = runs.reduce((sum, run) => sum + run[2], 0);
+        const qkv = rig.random.normals(rows * (queries + 2 * kvHeads) * WINDOW_HEAD, 0, 2);
+        return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
+          g.windowAttention(step, input(qkv), { ...weights, heads: queries }, { ring, capacity, window }),
+        );
+      };
+      for (let start = 0; start < prompt; start += 200)
+        pass("prefill", 0, [1, start, Math.min(200, prompt - start)]);
+      const first = pass("decode", heads, [1, prompt, 8], [0, 0, 2]);
+      pass("decode", 0, [0, 0, 3], [1, prompt, 8]);
+      return [first, pass("decode", heads, [0, 1, 4], [1, prompt + 3, 17])];
+    },
+  };
+}
+
+function chainCase(chains: number, depth: number, k: number, rank: number): Case {
+  return {
+    name: `chain: ${chains} walks of ${depth} among ${k}, rank ${rank}`,
+    large: rank > 128,
+    tolerance: F32_ERROR,
+    run: (rig) => {
+      const [vocab, rows] = [90, chains * depth];
+      const [predecessors, successors] = [0, 1].map(() =>
+        rig.buffer(bf16(rig.random.normals(vocab * rank, 0, 0.4))),
+      );
+      const anchors = rig.integers(Array.from({ length: chains }, () => rig.random.below(vocab)));
+      const [logits, features] = [vocab, rank].map((width) => rig.random.normals(rows * width));
+      const out = rig.evaluate({ rows }, (g, input) =>
+        g.chain({
+          chains,
+          depth,
+          candidates: g.topK(input(logits), k),
+          features: input(features),
+          anchors,
+          predecessors,
+          successors,
+        }),
+      );
+      return [integerColumn(out, 1 + k, 0), out.filter((_, i) => i % (1 + k) > 0)];
+    },
+  };
+}
+
+export const DRAFT_CASES: readonly Case[] = [
+  {
+    name: "norm",
+    tolerance: F32_ERROR,
+    run: (rig) =>
+      [384, 5120].map((width) => {
+        const [x, norm] = [rig.random.normals(3 * width, 0, HUGE), rig.norm(width)];
+        return rig.evaluate({ rows: 3 }, (g, input) => g.norm(input(x), norm));
+      }),
+  },
+  ...([4, 8, 16] as const).flatMap((bits) => [
+    denseCase(bits, 1, 384, 50, "residual"),
+    denseCase(bits, 3, 1024, 72, "paired"),
+    denseCase(bits, 17, 256, 40),
+    denseCase(bits, 8, 17408, 96, "residual"),
+    denseCase(bits, 16, 256, 9000, "paired"),
+    denseCase(bits, 150, 1152, 130, "residual"),
+  ]),
+  {
+    name: "block convolution",
+    tolerance: F32_ERROR,
+    run: (rig) => {
+      const [rows, width, groups] = [7, 1024, 64];
+      const base = rig.buffer(rig.random.normals(4 * width));
+      const [x, computed, residual] = [width, 4 * groups, width].map((size) =>
+        rig.random.normals(rows * size),
+      );
+      return ([0, 1] as const).map((side) =>
+        rig.evaluate({ rows }, (g, input) =>
+          g.blockConv(
+            input(x),
+            { coefficients: input(computed), base, blockRows: 3 },
+            side,
+            side ? input(residual) : undefined,
+          ),
+        ),
+      );
+    },
+  },
+  windowCase(3, 1, 20, 25),
+  windowCase(6, 2, 20, 390),
+  windowCase(32, 8, 100, 150),
+  windowCase(4, 1, 2048, 2300),
+  chainCase(2, 3, 5, 128),
+  chainCase(3, 16, 16, 256),
+  chainCase(1, 2, 64, 384),
+];

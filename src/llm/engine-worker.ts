@@ -1,0 +1,64 @@
+// The entry of the engine's thread. Calls into a native library block, so they are all made here.
+
+import { type Failure, type ReplyHost, runnerHost } from "../chat/host.ts";
+import { Replier } from "../chat/replier.ts";
+import type { Backend } from "../graph/backend.ts";
+import { EngineError } from "../util/errors.ts";
+import { loadScheduler, openDevice } from "./loading.ts";
+import { type Call, type EngineCalls, flatten, type Notice } from "./messages.ts";
+
+declare const self: Worker;
+
+const owned = new AsyncDisposableStack();
+let backend: Backend;
+let host: ReplyHost;
+
+const send = (notice: Notice): void => self.postMessage(notice);
+
+/**
+ * After some faults CUDA fails every call until the process ends. The thread then ends too, so that a server
+ * stops and can be restarted, where it would otherwise pass for healthy.
+ */
+function endIfDeviceIsLost(failures: readonly (Failure | undefined)[]): void {
+  if (!failures.some((failure) => failure?.code === "device_failure")) return;
+  try {
+    using word = backend.allocate(4);
+    backend.read({ buffer: word, offset: 0 }, new Int32Array(1));
+  } catch (error) {
+    if (error instanceof EngineError && error.code === "device_failure") throw error;
+  }
+}
+
+const calls: EngineCalls = {
+  open(request) {
+    const opened = openDevice(request);
+    backend = owned.use(opened.backend);
+    return opened.device;
+  },
+  loadModel(loading, vocabulary) {
+    const replier = new Replier(loading.model, vocabulary);
+    host = owned.use(runnerHost(loadScheduler(backend, loading, owned), replier));
+    host.listen({
+      update(updates) {
+        send({ updates });
+        endIfDeviceIsLost(updates.map(({ failure }) => failure));
+      },
+      fail(failure) {
+        send({ failure });
+        endIfDeviceIsLost([failure]);
+      },
+    });
+  },
+  start: (id, prepared) => host.start(id, prepared),
+  cancel: (id) => host.cancel(id),
+  load: () => host.load(),
+  close: () => owned.disposeAsync(),
+};
+
+self.onmessage = async ({ data: { call, method, args } }: MessageEvent<Call>) => {
+  try {
+    send({ call, value: await Reflect.apply(calls[method], calls, args) });
+  } catch (error) {
+    send({ call, error: flatten(error) });
+  }
+};

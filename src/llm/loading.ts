@@ -1,0 +1,89 @@
+// What the engine's thread does before it takes requests.
+
+import { totalmem } from "node:os";
+import { availableMemory, constrainedMemory } from "node:process";
+import { type BackendOptions, openBackend } from "../backends/open.ts";
+import { Engine } from "../engine/engine.ts";
+import type { Device, MemoryPlan } from "../engine/memory/plan.ts";
+import { Scheduler } from "../engine/scheduler.ts";
+import type { Backend } from "../graph/backend.ts";
+import { loadVisionTower } from "../model/vision/tower.ts";
+import { openCheckpoint } from "../weights/checkpoint.ts";
+import { openDrafter } from "../weights/drafters/open.ts";
+
+/** macOS counts its file cache as used, so its free memory says little. It lets a GPU have about this much. */
+const MAC_SHARE = 0.7;
+
+export type DeviceRequest = Pick<BackendOptions, "backend" | "precision" | "threads" | "weights" | "kvBits">;
+
+export interface OpenedDevice extends Device {
+  readonly backend: string;
+  readonly precision: string;
+  readonly prefillRows: number;
+  readonly passedOver: readonly { readonly device: string; readonly reason: string }[];
+}
+
+/** Plain data, so it can cross to the engine's thread. */
+export interface Loading {
+  readonly model: string;
+  readonly drafter?: string;
+  readonly plan: MemoryPlan;
+  readonly maxTentative: number;
+  readonly depth: "auto" | number;
+  readonly lookup: boolean;
+  readonly vision: boolean;
+  readonly queue: number;
+}
+
+function freeHostBytes(): number {
+  if (process.platform === "darwin") return MAC_SHARE * totalmem();
+  return Math.min(availableMemory(), (constrainedMemory() || Infinity) - process.memoryUsage.rss());
+}
+
+export function openDevice(request: DeviceRequest): { backend: Backend; device: OpenedDevice } {
+  const passedOver: OpenedDevice["passedOver"][number][] = [];
+  const backend = openBackend({
+    ...request,
+    onPassedOver: (device, reason) => passedOver.push({ device, reason }),
+  });
+  const { capacity, device: used } = backend.memory();
+  const device = {
+    backend: backend.name,
+    name: backend.device,
+    precision: backend.precision,
+    prefillRows: backend.prefillRows,
+    freeBytes: capacity === undefined ? freeHostBytes() : capacity - (used ?? 0),
+    shared: used === undefined,
+    passedOver,
+  };
+  return { backend, device };
+}
+
+/** The model's files stay open on `owner`, since the vision tower is read when the first image comes. */
+export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDisposableStack): Scheduler {
+  const { plan, maxTentative, depth, lookup } = loading;
+  const pack = owner.use(openCheckpoint(loading.model));
+  using drafter = loading.drafter === undefined ? undefined : openDrafter(loading.drafter, pack.geometry);
+  const { slots, kvBytes, drafterBits, context, cacheBytes } = plan;
+  const engine = new Engine(backend, pack, {
+    slots,
+    context: plan.firstKvTokens,
+    kvBytes,
+    kvBits: plan.layout.kvBits,
+    maxTentative,
+    drafter,
+    drafterBits,
+  });
+  const { vision } = pack;
+  const images = vision && loading.vision ? () => loadVisionTower(backend, vision()) : undefined;
+  const scheduler = new Scheduler(engine, {
+    context,
+    maxQueue: loading.queue,
+    cacheBytes,
+    depth,
+    lookup,
+    images,
+  });
+  if (plan.eager) scheduler.warmUp();
+  return scheduler;
+}

@@ -1,0 +1,42 @@
+// What passes between the main thread and the engine's.
+
+import { type Failure, failureOf, type Update } from "../chat/host.ts";
+import type { Prepared, VocabularyOptions } from "../chat/rules.ts";
+import type { Load } from "../engine/job.ts";
+import { EngineError, PromptTooLong } from "../util/errors.ts";
+import type { DeviceRequest, Loading, OpenedDevice } from "./loading.ts";
+
+/** The engine thread's methods. `open` and `loadModel` come first, once each, and `close` last. */
+export interface EngineCalls {
+  open(request: DeviceRequest): OpenedDevice;
+  loadModel(loading: Loading, vocabulary: VocabularyOptions): void;
+  start(id: number, prepared: Prepared): Promise<void>;
+  cancel(id: number): void;
+  load(): Promise<Load>;
+  close(): Promise<void>;
+}
+
+export interface Call {
+  readonly call: number;
+  readonly method: keyof EngineCalls;
+  readonly args: readonly unknown[];
+}
+
+export interface PlainError extends Failure {
+  readonly tooLong?: { readonly tokens: number; readonly context: number };
+}
+
+export type Notice =
+  | { readonly call: number; readonly value?: unknown; readonly error?: PlainError }
+  | { readonly updates: readonly Update[] }
+  | { readonly failure: Failure };
+
+export function flatten(error: unknown): PlainError {
+  const tooLong =
+    error instanceof PromptTooLong ? { tokens: error.tokens, context: error.context } : undefined;
+  return { ...failureOf(error), tooLong };
+}
+
+export function revive({ code, message, tooLong }: PlainError): EngineError {
+  return tooLong ? new PromptTooLong(tooLong.tokens, tooLong.context) : new EngineError(code, message);
+}

@@ -1,0 +1,133 @@
+import { chatModel } from "../chat/model.ts";
+import { Prompter } from "../chat/prompt/prompter.ts";
+import type { ChatModel, ModelInfo } from "../chat/types.ts";
+import { type Layout, layoutNote } from "../engine/memory/layout.ts";
+import { type Demand, type MemoryPlan, ROOMY_CONTEXT } from "../engine/memory/plan.ts";
+import type { SetupContext } from "../hub/provision.ts";
+import { setupContext } from "../hub/provision.ts";
+import type { EngineError } from "../util/errors.ts";
+import { formatBytes } from "../util/files.ts";
+import { openCheckpoint } from "../weights/checkpoint.ts";
+import { type Choice, choose } from "./choose.ts";
+import { EngineThread } from "./engine-thread.ts";
+import type { OpenedDevice } from "./loading.ts";
+import { locateTarget } from "./locate.ts";
+import { checkOptions, layoutOf, type ModelOptions } from "./options.ts";
+
+export const DEFAULT_QUEUE = 64;
+
+/** What each kind of caller can put to use, if the device has room. */
+const USES = {
+  once: { usefulSlots: 1, usefulSnapshots: 0 },
+  chat: { usefulSlots: 1, usefulSnapshots: 6 },
+  library: { usefulSlots: 4, usefulSnapshots: 16 },
+  server: { usefulSlots: 16, usefulSnapshots: 64, eager: true },
+} satisfies Record<string, Demand>;
+
+export type RunInfo = ModelInfo & Layout;
+
+export interface OpenModel extends ChatModel {
+  readonly info: RunInfo;
+  /** Resolves if the engine's thread dies, after which every request fails. */
+  readonly crashed: Promise<EngineError>;
+}
+
+function contextFor({ log }: ModelOptions): SetupContext {
+  if (!log) return setupContext(process.env);
+  return { env: process.env, say: log, screen: { write: (text) => log(text.trimEnd()) } };
+}
+
+async function openDevice(
+  thread: EngineThread,
+  options: ModelOptions,
+  { say }: SetupContext,
+): Promise<OpenedDevice> {
+  const { backend = "auto", precision = "fast", threads, memoryBytes = Infinity } = options;
+  const device = await thread.call("open", { backend, precision, threads, ...layoutOf(options) });
+  for (const { device: name, reason } of device.passedOver) say(`Passed over ${name}: ${reason}`);
+  if (device.passedOver.length > 0 && device.backend === "cpu") {
+    say("Falling back to the CPU, which is far slower than a GPU. Pass --backend cpu to choose it.");
+  }
+  return { ...device, freeBytes: Math.min(device.freeBytes, memoryBytes) };
+}
+
+function drafterName({ drafter, plan, maxTentative }: Choice): string {
+  if (!drafter) return maxTentative > 0 ? "lookup" : "none";
+  return plan.drafterBits ? `${drafter.mode} (${plan.drafterBits}-bit)` : drafter.mode;
+}
+
+function describe(info: RunInfo, { slots, cacheBytes }: MemoryPlan): string[] {
+  const cache = cacheBytes > 0 ? formatBytes(cacheBytes) : "off";
+  return [
+    `Loading ${info.name} on ${info.backend}, ${info.device}, at ${info.precision} precision${layoutNote(info)}`,
+    `Drafter ${info.drafter}, context ${info.context}, slots ${slots}, prefix cache ${cache}, images ${info.vision ? "on" : "off"}`,
+    ...(info.synthetic ? ["The weights are synthetic, so the text means nothing."] : []),
+  ];
+}
+
+/**
+ * Fetches the model if need be, and loads it on a thread of its own. The device opens first, so that a wrong
+ * one is reported before any download.
+ */
+export async function openModel(
+  given: ModelOptions = {},
+  use: keyof typeof USES = "library",
+): Promise<OpenModel> {
+  const options = checkOptions(given);
+  const context = contextFor(options);
+  await using onFailure = new AsyncDisposableStack();
+  const thread = onFailure.use(new EngineThread());
+  const device = await openDevice(thread, options, context);
+  const { path, name } = await locateTarget(options.model, context);
+  using pack = openCheckpoint(path);
+  const demand = {
+    ...USES[use],
+    context: options.context,
+    slots: options.slots,
+    cacheBytes: options.cacheBytes,
+  };
+  const choice = await choose({ path, pack, device, demand, options, context });
+  const { plan, vision, maxTentative } = choice;
+  const info: RunInfo = {
+    name,
+    backend: device.backend,
+    device: device.name,
+    precision: device.precision,
+    ...plan.layout,
+    drafter: drafterName(choice),
+    context: plan.context,
+    synthetic: pack.synthetic,
+    vision,
+  };
+  for (const line of describe(info, plan)) context.say(line);
+  const savings = [
+    vision && "--text-only",
+    info.kvBits !== 8 && "--kv-bits 8",
+    info.weights !== "trits" && "--weights trits",
+  ].filter(Boolean);
+  if (
+    savings.length > 0 &&
+    !options.context &&
+    plan.context < Math.min(ROOMY_CONTEXT, pack.geometry.maxPositions)
+  )
+    context.say(`Memory limits the context. ${savings.join(" or ")} would leave more for it.`);
+
+  const vocabulary = { stopTokens: pack.stopTokens, vocab: pack.geometry.vocab };
+  const loading = {
+    model: path,
+    drafter: choice.drafter?.path,
+    plan,
+    maxTentative,
+    vision,
+    depth: options.depth ?? ("auto" as const),
+    lookup: maxTentative > 0,
+    queue: options.queue ?? DEFAULT_QUEUE,
+  };
+  // This thread reads the tokenizer while the other reads the weights.
+  const [, prompter] = await Promise.all([
+    thread.call("loadModel", loading, vocabulary),
+    Promise.try(() => new Prompter(path, { ...vocabulary, context: plan.context, vision })),
+  ]);
+  onFailure.move();
+  return { ...chatModel(prompter, thread, info), info, crashed: thread.crashed };
+}

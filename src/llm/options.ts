@@ -1,0 +1,81 @@
+import { z } from "zod";
+import { BACKEND_CHOICES, MAX_THREADS } from "../backends/open.ts";
+import { type Layout, STANDARD_LAYOUT } from "../engine/memory/layout.ts";
+import { KV_BITS } from "../graph/ops.ts";
+import { MAX_DECODE_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../graph/tensor.ts";
+import { EngineError } from "../util/errors.ts";
+import { MAX_DEPTH } from "../weights/drafters/types.ts";
+
+export const MAX_SLOTS = MAX_DECODE_ROWS;
+export const MAX_QUEUE = 65536;
+export const DEEPEST = Math.max(...Object.values(MAX_DEPTH));
+
+/** Whatever is left out is chosen to suit the device. */
+export interface ModelOptions {
+  /** A folder, a .gguf file, or `owner/name[@revision][:file]` on the hub. The default is the pinned pack. */
+  readonly model?: string;
+  /** `auto`, `none`, `lookup`, `mtp`, `dflash`, or a drafter named as a model is. */
+  readonly drafter?: string;
+  /** Drafts in a round. By default it adapts. */
+  readonly depth?: number;
+  readonly drafterBits?: 4 | 8;
+  readonly backend?: "auto" | "metal" | "cuda" | "cpu";
+  /** The default is `fast`. */
+  readonly precision?: "exact" | "fast";
+  /** 8 halves the KV cache, at a small cost in quality. The default is 16. */
+  readonly kvBits?: 16 | 8;
+  /** `trits` holds the same weights in less memory. The default is `2bit`. */
+  readonly weights?: "2bit" | "trits";
+  /** For the CPU. */
+  readonly threads?: number;
+  /** The most tokens of one request's prompt and reply together. */
+  readonly context?: number;
+  /** Replies that run at once, and that may wait. */
+  readonly slots?: number;
+  readonly queue?: number;
+  /** For the prefix cache's snapshots. 0 turns it off. */
+  readonly cacheBytes?: number;
+  /** The most of the device's memory to plan for. */
+  readonly memoryBytes?: number;
+  /** Keeps no room for the vision tower, and refuses images. */
+  readonly textOnly?: boolean;
+  /** Hears of downloads, and what was chosen. The default writes to stderr. */
+  readonly log?: (line: string) => void;
+}
+
+const Count = z.int().positive();
+
+const Options = z
+  .strictObject({
+    model: z.string().min(1),
+    drafter: z.string().min(1),
+    depth: Count.max(DEEPEST),
+    drafterBits: z.literal([4, 8]),
+    backend: z.enum(BACKEND_CHOICES),
+    precision: z.enum(PRECISIONS),
+    kvBits: z.literal(KV_BITS),
+    weights: z.enum(WEIGHT_LAYOUTS),
+    threads: Count.max(MAX_THREADS),
+    context: Count,
+    slots: Count.max(MAX_SLOTS),
+    queue: z.int().min(0).max(MAX_QUEUE),
+    cacheBytes: z.number().nonnegative(),
+    memoryBytes: z.number().positive(),
+    textOnly: z.boolean(),
+    log: z.custom<(line: string) => void>((value) => typeof value === "function", "Give a function"),
+  })
+  .partial();
+
+export function layoutOf({
+  weights = STANDARD_LAYOUT.weights,
+  kvBits = STANDARD_LAYOUT.kvBits,
+}: ModelOptions): Layout {
+  return { weights, kvBits };
+}
+
+export function checkOptions(options: ModelOptions): ModelOptions {
+  const { data, error } = Options.safeParse(options);
+  if (data) return data;
+  const [{ path, message }] = error.issues;
+  throw new EngineError("bad_argument", `${["options", ...path].join(".")}: ${message}.`);
+}

@@ -1,0 +1,139 @@
+// DFlash 2: a small transformer that fills in a whole block of mask tokens at once. It sees earlier text only
+// as keys and values made from some of the target's residual streams.
+
+import { type Backend, uploadDense } from "../../graph/backend.ts";
+import { ringCapacity, WINDOW_HEAD, type WindowCache } from "../../graph/draft-ops.ts";
+import type { Feed } from "../../graph/feed.ts";
+import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
+import type { Norm } from "../../graph/ops.ts";
+import type { Step } from "../../graph/step.ts";
+import type { DenseMatrix, DeviceBuffer, Tensor } from "../../graph/tensor.ts";
+import type { DflashCheckpoint, DflashGeometry } from "../../weights/drafters/types.ts";
+import { head } from "../qwen3_5.ts";
+import { loadRope, type ModelWeights } from "../weights.ts";
+import type { Draft, Drafter, DraftPass } from "./drafter.ts";
+import type { DrafterLoader, DraftLayer } from "./loader.ts";
+
+interface Convolution {
+  readonly projection: DenseMatrix;
+  readonly base: DeviceBuffer;
+}
+
+interface Layer extends DraftLayer {
+  readonly attentionConv: Convolution;
+  readonly mlpConv: Convolution;
+  readonly cache: WindowCache;
+}
+
+/** u + Conv(sublayer(Conv(norm(u)))). Both convolutions take their coefficients from the normed input. */
+function convolved(
+  g: Graph,
+  u: Tensor,
+  norm: Norm,
+  { projection, base }: Convolution,
+  blockRows: number,
+  sublayer: (v: Tensor) => Tensor,
+): Tensor {
+  const w = g.norm(u, norm);
+  const conv = { coefficients: g.denseMatmul(w, projection), base, blockRows };
+  return g.blockConv(sublayer(g.blockConv(w, conv, 0)), conv, 1, u);
+}
+
+/** The block's keys and values go into the ring too, where the target's rows will replace them. */
+function decoderLayer(g: Graph, u: Tensor, w: Layer, step: Step, blockRows: number): Tensor {
+  const h = convolved(g, u, w.inputNorm, w.attentionConv, blockRows, (v) =>
+    g.denseMatmul(g.windowAttention(step, g.denseMatmul(v, w.inProj), w.attention, w.cache), w.outProj),
+  );
+  return convolved(g, h, w.postAttentionNorm, w.mlpConv, blockRows, (v) =>
+    g.denseMatmul(g.denseMatmul(v, w.gateUp), w.down),
+  );
+}
+
+/** One layer's keys and values, for one slot. */
+export function ringBytes({ kvHeads, window }: DflashGeometry): number {
+  return 2 * kvHeads * ringCapacity(window) * WINDOW_HEAD * Float16Array.BYTES_PER_ELEMENT;
+}
+
+export class Dflash implements Drafter {
+  readonly reads: readonly number[];
+  readonly memory: readonly DeviceBuffer[];
+  private readonly geometry: DflashGeometry;
+  private readonly fc: DenseMatrix;
+  private readonly contextNorm: Norm;
+  private readonly layers: readonly Layer[];
+  private readonly norm: Norm;
+  private readonly featureProj: DenseMatrix;
+  private readonly codebooks: { readonly predecessors: DeviceBuffer; readonly successors: DeviceBuffer };
+
+  constructor(
+    private readonly backend: Backend,
+    checkpoint: DflashCheckpoint,
+    load: DrafterLoader,
+    private readonly target: ModelWeights,
+    slots: number,
+  ) {
+    const { layers, heads, kvHeads, ropeTheta, window } = checkpoint.geometry;
+    const rope = loadRope(backend, { ropeDim: WINDOW_HEAD, ropeTheta, ropeSections: [0, 0, 0] });
+    const capacity = ringCapacity(window);
+    const convolution = (path: string): Convolution => ({
+      projection: load.matrix([`${path}.kernel_projection`]),
+      base: load.floats(`${path}.base_kernel`),
+    });
+    const codebook = (name: string): DeviceBuffer =>
+      uploadDense(backend, checkpoint.matrix(`candidate_selector.${name}_codebook`)).data;
+    this.reads = checkpoint.geometry.taps.map((layer) => layer + 1);
+    this.geometry = checkpoint.geometry;
+    this.fc = load.matrix(["fc"]);
+    this.contextNorm = load.norm("hidden_norm");
+    this.layers = Array.from({ length: layers }, (_, index) => ({
+      ...load.layer(index, { heads, kvHeads, rope }),
+      attentionConv: convolution(`layers.${index}.attention_conv`),
+      mlpConv: convolution(`layers.${index}.mlp_conv`),
+      cache: { ring: backend.allocate(slots * ringBytes(checkpoint.geometry)), capacity, window },
+    }));
+    this.memory = this.layers.map(({ cache }) => cache.ring);
+    this.norm = load.norm("norm");
+    this.featureProj = load.matrix(["candidate_selector.hidden_projection"]);
+    this.codebooks = { predecessors: codebook("predecessor"), successors: codebook("successor") };
+  }
+
+  propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft {
+    const { backend, geometry, target } = this;
+    const rowCount = backend.bucket(streams * (depth + 1), "decode");
+    const step = feed.step({ phase: "decode", rowCount, segmentCount: streams }, ({ drafted }) =>
+      drafted.map((segment) => ({
+        ...segment,
+        tokens: segment.tokens.map((token, i) => (i === 0 ? token : geometry.maskToken)),
+      })),
+    );
+    let u = g.embed(step, target.embedding, target.embeddingSigns);
+    for (const layer of this.layers) u = decoderLayer(g, u, layer, step, depth + 1);
+
+    // A row predicts its own position, so the anchors' rows are dropped.
+    const rows = streams * depth;
+    const masked = feed.integers(rows, () =>
+      Array.from({ length: rows }, (_, i) => i + 1 + Math.floor(i / depth)),
+    );
+    u = g.gather(u, masked, rows, backend.bucket(rows, "decode"));
+    const hidden = g.norm(u, this.norm);
+    const logits = head(g, u, { ...target, norm: this.norm }, "decode");
+    const walk = g.chain({
+      chains: streams,
+      depth,
+      candidates: g.topK(logits, geometry.candidates),
+      features: g.denseMatmul(hidden, this.featureProj),
+      anchors: feed.integers(streams, ({ drafted }) => drafted.map(({ tokens }) => tokens[0])),
+      ...this.codebooks,
+    });
+    const tokens = tensor(streams, depth);
+    g.copyRows(rowsOf(walk), { place: tokens, stride: 1, column: 0 }, rows, 1);
+    return { tokens, trace: [{ hidden, logits, rows }] };
+  }
+
+  observe(g: Graph, _feed: Feed<DraftPass>, step: Step, taps: readonly Tensor[]): void {
+    const context = g.norm(g.denseMatmul(g.concat(taps), this.fc), this.contextNorm);
+    for (const { storeProj, attention, cache } of this.layers) {
+      g.windowAttention(step, g.denseMatmul(context, storeProj), { ...attention, heads: 0 }, cache);
+    }
+  }
+}

@@ -1,0 +1,61 @@
+import type { Feed } from "../../graph/feed.ts";
+import type { Graph } from "../../graph/graph.ts";
+import type { SegmentInput, Step } from "../../graph/step.ts";
+import type { DeviceBuffer, Region, Tensor } from "../../graph/tensor.ts";
+
+/** Time, height and width. */
+export type Position = readonly [number, number, number];
+
+export interface Segment extends SegmentInput {
+  /** For any cache index of a sequence that has images. */
+  readonly positionAt?: (index: number) => Position;
+}
+
+/** The segment with other rows of its sequence. */
+export function moved(segment: Segment, start: number, tokens = segment.tokens): Segment {
+  const { positionAt } = segment;
+  return { ...segment, start, tokens, positions: positionAt && tokens.map((_, i) => positionAt(start + i)) };
+}
+
+/** A pass of the target, as a drafter's program is told about it. */
+export interface DraftPass {
+  readonly segments: readonly Segment[];
+  /** Those segments that are to be drafted. Each holds its anchor, then a placeholder for each draft. */
+  readonly drafted: readonly Segment[];
+}
+
+export interface Draft {
+  /** i32 [streams, depth]. */
+  readonly tokens: Tensor;
+  /** What the output head read and gave, for checking against an oracle: `rows` live rows in each. */
+  readonly trace: readonly { readonly hidden: Tensor; readonly logits: Tensor; readonly rows: number }[];
+}
+
+/** Guesses how sequences continue. A poor guess costs time, never correctness. */
+export interface Drafter {
+  /** Which of the target's residual streams it observes: 0 is the embedding, and l + 1 the output of layer l. */
+  readonly reads: readonly number[];
+  /** All that it remembers outside the KV pool. Each buffer has an equal part for each slot. */
+  readonly memory: readonly DeviceBuffer[];
+  /** Records the ops that guess `depth` tokens after each drafted anchor. Leaves the target's state alone. */
+  propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft;
+  /**
+   * Records the ops that take in every row of the target's pass. `seen` has the streams that it `reads`.
+   * What a row leaves behind is filed under its position, so a row that is later taken back is simply written
+   * over, and nothing waits for the host to accept it.
+   */
+  observe(g: Graph, feed: Feed<DraftPass>, step: Step, seen: readonly Tensor[]): void;
+}
+
+/** Indices for a copy: `index` of row i of each segment, and -1 for the rows that pad the pass. */
+export function indexPerRow(
+  feed: Feed<DraftPass>,
+  rowCount: number,
+  index: (segment: SegmentInput, i: number) => number,
+): Region {
+  return feed.integers(rowCount, ({ segments }) => {
+    const indices = new Int32Array(rowCount).fill(-1);
+    indices.set(segments.flatMap((segment) => segment.tokens.map((_, i) => index(segment, i))));
+    return indices;
+  });
+}

@@ -1,0 +1,136 @@
+// The multi-token-prediction head: one attention layer that takes the target's state at position t and the
+// token at t + 1, and predicts the token at t + 2. Row t of its cache comes from that pair.
+
+import type { Backend } from "../../graph/backend.ts";
+import type { Feed } from "../../graph/feed.ts";
+import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
+import type { KvCache, Norm, Rows } from "../../graph/ops.ts";
+import type { Step } from "../../graph/step.ts";
+import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "../../graph/tensor.ts";
+import type { Geometry } from "../../weights/types.ts";
+import { head } from "../qwen3_5.ts";
+import { loadRope, type ModelWeights } from "../weights.ts";
+import { type Draft, type Drafter, type DraftPass, indexPerRow, moved } from "./drafter.ts";
+import type { DrafterLoader, DraftLayer } from "./loader.ts";
+
+export interface MtpRoom {
+  readonly slots: number;
+  readonly maxTentative: number;
+  /** A layer's worth of the target's KV pool. */
+  cache(): KvCache;
+}
+
+export class MtpHead implements Drafter {
+  readonly reads: readonly number[];
+  readonly memory: readonly DeviceBuffer[];
+  private readonly embeddingNorm: Norm;
+  private readonly stateNorm: Norm;
+  private readonly fc: DenseMatrix;
+  private readonly layer: DraftLayer;
+  private readonly norm: Norm;
+  /** [slot, position % keptStates, hidden]: the target's state wherever a sequence may yet be cut. */
+  private readonly states: DeviceBuffer;
+  private readonly keptStates: number;
+
+  constructor(
+    private readonly backend: Backend,
+    load: DrafterLoader,
+    private readonly geometry: Geometry,
+    private readonly target: ModelWeights,
+    private readonly room: MtpRoom,
+  ) {
+    this.reads = [0, geometry.layers.length];
+    this.embeddingNorm = load.norm("pre_fc_norm_embedding");
+    this.stateNorm = load.norm("pre_fc_norm_hidden");
+    this.fc = load.matrix(["fc"]);
+    this.layer = load.layer(0, { ...geometry.attention, rope: loadRope(backend, geometry.attention) });
+    this.norm = load.norm("norm");
+    this.keptStates = room.maxTentative + 1;
+    this.states = backend.allocate(4 * room.slots * this.keptStates * geometry.hidden);
+    this.memory = [this.states];
+  }
+
+  propose(g: Graph, feed: Feed<DraftPass>, streams: number, depth: number): Draft {
+    const shape = {
+      phase: "decode",
+      rowCount: this.backend.bucket(streams, "decode"),
+      segmentCount: streams,
+    } as const;
+    const last = feed.integers(streams, ({ drafted }) =>
+      drafted.map(({ slot, start }) => this.stateAt(slot, start - 1)),
+    );
+    let state = tensor(shape.rowCount, this.geometry.hidden);
+    g.copyRows(this.stateRows(last), rowsOf(state), streams, state.width);
+
+    const tokens = tensor(streams, depth);
+    const trace: Draft["trace"][number][] = [];
+    for (let i = 0; i < depth; i++) {
+      const step = feed.step(shape, ({ drafted }) =>
+        drafted.map((segment) => moved(segment, segment.start - 1 + i, segment.tokens.slice(0, 1))),
+      );
+      if (i > 0)
+        g.copyRows(
+          { ...rowsOf(tokens), column: i - 1 },
+          { place: step.tokens, stride: 1, column: 0 },
+          streams,
+          1,
+        );
+      const u = this.decoderLayer(
+        g,
+        this.fuse(g, g.embed(step, this.target.embedding, this.target.embeddingSigns), state),
+        step,
+      );
+      const logits = head(g, u, { ...this.target, norm: this.norm }, "decode");
+      g.copyRows(rowsOf(g.topK(logits, 1)), { ...rowsOf(tokens), column: i }, streams, 1);
+      state = g.norm(u, this.norm);
+      trace.push({ hidden: state, logits, rows: streams });
+    }
+    return { tokens, trace };
+  }
+
+  /** Each row's token meets the state before it, so the cache is what a fresh prefill would give. */
+  observe(g: Graph, feed: Feed<DraftPass>, step: Step, [embedding, last]: readonly Tensor[]): void {
+    const states = g.norm(last, this.target.norm);
+    const { rows, width } = states;
+
+    const before = tensor(rows, width);
+    if (rows > 1) g.copyRows(rowsOf(states), { ...rowsOf(before), column: width }, rows - 1, width);
+    const earlier = indexPerRow(feed, rows, ({ slot, start }, i) =>
+      i === 0 && start > 0 ? this.stateAt(slot, start - 1) : -1,
+    );
+    g.copyRows(this.stateRows(earlier), rowsOf(before), rows, width);
+    const kept = indexPerRow(feed, rows, ({ slot, start, commit }, i) =>
+      i >= commit - 1 ? this.stateAt(slot, start + i) : -1,
+    );
+    g.copyRows(rowsOf(states), this.stateRows(kept), rows, width);
+
+    const shifted = feed.step(step, ({ segments }) =>
+      segments.map((segment) => moved(segment, segment.start - 1)),
+    );
+    const { inputNorm, storeProj, attention } = this.layer;
+    const kv = g.denseMatmul(g.norm(this.fuse(g, embedding, before), inputNorm), storeProj);
+    g.attention(shifted, kv, { ...attention, heads: 0 }, this.room.cache());
+  }
+
+  private fuse(g: Graph, embedding: Tensor, state: Tensor): Tensor {
+    return g.denseMatmul(
+      g.concat([g.norm(embedding, this.embeddingNorm), g.norm(state, this.stateNorm)]),
+      this.fc,
+    );
+  }
+
+  private decoderLayer(g: Graph, x: Tensor, step: Step): Tensor {
+    const w = this.layer;
+    const qkv = g.denseMatmul(g.norm(x, w.inputNorm), w.inProj);
+    const h = g.denseMatmul(g.attention(step, qkv, w.attention, this.room.cache()), w.outProj, x);
+    return g.denseMatmul(g.denseMatmul(g.norm(h, w.postAttentionNorm), w.gateUp), w.down, h);
+  }
+
+  private stateAt(slot: number, position: number): number {
+    return slot * this.keptStates + (position % this.keptStates);
+  }
+
+  private stateRows(indices: Region): Rows {
+    return { place: { buffer: this.states, offset: 0 }, stride: this.geometry.hidden, column: 0, indices };
+  }
+}

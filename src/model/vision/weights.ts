@@ -1,0 +1,100 @@
+import type { HostArray } from "../../graph/backend.ts";
+import type { DeviceBuffer } from "../../graph/tensor.ts";
+import {
+  type Activation,
+  type LayerNorm,
+  type Linear,
+  PATCH_HEAD,
+  VISION_WIDTH_STEP,
+} from "../../graph/vision-ops.ts";
+import { EngineError } from "../../util/errors.ts";
+import { VISION_SETTINGS } from "../../weights/vision.ts";
+import type { VisionGeometry, VisionSource } from "../../weights/vision-types.ts";
+import { PATCH_VALUES } from "./inputs.ts";
+
+const NORM_EPSILON = 1e-6;
+
+interface VisionMlp {
+  readonly norm: LayerNorm;
+  readonly fc1: Linear;
+  readonly fc2: Linear;
+}
+
+export interface VisionBlock {
+  readonly norm: LayerNorm;
+  readonly qkv: Linear;
+  readonly proj: Linear;
+  readonly mlp: VisionMlp;
+}
+
+export interface VisionWeights {
+  /** The patch embedding's weights for each frame of a clip. A still image is every frame. */
+  readonly frames: readonly Linear[];
+  /** [row][column], on the host. */
+  readonly positions: readonly (readonly Float32Array[])[];
+  readonly blocks: readonly VisionBlock[];
+  readonly merger: VisionMlp;
+}
+
+function checkGeometry({ hidden, heads, intermediate, output }: VisionGeometry): void {
+  const widths = [hidden, intermediate, output];
+  if (hidden === heads * PATCH_HEAD && widths.every((width) => width % VISION_WIDTH_STEP === 0)) return;
+  throw new EngineError(
+    "unsupported_model",
+    `The vision tower has heads of ${hidden / heads} and widths of ${widths.join(", ")}, but the kernels take ` +
+      `heads of ${PATCH_HEAD} and multiples of ${VISION_WIDTH_STEP}. Use Bonsai 2's own tower, or send no images.`,
+  );
+}
+
+export function loadVisionWeights(
+  source: VisionSource,
+  upload: (data: HostArray) => DeviceBuffer,
+): VisionWeights {
+  checkGeometry(source.geometry);
+  const { blocks, hidden, positionSide } = source.geometry;
+  const floats = (name: string): Float32Array => {
+    const { buffer, byteOffset, length } = source.halves(name);
+    return new Float32Array(new Float16Array(buffer, byteOffset, length));
+  };
+  const norm = (path: string): LayerNorm => ({
+    gain: upload(floats(`${path}.weight`)),
+    shift: upload(floats(`${path}.bias`)),
+    epsilon: NORM_EPSILON,
+  });
+  const linear = (path: string, activation: Activation = "none"): Linear => ({
+    weights: upload(source.halves(`${path}.weight`)),
+    biases: upload(floats(`${path}.bias`)),
+    activation,
+  });
+  const mlp = (normPath: string, path: string, activation: Activation): VisionMlp => ({
+    norm: norm(normPath),
+    fc1: linear(`${path}.linear_fc1`, activation),
+    fc2: linear(`${path}.linear_fc2`),
+  });
+
+  const { temporal_patch_size: frameCount } = VISION_SETTINGS;
+  const embedding = source.halves("patch_embed.proj.weight");
+  const frames = Array.from(
+    { length: frameCount },
+    (_, frame): Linear => ({
+      weights: upload(embedding.filter((_, i) => Math.floor(i / PATCH_VALUES) % frameCount === frame)),
+      biases: upload(frame === 0 ? floats("patch_embed.proj.bias") : new Float32Array(hidden)),
+      activation: "none",
+    }),
+  );
+  const table = floats("pos_embed.weight");
+  const entry = (index: number): Float32Array => table.subarray(index * hidden, (index + 1) * hidden);
+  return {
+    frames,
+    positions: Array.from({ length: positionSide }, (_, row) =>
+      Array.from({ length: positionSide }, (_, column) => entry(row * positionSide + column)),
+    ),
+    blocks: Array.from({ length: blocks }, (_, index) => ({
+      norm: norm(`blocks.${index}.norm1`),
+      qkv: linear(`blocks.${index}.attn.qkv`),
+      proj: linear(`blocks.${index}.attn.proj`),
+      mlp: mlp(`blocks.${index}.norm2`, `blocks.${index}.mlp`, "geluTanh"),
+    })),
+    merger: mlp("merger.norm", "merger", "geluErf"),
+  };
+}

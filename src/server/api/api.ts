@@ -1,0 +1,56 @@
+import type { ModelRequest, ReplyEvent } from "../../chat/types.ts";
+import type { Attachments } from "../http/attachments.ts";
+import type { Failure } from "../http/failure.ts";
+import type { Limits } from "../http/limits.ts";
+
+export interface Setting {
+  /** The name to answer with if the client gave none. */
+  readonly model: string;
+  /** The most tokens of a prompt and its reply. */
+  readonly context: number;
+  readonly limits: Limits;
+  readonly attachments: Attachments;
+}
+
+/** Turns a reply into one API's stream. Each method gives the text to send, which may be empty. */
+export interface Writer {
+  open(): string;
+  /** `choice` is the index of the request that the event answers, and `generated` its tokens so far. */
+  write(event: ReplyEvent, choice: number, generated: number): string;
+  keepAlive(): string;
+  /** The stream ends with one of these two. */
+  close(): string;
+  fail(failure: Failure): string;
+  /** All that was written, as the body of a reply that is not streamed. */
+  whole(): object;
+}
+
+export interface Translation {
+  readonly requests: readonly ModelRequest[];
+  /** The field to blame for a prompt that is too long. */
+  readonly promptField: string;
+  readonly stream: boolean;
+  readonly writer: Writer;
+}
+
+/** Reads one API's request body. It throws a `Failure` for one that cannot be served. */
+export type Api = (body: unknown, setting: Setting) => Translation;
+
+/** JSON.stringify escapes line ends, so no text can break out of its frame. */
+export function frame(data: object): string {
+  return `data: ${JSON.stringify(data)}\n\n`;
+}
+
+export function namedFrame(type: string, fields: object): string {
+  return `event: ${type}\n${frame({ type, ...fields })}`;
+}
+
+export const COMMENT = ": keep-alive\n\n";
+
+export function newId(prefix: string): string {
+  return prefix + crypto.randomUUID().replaceAll("-", "");
+}
+
+export function unixTime(): number {
+  return Math.floor(Date.now() / 1000);
+}

@@ -1,0 +1,23 @@
+import type { z } from "zod";
+import { quote, TO_FIRST_FAULT } from "../../util/json-file.ts";
+import { Failure } from "../http/failure.ts";
+
+/** Refuses a body that does not fit, naming the first field at fault. */
+export function checkBody<T>(schema: z.ZodType<T>, body: unknown): T {
+  const result = schema.safeParse(body, TO_FIRST_FAULT);
+  if (result.success) return result.data;
+  const { path, message } = innermost(result.error.issues[0]);
+  const value = path.reduce((parent, key) => (parent as Record<PropertyKey, unknown> | null)?.[key], body);
+  const steps = path.map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`));
+  const param = steps.join("").slice(1) || undefined;
+  throw new Failure(400, `${param ?? "The body"} is ${quote(value)}. ${message}.`, param);
+}
+
+/** Of a union's members, the one that got furthest is the one that was meant. */
+function innermost(issue: z.core.$ZodIssue): Pick<z.core.$ZodIssue, "path" | "message"> {
+  if (issue.code !== "invalid_union" || issue.errors.length === 0) return issue;
+  const [furthest] = issue.errors
+    .map(([first]) => innermost(first))
+    .sort((a, b) => b.path.length - a.path.length);
+  return { path: [...issue.path, ...furthest.path], message: furthest.message };
+}

@@ -1,0 +1,53 @@
+import type { Part } from "../../chat/types.ts";
+import { quote } from "../../util/json-file.ts";
+import { download, type Network } from "./download.ts";
+import { Failure } from "./failure.ts";
+import type { Limits } from "./limits.ts";
+
+/** The images of one request. Those given by address are empty until `fetch` has run. */
+export class Attachments {
+  private readonly remote = new Map<string, { type: "image"; data: Uint8Array }>();
+
+  /** Without a network, only data URLs are taken. */
+  constructor(
+    private readonly limits: Limits,
+    private readonly network?: Network,
+  ) {}
+
+  fromBase64(text: string): Part {
+    try {
+      const alphabet = /[-_]/.test(text) ? "base64url" : "base64";
+      return { type: "image", data: Uint8Array.fromBase64(text, { alphabet }) };
+    } catch {
+      throw new Failure(400, `The image data ${quote(text)} is not base64. Encode the file's bytes again.`);
+    }
+  }
+
+  fromUrl(url: string): Part {
+    const head = /^data:[^,]{0,200};base64,/i.exec(url);
+    if (head)
+      return this.fromBase64(url.slice(head[0].length).replace(/%(2B|2F|3D|0A|0D)/gi, decodeURIComponent));
+    const remedy = "Send it as data:image/png;base64,...";
+    if (!/^https?:\/\//i.test(url))
+      throw new Failure(400, `The image URL ${quote(url)} cannot be read. ${remedy}`);
+    if (!this.network)
+      throw new Failure(
+        400,
+        `This server fetches an image only if it is started with --image-urls. ${remedy}`,
+      );
+    const part = this.remote.get(url) ?? { type: "image", data: new Uint8Array() };
+    if (this.remote.set(url, part).size > this.limits.images)
+      throw new Failure(400, `The request has more than ${this.limits.images} image URLs. Use data URLs.`);
+    return part;
+  }
+
+  async fetch(signal: AbortSignal): Promise<void> {
+    const { network, limits } = this;
+    if (!network) return;
+    await Promise.all(
+      [...this.remote].map(async ([url, part]) => {
+        part.data = await download(url, network, limits, signal);
+      }),
+    );
+  }
+}

@@ -1,0 +1,180 @@
+import type { ChatModel, Reply, Usage } from "../../chat/types.ts";
+import type { Translation, Writer } from "../api/api.ts";
+import { Tally } from "../tally.ts";
+import { type Caller, Failure } from "./failure.ts";
+import type { Limits } from "./limits.ts";
+
+/** The status that nginx logs for a client that left. */
+const CLIENT_LEFT = 499;
+
+export interface Outcome {
+  readonly requestId: string;
+  /** How it really ended, even if 200 had already been sent. */
+  readonly status: number;
+  readonly error?: string;
+  /** Of each reply that began, as far as it got. */
+  readonly usages: readonly Usage[];
+  readonly firstTokenMs?: number;
+  readonly ms: number;
+}
+
+/** One request for replies, from its arrival to its last byte. */
+export class Exchange {
+  private readonly arrival = performance.now();
+  private readonly tallies: Tally[] = [];
+  private firstTokenMs: number | undefined;
+  private readonly controller = new AbortController();
+  private readonly ending = Promise.withResolvers<Outcome>();
+  /** Aborted when the exchange is over, however that came about. */
+  readonly signal = this.controller.signal;
+  readonly outcome = this.ending.promise;
+  private failure: Failure | undefined;
+  private promptField: string | undefined;
+
+  constructor(
+    client: AbortSignal,
+    private readonly caller: Caller,
+    private readonly limits: Limits,
+  ) {
+    if (client.aborted) this.end(CLIENT_LEFT);
+    else client.addEventListener("abort", () => this.end(CLIENT_LEFT));
+  }
+
+  /** Stops the work, and tells the client why. */
+  fail(error: unknown): void {
+    if (this.signal.aborted) return;
+    this.failure = Failure.of(error, this.promptField);
+    this.end(this.failure.status);
+  }
+
+  async serve(model: ChatModel, translate: () => Promise<Translation>): Promise<Response> {
+    try {
+      const { requests, promptField, stream, writer } = await translate();
+      this.promptField = promptField;
+      const replies: Reply[] = [];
+      for (const request of requests) {
+        this.signal.throwIfAborted();
+        replies.push(await model.reply(request, this.signal));
+      }
+      return stream ? this.streamed(replies, writer) : await this.whole(replies, writer);
+    } catch (error) {
+      this.fail(error);
+      return this.refusal();
+    }
+  }
+
+  private end(status: number): void {
+    const { tallies, firstTokenMs, failure } = this;
+    this.ending.resolve({
+      requestId: this.caller.requestId,
+      status,
+      error: failure?.message,
+      usages: tallies.flatMap(({ usage }) => usage ?? []),
+      firstTokenMs,
+      ms: performance.now() - this.arrival,
+    });
+    this.controller.abort();
+  }
+
+  private refusal(): Response {
+    return this.failure?.response(this.caller) ?? new Response(null, { status: CLIENT_LEFT });
+  }
+
+  /** Sends each array of events as one piece. Resolves when the exchange is over, with whether all went well. */
+  private async relay(
+    replies: readonly Reply[],
+    writer: Writer,
+    send?: (text: string) => void,
+  ): Promise<boolean> {
+    const relayOne = async (reply: Reply, choice: number) => {
+      const tally = new Tally();
+      this.tallies.push(tally);
+      for await (const batch of reply.events) {
+        if (this.signal.aborted) return;
+        let text = "";
+        for (const event of batch) {
+          if (event.type !== "start") this.firstTokenMs ??= performance.now() - this.arrival;
+          tally.note(event, reply.generated);
+          text += writer.write(event, choice, reply.generated);
+        }
+        if (text) send?.(text);
+      }
+    };
+    Promise.all(replies.map(relayOne)).then(
+      () => {
+        if (this.tallies.every(({ finished }) => finished)) this.end(200);
+        else this.fail(new Failure(503, "The model stopped before the reply was finished. Ask again."));
+      },
+      (error) => this.fail(error),
+    );
+    return (await this.outcome).status === 200;
+  }
+
+  private streamed(replies: readonly Reply[], writer: Writer): Response {
+    return this.open(
+      "text/event-stream",
+      () => writer.keepAlive(),
+      async (send) => {
+        send(writer.open());
+        if (await this.relay(replies, writer, send)) send(writer.close());
+        else if (this.failure) send(writer.fail(this.failure));
+      },
+    );
+  }
+
+  /** A slow reply is kept alive by the white space that JSON allows before a value. */
+  private async whole(replies: readonly Reply[], writer: Writer): Promise<Response> {
+    const relayed = this.relay(replies, writer);
+    const slow = Promise.withResolvers<"slow">();
+    const timer = setTimeout(slow.resolve, this.limits.headersMs, "slow");
+    const early = await Promise.race([relayed, slow.promise]);
+    clearTimeout(timer);
+    if (early !== "slow") return early ? Response.json(writer.whole()) : this.refusal();
+    return this.open(
+      "application/json",
+      () => "\n",
+      async (send) => {
+        send("\n");
+        if (await relayed) send(JSON.stringify(writer.whole()));
+        // 200 has gone out, and clients would take an error object for a reply. This is not JSON, so they throw.
+        else if (this.failure) send(`Error ${this.failure.status}: ${this.failure.message}\n`);
+      },
+    );
+  }
+
+  private open(
+    type: string,
+    keepAlive: () => string,
+    produce: (send: (text: string) => void) => Promise<void>,
+  ): Response {
+    let gone = false;
+    const body = new ReadableStream<Uint8Array>({
+      start: (controller) => {
+        let quiet = true;
+        const send = (text: string) => {
+          quiet = false;
+          if (!gone) controller.enqueue(Buffer.from(text));
+        };
+        const timer = setInterval(() => {
+          if (quiet) send(keepAlive());
+          else quiet = true;
+        }, this.limits.keepAliveMs / 2);
+        produce(send).finally(() => {
+          clearInterval(timer);
+          if (!gone) controller.close();
+        });
+      },
+      cancel: () => {
+        gone = true;
+        this.end(CLIENT_LEFT);
+      },
+    });
+    return new Response(body, {
+      headers: {
+        "content-type": `${type}; charset=utf-8`,
+        "cache-control": "no-cache, no-transform",
+        "x-accel-buffering": "no",
+      },
+    });
+  }
+}

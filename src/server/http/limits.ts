@@ -1,0 +1,20 @@
+export const DEFAULT_LIMITS = {
+  bodyBytes: 64 * 2 ** 20,
+  /** Arrays and objects inside each other, in a body or in a past call's arguments. */
+  nesting: 64,
+  /** Items and keys in one body. */
+  values: 500_000,
+  /** Replies to one request: `n` times the prompts. */
+  choices: 16,
+  /** Images fetched by URL for one request, the size of each, and the time for each. */
+  images: 16,
+  imageBytes: 20 * 2 ** 20,
+  imageMs: 15_000,
+  /** The longest silence on a stream. */
+  keepAliveMs: 5_000,
+  /** How long a reply that is not streamed holds back its status line. Proxies often give up at 60 s. */
+  headersMs: 45_000,
+  drainMs: 60_000,
+};
+
+export type Limits = Readonly<typeof DEFAULT_LIMITS>;

@@ -1,0 +1,193 @@
+// POST /v1/chat/completions
+
+import { z } from "zod";
+import type { ChatRequest, Content, Message, ToolCall } from "../../chat/types.ts";
+import type { Api, Setting } from "../api/api.ts";
+import { checkBody } from "../api/check-body.ts";
+import {
+  Alternatives,
+  AnyObject,
+  EffortName,
+  Flag,
+  optional,
+  orOther,
+  replyOptions,
+  Text,
+  Thinking,
+  TokenLimit,
+  thinkingOptions,
+  typedAs,
+  unsupported,
+} from "../api/fields.ts";
+import { textPart, unreadablePart } from "../api/parts.ts";
+import { ChatChoice } from "./chat-reply.ts";
+import { CHAT, ChoicesBody, ChoicesWriter, checkChoices } from "./choices.ts";
+import { Freeform, freeformTool } from "./freeform.ts";
+import {
+  ANY_JSON_OBJECT,
+  FunctionTool,
+  functionTool,
+  PastArguments,
+  pastArguments,
+  ToolMode,
+} from "./openai.ts";
+
+const WirePart = orOther(
+  z.object({ type: z.literal("text"), text: z.string() }),
+  z.object({ type: z.literal("refusal"), refusal: z.string() }),
+  z.object({ type: z.literal("thinking"), thinking: z.string() }),
+  z.object({
+    type: z.literal("image_url"),
+    image_url: z.union([z.object({ url: z.string() }).transform(({ url }) => url), z.string()]),
+  }),
+);
+
+const Called = z.object({ name: z.string(), arguments: PastArguments });
+
+const WireCall = typedAs(
+  "function",
+  z.discriminatedUnion("type", [
+    z.object({ type: z.literal("function"), id: Text, function: Called }),
+    z.object({
+      type: z.literal("custom"),
+      id: Text,
+      custom: z.object({ name: z.string(), input: z.string() }),
+    }),
+  ]),
+);
+
+const WireMessage = z.object({
+  role: z.enum(["system", "developer", "user", "assistant", "tool", "function"]),
+  content: optional(z.union([z.string(), z.array(WirePart)])),
+  refusal: Text,
+  reasoning_content: Text,
+  reasoning: Text,
+  tool_calls: optional(z.array(WireCall)),
+  function_call: optional(Called),
+  tool_call_id: Text,
+  prefix: Flag,
+});
+
+const WireTool = typedAs(
+  "function",
+  orOther(
+    z.object({ type: z.literal("function"), function: FunctionTool }),
+    z.object({ type: z.literal("custom"), custom: Freeform }),
+  ),
+);
+
+const Name = z.object({ name: z.string() });
+const Named = z.union([
+  z.object({ function: Name }).transform((tool) => tool.function),
+  z.object({ custom: Name }).transform((tool) => tool.custom),
+]);
+
+export const ChatBody = ChoicesBody.extend({
+  ...Thinking.shape,
+  messages: z.array(WireMessage).min(1),
+  max_completion_tokens: TokenLimit,
+  tools: optional(z.array(WireTool)),
+  tool_choice: optional(
+    z.union([
+      ToolMode,
+      Named,
+      z.object({ allowed_tools: z.object({ mode: ToolMode, tools: z.array(Named) }) }),
+    ]),
+  ),
+  parallel_tool_calls: Flag,
+  reasoning_effort: EffortName,
+  reasoning: optional(z.object({ effort: EffortName, max_tokens: TokenLimit, enabled: Flag })),
+  response_format: optional(
+    z.discriminatedUnion("type", [
+      z.object({ type: z.literal("text") }),
+      z.object({ type: z.literal("json_object"), schema: optional(AnyObject) }),
+      z.object({ type: z.literal("json_schema"), json_schema: z.object({ schema: optional(AnyObject) }) }),
+    ]),
+  ),
+  logprobs: Flag,
+  top_logprobs: Alternatives,
+  continue_final_message: Flag,
+  functions: unsupported("Declare them in `tools`"),
+  audio: unsupported("The model writes only text"),
+});
+
+type ChatBody = z.output<typeof ChatBody>;
+type WireMessage = z.output<typeof WireMessage>;
+
+export const chatCompletions: Api = (json, setting) => {
+  const body = checkBody(ChatBody, json);
+  const { n = 1, reasoning, response_format: format } = body;
+  checkChoices(n, setting.limits);
+  const effort = reasoning?.enabled === false ? "none" : (body.reasoning_effort ?? reasoning?.effort);
+  const schema =
+    format?.type === "json_schema" ? format.json_schema : format?.type === "json_object" && format;
+  const request: ChatRequest = {
+    messages: body.messages.map((message) => messageOf(message, setting)),
+    continueLast: body.continue_final_message ?? body.messages.at(-1)?.prefix,
+    ...toolsOf(body),
+    parallelToolCalls: body.parallel_tool_calls,
+    ...thinkingOptions(body, { effort, budget: reasoning?.max_tokens }),
+    schema: schema ? (schema.schema ?? ANY_JSON_OBJECT) : undefined,
+    maxTokens: body.max_completion_tokens ?? body.max_tokens,
+    logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
+  };
+  const requests = Array.from({ length: n }, (_, i) => ({ ...request, ...replyOptions(body, i) }));
+  const freeform = new Set(body.tools?.flatMap((tool) => (tool.type === "custom" ? tool.custom.name : [])));
+  const choices = requests.map(() => new ChatChoice(freeform, body.logprobs === true));
+  return {
+    requests,
+    promptField: "messages",
+    stream: body.stream === true,
+    writer: new ChoicesWriter(CHAT, body, setting.model, choices),
+  };
+};
+
+function toolsOf({
+  tools: declared = [],
+  tool_choice: choice,
+}: ChatBody): Pick<ChatRequest, "tools" | "toolChoice"> {
+  const tools = declared.flatMap((tool) => {
+    if (tool.type === "other") return [];
+    return tool.type === "function" ? functionTool(tool.function) : freeformTool(tool.custom);
+  });
+  if (typeof choice !== "object" || "name" in choice) return { tools, toolChoice: choice };
+  const allowed = new Set(choice.allowed_tools.tools.map(({ name }) => name));
+  return { tools: tools.filter(({ name }) => allowed.has(name)), toolChoice: choice.allowed_tools.mode };
+}
+
+function messageOf(message: WireMessage, setting: Setting): Message {
+  const { role } = message;
+  const content = contentOf(message, setting);
+  if (role === "tool" || role === "function") return { role: "tool", content, callId: message.tool_call_id };
+  if (role !== "assistant") return { role: role === "user" ? role : "system", content };
+  const parts = Array.isArray(message.content) ? message.content : [];
+  const thoughts = parts.flatMap((part) => (part.type === "thinking" ? part.thinking : []));
+  const reasoning = message.reasoning_content || message.reasoning || thoughts.join("\n\n") || undefined;
+  return { role, content, reasoning, toolCalls: callsOf(message, setting) };
+}
+
+function contentOf({ role, content, refusal }: WireMessage, { attachments }: Setting): Content {
+  if (!Array.isArray(content)) return content ?? refusal ?? "";
+  return content.flatMap((part) => {
+    if (part.type === "thinking") return [];
+    if (part.type === "image_url") return attachments.fromUrl(part.image_url);
+    if (part.type === "other") return unreadablePart(part.kind, role !== "user");
+    return textPart(part.type === "text" ? part.text : part.refusal);
+  });
+}
+
+function callsOf(
+  { tool_calls: calls = [], function_call: legacy }: WireMessage,
+  { limits }: Setting,
+): ToolCall[] {
+  const called = ({ name, arguments: given }: z.output<typeof Called>) => ({
+    name,
+    arguments: pastArguments(given, limits),
+  });
+  if (legacy) return [called(legacy)];
+  return calls.map((call) =>
+    call.type === "function"
+      ? { id: call.id, ...called(call.function) }
+      : { id: call.id, name: call.custom.name, arguments: { input: call.custom.input } },
+  );
+}

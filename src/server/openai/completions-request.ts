@@ -1,0 +1,43 @@
+// POST /v1/completions
+
+import { z } from "zod";
+import type { Api } from "../api/api.ts";
+import { checkBody } from "../api/check-body.ts";
+import { Alternatives, optional, replyOptions, TokenLimit, unsupported } from "../api/fields.ts";
+import { ChoicesBody, ChoicesWriter, checkChoices, PLAIN } from "./choices.ts";
+import { TextChoice } from "./completions-reply.ts";
+
+/** Nothing is checked after such a fault. */
+const LAST = { abort: true };
+const Prompt = z.union([z.string(), z.array(z.int(LAST).min(0, LAST)).min(1, LAST)]);
+
+export const CompletionsBody = ChoicesBody.extend({
+  prompt: z.union([Prompt.transform((prompt) => [prompt]), z.array(Prompt).min(1)]),
+  // 16 is OpenAI's default, and null lifts it.
+  max_tokens: TokenLimit.prefault(16),
+  logprobs: Alternatives,
+  echo: unsupported("Only new tokens and their log-probabilities are returned"),
+  suffix: unsupported("Put the fill-in-the-middle markers in the prompt"),
+  best_of: optional(z.literal(1, "That is not supported. Use n, and choose among the replies")),
+});
+
+export const completions: Api = (json, { model, limits }) => {
+  const body = checkBody(CompletionsBody, json);
+  const { n = 1, logprobs } = body;
+  checkChoices(n * body.prompt.length, limits);
+  const requests = body.prompt.flatMap((prompt) =>
+    Array.from({ length: n }, (_, i) => ({
+      ...replyOptions(body, i),
+      prompt,
+      maxTokens: body.max_tokens,
+      logprobs,
+    })),
+  );
+  const choices = requests.map(() => new TextChoice(logprobs !== undefined));
+  return {
+    requests,
+    promptField: "prompt",
+    stream: body.stream === true,
+    writer: new ChoicesWriter(PLAIN, body, model, choices),
+  };
+};

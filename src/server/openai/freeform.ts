@@ -1,0 +1,50 @@
+// OpenAI's custom tools take free text. The model knows only functions, so it sees one with a single string.
+
+import { z } from "zod";
+import type { Tool } from "../../chat/types.ts";
+import { optional, Text } from "../api/fields.ts";
+
+const Grammar = z.object({ syntax: Text, definition: Text });
+
+export const Freeform = z.object({
+  name: z.string().min(1),
+  description: Text,
+  format: optional(Grammar.extend({ grammar: optional(Grammar) })),
+});
+
+export function freeformTool({ name, description, format }: z.output<typeof Freeform>): Tool {
+  const { syntax, definition } = format?.grammar ?? format ?? {};
+  const form = definition ? `, which must follow this ${syntax ?? "formal"} grammar:\n${definition}` : ".";
+  const input = { type: "string", description: `The tool's raw input${form}` };
+  return { name, description, parameters: { type: "object", properties: { input }, required: ["input"] } };
+}
+
+/** Takes the text out of `{"input":"..."}` while that is still arriving. */
+export class FreeformInput {
+  private pending = "";
+  private inside = false;
+
+  push(json: string): string {
+    this.pending += json;
+    if (!this.inside) {
+      const opening = /^\s*\{\s*"[^"]*"\s*:\s*"/.exec(this.pending);
+      if (!opening) return "";
+      this.inside = true;
+      this.pending = this.pending.slice(opening[0].length);
+    }
+    const { pending } = this;
+    let end = 0;
+    while (end < pending.length && pending[end] !== '"') {
+      const length = pending[end] !== "\\" ? 1 : pending[end + 1] === "u" ? 6 : 2;
+      if (end + length > pending.length) break;
+      end += length;
+    }
+    this.pending = pending.slice(end);
+    return JSON.parse(`"${pending.slice(0, end)}"`);
+  }
+
+  /** If the arguments did not start with a string, the tool gets them as they are. */
+  end(): string {
+    return this.inside || this.pending === "{}" ? "" : this.pending;
+  }
+}

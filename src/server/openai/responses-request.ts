@@ -1,0 +1,203 @@
+// POST /v1/responses
+
+import { z } from "zod";
+import type { ChatRequest, Part } from "../../chat/types.ts";
+import type { Api, Setting } from "../api/api.ts";
+import { checkBody } from "../api/check-body.ts";
+import {
+  Alternatives,
+  AnyObject,
+  Common,
+  EffortName,
+  Flag,
+  optional,
+  orOther,
+  replyOptions,
+  Stop,
+  Text,
+  Thinking,
+  TokenLimit,
+  thinkingOptions,
+  typedAs,
+  unsupported,
+} from "../api/fields.ts";
+import { textPart, unreadablePart } from "../api/parts.ts";
+import { unseal } from "../api/sealed.ts";
+import { Turns } from "../api/turns.ts";
+import { Failure } from "../http/failure.ts";
+import { ANY_JSON_OBJECT, PastArguments, pastArguments } from "./openai.ts";
+import { ResponseWriter } from "./responses-reply.ts";
+import { flatName, Toolbox, WireTool, WireToolChoice } from "./responses-tools.ts";
+
+const STATELESS = "This server stores no responses, so send the whole conversation in `input`";
+
+const WireContent = z.union([
+  z.string(),
+  z.array(
+    orOther(
+      z.object({ type: z.literal(["input_text", "output_text", "text"]), text: z.string() }),
+      z.object({ type: z.literal("refusal"), refusal: z.string() }),
+      z.object({ type: z.literal("input_image"), image_url: Text }),
+    ),
+  ),
+]);
+
+const Texts = optional(z.array(z.object({ text: z.string() })));
+const Call = z.object({ call_id: Text, name: z.string(), namespace: Text });
+
+const Item = typedAs(
+  "message",
+  orOther(
+    z.object({
+      type: z.literal("message"),
+      role: z.enum(["system", "developer", "user", "assistant"]),
+      content: WireContent,
+    }),
+    z.object({ type: z.literal("reasoning"), summary: Texts, content: Texts, encrypted_content: Text }),
+    Call.extend({ type: z.literal("function_call"), arguments: PastArguments }),
+    Call.extend({ type: z.literal("custom_tool_call"), input: z.string() }),
+    z.object({
+      type: z.literal(["function_call_output", "custom_tool_call_output"]),
+      call_id: Text,
+      output: WireContent,
+    }),
+    z.object({ type: z.literal(["additional_tools", "tool_search_output"]), tools: z.array(WireTool) }),
+    z.object({
+      type: z.literal("configuration_update"),
+      reasoning: optional(z.object({ effort: EffortName })),
+    }),
+  ),
+);
+
+export const ResponsesBody = Common.extend({
+  ...Thinking.shape,
+  previous_response_id: unsupported(STATELESS),
+  conversation: unsupported(STATELESS),
+  prompt: unsupported(STATELESS),
+  background: unsupported("This server stores no responses, so wait for the reply or stream it"),
+  input: z.union([z.string(), z.array(Item).min(1)]),
+  instructions: Text,
+  metadata: optional(AnyObject),
+  stop: Stop,
+  max_output_tokens: TokenLimit,
+  tools: optional(z.array(WireTool)),
+  tool_choice: optional(WireToolChoice),
+  parallel_tool_calls: Flag,
+  reasoning: optional(z.object({ effort: EffortName, summary: Text, generate_summary: Text })),
+  text: optional(
+    z.object({
+      format: optional(
+        z.discriminatedUnion("type", [
+          z.object({ type: z.literal(["text", "json_object"]) }),
+          z.object({ type: z.literal("json_schema"), schema: AnyObject }),
+        ]),
+      ),
+    }),
+  ),
+  include: optional(z.array(z.string())),
+  top_logprobs: Alternatives,
+});
+
+/** The settings that a response repeats, with their defaults. */
+const ECHOED = {
+  instructions: null,
+  max_output_tokens: null,
+  metadata: {},
+  parallel_tool_calls: true,
+  reasoning: null,
+  temperature: null,
+  text: { format: { type: "text" } },
+  tool_choice: "auto",
+  tools: [],
+  top_logprobs: 0,
+  top_p: null,
+};
+
+export const responses: Api = (json, setting) => {
+  const body = checkBody(ResponsesBody, json);
+  const { input, include = [], reasoning } = body;
+  const turns = new Turns();
+  const toolbox = new Toolbox();
+  let effort = reasoning?.effort;
+  toolbox.add(body.tools ?? []);
+  if (body.instructions) turns.add({ role: "system", content: body.instructions });
+  if (typeof input === "string") turns.add({ role: "user", content: input });
+  else {
+    for (const item of input) {
+      if ("tools" in item) toolbox.add(item.tools);
+      else if (item.type === "configuration_update") effort = item.reasoning?.effort ?? effort;
+      else addItem(turns, item, setting);
+    }
+  }
+
+  const format = body.text?.format;
+  const logprobs = include.includes("message.output_text.logprobs") ? 0 : undefined;
+  const request: ChatRequest = {
+    ...replyOptions(body),
+    messages: turns.messages,
+    ...toolbox.offer(body.tool_choice),
+    parallelToolCalls: body.parallel_tool_calls,
+    ...thinkingOptions(body, { effort }),
+    schema:
+      format?.type === "json_object"
+        ? ANY_JSON_OBJECT
+        : format?.type === "json_schema"
+          ? format.schema
+          : undefined,
+    maxTokens: body.max_output_tokens,
+    logprobs: body.top_logprobs || logprobs,
+  };
+  const given = json as Record<string, unknown>;
+  const writer = new ResponseWriter({
+    settings: {
+      model: body.model ?? setting.model,
+      ...Object.fromEntries(Object.entries(ECHOED).map(([key, fallback]) => [key, given[key] ?? fallback])),
+    },
+    toolbox,
+    summarise: (reasoning?.summary ?? reasoning?.generate_summary ?? "none") !== "none",
+  });
+  return { requests: [request], promptField: "input", stream: body.stream === true, writer };
+};
+
+function addItem(turns: Turns, item: z.output<typeof Item>, setting: Setting): void {
+  switch (item.type) {
+    case "message": {
+      const content = partsOf(item.content, item.role !== "user", setting);
+      if (item.role === "assistant") turns.say(content);
+      else turns.add({ role: item.role === "user" ? "user" : "system", content });
+      break;
+    }
+    case "reasoning": {
+      const joined = (texts: z.output<typeof Texts>) => texts?.map(({ text }) => text).join("\n\n") ?? "";
+      turns.think(unseal(item.encrypted_content) || joined(item.content) || joined(item.summary));
+      break;
+    }
+    case "function_call":
+      turns.call({
+        id: item.call_id,
+        name: flatName(item),
+        arguments: pastArguments(item.arguments, setting.limits),
+      });
+      break;
+    case "custom_tool_call":
+      turns.call({ id: item.call_id, name: flatName(item), arguments: { input: item.input } });
+      break;
+    case "function_call_output":
+    case "custom_tool_call_output":
+      turns.add({ role: "tool", callId: item.call_id, content: partsOf(item.output, true, setting) });
+      break;
+    case "other":
+      // The rest record what another provider's hosted tools did.
+      if (item.kind === "item_reference" || item.kind === "compaction")
+        throw new Failure(400, `An input item of type ${item.kind} cannot be read. ${STATELESS}.`, "input");
+  }
+}
+
+function partsOf(content: z.output<typeof WireContent>, fromTool: boolean, { attachments }: Setting): Part[] {
+  if (typeof content === "string") return [textPart(content)];
+  return content.map((part) => {
+    if (part.type === "other") return unreadablePart(part.kind, fromTool);
+    if (part.type !== "input_image") return textPart(part.type === "refusal" ? part.refusal : part.text);
+    return part.image_url ? attachments.fromUrl(part.image_url) : unreadablePart("file_id", fromTool);
+  });
+}

@@ -1,0 +1,58 @@
+// The two public captures. Their publisher gives no hash, so each is held to its size and the golden rules.
+
+import { existsSync } from "node:fs";
+import { below, fromFirst, getBytes, nameOf, TransferError } from "../../hub/http.ts";
+import type { SetupContext } from "../../hub/provision.ts";
+import { address, downloadSettings } from "../../hub/settings.ts";
+import { EngineError } from "../../util/errors.ts";
+import { replaceFile } from "../../util/replace-file.ts";
+import { goldenRules, readGolden } from "../golden.ts";
+import { type LocalMode, publicCapturePath, type Track } from "../track.ts";
+
+const PUBLISHED_TRACK = "bonsai2-27b-mlx-v1";
+const PUBLISHER = "https://raw.githubusercontent.com/Layr-Labs/mlxfast-bonsai2-27b-engine";
+/** The branch stands in if the commit has left the publisher's history. */
+const REFS = ["5f50d4177492a6c9d85ae30cdbdac04d001314f0", "main"];
+export const CAPTURE_BYTES: Readonly<Record<LocalMode, number>> = {
+  "local-iterate": 10663,
+  "local-submit": 21007,
+};
+
+/** A capture that is already there is kept, whoever recorded it. */
+export async function ensureCapture(
+  track: Track,
+  mode: LocalMode,
+  { env, say }: SetupContext,
+): Promise<void> {
+  const path = publicCapturePath(track, mode);
+  if (existsSync(path)) return;
+  if (track.track_id !== PUBLISHED_TRACK) {
+    say(`${track.track_id} has no published capture. Record ${path} with \`mlxfast record-golden\`.`);
+    return;
+  }
+  const url = address(env, "MLXFAST_CAPTURES_BASE_URL", PUBLISHER);
+  const bytes = CAPTURE_BYTES[mode];
+  const settings = downloadSettings(env);
+  if (!settings.offline) say(`Asking ${new URL(url).host} for ${path}`);
+  const sources = REFS.map((ref) => below({ url }, `${ref}/${path}`));
+  await fromFirst(sources, async (source) => {
+    const { content } = await getBytes(source, bytes, { settings, say });
+    if (content.length !== bytes) {
+      throw new TransferError(`${nameOf(source)} has ${content.length} bytes, not ${bytes}.`);
+    }
+    const check = (scratch: string): void => {
+      try {
+        readGolden(scratch, goldenRules(track, mode));
+      } catch (error) {
+        throw error instanceof EngineError
+          ? new TransferError(error.message.replace(scratch, nameOf(source)))
+          : error;
+      }
+    };
+    replaceFile(path, content, { check });
+  }).catch((error) => {
+    if (!(error instanceof TransferError)) throw error;
+    const remedy = `Put a copy at ${path}, or record your own with \`mlxfast record-golden\`.`;
+    throw new TransferError(`${error.message}\n${remedy}`);
+  });
+}

@@ -1,0 +1,30 @@
+// Reading token ids, and writing goldens that the judge is sure to accept.
+
+import { z } from "zod";
+import type { Pin } from "../../hub/pins.ts";
+import { sha256 } from "../../util/hashes.ts";
+import { checkJson, sortedJson } from "../../util/json-file.ts";
+import { replaceFile } from "../../util/replace-file.ts";
+import { type Golden, type GoldenRules, readGolden } from "../golden.ts";
+
+/** A JSON array, or ids separated by commas, semicolons or spaces. `source` names them in an error. */
+export function parseTokenIds(text: string, source: string, vocab: number): number[] {
+  const list = text
+    .trim()
+    .replace(/^\[(.*)\]$/s, "$1")
+    .trim()
+    .replace(/\s+/g, " ")
+    .replace(/ ?[,;]$/, "");
+  // A gap between two commas stays, and is refused: to skip it would shift every later token.
+  const words = list === "" ? [] : list.split(/ ?[,;] ?| /);
+  const range = `a token is a whole number from 0 to ${vocab - 1}`;
+  const ids = words.map((word) => (/^\d+$/.test(word) ? Number(word) : word));
+  return checkJson(ids, source, z.array(z.int(range).lt(vocab, range)), "bad_argument");
+}
+
+/** `path` changes only if the new content reads back as a golden. Returns the file's pin. */
+export function writeGolden(path: string, golden: Golden, rules: GoldenRules): Pin {
+  const text = sortedJson(golden);
+  replaceFile(path, text, { check: (scratch) => readGolden(scratch, rules) });
+  return { sha256: sha256(text), bytes: Buffer.byteLength(text) };
+}

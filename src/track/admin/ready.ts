@@ -1,0 +1,70 @@
+// What `mlxfast setup` does, and the part of it that one local run needs.
+
+import { existsSync } from "node:fs";
+import { checkDisks } from "../../hub/disk.ts";
+import { TransferError } from "../../hub/http.ts";
+import { locateModel, type ModelName } from "../../hub/models.ts";
+import { diskNeedOf, provision, type SetupContext, setupContext } from "../../hub/provision.ts";
+import { flag } from "../../hub/settings.ts";
+import { ensureWeights, modelFilesIn, weightsDiskNeed } from "../../hub/transformed.ts";
+import type { Environment } from "../../util/environment.ts";
+import { defaultWeights } from "../../weights/reference.ts";
+import { builtInTrack, type LocalMode, MANIFEST_FILE, publishedIn, readTrack, type Track } from "../track.ts";
+import { ensureCapture } from "./captures.ts";
+
+/** The checkout's track, or outside a checkout the one that this program was built with. */
+export function currentTrack(): Track {
+  return existsSync(MANIFEST_FILE) ? readTrack(".") : builtInTrack();
+}
+
+/** Checks the disks for the whole plan before anything is fetched. Returns where each model is. */
+export async function setUp(
+  plan: { readonly models: readonly ModelName[]; readonly captures: readonly LocalMode[] },
+  context: SetupContext,
+): Promise<Map<ModelName, string>> {
+  const track = currentTrack();
+  const weights = defaultWeights(context.env);
+  const models = new Map(
+    plan.models.map((name) => [name, locateModel(name, context.env, publishedIn(track, name))]),
+  );
+  const target = models.get("target");
+  checkDisks([
+    ...[...models.values()].map(diskNeedOf),
+    ...(target ? [weightsDiskNeed(target, weights)] : []),
+  ]);
+  try {
+    for (const model of models.values()) {
+      await provision(model, context);
+      if (model === target) await ensureWeights(model, weights, context);
+    }
+    for (const mode of plan.captures) await ensureCapture(track, mode, context);
+  } catch (error) {
+    if (!(error instanceof TransferError)) throw error;
+    const command = existsSync(MANIFEST_FILE) ? "./benchmark.sh" : "mlxfast benchmark";
+    throw new TransferError(
+      `${error.message}\nTo run on seeded random weights, with no download: ${command} --synthetic`,
+    );
+  }
+  return new Map([...models].map(([name, model]) => [name, model === target ? weights : model.directory]));
+}
+
+export function skipsDownloads(env: Environment): boolean {
+  return flag(env, "MLXFAST_SKIP_WEIGHTS_DOWNLOAD") || flag(env, "SKIP_MODEL_DOWNLOAD");
+}
+
+export interface RunNeeds {
+  readonly env: Environment;
+  readonly drafter?: "mtp" | "dflash";
+  readonly capture?: LocalMode;
+}
+
+/**
+ * Does whatever setup a local run needs. A weights folder that holds anything is used as it is, as is a golden
+ * that the environment names. The drafter ends up at its staging path.
+ */
+export async function ensureReady({ env, drafter, capture }: RunNeeds): Promise<void> {
+  const target = modelFilesIn(defaultWeights(env)).length > 0 ? [] : (["target"] as const);
+  const models = skipsDownloads(env) ? [] : [...target, ...(drafter ? [drafter] : [])];
+  const captures = capture && !env.MLXFAST_CORRECTNESS_GOLDEN_PATH ? [capture] : [];
+  await setUp({ models, captures }, setupContext(env));
+}

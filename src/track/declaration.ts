@@ -1,0 +1,74 @@
+// mtp-head.manifest.json: the drafter and depth that a tree asks to be ranked with.
+
+import { lstatSync } from "node:fs";
+import { z } from "zod";
+import { quote, readJsonFile } from "../util/json-file.ts";
+import { type DrafterMode, MAX_DEPTH } from "../weights/drafters/types.ts";
+import { drafterOf, type Track } from "./track.ts";
+import type { Drafting } from "./worker/spec.ts";
+
+export const DECLARATION_FILE = "mtp-head.manifest.json";
+
+const MAX_BYTES: Readonly<Record<DrafterMode, number>> = { mtp: 2 ** 31, dflash: 2 ** 32 };
+/** The file's own range, which holds even when drafting is off. */
+const MAX_DECLARED_DEPTH: Readonly<Record<DrafterMode, number>> = { mtp: 8, dflash: MAX_DEPTH.dflash };
+const RETIRED_SOURCES = ["remote", "in_branch"];
+
+export interface Declaration {
+  /** The drafter that a resident loads, even for a serial run. */
+  readonly decoder: DrafterMode;
+  readonly drafting?: Drafting;
+}
+
+const Fields = z.looseObject({
+  source: z.string().default("pinned"),
+  max_bytes: z.int().optional(),
+  bytes: z.int().default(0),
+  spec: z
+    .strictObject({
+      decoder: z.enum(["mtp", "dflash"]).default("mtp"),
+      enabled: z.boolean().default(false),
+      num_speculative_tokens: z.int().default(0),
+    })
+    .prefault({}),
+});
+
+/** Why a run of the track cannot draft so, if it cannot. */
+export function draftingFault(track: Track, { mode, depth }: Drafting): string | undefined {
+  if (!track.allowed_modes.includes(mode)) return `the track allows only ${track.allowed_modes.join(", ")}`;
+  const depths = drafterOf(track, mode).permitted_draft_depths;
+  if (!depths.includes(depth)) return `the track permits the ${mode} depths ${depths.join(", ")}`;
+}
+
+function* faults(fields: z.infer<typeof Fields>, track: Track): Generator<[key: string, fault: string]> {
+  const { decoder, enabled, num_speculative_tokens: depth } = fields.spec;
+  const { source, bytes, max_bytes: most = MAX_BYTES[decoder] } = fields;
+  if (source !== "pinned") {
+    const fault = RETIRED_SOURCES.includes(source) ? "would bring its own weights" : "is unknown";
+    yield ["source", `${quote(source)} ${fault}, and the track takes only "pinned"`];
+  }
+  if (most < 1 || most > MAX_BYTES[decoder]) {
+    yield ["max_bytes", `${most} is outside 1 to ${MAX_BYTES[decoder]}, the range for ${decoder}`];
+  } else if (bytes < 0 || bytes > most) {
+    yield ["bytes", `${bytes} is outside 0 to ${most}, the range that max_bytes gives`];
+  }
+  const key = "spec.num_speculative_tokens";
+  if (depth < 0 || depth > MAX_DECLARED_DEPTH[decoder]) {
+    yield [key, `${depth} is outside 0 to ${MAX_DECLARED_DEPTH[decoder]}, the range for ${decoder}`];
+  } else if (enabled && depth > 0) {
+    const fault = draftingFault(track, { mode: decoder, depth });
+    if (fault) yield [key, `it asks for ${decoder} at depth ${depth}, but ${fault}`];
+  }
+}
+
+/** No file means the MTP head, run serially. A broken one, or a broken link, is refused. */
+export function readDeclaration(path: string, track: Track): Declaration {
+  if (!lstatSync(path, { throwIfNoEntry: false })) return { decoder: "mtp" };
+  const schema = Fields.superRefine((fields, context) => {
+    for (const [key, message] of faults(fields, track)) {
+      context.addIssue({ code: "custom", path: key.split("."), message });
+    }
+  });
+  const { decoder, enabled, num_speculative_tokens: depth } = readJsonFile(path, schema, "bad_argument").spec;
+  return enabled && depth > 0 ? { decoder, drafting: { mode: decoder, depth } } : { decoder };
+}

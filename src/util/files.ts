@@ -1,0 +1,164 @@
+import {
+  closeSync,
+  constants,
+  fstatSync,
+  fsyncSync,
+  lstatSync,
+  openSync,
+  readdirSync,
+  readSync,
+  statSync,
+  writeSync,
+} from "node:fs";
+import { dirname } from "node:path";
+import { EngineError, type ErrorCode, messageOf } from "./errors.ts";
+
+/** How much of a large file is held in memory at once. */
+export const CHUNK_BYTES = 4 << 20;
+
+const LFS_POINTER = "version https://git-lfs";
+
+/** The `ENOENT`-style code of a failed system call, or undefined for any other error. */
+export function systemCode(error: unknown): string | undefined {
+  return error instanceof Error && "errno" in error && "code" in error ? String(error.code) : undefined;
+}
+
+export function formatBytes(bytes: number): string {
+  if (bytes >= 1e9) return `${(bytes / 1e9).toFixed(2)} GB`;
+  return bytes >= 1e6 ? `${(bytes / 1e6).toFixed(1)} MB` : `${bytes} bytes`;
+}
+
+export function bytesOf(view: ArrayBufferView): Uint8Array {
+  return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+}
+
+export function isDirectory(path: string): boolean {
+  try {
+    return statSync(path).isDirectory();
+  } catch {
+    return false;
+  }
+}
+
+/** A dangling link counts, so that opening it says what is wrong. */
+export function isPresent(path: string): boolean {
+  return isDirectory(dirname(path)) && lstatSync(path, { throwIfNoEntry: false }) !== undefined;
+}
+
+/** In order of name. */
+export function visibleEntries(directory: string): string[] {
+  try {
+    return readdirSync(directory)
+      .filter((name) => !name.startsWith("."))
+      .sort();
+  } catch (cause) {
+    const message = `Cannot list ${directory}: ${messageOf(cause)}. Check its permissions.`;
+    throw new EngineError("io_failure", message, { cause });
+  }
+}
+
+/** A file opened for positional reads. Links are followed. */
+export class InputFile implements Disposable {
+  readonly size: number;
+  private descriptor: number | undefined;
+
+  /** `errorCode` is used when `path` is missing or is not the file's real content. */
+  constructor(
+    readonly path: string,
+    errorCode: ErrorCode,
+  ) {
+    try {
+      // Opening a named pipe would otherwise wait for a writer.
+      this.descriptor = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK);
+    } catch (error) {
+      throw openFailure(path, errorCode, error);
+    }
+    try {
+      const status = fstatSync(this.descriptor);
+      if (!status.isFile()) throw new EngineError(errorCode, `${path} is not a regular file. Name a file.`);
+      this.size = status.size;
+      if (this.read(0, Math.min(this.size, LFS_POINTER.length)).toString("latin1") === LFS_POINTER) {
+        throw new EngineError(
+          errorCode,
+          `${path} is a Git LFS pointer of ${this.size} bytes, not the file itself. ` +
+            "Run `git lfs pull` in its repository.",
+        );
+      }
+    } catch (error) {
+      this[Symbol.dispose]();
+      throw error;
+    }
+  }
+
+  /** Fills all of `target` from byte `position`. `subject` names the range in an error. */
+  readInto(position: number, target: Uint8Array, subject = `byte ${position}`): void {
+    if (this.descriptor === undefined) throw new Error(`${this.path} was read after it was closed.`);
+    for (let done = 0; done < target.length; ) {
+      let count: number;
+      try {
+        count = readSync(this.descriptor, target, done, target.length - done, position + done);
+      } catch (cause) {
+        const message = `Cannot read ${subject} of ${this.path}: ${messageOf(cause)}. Check the disk.`;
+        throw new EngineError("io_failure", message, { cause });
+      }
+      if (count === 0) {
+        throw new EngineError(
+          "io_failure",
+          `${this.path} shrank while ${subject} was being read. Try again when nothing is writing to it.`,
+        );
+      }
+      done += count;
+    }
+  }
+
+  read(position: number, length: number): Buffer {
+    const bytes = Buffer.alloc(length);
+    this.readInto(position, bytes);
+    return bytes;
+  }
+
+  /** A range, piece by piece. Each piece is a view of `buffer`, valid until the next. */
+  *chunks(position: number, length: number, buffer: Uint8Array): Generator<Uint8Array> {
+    for (let done = 0; done < length; done += buffer.length) {
+      const chunk = buffer.subarray(0, Math.min(buffer.length, length - done));
+      this.readInto(position + done, chunk);
+      yield chunk;
+    }
+  }
+
+  [Symbol.dispose](): void {
+    if (this.descriptor !== undefined) closeSync(this.descriptor);
+    this.descriptor = undefined;
+  }
+}
+
+function openFailure(path: string, errorCode: ErrorCode, cause: unknown): EngineError {
+  const code = systemCode(cause);
+  if (code !== "ENOENT" && code !== "ENOTDIR") {
+    const message = `Cannot open ${path}: ${messageOf(cause)}. Check its permissions.`;
+    return new EngineError("io_failure", message, { cause });
+  }
+  const dangling = code === "ENOENT" && lstatSync(path, { throwIfNoEntry: false }) !== undefined;
+  const state = dangling ? "is a link to a file that does not exist" : "is missing";
+  return new EngineError(errorCode, `${path} ${state}. Check the path, or fetch the file again.`, { cause });
+}
+
+/** Writes a file through to the disk, yielding the size of each chunk as it goes. */
+export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Generator<number> {
+  const descriptor = openSync(path, "w");
+  try {
+    for (const chunk of chunks) {
+      for (let done = 0; done < chunk.length; ) done += writeSync(descriptor, chunk, done);
+      yield chunk.length;
+    }
+    fsyncSync(descriptor);
+  } finally {
+    closeSync(descriptor);
+  }
+}
+
+/** A value that changes whenever the file is written to or replaced. */
+export function fingerprint(path: string): string {
+  const status = statSync(path, { bigint: true, throwIfNoEntry: false });
+  return status ? `${status.ino} ${status.size} ${status.mtimeNs}` : "missing";
+}

@@ -1,0 +1,107 @@
+import { join, resolve } from "node:path";
+import { EngineError } from "../util/errors.ts";
+import { isDirectory } from "../util/files.ts";
+import { CONFIG_FILE, type PackConfig, readConfig, readStopTokens } from "./config.ts";
+import { checkFinite } from "./floats.ts";
+import { findBlockFile } from "./gguf/open.ts";
+import { GgufCheckpoint } from "./gguf/pack.ts";
+import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
+import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
+import { METADATA } from "./metadata.ts";
+import { checkStoredSigns, readRotation, type Signs, signsOf } from "./rotation.ts";
+import type { StoredTensor } from "./safetensors/file.ts";
+import { openShards, type Shards } from "./safetensors/shards.ts";
+import { StoredTernary } from "./ternary.ts";
+import type { Checkpoint, Geometry, TernarySource } from "./types.ts";
+import { storedVision, VISION_PREFIX, visionGeometryOf } from "./vision.ts";
+import type { VisionSource } from "./vision-types.ts";
+
+/**
+ * Opens a downloaded pack, a transformed weights folder, a GGUF or q27 file or a folder with one such model, and
+ * checks all but the weights' values.
+ */
+export function openCheckpoint(path: string): Checkpoint {
+  return openStoredCheckpoint(path);
+}
+
+/** As `openCheckpoint`, for code that looks at the files. */
+export function openStoredCheckpoint(path: string): StoredCheckpoint | GgufCheckpoint {
+  const file = findBlockFile(resolve(path));
+  return file === undefined ? new StoredCheckpoint(resolve(path)) : new GgufCheckpoint(file);
+}
+
+/** A `Checkpoint` that also shows its files, for the code that copies them. */
+export class StoredCheckpoint implements Checkpoint {
+  readonly config: PackConfig;
+  readonly geometry: Geometry;
+  readonly stopTokens: readonly number[];
+  readonly shards: Shards;
+  readonly synthetic: boolean;
+  readonly rotationBlock = HADAMARD_BLOCK;
+  readonly vision?: () => VisionSource;
+  readonly rotation: Signs;
+
+  constructor(readonly directory: string) {
+    if (!isDirectory(directory)) {
+      throw new EngineError(
+        "bad_checkpoint",
+        `There is no folder ${directory}. Name the folder that holds the model's config.json, or a GGUF ` +
+          "file, or write a random model with `mlxfast synth`.",
+      );
+    }
+    this.config = readConfig(directory);
+    this.geometry = this.config.geometry;
+    this.stopTokens = readStopTokens(directory, this.config);
+    const modules = packedModulesOf(this.geometry);
+    this.rotation = readRotation(directory, modules);
+
+    using stack = new DisposableStack();
+    this.shards = stack.use(openShards(directory));
+    this.synthetic = this.shards.files.some(({ metadata }) => METADATA.syntheticSeed in metadata);
+    checkInventory(this.shards, this.geometry);
+    for (const { path, inputs } of modules)
+      checkStoredSigns(this.tensor(`${path}.signs`), this.signs(inputs));
+    if (this.shards.tensors.keys().some((name) => name.startsWith(VISION_PREFIX))) {
+      const path = join(directory, CONFIG_FILE);
+      this.vision = () =>
+        storedVision(
+          path,
+          visionGeometryOf(path, this.config.json, this.geometry.hidden),
+          this.shards.tensors,
+        );
+    }
+    stack.move();
+  }
+
+  signs(width: number): Float32Array {
+    return signsOf(this.directory, this.rotation, width);
+  }
+
+  floats(name: string): Float32Array {
+    const tensor = this.tensor(name);
+    return checkFinite(tensor, tensor.file.floats(tensor.name));
+  }
+
+  decayRates(mixer: string): Float32Array {
+    return this.floats(`${mixer}.A_log`).map((logRate) => -Math.exp(logRate));
+  }
+
+  ternary(path: string): TernarySource {
+    return new StoredTernary(
+      this.tensor(`${path}.weight`),
+      this.tensor(`${path}.scales`),
+      this.tensor(`${path}.biases`),
+    );
+  }
+
+  /** `name` has no `language_model.` prefix. */
+  tensor(name: string): StoredTensor {
+    const tensor = this.shards.tensors.get(TEXT_PREFIX + name);
+    if (!tensor) throw new RangeError(`${this.directory} has no tensor ${TEXT_PREFIX}${name}.`);
+    return tensor;
+  }
+
+  [Symbol.dispose](): void {
+    this.shards[Symbol.dispose]();
+  }
+}

@@ -1,0 +1,130 @@
+import { join, resolve } from "node:path";
+import { EngineError } from "../util/errors.ts";
+import { isDirectory, isPresent } from "../util/files.ts";
+import { readModelJson } from "../util/json-file.ts";
+import { openStoredCheckpoint, type StoredCheckpoint } from "./checkpoint.ts";
+import { CONFIG_FILE, FORMAT_SETTINGS } from "./config.ts";
+import { isDflashConfig, MTP_MODEL_TYPE } from "./drafters/config.ts";
+import { findLoneHead, openDrafterStore } from "./drafters/files.ts";
+import type { DrafterMode } from "./drafters/types.ts";
+import { storageOf } from "./gguf/block-file.ts";
+import { findBlockFile, openBlockFile, roleOf } from "./gguf/open.ts";
+import { GgufCheckpoint } from "./gguf/pack.ts";
+import { visionOf } from "./gguf/vision.ts";
+import { packedModulesOf } from "./inventory.ts";
+import { METADATA } from "./metadata.ts";
+import { findChatTemplate } from "./text-files.ts";
+import type { Geometry, Storage } from "./types.ts";
+import type { VisionGeometry } from "./vision-types.ts";
+
+/** A part that is there but cannot be used, and why. */
+export interface Unusable {
+  readonly problem: string;
+}
+
+export interface FilesDescription {
+  readonly path: string;
+  readonly format: string;
+  readonly synthetic: boolean;
+  /** By type, the largest first. */
+  readonly tensors: readonly (Storage & { readonly count: number })[];
+}
+
+export interface ModelDescription extends FilesDescription {
+  /** What a GGUF calls itself. */
+  readonly name: string | null;
+  readonly geometry: Geometry;
+  readonly stopTokens: readonly number[];
+  readonly chatTemplate: boolean;
+  readonly rotation: {
+    readonly block: number;
+    readonly widths: readonly number[];
+    readonly matrices: number;
+  };
+  readonly vision: ({ readonly path: string } & ({ readonly geometry: VisionGeometry } | Unusable)) | null;
+}
+
+/** What to open `path` as. Whatever is not plainly something else is a model, so that it is refused as one. */
+export function kindAt(path: string): "model" | "drafter" | "vision" {
+  const single = findBlockFile(resolve(path)) ?? findBlockFile(resolve(path), ["dflash", "mtp"]);
+  if (single !== undefined) {
+    using file = openBlockFile(single);
+    const role = roleOf(file);
+    return role === "dflash" || role === "mtp" ? "drafter" : role;
+  }
+  if (!isDirectory(path)) return /mtp[^/]*\.safetensors$/.test(path) ? "drafter" : "model";
+  const config = join(path, CONFIG_FILE);
+  const json = isPresent(config) ? readModelJson(config) : {};
+  if (json.model_type === FORMAT_SETTINGS.model_type) return "model";
+  return isDflashConfig(json) || json.model_type === MTP_MODEL_TYPE || findLoneHead(path)
+    ? "drafter"
+    : "model";
+}
+
+export function describeModel(path: string): ModelDescription {
+  using pack = openStoredCheckpoint(path);
+  const { directory, geometry, stopTokens, synthetic, vision } = pack;
+  const gguf = pack instanceof GgufCheckpoint ? pack : undefined;
+  const name = gguf?.file.metadata["general.name"];
+  return {
+    path: directory,
+    ...formatOf(pack),
+    synthetic,
+    name: typeof name === "string" ? name : null,
+    geometry,
+    stopTokens,
+    chatTemplate: findChatTemplate(directory) !== undefined,
+    rotation: {
+      block: pack.rotationBlock,
+      widths: [...pack.rotation.keys()],
+      matrices: packedModulesOf(geometry).length,
+    },
+    vision: vision
+      ? { path: gguf?.visionFile ?? directory, ...unlessRefused(() => ({ geometry: vision().geometry })) }
+      : null,
+  };
+}
+
+export function describeDrafter(path: string): FilesDescription & { readonly mode: DrafterMode } {
+  using store = openDrafterStore(resolve(path));
+  const { directory, format, synthetic, mode } = store;
+  return { path: directory, format, synthetic, mode, tensors: tally(store.storage) };
+}
+
+/** Of an mmproj file. */
+export function describeVision(path: string): FilesDescription & { readonly geometry: VisionGeometry } {
+  using file = openBlockFile(resolve(path));
+  const { format, synthetic } = file;
+  return { path: file.path, format, synthetic, geometry: visionOf(file).geometry, tensors: tallyFile(file) };
+}
+
+export function unlessRefused<T>(describe: () => T): T | Unusable {
+  try {
+    return describe();
+  } catch (error) {
+    if (error instanceof EngineError) return { problem: error.message };
+    throw error;
+  }
+}
+
+function formatOf(pack: StoredCheckpoint | GgufCheckpoint): Pick<FilesDescription, "format" | "tensors"> {
+  if (pack instanceof GgufCheckpoint) return { format: pack.file.format, tensors: tallyFile(pack.file) };
+  const transformed = pack.shards.files.some(({ metadata }) => METADATA.weightsVersion in metadata);
+  return {
+    format: transformed ? "weights folder" : "MLX pack",
+    tensors: tally([...pack.shards.tensors.values()].map(({ dtype, bytes }) => ({ type: dtype, bytes }))),
+  };
+}
+
+function tallyFile({ path, tensors }: GgufCheckpoint["file"]): FilesDescription["tensors"] {
+  return tally([...tensors.values()].map((tensor) => storageOf(path, tensor)));
+}
+
+function tally(tensors: readonly Storage[]): FilesDescription["tensors"] {
+  const totals = [...Map.groupBy(tensors, ({ type }) => type)].map(([type, group]) => ({
+    type,
+    count: group.length,
+    bytes: group.reduce((sum, { bytes }) => sum + bytes, 0),
+  }));
+  return totals.sort((a, b) => b.bytes - a.bytes);
+}

@@ -1,0 +1,67 @@
+/** Inputs that share one scale and bias in a quantised dense matrix. */
+export const AFFINE_GROUP = 64;
+
+/** 16 is BF16. 4 and 8 are affine: weight = scale * code + bias. */
+export type DenseBits = 4 | 8 | 16;
+
+/** An unrotated matrix that stays in its file until rows are asked for. `inputs` is a multiple of 128. */
+export interface DenseSource {
+  readonly outputs: number;
+  readonly inputs: number;
+  readonly bits: DenseBits;
+  /**
+   * Fills `data` (inputs * bits / 32 words a row, lowest bits first) with `count` rows from row `first`, and
+   * for an affine matrix `terms` (a scale and a bias for each AFFINE_GROUP).
+   */
+  readRows(first: number, count: number, data: Uint32Array, terms: Float32Array): void;
+}
+
+/** An opened drafter that fits its target. Names are those of the pinned files. */
+interface DrafterFiles extends Disposable {
+  readonly directory: string;
+  /** Whether `mlxfast synth` wrote the weights. Acceptance then says nothing about a real model. */
+  readonly synthetic: boolean;
+  readonly normEpsilon: number;
+  /** A whole tensor as F32. A norm's weight comes as the gain, whichever convention the file has. */
+  floats(name: string): Float32Array;
+  /** Matrices that read the same input, such as `layers.0.mlp.gate_proj`, their rows end to end. */
+  matrix(...paths: string[]): DenseSource;
+  /** Of its safetensors or GGUF files end to end, in name order. Reads them all. */
+  provenance(): { readonly sha256: string; readonly bytes: number; readonly fileCount: number };
+}
+
+/** One full-attention layer with the target's heads and RoPE. */
+export interface MtpCheckpoint extends DrafterFiles {
+  readonly mode: "mtp";
+  /** How the file stores its norms. */
+  readonly norms: "gains" | "offsets";
+}
+
+export interface DflashGeometry {
+  readonly layers: number;
+  /** Of size 128. */
+  readonly heads: number;
+  readonly kvHeads: number;
+  readonly ropeTheta: number;
+  /** A row sees the positions that are less than this far behind it. */
+  readonly window: number;
+  readonly maskToken: number;
+  /** The target's layers whose outputs it reads, in the order of `fc`'s inputs. */
+  readonly taps: readonly number[];
+  /** Channels that share a computed coefficient. The convolutions have two lags. */
+  readonly convGroup: number;
+  /** Tokens that the selector chooses among at each position. */
+  readonly candidates: number;
+}
+
+/** `matrix` also gives the selector's two codebooks, always in BF16. */
+export interface DflashCheckpoint extends DrafterFiles {
+  readonly mode: "dflash";
+  readonly geometry: DflashGeometry;
+}
+
+export type DrafterCheckpoint = MtpCheckpoint | DflashCheckpoint;
+export type DrafterMode = DrafterCheckpoint["mode"];
+
+export const MAX_DEPTH: Readonly<Record<DrafterMode, number>> = { mtp: 7, dflash: 16 };
+export const DRAFTER_MODES = Object.keys(MAX_DEPTH) as readonly DrafterMode[];

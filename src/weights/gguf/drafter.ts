@@ -1,0 +1,166 @@
+import { z } from "zod";
+import { EngineError } from "../../util/errors.ts";
+import { count, natural } from "../../util/json-file.ts";
+import type { Json } from "../drafters/config.ts";
+import type { DrafterStore } from "../drafters/files.ts";
+import type { DrafterParameter } from "../drafters/inventory.ts";
+import type { DrafterTensors } from "../drafters/tensors.ts";
+import type { DenseSource } from "../drafters/types.ts";
+import { WINDOW_HEAD } from "../kernel-sizes.ts";
+import { ROTATION_PREFIX } from "../rotation.ts";
+import type { Geometry } from "../types.ts";
+import { type BlockFile, storageOf } from "./block-file.ts";
+import { ARCHITECTURE, textConfigOf } from "./config.ts";
+import { bf16Matrix, denseMatrix, FLOAT_TYPES, readValues } from "./float-blocks.ts";
+import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
+import { dflashName, mtpName, tensorOf } from "./names.ts";
+import { openBlockFile, roleOf } from "./open.ts";
+
+const REMEDY = "Name a DFlash 2 drafter, or a model with an MTP head.";
+
+/** Copies of the target's embedding and output head that some files add. Both drafters borrow the originals. */
+const BORROWED = /^(token_embd|output|blk\.\d+\.nextn\.(embed_tokens|shared_head_head))\.weight$/;
+
+const DFLASH_KEYS = {
+  ...LAYER_KEYS,
+  conv_kernel_size: count,
+  conv_group_size: count,
+  selector_rank: count,
+  selector_top_k: count,
+  target_layers: z.array(count),
+  "attention.sliding_window": count,
+  "attention.sliding_window_pattern": z.array(z.boolean()).optional(),
+};
+
+const DFLASH_SETTINGS = {
+  "attention.causal": false,
+  "attention.value_length": WINDOW_HEAD,
+  "rope.dimension_count": WINDOW_HEAD,
+  "rope.scaling.type": "none",
+  embedding_scale: 1,
+  logit_scale: 1,
+  final_logit_softcapping: 0,
+};
+
+/** Such as `blk.64.`, if the file declares an MTP head after the model's layers. */
+export function headPrefixOf(file: BlockFile): string | undefined {
+  if (file.metadata["general.architecture"] !== ARCHITECTURE) return undefined;
+  const keys = readKeys(file, ARCHITECTURE, { block_count: count, nextn_predict_layers: natural.default(0) });
+  if (keys.nextn_predict_layers === 0) return undefined;
+  requireKeys(file, ARCHITECTURE, { nextn_predict_layers: 1 });
+  return `blk.${keys.block_count - 1}.`;
+}
+
+/** The DFlash 2 drafter or the MTP head in a GGUF or q27 file. */
+export function openGgufDrafter(path: string): DrafterStore {
+  using stack = new DisposableStack();
+  const file = stack.use(openBlockFile(path));
+  const kind = roleOf(file) === "dflash" ? dflashOf(file) : headOf(file);
+  stack.move();
+  return {
+    ...kind,
+    format: file.format,
+    directory: path,
+    files: [path],
+    synthetic: file.synthetic,
+    [Symbol.dispose]: () => file[Symbol.dispose](),
+  };
+}
+
+type Kind = Pick<DrafterStore, "mode" | "config" | "match" | "storage">;
+
+function headOf(file: BlockFile): Kind {
+  const prefix = headPrefixOf(file);
+  if (prefix === undefined)
+    throw new EngineError(
+      "unsupported_model",
+      `${file.path} holds no drafter: it has no MTP block. ${REMEDY}`,
+    );
+  const rotated = file.metadata[`${ROTATION_PREFIX}weight_names`];
+  if (Array.isArray(rotated) && rotated.some((name) => String(name).startsWith(prefix))) {
+    throw new EngineError(
+      "unsupported_model",
+      `${file.path}: the MTP head in ${prefix}* is rotated, but mlxfast reads only plain heads. Use another drafter.`,
+    );
+  }
+  const text = textConfigOf(file);
+  const vocabOf = ({ vocab }: Geometry): number => file.tensors.get("token_embd.weight")?.shape[0] ?? vocab;
+  return {
+    mode: "mtp",
+    config: (target) => ({
+      path: file.path,
+      json: { text_config: { ...text, vocab_size: vocabOf(target), mtp_num_hidden_layers: 1 } },
+    }),
+    ...tensorsOf(file, prefix, (tensor) => prefix + mtpName(tensor)),
+  };
+}
+
+function dflashOf(file: BlockFile): Kind {
+  const selector = file.tensors.get("selector_predecessor.weight");
+  const dspark = file.tensors.keys().some((name) => name.startsWith("markov"));
+  if (!selector || dspark) {
+    const actual = dspark ? "a DSpark drafter" : "a first-generation DFlash drafter, with no selector";
+    throw new EngineError("unsupported_model", `${file.path} holds ${actual}. ${REMEDY}`);
+  }
+  requireKeys(file, "dflash", DFLASH_SETTINGS);
+  const keys = readKeys(file, "dflash", { ...DFLASH_KEYS, block_count: count.max(file.tensors.size) });
+  const { mask_token_id } = readKeys(file, "tokenizer.ggml", { mask_token_id: natural });
+  const slides = keys["attention.sliding_window_pattern"] ?? Array<boolean>(keys.block_count).fill(true);
+  const json: Json = {
+    ...layerConfig(keys),
+    vocab_size: selector.shape[0],
+    num_hidden_layers: keys.block_count,
+    is_causal: false,
+    layer_types: slides.map((sliding) => (sliding ? "sliding_attention" : "full_attention")),
+    sliding_window: keys["attention.sliding_window"],
+    rope_parameters: { rope_theta: keys["rope.freq_base"] },
+    dflash_config: {
+      conv_group_size: keys.conv_group_size,
+      conv_kernel_size: keys.conv_kernel_size,
+      mask_token_id,
+      selector_rank: keys.selector_rank,
+      selector_top_k: keys.selector_top_k,
+      // GGUF names a tap by the layer that it enters.
+      target_layer_ids: keys.target_layers.map((layer) => layer - 1),
+    },
+  };
+  return {
+    mode: "dflash",
+    // The file does not say how deep its target is.
+    config: ({ layers }) => ({ path: file.path, json: { ...json, num_target_layers: layers.length } }),
+    ...tensorsOf(file, "", dflashName),
+  };
+}
+
+/** The drafter's tensors are those whose names start with `prefix`. */
+function tensorsOf(
+  file: BlockFile,
+  prefix: string,
+  nameOf: (tensor: string) => string,
+): Pick<Kind, "match" | "storage"> {
+  const own = [...file.tensors.values()].filter(
+    ({ name }) => name.startsWith(prefix) && !BORROWED.test(name),
+  );
+  const match = (parameters: readonly DrafterParameter[]): DrafterTensors => {
+    const left = new Set(own.map(({ name }) => name));
+    const floats = new Map<string, () => Float32Array>();
+    const matrices = new Map<string, DenseSource>();
+    for (const parameter of parameters) {
+      const tensor = file.take(nameOf(tensorOf(parameter)), parameter.shape, FLOAT_TYPES);
+      left.delete(tensor.name);
+      if (parameter.kind === "floats") floats.set(parameter.path, () => readValues(tensor));
+      else
+        matrices.set(
+          parameter.path,
+          parameter.kind === "codebook" ? bf16Matrix(tensor) : denseMatrix(tensor),
+        );
+    }
+    const [extra] = left;
+    if (extra === undefined) return { floats, matrices };
+    throw new EngineError(
+      "bad_checkpoint",
+      `${file.path} holds tensor ${extra}, which the drafter has no place for. ${REMEDY}`,
+    );
+  };
+  return { match, storage: own.map((tensor) => storageOf(file.path, tensor)) };
+}

@@ -1,0 +1,147 @@
+import { EngineError } from "../util/errors.ts";
+import { describeForm, type TensorSpec } from "./safetensors/file.ts";
+import type { Shards } from "./safetensors/shards.ts";
+import { type Geometry, GROUP } from "./types.ts";
+
+export const TEXT_PREFIX = "language_model.";
+export const EMBEDDING = "model.embed_tokens";
+export const CODES_PER_WORD = 16;
+
+export interface PackedModule {
+  readonly kind: "packed";
+  readonly path: string;
+  readonly outputs: number;
+  readonly inputs: number;
+}
+
+export interface FloatParameter {
+  readonly kind: "floats";
+  readonly path: string;
+  readonly shape: readonly number[];
+}
+
+export type Parameter = PackedModule | FloatParameter;
+
+/** Everything that the text model of this geometry stores, in the order of the forward pass. */
+export function parametersOf(geometry: Geometry): Parameter[] {
+  const { vocab, hidden, intermediate } = geometry;
+  return [
+    packed(EMBEDDING, vocab, hidden),
+    ...geometry.layers.flatMap((kind, index) => {
+      const layer = `model.layers.${index}`;
+      return [
+        floats(`${layer}.input_layernorm.weight`, hidden),
+        ...(kind === "full_attention"
+          ? attention(`${layer}.self_attn`, geometry)
+          : deltaNet(`${layer}.linear_attn`, geometry)),
+        floats(`${layer}.post_attention_layernorm.weight`, hidden),
+        packed(`${layer}.mlp.gate_proj`, intermediate, hidden),
+        packed(`${layer}.mlp.down_proj`, hidden, intermediate),
+        packed(`${layer}.mlp.up_proj`, intermediate, hidden),
+      ];
+    }),
+    floats("model.norm.weight", hidden),
+    packed("lm_head", vocab, hidden),
+  ];
+}
+
+export function packedModulesOf(geometry: Geometry): PackedModule[] {
+  return parametersOf(geometry).filter((parameter) => parameter.kind === "packed");
+}
+
+/** The four tensors that store a packed module. */
+export function packedTensors({
+  path,
+  outputs,
+  inputs,
+}: PackedModule): Record<"weight" | "scales" | "biases" | "signs", TensorSpec> {
+  const name = TEXT_PREFIX + path;
+  return {
+    weight: { name: `${name}.weight`, dtype: "U32", shape: [outputs, inputs / CODES_PER_WORD] },
+    scales: { name: `${name}.scales`, dtype: "F16", shape: [outputs, inputs / GROUP] },
+    biases: { name: `${name}.biases`, dtype: "F16", shape: [outputs, inputs / GROUP] },
+    signs: { name: `${name}.signs`, dtype: "F32", shape: [inputs] },
+  };
+}
+
+export function floatTensor({ path, shape }: FloatParameter): TensorSpec {
+  return { name: TEXT_PREFIX + path, dtype: "F32", shape };
+}
+
+export function textTensorsOf(geometry: Geometry): TensorSpec[] {
+  return parametersOf(geometry).flatMap((parameter) =>
+    parameter.kind === "packed" ? Object.values(packedTensors(parameter)) : [floatTensor(parameter)],
+  );
+}
+
+/** Refuses any difference from the geometry's text tensors. The vision tower is not looked at. */
+export function checkInventory(shards: Shards, geometry: Geometry): void {
+  const remedy = "Fetch config.json and the weights from the same revision.";
+  const expected = textTensorsOf(geometry);
+  const names = new Set(expected.map(({ name }) => name));
+  for (const { name, file } of shards.tensors.values()) {
+    if (/(^|\.)mtp\./.test(name)) {
+      throw new EngineError(
+        "unsupported_model",
+        `${file.path} holds tensor ${name} of a multi-token-prediction head. Use a pack of the target model alone.`,
+      );
+    }
+    if (name.startsWith(TEXT_PREFIX) && !names.has(name)) {
+      throw new EngineError(
+        "bad_checkpoint",
+        `${file.path} holds tensor ${name}, which config.json has no place for. ${remedy}`,
+      );
+    }
+  }
+  for (const tensor of expected) {
+    const stored = shards.tensors.get(tensor.name);
+    if (!stored) {
+      const files = shards.files.map(({ path }) => path).join(", ");
+      throw new EngineError("bad_checkpoint", `Tensor ${tensor.name} is missing from ${files}. ${remedy}`);
+    }
+    if (describeForm(stored) !== describeForm(tensor)) {
+      throw new EngineError(
+        "bad_checkpoint",
+        `${stored.file.path}: tensor ${tensor.name} is ${describeForm(stored)}, but config.json calls for ` +
+          `${describeForm(tensor)}. ${remedy}`,
+      );
+    }
+  }
+}
+
+function attention(mixer: string, { hidden, attention: { heads, kvHeads, headDim } }: Geometry): Parameter[] {
+  return [
+    packed(`${mixer}.q_proj`, 2 * heads * headDim, hidden),
+    packed(`${mixer}.k_proj`, kvHeads * headDim, hidden),
+    packed(`${mixer}.v_proj`, kvHeads * headDim, hidden),
+    floats(`${mixer}.q_norm.weight`, headDim),
+    floats(`${mixer}.k_norm.weight`, headDim),
+    packed(`${mixer}.o_proj`, hidden, heads * headDim),
+  ];
+}
+
+function deltaNet(
+  mixer: string,
+  { hidden, deltaNet: { keyHeads, valueHeads, headDim, convTaps } }: Geometry,
+): Parameter[] {
+  const channels = (2 * keyHeads + valueHeads) * headDim;
+  return [
+    packed(`${mixer}.in_proj_qkv`, channels, hidden),
+    packed(`${mixer}.in_proj_z`, valueHeads * headDim, hidden),
+    floats(`${mixer}.in_proj_a.weight`, valueHeads, hidden),
+    floats(`${mixer}.in_proj_b.weight`, valueHeads, hidden),
+    floats(`${mixer}.conv1d.weight`, channels, convTaps, 1),
+    floats(`${mixer}.A_log`, valueHeads),
+    floats(`${mixer}.dt_bias`, valueHeads),
+    floats(`${mixer}.norm.weight`, headDim),
+    packed(`${mixer}.out_proj`, hidden, valueHeads * headDim),
+  ];
+}
+
+function packed(path: string, outputs: number, inputs: number): PackedModule {
+  return { kind: "packed", path, outputs, inputs };
+}
+
+function floats(path: string, ...shape: number[]): FloatParameter {
+  return { kind: "floats", path, shape };
+}

@@ -1,0 +1,64 @@
+// Where the published pack, and the weights made from it, are found.
+
+import { lstatSync } from "node:fs";
+import { join, resolve } from "node:path";
+import type { Environment } from "../util/environment.ts";
+import { EngineError } from "../util/errors.ts";
+import { isDirectory, visibleEntries } from "../util/files.ts";
+import { realPath } from "../util/output-folder.ts";
+import { CONFIG_FILE } from "./config.ts";
+import { findBlockFile } from "./gguf/open.ts";
+import { snapshotOf } from "./hub-cache.ts";
+
+export const TARGET_REPOSITORY = "prism-ml/Ternary-Bonsai-2-27B-mlx-2bit";
+export const TARGET_REVISION = "3f926b415992eaa2ae9dd7b573706494d6bbf787";
+
+const LOCAL_REFERENCE = "reference_weights/Ternary-Bonsai-2-27B-mlx-2bit";
+/** Enough to reach `models--org--name/snapshots/revision` from the root of a Hugging Face cache. */
+const SEARCH_DEPTH = 3;
+
+/** Where the downloaded pack is expected. A variable that is set but empty counts as unset. */
+export function defaultReference(env: Environment): string {
+  if (env.MLXFAST_REFERENCE_DIR) return env.MLXFAST_REFERENCE_DIR;
+  if (lstatSync(LOCAL_REFERENCE, { throwIfNoEntry: false })?.isDirectory()) return LOCAL_REFERENCE;
+  if (env.MLXFAST_REFERENCE_CACHE_DIR) return env.MLXFAST_REFERENCE_CACHE_DIR;
+  const repository = env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY;
+  return snapshotOf(env, repository, env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
+}
+
+export function defaultWeights(env: Environment): string {
+  return env.MLXFAST_WEIGHTS_PATH || "weights";
+}
+
+/**
+ * The GGUF or q27 model that `reference` is or holds. Otherwise its real path if it holds a config.json, else that
+ * of the one nearest folder below that does.
+ */
+export function findPack(reference: string): string {
+  const file = findBlockFile(resolve(reference));
+  if (file !== undefined) return file;
+  const remedy =
+    `Download ${TARGET_REPOSITORY} with \`mlxfast setup --only target\`, or pass its folder, or a GGUF file, ` +
+    "as --reference.";
+  if (!isDirectory(reference))
+    throw new EngineError("bad_argument", `There is no folder ${resolve(reference)}. ${remedy}`);
+  let level = [realPath(reference)];
+  for (let depth = 0; depth <= SEARCH_DEPTH; depth++) {
+    const packs = level.filter((directory) => visibleEntries(directory).includes(CONFIG_FILE));
+    if (packs.length === 1) return packs[0];
+    if (packs.length > 1) {
+      throw new EngineError(
+        "bad_argument",
+        `${reference} holds ${packs.length} models, among them ${packs[0]} and ${packs[1]}. Pass one as --reference.`,
+      );
+    }
+    level = level.flatMap(subfolders);
+  }
+  throw new EngineError("bad_checkpoint", `There is no ${CONFIG_FILE} in or below ${reference}. ${remedy}`);
+}
+
+function subfolders(directory: string): string[] {
+  return visibleEntries(directory)
+    .map((name) => join(directory, name))
+    .filter((path) => lstatSync(path, { throwIfNoEntry: false })?.isDirectory());
+}

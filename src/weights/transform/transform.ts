@@ -1,0 +1,108 @@
+import { mkdirSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { EngineError } from "../../util/errors.ts";
+import { fingerprint, writeChunks } from "../../util/files.ts";
+import type { Job } from "../../util/job.ts";
+import { sortedJson } from "../../util/json-file.ts";
+import { isWithin, realPath, writeFolder } from "../../util/output-folder.ts";
+import { openStoredCheckpoint, StoredCheckpoint } from "../checkpoint.ts";
+import { CONFIG_FILE, QUANTIZATION } from "../config.ts";
+import { type PackContent, storedContent } from "../content.ts";
+import { OWN_DRAFTER_FILE } from "../drafters/files.ts";
+import { ggufContent } from "../gguf/content.ts";
+import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "../metadata.ts";
+import { findPack } from "../reference.ts";
+import { byteLength, type Metadata } from "../safetensors/file.ts";
+import { INDEX_FILE, indexJson } from "../safetensors/shards.ts";
+import { writeSafetensors } from "../safetensors/writer.ts";
+
+export interface TransformOptions {
+  readonly reference: string;
+  readonly output: string;
+}
+
+/** Paths are absolute. */
+export interface TransformReport {
+  /** The folder in which the pack was found, or the GGUF or q27 file. */
+  readonly reference: string;
+  readonly output: string;
+  readonly tensors: number;
+  readonly shards: number;
+  readonly config: string;
+  readonly index: string;
+}
+
+/** Checks a pack and copies its text model into a weights folder, aligned and in the MLX pack's layout. */
+export function* transformJob(options: TransformOptions): Job<TransformReport> {
+  const reference = findPack(options.reference);
+  const output = resolve(options.output);
+  checkApart(realPath(options.reference), realPath(output));
+
+  using pack = openStoredCheckpoint(reference);
+  using content = pack instanceof StoredCheckpoint ? storedContent(pack) : ggufContent(pack);
+  const { sources, sideFiles, tensors } = content;
+  const before = sources.map(fingerprint);
+
+  yield* writeFolder({
+    output,
+    command: "transform",
+    bytes: [...sideFiles.map(({ bytes }) => bytes), ...tensors.map(byteLength)].reduce((a, b) => a + b),
+    earlierFiles,
+    *fill(directory) {
+      yield* writeWeights(directory, pack.config.json, content);
+      const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
+      if (changed !== undefined) {
+        throw new EngineError(
+          "io_failure",
+          `${changed} changed during the copy. Try again when nothing is writing to it.`,
+        );
+      }
+    },
+  });
+  const [config, index] = [CONFIG_FILE, INDEX_FILE].map((name) => join(output, name));
+  return { reference, output, tensors: tensors.length, shards: 1, config, index };
+}
+
+/** The metadata's list is separated by slashes, so the head goes by the name of its folder. */
+function listedName(file: string): string {
+  return file.split("/")[0];
+}
+
+function earlierFiles(directory: string): string[] {
+  const names = folderMetadata(directory)[METADATA.files]?.split("/") ?? [];
+  return names.map((name) => (name === listedName(OWN_DRAFTER_FILE) ? OWN_DRAFTER_FILE : name));
+}
+
+function* writeWeights(directory: string, json: object, content: PackContent): Job<void> {
+  const write = (name: string, chunks: Iterable<Uint8Array>): void => {
+    mkdirSync(dirname(join(directory, name)), { recursive: true });
+    for (const _ of writeChunks(join(directory, name), chunks));
+  };
+  for (const { name, chunks } of content.sideFiles) write(name, chunks());
+  const config = { ...json, quantization: QUANTIZATION, quantization_config: undefined };
+  write(CONFIG_FILE, [Buffer.from(sortedJson(config))]);
+  write(INDEX_FILE, [Buffer.from(indexJson(content.tensors))]);
+  yield* writeSafetensors(join(directory, MODEL_FILE), content.tensors, {
+    metadata: outputMetadata(content),
+  });
+}
+
+/** Holds no path or time, so that the same pack always gives the same bytes. */
+function outputMetadata({ sideFiles, seed }: PackContent): Metadata {
+  const names = sideFiles.map(({ name }) => listedName(name));
+  return {
+    format: "mlx",
+    [METADATA.weightsVersion]: String(WEIGHTS_VERSION),
+    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...names].sort().join("/"),
+    ...(seed === undefined ? {} : { [METADATA.syntheticSeed]: seed }),
+  };
+}
+
+function checkApart(reference: string, output: string): void {
+  if (!isWithin(output, reference) && !isWithin(reference, output)) return;
+  const relation = output === reference ? "is" : isWithin(output, reference) ? "lies inside" : "contains";
+  throw new EngineError(
+    "bad_argument",
+    `The output ${output} ${relation} the reference ${reference}. Pass a separate folder as --output.`,
+  );
+}

@@ -1,0 +1,43 @@
+// The variables and files that huggingface_hub reads, in its order.
+
+import { expect, test } from "bun:test";
+import { mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { hubOf } from "../../src/hub/models.ts";
+import { downloadSettings } from "../../src/hub/settings.ts";
+import { snapshotOf } from "../../src/weights/hub-cache.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+test.each([
+  [{}, "/me/.cache/huggingface/hub"],
+  [{ XDG_CACHE_HOME: "/x" }, "/x/huggingface/hub"],
+  [{ XDG_CACHE_HOME: "/x", HF_HOME: "~/hf" }, "/me/hf/hub"],
+  [{ HF_HOME: "/hf", HUGGINGFACE_HUB_CACHE: "/old" }, "/old"],
+  [{ HF_HUB_CACHE: "~/new", HUGGINGFACE_HUB_CACHE: "/old" }, "/me/new"],
+])("with %j the cache is %s", (env, cache) => {
+  expect(snapshotOf({ HOME: "/me", ...env }, "a/b", "c")).toBe(`${cache}/models--a--b/snapshots/c`);
+});
+
+test("a model that the track's scripts have fetched is used where it is", () => {
+  const HOME = temporaryDirectory();
+  const folder = join(HOME, ".cache/huggingface/hub/models--a--b");
+  mkdirSync(folder, { recursive: true });
+  expect(snapshotOf({ HOME, XDG_CACHE_HOME: "/x" }, "a/b", "c")).toBe(join(folder, "snapshots/c"));
+});
+
+test("the token is a variable's, or else the one that `hf auth login` saved", () => {
+  const HF_HOME = temporaryDirectory();
+  const sent = (env) => hubOf({ HF_HOME, ...env }).credentials.authorization;
+  expect(sent({})).toBeUndefined();
+  writeFileSync(join(HF_HOME, "token"), "saved\r\n");
+  expect(sent({})).toBe("Bearer saved");
+  expect(sent({ HUGGING_FACE_HUB_TOKEN: "old" })).toBe("Bearer old");
+  expect(sent({ HUGGING_FACE_HUB_TOKEN: "old", HF_TOKEN: "new" })).toBe("Bearer new");
+  expect(sent({ HF_TOKEN_PATH: join(HF_HOME, "absent") })).toBeUndefined();
+  expect(sent({ HF_HUB_DISABLE_IMPLICIT_TOKEN: "1", HF_TOKEN: "new" })).toBeUndefined();
+});
+
+test("TRANSFORMERS_OFFLINE stands in for HF_HUB_OFFLINE", () => {
+  expect(downloadSettings({ TRANSFORMERS_OFFLINE: "1" }).offline).toBe(true);
+  expect(downloadSettings({ TRANSFORMERS_OFFLINE: "1", HF_HUB_OFFLINE: "0" }).offline).toBe(false);
+});

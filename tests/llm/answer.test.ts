@@ -1,0 +1,17 @@
+import { expect, test } from "bun:test";
+import { collect } from "../../src/llm/answer.ts";
+import { scriptedModel } from "../support/scripted.ts";
+
+test("an answer gathers thinking, text and parsed calls", async () => {
+  const call = (n) =>
+    `<tool_call>\n<function=add>\n<parameter=n>\n${n}\n</parameter>\n</function>\n</tool_call>`;
+  await using model = scriptedModel(`Hm\n</think>\n\nSure.\n\n${call(1)}\n${call(2)}`, { delivery: "token" });
+  const tools = [{ name: "add", parameters: { type: "object", properties: { n: { type: "integer" } } } }];
+  const { events } = await model.reply({ messages: [{ role: "user", content: "Go" }], tools });
+  expect(await collect((await Array.fromAsync(events)).flat())).toMatchObject({
+    reasoning: "Hm",
+    content: "Sure.",
+    toolCalls: [1, 2].map((n) => ({ name: "add", arguments: { n } })),
+    finish: "tools",
+  });
+});

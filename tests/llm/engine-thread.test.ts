@@ -1,0 +1,34 @@
+import { expect, test } from "bun:test";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { pathToFileURL } from "node:url";
+import { chatModel } from "../../src/chat/model.ts";
+import { EngineThread } from "../../src/llm/engine-thread.ts";
+import { flatten, revive } from "../../src/llm/messages.ts";
+import { PromptTooLong } from "../../src/util/errors.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+
+test.each([
+  ['throw new Error("Out of luck")', "Out of luck"],
+  ["process.exit(3)", "it exited"],
+])("after `%s` in the thread, every reply and call fails with the cause", async (crash, reason) => {
+  const entry = join(temporaryDirectory(), "worker.js");
+  writeFileSync(
+    entry,
+    `onmessage = ({ data }) => { if (data.method === "start") postMessage({ call: data.call }); else ${crash}; };`,
+  );
+  const thread = new EngineThread(pathToFileURL(entry));
+  await using model = chatModel({ prepare: async () => ({ rules: {} }) }, thread, {});
+  const { events } = await model.reply({});
+  const attempts = [Array.fromAsync(events), model.load(), thread.crashed];
+  const errors = await Promise.all(attempts.map((attempt) => attempt.catch((error) => error)));
+  errors.push(await model.reply({}).catch((error) => error));
+  const message = `The engine's thread stopped: ${reason}. Load the model again.`;
+  for (const error of errors) expect(error).toMatchObject({ code: "worker_failure", message });
+});
+
+test("a refusal crosses threads with its class and numbers", () => {
+  const error = revive(structuredClone(flatten(new PromptTooLong(9, 8))));
+  expect(error).toBeInstanceOf(PromptTooLong);
+  expect([error.tokens, error.context]).toEqual([9, 8]);
+});

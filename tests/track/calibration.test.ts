@@ -1,0 +1,54 @@
+import { expect, test } from "bun:test";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { bandFault, bandOf, readCalibration } from "../../src/track/ranked/calibration.ts";
+import { temporaryDirectory } from "../support/packs.ts";
+import { calibrationOf, steadyBand, TRACK } from "./support.ts";
+
+const subject = { trackId: TRACK.track_id, commit: "a".repeat(40), box: "box", prompts: ["p"] };
+const sound = calibrationOf(subject.commit, [steadyBand("p", 1)]);
+
+function read(content) {
+  const path = join(temporaryDirectory(), "calibration.json");
+  writeFileSync(path, JSON.stringify(content));
+  return readCalibration(path, subject);
+}
+
+test("a band is the mean of passes that vary by 1% at most", () => {
+  const passes = (spread) => [-1, 0, 1].map((i) => ({ prefill: 2, decode: 100 + i * spread }));
+  expect(bandOf(TRACK, "p", passes(1))).toEqual({
+    ...{ prompt: "p", passes: 3, prefill_seconds_per_token_mean: 2, decode_seconds_per_token_mean: 100 },
+    ...{ prefill_cv: 0, prefill_band_low: 0.95, prefill_band_high: 1.05 },
+    ...{ decode_cv: 0.01, decode_band_low: 0.98, decode_band_high: 1.02 },
+  });
+  expect(() => bandOf(TRACK, "p", passes(1.1))).toThrow("decode varies by 1.10%");
+});
+
+test("only a slow control leg is outside its band", () => {
+  const band = steadyBand("p", 1);
+  expect(bandFault(band, { prefill: 1.05, decode: 1.02 })).toBeUndefined();
+  expect(bandFault(band, { prefill: 0.1, decode: 0.1 })).toBeUndefined();
+  expect(bandFault(band, { prefill: 1.051, decode: 1 })).toContain("OUTSIDE-BAND: on p, prefill");
+  expect(bandFault(band, { prefill: 1, decode: 1.021 })).toContain("OUTSIDE-BAND: on p, decode");
+});
+
+test("version 1 reads as version 2", () => {
+  const { prompts, ...header } = sound;
+  expect(read({ ...header, ...prompts[0], version: 1 })).toEqual(sound);
+  expect(read(sound)).toEqual(sound);
+});
+
+test.each([
+  [{ version: 3 }, "version is 3"],
+  [{ note: "" }, '"note"'],
+  [{ track_id: "other" }, "track other"],
+  [{ box: "other" }, "box other"],
+  [{ reference_commit: "b".repeat(40) }, "commit bbb"],
+  [{ captured_at: "today" }, "captured_at"],
+  [{ prompts: [steadyBand("q", 1)] }, "no band for the prompt p"],
+  [{ prompts: [steadyBand("p", 1), steadyBand("p", 2)] }, "named twice"],
+  [{ prompts: [{ ...steadyBand("p", 1), decode_cv: 0.011 }] }, "prompts[0].decode_cv"],
+  [{ prompts: [{ ...steadyBand("p", 1), decode_band_high: 1 }] }, "prompts[0].decode_band_high"],
+])("a calibration with %j is refused", (change, reason) => {
+  expect(() => read({ ...sound, ...change })).toThrow(reason);
+});
