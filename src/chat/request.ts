@@ -65,6 +65,7 @@ const Chat: z.ZodType<ChatRequest> = z.strictObject({
   parallelToolCalls: z.boolean().optional(),
   effort: z.enum(EFFORTS).optional(),
   thinkingBudget: z.int().min(0).optional(),
+  preserveThinking: z.boolean().optional(),
   schema: Json.optional(),
 });
 

@@ -1,11 +1,23 @@
 import type { Job } from "../engine/job.ts";
 import type { ParameterTypes } from "./output/tool-schema.ts";
 
+/**
+ * How a model writes a call, between `<tool_call>` and `</tool_call>`, which are single tokens only if its
+ * vocabulary has them:
+ *
+ * - `xml`: `\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n`
+ * - `json`: `\n{"name": "NAME", "arguments": {"KEY": VALUE}}\n`
+ */
+export type CallFormat = "xml" | "json";
+
 /** How one reply is read and steered. Plain data, so it can cross to another thread. */
 export interface Rules {
   readonly promptTokens: number;
-  /** Where the prompt leaves off. `text` is in mid-answer, or in a completion. */
-  readonly opening: "thinking" | "answer" | "text";
+  /**
+   * Where the prompt leaves off. `text` is in mid-answer, or in a completion. With `either`, the
+   * first token tells: the model opens its own thought, if it wants one.
+   */
+  readonly opening: "thinking" | "either" | "answer" | "text";
   readonly stop: readonly string[];
   readonly ignoreEnd: boolean;
   readonly thinkingBudget?: number;
@@ -13,6 +25,7 @@ export interface Rules {
   readonly closeThinking: readonly number[];
   /** By name. With none, nothing is read as a call. */
   readonly tools: ReadonlyMap<string, ParameterTypes>;
+  readonly callFormat: CallFormat;
   readonly calls: "free" | "none" | "one";
   /** The answer begins with these tokens. They name the tool, or stop short of `=NAME>` if there is a choice. */
   readonly forcedCall?: readonly number[];

@@ -42,7 +42,7 @@ export type Effort = (typeof EFFORTS)[number];
 export interface ReplyOptions {
   /** Thinking counts too. The default is all that the context has room for. */
   readonly maxTokens?: number;
-  /** A setting that is left out takes the model card's value, which depends on thinking; the seed is random. */
+  /** A setting that is left out takes the model's default, which depends on thinking; the seed is random. */
   readonly sampling?: Sampling;
   /** Strings that end the answer. They are not looked for in thinking or in tool calls. */
   readonly stop?: readonly string[];
@@ -64,6 +64,8 @@ export interface ChatRequest extends ReplyOptions {
   readonly effort?: Effort;
   /** The most tokens of thinking, after which it is closed and the answer follows. */
   readonly thinkingBudget?: number;
+  /** Whether thoughts from before the last user message stay in the prompt. The default is the template's. */
+  readonly preserveThinking?: boolean;
   /** The answer is JSON that fits this schema. */
   readonly schema?: JsonObject;
 }

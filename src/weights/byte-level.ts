@@ -1,6 +1,7 @@
-// Qwen's byte-level BPE, apart from its vocabulary and merges.
+// Byte-level BPE, apart from its vocabulary and merges.
 
 const SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+const GPT2_PATTERN = String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`;
 
 const BYTE_LEVEL = { type: "ByteLevel", add_prefix_space: false, trim_offsets: false, use_regex: false };
 const SPLIT = { type: "Split", pattern: { Regex: SPLIT_PATTERN }, behavior: "Isolated", invert: false };
@@ -12,6 +13,19 @@ export const QWEN_PIPELINE = {
   post_processor: BYTE_LEVEL,
   decoder: BYTE_LEVEL,
 };
+
+/**
+ * A `pre_tokenizer` with its built-in patterns written out. Those of the JavaScript library know only ASCII digits,
+ * and other spaces than the Rust library's.
+ */
+export function spelledOut(stage: unknown): unknown {
+  const given = Object(stage);
+  const split = (pattern: string) => ({ ...SPLIT, pattern: { Regex: pattern } });
+  if (given.type === "Sequence") return { ...given, pretokenizers: given.pretokenizers.map(spelledOut) };
+  if (given.type === "Digits") return split(given.individual_digits ? "\\p{N}" : "\\p{N}+");
+  if (given.type !== "ByteLevel" || given.use_regex === false || given.add_prefix_space) return stage;
+  return { type: "Sequence", pretokenizers: [split(GPT2_PATTERN), BYTE_LEVEL] };
+}
 
 /** How an added token is found in text. */
 export const EXACT_MATCHING = { single_word: false, lstrip: false, rstrip: false, normalized: false };

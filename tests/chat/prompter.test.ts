@@ -59,6 +59,22 @@ describe("histories that the template refuses", () => {
     expect(await textOf([user("?"), assistant("<think>\nLet me ")], more)).toBe(`${start}Let me `);
     expect(await textOf([user("?"), assistant("")], more)).toBe(start);
   });
+
+  test.each([
+    ["<think>\nok\n</think>\n\n", "answer"],
+    ["<think>\n\n</think>\n\n", "answer"],
+    ["<think>ok</think>", "answer"],
+    ["<think>\nok\n</think>\n\n So ", "text"],
+    ["<think>", "thinking"],
+    ["<think>\n\n Hm\n", "thinking"],
+  ])("a prompt that continues %j ends with exactly that", async (begun, opening) => {
+    for (const effort of ["none", "medium"]) {
+      const messages = [user("?"), assistant(begun)];
+      const { job, rules } = await subject.prepare({ messages, effort, continueLast: true });
+      expect(tokenizer.decode(job.prompt)).toBe(`${turn("user", "?")}<|im_start|>assistant\n${begun}`);
+      expect(rules.opening).toBe(opening);
+    }
+  });
 });
 
 describe("markers in text from outside", () => {
@@ -172,15 +188,6 @@ describe("a cache with state only at branch points", () => {
       (await jobOf({ messages: [system(RULES), user("?")] })).prompt,
     );
   });
-});
-
-test("sampling defaults depend on thinking, and give way to the request", async () => {
-  const seed = expect.any(Number);
-  expect((await jobOf(ASK)).sampling).toEqual({ temperature: 1, topP: 0.95, topK: 20, seed });
-  const sampling = { temperature: 0, topP: undefined, seed: 7 };
-  const job = await jobOf({ ...ASK, effort: "none", sampling });
-  expect(job.sampling).toEqual({ temperature: 0, topP: 0.8, topK: 20, presencePenalty: 1.5, seed: 7 });
-  expect((await jobOf(ASK)).sampling.seed).not.toBe((await jobOf(ASK)).sampling.seed);
 });
 
 test("what is prepared can cross to another thread", async () => {

@@ -52,10 +52,11 @@ export async function eventsOf(model, request = {}) {
 }
 
 /** The reply to a script, which must be the same however its tokens are cut and delivered. */
-export async function replyTo(script, request = {}) {
+export async function replyTo(script, request = {}, options = {}) {
   const ways = [...DELIVERIES.map((delivery) => ({ delivery })), { bytes: true }];
   const replies = [];
-  for (const way of ways) replies.push(joined(await eventsOf(scriptedModel(script, way), request)));
+  for (const way of ways)
+    replies.push(joined(await eventsOf(scriptedModel(script, { ...way, ...options }), request)));
   for (const reply of replies) expect(reply).toEqual(replies[0]);
   return replies[0];
 }

@@ -5,7 +5,7 @@ import { ChatTemplate } from "../../src/chat/prompt/template.ts";
 import { readChatTemplate } from "../../src/weights/text-files.ts";
 import { sharedPath } from "../support/packs.ts";
 import { textFolder } from "../support/scripted.ts";
-import { ASK, assistant, prompter, system, tokenizer, tool, user } from "./support.ts";
+import { ASK, assistant, prompter, system, tokenizer, user } from "./support.ts";
 
 const casesPath = sharedPath("data/target/chat_template_cases.json");
 const textOf = async (request) => tokenizer.decode((await prompter().prepare(request)).job.prompt);
@@ -112,14 +112,13 @@ test.each([true, false])(
 
 test("a template that does not parse, or is not made of turns, is named as the cause", () => {
   expect(() => new ChatTemplate("{% if %}")).toThrow(/chat template does not work.*Fetch the model again/);
-  const counting = new ChatTemplate("{{ messages | length }}{{ messages[0].content }}");
-  expect(() => counting.turn({ role: "user", parts: [] })).toThrow(/changes a turn when others are added/);
-  expect(() => counting.head({ system: "x", tools: [tool("f")] })).toThrow(/changes a turn/);
+  const counting = "{{ messages | length }}{{ messages[0].content }}";
+  expect(() => new ChatTemplate(counting)).toThrow(/changes a turn when others are added/);
 });
 
 test("a thought cannot be continued under a template that drops it", () => {
   const forgetful = new ChatTemplate("{% for turn in messages %}[{{ turn.content }}]{% endfor %}");
   const turn = { role: "assistant", text: "So", reasoning: "Hm", calls: [] };
-  expect(forgetful.unfinished(turn, "text")).toBe("[So");
-  expect(() => forgetful.unfinished(turn, "reasoning")).toThrow(/leaves out the assistant's reasoning/);
+  expect(forgetful.opener(true, turn).text).toBe("[So");
+  expect(() => forgetful.opener(true, { ...turn, text: "" })).toThrow(/leaves out the assistant's reasoning/);
 });

@@ -12,6 +12,7 @@ import { CHAT_TEMPLATE } from "../../src/synthetic/chat-template.ts";
 import { markerId, tokenizerJson } from "../../src/synthetic/tokenizer.ts";
 import { EngineError, PromptTooLong } from "../../src/util/errors.ts";
 import { sharedPath, temporaryDirectory } from "./packs.ts";
+import { TEMPLATES } from "./templates.ts";
 
 export const DELIVERIES = ["whole", "token", "draft"] as const;
 export const VOCABULARY = {
@@ -43,6 +44,8 @@ export interface ScriptOptions {
   readonly vision?: boolean;
   /** The default is true if ../shared is there. */
   readonly realTemplate?: boolean;
+  /** Another model's kind of template. */
+  readonly template?: keyof typeof TEMPLATES;
 }
 
 interface Run {
@@ -57,15 +60,22 @@ interface Run {
   firstToken?: number;
 }
 
-const folders = new Map<boolean, string>();
+const folders = new Map<unknown, string>();
 
-/** A folder with the synthetic tokenizer and a chat template, and no weights. */
-export function textFolder(realTemplate = true): string {
-  return folders.getOrInsertComputed(realTemplate, () => {
+/** The synthetic tokenizer and a chat template, and no weights. With `plain`, think and tool tags are not tokens. */
+export function textFolder(template: boolean | keyof typeof TEMPLATES = true): string {
+  return folders.getOrInsertComputed(template, () => {
     const folder = temporaryDirectory();
-    const real = realTemplate && sharedPath("data/target/chat_template.jinja");
-    writeFileSync(join(folder, "tokenizer.json"), JSON.stringify(tokenizerJson(VOCABULARY.vocab)));
-    writeFileSync(join(folder, "chat_template.jinja"), real ? readFileSync(real) : CHAT_TEMPLATE);
+    const real = template === true && sharedPath("data/target/chat_template.jinja");
+    const definition = JSON.stringify(tokenizerJson(VOCABULARY.vocab));
+    const renamed =
+      template === "plain" ? definition.replace(/"<(\/?(?:think|tool_\w+))>"/g, '"<|$1|>"') : definition;
+    writeFileSync(join(folder, "tokenizer.json"), renamed);
+    writeFileSync(join(folder, "tokenizer_config.json"), JSON.stringify({ bos_token: "<|endoftext|>" }));
+    writeFileSync(
+      join(folder, "chat_template.jinja"),
+      real ? readFileSync(real) : (TEMPLATES[template] ?? CHAT_TEMPLATE),
+    );
     return folder;
   });
 }
@@ -221,16 +231,16 @@ export class ScriptedRunner implements JobRunner {
   }
 }
 
-let replier: Replier | undefined;
+const repliers = new Map<string, Replier>();
 
 export function scriptedModel(script: Script, options: ScriptOptions = {}) {
-  const { realTemplate, vision = false } = options;
-  const folder = textFolder(realTemplate);
-  const runner = new ScriptedRunner(script, options);
+  const { realTemplate, template, vision = false } = options;
+  const folder = textFolder(template ?? realTemplate);
+  const runner = new ScriptedRunner(script, options, openTokenizer(folder));
   const { context } = runner;
   const prompter = new Prompter(folder, { ...VOCABULARY, context, vision });
   // Models share one, so that the grammar library loads once.
-  replier ??= new Replier(folder, VOCABULARY);
+  const replier = repliers.getOrInsertComputed(folder, () => new Replier(folder, VOCABULARY));
   const info = { name: "scripted", backend: "script", device: "none", precision: "exact", drafter: "none" };
   const model = chatModel(prompter, runnerHost(runner, replier), {
     ...info,

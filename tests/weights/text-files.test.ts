@@ -23,3 +23,24 @@ test("one in a code page, or a Git LFS pointer, is refused by name", () => {
   expectRefusal(() => read(Buffer.from(SOURCE, "latin1")), "bad_checkpoint", "chat_template.jinja", "UTF-8");
   expectRefusal(() => read("version https://git-lfs.github.com/spec/v1\n"), "bad_checkpoint", "git lfs pull");
 });
+
+test.each([
+  [{ "chat_template.json": "A", "tokenizer_config.json": "B" }, "A"],
+  [{ "tokenizer_config.json": "B\r\n" }, "B\n"],
+  [
+    {
+      "tokenizer_config.json": [
+        { name: "tool_use", template: "A" },
+        { name: "default", template: "B" },
+      ],
+    },
+    "B",
+  ],
+])("a template is found in %j", (files, source) => {
+  const folder = temporaryDirectory();
+  for (const [name, chat_template] of Object.entries(files))
+    writeFileSync(join(folder, name), JSON.stringify({ chat_template }));
+  expect(readChatTemplate(folder)).toBe(source);
+  writeFileSync(join(folder, "chat_template.jinja"), SOURCE);
+  expect(readChatTemplate(folder)).toBe(SOURCE);
+});

@@ -26,6 +26,8 @@ export class ReplyGuide implements Guide {
   private readonly thinkEnd: number;
   private readonly callStart: number;
   private thinking: boolean;
+  /** Whether the next token may open a thought. */
+  private mayThink: boolean;
   private reasoning = 0;
   /** The call that the answer must begin with, until it is forced. */
   private owedCall: readonly number[] | undefined;
@@ -44,6 +46,7 @@ export class ReplyGuide implements Guide {
     this.thinkEnd = vocabulary.marker("</think>");
     this.callStart = vocabulary.marker("<tool_call>");
     this.thinking = rules.opening === "thinking";
+    this.mayThink = rules.opening === "either";
     this.owedCall = rules.forcedCall;
   }
 
@@ -69,6 +72,9 @@ export class ReplyGuide implements Guide {
 
   take(choice: Choice): Verdict {
     if (this.thinking) return this.think(choice.token);
+    this.thinking = this.mayThink && choice.token === this.thinkStart;
+    this.mayThink = false;
+    if (this.thinking) return "go";
     if (this.owedCall) return this.forceCall();
     if (this.vocabulary.stopTokens.includes(choice.token)) {
       this.constrain(undefined);
@@ -106,7 +112,8 @@ export class ReplyGuide implements Guide {
     if (token === this.callStart && rules.calls === "none") return false;
     if (this.answer.begun || rules.opening === "text") return undefined;
     if (token === this.callStart) return rules.tools.size > 0 || undefined;
-    if (token === this.thinkStart || token === this.thinkEnd) return false;
+    if (token === this.thinkStart) return this.mayThink;
+    if (token === this.thinkEnd) return false;
     return this.vocabulary.stopTokens.includes(token) ? rules.ignoreEnd || this.thought.hasCalls : undefined;
   }
 

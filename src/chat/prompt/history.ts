@@ -13,6 +13,8 @@ export interface AssistantTurn {
   readonly text: string;
   readonly reasoning: string;
   readonly calls: readonly ToolCall[];
+  /** The think block that was taken from the start of the text, as it was written. */
+  readonly echo?: string;
 }
 
 export interface ToolResult {
@@ -28,11 +30,12 @@ export type Turn =
   | { readonly role: "tool"; readonly results: ToolResult[] };
 
 export interface History {
-  readonly system: string;
+  readonly system: string | undefined;
   readonly turns: readonly Turn[];
 }
 
-export function historyOf(messages: readonly Message[], tools: readonly Tool[]): History {
+/** If the model `thinks`, a think block at the start of its text is its thought. */
+export function historyOf(messages: readonly Message[], tools: readonly Tool[], thinks: boolean): History {
   const schemas = new Map(tools.map(({ name, parameters }) => [name, parameters]));
   const turns: Turn[] = [];
   for (const message of messages) {
@@ -46,24 +49,36 @@ export function historyOf(messages: readonly Message[], tools: readonly Tool[]):
         ...call,
         arguments: inSchemaOrder(call.arguments, schemas.get(call.name)),
       }));
-      const turn = assistantTurn(textsOf(message).join(""), message.reasoning ?? "", calls);
+      const given: AssistantTurn = {
+        role: "assistant",
+        text: textsOf(message).join(""),
+        reasoning: message.reasoning ?? "",
+        calls,
+      };
+      const turn = thinks ? withoutEcho(given) : given;
       if (last?.role === "assistant" && goesOn(last, turn)) turns[turns.length - 1] = joined(last, turn);
       else turns.push(turn);
     } else if (message.role === "user") {
       turns.push({ role: "user", parts: partsOf(message.content) });
     } else {
       const text = systemText(message);
-      if (text === "") continue;
       if (last?.role === "system")
-        turns[turns.length - 1] = { role: "system", text: `${last.text}\n\n${text}` };
-      else turns.push({ role: "system", text });
+        turns[turns.length - 1] = { role: "system", text: paragraphs(last.text, text) };
+      else if (!last || text.trim() !== "") turns.push({ role: "system", text });
     }
   }
   const ordered = turns.map((turn, i) => inCallOrder(turn, turns[i - 1]));
   const [first] = ordered;
   return first?.role === "system"
     ? { system: first.text, turns: ordered.slice(1) }
-    : { system: "", turns: ordered };
+    : { system: undefined, turns: ordered };
+}
+
+export function paragraphs(...texts: string[]): string {
+  return texts
+    .map((text) => text.trim())
+    .filter(Boolean)
+    .join("\n\n");
 }
 
 export function imagesOf(turn: Turn): Uint8Array[] {
@@ -94,12 +109,13 @@ function textsOf({ role, content }: Message): string[] {
 
 function systemText(message: Message): string {
   const texts = textsOf(message).map((text) => text.replace(BILLING_LINE, ""));
-  return texts.join("").trim();
+  return texts.join("");
 }
 
-function assistantTurn(text: string, reasoning: string, calls: readonly ToolCall[]): AssistantTurn {
-  const [echo = "", thought = ""] = ECHOED_THOUGHT.exec(text) ?? [];
-  return { role: "assistant", text: text.slice(echo.length), reasoning: reasoning || thought, calls };
+function withoutEcho(turn: AssistantTurn): AssistantTurn {
+  const [echo, thought] = ECHOED_THOUGHT.exec(turn.text) ?? [];
+  if (!echo) return turn;
+  return { ...turn, text: turn.text.slice(echo.length), reasoning: turn.reasoning || thought, echo };
 }
 
 /** Whether two messages are one reply that a client has split: its thought, then its text, then its calls. */

@@ -1,26 +1,23 @@
-import type { Sampling } from "../../engine/sampler.ts";
 import { BoundedCache } from "../../util/bounded-cache.ts";
 import { PromptTooLong } from "../../util/errors.ts";
-import { readChatTemplate } from "../../weights/text-files.ts";
+import { readChatTemplate, readSamplingFile } from "../../weights/text-files.ts";
 import { constrainable } from "../grammar/output-schema.ts";
 import { readImage } from "../images/read.ts";
 import { parameterTypes } from "../output/tool-schema.ts";
 import { badRequest, checkRequest } from "../request.ts";
 import type { Prepared, Rules, VocabularyOptions } from "../rules.ts";
 import type { ChatRequest, CompletionRequest, ModelRequest } from "../types.ts";
-import { type AssistantTurn, historyOf, imagesOf, type Turn } from "./history.ts";
+import { type AssistantTurn, historyOf, imagesOf, paragraphs, type Turn } from "./history.ts";
 import { PromptBuilder } from "./prompt-builder.ts";
-import { ChatTemplate, type Head, unguarded } from "./template.ts";
+import { type SamplingDefaults, samplingDefaults, samplingOf } from "./sampling-defaults.ts";
+import { ChatTemplate, CLOSE_THOUGHT, type Head, type Place } from "./template.ts";
+import { unguarded } from "./template-input.ts";
 import { openTokenizer, type Tokenizer } from "./tokenizer.ts";
 
 export interface PrompterOptions extends VocabularyOptions {
   readonly context: number;
   readonly vision: boolean;
 }
-
-/** From the model card. */
-const THINKING: Sampling = { temperature: 1, topP: 0.95, topK: 20 };
-const NOT_THINKING: Sampling = { temperature: 0.7, topP: 0.8, topK: 20, presencePenalty: 1.5 };
 
 const SCHEMA_INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this schema:";
 
@@ -33,6 +30,7 @@ const MOST_COUNTED = 2 ** 20;
 export class Prompter {
   private readonly tokenizer: Tokenizer;
   private readonly template: ChatTemplate;
+  private readonly sampling: SamplingDefaults;
   /** The tokens of each turn, with one pad for each image. */
   private readonly cache = new BoundedCache<Int32Array>(CACHE_BYTES);
 
@@ -42,7 +40,8 @@ export class Prompter {
     private readonly options: PrompterOptions,
   ) {
     this.tokenizer = openTokenizer(model);
-    this.template = new ChatTemplate(readChatTemplate(model));
+    this.template = new ChatTemplate(readChatTemplate(model), this.tokenizer.specialTokens);
+    this.sampling = samplingDefaults(this.template, readSamplingFile(model));
   }
 
   async prepare(given: ModelRequest): Promise<Prepared> {
@@ -52,15 +51,14 @@ export class Prompter {
     const { branchPoints, rules } = await this.write(request, prompt);
     const { tokens, images } = prompt;
     if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
-    const settings = Object.entries(request.sampling ?? {}).filter(([, value]) => value !== undefined);
-    const defaults = "prompt" in request || rules.opening === "thinking" ? THINKING : NOT_THINKING;
+    const thinks = "prompt" in request || rules.opening === "thinking" || rules.opening === "either";
     return {
       job: {
         prompt: tokens,
         ...(images.length > 0 && { images }),
         branchPoints: [...new Set(branchPoints)].filter((point) => point > 0 && point < tokens.length),
         maxTokens: Math.min(request.maxTokens ?? context, context - tokens.length),
-        sampling: { ...defaults, seed: Math.floor(Math.random() * 2 ** 48), ...Object.fromEntries(settings) },
+        sampling: samplingOf(thinks ? this.sampling.thinking : this.sampling.answering, request.sampling),
         logprobs: request.logprobs,
       },
       rules: {
@@ -68,7 +66,8 @@ export class Prompter {
         promptTokens: tokens.length,
         stop: (request.stop ?? []).filter((stop) => stop !== "").map((stop) => stop.toWellFormed()),
         ignoreEnd: request.ignoreEnd ?? false,
-        closeThinking: this.tokenizer.encode("\n</think>\n\n"),
+        closeThinking: this.tokenizer.encode(CLOSE_THOUGHT),
+        callFormat: this.template.callFormat,
       },
     };
   }
@@ -102,7 +101,7 @@ export class Prompter {
 
   private async writeChat(request: ChatRequest, prompt: PromptBuilder): Promise<Written> {
     const { tools = [], effort, thinkingBudget } = request;
-    const history = historyOf(request.messages, tools);
+    const history = historyOf(request.messages, tools, this.template.thinks);
     const turns = [...history.turns];
     const begun = request.continueLast ? unfinishedTurn(turns.pop()) : undefined;
     const schema = request.schema && {
@@ -111,21 +110,25 @@ export class Prompter {
     };
     const rules = { ...this.toolRules(request), thinkingBudget, schema };
 
-    const asked = request.schema ? `${SCHEMA_INSTRUCTION}\n${JSON.stringify(request.schema)}` : "";
-    const head = { system: `${history.system}\n\n${asked}`.trim(), tools, effort };
+    const asked = request.schema && `${SCHEMA_INSTRUCTION}\n${JSON.stringify(request.schema)}`;
+    const head = { system: asked ? paragraphs(history.system ?? "", asked) : history.system, tools, effort };
     const keys = turns.map(keyOf);
     let unread = keys.reduce((sum, key) => sum + key.length, 0);
     prompt.expect(unread + JSON.stringify([head, begun]).length);
-    const { opener, opening } = this.opener(effort !== "none", begun);
+    const { text: opener, opening } = this.template.opener(effort !== "none", begun);
 
     prompt.expect(unread);
     const headPoints = await this.writeHead(head, prompt);
+    const question = turns.findLastIndex(({ role }) => role === "user");
     let lastUser = 0;
     for (const [i, turn] of turns.entries()) {
       if (turn.role === "user") lastUser = prompt.tokens.length;
       unread -= keys[i].length;
       prompt.expect(unread);
-      const tokens = await this.cached(keys[i], prompt, () => this.template.turn(turn));
+      if (!this.options.vision && imagesOf(turn).length > 0) throw noVision();
+      const place = placeOf(i < question, i === turns.length - 1 && !begun, request.preserveThinking);
+      const key = turn.role === "assistant" ? place + keys[i] : keys[i];
+      const tokens = await this.cached(key, prompt, () => this.template.turn(turn, place));
       await this.writeTurn(tokens, turn, prompt);
     }
     const branchPoints = [...headPoints, lastUser, prompt.tokens.length];
@@ -138,7 +141,7 @@ export class Prompter {
     const encode = (of: Head) => this.cached(JSON.stringify(of), prompt, () => this.template.head(of));
     const tokens = await encode(head);
     const toolsAlone =
-      head.system !== "" && head.tools.length > 0 ? await encode({ ...head, system: "" }) : tokens;
+      head.system && head.tools.length > 0 ? await encode({ ...head, system: undefined }) : tokens;
     prompt.add(tokens);
     return [tokens.findIndex((token, i) => token !== toolsAlone[i]), tokens.length];
   }
@@ -148,11 +151,7 @@ export class Prompter {
     let written = 0;
     for (const image of imagesOf(turn)) {
       const slot = tokens.indexOf(pad, written);
-      if (!this.options.vision || slot < 0) {
-        throw badRequest(
-          "This model was loaded without a vision tower, so it cannot read images. Send text only.",
-        );
-      }
+      if (slot < 0) throw noVision();
       prompt.add(tokens.subarray(written, slot));
       prompt.addImage(await readImage(image), pad);
       written = slot + 1;
@@ -166,14 +165,6 @@ export class Prompter {
     const tokens = await prompt.encode(render(), unguarded);
     this.cache.set(key, tokens, 200 + 2 * key.length + tokens.byteLength);
     return tokens;
-  }
-
-  private opener(thinking: boolean, begun?: AssistantTurn): { opener: string; opening: Rules["opening"] } {
-    const { template } = this;
-    if (begun?.text.trim()) return { opener: template.unfinished(begun, "text"), opening: "text" };
-    const opening = thinking ? "thinking" : "answer";
-    if (!begun?.reasoning.trim()) return { opener: template.opener(thinking), opening };
-    return { opener: template.unfinished({ ...begun, text: "" }, thinking ? "reasoning" : "text"), opening };
   }
 
   private toolRules({ tools = [], toolChoice = "auto", parallelToolCalls = true }: ChatRequest): ToolRules {
@@ -201,6 +192,17 @@ type ToolRules = Pick<Rules, "tools" | "calls" | "forcedCall">;
 interface Written {
   readonly branchPoints: readonly number[];
   readonly rules: ToolRules & Pick<Rules, "opening" | "thinkingBudget" | "schema">;
+}
+
+function noVision(): Error {
+  return badRequest(
+    "This model was loaded without a vision tower, so it cannot read images. Send text only.",
+  );
+}
+
+function placeOf(past: boolean, last: boolean, preserveThinking: boolean | undefined): Place {
+  if (!past || preserveThinking) return last ? "last" : "current";
+  return preserveThinking === false ? "forgotten" : "past";
 }
 
 function unfinishedTurn(turn: Turn | undefined): AssistantTurn {

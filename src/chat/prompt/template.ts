@@ -3,9 +3,11 @@
 
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { badRequest } from "../request.ts";
-import type { Effort, Part, Tool } from "../types.ts";
+import type { CallFormat, Rules } from "../rules.ts";
+import type { Effort, Tool } from "../types.ts";
 import type { AssistantTurn, Turn } from "./history.ts";
 import { BoundedTemplate } from "./jinja.ts";
+import { type Dialect, guardOwn, headVariables, messagesOf, withNumbers } from "./template-input.ts";
 
 const TEMPLATE_EFFORTS: Record<Effort, string | undefined> = {
   none: undefined,
@@ -17,48 +19,76 @@ const TEMPLATE_EFFORTS: Record<Effort, string | undefined> = {
   max: "xhigh",
 };
 
-/** A noncharacter. After a `<` from outside, it keeps that `<` from opening a marker. */
-const GUARD = "\uFDD0";
+export const CLOSE_THOUGHT = "\n</think>\n\n";
+const OPEN_THOUGHT = /<think>\s*$/;
 const STAND_IN = { role: "user", content: "?" };
-const CUT = "\uFDD1";
+/** A noncharacter, which is looked for in the output. */
+const MARK = "\uFDD1";
+const RESULT: Turn = { role: "tool", results: [{ parts: [] }] };
 
 export interface Head {
-  readonly system: string;
+  /** Without one, the template may supply its own. */
+  readonly system: string | undefined;
   readonly tools: readonly Tool[];
   readonly effort: Effort | undefined;
 }
 
-/** Rendered text, once its markers are found, as the caller wrote it. */
-export function unguarded(text: string): string {
-  return text.replaceAll(`<${GUARD}`, "<");
+/**
+ * Where an assistant's turn lies, since templates show its thought in some places only. `past` is before the last
+ * user turn, `forgotten` is there too but with the thought unwanted, and `last` ends the conversation.
+ */
+export type Place = "past" | "forgotten" | "current" | "last";
+
+export interface Opener {
+  readonly text: string;
+  readonly opening: Rules["opening"];
 }
 
+/** What it says of the model is found by rendering trial conversations. */
 export class ChatTemplate {
+  /** Whether the template knows of thinking, and whether it shows thoughts from before the last user turn. */
+  readonly thinks: boolean;
+  readonly keepsThoughts: boolean;
+  readonly dialect: Dialect = { calls: undefined, pythonScalars: false };
   private readonly template: BoundedTemplate;
-  private readonly standIn: string;
+  /** The stand-in as a whole conversation, and as a further turn. */
+  private readonly start: string;
+  private readonly userTurn: string;
   private readonly openers: readonly [string, string];
+  private readonly takesLateSystem: boolean;
 
-  constructor(source: string) {
+  /** `specialTokens` are the variables `bos_token` and the like. */
+  constructor(
+    source: string,
+    private readonly specialTokens: Readonly<Record<string, string>> = {},
+  ) {
     try {
       this.template = new BoundedTemplate(source);
-      this.standIn = this.render({ messages: [STAND_IN], enable_thinking: false });
-      if (!this.standIn.includes(STAND_IN.content)) throw new Error("It leaves out what the user wrote.");
-      const prompt = { messages: [STAND_IN], add_generation_prompt: true };
-      const thinking = this.render({ ...prompt, enable_thinking: true });
-      this.openers = [
-        this.afterStandIn(this.render({ ...prompt, enable_thinking: false })),
-        this.afterStandIn(thinking.slice(thinking.indexOf(this.standIn))),
-      ];
+      this.start = this.render({ messages: [STAND_IN], enable_thinking: false });
+      if (!this.start.includes(STAND_IN.content)) throw new Error("It leaves out what the user wrote.");
+      this.userTurn = this.added([STAND_IN]);
+      this.openers = [this.generationPrompt(false), this.generationPrompt(true)];
     } catch (cause) {
+      if (cause instanceof EngineError && cause.code === "unsupported_model") throw cause;
       const message = `The model's chat template does not work: ${messageOf(cause)} Fetch the model again.`;
       throw new EngineError("bad_checkpoint", message, { cause });
     }
+    const thought: Turn = { role: "assistant", text: "", reasoning: MARK, calls: [] };
+    this.thinks = this.openers.some((opener) => opener.includes("<think>"));
+    this.keepsThoughts = this.thinks && trial(() => this.turn(thought, "past")).includes(MARK);
+    this.takesLateSystem = trial(() => this.added([{ role: "system", content: MARK }])).includes(MARK);
+    this.dialect = this.findDialect();
+  }
+
+  /** How the model writes a call. One whose template knows no tools is asked for JSON. */
+  get callFormat(): CallFormat {
+    return this.dialect.calls ?? "json";
   }
 
   /** The template's output for its own variables. What it raises is a `bad_request`. */
   render(variables: Record<string, unknown>): string {
     try {
-      return this.template.render(variables);
+      return this.template.render({ ...this.specialTokens, ...variables });
     } catch (error) {
       throw badRequest(messageOf(error));
     }
@@ -66,84 +96,95 @@ export class ChatTemplate {
 
   /** All that comes before the first turn. */
   head({ system, tools, effort }: Head): string {
-    const described = tools.map(({ name, description, parameters }) => ({
-      type: "function",
-      function: { name, description, parameters },
-    }));
+    const { messages, ...rest } = headVariables(system, tools, this.dialect);
     const text = this.render({
-      messages: [...(system === "" ? [] : [{ role: "system", content: guard(system) }]), STAND_IN],
-      ...(tools.length > 0 && { tools: JSON.parse(guard(JSON.stringify(described))) }),
+      ...rest,
+      messages: [...messages, STAND_IN],
       ...(effort && effort !== "none" && { reasoning_effort: TEMPLATE_EFFORTS[effort] }),
       enable_thinking: effort !== "none",
     });
-    if (!text.endsWith(this.standIn)) throw notByTurns();
-    return text.slice(0, -this.standIn.length);
+    return withNumbers(without(text, "", this.userTurn));
   }
 
-  turn(turn: Turn): string {
-    switch (turn.role) {
-      case "system":
-        return this.head({ system: turn.text, tools: [], effort: "none" });
-      case "user":
-        return this.added([{ role: "user", content: contentOf(turn.parts) }]);
-      case "tool":
-        return this.added(turn.results.map(({ parts }) => ({ role: "tool", content: contentOf(parts) })));
-      case "assistant":
-        return this.added([assistantMessage(turn)]);
+  turn(turn: Turn, place: Place = "last"): string {
+    if (turn.role === "system" && !this.takesLateSystem)
+      return this.head({ system: turn.text, tools: [], effort: "none" });
+    const shown = turn.role === "assistant" && place === "forgotten" ? { ...turn, reasoning: "" } : turn;
+    const messages = messagesOf(shown, this.dialect);
+    if (turn.role !== "assistant" || place === "last") return withNumbers(this.added(messages));
+    const next = place === "current" ? messagesOf(RESULT, this.dialect) : [STAND_IN];
+    const text = this.added(
+      [...messages, ...next],
+      place === "forgotten" ? { preserve_thinking: false } : {},
+    );
+    return withNumbers(without(text, "", place === "current" ? this.added(next) : this.userTurn));
+  }
+
+  /** The start of the model's turn, with what it has `begun` to say. Trailing spaces are kept. */
+  opener(thinking: boolean, begun?: AssistantTurn): Opener {
+    const text = this.openers[Number(thinking)];
+    if (begun?.echo) {
+      const opening = !begun.echo.includes("</think>") ? "thinking" : begun.text.trim() ? "text" : "answer";
+      return { text: text.split("<think>")[0] + guardOwn(begun.echo + begun.text), opening };
     }
+    if (begun?.text.trim()) return { text: this.unfinished(begun, "text"), opening: "text" };
+    if (begun?.reasoning.trim()) {
+      const upTo = this.unfinished({ ...begun, text: "" }, thinking ? "reasoning" : "text");
+      return { text: upTo, opening: thinking ? "thinking" : "answer" };
+    }
+    if (!OPEN_THOUGHT.test(text))
+      return { text, opening: this.thinks && !text.includes("<think>") ? "either" : "answer" };
+    return thinking ? { text, opening: "thinking" } : { text: text + CLOSE_THOUGHT, opening: "answer" };
   }
 
-  /** The start of the model's turn. */
-  opener(thinking: boolean): string {
-    return this.openers[Number(thinking)];
-  }
-
-  /** The model's turn as far as the end of its text or of its thought, trailing spaces included. */
-  unfinished(turn: AssistantTurn, within: "text" | "reasoning"): string {
-    const text = this.turn({ ...turn, [within]: turn[within] + CUT });
-    if (text.includes(CUT)) return text.slice(0, text.lastIndexOf(CUT));
+  private unfinished(turn: AssistantTurn, within: "text" | "reasoning"): string {
+    const text = this.turn({ ...turn, [within]: turn[within] + MARK });
+    if (text.includes(MARK)) return text.slice(0, text.lastIndexOf(MARK));
     throw badRequest(
       `The chat template leaves out the assistant's ${within}, so it cannot be continued. Ask for a new reply.`,
     );
   }
 
-  private added(messages: readonly object[]): string {
-    return this.afterStandIn(this.render({ messages: [STAND_IN, ...messages], enable_thinking: false }));
+  private generationPrompt(thinking: boolean): string {
+    const variables = { messages: [STAND_IN], enable_thinking: thinking };
+    return without(this.render({ ...variables, add_generation_prompt: true }), this.render(variables), "");
   }
 
-  private afterStandIn(text: string): string {
-    if (!text.startsWith(this.standIn)) throw notByTurns();
-    return text.slice(this.standIn.length);
+  private findDialect(): Dialect {
+    const called = (values: object) => {
+      const calls = [{ type: "function", function: { name: MARK, arguments: values } }];
+      return trial(() => this.added([{ role: "assistant", content: "", tool_calls: calls }]));
+    };
+    const tools = [{ type: "function", function: { name: MARK, description: "", parameters: {} } }];
+    const listed = trial(() => this.render({ messages: [STAND_IN], tools })).includes(MARK);
+    const call = listed ? called({}).replace(/\s/g, "") : "";
+    if (call.includes(`<tool_call><function=${MARK}>`))
+      return { calls: "xml", pythonScalars: !called({ key: null }).includes("null") };
+    return {
+      calls: call.includes(`<tool_call>{"name":"${MARK}"`) ? "json" : undefined,
+      pythonScalars: false,
+    };
+  }
+
+  private added(messages: readonly object[], variables: object = {}): string {
+    const text = this.render({ ...variables, messages: [STAND_IN, ...messages], enable_thinking: false });
+    return without(text, this.start, "");
   }
 }
 
-function notByTurns(): EngineError {
-  return new EngineError(
+/** A template that raises an error for a trial conversation lacks the feature that was tried. */
+function trial(render: () => string): string {
+  try {
+    return render();
+  } catch {
+    return "";
+  }
+}
+
+function without(text: string, start: string, end: string): string {
+  if (text.startsWith(start) && text.endsWith(end)) return text.slice(start.length, text.length - end.length);
+  throw new EngineError(
     "unsupported_model",
     "The chat template changes a turn when others are added. Use the template that came with the model.",
   );
-}
-
-function guard(text: string): string {
-  return text.replaceAll("<", `<${GUARD}`);
-}
-
-function contentOf(parts: readonly Part[]): object[] {
-  return parts.map((part) =>
-    part.type === "text" ? { ...part, text: guard(part.text) } : { type: "image" },
-  );
-}
-
-/** The model's own words keep their think and tool tags as tokens. Turn and image markers all begin with `<|`. */
-function assistantMessage({ text, reasoning, calls }: AssistantTurn): object {
-  const message = {
-    role: "assistant",
-    content: text,
-    reasoning_content: reasoning,
-    tool_calls: calls.map((call) => ({
-      type: "function",
-      function: { name: call.name, arguments: call.arguments },
-    })),
-  };
-  return JSON.parse(JSON.stringify(message).replace(/<(?=[|\uFDD0])/g, `<${GUARD}`));
 }

@@ -1,14 +1,16 @@
 import { Tokenizer as Pipeline } from "@huggingface/tokenizers";
 import { BoundedCache } from "../../util/bounded-cache.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
-import { readTokenizerFiles } from "../../weights/text-files.ts";
+import { BYTE_SPELLINGS, spelledOut } from "../../weights/byte-level.ts";
+import { readTokenizerFiles, type TokenizerFiles } from "../../weights/text-files.ts";
+import { isObject } from "../request.ts";
 
 /** Text is encoded in pieces, so that a caller can stop early. A piece ends at the first break after this length. */
 const PIECE = 2048;
 /** With no break in this many characters, a piece ends anyway. Only there can ids differ from the whole text's. */
 const LONGEST_RUN = 16384;
-/** Neither NFC nor the split pattern joins anything across the place after this match. */
-const BREAK = /[\p{L}\p{N}](?=[\s\p{P}])|\n(?=[!-~])/u;
+/** Neither NFC nor Qwen's or GPT-2's split pattern joins anything across the place after this match. */
+const BREAK = /[\p{L}\p{N}](?=[\s\p{P}])|[!-~]\n(?=[!-~])/u;
 const CACHE_BYTES = 16e6;
 const VERBATIM = { skip_special_tokens: false, clean_up_tokenization_spaces: false };
 const TRIAL = "Où is 1 + 1?\n";
@@ -16,6 +18,8 @@ const TRIAL = "Où is 1 + 1?\n";
 export interface Tokenizer {
   /** The added tokens, by their text. */
   readonly markers: ReadonlyMap<string, number>;
+  /** `bos_token` and the like, which a template may write. */
+  readonly specialTokens: Readonly<Record<string, string>>;
   /** Adds no token of its own. A special token written out in `text` becomes its id. */
   encode(text: string): number[];
   /** `text`, cut before and after each marker. Every second string is a marker. */
@@ -28,7 +32,11 @@ export interface Tokenizer {
 
 /** `model` is whatever `openCheckpoint` takes. */
 export function openTokenizer(model: string): Tokenizer {
-  const pipeline = loadPipeline(model);
+  const files = readTokenizerFiles(model);
+  const pipeline = loadPipeline(files);
+  // The Rust library leaves out a byte that has no token before it merges, so its neighbours can join.
+  const missing = BYTE_SPELLINGS.filter((byte) => pipeline.token_to_id(byte) === undefined);
+  const unknown = new RegExp(`[${RegExp.escape(missing.join(""))}]`, "g");
   const markers = new Map([...pipeline.get_added_tokens_decoder()].map(([id, { content }]) => [content, id]));
   const longestFirst = [...markers.keys()].sort((a, b) => b.length - a.length);
   const marker = new RegExp(`(${longestFirst.map(RegExp.escape).join("|") || "(?!)"})`);
@@ -40,7 +48,9 @@ export function openTokenizer(model: string): Tokenizer {
     const { normalizer, pre_tokenizer: splitter, model: merges } = pipeline;
     const wellFormed = piece.toWellFormed();
     const text = normalizer?.normalize(wellFormed) ?? wellFormed;
-    const spellings = merges?.encode(splitter?.pre_tokenize(text) ?? [text]) ?? [];
+    const words = splitter?.pre_tokenize(text) ?? [text];
+    const spellings =
+      merges?.encode(missing.length > 0 ? words.map((word) => word.replace(unknown, "")) : words) ?? [];
     const tokens = spellings.flatMap((spelling) => pipeline.token_to_id(spelling) ?? []);
     // A slice would keep the whole of its text alive.
     cache.set(structuredClone(piece), tokens, 100 + 2 * piece.length + 8 * tokens.length);
@@ -57,6 +67,7 @@ export function openTokenizer(model: string): Tokenizer {
 
   return {
     markers,
+    specialTokens: specialTokensOf(files.config),
     encode: (text) =>
       text
         .split(marker)
@@ -67,10 +78,19 @@ export function openTokenizer(model: string): Tokenizer {
   };
 }
 
-function loadPipeline(model: string): Pipeline {
-  const { path, definition, config } = readTokenizerFiles(model);
+function specialTokensOf(config: TokenizerFiles["config"]): Record<string, string> {
+  const named = Object.entries(config).map(([key, token]) => [key, isObject(token) ? token.content : token]);
+  return Object.fromEntries(
+    named.filter(([key, text]) => String(key).endsWith("_token") && typeof text === "string"),
+  );
+}
+
+function loadPipeline({ path, definition, config }: TokenizerFiles): Pipeline {
   try {
-    const pipeline = new Pipeline(definition, config);
+    const pipeline = new Pipeline(
+      { ...definition, pre_tokenizer: spelledOut(definition.pre_tokenizer) },
+      config,
+    );
     // Some settings are first read when they are used, which must not be in the middle of a request.
     if (pipeline.decode(pipeline.encode(TRIAL, { add_special_tokens: false }).ids, VERBATIM) !== TRIAL)
       throw new Error("it loses part of the text that it is given");

@@ -1,0 +1,15 @@
+import { expect, test } from "bun:test";
+import { conversations, ownIds, referenceIds } from "../support/conversations.ts";
+import { textFolder } from "../support/scripted.ts";
+import { systemSuite } from "../support/system.ts";
+
+systemSuite("prompts against transformers", () => {
+  test("under each kind of template", async () => {
+    const [rich, plain] = [await conversations(true, 25), await conversations(false, 25)];
+    const cases = [true, "forgetful", "json", "plain"].flatMap((template) =>
+      (template === "plain" ? plain : rich).map((request) => [textFolder(template), request]),
+    );
+    const expected = await referenceIds(cases);
+    for (const [i, each] of cases.entries()) expect(await ownIds(each)).toEqual(expected[i]);
+  }, 60_000);
+});
