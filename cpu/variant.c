@@ -2,6 +2,7 @@
 // defined and KERNEL_TABLE naming the table.
 
 #include "attention.c"
+#include "attention_tiled.c"
 #include "delta_net.c"
 #include "dense_matmul.c"
 #include "draft.c"
@@ -42,11 +43,12 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(norm_project, NormProjectParams),
     KERNEL(delta_net, DeltaNetParams),
     KERNEL(attention_prepare, AttentionParams),
-    KERNEL(attention_attend, AttentionParams),
+    KERNEL(attention_attend_64, AttentionParams),
+    KERNEL(attention_attend_128, AttentionParams),
+    KERNEL(attention_attend_256, AttentionParams),
     KERNEL(attention_merge, AttentionParams),
-    KERNEL(window_prepare, AttentionParams),
-    KERNEL(window_attend, AttentionParams),
-    KERNEL(window_merge, AttentionParams),
+    KERNEL(attention_tiled_64, AttentionParams),
+    KERNEL(attention_tiled_128, AttentionParams),
     KERNEL(dense_arrange, DenseMatmulParams),
     KERNEL(dense_stream, DenseMatmulParams),
     KERNEL(dense_panel, DenseMatmulParams),

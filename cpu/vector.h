@@ -119,6 +119,32 @@ INLINE Floats swap_lanes(Floats v, int span) {
 #endif
 }
 
+// Lane i takes lane index[i] of a and b laid end to end. The indices must be constants.
+INLINE Floats pick_lanes(Floats a, Floats b, Ints index) {
+#ifdef __clang__
+#define LANE_PICKED(i) (index[i] < LANES ? a : b)[index[i] % LANES]
+  return (Floats){EACH_LANE(LANE_PICKED)};
+#else
+  return __builtin_shuffle(a, b, index);
+#endif
+}
+
+// One step of a transposition: a's lanes that have the bit `span` change places with b's that lack it.
+INLINE void exchange_lanes(Floats* a, Floats* b, int span) {
+  const Ints lower = LANE_INDEX + (((LANE_INDEX & span) != 0) & (LANES - span));
+  const Floats first = pick_lanes(*a, *b, lower);
+  *b = pick_lanes(*a, *b, lower + span);
+  *a = first;
+}
+
+INLINE void transpose(Floats v[LANES]) {
+  UNROLL for (int span = LANES / 2; span > 0; span /= 2) {
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (!(i & span)) exchange_lanes(v + i, v + i + span, span);
+    }
+  }
+}
+
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
@@ -128,6 +154,17 @@ INLINE Floats higher(Floats a, Floats b) { return choose(b > a, b, a); }
 INLINE float sum_lanes(Floats v) {
   UNROLL for (int span = LANES / 2; span > 0; span /= 2) v += swap_lanes(v, span);
   return v[0];
+}
+
+// The first four lanes are sum_lanes of each vector, to the bit, in under half the instructions.
+INLINE Floats sum_lanes_of_four(Floats a, Floats b, Floats c, Floats d) {
+  exchange_lanes(&a, &c, LANES / 2);
+  exchange_lanes(&b, &d, LANES / 2);
+  a += c, b += d;
+  exchange_lanes(&a, &b, LANES / 4);
+  a += b;
+  UNROLL for (int span = LANES / 8; span > 0; span /= 2) a += swap_lanes(a, span);
+  return pick_lanes(a, a, (LANE_INDEX & 3) * (LANES / 4));
 }
 
 #endif

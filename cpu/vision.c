@@ -141,10 +141,10 @@ static void patch_prepare(const void* params, const Task* task) {
 // The running softmax of a strip of queries.
 typedef struct {
   Column queries[PATCH_HEAD], sums[PATCH_HEAD], best, total;
-} QueryStrip;
-_Static_assert(TASK_STRIPS * sizeof(QueryStrip) <= VISION_SCRATCH, "The lowering reserves this much.");
+} PatchStrip;
+_Static_assert(TASK_STRIPS * sizeof(PatchStrip) <= VISION_SCRATCH, "The lowering reserves this much.");
 
-static void add_key_block(QueryStrip* strip, const float* keys, const float* values, size_t count) {
+static void add_key_block(PatchStrip* strip, const float* keys, const float* values, size_t count) {
   Column scores[VISION_KEYS] = {0};
   for (size_t key = 0; key < count; key += BROADCASTS)
     add_columns(scores + key, keys + key * PATCH_HEAD, PATCH_HEAD, 1, (const float*)strip->queries,
@@ -168,7 +168,7 @@ static void patch_attend(const void* params, const Task* task) {
   const PatchAttentionParams* p = params;
   const size_t head = task->y, first = (size_t)task->x * VISION_ROWS,
                rows = smaller(VISION_ROWS, p->rows - first);
-  QueryStrip* strips = memset(task->scratch, 0, TASK_STRIPS * sizeof(QueryStrip));
+  PatchStrip* strips = memset(task->scratch, 0, TASK_STRIPS * sizeof(PatchStrip));
   for (size_t i = 0; i < TASK_STRIPS; i++) strips[i].best[0] = strips[i].best[1] = splat(-1e30f);
   for (size_t row = 0; row < rows; row++) {
     const float* query = prepared_row(p, PATCH_QUERIES, head, first + row);
@@ -182,7 +182,7 @@ static void patch_attend(const void* params, const Task* task) {
     }
   }
   for (size_t row = 0; row < rows; row++) {
-    const QueryStrip* strip = strips + row / STRIP;
+    const PatchStrip* strip = strips + row / STRIP;
     const float *sums = (const float*)strip->sums + row % STRIP,
                 total = ((const float*)strip->total)[row % STRIP];
     float* out = p->out + ((first + row) * p->heads + head) * PATCH_HEAD;

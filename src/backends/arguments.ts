@@ -90,9 +90,10 @@ export function bindDeltaNet({ step, qkv, gates, weights, state, out }: DeltaNet
 }
 
 export function bindAttention(
-  { step, qkv, weights, cache, out }: AttentionOp | WindowAttentionOp,
+  op: AttentionOp | WindowAttentionOp,
   work: { queries: Tensor; partials: Tensor | undefined; splits: number },
 ): Bound {
+  const { step, qkv, weights, cache, out } = op;
   return bind(PARAMS.Attention, {
     ...("ring" in cache
       ? { ...cache, pool: cache.ring, blockTable: undefined, blocksPerSlot: 0, kvBits: 16 }
@@ -101,16 +102,21 @@ export function bindAttention(
     rowRecords: step.rows,
     segments: step.segments,
     qkv,
-    queryGain: weights.queryNorm.gain,
-    keyGain: weights.keyNorm.gain,
+    queryGain: weights.queryNorm?.gain,
+    keyGain: weights.keyNorm?.gain,
     frequencies: weights.rope.frequencies,
     axes: weights.rope.axes,
     out,
     rows: qkv.rows,
     heads: weights.heads,
     kvHeads: weights.kvHeads,
+    headDim: weights.headDim,
+    gated: Number(weights.gated),
+    normed: Number(weights.queryNorm !== undefined),
+    causal: Number(op.kind === "attention" && op.causal),
     ropePairs: weights.rope.pairs,
-    epsilon: weights.queryNorm.epsilon,
+    ropeScale: weights.rope.scale,
+    epsilon: weights.queryNorm?.epsilon ?? 0,
   });
 }
 

@@ -104,7 +104,7 @@ export const PARAMS = {
   /**
    * Shared by the launches of one attention. `queries` and `partials` carry values between them.
    * A windowAttention has its ring as `pool`, no block table, and a `window` and `capacity` that are not 0.
-   * Its `kvBits` are always 16.
+   * Its `kvBits` are always 16, and it is never `causal`. The gains are absent unless `normed` is 1.
    */
   Attention: {
     buffers: {
@@ -125,7 +125,12 @@ export const PARAMS = {
       rows: "uint32_t",
       heads: "uint32_t",
       kvHeads: "uint32_t",
+      headDim: "uint32_t",
+      gated: "uint32_t",
+      normed: "uint32_t",
+      causal: "uint32_t",
       ropePairs: "uint32_t",
+      ropeScale: "float",
       blocksPerSlot: "uint32_t",
       splits: "uint32_t",
       window: "uint32_t",

@@ -2,7 +2,7 @@
 
 import { bf16Weights, cachedAttention } from "../backends/metal/checks.ts";
 import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
-import { type Rig, segmentOf } from "../graph/conformance/case.ts";
+import { type AttentionShape, type Rig, segmentOf } from "../graph/conformance/case.ts";
 import { Graph } from "../graph/graph.ts";
 import { convWidth, DELTA_HEAD, HADAMARD_BLOCK } from "../graph/ops.ts";
 import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
@@ -15,7 +15,7 @@ interface Shapes {
   readonly layers: number;
   readonly prefillLayers: number;
   readonly prefillRows: number;
-  readonly attention: { readonly heads: number; readonly kvHeads: number };
+  readonly attention: AttentionShape;
   readonly context: number;
 }
 
@@ -44,7 +44,7 @@ export const TUNE_SHAPES: Readonly<Record<SyntheticSize, Shapes>> = {
     layers: 2,
     prefillLayers: 1,
     prefillRows: 32,
-    attention: { heads: 2, kvHeads: 1 },
+    attention: { ...attention, heads: 2, kvHeads: 1 },
     context: 128,
   },
 };
@@ -97,12 +97,7 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
 
   function promptAttention(): Work {
     const { context, prefillRows } = shapes;
-    const { cache, weights, width } = cachedAttention(
-      rig,
-      shapes.attention.heads,
-      shapes.attention.kvHeads,
-      context,
-    );
+    const { cache, weights, width } = cachedAttention(rig, shapes.attention, context);
     const step = rig.step("prefill", [segmentOf(prefillRows, { start: context - prefillRows })]);
     const g = new Graph();
     g.attention(step, g.input(step.rowCount, width), weights, cache);

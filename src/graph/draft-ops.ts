@@ -45,7 +45,7 @@ export interface BlockConvOp extends BlockConv {
 
 export interface WindowCache {
   /**
-   * F16 [slot, key or value, kvHead, capacity, WINDOW_HEAD]. Cache index i is entry i % capacity. Unwritten
+   * F16 [slot, key or value, kvHead, capacity, headDim]. Cache index i is entry i % capacity. Unwritten
    * entries may hold anything.
    */
   readonly ring: DeviceBuffer;
@@ -60,18 +60,18 @@ export function ringCapacity(window: number): number {
 }
 
 /**
- * Norms and turns q and k, and stores k and v for each segment's last `capacity` rows. A row then attends to
- * the indices from its own - `window` + 1 to the end of its segment, so to later rows too. There is no gate.
+ * An AttentionOp over a ring, which stores k and v for each segment's last `capacity` rows. A row attends to
+ * the indices from its own - `window` + 1 to the end of its segment, so to later rows too.
  * With no query heads it only stores, and `out` is empty. With them, the phase is `decode`.
  */
 export interface WindowAttentionOp {
   readonly kind: "windowAttention";
   readonly step: Step;
-  /** All queries, then all keys, then all values. */
   readonly qkv: Tensor;
+  /** The head size is WINDOW_HEAD. */
   readonly weights: AttentionWeights;
   readonly cache: WindowCache;
-  /** [rows, heads * WINDOW_HEAD]. Padding rows are unspecified. */
+  /** [rows, heads * headDim]. Padding rows are unspecified. */
   readonly out: Tensor;
 }
 

@@ -1,6 +1,5 @@
-import { type BlockConv, type ChainOp, WINDOW_HEAD, type WindowCache } from "./draft-ops.ts";
+import type { BlockConv, ChainOp, WindowCache } from "./draft-ops.ts";
 import {
-  ATTENTION_HEAD,
   type AttentionWeights,
   DELTA_HEAD,
   type DeltaNetWeights,
@@ -78,9 +77,15 @@ export class Graph {
     return this.record({ kind: "deltaNet", step, qkv, gates, weights, state, out });
   }
 
-  attention(step: Step, qkv: Tensor, weights: AttentionWeights, cache: KvCache): Tensor {
-    const out = tensor(qkv.rows, weights.heads * ATTENTION_HEAD);
-    return this.record({ kind: "attention", step, qkv, weights, cache, out });
+  attention(
+    step: Step,
+    qkv: Tensor,
+    weights: AttentionWeights,
+    cache: KvCache,
+    { causal = true } = {},
+  ): Tensor {
+    const out = tensor(qkv.rows, weights.heads * weights.headDim);
+    return this.record({ kind: "attention", step, qkv, weights, cache, causal, out });
   }
 
   topK(x: Tensor, k: number): Tensor {
@@ -130,7 +135,7 @@ export class Graph {
   }
 
   windowAttention(step: Step, qkv: Tensor, weights: AttentionWeights, cache: WindowCache): Tensor {
-    const out = tensor(qkv.rows, weights.heads * WINDOW_HEAD);
+    const out = tensor(qkv.rows, weights.heads * weights.headDim);
     return this.record({ kind: "windowAttention", step, qkv, weights, cache, out });
   }
 

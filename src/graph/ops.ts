@@ -2,7 +2,7 @@
 // reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
-import { ATTENTION_HEAD, DELTA_HEAD } from "../weights/kernel-sizes.ts";
+import { DELTA_HEAD } from "../weights/kernel-sizes.ts";
 import type { DraftOp } from "./draft-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
@@ -10,7 +10,7 @@ import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } fr
 import type { VisionOp } from "./vision-ops.ts";
 
 export {
-  ATTENTION_HEAD,
+  ATTENTION_HEADS,
   CONV_TAPS,
   DELTA_HEAD,
   HADAMARD_BLOCK,
@@ -21,9 +21,8 @@ export {
 export const KV_BLOCK = 64;
 /** The most parts into which any back end divides one row's attention. Each needs working memory. */
 export const MAX_ATTENTION_SPLITS = 64;
-/** In an 8-bit cache: the values that share a scale, and the bytes of one head's keys or values in a block. */
+/** The values that share a scale in an 8-bit cache. */
 export const KV_GROUP = 64;
-export const KV8_TILE_BYTES = KV_BLOCK * (ATTENTION_HEAD + (2 * ATTENTION_HEAD) / KV_GROUP);
 
 /** gain * x / sqrt(mean(x^2) + epsilon). */
 export interface Norm {
@@ -120,20 +119,27 @@ export interface DeltaNetOp {
 }
 
 export interface Rope {
-  /** Dimension i turns with dimension i + pairs. */
+  /** Dimension i is rotated with dimension i + pairs. At most half the head size. */
   readonly pairs: number;
   /** F32 [pairs]. The angle is the F32 product of position and frequency. */
   readonly frequencies: DeviceBuffer;
   /** i32 [pairs]: 0, 1 or 2, for the row's time, height or width position. */
   readonly axes: DeviceBuffer;
+  /** Multiplies every cosine and sine. It is 1 except under YaRN. */
+  readonly scale: number;
 }
 
 export interface AttentionWeights {
   readonly heads: number;
+  /** Divides `heads`. */
   readonly kvHeads: number;
-  readonly queryNorm: Norm;
-  /** Has the same epsilon as `queryNorm`. */
-  readonly keyNorm: Norm;
+  /** One of ATTENTION_HEADS. */
+  readonly headDim: number;
+  /** Whether each query is followed by a gate, whose sigmoid multiplies the head's output. */
+  readonly gated: boolean;
+  /** QK-norm: both or neither, with the same epsilon. */
+  readonly queryNorm?: Norm;
+  readonly keyNorm?: Norm;
   readonly rope: Rope;
 }
 
@@ -144,8 +150,8 @@ export interface KvCache {
   /**
    * [block, key or value, kvHead] of tiles. Unwritten entries may hold anything, NaN scales too.
    *
-   * - At 16 bits a tile is F16 [KV_BLOCK, ATTENTION_HEAD].
-   * - At 8 it is int8 codes of that shape, then F16 scales [KV_BLOCK, ATTENTION_HEAD / KV_GROUP]. An entry is
+   * - At 16 bits a tile is F16 [KV_BLOCK, headDim].
+   * - At 8 it is int8 codes of that shape, then F16 scales [KV_BLOCK, headDim / KV_GROUP]. An entry is
    *   code * scale, which may be rounded to F16. A row reads even its own key as it was stored.
    */
   readonly pool: DeviceBuffer;
@@ -156,17 +162,20 @@ export interface KvCache {
 }
 
 /**
- * Norms and turns q and k, stores k and v, attends causally, and applies the sigmoid gate. With no query
- * heads it only stores: it then reads no segment, and `out` is empty.
+ * Grouped-query attention: applies QK-norm and RoPE, stores k and v, attends with scores scaled by
+ * 1 / sqrt(headDim), and applies the gate. With no query heads it only stores: it then reads no segment, and
+ * `out` is empty.
  */
 export interface AttentionOp {
   readonly kind: "attention";
   readonly step: Step;
-  /** Each head's query and gate in turn, then all keys, then all values. */
+  /** All queries, each followed by its gate if it has one, then all keys, then all values. */
   readonly qkv: Tensor;
   readonly weights: AttentionWeights;
   readonly cache: KvCache;
-  /** [rows, heads * ATTENTION_HEAD]. Padding rows are unspecified. */
+  /** If not, a row also sees the later rows of its segment, and the phase is `decode`. */
+  readonly causal: boolean;
+  /** [rows, heads * headDim]. Padding rows are unspecified. */
   readonly out: Tensor;
 }
 
@@ -223,6 +232,23 @@ export function journalWidth(heads: DeltaHeads): number {
   return convWidth(heads) + 4 * Math.ceil(heads.valueHeads / 2);
 }
 
-export function kvBlockBytes(kvHeads: number, bits: KvBits = 16): number {
-  return 2 * kvHeads * (bits === 8 ? KV8_TILE_BYTES : KV_BLOCK * ATTENTION_HEAD * 2);
+export function qkvWidth({
+  heads,
+  kvHeads,
+  headDim,
+  gated,
+}: Pick<AttentionWeights, "heads" | "kvHeads" | "headDim" | "gated">): number {
+  return ((gated ? 2 : 1) * heads + 2 * kvHeads) * headDim;
+}
+
+/** One head's keys, or its values, in a block of a KvCache. */
+export function kvTileBytes(headDim: number, bits: KvBits): number {
+  return KV_BLOCK * (bits === 8 ? headDim + (2 * headDim) / KV_GROUP : 2 * headDim);
+}
+
+export function kvBlockBytes(
+  { kvHeads, headDim }: Pick<AttentionWeights, "kvHeads" | "headDim">,
+  bits: KvBits = 16,
+): number {
+  return 2 * kvHeads * kvTileBytes(headDim, bits);
 }

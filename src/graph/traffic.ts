@@ -1,5 +1,4 @@
 import { GROUP } from "../weights/types.ts";
-import { WINDOW_HEAD } from "./draft-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
 import type { WeightLayout } from "./tensor.ts";
 
@@ -23,13 +22,13 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
       return sequences * 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
     case "attention":
       if (op.weights.heads === 0) return 0;
-      return (sequences * context * kvBlockBytes(op.weights.kvHeads, op.cache.bits)) / KV_BLOCK;
+      return (sequences * context * kvBlockBytes(op.weights, op.cache.bits)) / KV_BLOCK;
     case "denseMatmul":
       return op.matrix.data.bytes + (op.matrix.terms?.bytes ?? 0);
     case "windowAttention":
       return op.weights.heads === 0
         ? 0
-        : sequences * Math.min(context, op.cache.window) * op.weights.kvHeads * 4 * WINDOW_HEAD;
+        : sequences * Math.min(context, op.cache.window) * op.weights.kvHeads * 4 * op.weights.headDim;
     case "linear":
       return op.layer.weights.bytes;
     case "layerNorm":

@@ -79,7 +79,7 @@ export function loadRope(
   const axes = Int32Array.from({ length: pairs }, (_, i) =>
     i < 3 * attention.ropeSections[i % 3] ? i % 3 : 0,
   );
-  return { pairs, frequencies: upload(backend, frequencies), axes: upload(backend, axes) };
+  return { pairs, frequencies: upload(backend, frequencies), axes: upload(backend, axes), scale: 1 };
 }
 
 /** Streams a checkpoint onto a device. The weights last as long as the back end. */
@@ -126,6 +126,8 @@ export function loadWeights(backend: Backend, checkpoint: Checkpoint): ModelWeig
     kind: "full_attention",
     heads: geometry.attention.heads,
     kvHeads: geometry.attention.kvHeads,
+    headDim: geometry.attention.headDim,
+    gated: true,
     inProj: stacked(base, "q_proj", "k_proj", "v_proj"),
     queryNorm: norm(`${base}q_norm`),
     keyNorm: norm(`${base}k_norm`),

@@ -1,5 +1,5 @@
-import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../weights/kernel-sizes.ts";
-import { layerPattern } from "../weights/text-config.ts";
+import { CONV_TAPS, DELTA_HEAD } from "../weights/kernel-sizes.ts";
+import { layerPattern, QWEN3_5_HEAD } from "../weights/text-config.ts";
 import type { Geometry } from "../weights/types.ts";
 import type { VisionGeometry } from "../weights/vision-types.ts";
 
@@ -13,7 +13,7 @@ const BONSAI_27B: Geometry = {
   attention: {
     heads: 24,
     kvHeads: 4,
-    headDim: ATTENTION_HEAD,
+    headDim: QWEN3_5_HEAD,
     ropeDim: 64,
     ropeTheta: 1e7,
     ropeSections: [11, 11, 10],

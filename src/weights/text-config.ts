@@ -2,9 +2,11 @@ import { z } from "zod";
 import { EngineError } from "../util/errors.ts";
 import { count, natural } from "../util/json-file.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
-import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "./kernel-sizes.ts";
+import { CONV_TAPS, DELTA_HEAD } from "./kernel-sizes.ts";
 import type { Geometry, LayerKind } from "./types.ts";
 
+/** The attention head size of every Qwen3.5 model. */
+export const QWEN3_5_HEAD = 256;
 export const MAX_LAYERS = 1024;
 /** Positions are exact in F32 up to here. */
 export const MAX_POSITIONS = 2 ** 24;
@@ -50,7 +52,7 @@ export type TextConfig = z.infer<typeof textConfigSchema>;
 /** Each of these may be left out, and then has the value shown. */
 export const TEXT_SETTINGS = {
   model_type: "qwen3_5_text",
-  head_dim: ATTENTION_HEAD,
+  head_dim: QWEN3_5_HEAD,
   linear_key_head_dim: DELTA_HEAD,
   linear_value_head_dim: DELTA_HEAD,
   linear_conv_kernel_dim: CONV_TAPS,
@@ -112,7 +114,7 @@ function checkSettings(path: string, text: TextConfig): void {
 }
 
 function checkWidths(path: string, text: TextConfig): void {
-  const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * ATTENTION_HEAD;
+  const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * QWEN3_5_HEAD;
   const deltaNet = 2 * (text.linear_num_key_heads + text.linear_num_value_heads) * DELTA_HEAD;
   const widest = Math.max(text.vocab_size, 2 * text.intermediate_size, attention, deltaNet);
   if (widest * text.hidden_size <= MAX_MATRIX_WEIGHTS) return;

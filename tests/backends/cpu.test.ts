@@ -10,7 +10,7 @@ import { F32_ERROR, integerColumn, NO_ERROR, Rig, segmentOf } from "../../src/gr
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { CASES } from "../../src/graph/conformance/suite.ts";
 import { Graph } from "../../src/graph/graph.ts";
-import { ATTENTION_HEAD, KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
+import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
@@ -164,7 +164,8 @@ function variantSuite(kernels) {
   test("the cache holds each value's nearest F16, ties to even", () => {
     using backend = open({ kernels });
     using rig = new Rig(backend, "halves");
-    const values = rig.random.normals(ATTENTION_HEAD).map((value, i) => value * 2 ** ((i % 48) - 30));
+    const headDim = 256;
+    const values = rig.random.normals(headDim).map((value, i) => value * 2 ** ((i % 48) - 30));
     values.set([
       0,
       -0,
@@ -176,23 +177,15 @@ function variantSuite(kernels) {
       65519,
       -65520,
     ]);
-    const qkv = rig.random.normals(4 * ATTENTION_HEAD);
-    qkv.set(values, 3 * ATTENTION_HEAD);
-    const [pool, zeros, norm] = [
-      backend.allocate(kvBlockBytes(1)),
-      backend.allocate(4),
-      rig.norm(ATTENTION_HEAD),
-    ];
-    const rope = { pairs: 1, frequencies: zeros, axes: zeros };
-    const weights = { heads: 1, kvHeads: 1, rope, queryNorm: norm, keyNorm: norm };
+    const qkv = rig.random.normals(4 * headDim);
+    qkv.set(values, 3 * headDim);
+    const weights = rig.attention({ heads: 1, kvHeads: 1, headDim });
+    const [pool, zeros] = [backend.allocate(kvBlockBytes(weights)), backend.allocate(4)];
     const step = rig.step("decode", [segmentOf(1, {})]);
     rig.evaluate({ rows: 1 }, (g, input) =>
       g.attention(step, input(qkv), weights, { pool, blockTable: zeros, blocksPerSlot: 1, bits: 16 }),
     );
-    const stored = backend.read(
-      { buffer: pool, offset: 2 * KV_BLOCK * ATTENTION_HEAD },
-      new Uint16Array(ATTENTION_HEAD),
-    );
+    const stored = backend.read({ buffer: pool, offset: 2 * KV_BLOCK * headDim }, new Uint16Array(headDim));
     expect(stored).toEqual(new Uint16Array(Float16Array.from(values).buffer));
   });
 

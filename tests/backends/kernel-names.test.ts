@@ -10,7 +10,7 @@ import { defaultChoice } from "../../src/backends/metal/variants.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
-import { ATTENTION_HEAD, KV_BITS } from "../../src/graph/ops.ts";
+import { ATTENTION_HEADS, KV_BITS } from "../../src/graph/ops.ts";
 import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
 import { backbone } from "../../src/model/qwen3_5.ts";
@@ -27,8 +27,8 @@ const ROWS = { decode: [1, 2, 3, 4, 8, 16, 24, 32, 64], prefill: [1, 128, 256, 5
 const DENSE_OUTPUTS = [256, 2048, 5120, 14336, 34816];
 
 const norm = { epsilon: 1e-6 };
-const heads = { ...attention, queryNorm: norm, keyNorm: norm, rope: { pairs: 32 } };
-const qkvWidth = 2 * (attention.heads + attention.kvHeads) * ATTENTION_HEAD;
+const heads = { ...attention, gated: true, queryNorm: norm, keyNorm: norm, rope: { pairs: 32 } };
+const qkvWidth = 2 * (attention.heads + attention.kvHeads) * attention.headDim;
 
 /** One layer of each kind, with the 27B model's shapes and no data. */
 function towerWeights(layout) {
@@ -57,11 +57,12 @@ function opsOf(phase, rows, layout) {
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
     backbone(g, towerWeights(layout), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
-    g.norm(g.attention(step, tensor(rows, qkvWidth), heads, { bits }), norm);
+    for (const headDim of ATTENTION_HEADS)
+      g.norm(g.attention(step, tensor(rows, qkvWidth), { ...heads, headDim }, { bits }), norm);
   }
   for (const bits of [4, 8, 16])
     for (const outputs of DENSE_OUTPUTS) g.denseMatmul(x, { outputs, inputs: hidden, bits });
-  const window = { ...heads, heads: phase === "decode" ? 32 : 0, kvHeads: 8 };
+  const window = { ...heads, heads: phase === "decode" ? 32 : 0, kvHeads: 8, headDim: WINDOW_HEAD };
   g.windowAttention(step, tensor(rows, (window.heads + 16) * WINDOW_HEAD), window, { ring: {} });
   g.blockConv(g.concat([x]), { coefficients: x }, 0);
   g.chain({ chains: rows, depth: 1, candidates: g.topK(x, 16), features: x });

@@ -129,7 +129,7 @@ describe("on the CPU", () => {
   });
 
   test("drafts shorten at the end of the KV budget, and a stop token ends a run", () => {
-    const engine = loadTiny(backend, { kvBytes: kvBlockBytes(2) }, "dflash");
+    const engine = loadTiny(backend, { kvBytes: kvBlockBytes({ kvHeads: 2, headDim: 256 }) }, "dflash");
     const prompt = text(3, 58);
     const serial = generate(engine, 5, undefined, {}, prompt);
     expect(generate(engine, 5, () => fixedDepth(16), { drafted: true }, prompt)).toEqual(serial);

@@ -108,7 +108,11 @@ describe("refusals", () => {
   let engine: Engine;
   beforeAll(() => {
     backend = openBackend({ backend: "cpu", precision: "exact" });
-    engine = loadTiny(backend, { slots: 2, maxTentative: 2, kvBytes: 2 * kvBlockBytes(2) });
+    engine = loadTiny(backend, {
+      slots: 2,
+      maxTentative: 2,
+      kvBytes: 2 * kvBlockBytes({ kvHeads: 2, headDim: 256 }),
+    });
   });
   afterAll(() => backend[Symbol.dispose]());
 

@@ -9,7 +9,7 @@ import {
   segmentOf,
 } from "../../src/graph/conformance/case.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
-import { ATTENTION_HEAD, KV_BITS, kvBlockBytes } from "../../src/graph/ops.ts";
+import { KV_BITS, kvBlockBytes, qkvWidth } from "../../src/graph/ops.ts";
 import { encodeSampleRecords } from "../../src/graph/sampling.ts";
 import { encodeStep, stepIn } from "../../src/graph/step.ts";
 
@@ -32,20 +32,14 @@ function twoSequences(phase, heads, lengths, bits) {
     name: `${phase} attention of two sequences at once, ${heads} heads over 1, ${bits}-bit KV`,
     tolerance: F16_ERROR,
     run: (rig) => {
-      const pool = rig.buffer(new Float16Array(kvBlockBytes(1, bits)).fill(Number.NaN));
+      const weights = rig.attention({ heads, kvHeads: 1, headDim: 256, pairs: 1 });
+      const pool = rig.buffer(new Float16Array(kvBlockBytes(weights, bits)).fill(Number.NaN));
       const cache = { pool, blockTable: rig.buffer(Int32Array.of(1, 0)), blocksPerSlot: 1, bits };
-      const rope = {
-        pairs: 1,
-        frequencies: rig.buffer(Float32Array.of(1)),
-        axes: rig.buffer(Int32Array.of(0)),
-      };
-      const [queryNorm, keyNorm] = [rig.norm(ATTENTION_HEAD), rig.norm(ATTENTION_HEAD)];
       const rows = lengths[0] + lengths[1];
       const shape = { phase, rowCount: rig.backend.bucket(rows, phase), segmentCount: 2 };
       const segments = lengths.map((length, slot) => segmentOf(length, { slot }));
       const step = stepIn({ buffer: rig.buffer(encodeStep(shape, segments)), offset: 0 }, shape);
-      const qkv = rig.random.normals(rows * 2 * (heads + 1) * ATTENTION_HEAD);
-      const weights = { heads, kvHeads: 1, rope, queryNorm, keyNorm };
+      const qkv = rig.random.normals(rows * qkvWidth(weights));
       return [rig.evaluate({ rows, ...shape }, (g, input) => g.attention(step, input(qkv), weights, cache))];
     },
   };
@@ -72,8 +66,7 @@ const FULL_RING = {
   run: (rig) => {
     const [window, capacity] = [64, 128];
     const ring = rig.buffer(new Float16Array(2 * capacity * WINDOW_HEAD).fill(Number.NaN));
-    const [queryNorm, keyNorm] = [rig.norm(WINDOW_HEAD), rig.norm(WINDOW_HEAD)];
-    const weights = { kvHeads: 1, rope: rig.rope(WINDOW_HEAD / 2), queryNorm, keyNorm };
+    const weights = rig.attention({ heads: 2, kvHeads: 1, headDim: WINDOW_HEAD, gated: false, pairs: 64 });
     const pass = (heads, start, rows) => {
       const step = rig.step("decode", [segmentOf(rows, { start })]);
       const qkv = rig.random.normals(rows * (heads + 2) * WINDOW_HEAD);

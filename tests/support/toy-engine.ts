@@ -12,7 +12,7 @@ import { schedulerOn } from "./jobs.ts";
 
 const TOY_VOCAB = 64;
 const HIDDEN = 128;
-const BLOCK_BYTES = kvBlockBytes(1);
+const BLOCK_BYTES = kvBlockBytes({ kvHeads: 1, headDim: 256 });
 
 const GEOMETRY = {
   ...GEOMETRIES.tiny,

@@ -49,7 +49,7 @@ systemSuite("the scheduler", () => {
     test.each(["mtp", "dflash"])(
       "with %s, jobs that share prefixes and too little KV give the bits of cold runs",
       (mode) => {
-        const kvBytes = 4 * kvBlockBytes(2) * (mode === "mtp" ? 2 : 1);
+        const kvBytes = 4 * kvBlockBytes({ kvHeads: 2, headDim: 256 }) * (mode === "mtp" ? 2 : 1);
         const engine = loadTiny(backend, { slots: 3, context: 1, kvBytes }, mode);
         const images = () => noiseEncoder;
         const planned = fc.record({

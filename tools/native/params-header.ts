@@ -1,13 +1,13 @@
 import { type Params, type ParamsTable, PROLOGUES } from "../../src/backends/params.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import {
-  ATTENTION_HEAD,
+  ATTENTION_HEADS,
   CONV_TAPS,
   DELTA_HEAD,
   HADAMARD_BLOCK,
   KV_BLOCK,
   KV_GROUP,
-  KV8_TILE_BYTES,
+  kvTileBytes,
   MAX_TOP_K,
 } from "../../src/graph/ops.ts";
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
@@ -27,12 +27,13 @@ function enumerators(prefix: string, names: readonly string[]): Constants {
 const COMMON: Constants = {
   GROUP,
   HADAMARD_BLOCK,
-  ATTENTION_HEAD,
+  ATTENTION_HEAD: 256,
+  MAX_HEAD: Math.max(...ATTENTION_HEADS),
   DELTA_HEAD,
   CONV_TAPS,
   KV_BLOCK,
   KV_GROUP,
-  KV8_TILE_BYTES,
+  KV8_TILE_BYTES: kvTileBytes(256, 8),
   MAX_TOP_K,
   AFFINE_GROUP,
   WINDOW_HEAD,

@@ -1,5 +1,3 @@
-import { ATTENTION_HEAD } from "../../graph/ops.ts";
-
 /** Sizes that the lowering and the kernels must agree on. The build puts them in params.h. */
 export const CPU_CONSTANTS = {
   /** Outputs in the widest variant's tile. */
@@ -21,8 +19,11 @@ export const CPU_CONSTANTS = {
   COPY_WORDS: 65536,
   /** Scores that `sample` skips or reads together. */
   SAMPLE_RUN: 128,
-  /** One head's share of an attention split: its values, then a cache line for the best score and total. */
-  SOFTMAX_WORDS: ATTENTION_HEAD + 16,
+  /** Words before a head's values in an attention split: a cache line for the best score and the total. */
+  SOFTMAX_HEADER: 16,
+  /** Queries in one task of tiled attention, and its scratch. */
+  TILED_QUERIES: 96,
+  TILED_SCRATCH: 168 * 1024,
   /** Rows in the widest variant's strip, in cpu/vision.c. */
   VISION_STRIP: 32,
   /** Rows and outputs in one task of `linear`, and the inputs that it widens together. */

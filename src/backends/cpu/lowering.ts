@@ -1,23 +1,14 @@
 // Ops as launches of the kernels in cpu/. A grid cell is one task for the thread pool. The thread count only
 // decides how work is divided, never how it is summed.
 
-import { type DenseMatmulOp, WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import type { DenseMatmulOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
-import {
-  ATTENTION_HEAD,
-  type AttentionOp,
-  type CopyRowsOp,
-  DELTA_HEAD,
-  HADAMARD_BLOCK,
-  type MatmulOp,
-  type Op,
-} from "../../graph/ops.ts";
-import type { Phase, Precision } from "../../graph/tensor.ts";
+import { type CopyRowsOp, DELTA_HEAD, HADAMARD_BLOCK, type MatmulOp, type Op } from "../../graph/ops.ts";
+import type { Precision } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import { GROUP } from "../../weights/types.ts";
 import {
-  bindAttention,
   bindBlockConv,
   bindChain,
   bindCopyRows,
@@ -37,10 +28,10 @@ import {
 import { ceilDiv, type Launch, launch, roundUp, type Shape } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
+import { lowerAttention } from "./attention.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
 
-const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN, SOFTMAX_WORDS } =
-  CPU_CONSTANTS;
+const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN } = CPU_CONSTANTS;
 const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
 const { TABLE_PLANES, TABLE_OUTPUTS, TABLE_SCRATCH } = CPU_CONSTANTS;
 
@@ -60,12 +51,9 @@ const STREAM_BYTES = 1024 * 1024;
 const PROBE_KIBIBYTES = 4096;
 /** Rows that share what a task has brought into its cache. */
 const DENSE_ROWS = 32;
-const ATTENTION_ROWS = 8;
 /** The most rows for which widening dense weights in registers, for each row, beats widening them once. */
 const DENSE_STREAM_ROWS = 2;
 const WIDEST_VECTOR_BYTES = 64;
-/** Prefill has rows enough to occupy the threads. */
-const ATTENTION_SPLITS: Record<Phase, number> = { decode: 8, prefill: 1 };
 
 /** The variants that have `matmul_tables`. */
 const TABLE_VARIANTS = ["avx2", "portable"];
@@ -139,23 +127,6 @@ function lowerCopyRows(op: CopyRowsOp): Launch {
   return launch("copy_rows", bindCopyRows(op), { grid: [parts, ceilDiv(op.width, COPY_WORDS)] });
 }
 
-function lowerAttention(op: AttentionOp | WindowAttentionOp): Launch[] {
-  const [family, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
-  const { rows } = op.qkv;
-  const { heads, kvHeads } = op.weights;
-  const splits = ATTENTION_SPLITS[op.step.phase];
-  const queries = tensor(rows, heads * head);
-  const partials = tensor(rows, splits * heads * SOFTMAX_WORDS);
-  const bound = bindAttention(op, { queries, partials, splits });
-  const prepare = launch(`${family}_prepare`, bound, { grid: [kvHeads, rows] });
-  if (heads === 0) return [prepare];
-  return [
-    prepare,
-    launch(`${family}_attend`, bound, { grid: [ceilDiv(rows, ATTENTION_ROWS), kvHeads, splits] }),
-    launch(`${family}_merge`, bound, { grid: [kvHeads, rows] }),
-  ];
-}
-
 function lowerLinear(op: LinearOp): Launch[] {
   const { rows, width } = op.x;
   const bound = bindLinear(op, tensor(roundUp(rows, VISION_STRIP), width));
@@ -200,7 +171,7 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
     }
     case "attention":
     case "windowAttention":
-      return lowerAttention(op);
+      return lowerAttention(op, threads);
     case "topK":
       return [launch("top_k", bindTopK(op, { partials: undefined, slices: 1 }), { grid: [rows] })];
     case "sample": {

@@ -1,15 +1,14 @@
 // The launches of each op that runs alone.
 
-import { WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import type { WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import {
-  ATTENTION_HEAD,
   type AttentionOp,
   DELTA_HEAD,
   type DeltaNetOp,
   HADAMARD_BLOCK,
   KV_BLOCK,
-  KV8_TILE_BYTES,
+  kvTileBytes,
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
@@ -49,9 +48,9 @@ function deltaNet(op: DeltaNetOp, card: Card): Launch {
 }
 
 function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
-  const { heads, kvHeads } = op.weights;
+  const { heads, kvHeads, headDim: head } = op.weights;
   const { rows } = op.qkv;
-  const [name, head] = op.kind === "attention" ? ["attention", ATTENTION_HEAD] : ["window", WINDOW_HEAD];
+  const name = op.kind === "attention" ? "attention" : "window";
   const rowsPerBlock = Math.floor(QUERY_TILE / (heads / kvHeads));
   if (rowsPerBlock < 1) {
     const message = `CUDA attention takes at most ${QUERY_TILE} query heads for each KV head. Use --backend cpu.`;
@@ -69,7 +68,7 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
   const narrow = op.kind === "attention" && op.cache.bits === 8;
   const suffix = narrow ? "_8" : "";
   const tileBytes = 2 * KEY_TILE * (head + KV_PADDING) * 2;
-  const rawTileBytes = (2 * KEY_TILE * KV8_TILE_BYTES) / KV_BLOCK;
+  const rawTileBytes = (2 * KEY_TILE * kvTileBytes(head, 8)) / KV_BLOCK;
   const store = launch(`${name}_store${suffix}`, bound, {
     grid: [ceilDiv(heads + 2 * kvHeads, 4), rows],
     threads: 128,

@@ -1,8 +1,8 @@
 // Kernels and launch sizes for attention, and for the rotation that may share its last launch.
 
-import { WINDOW_HEAD, type WindowAttentionOp } from "../../graph/draft-ops.ts";
+import type { WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
-import { ATTENTION_HEAD, type AttentionOp, HADAMARD_BLOCK, type Op, type RotateOp } from "../../graph/ops.ts";
+import { type AttentionOp, HADAMARD_BLOCK, type Op, type RotateOp } from "../../graph/ops.ts";
 import { bindAttention } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { shape } from "./launches.ts";
@@ -17,8 +17,8 @@ const { LANES, TILE } = SIZES;
  * it is short, and always has a block of rows.
  */
 const KINDS = {
-  attention: { kernels: "attention", head: ATTENTION_HEAD, splits: LANES },
-  windowAttention: { kernels: "window", head: WINDOW_HEAD, splits: 8 },
+  attention: { kernels: "attention", splits: LANES },
+  windowAttention: { kernels: "window", splits: 8 },
 } as const;
 
 /** Whether `next` is a rotation that the merge of `op` can do as well. */
@@ -37,10 +37,10 @@ export function attention(
 }
 
 function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotation?: RotateOp): Launch[] {
-  const { kernels, head, splits } = KINDS[op.kind];
+  const { kernels, splits } = KINDS[op.kind];
   const { qkv, step, out } = op;
   const { rows } = qkv;
-  const { heads, kvHeads } = op.weights;
+  const { heads, kvHeads, headDim: head } = op.weights;
   const decoding = step.phase === "decode";
   const partials = decoding ? tensor(rows, heads * splits * (head + SIZES.PARTIAL_EXTRA)) : undefined;
   const bound = bindAttention(op, { queries: tensor(rows, (heads * head) / 2), partials, splits });

@@ -1,6 +1,7 @@
 // Checks of what only Metal has: a choice of variants, and launches that do two ops.
 
 import {
+  type AttentionShape,
   BF16_ERROR,
   bf16,
   type Case,
@@ -10,7 +11,7 @@ import {
   sliceRows,
 } from "../../graph/conformance/case.ts";
 import { projectionCase } from "../../graph/conformance/linear.ts";
-import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../../graph/ops.ts";
+import { KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes, qkvWidth } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
 import type { Phase } from "../../graph/tensor.ts";
 import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
@@ -97,24 +98,24 @@ const DENSE_CHECK: Case = {
   },
 };
 
-function randomPool(rig: Rig, blocks: number, kvHeads: number, bits: KvBits): Float16Array {
-  const pool = new Float16Array(rig.random.normals((blocks * kvBlockBytes(kvHeads, bits)) / 2));
+function randomPool(rig: Rig, blocks: number, shape: AttentionShape, bits: KvBits): Float16Array {
+  const pool = new Float16Array(rig.random.normals((blocks * kvBlockBytes(shape, bits)) / 2));
   if (bits === 16) return pool;
   // Any bytes are codes, but scales must be small.
-  const [codes, scales] = [(KV_BLOCK * ATTENTION_HEAD) / 2, (KV_BLOCK * ATTENTION_HEAD) / KV_GROUP];
+  const [codes, scales] = [(KV_BLOCK * shape.headDim) / 2, (KV_BLOCK * shape.headDim) / KV_GROUP];
   return pool.map((value, i) => (i % (codes + scales) < codes ? value : Math.abs(value) / 64));
 }
 
 /** What attention needs for one sequence whose cache already holds `tokens` random entries. */
-export function cachedAttention(rig: Rig, heads: number, kvHeads: number, tokens: number, bits: KvBits = 16) {
+export function cachedAttention(rig: Rig, shape: AttentionShape, tokens: number, bits: KvBits = 16) {
   const blocksPerSlot = Math.ceil(tokens / KV_BLOCK);
-  const entries = randomPool(rig, blocksPerSlot, kvHeads, bits);
+  const entries = randomPool(rig, blocksPerSlot, shape, bits);
   const blockTable = rig.buffer(Int32Array.from({ length: blocksPerSlot }, (_, i) => i));
-  const [queryNorm, keyNorm] = [rig.norm(ATTENTION_HEAD), rig.norm(ATTENTION_HEAD)];
+  const weights = rig.attention(shape);
   return {
     cache: { pool: rig.buffer(entries), blockTable, blocksPerSlot, bits },
-    weights: { heads, kvHeads, rope: rig.rope(32), queryNorm, keyNorm },
-    width: 2 * (heads + kvHeads) * ATTENTION_HEAD,
+    weights,
+    width: qkvWidth(weights),
   };
 }
 
@@ -123,7 +124,12 @@ function sameAttention(under: Under, bits: KvBits): Case {
     name: "prefill attention has the default kernel's bits",
     pairs: (rig) => {
       const [start, rows] = [50, 29];
-      const { cache, weights, width } = cachedAttention(rig, 2, 1, start + rows, bits);
+      const { cache, weights, width } = cachedAttention(
+        rig,
+        { heads: 2, kvHeads: 1, headDim: 256 },
+        start + rows,
+        bits,
+      );
       const step = rig.step("prefill", [segmentOf(rows, { start })]);
       const qkv = rig.random.normals(rows * width);
       const attend = (): Float32Array =>
@@ -147,12 +153,17 @@ function fusedMerge(rows: number, bits: KvBits): Case {
     name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates`,
     kvBits: bits,
     pairs: (rig) => {
-      const [heads, start] = [8, 62];
-      const { cache, weights, width } = cachedAttention(rig, heads, 2, start + rows, bits);
+      const [heads, headDim, start] = [8, 256, 62];
+      const { cache, weights, width } = cachedAttention(
+        rig,
+        { heads, kvHeads: 2, headDim },
+        start + rows,
+        bits,
+      );
       const step = rig.step("decode", [segmentOf(rows, { start })]);
       const qkv = rig.random.normals(rows * width);
-      const signs = rig.buffer(rig.random.signs(heads * ATTENTION_HEAD));
-      const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, heads * ATTENTION_HEAD)] });
+      const signs = rig.buffer(rig.random.signs(heads * headDim));
+      const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, heads * headDim)] });
       rig.own(matrix.buffer);
       const [fused, apart] = [false, true].map((copied) =>
         rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) => {

@@ -44,7 +44,7 @@ export class KvPool {
   ) {
     const { layers } = options;
     this.bits = options.bits ?? 16;
-    this.blockBytes = kvBlockBytes(geometry.attention.kvHeads, this.bits);
+    this.blockBytes = kvBlockBytes(geometry.attention, this.bits);
     this.blocksPerSlot = Math.ceil(geometry.maxPositions / KV_BLOCK);
     const affordable = Math.floor(options.budgetBytes / (this.blockBytes * layers.length));
     this.maxBlocks = Math.min(affordable, options.slots * this.blocksPerSlot);

@@ -172,7 +172,7 @@ export function footprintOf(shape: ModelShape): Footprint {
     drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
     vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
     working: workingBytes(shape),
-    token: (cachedLayers(shape) * kvBlockBytes(geometry.attention.kvHeads, layout.kvBits)) / KV_BLOCK,
+    token: (cachedLayers(shape) * kvBlockBytes(geometry.attention, layout.kvBits)) / KV_BLOCK,
     ...stateBytes(shape),
   };
 }

@@ -1,15 +1,27 @@
-import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes } from "../ops.ts";
+import { ATTENTION_HEADS, KV_BITS, KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes, qkvWidth } from "../ops.ts";
 import { poolEntry } from "../reference/kv.ts";
 import type { Phase } from "../tensor.ts";
-import { type Case, concat, F16_ERROR, NO_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
+import {
+  type AttentionShape,
+  type Case,
+  concat,
+  F16_ERROR,
+  NO_ERROR,
+  type Rig,
+  segmentOf,
+  sliceRows,
+} from "./case.ts";
 
 const SLOTS = 2;
 const TEXT_ROWS = 160;
 
-interface Shape {
-  readonly heads: number;
-  readonly kvHeads: number;
-  readonly pairs: number;
+/** The attention of each family of models, with fewer heads. */
+const QWEN3_5 = { heads: 6, kvHeads: 1, headDim: 256 };
+const LLAMA = { heads: 3, kvHeads: 1, headDim: 64, gated: false, normed: false };
+const QWEN3 = { heads: 4, kvHeads: 2, headDim: 128, gated: false, pairs: 64, ropeScale: 1.14 };
+
+interface Shape extends AttentionShape {
+  readonly causal?: boolean;
   /** Tokens that are in both slots' caches at the start. */
   readonly cached: number;
   readonly bits: KvBits;
@@ -25,11 +37,8 @@ interface Run {
 }
 
 /** Attention over a pool whose blocks are shuffled, and whose unwritten entries are NaN. */
-function attention(
-  rig: Rig,
-  { heads, kvHeads, pairs, cached, bits }: Shape,
-  edit?: (text: Float32Array) => void,
-) {
+function attention(rig: Rig, shape: Shape, edit?: (text: Float32Array) => void) {
+  const { kvHeads, headDim, cached, bits, causal } = shape;
   const { random } = rig;
   const blocksPerSlot = Math.ceil((cached + TEXT_ROWS) / KV_BLOCK);
   const table = Int32Array.from({ length: SLOTS * blocksPerSlot }, (_, i) => i);
@@ -37,27 +46,21 @@ function attention(
     const other = random.below(i + 1);
     [table[i], table[other]] = [table[other], table[i]];
   }
-  const pool = new Float16Array((table.length * kvBlockBytes(kvHeads, bits)) / 2).fill(Number.NaN);
+  const pool = new Float16Array((table.length * kvBlockBytes(shape, bits)) / 2).fill(Number.NaN);
   for (let index = 0; index < cached; index++) {
     for (let part = 0; part < 2 * kvHeads; part++) {
-      const entry = random.normals(ATTENTION_HEAD, 0, 1.5);
+      const entry = random.normals(headDim, 0, 1.5);
       for (let slot = 0; slot < SLOTS; slot++) {
         const block = table[slot * blocksPerSlot + Math.floor(index / KV_BLOCK)];
-        poolEntry(pool.buffer, bits, 2 * kvHeads * block + part, index % KV_BLOCK).store(entry);
+        poolEntry(pool.buffer, headDim, bits, 2 * kvHeads * block + part, index % KV_BLOCK).store(entry);
       }
     }
   }
   const cache = { pool: rig.buffer(pool), bits, blockTable: rig.buffer(table), blocksPerSlot };
-  const rope = rig.rope(pairs);
-  const weights = {
-    heads,
-    kvHeads,
-    rope,
-    queryNorm: rig.norm(ATTENTION_HEAD),
-    keyNorm: rig.norm(ATTENTION_HEAD),
-  };
-  const width = 2 * (heads + kvHeads) * ATTENTION_HEAD;
-  const text = random.normals(TEXT_ROWS * width, 0, 2);
+  const weights = rig.attention(shape);
+  const width = qkvWidth(weights);
+  // Without QK-norm, nothing else keeps the scores at the size that trained models give.
+  const text = random.normals(TEXT_ROWS * width, 0, weights.keyNorm ? 2 : 1);
   edit?.(text);
 
   return (phase: Phase, ...runs: Run[]): Float32Array => {
@@ -72,27 +75,31 @@ function attention(
     if (runs[0].storeOnly) {
       const rows = qkv.length / width;
       const stored = Array.from({ length: rows }, (_, r) =>
-        sliceRows(qkv, width, r, r + 1).subarray(2 * heads * ATTENTION_HEAD),
+        sliceRows(qkv, width, r, r + 1).subarray(-2 * kvHeads * headDim),
       );
       return rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
         g.attention(step, input(concat(stored)), { ...weights, heads: 0 }, cache),
       );
     }
     return rig.evaluate({ rows: qkv.length / width, rowCount: step.rowCount }, (g, input) =>
-      g.attention(step, input(qkv), weights, cache),
+      g.attention(step, input(qkv), weights, cache, { causal }),
     );
   };
 }
 
-function named(bits: KvBits, name: string): Pick<Case, "name" | "kvBits"> {
-  return { name: bits === 8 ? `8-bit KV: ${name}` : name, kvBits: bits };
+function named(
+  { bits, headDim }: Pick<Shape, "bits" | "headDim">,
+  name: string,
+): Pick<Case, "name" | "kvBits"> {
+  return { name: `${bits === 8 ? "8-bit KV: " : ""}${name}, head size ${headDim}`, kvBits: bits };
 }
 
 function agreement(shape: Shape, prompt: number, large: boolean): Case {
+  const traits = `${shape.gated === false ? ", no gate" : ""}${shape.normed === false ? ", no QK-norm" : ""}`;
   return {
     ...named(
-      shape.bits,
-      `attention, ${shape.heads} heads over ${shape.kvHeads}, ${shape.cached} tokens cached`,
+      shape,
+      `attention, ${shape.heads} heads over ${shape.kvHeads}${traits}, ${shape.cached} tokens cached`,
     ),
     large,
     tolerance: F16_ERROR,
@@ -108,56 +115,100 @@ function agreement(shape: Shape, prompt: number, large: boolean): Case {
   };
 }
 
-function identity(bits: KvBits, phase: Phase, cached: number, cuts: readonly number[]): Case {
+function identity(shape: Shape, phase: Phase, cuts: readonly number[], large: boolean): Case {
   return {
-    ...named(bits, `${phase} attention after ${cached} tokens: a row is the same in any window`),
-    large: cached > 100,
+    ...named(shape, `${phase} attention after ${shape.cached} tokens: a row is the same in any window`),
+    large,
     pairs: (rig) => {
-      const pass = attention(rig, { heads: 6, kvHeads: 1, pairs: 32, cached, bits });
+      const pass = attention(rig, shape);
       const pieces = cuts.map((to, i) => pass(phase, { slot: 0, from: cuts[i - 1] ?? 0, to }));
       return [[concat(pieces), pass(phase, { slot: 1, from: 0, to: cuts[cuts.length - 1] })]];
     },
   };
 }
 
+function storeOnly(shape: Shape, large: boolean): Case {
+  return {
+    ...named(shape, "attention that only stores leaves the same cache"),
+    large,
+    pairs: (rig) => {
+      const pass = attention(rig, shape);
+      const [full, storing] = [false, true].map((storeOnly, slot) => {
+        pass("prefill", { slot, from: 0, to: 5, storeOnly });
+        pass("decode", { slot, from: 5, to: 8, storeOnly });
+        return pass("decode", { slot, from: 8, to: 9 });
+      });
+      return [[storing, full]];
+    },
+  };
+}
+
+/** The first block of rows ends in a later block of the cache than it begins in. */
+function bidirectional(shape: Shape): Case {
+  return {
+    ...named(shape, "attention that sees its whole segment"),
+    large: true,
+    tolerance: F16_ERROR,
+    run: (rig) => {
+      const pass = attention(rig, { ...shape, causal: false });
+      return [pass("decode", { slot: 1, from: 0, to: 17 }, { slot: 0, from: 0, to: 2 })];
+    },
+  };
+}
+
+/** Every head size, with and without the gate and QK-norm, at GQA ratios that differ from case to case. */
+function combinations(bits: KvBits): Case[] {
+  const traits = [
+    { heads: 2, kvHeads: 2, gated: false, normed: false },
+    { heads: 5, kvHeads: 1, gated: false, normed: true },
+    { heads: 4, kvHeads: 2, gated: true, normed: false },
+    { heads: 9, kvHeads: 1, gated: true, normed: true },
+  ];
+  return ATTENTION_HEADS.flatMap((headDim) =>
+    traits.map((shape) => {
+      const pairs = headDim / (shape.gated ? 4 : 2);
+      return agreement({ ...shape, headDim, pairs, ropeScale: 1.1, cached: 55, bits }, 11, true);
+    }),
+  );
+}
+
 function cases(bits: KvBits): Case[] {
   return [
-    agreement({ heads: 6, kvHeads: 1, pairs: 32, cached: 0, bits }, 20, false),
-    agreement({ heads: 8, kvHeads: 2, pairs: 64, cached: 50, bits }, 90, true),
-    agreement({ heads: 2, kvHeads: 2, pairs: 32, cached: 3, bits }, 70, true),
-    agreement({ heads: 24, kvHeads: 4, pairs: 32, cached: 200, bits }, 12, true),
-    agreement({ heads: 6, kvHeads: 1, pairs: 32, cached: 4500, bits }, 2, true),
-    {
-      ...named(bits, "attention that only stores leaves the same cache"),
-      pairs: (rig) => {
-        const pass = attention(rig, { heads: 6, kvHeads: 1, pairs: 32, cached: 0, bits });
-        const [full, storing] = [false, true].map((storeOnly, slot) => {
-          pass("prefill", { slot, from: 0, to: 5, storeOnly });
-          pass("decode", { slot, from: 5, to: 8, storeOnly });
-          return pass("decode", { slot, from: 8, to: 9 });
-        });
-        return [[storing, full]];
-      },
-    },
-    identity(bits, "decode", 58, [1, 2, 5, 6, 7, 12]),
-    identity(bits, "decode", 2030, [1, 17, 18, 19, 36, 64]),
-    identity(bits, "prefill", 120, [1, 9, 50, 75]),
+    ...[QWEN3_5, LLAMA, QWEN3].flatMap((family) => {
+      const after = (cached: number): Shape => ({ ...family, cached, bits });
+      const large = family !== QWEN3_5;
+      return [
+        agreement(after(0), 20, large),
+        agreement(after(large ? 2100 : 4500), 2, true),
+        storeOnly(after(0), large),
+        identity(after(58), "decode", [1, 2, 5, 6, 7, 12], large),
+        identity(after(2030), "decode", [1, 17, 18, 19, 36, 64], true),
+        identity(after(120), "prefill", [1, 9, 50, 75], true),
+      ];
+    }),
+    agreement({ ...QWEN3_5, heads: 8, kvHeads: 2, pairs: 64, cached: 50, bits }, 90, true),
+    agreement({ ...QWEN3_5, heads: 2, kvHeads: 2, cached: 3, bits }, 70, true),
+    agreement({ ...QWEN3_5, heads: 24, kvHeads: 4, cached: 200, bits }, 12, true),
+    agreement({ ...LLAMA, heads: 9, kvHeads: 3, cached: 3, bits }, 140, true),
+    agreement({ ...QWEN3, heads: 8, cached: 50, bits }, 90, true),
+    bidirectional({ ...QWEN3, cached: 55, bits }),
+    ...combinations(bits),
   ];
 }
 
 /** A row is one query, its gate, one key and one value. Row 0 sees only itself, so it gives back its value. */
-const LONE: Shape = { heads: 1, kvHeads: 1, pairs: 32, cached: 0, bits: 8 };
-const [KEY_AT, VALUE_AT] = [2 * ATTENTION_HEAD, 3 * ATTENTION_HEAD];
+const LONE: Shape = { ...QWEN3_5, heads: 1, cached: 0, bits: 8 };
+const VALUE_AT = 3 * LONE.headDim;
 const PHASES = ["decode", "prefill"] as const;
 
 const SCALE_CASES: readonly Case[] = [
   {
-    ...named(8, "each run of a value has its own scale, which may be zero, small or large"),
+    ...named(LONE, "each run of a value has its own scale, which may be zero, small or large"),
     tolerance: F16_ERROR,
     run: (rig) => {
       const factors = [0, 1e-3, 1, 3000];
       const pass = attention(rig, LONE, (text) => {
-        for (let i = 0; i < ATTENTION_HEAD; i++) text[VALUE_AT + i] *= factors[Math.floor(i / KV_GROUP)];
+        for (let i = 0; i < LONE.headDim; i++) text[VALUE_AT + i] *= factors[Math.floor(i / KV_GROUP)];
       });
       return PHASES.flatMap((phase, slot) => {
         const out = pass(phase, { slot, from: 0, to: 1 });
@@ -165,18 +216,22 @@ const SCALE_CASES: readonly Case[] = [
       });
     },
   },
-  {
-    ...named(8, "a NaN in a key or a value reaches the output"),
-    tolerance: NO_ERROR,
-    run: (rig) =>
-      [KEY_AT + 200, VALUE_AT + 77].map((at) => {
-        const pass = attention(rig, LONE, (text) => text.fill(Number.NaN, at, at + 1));
-        return Float32Array.from(PHASES, (phase, slot) => {
-          const second = pass(phase, { slot, from: 0, to: 2 }).subarray(ATTENTION_HEAD);
-          return Number(second.some(Number.isNaN));
-        });
-      }),
-  },
+  ...ATTENTION_HEADS.map((headDim): Case => {
+    const shape = { ...LONE, headDim };
+    return {
+      ...named(shape, "a NaN in a key or a value reaches the output"),
+      large: headDim !== LONE.headDim,
+      tolerance: NO_ERROR,
+      run: (rig) =>
+        [3 * headDim - 56, 3 * headDim + 13].map((at) => {
+          const pass = attention(rig, shape, (text) => text.fill(Number.NaN, at, at + 1));
+          return Float32Array.from(PHASES, (phase, slot) => {
+            const second = pass(phase, { slot, from: 0, to: 2 }).subarray(headDim);
+            return Number(second.some(Number.isNaN));
+          });
+        }),
+    };
+  }),
 ];
 
-export const ATTENTION_CASES: readonly Case[] = [...cases(16), ...cases(8), ...SCALE_CASES];
+export const ATTENTION_CASES: readonly Case[] = [...KV_BITS.flatMap(cases), ...SCALE_CASES];

@@ -2,7 +2,7 @@ import { Random } from "../../util/random.ts";
 import { GROUP, type TernarySource } from "../../weights/types.ts";
 import { type Backend, type HostArray, upload } from "../backend.ts";
 import { Graph } from "../graph.ts";
-import type { KvBits, Norm, Rope } from "../ops.ts";
+import type { AttentionWeights, KvBits, Norm, Rope } from "../ops.ts";
 import { encodeStep, type SegmentInput, type Step, stepIn } from "../step.ts";
 import type { DeviceBuffer, Phase, Precision, Region, Tensor } from "../tensor.ts";
 
@@ -36,6 +36,14 @@ interface Identity extends Named {
 
 export type Case = Agreement | Identity;
 
+/** What is left out is as in Qwen3.5. */
+export interface AttentionShape extends Pick<AttentionWeights, "heads" | "kvHeads" | "headDim"> {
+  readonly gated?: boolean;
+  readonly normed?: boolean;
+  readonly pairs?: number;
+  readonly ropeScale?: number;
+}
+
 /** Seeded inputs and one-off programs on a back end. */
 export class Rig implements Disposable {
   readonly random: Random;
@@ -61,12 +69,19 @@ export class Rig implements Disposable {
     return { gain: this.buffer(this.random.normals(width, 1, 0.2)), epsilon: 1e-6 };
   }
 
-  rope(pairs: number): Rope {
+  rope(pairs: number, scale = 1): Rope {
     return {
       pairs,
+      scale,
       frequencies: this.buffer(Float32Array.from({ length: pairs }, (_, i) => 1e7 ** (-i / pairs))),
       axes: this.buffer(Int32Array.from({ length: pairs }, (_, i) => i % 3)),
     };
+  }
+
+  attention(shape: AttentionShape): AttentionWeights {
+    const { heads, kvHeads, headDim, gated = true, normed = true, pairs = 32, ropeScale } = shape;
+    const norms = normed ? { queryNorm: this.norm(headDim), keyNorm: this.norm(headDim) } : {};
+    return { heads, kvHeads, headDim, gated, rope: this.rope(pairs, ropeScale), ...norms };
   }
 
   integers(values: readonly number[]): Region {

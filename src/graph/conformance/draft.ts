@@ -54,7 +54,7 @@ function denseCase(
 }
 
 /** Context is stored, blocks attend and are stored over, and the ring laps. It starts as NaN. */
-function windowCase(heads: number, kvHeads: number, window: number, prompt: number): Case {
+function windowCase(heads: number, kvHeads: number, window: number, prompt: number, ropeScale = 1): Case {
   return {
     name: `window attention, ${heads} heads over ${kvHeads}, ${window} of ${prompt} tokens`,
     large: prompt > 30,
@@ -62,12 +62,8 @@ function windowCase(heads: number, kvHeads: number, window: number, prompt: numb
     run: (rig) => {
       const capacity = ringCapacity(window);
       const ring = rig.buffer(new Float16Array(2 * 2 * kvHeads * capacity * WINDOW_HEAD).fill(Number.NaN));
-      const weights = {
-        kvHeads,
-        rope: rig.rope(WINDOW_HEAD / 2),
-        queryNorm: rig.norm(WINDOW_HEAD),
-        keyNorm: rig.norm(WINDOW_HEAD),
-      };
+      const shape = { heads, kvHeads, headDim: WINDOW_HEAD, gated: false, pairs: WINDOW_HEAD / 2, ropeScale };
+      const weights = rig.attention(shape);
       const pass = (
         phase: Phase,
         queries: number,

@@ -1,9 +1,8 @@
-import { ATTENTION_HEAD, KV_BLOCK, KV_GROUP, KV8_TILE_BYTES, type KvBits } from "../ops.ts";
+import { KV_BLOCK, KV_GROUP, type KvBits, kvTileBytes } from "../ops.ts";
 import { run } from "./memory.ts";
 
 const MAX_CODE = 127;
 const MAX_F16 = 65504;
-const GROUPS = ATTENTION_HEAD / KV_GROUP;
 
 /** The place of one token's key or value, for one head. */
 export interface Entry {
@@ -23,7 +22,7 @@ function roundToEven(x: number): number {
 function byteEntry(codes: Int8Array, scales: Float16Array): Entry {
   return {
     store(x) {
-      for (let group = 0; group < GROUPS; group++) {
+      for (let group = 0; group < scales.length; group++) {
         const values = run(x, group, KV_GROUP);
         const largest = values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
         scales[group] = Math.min(Math.fround(largest / MAX_CODE), MAX_F16);
@@ -35,8 +34,8 @@ function byteEntry(codes: Int8Array, scales: Float16Array): Entry {
       }
     },
     load() {
-      const x = new Float32Array(ATTENTION_HEAD);
-      for (let group = 0; group < GROUPS; group++) {
+      const x = new Float32Array(codes.length);
+      for (let group = 0; group < scales.length; group++) {
         const scale = scales[group];
         for (let i = group * KV_GROUP; i < (group + 1) * KV_GROUP; i++) x[i] = codes[i] * scale;
       }
@@ -46,12 +45,12 @@ function byteEntry(codes: Int8Array, scales: Float16Array): Entry {
 }
 
 /** Token `at` of a tile of a KvCache's pool. */
-export function poolEntry(pool: ArrayBuffer, bits: KvBits, tile: number, at: number): Entry {
-  if (bits === 16)
-    return halfEntry(new Float16Array(pool, 2 * (tile * KV_BLOCK + at) * ATTENTION_HEAD, ATTENTION_HEAD));
-  const start = tile * KV8_TILE_BYTES;
+export function poolEntry(pool: ArrayBuffer, headDim: number, bits: KvBits, tile: number, at: number): Entry {
+  const start = tile * kvTileBytes(headDim, bits);
+  if (bits === 16) return halfEntry(new Float16Array(pool, start + 2 * at * headDim, headDim));
+  const groups = headDim / KV_GROUP;
   return byteEntry(
-    new Int8Array(pool, start + at * ATTENTION_HEAD, ATTENTION_HEAD),
-    new Float16Array(pool, start + KV_BLOCK * ATTENTION_HEAD + 2 * at * GROUPS, GROUPS),
+    new Int8Array(pool, start + at * headDim, headDim),
+    new Float16Array(pool, start + KV_BLOCK * headDim + 2 * at * groups, groups),
   );
 }

@@ -86,7 +86,7 @@ export class Dflash implements Drafter {
     this.fc = load.matrix(["fc"]);
     this.contextNorm = load.norm("hidden_norm");
     this.layers = Array.from({ length: layers }, (_, index) => ({
-      ...load.layer(index, { heads, kvHeads, rope }),
+      ...load.layer(index, { heads, kvHeads, headDim: WINDOW_HEAD, gated: false, rope }),
       attentionConv: convolution(`layers.${index}.attention_conv`),
       mlpConv: convolution(`layers.${index}.mlp_conv`),
       cache: { ring: backend.allocate(slots * ringBytes(checkpoint.geometry)), capacity, window },

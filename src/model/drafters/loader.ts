@@ -1,5 +1,5 @@
 import { type Backend, upload, uploadDense } from "../../graph/backend.ts";
-import type { AttentionWeights, Norm, Rope } from "../../graph/ops.ts";
+import type { AttentionWeights, Norm } from "../../graph/ops.ts";
 import type { DenseMatrix, DeviceBuffer } from "../../graph/tensor.ts";
 import type { DrafterCheckpoint } from "../../weights/drafters/types.ts";
 import { quantized } from "../../weights/quantize.ts";
@@ -39,14 +39,14 @@ export class DrafterLoader {
     return uploadDense(this.backend, this.bits ? quantized(source, this.bits) : source, paired);
   }
 
-  layer(index: number, shape: { heads: number; kvHeads: number; rope: Rope }): DraftLayer {
+  layer(index: number, shape: Omit<AttentionWeights, "queryNorm" | "keyNorm">): DraftLayer {
     const base = `layers.${index}.`;
     const projections = (...letters: string[]): DenseMatrix =>
       this.matrix(letters.map((letter) => `${base}self_attn.${letter}_proj`));
     const [queryNorm, keyNorm] = ["q", "k"].map((letter) => this.norm(`${base}self_attn.${letter}_norm`));
     return {
       inputNorm: this.norm(`${base}input_layernorm`),
-      attention: { heads: shape.heads, kvHeads: shape.kvHeads, rope: shape.rope, queryNorm, keyNorm },
+      attention: { ...shape, queryNorm, keyNorm },
       inProj: projections("q", "k", "v"),
       storeProj: projections("k", "v"),
       outProj: projections("o"),

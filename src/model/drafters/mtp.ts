@@ -43,7 +43,11 @@ export class MtpHead implements Drafter {
     this.embeddingNorm = load.norm("pre_fc_norm_embedding");
     this.stateNorm = load.norm("pre_fc_norm_hidden");
     this.fc = load.matrix(["fc"]);
-    this.layer = load.layer(0, { ...geometry.attention, rope: loadRope(backend, geometry.attention) });
+    this.layer = load.layer(0, {
+      ...geometry.attention,
+      gated: true,
+      rope: loadRope(backend, geometry.attention),
+    });
     this.norm = load.norm("norm");
     this.keptStates = room.maxTentative + 1;
     this.states = backend.allocate(4 * room.slots * this.keptStates * geometry.hidden);

@@ -2,9 +2,9 @@ import { z } from "zod";
 import { EngineError } from "../../util/errors.ts";
 import { checkJson, count, natural, quote } from "../../util/json-file.ts";
 import { checkConfig, FORMAT_SETTINGS, moduleRecords, type PackConfig, QUANTIZATION } from "../config.ts";
-import { ATTENTION_HEAD, CONV_TAPS, DELTA_HEAD } from "../kernel-sizes.ts";
+import { CONV_TAPS, DELTA_HEAD } from "../kernel-sizes.ts";
 import { hasRotation, ROTATION_PREFIX } from "../rotation.ts";
-import { geometryOf, ROPE_SETTINGS, TEXT_SETTINGS, textConfigSchema } from "../text-config.ts";
+import { geometryOf, QWEN3_5_HEAD, ROPE_SETTINGS, TEXT_SETTINGS, textConfigSchema } from "../text-config.ts";
 import { type BlockFile, damaged } from "./block-file.ts";
 import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
 import { type FileRole, roleOf } from "./open.ts";
@@ -20,8 +20,8 @@ const NOT_A_MODEL: Record<Exclude<FileRole, "model">, string> = {
 };
 
 const SETTINGS = {
-  "attention.key_length": ATTENTION_HEAD,
-  "attention.value_length": ATTENTION_HEAD,
+  "attention.key_length": QWEN3_5_HEAD,
+  "attention.value_length": QWEN3_5_HEAD,
   "ssm.state_size": DELTA_HEAD,
   "ssm.conv_kernel": CONV_TAPS,
   "rope.scaling.type": "none",
@@ -63,7 +63,7 @@ export function requireRotatedModel(file: BlockFile): void {
 export function textConfigOf(file: BlockFile): Record<string, unknown> & { num_hidden_layers: number } {
   requireKeys(file, ARCHITECTURE, SETTINGS);
   const keys = readKeys(file, ARCHITECTURE, MODEL_KEYS);
-  const rotaryFactor = keys["rope.dimension_count"] / ATTENTION_HEAD;
+  const rotaryFactor = keys["rope.dimension_count"] / QWEN3_5_HEAD;
   return {
     ...TEXT_SETTINGS,
     ...layerConfig(keys),
