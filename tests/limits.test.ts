@@ -13,7 +13,6 @@ import { MAX_QUEUE, MAX_SLOTS } from "../src/llm/options.ts";
 import { MAX_MODEL_NAME } from "../src/server/api/fields.ts";
 import { REDIRECTS } from "../src/server/http/download.ts";
 import { DEFAULT_LIMITS as http } from "../src/server/http/limits.ts";
-import { IDLE_SECONDS } from "../src/server/server.ts";
 import { MAX_LINE_BYTES } from "../src/track/worker/wire.ts";
 import { MAX_JSON_BYTES } from "../src/util/json-file.ts";
 import { MAX_TEXT_BYTES } from "../src/util/plain-text.ts";
@@ -30,7 +29,7 @@ const UNITS = { MiB: 2 ** 20, MB: 1e6, s: 1000 };
 const SECTIONS = {
   "HTTP requests": [
     ...[http.bodyBytes, http.values, http.nesting, http.choices, MAX_MODEL_NAME],
-    ...[http.images, http.imageBytes, http.imageMs, REDIRECTS, 1000 * IDLE_SECONDS],
+    ...[http.images, http.imageBytes, http.imageMs, REDIRECTS, http.uploadBytes, 1000 * http.idleSeconds],
   ],
   "Prompts and replies": [
     ...[chat.messages, chat.tools, chat.nameLength, chat.nesting, chat.stops, chat.stopLength, chat.logprobs],

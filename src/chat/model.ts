@@ -71,14 +71,16 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
   });
 
   async function reply(request: ModelRequest, signal?: AbortSignal): Promise<Reply> {
-    const prepared = await prompter.prepare(request);
+    const prepared = await prompter.prepare(request, signal).catch((error: unknown) => {
+      if (!signal?.aborted) throw error;
+    });
     const id = replies++;
     const abort = () => mailbox.cancel();
     const mailbox = new Mailbox((cancel) => {
       signal?.removeEventListener("abort", abort);
       if (open.delete(id) && cancel) host.cancel(id);
     });
-    if (signal?.aborted) {
+    if (!prepared || signal?.aborted) {
       abort();
     } else {
       open.set(id, mailbox);
@@ -99,7 +101,7 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
   return {
     info,
     reply,
-    countTokens: (request) => prompter.count(request),
+    countTokens: (request, signal) => prompter.count(request, signal),
     load: () => host.load(),
     async [Symbol.asyncDispose]() {
       fail(CLOSED);

@@ -19,7 +19,8 @@ export class Replier {
   /** The guide holds wasm memory until its `end` is called. It rejects a schema that it cannot hold a reply to. */
   async guide(rules: Rules, emit: Emit): Promise<Guide> {
     const constraint =
-      rules.schema && (await this.grammars.constraint(rules.schema.json, rules.schema.begun));
+      rules.schema &&
+      (await this.grammars.constraint(rules.schema.json, rules.schema.begun, rules.cacheSalt));
     return new ReplyGuide(rules, this.vocabulary, emit, constraint);
   }
 }

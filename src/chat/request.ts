@@ -54,6 +54,11 @@ const options = {
   stop: z.array(z.string().max(LIMITS.stopLength)).max(LIMITS.stops).optional(),
   logprobs: z.int().min(0).max(LIMITS.logprobs).optional(),
   ignoreEnd: z.boolean().optional(),
+  /** A salt of any length becomes a short key. */
+  cacheSalt: z
+    .string()
+    .transform((salt) => Bun.SHA256.hash(JSON.stringify(salt), "base64"))
+    .optional(),
 };
 
 const Chat: z.ZodType<ChatRequest> = z.strictObject({

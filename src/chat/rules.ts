@@ -18,6 +18,8 @@ export interface Rules {
    * first token tells: the model opens its own thought, if it wants one.
    */
   readonly opening: "thinking" | "either" | "answer" | "text";
+  /** Part of the key of whatever is cached for this reply, such as its grammar. */
+  readonly cacheSalt?: string;
   readonly stop: readonly string[];
   readonly ignoreEnd: boolean;
   readonly thinkingBudget?: number;

@@ -50,6 +50,8 @@ export interface ReplyOptions {
   readonly logprobs?: number;
   /** Goes on past the model's end of turn until `maxTokens`, for measuring speed. */
   readonly ignoreEnd?: boolean;
+  /** Requests with different salts share no cached work, so neither can learn of the other's input. */
+  readonly cacheSalt?: string;
 }
 
 export interface ChatRequest extends ReplyOptions {
@@ -133,7 +135,7 @@ export interface ModelInfo {
 /** A loaded model, which takes many requests at once. */
 export interface ChatModel extends AsyncDisposable {
   readonly info: ModelInfo;
-  countTokens(request: ModelRequest): Promise<number>;
+  countTokens(request: ModelRequest, signal?: AbortSignal): Promise<number>;
   /**
    * Resolves once the request is queued. Before that it rejects with `bad_request`, `busy` or `PromptTooLong`.
    * `signal` cancels the reply, whose events then end without `finish`.

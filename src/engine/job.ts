@@ -21,6 +21,8 @@ export interface Job {
   readonly sampling?: Sampling;
   /** Asks for each token's log-probability, and for this many of the likeliest tokens with theirs. */
   readonly logprobs?: number;
+  /** Only jobs with the same salt share a prefix. */
+  readonly cacheSalt?: string;
 }
 
 export interface Choice {

@@ -43,6 +43,7 @@ export class Task implements Drafting {
     this.text = {
       tokens: this.tokens,
       promptLength: prompt.length,
+      cacheSalt: job.cacheSalt,
       images: images.map(({ start, digest }) => ({ start, digest })),
       branchPoints: usefulBranchPoints(branchPoints, prompt.length),
     };

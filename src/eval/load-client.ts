@@ -1,5 +1,6 @@
 // A client that times a server's replies.
 
+import { EventSourceParserStream } from "eventsource-parser/stream";
 import { z } from "zod";
 import { EngineError } from "../util/errors.ts";
 
@@ -56,21 +57,19 @@ export class LoadClient {
       ...body,
     });
     const pieces: TimedReply["pieces"][number][] = [];
-    const decoder = new TextDecoder();
     let usage: z.infer<typeof Chunk>["usage"];
-    let rest = "";
-    for await (const bytes of response.body ?? []) {
+    const events = response.body
+      ?.pipeThrough(new TextDecoderStream())
+      .pipeThrough(new EventSourceParserStream());
+    for await (const { data } of events ?? []) {
+      if (data === "[DONE]") continue;
       const at = performance.now();
-      const lines = (rest + decoder.decode(bytes, { stream: true })).split("\n");
-      rest = lines.pop() as string;
-      for (const line of lines.filter((line) => line.startsWith("data: {"))) {
-        const chunk = Chunk.parse(JSON.parse(line.slice("data: ".length)));
-        if (chunk.error) fail(chunk.error.message);
-        const [{ text, delta } = {}] = chunk.choices;
-        const piece = text || delta?.content || delta?.reasoning_content;
-        if (piece && pieces.push({ at, text: piece }) === 1) onFirst?.();
-        usage = chunk.usage ?? usage;
-      }
+      const chunk = Chunk.parse(JSON.parse(data));
+      if (chunk.error) fail(chunk.error.message);
+      const [{ text, delta } = {}] = chunk.choices;
+      const piece = text || delta?.content || delta?.reasoning_content;
+      if (piece && pieces.push({ at, text: piece }) === 1) onFirst?.();
+      usage = chunk.usage ?? usage;
     }
     if (!usage) fail("the stream ended without its usage.");
     const ended = performance.now();

@@ -74,8 +74,9 @@ export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDi
     drafter,
     drafterBits,
   });
-  const { vision } = pack;
-  const images = vision && loading.vision ? () => loadVisionTower(backend, vision()) : undefined;
+  // The tower's file is opened now, so that one put in its place later is never taken for it.
+  const vision = loading.vision ? pack.vision?.() : undefined;
+  const images = vision && (() => loadVisionTower(backend, vision));
   const scheduler = new Scheduler(engine, {
     context,
     maxQueue: loading.queue,

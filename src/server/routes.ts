@@ -7,9 +7,9 @@ import { type Api, newId, unixTime } from "./api/api.ts";
 import { modelEntry, modelList } from "./api/models.ts";
 import { checkHost, checkKey, checkOrigin } from "./http/access.ts";
 import { Attachments } from "./http/attachments.ts";
-import { readJson } from "./http/body.ts";
+import { Uploads } from "./http/body.ts";
 import type { Network } from "./http/download.ts";
-import { Exchange } from "./http/exchange.ts";
+import { CLIENT_LEFT, Exchange } from "./http/exchange.ts";
 import { type Caller, Failure } from "./http/failure.ts";
 import type { Limits } from "./http/limits.ts";
 import type { Ledger } from "./ledger.ts";
@@ -33,7 +33,7 @@ const COUNTERS: Record<string, [Api, object]> = {
 const POSTED = [...Object.keys(APIS), ...Object.keys(COUNTERS)];
 
 export interface Rules {
-  readonly apiKey: string | undefined;
+  readonly apiKeys: readonly string[];
   readonly hosts: readonly string[];
   readonly origins: readonly string[];
   /** For images given by address. */
@@ -41,7 +41,7 @@ export interface Rules {
   readonly limits: Limits;
 }
 
-type Env = { Bindings: Bun.Server<undefined>; Variables: { caller: Caller } };
+type Env = { Bindings: Bun.Server<undefined>; Variables: { caller: Caller; user: string } };
 
 function dialectOf({ req }: Context): Caller["dialect"] {
   if (req.path.startsWith("/v1/messages")) return "anthropic";
@@ -59,11 +59,12 @@ const identify: MiddlewareHandler<Env> = async (c, next) => {
 export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   const { limits } = rules;
   const started = unixTime();
+  const uploads = new Uploads(limits);
   const app = new Hono<Env>({ strict: false });
 
   async function translate(api: Api, c: Context<Env>, signal: AbortSignal) {
-    const body = await readJson(c.req.raw, limits);
-    // Bun's idle timer has watched over the upload. From here on, the silence is ours.
+    const body = await uploads.readJson(c.req.raw);
+    // Until the reply begins, the silence is ours.
     c.env.timeout(c.req.raw, 0);
     const attachments = new Attachments(limits, rules.network);
     const translation = api(body, {
@@ -73,7 +74,11 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
       attachments,
     });
     await attachments.fetch(signal);
-    return translation;
+    const requests = translation.requests.map((request) => ({
+      ...request,
+      cacheSalt: c.var.user + (request.cacheSalt ?? ""),
+    }));
+    return { ...translation, requests };
   }
 
   app.use(identify, checkHost(rules.hosts), checkOrigin(rules.origins));
@@ -86,7 +91,7 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
     return c.json({ status: "ok" });
   });
 
-  if (rules.apiKey !== undefined) app.use(checkKey(rules.apiKey));
+  app.use(checkKey(rules.apiKeys));
   app.get("/metrics", async (c) =>
     c.body(ledger.metrics.render(await model.load()), 200, {
       "content-type": "text/plain; version=0.0.4; charset=utf-8",
@@ -95,6 +100,11 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   app.get("/v1/models", (c) => c.json(modelList(model.info, started)));
   app.get("/v1/models/:id{.+}", (c) => c.json(modelEntry(model.info, c.req.param("id"), started)));
 
+  // Bun closes a connection on which no byte has moved for this long, and that ends its exchange.
+  app.use(async (c, next) => {
+    await next();
+    c.env.timeout(c.req.raw, limits.idleSeconds);
+  });
   for (const [path, api] of Object.entries(APIS)) {
     app.post(path, (c) => {
       ledger.checkOpen();
@@ -107,7 +117,7 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
     app.post(path, async (c) => {
       ledger.checkOpen();
       const { requests } = await translate(api, c, c.req.raw.signal);
-      const tokens = await model.countTokens(requests[0]);
+      const tokens = await model.countTokens(requests[0], c.req.raw.signal);
       ledger.record(path, { requestId: c.var.caller.requestId, status: 200 });
       return c.json({ ...fields, input_tokens: tokens });
     });
@@ -124,7 +134,10 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
     const failure = Failure.of(error);
     const route = [...POSTED, "/health"].includes(c.req.path) ? c.req.path : "other";
     const { caller } = c.var;
-    ledger.record(route, { requestId: caller.requestId, status: failure.status, error: failure.message });
+    const ending = c.req.raw.signal.aborted
+      ? { status: CLIENT_LEFT }
+      : { status: failure.status, error: failure.logged };
+    ledger.record(route, { requestId: caller.requestId, ...ending });
     return failure.response(caller);
   });
   return app;

@@ -9,8 +9,6 @@ import { routes } from "./routes.ts";
 
 export const DEFAULT_PORT = 11688;
 
-/** Longer than proxies and clients keep an unused connection, so that they are the ones to close it. */
-export const IDLE_SECONDS = 120;
 /** How long the last bytes may take to leave after a drain. */
 const FLUSH_MS = 2000;
 
@@ -19,10 +17,11 @@ export interface ServerOptions {
   readonly host?: string;
   /** 0 takes any free port. */
   readonly port?: number;
-  readonly apiKey?: string;
-  /** Other sites whose pages may call the server. "*" is any. */
+  /** Clients must send one of these, if there are any. */
+  readonly apiKeys?: readonly string[];
+  /** Other sites whose pages may call the server. A `*` matches anything. */
   readonly allowedOrigins?: readonly string[];
-  /** Names for the server besides `host`, localhost and the machine's own. "*" is any. */
+  /** Names for the server besides `host`, localhost and the machine's own. A `*` matches anything. */
   readonly allowedHosts?: readonly string[];
   /** Fetches images that are given by a public http(s) URL. */
   readonly imageUrls?: boolean;
@@ -40,19 +39,24 @@ export interface RunningServer {
 }
 
 export function startServer(model: ChatModel, options: ServerOptions = {}): RunningServer {
-  const { port = DEFAULT_PORT, apiKey, allowedOrigins: origins = [] } = options;
+  const { port = DEFAULT_PORT, apiKeys = [], allowedOrigins: origins = [] } = options;
   const host = (options.host ?? "127.0.0.1").replace(/^\[|\]$/g, "");
   const given = Object.entries(options.limits ?? {}).filter(([, value]) => value !== undefined);
   const limits = { ...DEFAULT_LIMITS, ...Object.fromEntries(given) };
   const ledger = new Ledger(options.log);
   const hosts = [host, ...(options.allowedHosts ?? [])];
   const network = options.imageUrls ? INTERNET : undefined;
-  const server = listen(host, port, routes(model, { apiKey, hosts, origins, network, limits }, ledger));
+  const server = listen(
+    host,
+    port,
+    limits.idleSeconds,
+    routes(model, { apiKeys, hosts, origins, network, limits }, ledger),
+  );
 
   const warnings: string[] = [];
-  if (apiKey === undefined && !isLoopback(host))
+  if (apiKeys.length === 0 && !isLoopback(host))
     warnings.push(`Anyone who can reach ${host} can use this server, because it has no key. Pass --api-key.`);
-  if (apiKey === undefined && origins.includes("*"))
+  if (apiKeys.length === 0 && origins.includes("*"))
     warnings.push("Any web page can use this server, because it has no key. Pass --api-key.");
 
   async function drain(): Promise<void> {
@@ -71,7 +75,12 @@ export function startServer(model: ChatModel, options: ServerOptions = {}): Runn
   };
 }
 
-function listen(hostname: string, port: number, app: ReturnType<typeof routes>): Bun.Server<undefined> {
+function listen(
+  hostname: string,
+  port: number,
+  idleTimeout: number,
+  app: ReturnType<typeof routes>,
+): Bun.Server<undefined> {
   try {
     return Bun.serve({
       hostname,
@@ -79,7 +88,7 @@ function listen(hostname: string, port: number, app: ReturnType<typeof routes>):
       fetch: app.fetch,
       development: false,
       reusePort: false,
-      idleTimeout: IDLE_SECONDS,
+      idleTimeout,
       // The routes apply the limit, so that the refusal has the API's shape.
       maxRequestBodySize: Number.MAX_SAFE_INTEGER,
     });

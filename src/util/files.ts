@@ -60,6 +60,7 @@ export function visibleEntries(directory: string): string[] {
 /** A file opened for positional reads. Links are followed. */
 export class InputFile implements Disposable {
   readonly size: number;
+  private readonly modified: number;
   private descriptor: number | undefined;
 
   /** `errorCode` is used when `path` is missing or is not the file's real content. */
@@ -77,6 +78,7 @@ export class InputFile implements Disposable {
       const status = fstatSync(this.descriptor);
       if (!status.isFile()) throw new EngineError(errorCode, `${path} is not a regular file. Name a file.`);
       this.size = status.size;
+      this.modified = status.mtimeMs;
       if (this.read(0, Math.min(this.size, LFS_POINTER.length)).toString("latin1") === LFS_POINTER) {
         throw new EngineError(
           errorCode,
@@ -108,6 +110,12 @@ export class InputFile implements Disposable {
         );
       }
       done += count;
+    }
+    // Checked after the read, so that no byte of a newer file is ever mixed with those read before.
+    const { size, mtimeMs } = fstatSync(this.descriptor);
+    if (size !== this.size || mtimeMs !== this.modified) {
+      const message = `${this.path} was changed while it was in use. Start again, so that it is read afresh.`;
+      throw new EngineError("io_failure", message);
     }
   }
 

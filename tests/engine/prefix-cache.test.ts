@@ -123,6 +123,17 @@ test("jobs that arrive together read their system prompt once", () => {
   expect(seen.map(({ tokens }) => tokens)).toEqual(jobs.map((job) => toyReply(job)));
 });
 
+test("jobs with different salts share nothing, whether they come in turn or together", () => {
+  const salted = (cacheSalt) => ({ ...turn([], toyText(10, 40)), cacheSalt });
+  const salts = ["a", "b", undefined, "a"];
+  const toy = toyScheduler({}, { entries: 16 });
+  expect(salts.map((salt) => ask(toy, salted(salt)).cached > 0)).toEqual([false, false, false, true]);
+  const { scheduler } = toyScheduler({}, { entries: 16 });
+  const seen = salts.map((salt) => submit(scheduler, salted(salt)));
+  drain(scheduler);
+  expect(seen.map(({ cached }) => cached > 0)).toEqual([false, false, false, true]);
+});
+
 test("over 50 conversations memory is flat, and the system prompt outlives any number of other jobs", () => {
   const toy = toyScheduler({ chance: 0.8 }, { entries: 4 });
   const sizes = [];

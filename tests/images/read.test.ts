@@ -3,7 +3,7 @@ import { crc32 } from "node:zlib";
 import * as fc from "fast-check";
 import { encode } from "fast-png";
 import { orientationOf } from "../../src/chat/images/orientation.ts";
-import { MAX_IMAGE_BYTES, readImage } from "../../src/chat/images/read.ts";
+import { ImageCache, MAX_IMAGE_BYTES, readImage } from "../../src/chat/images/read.ts";
 import { MIN_IMAGE_TOKENS, tokenGrid } from "../../src/chat/images/resize.ts";
 import { MAX_IMAGE_TOKENS } from "../../src/model/vision/image.ts";
 import { takenOrRefused } from "../support/damage.ts";
@@ -148,14 +148,37 @@ test("the digest follows the pixels and the shape, and not the file", async () =
   expect(await digest(flatPng(512, 128, [1, 2, 4]))).not.toBe(flat);
 });
 
-test("a file is decoded once, until others push it out", async () => {
-  const file = flatPng(9, 9);
-  const [first, second] = await Promise.all([readImage(file), readImage(Buffer.from(file))]);
+test("a history that fills the context is decoded once, and one image more pushes the oldest out", async () => {
+  const cache = new ImageCache(12 * MIN_IMAGE_TOKENS);
+  const files = Array.from({ length: 13 }, (_, i) => flatPng(9, 9, [i, 0, 0]));
+  const history = [];
+  for (const file of files.slice(0, 12)) history.push(await cache.read(file));
+  for (const [i, image] of history.entries()) expect(await cache.read(files[i])).toBe(image);
+  const [first, second] = await Promise.all([cache.read(files[12]), cache.read(files[12])]);
   expect(second).toBe(first);
-  expect(await readImage(file)).toBe(first);
-  const large = await new Bun.Image(file).resize(2048, 1024).jpeg().bytes();
-  for (let i = 0; i < 11; i++) await readImage(Buffer.concat([large, Buffer.of(i)]));
-  const again = await readImage(file);
-  expect(again).not.toBe(first);
-  expect(again.digest).toBe(first.digest);
+  const again = await cache.read(files[0]);
+  expect(again).not.toBe(history[0]);
+  expect(again.digest).toBe(history[0].digest);
+});
+
+test("an image is not shared between salts", async () => {
+  const [cache, file] = [new ImageCache(1000), flatPng(9, 9)];
+  const ours = await cache.read(file, "a");
+  expect(await cache.read(file, "b")).not.toBe(ours);
+  expect(await cache.read(file, "a")).toBe(ours);
+});
+
+test("a signal stops the image that is being decoded and those that wait, and no one else's", async () => {
+  const [cache, stop] = [new ImageCache(1000), new AbortController()];
+  const [file, other] = [flatPng(9, 9), flatPng(8, 8)];
+  const reads = [cache.read(file, "", stop.signal), cache.read(other, "", stop.signal), cache.read(file)];
+  reads.push(readImage(file, stop.signal));
+  stop.abort();
+  const outcomes = await Promise.allSettled(reads);
+  expect(outcomes.map(({ reason }) => reason?.name)).toEqual([
+    "AbortError",
+    "AbortError",
+    undefined,
+    "AbortError",
+  ]);
 });

@@ -1,9 +1,11 @@
 // The package is imported by its name, as a consumer imports it.
 
 import { afterAll, expect, test } from "bun:test";
+import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { encode } from "fast-png";
 import * as library from "mlxfast";
-import { tinyDrafterDirectory } from "../support/packs.ts";
+import { temporaryDirectory, tinyDrafterDirectory } from "../support/packs.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
 
 const { EngineError, loadModel, PromptTooLong } = library;
@@ -117,4 +119,19 @@ test("disposing fails the running reply and any later one, and can be repeated",
   await model[Symbol.asyncDispose]();
   await expect(Array.fromAsync(events)).rejects.toThrow("closed in mid-reply");
   await expect(model.generate(ask("Hi"))).rejects.toThrow("The model is closed");
+});
+
+test("an image fails if the model's file was overwritten since it loaded, and text goes on", async () => {
+  const copy = join(temporaryDirectory(), "model");
+  cpSync(OPTIONS.model, copy, { recursive: true });
+  await using other = await loadModel({ ...OPTIONS, model: copy, context: 512, slots: 1 });
+  const file = join(
+    copy,
+    readdirSync(copy).find((name) => name.endsWith(".safetensors")),
+  );
+  const { content } = await other.generate(ask("Hi"));
+  writeFileSync(file, readFileSync(file).reverse());
+  const image = { type: "image", data: encode({ width: 1, height: 1, data: new Uint8Array(4) }) };
+  await expect(other.generate(ask([image]))).rejects.toThrow("was changed while it was in use");
+  expect((await other.generate(ask("Hi"))).content).toBe(content);
 });

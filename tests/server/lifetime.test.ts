@@ -1,6 +1,11 @@
 // Waiting, failing, leaving and draining.
 
 import { expect, test } from "bun:test";
+import { serverLog } from "../../src/cli/terminal/server-log.ts";
+import { Exchange } from "../../src/server/http/exchange.ts";
+import { DEFAULT_LIMITS } from "../../src/server/http/limits.ts";
+import { completions } from "../../src/server/openai/completions-request.ts";
+import { scriptedModel } from "../support/scripted.ts";
 import { clientsFor, WAYS } from "./clients.ts";
 import { callText, framesOf, serving, until } from "./harness.ts";
 import { BODIES } from "./samples.ts";
@@ -58,6 +63,28 @@ test("a disconnect before any header ends the work too", async () => {
   expect(server.runner.outcomes).toEqual(["cancelled"]);
 });
 
+test("a stream that is not read holds its events joined, and loses none", async () => {
+  const text = "1".repeat(5000);
+  await using model = scriptedModel(text);
+  const exchange = new Exchange(new AbortController().signal, {}, DEFAULT_LIMITS);
+  const body = { prompt: "Go", max_tokens: null, stream: true };
+  const response = await exchange.serve(model, async () => completions(body, { limits: DEFAULT_LIMITS }));
+  await until(() => model.runner.outcomes.length === 1);
+  const frames = framesOf(await response.text());
+  expect(frames.length).toBeLessThan(10);
+  expect(frames.map(({ choices }) => choices[0].text).join("")).toBe(text);
+});
+
+test("a log that is not read keeps a bounded backlog, and says what it dropped", () => {
+  const written = [];
+  const log = serverLog({ on() {}, write: (text, done) => written.push({ text, done }) });
+  for (let i = 0; i < 3000; i++) log("x".repeat(1023));
+  expect(written).toHaveLength(1025);
+  for (const { done } of written) done();
+  log("next");
+  expect(written.at(-1).text).toMatch(/^1975 lines were dropped.*\nnext\n$/);
+});
+
 test("keep-alives do not disturb the packages", async () => {
   await using server = serving(SCRIPT, { model: { prefillMs: 20, stepMs: 10 }, limits: IMPATIENT });
   const replies = await Promise.all(WAYS.map((way) => way.ask(clientsFor(server.url))));
@@ -77,6 +104,10 @@ test.each([
     expect(errors[i], name).toBeInstanceOf(Error);
     if (stream || !limits.headersMs) expect(errors[i].message, name).toContain("The device fell over.");
   }
+  const bare = server
+    .post(...BODIES[0])
+    .then(async (response) => [response.status, await response.text()][0]);
+  expect(await bare.catch(() => "broken")).toBe(limits.headersMs ? "broken" : 500);
   const frames = framesOf(await (await server.post("/v1/responses", { input: "Go", stream: true })).text());
   expect(frames.at(-2)).toMatchObject({
     type: "response.failed",

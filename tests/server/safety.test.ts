@@ -1,8 +1,10 @@
 import { describe, expect, test } from "bun:test";
+import { brotliCompressSync, deflateSync, gzipSync, zstdCompressSync } from "node:zlib";
 import { isLoopback } from "../../src/server/http/access.ts";
 import { startServer } from "../../src/server/server.ts";
 import { clientsFor, WAYS } from "./clients.ts";
 import { serving } from "./harness.ts";
+import { BODIES } from "./samples.ts";
 
 const CHAT = "/v1/chat/completions";
 const messages = [{ role: "user", content: "Hello" }];
@@ -10,7 +12,7 @@ const SCRIPT = "Hm.</think>Yes.";
 
 describe("access", () => {
   test("the key guards all but the page and /health", async () => {
-    await using server = serving(SCRIPT, { apiKey: "sesame" });
+    await using server = serving(SCRIPT, { apiKeys: ["sesame"] });
     const status = async (path, headers) => (await fetch(server.url + path, { headers })).status;
     for (const way of WAYS) {
       expect((await way.ask(clientsFor(server.url, "sesame"))).text).toBe("Yes.");
@@ -27,7 +29,7 @@ describe("access", () => {
     await using server = serving(SCRIPT, {
       allowedHosts: ["LLM.example"],
       allowedOrigins: ["https://app.example/"],
-      apiKey: "k",
+      apiKeys: ["k"],
     });
     const status = async (headers) => (await fetch(`${server.url}/health`, { headers })).status;
     for (const host of ["localhost:1", "[::1]:1", "127.0.0.1", "llm.example.:80"])
@@ -63,6 +65,35 @@ describe("access", () => {
     }
   });
 
+  test.each([
+    ["vscode-webview://*", "vscode-webview://0a1b2c", "https://vscode-webview"],
+    ["chrome-extension://*", "chrome-extension://abcdef", "moz-extension://abcdef"],
+    ["https://*.example.com", "https://a.b.example.com", "https://a.example.com.other.example"],
+    ["http://localhost:*", "http://localhost:5173", "http://localhost.example:5173"],
+    ["App://Main", "app://main", "app://mainly"],
+  ])("the origin %s lets in %s and not %s", async (pattern, inside, outside) => {
+    await using server = serving(SCRIPT, { allowedOrigins: [pattern], allowedHosts: ["*.lan"] });
+    const status = async (headers) => (await fetch(`${server.url}/health`, { headers })).status;
+    const asked = [{ origin: inside }, { origin: outside }, { host: "box.lan:80" }, { host: "box.land" }];
+    expect(await Promise.all(asked.map(status))).toEqual([200, 403, 200, 403]);
+  });
+
+  test.each([[["a", "b"]], [[]]])(
+    "with the keys %p, no prefix is shared across keys or salts",
+    async (apiKeys) => {
+      await using server = serving(SCRIPT, { apiKeys });
+      const users = [["a"], ["b"], ["a", "x"], ["b", "x"], ["a", "y"]];
+      for (const [path, body] of BODIES) {
+        const salts = [];
+        for (const [key, cache_salt] of [...users, ...users]) {
+          await (await server.post(path, { ...body, cache_salt }, { headers: { "x-api-key": key } })).text();
+          salts.push(server.runner.jobs.at(-1).cacheSalt);
+        }
+        expect(salts.map((salt) => salts.indexOf(salt))).toEqual([0, 1, 2, 3, 4, 0, 1, 2, 3, 4]);
+      }
+    },
+  );
+
   test("an open server warns, and unusable settings are refused", async () => {
     expect(["127.0.0.2", "localhost", "::1"].every(isLoopback)).toBe(true);
     expect(["0.0.0.0", "::", "192.168.1.2", "127.example"].some(isLoopback)).toBe(false);
@@ -70,7 +101,7 @@ describe("access", () => {
     expect(server.warnings).toEqual([expect.stringContaining("--api-key")]);
     const start = (options) => () => startServer(server.model, { port: 0, ...options });
     expect(start({ port: Number(new URL(server.url).port) })).toThrow("Choose another --port");
-    expect(start({ apiKey: "" })).toThrow("API key is empty");
+    expect(start({ apiKeys: [""] })).toThrow("API key is empty");
     expect(start({ allowedOrigins: ["app.example"] })).toThrow("not an origin");
   });
 });
@@ -85,6 +116,60 @@ describe("bodies", () => {
       const response = await server.post("/v1/messages", wrap(json.padEnd(1001)));
       expect([response.status, (await response.json()).error.type]).toEqual([413, "request_too_large"]);
     }
+  });
+
+  test.each([
+    ["gzip", gzipSync],
+    ["deflate", deflateSync],
+    ["br", brotliCompressSync],
+    ["zstd", zstdCompressSync],
+  ])("%s is read, within the limit", async (encoding, compress) => {
+    await using server = serving(SCRIPT, { limits: { bodyBytes: 100_000 } });
+    const packed = (length) => compress(JSON.stringify({ messages }).padEnd(length));
+    const status = async (body) =>
+      (await server.post(CHAT, body, { headers: { "content-encoding": encoding } })).status;
+    const bodies = [packed(100_000), packed(100_001), packed(1000).subarray(0, 20), "{}"];
+    expect(await Promise.all(bodies.map(status))).toEqual([200, 413, 400, 400]);
+  });
+
+  test("when uploads outgrow their budget, the one that stalled first is refused", async () => {
+    await using server = serving(SCRIPT, { limits: { uploadBytes: 2500 } });
+    const uploads = [];
+    for (let i = 0; i < 4; i++) {
+      const { readable, writable } = new TransformStream();
+      const upload = { writer: writable.getWriter(), response: server.post(CHAT, readable) };
+      await upload.writer.write(Buffer.from(JSON.stringify({ messages }).padEnd(1000)));
+      await fetch(`${server.url}/health`);
+      uploads.push(upload);
+    }
+    expect(
+      await Promise.all(uploads.slice(0, 2).map(async ({ response }) => (await response).status)),
+    ).toEqual([429, 429]);
+    for (const { writer, response } of uploads.slice(2)) {
+      await writer.close();
+      expect((await response).status).toBe(200);
+    }
+  });
+
+  test("the log has a refused field's name and type, and nothing of its value", async () => {
+    await using server = serving(SCRIPT);
+    const secret = "my-secret";
+    const user = (content) => ({ messages: [{ role: "user", content }] });
+    for (const body of [
+      { messages: secret },
+      user([{ type: secret }]),
+      user([{ type: "image_url", image_url: { url: secret } }]),
+      {
+        messages,
+        tools: [{ function: { name: "f" } }],
+        tool_choice: { type: "function", function: { name: secret } },
+      },
+      `{"messages": ${secret}}`,
+    ])
+      for (const path of [CHAT, "/v1/messages/count_tokens"])
+        expect((await server.post(path, body)).status).toBe(400);
+    expect(server.log[0]).toContain("messages (string) was refused");
+    expect(server.log.join()).not.toContain("secret");
   });
 
   test("bad ones get a message that names the cause", async () => {
@@ -140,7 +225,7 @@ describe("bodies", () => {
     const text = "x\r\nset-cookie: a\u001b[2J\u009b";
     const served = await server.post(CHAT, { model: text, messages });
     expect([(await served.json()).model, served.headers.get("set-cookie")]).toEqual([text, null]);
-    await server.post(CHAT, { messages: [{ role: "user", content: [{ type: text }] }] });
+    await server.post(`/${encodeURIComponent(text)}`, {});
     expect(server.log.at(-1)).toMatch(/^[ -~]*set-cookie[ -~]*$/);
   });
 });

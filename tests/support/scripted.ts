@@ -154,6 +154,7 @@ export class ScriptedRunner implements JobRunner {
   private cached({ job, index }: Run): number {
     const reusable = this.jobs
       .slice(Math.max(0, index - 16), index)
+      .filter(({ cacheSalt }) => cacheSalt === job.cacheSalt)
       .flatMap(({ prompt, branchPoints = [] }) => {
         const differs = prompt.findIndex((token, i) => token !== job.prompt[i]);
         return branchPoints.filter((point) => point < job.prompt.length && (differs < 0 || point <= differs));

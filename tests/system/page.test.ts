@@ -181,7 +181,7 @@ systemSuite("the chat page", () => {
   });
 
   test("asks for the key", async () => {
-    await using locked = serving("</think>Welcome.", { apiKey: "sesame" });
+    await using locked = serving("</think>Welcome.", { apiKeys: ["sesame"] });
     await using tab = await open({}, locked.url);
     for (const [key, outcome] of [
       ["wrong", "#key-note:has-text('refused')"],

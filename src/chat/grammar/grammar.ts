@@ -2,7 +2,7 @@
 // for a common keyword such as `maxLength`, on the thread that decodes, while most draws need no mask at all.
 
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher, TokenizerInfo } from "@mlc-ai/web-xgrammar";
-import { BoundedCache } from "../../util/bounded-cache.ts";
+import { LRUCache } from "lru-cache";
 import { EngineError } from "../../util/errors.ts";
 import { byteOf } from "../../weights/byte-level.ts";
 import type { Constraint } from "../output/reply-guide.ts";
@@ -38,7 +38,7 @@ interface Instance {
   readonly xgrammar: Xgrammar;
   readonly tokens: TokenizerInfo;
   readonly compiler: GrammarCompiler;
-  readonly compiled: BoundedCache<CompiledGrammar>;
+  readonly compiled: LRUCache<string, CompiledGrammar>;
 }
 
 export class Grammars {
@@ -50,8 +50,8 @@ export class Grammars {
   constructor(private readonly vocabulary: Vocabulary) {}
 
   /** Holds an answer that starts with `begun` to `schema`. */
-  async constraint(schema: string, begun: string): Promise<Constraint> {
-    const made = this.turn.then(() => this.matcher(schema));
+  async constraint(schema: string, begun: string, cacheSalt = ""): Promise<Constraint> {
+    const made = this.turn.then(() => this.matcher(schema, JSON.stringify(cacheSalt) + schema));
     this.turn = made.catch(() => {});
     const matcher = await made;
     this.starts ??= startsOf(this.vocabulary);
@@ -73,13 +73,13 @@ export class Grammars {
     return constraint;
   }
 
-  private async matcher(schema: string): Promise<GrammarMatcher> {
+  private async matcher(schema: string, key: string): Promise<GrammarMatcher> {
     this.instance ??= await newInstance();
     const { instance } = this;
     const { GrammarMatcher, complaint } = instance.xgrammar;
     try {
       return await GrammarMatcher.createGrammarMatcher(
-        instance.compiled.get(schema) ?? (await compile(instance, schema)),
+        instance.compiled.get(key) ?? (await compile(instance, schema, key)),
       );
     } catch (error) {
       this.instance = undefined;
@@ -96,13 +96,14 @@ async function newInstance(): Promise<Instance> {
     xgrammar,
     tokens,
     compiler,
-    compiled: new BoundedCache(CACHED_GRAMMARS, (grammar) => grammar.dispose()),
+    compiled: new LRUCache({ max: CACHED_GRAMMARS, dispose: (grammar) => grammar.dispose() }),
   };
 }
 
 async function compile(
   { xgrammar, tokens, compiler, compiled }: Instance,
   schema: string,
+  key: string,
 ): Promise<CompiledGrammar> {
   const ranged = withRanges(await xgrammar.Testings._jsonSchemaToEBNF(schema, true, -1));
   if (ranged === undefined) throw unusable("No number is within one of its ranges.");
@@ -115,7 +116,7 @@ async function compile(
   grammar.dispose();
   // Each new matcher calls this, and would never free the copy that it makes.
   result.tokenizerInfo = () => tokens;
-  compiled.set(schema, result, 1);
+  compiled.set(key, result);
   return result;
 }
 

@@ -28,7 +28,7 @@ async function scanlinesOf(png: Buffer): Promise<Buffer> {
 }
 
 /** The image upright, with white behind whatever is transparent. */
-export async function decodeImage(file: Buffer): Promise<Bitmap> {
+export async function decodeImage(file: Buffer, signal?: AbortSignal): Promise<Bitmap> {
   const { format, exif } = containerOf(file);
   const refuse = (error: unknown): never => {
     throw corrupt(format, messageOf(error), error);
@@ -37,6 +37,7 @@ export async function decodeImage(file: Buffer): Promise<Bitmap> {
   const stored = await open(Number.MAX_SAFE_INTEGER).metadata().catch(refuse);
   checkSize(stored.width, stored.height);
   const png = await open(MAX_IMAGE_PIXELS).png({ compressionLevel: 0 }).buffer().catch(refuse);
+  signal?.throwIfAborted();
   const lines = await scanlinesOf(png);
 
   const { width, height, origin, across, down } = placementOf(
@@ -46,7 +47,7 @@ export async function decodeImage(file: Buffer): Promise<Bitmap> {
   );
   const pixels = new Uint8Array(3 * width * height);
   const stride = 1 + 4 * stored.width;
-  await eachRow(stored.height, (y) => {
+  await eachRow(stored.height, signal, (y) => {
     const line = lines.subarray(y * stride, (y + 1) * stride);
     if (line[0] !== 0 || lines.length !== stored.height * stride) {
       throw new Error(`Bun ${Bun.version} wrote a PNG that is not plain RGBA.`);

@@ -1,43 +1,55 @@
+import { LRUCache } from "lru-cache";
 import { type Image, TOKEN_PIXELS } from "../../model/vision/image.ts";
-import { BoundedCache } from "../../util/bounded-cache.ts";
 import { badImage } from "./container.ts";
 import { decodeImage } from "./decode.ts";
 import { resize, tokenGrid } from "./resize.ts";
 
 export const MAX_IMAGE_BYTES = 32 * 2 ** 20;
-const CACHE_BYTES = 64 * 2 ** 20;
+const TOKEN_BYTES = 3 * TOKEN_PIXELS ** 2;
 
-/** By the file's hash. Chat clients send every image again with each turn. */
-const cache = new BoundedCache<Image>(CACHE_BYTES);
-/** Images are decoded one at a time, which bounds the memory that they take. */
-let queue: Promise<unknown> = Promise.resolve();
-
-async function prepare(file: Buffer): Promise<Image> {
-  const bitmap = await decodeImage(file);
-  const [rows, columns] = tokenGrid(bitmap.width, bitmap.height);
-  const pixels = await resize(bitmap, columns * TOKEN_PIXELS, rows * TOKEN_PIXELS);
-  const digest = new Bun.CryptoHasher("sha256").update(`${rows}x${columns}:`).update(pixels).digest("hex");
-  return { rows, columns, pixels, digest };
-}
-
-/** A PNG, JPEG or WebP file as the model sees it. Results are shared: never change or transfer their pixels. */
-export async function readImage(data: Uint8Array): Promise<Image> {
+/** A PNG, JPEG or WebP file as the model sees it. Its pixels are shared with any thread that they are sent to. */
+export async function readImage(data: Uint8Array, signal?: AbortSignal): Promise<Image> {
   if (data.length > MAX_IMAGE_BYTES) {
     throw badImage(
       `has ${data.length} bytes, and the limit is ${MAX_IMAGE_BYTES}`,
       "Scale it down, or use JPEG.",
     );
   }
-  const key = Bun.SHA256.hash(data, "hex");
-  const known = cache.get(key);
-  if (known) return known;
   // The decoder reads from another thread, so it gets a copy that the caller cannot change.
-  const file = Buffer.from(data);
-  const image = queue.then(async () => {
-    const made = cache.get(key) ?? (await prepare(file));
-    cache.set(key, made, made.pixels.length);
-    return made;
-  });
-  queue = image.catch(() => {});
-  return await image;
+  const bitmap = await decodeImage(Buffer.from(data), signal);
+  const [rows, columns] = tokenGrid(bitmap.width, bitmap.height);
+  const pixels = new Uint8Array(new SharedArrayBuffer(rows * columns * TOKEN_BYTES));
+  pixels.set(await resize(bitmap, columns * TOKEN_PIXELS, rows * TOKEN_PIXELS, signal));
+  const digest = new Bun.CryptoHasher("sha256").update(`${rows}x${columns}:`).update(pixels).digest("hex");
+  return { rows, columns, pixels, digest };
+}
+
+/**
+ * Chat clients send every image again with each turn. This keeps as many as fill the context, because a cache
+ * that is smaller than one conversation drops each image just before it is needed.
+ */
+export class ImageCache {
+  private readonly images: LRUCache<string, Image>;
+  /** Images are decoded one at a time, which bounds the memory that they take. */
+  private queue: Promise<unknown> = Promise.resolve();
+
+  constructor(context: number) {
+    this.images = new LRUCache({ maxSize: context, sizeCalculation: ({ rows, columns }) => rows * columns });
+  }
+
+  /** Only requests with the same `cacheSalt` share a result. Never change its pixels. */
+  async read(data: Uint8Array, cacheSalt = "", signal?: AbortSignal): Promise<Image> {
+    const file = Buffer.from(data);
+    const key = Buffer.from(await crypto.subtle.digest("SHA-256", file)).toString("hex") + cacheSalt;
+    const known = this.images.get(key);
+    if (known) return known;
+    const image = this.queue.then(async () => {
+      signal?.throwIfAborted();
+      const made = this.images.get(key) ?? (await readImage(file, signal));
+      this.images.set(key, made);
+      return made;
+    });
+    this.queue = image.catch(() => {});
+    return await image;
+  }
 }

@@ -86,17 +86,22 @@ function blendRows(from: Uint8ClampedArray, weights: Int16Array, bits: number, t
 }
 
 /** Across and then down, rounding to bytes after each. */
-export async function resize(source: Bitmap, width: number, height: number): Promise<Uint8Array> {
+export async function resize(
+  source: Bitmap,
+  width: number,
+  height: number,
+  signal?: AbortSignal,
+): Promise<Uint8Array> {
   if (width === source.width && height === source.height) return source.pixels;
   const stride = 3 * width;
   const across = filterOf(source.width, width);
   const narrowed = new Uint8ClampedArray(source.height * stride);
-  await eachRow(source.height, (y) =>
+  await eachRow(source.height, signal, (y) =>
     resampleRow(source.pixels.subarray(3 * y * source.width), across, narrowed.subarray(y * stride)),
   );
   const { taps, bits } = filterOf(source.height, height);
   const pixels = new Uint8ClampedArray(height * stride);
-  await eachRow(height, (y) => {
+  await eachRow(height, signal, (y) => {
     const { first, weights } = taps[y];
     blendRows(
       narrowed.subarray(first * stride),

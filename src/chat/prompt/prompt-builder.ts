@@ -20,6 +20,9 @@ export class PromptBuilder {
     private readonly tokenizer: Tokenizer,
     private readonly most: number,
     private readonly context: number,
+    /** Part of the key of whatever is cached for this prompt. */
+    readonly cacheSalt = "",
+    readonly signal?: AbortSignal,
   ) {}
 
   /** Says how many characters are still to come, for the length that a refusal reports. */
@@ -36,7 +39,9 @@ export class PromptBuilder {
     for (const part of tokenizer.splitAtMarkers(text)) {
       const marker = tokenizer.markers.get(part);
       const pieces =
-        marker === undefined ? tokenizer.encodePlain(plain(part)) : [{ tokens: [marker], read: part.length }];
+        marker === undefined
+          ? tokenizer.encodePlain(plain(part), this.cacheSalt)
+          : [{ tokens: [marker], read: part.length }];
       for (const piece of pieces) {
         for (const token of piece.tokens) tokens.push(token);
         read += piece.read;
@@ -68,6 +73,7 @@ export class PromptBuilder {
 
   private async pause(): Promise<void> {
     await new Promise(setImmediate);
+    this.signal?.throwIfAborted();
     this.resumed = performance.now();
   }
 }

@@ -1,8 +1,8 @@
-import { BoundedCache } from "../../util/bounded-cache.ts";
+import { LRUCache } from "lru-cache";
 import { PromptTooLong } from "../../util/errors.ts";
 import { readChatTemplate, readSamplingFile } from "../../weights/text-files.ts";
 import { constrainable } from "../grammar/output-schema.ts";
-import { readImage } from "../images/read.ts";
+import { ImageCache } from "../images/read.ts";
 import { parameterTypes } from "../output/tool-schema.ts";
 import { badRequest, checkRequest } from "../request.ts";
 import type { Prepared, Rules, VocabularyOptions } from "../rules.ts";
@@ -32,7 +32,11 @@ export class Prompter {
   private readonly template: ChatTemplate;
   private readonly sampling: SamplingDefaults;
   /** The tokens of each turn, with one pad for each image. */
-  private readonly cache = new BoundedCache<Int32Array>(CACHE_BYTES);
+  private readonly cache = new LRUCache<string, Int32Array>({
+    maxSize: CACHE_BYTES,
+    sizeCalculation: (tokens, key) => 200 + 2 * key.length + tokens.byteLength,
+  });
+  private readonly images: ImageCache;
 
   /** `model` is whatever `openCheckpoint` takes. */
   constructor(
@@ -42,12 +46,14 @@ export class Prompter {
     this.tokenizer = openTokenizer(model);
     this.template = new ChatTemplate(readChatTemplate(model), this.tokenizer.specialTokens);
     this.sampling = samplingDefaults(this.template, readSamplingFile(model));
+    this.images = new ImageCache(options.context);
   }
 
-  async prepare(given: ModelRequest): Promise<Prepared> {
+  async prepare(given: ModelRequest, signal?: AbortSignal): Promise<Prepared> {
     const request = checkRequest(given);
     const { context } = this.options;
-    const prompt = new PromptBuilder(this.tokenizer, context + EXACT_EXCESS, context);
+    const { cacheSalt } = request;
+    const prompt = new PromptBuilder(this.tokenizer, context + EXACT_EXCESS, context, cacheSalt, signal);
     const { branchPoints, rules } = await this.write(request, prompt);
     const { tokens, images } = prompt;
     if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
@@ -60,10 +66,12 @@ export class Prompter {
         maxTokens: Math.min(request.maxTokens ?? context, context - tokens.length),
         sampling: samplingOf(thinks ? this.sampling.thinking : this.sampling.answering, request.sampling),
         logprobs: request.logprobs,
+        cacheSalt,
       },
       rules: {
         ...rules,
         promptTokens: tokens.length,
+        cacheSalt,
         stop: (request.stop ?? []).filter((stop) => stop !== "").map((stop) => stop.toWellFormed()),
         ignoreEnd: request.ignoreEnd ?? false,
         closeThinking: this.tokenizer.encode(CLOSE_THOUGHT),
@@ -73,10 +81,17 @@ export class Prompter {
   }
 
   /** The prompt's length, even if the context cannot hold it. */
-  async count(request: ModelRequest): Promise<number> {
-    const prompt = new PromptBuilder(this.tokenizer, MOST_COUNTED, this.options.context);
+  async count(given: ModelRequest, signal?: AbortSignal): Promise<number> {
+    const request = checkRequest(given);
+    const prompt = new PromptBuilder(
+      this.tokenizer,
+      MOST_COUNTED,
+      this.options.context,
+      request.cacheSalt,
+      signal,
+    );
     try {
-      await this.write(checkRequest(request), prompt);
+      await this.write(request, prompt);
       return prompt.tokens.length;
     } catch (error) {
       if (error instanceof PromptTooLong) return error.tokens;
@@ -153,17 +168,18 @@ export class Prompter {
       const slot = tokens.indexOf(pad, written);
       if (slot < 0) throw noVision();
       prompt.add(tokens.subarray(written, slot));
-      prompt.addImage(await readImage(image), pad);
+      prompt.addImage(await this.images.read(image, prompt.cacheSalt, prompt.signal), pad);
       written = slot + 1;
     }
     prompt.add(tokens.subarray(written));
   }
 
-  private async cached(key: string, prompt: PromptBuilder, render: () => string): Promise<Int32Array> {
+  private async cached(json: string, prompt: PromptBuilder, render: () => string): Promise<Int32Array> {
+    const key = JSON.stringify(prompt.cacheSalt) + json;
     const known = this.cache.get(key);
     if (known) return known;
     const tokens = await prompt.encode(render(), unguarded);
-    this.cache.set(key, tokens, 200 + 2 * key.length + tokens.byteLength);
+    this.cache.set(key, tokens);
     return tokens;
   }
 

@@ -1,5 +1,5 @@
-import { Tokenizer as Pipeline } from "@huggingface/tokenizers";
-import { BoundedCache } from "../../util/bounded-cache.ts";
+import { BPE, Tokenizer as Pipeline } from "@huggingface/tokenizers";
+import { LRUCache } from "lru-cache";
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { BYTE_SPELLINGS, spelledOut } from "../../weights/byte-level.ts";
 import { readTokenizerFiles, type TokenizerFiles } from "../../weights/text-files.ts";
@@ -24,8 +24,14 @@ export interface Tokenizer {
   encode(text: string): number[];
   /** `text`, cut before and after each marker. Every second string is a marker. */
   splitAtMarkers(text: string): string[];
-  /** Takes all of `text` as plain text. Each step does a bounded amount of work, and says how much it read. */
-  encodePlain(text: string): Iterable<{ readonly tokens: readonly number[]; readonly read: number }>;
+  /**
+   * Takes all of `text` as plain text. Each step does a bounded amount of work, and says how much it read.
+   * Only calls with the same `cacheSalt` reuse each other's work.
+   */
+  encodePlain(
+    text: string,
+    cacheSalt?: string,
+  ): Iterable<{ readonly tokens: readonly number[]; readonly read: number }>;
   /** Keeps special tokens and spaces as they are. */
   decode(tokens: readonly number[]): string;
 }
@@ -40,27 +46,34 @@ export function openTokenizer(model: string): Tokenizer {
   const markers = new Map([...pipeline.get_added_tokens_decoder()].map(([id, { content }]) => [content, id]));
   const longestFirst = [...markers.keys()].sort((a, b) => b.length - a.length);
   const marker = new RegExp(`(${longestFirst.map(RegExp.escape).join("|") || "(?!)"})`);
-  const cache = new BoundedCache<readonly number[]>(CACHE_BYTES);
+  const cache = new LRUCache<string, readonly number[]>({
+    maxSize: CACHE_BYTES,
+    sizeCalculation: (tokens, key) => 100 + 2 * key.length + 8 * tokens.length,
+  });
+  let lastSalt = "";
 
-  function encodePiece(piece: string): readonly number[] {
-    const known = cache.get(piece);
+  function encodePiece(piece: string, cacheSalt: string): readonly number[] {
+    const key = JSON.stringify([cacheSalt, piece]);
+    const known = cache.get(key);
     if (known) return known;
     const { normalizer, pre_tokenizer: splitter, model: merges } = pipeline;
+    // The library remembers words, and knows nothing of salts.
+    if (cacheSalt !== lastSalt && merges instanceof BPE) merges.clear_cache();
+    lastSalt = cacheSalt;
     const wellFormed = piece.toWellFormed();
     const text = normalizer?.normalize(wellFormed) ?? wellFormed;
     const words = splitter?.pre_tokenize(text) ?? [text];
     const spellings =
       merges?.encode(missing.length > 0 ? words.map((word) => word.replace(unknown, "")) : words) ?? [];
     const tokens = spellings.flatMap((spelling) => pipeline.token_to_id(spelling) ?? []);
-    // A slice would keep the whole of its text alive.
-    cache.set(structuredClone(piece), tokens, 100 + 2 * piece.length + 8 * tokens.length);
+    cache.set(key, tokens);
     return tokens;
   }
 
-  function* encodePlain(text: string) {
+  function* encodePlain(text: string, cacheSalt = "") {
     for (let start = 0; start < text.length; ) {
       const end = pieceEnd(text, start);
-      yield { tokens: encodePiece(text.slice(start, end)), read: end - start };
+      yield { tokens: encodePiece(text.slice(start, end), cacheSalt), read: end - start };
       start = end;
     }
   }

@@ -2,14 +2,17 @@ import { constants } from "node:os";
 import { defineCommand } from "citty";
 import { DEFAULT_QUEUE, openModel } from "../../llm/open.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../../llm/options.ts";
-import { checkOrigin } from "../../server/http/access.ts";
+import { checkKey, checkOrigin } from "../../server/http/access.ts";
 import { DEFAULT_PORT, type ServerOptions, startServer } from "../../server/server.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { modelArgs, modelOptions, parseSize } from "../model-options.ts";
 import { given, type OptionDef, parseCount, parseNatural, valuesOf } from "../options.ts";
+import { serverLog } from "../terminal/server-log.ts";
 import { say } from "../track/script.ts";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
+
+const LOG_FLUSH_MS = 1000;
 
 const serverArgs = {
   port: {
@@ -22,19 +25,20 @@ const serverArgs = {
   "api-key": {
     type: "string",
     valueHint: "KEY",
-    description: "Clients must send it (default: $MLXFAST_API_KEY)",
+    repeatable: true,
+    description: "A key that clients must send; repeatable, one for each user (default: $MLXFAST_API_KEY)",
   },
   "allow-origin": {
     type: "string",
     valueHint: "ORIGIN",
     repeatable: true,
-    description: "A web origin that may call the server, or *; repeatable",
+    description: "A web origin that may call the server, in which * matches anything; repeatable",
   },
   "allow-host": {
     type: "string",
     valueHint: "NAME",
     repeatable: true,
-    description: "Another name by which the server is reached, or *; repeatable",
+    description: "Another name by which the server is reached, in which * matches anything; repeatable",
   },
   "image-urls": { type: "boolean", description: "Fetch images from public http(s) addresses" },
   slots: {
@@ -85,17 +89,17 @@ export default defineCommand({
   meta: { name: "serve", description: "Serve the OpenAI and Anthropic APIs, and a chat page" },
   args: { ...serverArgs, ...modelArgs },
   async run({ args, rawArgs }): Promise<void> {
-    // A log that nobody reads any more is no reason to stop serving.
-    process.stderr.on("error", () => {});
+    const log = serverLog();
+    const keys = valuesOf(rawArgs, "api-key");
     const port = parseNatural("--port", args.port, 65535);
     const settings: ServerOptions = {
       host: args.host,
       port,
-      apiKey: args["api-key"] ?? (process.env.MLXFAST_API_KEY?.trim() || undefined),
+      apiKeys: keys.length > 0 ? keys : (process.env.MLXFAST_API_KEY?.match(/\S+/g) ?? []),
       allowedOrigins: valuesOf(rawArgs, "allow-origin"),
       allowedHosts: valuesOf(rawArgs, "allow-host"),
       imageUrls: args["image-urls"],
-      log: say,
+      log,
     };
     const options = {
       ...modelOptions(args),
@@ -105,8 +109,11 @@ export default defineCommand({
     };
     // Loading may take minutes the first time, and should not end in a refusal that was plain from the start.
     checkOrigin(settings.allowedOrigins ?? []);
+    checkKey(settings.apiKeys ?? []);
     checkAddress(args.host, port);
 
+    // Lines that nobody reads would keep the process alive once the model is closed.
+    using _ = { [Symbol.dispose]: () => void setTimeout(() => process.exit(), LOG_FLUSH_MS).unref() };
     await using model = await openModel(options, "server");
     const server = startServer(model, settings);
     const stopped = stopRequested();

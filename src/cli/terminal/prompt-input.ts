@@ -2,7 +2,8 @@
 
 import { createReadStream } from "node:fs";
 import type { Readable } from "node:stream";
-import { MAX_IMAGE_BYTES, readImage } from "../../chat/images/read.ts";
+import { decodeImage } from "../../chat/images/decode.ts";
+import { MAX_IMAGE_BYTES } from "../../chat/images/read.ts";
 import type { Content, Part } from "../../chat/types.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { formatBytes } from "../../util/files.ts";
@@ -36,7 +37,7 @@ export async function readPrompt(path: string): Promise<string> {
 /** Decodes it now, so that a bad file is reported by its name and before the model loads. */
 export async function attachImage(path: string): Promise<Part> {
   const data = await readAll(createReadStream(path), path, MAX_IMAGE_BYTES);
-  await readImage(data).catch((cause) => {
+  await decodeImage(data).catch((cause) => {
     throw new EngineError("bad_argument", `${path}: ${messageOf(cause)}`, { cause });
   });
   return { type: "image", data };

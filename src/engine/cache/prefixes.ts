@@ -5,6 +5,7 @@ export interface Text {
   /** The prompt, then the reply so far. It only grows. */
   readonly tokens: readonly number[];
   readonly promptLength: number;
+  readonly cacheSalt: string | undefined;
   readonly images: readonly { readonly start: number; readonly digest: string }[];
   readonly branchPoints: readonly number[];
 }
@@ -23,6 +24,7 @@ const SPARSE_STEP = 4096;
 const MOST_SPARSE = 3;
 
 export function sharedLength(a: Text, b: Text): number {
+  if (a.cacheSalt !== b.cacheSalt) return 0;
   let most = Math.min(a.tokens.length, b.tokens.length);
   if (a === b) return most;
   for (let i = 0; i < Math.max(a.images.length, b.images.length); i++) {

@@ -10,7 +10,9 @@ export function checkBody<T>(schema: z.ZodType<T>, body: unknown): T {
   const value = path.reduce((parent, key) => (parent as Record<PropertyKey, unknown> | null)?.[key], body);
   const steps = path.map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`));
   const param = steps.join("").slice(1) || undefined;
-  throw new Failure(400, `${param ?? "The body"} is ${quote(value)}. ${message}.`, param);
+  const type = value === null ? "null" : Array.isArray(value) ? "array" : typeof value;
+  const logged = `${param ?? "The body"} (${type}) was refused`;
+  throw new Failure(400, `${param ?? "The body"} is ${quote(value)}. ${message}.`, param, { logged });
 }
 
 /** Of a union's members, the one that got furthest is the one that was meant. */

@@ -60,6 +60,7 @@ export const Common = z.object({
   repeat_penalty: optional(z.number().min(0.01).max(100)),
   seed: optional(z.number().refine(Number.isInteger, "Give a whole number")),
   ignore_eos: Flag,
+  cache_salt: Text,
   logit_bias: unsupported("To constrain the answer, give a JSON schema"),
 });
 
@@ -88,6 +89,7 @@ export function replyOptions(body: z.output<typeof Common> & { stop?: string[] }
     sampling: Object.fromEntries(Object.entries(sampling).filter(([, value]) => value !== undefined)),
     stop: body.stop?.filter(Boolean),
     ignoreEnd: body.ignore_eos,
+    cacheSalt: body.cache_salt,
   };
 }
 

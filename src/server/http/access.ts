@@ -22,14 +22,22 @@ export function isLoopback(host: string): boolean {
   return name === "localhost" || name === "::1" || (isIP(name) === 4 && name.startsWith("127."));
 }
 
+/** In a pattern, `*` stands for any run of characters. */
+function matcherOf(patterns: readonly string[]): (text: string) => boolean {
+  const forms = patterns.map(
+    (pattern) => new RegExp(`^${pattern.split("*").map(RegExp.escape).join(".*")}$`, "i"),
+  );
+  return (text) => forms.some((form) => form.test(text));
+}
+
 /** Stops DNS rebinding, which needs a name that another site controls. So any plain address may pass. */
 export function checkHost(allowed: readonly string[]): MiddlewareHandler {
-  const names = new Set(["localhost", hostname(), ...allowed].map(nameOf).filter(Boolean));
+  const isAllowed = matcherOf(["localhost", hostname(), ...allowed].map(nameOf).filter(Boolean));
   return (c, next) => {
     // Browsers always send one. Some proxies' health checks do not.
     const host = c.req.header("host") ?? "localhost";
     const name = nameOf(host);
-    if (isIP(name) || names.has(name) || names.has("*")) return next();
+    if (isIP(name) || isAllowed(name)) return next();
     throw new Failure(
       403,
       `The Host ${quote(host)} is not this server's. If it should be, pass --allow-host.`,
@@ -39,14 +47,15 @@ export function checkHost(allowed: readonly string[]): MiddlewareHandler {
 
 function originOf(text: string): string {
   if (text === "*") return text;
-  const url = URL.parse(text);
-  if (url?.host) return `${url.protocol}//${url.host}`;
+  const anyPort = /:\*\/?$/;
+  const url = URL.parse(text.replace(anyPort, ""));
+  if (url?.host) return `${url.protocol}//${url.host}${anyPort.test(text) ? ":*" : ""}`;
   throw new EngineError("bad_argument", `${quote(text)} is not an origin. Write it as https://host[:port].`);
 }
 
 /** Lets in programs, which send no Origin, the server's own page, and the pages of allowed origins. */
 export function checkOrigin(allowed: readonly string[]): MiddlewareHandler {
-  const origins = new Set(allowed.map(originOf));
+  const isAllowed = matcherOf(allowed.map(originOf));
   const share = cors({
     origin: (origin) => origin,
     exposeHeaders: ["retry-after", "request-id", "x-request-id"],
@@ -57,7 +66,7 @@ export function checkOrigin(allowed: readonly string[]): MiddlewareHandler {
     if (origin === undefined) return next();
     const own = URL.parse(origin)?.host;
     if (own && own === c.req.header("host")?.toLowerCase()) return next();
-    if (origins.has(origin) || origins.has("*")) return share(c, next);
+    if (isAllowed(origin)) return share(c, next);
     throw new Failure(
       403,
       `Pages from ${quote(origin)} may not use this server. To let them, pass --allow-origin.`,
@@ -65,25 +74,35 @@ export function checkOrigin(allowed: readonly string[]): MiddlewareHandler {
   };
 }
 
-export function checkKey(key: string): MiddlewareHandler {
-  if (!/^[!-~]+$/.test(key)) {
+const digest = (text: string): Buffer => Bun.CryptoHasher.hash("sha256", text);
+
+/**
+ * Sets `user` to a digest of the request's key, by which caches are kept apart. A server with no `keys` takes any
+ * request, and still tells its clients' keys apart.
+ */
+export function checkKey(keys: readonly string[]): MiddlewareHandler<{ Variables: { user: string } }> {
+  if (!keys.every((key) => /^[!-~]+$/.test(key))) {
     throw new EngineError(
       "bad_argument",
       "The API key is empty, or has a space or a character that a header cannot carry. Use printable ASCII.",
     );
   }
-  // Digests have one length, so the comparison does not give away the key's.
-  const digest = (text: string) => Bun.CryptoHasher.hash("sha256", text);
-  const wanted = digest(key);
+  // Digests have one length, so the comparison does not give away a key's.
+  const wanted = keys.map(digest);
   return (c, next) => {
-    const offered = [
-      /^bearer +(.*)/i.exec(c.req.header("authorization") ?? "")?.[1],
-      c.req.header("x-api-key"),
-    ];
-    if (offered.some((text) => text !== undefined && timingSafeEqual(digest(text), wanted))) return next();
-    throw new Failure(
-      401,
-      "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key`.",
-    );
+    const bearer = /^bearer +(.*)/i.exec(c.req.header("authorization") ?? "")?.[1];
+    const offered = [bearer, c.req.header("x-api-key")].map((key = "") => digest(key));
+    const user =
+      keys.length === 0
+        ? digest(offered.map((key) => key.toHex()).join())
+        : wanted.find((key) => offered.some((other) => timingSafeEqual(key, other)));
+    if (!user) {
+      throw new Failure(
+        401,
+        "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key`.",
+      );
+    }
+    c.set("user", user.toHex());
+    return next();
   };
 }

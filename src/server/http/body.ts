@@ -1,34 +1,102 @@
+import { Readable, type Transform } from "node:stream";
+import { createBrotliDecompress, createUnzip, createZstdDecompress } from "node:zlib";
 import { messageOf } from "../../util/errors.ts";
 import { quote } from "../../util/json-file.ts";
 import { Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
 
+const DECODERS = new Map<string, () => Transform>([
+  ["gzip", createUnzip],
+  ["x-gzip", createUnzip],
+  ["deflate", createUnzip],
+  ["br", createBrotliDecompress],
+  ["zstd", createZstdDecompress],
+]);
+
 /** The bytes of a body, or undefined as soon as there are more than `most`. */
-export async function readAtMost(message: Request | Response, most: number): Promise<Uint8Array | undefined> {
-  if (Number(message.headers.get("content-length")) > most) return undefined;
-  const chunks: Uint8Array[] = [];
+export async function readAtMost(
+  chunks: AsyncIterable<Uint8Array> | null,
+  most: number,
+  onChunk?: (bytes: number) => void,
+): Promise<Uint8Array | undefined> {
+  const kept: Uint8Array[] = [];
   let size = 0;
-  for await (const chunk of message.body ?? []) {
+  for await (const chunk of chunks ?? []) {
     size += chunk.length;
     if (size > most) return undefined;
-    chunks.push(chunk);
+    onChunk?.(chunk.length);
+    kept.push(chunk);
   }
-  return Buffer.concat(chunks);
+  return Buffer.concat(kept);
 }
 
-export async function readJson(request: Request, limits: Limits): Promise<unknown> {
-  const bytes = await readAtMost(request, limits.bodyBytes);
-  if (!bytes) throw new Failure(413, `The body is over the limit of ${limits.bodyBytes} bytes. Send less.`);
-  const encoding = request.headers.get("content-encoding") ?? "identity";
-  if (encoding !== "identity")
-    throw new Failure(400, `The body is compressed with ${quote(encoding)}. Send it uncompressed.`);
-  let text: string;
-  try {
-    text = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
-  } catch {
-    throw new Failure(400, "The body is not UTF-8 text. Save it as UTF-8, not UTF-16 or a code page.");
+/** Reads request bodies. When those under way outgrow their budget, the one that stalled first is refused. */
+export class Uploads {
+  /** The bytes that each holds, in the order in which they were last heard from. */
+  private readonly held = new Map<AbortController, number>();
+  private bytes = 0;
+
+  constructor(private readonly limits: Limits) {}
+
+  async readJson({ headers, body }: Request): Promise<unknown> {
+    if (Number(headers.get("content-length")) > this.limits.bodyBytes) throw this.tooLarge();
+    const encoding = headers.get("content-encoding")?.toLowerCase() || "identity";
+    const decoder = DECODERS.get(encoding);
+    if (!decoder && encoding !== "identity")
+      throw new Failure(
+        400,
+        `The body is compressed with ${quote(encoding)}. Use gzip, deflate, br or zstd.`,
+      );
+    let bytes = await this.read(body);
+    if (decoder) {
+      bytes = await this.read(Readable.toWeb(decoder().end(bytes)) as ReadableStream).catch((error) => {
+        if (error instanceof Failure) throw error;
+        throw new Failure(400, `The body is not valid ${encoding} (${messageOf(error)}). Compress it again.`);
+      });
+    }
+    let text: string;
+    try {
+      text = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+    } catch {
+      throw new Failure(400, "The body is not UTF-8 text. Save it as UTF-8, not UTF-16 or a code page.");
+    }
+    return parseBounded(text, this.limits);
   }
-  return parseBounded(text, limits);
+
+  private async read(stream: ReadableStream<Uint8Array> | null): Promise<Uint8Array> {
+    const upload = new AbortController();
+    const chunks = stream?.pipeThrough(new TransformStream(), { signal: upload.signal }) ?? null;
+    try {
+      const bytes = await readAtMost(chunks, this.limits.bodyBytes, (more) => this.hold(upload, more));
+      if (!bytes) throw this.tooLarge();
+      return bytes;
+    } finally {
+      this.release(upload);
+    }
+  }
+
+  private hold(upload: AbortController, more: number): void {
+    upload.signal.throwIfAborted();
+    const bytes = this.release(upload) + more;
+    this.held.set(upload, bytes);
+    this.bytes += bytes;
+    for (const stalled of this.held.keys()) {
+      if (this.bytes <= this.limits.uploadBytes) break;
+      this.release(stalled);
+      stalled.abort(new Failure(429, "Too many large bodies are arriving at once. Send this one again."));
+    }
+  }
+
+  private release(upload: AbortController): number {
+    const bytes = this.held.get(upload) ?? 0;
+    this.held.delete(upload);
+    this.bytes -= bytes;
+    return bytes;
+  }
+
+  private tooLarge(): Failure {
+    return new Failure(413, `The body is over the limit of ${this.limits.bodyBytes} bytes. Send less.`);
+  }
 }
 
 /** JSON.parse, for text that is first seen to be within the limits. */

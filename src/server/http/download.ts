@@ -72,7 +72,8 @@ async function follow(first: URL, network: Network, most: number, signal: AbortS
       continue;
     }
     if (!response.ok) throw new Error(`its server answered ${response.status}`);
-    const bytes = await readAtMost(response, most);
+    const declared = Number(response.headers.get("content-length"));
+    const bytes = declared > most ? undefined : await readAtMost(response.body, most);
     if (!bytes) throw new Error(`it is over the limit of ${most} bytes`);
     return bytes;
   }

@@ -5,7 +5,13 @@ import { type Caller, Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
 
 /** The status that nginx logs for a client that left. */
-const CLIENT_LEFT = 499;
+export const CLIENT_LEFT = 499;
+
+/** Time for an error's text to leave before its connection is reset. */
+const LAST_WORDS_MS = 20;
+
+/** Resolves when the client has room for more. Until then a reply's events wait, joined into a few. */
+type Send = (text: string) => Promise<void>;
 
 export interface Outcome {
   readonly requestId: string;
@@ -68,7 +74,7 @@ export class Exchange {
     this.ending.resolve({
       requestId: this.caller.requestId,
       status,
-      error: failure?.message,
+      error: failure?.logged,
       usages: tallies.flatMap(({ usage }) => usage ?? []),
       firstTokenMs,
       ms: performance.now() - this.arrival,
@@ -81,11 +87,7 @@ export class Exchange {
   }
 
   /** Sends each array of events as one piece. Resolves when the exchange is over, with whether all went well. */
-  private async relay(
-    replies: readonly Reply[],
-    writer: Writer,
-    send?: (text: string) => void,
-  ): Promise<boolean> {
+  private async relay(replies: readonly Reply[], writer: Writer, send?: Send): Promise<boolean> {
     const relayOne = async (reply: Reply, choice: number) => {
       const tally = new Tally();
       this.tallies.push(tally);
@@ -97,7 +99,7 @@ export class Exchange {
           tally.note(event, reply.generated);
           text += writer.write(event, choice, reply.generated);
         }
-        if (text) send?.(text);
+        if (text) await send?.(text);
       }
     };
     Promise.all(replies.map(relayOne)).then(
@@ -136,33 +138,44 @@ export class Exchange {
       async (send) => {
         send("\n");
         if (await relayed) send(JSON.stringify(writer.whole()));
-        // 200 has gone out, and clients would take an error object for a reply. This is not JSON, so they throw.
-        else if (this.failure) send(`Error ${this.failure.status}: ${this.failure.message}\n`);
+        else if (this.failure) {
+          // 200 has gone out, and only a broken connection tells every client that this is no reply.
+          send(`Error ${this.failure.status}: ${this.failure.message}\n`);
+          await Bun.sleep(LAST_WORDS_MS);
+          throw this.failure;
+        }
       },
     );
   }
 
-  private open(
-    type: string,
-    keepAlive: () => string,
-    produce: (send: (text: string) => void) => Promise<void>,
-  ): Response {
+  /** The connection is reset if `produce` throws. */
+  private open(type: string, keepAlive: () => string, produce: (send: Send) => Promise<void>): Response {
     let gone = false;
+    let room = Promise.withResolvers<void>();
+    this.signal.addEventListener("abort", () => room.resolve());
     const body = new ReadableStream<Uint8Array>({
       start: (controller) => {
         let quiet = true;
-        const send = (text: string) => {
+        const isFull = () => (controller.desiredSize ?? 0) <= 0;
+        const send: Send = async (text) => {
           quiet = false;
-          if (!gone) controller.enqueue(Buffer.from(text));
+          if (gone) return;
+          controller.enqueue(Buffer.from(text));
+          if (isFull() && !this.signal.aborted) await room.promise;
         };
         const timer = setInterval(() => {
-          if (quiet) send(keepAlive());
+          if (quiet && !isFull()) send(keepAlive());
           else quiet = true;
         }, this.limits.keepAliveMs / 2);
-        produce(send).finally(() => {
-          clearInterval(timer);
-          if (!gone) controller.close();
-        });
+        produce(send)
+          .then(() => gone || controller.close())
+          // Bun would print a reason, with its stack.
+          .catch(() => controller.error())
+          .finally(() => clearInterval(timer));
+      },
+      pull: () => {
+        room.resolve();
+        room = Promise.withResolvers();
       },
       cancel: () => {
         gone = true;

@@ -25,9 +25,15 @@ export class Failure extends Error {
     readonly status: keyof typeof NAMES,
     message: string,
     readonly param?: string,
-    options?: ErrorOptions,
+    private readonly options?: ErrorOptions & { readonly logged?: string },
   ) {
     super(message, options);
+  }
+
+  /** What the log may say. The message of a 400 may quote the prompt, so only its sender gets to read that. */
+  get logged(): string {
+    if (this.status !== 400 || this.cause instanceof PromptTooLong) return this.message;
+    return this.options?.logged ?? `${this.param ?? "The request"} was refused`;
   }
 
   /** `promptField` is what the request's API calls its prompt. */
@@ -68,8 +74,8 @@ export class Failure extends Error {
     if (this.status === 429 || this.status === 503) headers.set("retry-after", "1");
     if (this.status === 401) headers.set("www-authenticate", "Bearer");
     if (this.status === 405) headers.set("allow", "POST");
-    // The rest of the body is still on its way.
-    if (this.status === 413) headers.set("connection", "close");
+    // The rest of the body may still be on its way.
+    if (this.status === 413 || this.status === 429) headers.set("connection", "close");
     const body =
       dialect === "openai"
         ? { error: this.openai }

@@ -1,5 +1,12 @@
 export const DEFAULT_LIMITS = {
   bodyBytes: 64 * 2 ** 20,
+  /** All the bodies that are still arriving. */
+  uploadBytes: 256 * 2 ** 20,
+  /**
+   * How long a client may send nothing, or read nothing of its reply. It is longer than proxies and clients keep
+   * an unused connection, so that they are the ones to close it.
+   */
+  idleSeconds: 120,
   /** Arrays and objects inside each other, in a body or in a past call's arguments. */
   nesting: 64,
   /** Items and keys in one body. */

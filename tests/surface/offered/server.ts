@@ -74,7 +74,7 @@ export async function httpReplies() {
 }
 
 export function serverTable() {
-  const app = routes({}, { hosts: [], origins: [], limits: DEFAULT_LIMITS }, new Ledger());
+  const app = routes({}, { apiKeys: [], hosts: [], origins: [], limits: DEFAULT_LIMITS }, new Ledger());
   const served = app.routes.filter(({ method, path }) => method !== "ALL" && !path.startsWith("/page/"));
   const rows = {};
   const add = (row, item) => {
