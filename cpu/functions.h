@@ -59,11 +59,9 @@ INLINE float largest_magnitude(const void* floats, size_t count) {
   return largest;
 }
 
-enum { HADAMARD_VECTORS = HADAMARD_BLOCK / LANES };
-
-// The butterflies among `radix` vectors that lie `stride` apart, all through a block.
-INLINE void butterflies(Floats* block, int stride, int radix) {
-  for (int base = 0; base < HADAMARD_VECTORS; base += radix * stride) {
+// The butterflies among `radix` vectors that lie `stride` apart, all through a block of `vectors`.
+INLINE void butterflies(Floats* block, int vectors, int stride, int radix) {
+  for (int base = 0; base < vectors; base += radix * stride) {
     for (int at = base; at < base + stride; at++) {
       Floats v[8];
       UNROLL for (int i = 0; i < radix; i++) v[i] = block[at + i * stride];
@@ -80,18 +78,29 @@ INLINE void butterflies(Floats* block, int stride, int radix) {
   }
 }
 
-// The normalised Sylvester transform of one block, in place.
-static void hadamard(Floats block[HADAMARD_VECTORS]) {
-  for (int at = 0; at < HADAMARD_VECTORS; at++) {
-    Floats v = block[at] * (1 / sqrtf(HADAMARD_BLOCK));
+// The columns that are transformed and rounded together.
+INLINE size_t run_of(size_t block) { return block > GROUP ? block : GROUP; }
+
+// An unrotated model has no signs.
+INLINE Floats with_signs(Floats v, const float* signs, size_t at) { return signs ? v * load(signs + at) : v; }
+
+// The normalised Sylvester transform of one block of `size` floats, in place.
+static void hadamard(Floats* block, int size) {
+  if (size == 1) return;
+  const int vectors = size / LANES;
+  const float scale = 1 / sqrtf((float)size);
+  for (int at = 0; at < vectors; at++) {
+    Floats v = block[at] * scale;
     UNROLL for (int span = 1; span < LANES; span *= 2) {
       v = mul_add(v, choose((LANE_INDEX & span) != 0, splat(-1), splat(1)), swap_lanes(v, span));
     }
     block[at] = v;
   }
-  butterflies(block, 1, 8);
-  butterflies(block, 8, 8);
-  if (HADAMARD_VECTORS > 64) butterflies(block, 64, HADAMARD_VECTORS / 64);
+  butterflies(block, vectors, 1, 8);
+  int stride = 8;
+  for (; 8 * stride <= vectors; stride *= 8) butterflies(block, vectors, stride, 8);
+  if (4 * stride == vectors) butterflies(block, vectors, stride, 4);
+  if (2 * stride == vectors) butterflies(block, vectors, stride, 2);
 }
 
 // An integer that orders as the float does. The zeros are equal, and so are all NaNs, at the top.

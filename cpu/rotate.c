@@ -1,6 +1,6 @@
 // rotate_fast, rotate_exact: out = quantise(H(signs * prologue(x))).
 //
-// Shapes  x [rows, width]. width is a multiple of HADAMARD_BLOCK.
+// Shapes  x [rows, width]. width is a multiple of GROUP and of the block.
 // Layout  out is a rotated tensor, as matmul.h describes: 8 or 16 bits, with one scale per GROUP.
 // Work    The Hadamard blocks of row y are divided along x. Each task takes the whole row's norm itself.
 // Bound   Latency when decoding. Negligible beside the matmul in prefill.
@@ -8,23 +8,23 @@
 
 #include "matmul.h"
 
-// One block of signs * prologue(x). `row_scale` is the inverse RMS of the row, for PROLOGUE_NORM.
+// One run of signs * prologue(x). `row_scale` is the inverse RMS of the row, for PROLOGUE_NORM.
 static void run_prologue(const RotateParams* p, size_t row, size_t column, float row_scale, Floats* block) {
-  for (size_t head = column; head < column + HADAMARD_BLOCK; head += DELTA_HEAD) {
+  for (size_t head = column; head < column + run_of(p->block); head += DELTA_HEAD) {
     const float* x = p->x + row * p->width + head;
-    const float* signs = p->signs + head;
     if (p->prologue == PROLOGUE_GATED_HEAD_NORM) {
       const float* gate = p->gate + (row + 1) * p->gateStride - p->width + head;
       const float scale = inverse_rms(x, DELTA_HEAD, p->epsilon);
       for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
-        *block++ = load(x + i) * scale * load(p->gain + i) * silu(load(gate + i)) * load(signs + i);
+        *block++ =
+            with_signs(load(x + i) * scale * load(p->gain + i) * silu(load(gate + i)), p->signs, head + i);
       }
     } else if (p->prologue == PROLOGUE_NORM) {
       for (size_t i = 0; i < DELTA_HEAD; i += LANES) {
-        *block++ = load(x + i) * row_scale * load(p->gain + head + i) * load(signs + i);
+        *block++ = with_signs(load(x + i) * row_scale * load(p->gain + head + i), p->signs, head + i);
       }
     } else {
-      for (size_t i = 0; i < DELTA_HEAD; i += LANES) *block++ = load(x + i) * load(signs + i);
+      for (size_t i = 0; i < DELTA_HEAD; i += LANES) *block++ = with_signs(load(x + i), p->signs, head + i);
     }
   }
 }
@@ -53,13 +53,13 @@ INLINE void rotate(const RotateParams* p, const Task* task, int planes) {
   const float row_scale =
       p->prologue == PROLOGUE_NORM ? inverse_rms(p->x + row * p->width, p->width, p->epsilon) : 1;
   BlockScale* scales = block_scales(p->out, p->rows, p->width, planes);
-  const Range mine = share_of(task, p->width / HADAMARD_BLOCK);
-  for (size_t column = mine.begin * HADAMARD_BLOCK; column < mine.end * HADAMARD_BLOCK;
-       column += HADAMARD_BLOCK) {
-    Floats block[HADAMARD_VECTORS];
+  const size_t run = run_of(p->block);
+  const Range mine = share_of(task, p->width / run);
+  for (size_t column = mine.begin * run; column < mine.end * run; column += run) {
+    Floats block[MAX_HADAMARD_BLOCK / LANES];
     run_prologue(p, row, column, row_scale, block);
-    hadamard(block);
-    for (size_t i = 0; i < HADAMARD_BLOCK; i += GROUP) {
+    hadamard(block, (int)p->block);
+    for (size_t i = 0; i < run; i += GROUP) {
       const size_t at = (column + i) / GROUP * p->rows + row;
       scales[at] = quantise(block + i / LANES, planes, (int8_t*)p->out + at * planes * GROUP);
     }

@@ -1,9 +1,41 @@
-// The unnormalised 1024-point Sylvester transform. A warp holds a group of 128 as one float4 per lane.
+// The unnormalised Sylvester transform of BLOCK points, a chunk of K_TILE at a time. A warp holds a group of
+// 128 as one float4 per lane. A BLOCK of 1 transforms nothing.
 #pragma once
 
 #include "layout.cuh"
 
-constexpr float HADAMARD_SCALE = 1.0f / 32.0f;
+template <int BLOCK>
+constexpr float HADAMARD_SCALE = BLOCK == 512    ? 0.04419417382415922f
+                                 : BLOCK == 1024 ? 1.0f / 32.0f
+                                 : BLOCK == 2048 ? 0.02209708691207961f
+                                 : BLOCK == 4096 ? 1.0f / 64.0f
+                                                 : 1.0f;
+
+// The chunks that a block spans, and the groups of a chunk that it mixes.
+template <int BLOCK>
+constexpr int BLOCK_CHUNKS = BLOCK > K_TILE ? BLOCK / K_TILE : 1;
+template <int BLOCK>
+constexpr int MIXED_GROUPS = BLOCK < K_TILE ? BLOCK / GROUP : CHUNK_GROUPS;
+
+// The column that is read for `at`. A matrix is padded with zero weights, which need only finite inputs, so
+// the padding of a row repeats its start.
+template <int BLOCK>
+MF_DEVICE int wrapped(int at, int width) {
+  return BLOCK >= K_TILE || at < width ? at : at % width;
+}
+
+// Entry (row, column) of Sylvester's matrix.
+MF_DEVICE float sylvester(int row, int column) { return __popc(row & column) % 2 ? -1.0f : 1.0f; }
+
+// The stages between a block's chunks, for chunk `mine` of a row. `chunk(i)` is the thread's part of the
+// i-th.
+template <int BLOCK, typename Chunk>
+MF_DEVICE float4 acrossChunks(int mine, Chunk chunk) {
+  float4 sum = chunk(0);
+#pragma unroll
+  for (int i = 1; i < BLOCK_CHUNKS<BLOCK>; i++) sum = fma4(chunk(i), sylvester(i, mine), sum);
+  return sum;
+}
 
 // The seven stages within a group.
 MF_DEVICE float4 transformGroup(float4 v) {
@@ -19,30 +51,51 @@ MF_DEVICE float4 transformGroup(float4 v) {
 }
 
 // A block of eight warps transforms one chunk, with the least latency. Includes a __syncthreads().
+template <int BLOCK>
 MF_DEVICE float4 transformInBlock(float4 v) {
-  __shared__ float4 groups[CHUNK_GROUPS][32];
-  const int warp = warpId();
-  groups[warp][laneId()] = transformGroup(v);
-  __syncthreads();
-  float4 sum = splat4(0.0f);
+  if constexpr (BLOCK == 1) {
+    __syncthreads();
+    return v;
+  } else {
+    constexpr int MIXED = MIXED_GROUPS<BLOCK>;
+    __shared__ float4 groups[CHUNK_GROUPS][32];
+    const int warp = warpId(), first = MIXED < CHUNK_GROUPS ? warp & -MIXED : 0;
+    groups[warp][laneId()] = transformGroup(v);
+    __syncthreads();
+    float4 sum = splat4(0.0f);
 #pragma unroll
-  for (int i = 0; i < CHUNK_GROUPS; i++)
-    sum = fma4(groups[i][laneId()], __popc(i & warp) % 2 ? -1.0f : 1.0f, sum);
-  return sum;
+    for (int i = 0; i < MIXED; i++) sum = fma4(groups[first + i][laneId()], sylvester(i, warp), sum);
+    return sum;
+  }
 }
 
-// One warp transforms one chunk, with the least work.
+// One warp transforms one chunk, with the least work. Where a Hadamard block spans chunks, the thread block
+// has one warp for each of them, and all call this together.
+template <int BLOCK>
 MF_DEVICE void transformInWarp(float4 (&v)[CHUNK_GROUPS]) {
+  if constexpr (BLOCK > 1) {
 #pragma unroll
-  for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = transformGroup(v[i]);
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = transformGroup(v[i]);
 #pragma unroll
-  for (int span = 1; span < CHUNK_GROUPS; span *= 2) {
+    for (int span = 1; span < MIXED_GROUPS<BLOCK>; span *= 2) {
 #pragma unroll
-    for (int i = 0; i < CHUNK_GROUPS; i++) {
-      if (i & span) continue;
-      const float4 first = v[i];
-      v[i] = fma4(v[i + span], 1.0f, first);
-      v[i + span] = fma4(v[i + span], -1.0f, first);
+      for (int i = 0; i < CHUNK_GROUPS; i++) {
+        if (i & span) continue;
+        const float4 first = v[i];
+        v[i] = fma4(v[i + span], 1.0f, first);
+        v[i + span] = fma4(v[i + span], -1.0f, first);
+      }
     }
+  }
+  if constexpr (BLOCK > K_TILE) {
+    __shared__ float4 chunks[BLOCK_CHUNKS<BLOCK>][CHUNK_GROUPS][32];
+    const int warp = warpId();
+#pragma unroll
+    for (int i = 0; i < CHUNK_GROUPS; i++) chunks[warp][i][laneId()] = v[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < CHUNK_GROUPS; i++)
+      v[i] = acrossChunks<BLOCK>(warp, [&](int other) { return chunks[other][i][laneId()]; });
+    __syncthreads();
   }
 }

@@ -4,9 +4,9 @@
 
 #include "common.cuh"
 
-constexpr int CHUNK_GROUPS = HADAMARD_BLOCK / GROUP;
+constexpr int CHUNK_GROUPS = K_TILE / GROUP;
 
-// A matrix is [tile of TILE_ROWS rows][chunk of HADAMARD_BLOCK inputs] of these. In a paired matrix a tile is
+// A matrix is [tile of TILE_ROWS rows][chunk of K_TILE inputs] of these. In a paired matrix a tile is
 // eight gate rows, then their eight up rows.
 struct Record {
   // Lane 4 g + t has row g in x and y, and row g + 8 in z and w. Quad (s, t) is bits 2 (s % 4) and up of the
@@ -83,10 +83,10 @@ struct ColumnChunk {
   }
 
   MF_DEVICE int scaleAt(int group, int column) const {
-    return columns * HADAMARD_BLOCK + 4 * (group * columns + column);
+    return columns * K_TILE + 4 * (group * columns + column);
   }
 };
-static_assert(COLUMN_BYTES == HADAMARD_BLOCK + 4 * CHUNK_GROUPS);
+static_assert(COLUMN_BYTES == K_TILE + 4 * CHUNK_GROUPS);
 
 // Prefill activations are F16 [64 inputs][row][128 bytes]. Inputs 0 and 2 of quad (s, t) are word t of the
 // 16-byte piece 2 (s % 4), and inputs 1 and 3 are word t of the next piece. This is where a piece lies.

@@ -247,7 +247,7 @@ __global__ void __maxnreg__(OPERANDS == 1 ? 80 : 168) kernel(const __grid_consta
   Share share;
   share.firstTile = blockIdx.x * tiles / blocks;
   share.endTile = (blockIdx.x + 1) * tiles / blocks;
-  share.chunks = p.inputs / HADAMARD_BLOCK;
+  share.chunks = p.inputs / K_TILE;
   share.passRows = FORM == PAIRS ? p.columns / 2 : p.columns;
   share.layout = {int(p.columns)};
   share.records = memory;

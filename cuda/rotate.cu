@@ -1,7 +1,8 @@
 // rotate: out = H(signs * prologue(x)), in the layout that a matmul reads (layout.cuh).
 //
 // Work    Decode: one block per chunk of a row. Prefill: one block per row, one warp per chunk. A norm's
-//         factor is applied after the transform, which is linear, so the two share one barrier.
+//         factor is applied after the transform, which is linear, so the two share one barrier. When
+//         decoding, a Hadamard block that spans chunks is read whole for each of them, so no blocks meet.
 // Rounds  Decode: each group of 128 to integers up to 127 (fast) or 32639 (exact). Prefill: to F16.
 // Bound   Decode: latency. Prefill: bandwidth, 6 bytes an entry.
 
@@ -10,7 +11,7 @@
 namespace rotate {
 
 // Four entries of a row, from `at`. A warp holds one head of a gated head norm.
-template <int PROLOGUE>
+template <int PROLOGUE, int BLOCK>
 struct Input {
   const float *x, *gate;
 
@@ -19,7 +20,7 @@ struct Input {
 
   // The signs and the gain.
   MF_DEVICE static float4 weights(const RotateColumnsParams& p, int at) {
-    const float4 signs = load4(p.signs + at);
+    const float4 signs = BLOCK == 1 ? splat4(1.0f) : load4(p.signs + at);
     if (PROLOGUE == PROLOGUE_NONE) return signs;
     return signs * load4(p.gain + (PROLOGUE == PROLOGUE_NORM ? at : at % DELTA_HEAD));
   }
@@ -33,11 +34,12 @@ struct Input {
 };
 
 // HADAMARD_SCALE over a row's RMS. `squares` has each warp's sum.
+template <int BLOCK>
 MF_DEVICE float normFactor(const RotateColumnsParams& p, const float* squares, int warps) {
   float sum = 0.0f;
 #pragma unroll
   for (int warp = 0; warp < CHUNK_GROUPS; warp++) sum += warp < warps ? squares[warp] : 0.0f;
-  return HADAMARD_SCALE * rsqrtf(__fdividef(sum, p.width) + p.epsilon);
+  return HADAMARD_SCALE<BLOCK> * rsqrtf(__fdividef(sum, p.width) + p.epsilon);
 }
 
 // This thread's share of a row's sum of squares: four entries in every `stride`, from `x`.
@@ -78,25 +80,32 @@ struct Column {
 };
 
 // Every instruction after the wait is on the step's critical path, so addresses are worked out before it.
-template <bool EXACT, int PROLOGUE>
-__global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
+template <int PROLOGUE, int BLOCK, bool EXACT>
+__global__ void __maxnreg__(BLOCK > K_TILE ? 64 : 48) forDecode(RotateColumnsParams p) {
+  constexpr int CHUNKS = BLOCK_CHUNKS<BLOCK>;
   __shared__ float squares[CHUNK_GROUPS];
   startNext();
-  const int row = blockIdx.y, at = blockIdx.x * HADAMARD_BLOCK + 4 * threadIdx.x;
-  const float4 weights = Input<PROLOGUE>::weights(p, at);
-  Input<PROLOGUE> input(p, row, at);
+  const int row = blockIdx.y,
+            at = wrapped<BLOCK>(blockIdx.x / CHUNKS * CHUNKS * K_TILE + 4 * threadIdx.x, p.width);
+  Input<PROLOGUE, BLOCK> input(p, row, at);
+  float4 weights[CHUNKS], x[CHUNKS];
+#pragma unroll
+  for (int i = 0; i < CHUNKS; i++) weights[i] = input.weights(p, at + i * K_TILE);
   Column column(p, EXACT ? 2 * row : row);
-  const float* first = input.x - blockIdx.x * HADAMARD_BLOCK;
+  const float* first = p.x + size_t(row) * p.width + 4 * threadIdx.x;
   asm volatile("" : "+l"(input.x), "+l"(input.gate), "+l"(first), "+l"(column.quad), "+l"(column.scales));
   awaitInputs();
 
-  const float4 x = input.read(p);
+#pragma unroll
+  for (int i = 0; i < CHUNKS; i++) x[i] = input.read(p, i * K_TILE);
   if (PROLOGUE == PROLOGUE_NORM) {
-    const float sum = sumLanes(shareOfSquares(first, p.width - 4 * threadIdx.x, HADAMARD_BLOCK));
+    const float sum = sumLanes(shareOfSquares(first, p.width - 4 * threadIdx.x, K_TILE));
     if (laneId() == 0) squares[threadIdx.x / 32] = sum;
   }
-  const float4 v = transformInBlock(x * weights);
-  const float factor = PROLOGUE == PROLOGUE_NORM ? normFactor(p, squares, CHUNK_GROUPS) : HADAMARD_SCALE;
+  const float4 v =
+      transformInBlock<BLOCK>(acrossChunks<BLOCK>(blockIdx.x, [&](int i) { return x[i] * weights[i]; }));
+  const float factor =
+      PROLOGUE == PROLOGUE_NORM ? normFactor<BLOCK>(p, squares, CHUNK_GROUPS) : HADAMARD_SCALE<BLOCK>;
 
   // As integers, so that a NaN is the largest, and reaches the matmul through the scale.
   const auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
@@ -123,30 +132,31 @@ __global__ void __maxnreg__(48) forDecode(RotateColumnsParams p) {
   }
 }
 
-template <int PROLOGUE>
+template <int PROLOGUE, int BLOCK>
 __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
   __shared__ float squares[CHUNK_GROUPS];
   startNext();
   awaitInputs();
   const int row = blockIdx.x, warps = blockDim.x / 32, s = laneId() / 4, t = laneId() % 4;
-  float factor = HADAMARD_SCALE;
+  float factor = HADAMARD_SCALE<BLOCK>;
   if (PROLOGUE == PROLOGUE_NORM) {
     const int at = 4 * threadIdx.x;
     const float sum =
         sumLanes(shareOfSquares(p.x + size_t(row) * p.width + at, p.width - at, 4 * blockDim.x));
     if (laneId() == 0) squares[threadIdx.x / 32] = sum;
     __syncthreads();
-    factor = normFactor(p, squares, warps);
+    factor = normFactor<BLOCK>(p, squares, warps);
   }
-  for (int chunk = warpId(); chunk < p.width / HADAMARD_BLOCK; chunk += warps) {
-    const int first = chunk * HADAMARD_BLOCK + 4 * laneId();
+  for (int chunk = warpId(); chunk * K_TILE < p.width; chunk += warps) {
+    const int first = chunk * K_TILE + 4 * laneId();
     float4 v[CHUNK_GROUPS];
-    const Input<PROLOGUE> input(p, row, first);
+    const Input<PROLOGUE, BLOCK> input(p, row, first);
+    const auto columnOf = [&](int i) { return wrapped<BLOCK>(first + i * GROUP, p.width); };
 #pragma unroll
-    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = input.read(p, i * GROUP);
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = input.read(p, columnOf(i) - first);
 #pragma unroll
-    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * input.weights(p, first + i * GROUP);
-    transformInWarp(v);
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * input.weights(p, columnOf(i));
+    transformInWarp<BLOCK>(v);
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) {
       // Neighbouring lanes swap a word, so that each stores eight adjacent bytes.
@@ -161,12 +171,20 @@ __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
   }
 }
 
-#define MF_ROTATE(NAME, PROLOGUE)                             \
-  MF_KERNEL("rotate_fast_" NAME, forDecode<false, PROLOGUE>); \
-  MF_KERNEL("rotate_exact_" NAME, forDecode<true, PROLOGUE>); \
-  MF_KERNEL("rotate_prefill_" NAME, forPrefill<PROLOGUE>)
-MF_ROTATE("none", PROLOGUE_NONE);
-MF_ROTATE("norm", PROLOGUE_NORM);
-MF_ROTATE("gatedHeadNorm", PROLOGUE_GATED_HEAD_NORM);
+#define MF_PROLOGUES(FORM, BLOCK, KERNEL, ...)                                            \
+  MF_KERNEL("rotate_" FORM "_none_" #BLOCK, KERNEL<PROLOGUE_NONE, BLOCK, ##__VA_ARGS__>); \
+  MF_KERNEL("rotate_" FORM "_norm_" #BLOCK, KERNEL<PROLOGUE_NORM, BLOCK, ##__VA_ARGS__>); \
+  MF_KERNEL("rotate_" FORM "_gatedHeadNorm_" #BLOCK, KERNEL<PROLOGUE_GATED_HEAD_NORM, BLOCK, ##__VA_ARGS__>)
+#define MF_EXACT(BLOCK)                          \
+  MF_PROLOGUES("exact", BLOCK, forDecode, true); \
+  MF_PROLOGUES("prefill", BLOCK, forPrefill)
+#define MF_ROTATE(BLOCK) \
+  MF_EXACT(BLOCK);       \
+  MF_PROLOGUES("fast", BLOCK, forDecode, false)
+MF_EXACT(1);
+MF_ROTATE(512);
+MF_ROTATE(1024);
+MF_ROTATE(2048);
+MF_ROTATE(4096);
 
 }  // namespace rotate

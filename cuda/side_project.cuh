@@ -12,8 +12,8 @@
 MF_DEVICE void projectSide(const DecodeMatmulParams& p, int block, char* memory, FillBarrier& copied) {
   if (blockIdx.y > 0) return;
   constexpr int SUMS = SIDE_OUTPUTS + 1;  // The last is the sum of squares.
-  constexpr int SLICES = HADAMARD_BLOCK / 128;
-  const int width = p.inputs, chunks = width / HADAMARD_BLOCK, warp = warpId(), lane = laneId();
+  constexpr int SLICES = K_TILE / 128;
+  const int width = p.sideInputs, chunks = p.inputs / K_TILE, warp = warpId(), lane = laneId();
   const int first = block * SIDE_OUTPUTS, outputs = min(SIDE_OUTPUTS, int(p.sideOutputs) - first);
   float *gain = reinterpret_cast<float*>(memory), *weights = gain + width, *partials = gain + SUMS * width;
   if (warp == 0 && isFiller()) {
@@ -24,14 +24,16 @@ MF_DEVICE void projectSide(const DecodeMatmulParams& p, int block, char* memory,
   awaitInputs();
 
   for (int unit = warp; unit < p.rows * chunks; unit += DECODE_WARPS) {
+    const int start = unit % chunks * K_TILE + 4 * lane;
+    const float* from = p.sideX + unit / chunks * width + start;
     float4 x[SLICES];
 #pragma unroll
-    for (int i = 0; i < SLICES; i++) x[i] = load4(p.sideX + unit * HADAMARD_BLOCK + 128 * i + 4 * lane);
+    for (int i = 0; i < SLICES; i++) x[i] = start + 128 * i < width ? load4(from + 128 * i) : splat4(0.0f);
     copied.wait(0);
     float sums[SUMS] = {};
 #pragma unroll
     for (int i = 0; i < SLICES; i++) {
-      const int at = unit % chunks * HADAMARD_BLOCK + 128 * i + 4 * lane;
+      const int at = min(start + 128 * i, width - 4);
       const float4 scaled = x[i] * load4(gain + at);
 #pragma unroll
       for (int o = 0; o < SIDE_OUTPUTS; o++) sums[o] = dot4(scaled, load4(weights + o * width + at), sums[o]);

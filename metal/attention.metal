@@ -349,13 +349,13 @@ kernel void window_merge(ATTENTION_ARGUMENTS, POSITION) {
 kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   uint row = group.y;
-  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
   float4 v = float4(0.0f);
   if (rowRecords[row].slot >= 0) {
     uint2 seen = uint2(0u, uint(rowRecords[row].index));
     v = merge_columns<ATTENTION_HEAD>(partials, qkv, out, p, seen, row, at / ATTENTION_HEAD,
                                       at % ATTENTION_HEAD, lane);
   }
-  v = hadamard(v * load4(signs + at), exchange, simd_index, lane);
+  v = hadamard(with_signs(v, signs, at, p.block), p.block, exchange, simd_index, lane);
   store_integers(rotated, v, row, at, p.rows, p.heads * ATTENTION_HEAD, p.layout);
 }

@@ -59,7 +59,7 @@ kernel void norm_project_tiled(NORM_PROJECT_ARGUMENTS, POSITION) {
 template <uint SIDE>
 INLINE void rotate_or_project(ROTATE_PROJECT_PARAMETERS, threadgroup float4* exchange,
                               threadgroup float* partial, uint3 group, uint simd_index, uint lane) {
-  uint blocks = p.width / HADAMARD_BLOCK;
+  uint blocks = round_up(p.width, K_TILE) / K_TILE;
   if (group.x >= blocks * p.rows) {
     uint tile = group.x - blocks * p.rows;
     uint row_tiles = round_up(p.rows, SIDE) / SIDE;
@@ -69,10 +69,10 @@ INLINE void rotate_or_project(ROTATE_PROJECT_PARAMETERS, threadgroup float4* exc
     return;
   }
   uint row = group.x / blocks;
-  uint at = group.x % blocks * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
-  float4 v = rotate_normed(x + row * p.width, gain, signs, p.width, p.epsilon, at, exchange, partial,
+  uint at = group.x % blocks * K_TILE + 4 * (simd_index * LANES + lane);
+  float4 v = rotate_normed(x + row * p.width, gain, signs, p.width, p.block, p.epsilon, at, exchange, partial,
                            simd_index, lane);
-  store_integers(rotated, v, row, at, p.rows, p.width, p.layout);
+  store_integers(rotated, v, row, at, p.rows, blocks * K_TILE, p.layout);
 }
 
 kernel void rotate_norm_project(ROTATE_PROJECT_ARGUMENTS, POSITION) {

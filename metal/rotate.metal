@@ -1,6 +1,6 @@
 // rotate: out = H(signs * prologue(x)), rounded for a matmul. The residual was added by the matmul before.
 //
-// Shapes  x [rows, width] f32, width a multiple of 1024. ternary.h describes `out`.
+// Shapes  x [rows, width] f32, width a multiple of 128 and of the block. ternary.h describes `out`.
 // Work    One threadgroup for 1024 columns of a row, with one barrier: about 30 operations a column. Under
 //         a norm each threadgroup sums the squares of its whole row, in one fixed order.
 // Bound   Launch latency when decoding. In prefill, bandwidth: 4 bytes in (8 with a gate), 2 out, a column.
@@ -14,29 +14,35 @@ INLINE float4 rotate_row(device const float* x, device const float* signs, devic
                          uint lane) {
   x += row * p.width;
   if (p.prologue == PROLOGUE_NORM) {
-    return rotate_normed(x, gain, signs, p.width, p.epsilon, at, exchange, squares, simd_index, lane);
+    return rotate_normed(x, gain, signs, p.width, p.block, p.epsilon, at, exchange, squares, simd_index,
+                         lane);
   }
-  float4 v = load4(x + at);
-  if (p.prologue == PROLOGUE_GATED_HEAD_NORM) {
-    float head_squares = simd_sum(add_dot(0.0f, v, v));
-    float4 z = load4(gate + (row + 1) * p.gateStride - p.width + at);
-    v = v * inverse_rms(head_squares, DELTA_HEAD, p.epsilon) * load4(gain + 4 * lane) * (z * sigmoid(z));
+  uint2 columns = columns_of(at, p.width, p.block);
+  float4 sum = float4(0.0f);
+  for (uint i = columns.x; i < columns.y; i += K_TILE) {
+    float4 v = load4(x + i);
+    if (p.prologue == PROLOGUE_GATED_HEAD_NORM) {
+      float head_squares = simd_sum(add_dot(0.0f, v, v));
+      float4 z = load4(gate + (row + 1) * p.gateStride - p.width + i);
+      v = v * inverse_rms(head_squares, DELTA_HEAD, p.epsilon) * load4(gain + 4 * lane) * (z * sigmoid(z));
+    }
+    sum = add_tile(sum, with_signs(v, signs, i, p.block), i, at, p.block);
   }
-  return hadamard(v * load4(signs + at), exchange, simd_index, lane);
+  return hadamard(sum, p.block, exchange, simd_index, lane);
 }
 
 kernel void rotate_decode(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   threadgroup float squares[SIMDS];
-  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
   float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
-  store_integers(out, v, group.y, at, p.rows, p.width, p.layout);
+  store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), p.layout);
 }
 
 kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   threadgroup float squares[SIMDS];
-  uint at = group.x * HADAMARD_BLOCK + 4 * (simd_index * LANES + lane);
+  uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
   float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
-  store_halves(out, half4(v), group.y, at, p.width, p.layout);
+  store_halves(out, half4(v), group.y, at, round_up(p.width, K_TILE), p.layout);
 }

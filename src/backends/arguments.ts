@@ -8,9 +8,11 @@ import {
   type DeltaNetOp,
   type EmbedOp,
   journalWidth,
+  K_TILE,
   type MatmulOp,
   type NormProjectOp,
   type RotateOp,
+  type Rotation,
   type TopKOp,
 } from "../graph/ops.ts";
 import type { SampleOp } from "../graph/sampling.ts";
@@ -22,19 +24,23 @@ import {
   PATCH_HEAD,
   type PatchAttentionOp,
 } from "../graph/vision-ops.ts";
-import { type Arguments, type Bound, bind } from "./launch.ts";
+import { type Arguments, type Binding, type Bound, bind, roundUp } from "./launch.ts";
 import { PARAMS, PROLOGUES } from "./params.ts";
 
-export function bindEmbed({ tokens, table, signs, out }: EmbedOp): Bound {
-  return bind(PARAMS.Embed, { ...table, tokens, signs, out, rows: out.rows });
+export function rotationArguments({ block, signs }: Rotation): { block: number; signs: Binding } {
+  return { block, signs };
 }
 
-export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
+export function bindEmbed({ tokens, table, rotation, out }: EmbedOp): Bound {
+  return bind(PARAMS.Embed, { ...table, ...rotationArguments(rotation), tokens, out, rows: out.rows });
+}
+
+export function bindRotate({ x, prologue, rotation, out }: RotateOp): Bound {
   const norm = prologue.kind === "none" ? undefined : prologue.norm;
   const gate = prologue.kind === "gatedHeadNorm" ? prologue.gate : undefined;
   return bind(PARAMS.Rotate, {
+    ...rotationArguments(rotation),
     x,
-    signs,
     gain: norm?.gain,
     gate,
     out,
@@ -46,22 +52,25 @@ export function bindRotate({ x, prologue, signs, out }: RotateOp): Bound {
   });
 }
 
-export function matmulArguments({ x, matrix, residual, out }: MatmulOp): Arguments<typeof PARAMS.Matmul> {
+export function matmulArguments(
+  { x, matrix, residual, out }: MatmulOp,
+  inputTile = K_TILE,
+): Arguments<typeof PARAMS.Matmul> {
   return {
     x,
     weights: matrix.buffer,
     residual,
     out,
     rows: x.rows,
-    inputs: matrix.inputs,
+    inputs: roundUp(matrix.inputs, inputTile),
     outputs: matrix.outputs,
     paired: Number(matrix.paired),
     hasResidual: Number(residual !== undefined),
   };
 }
 
-export function bindMatmul(op: MatmulOp): Bound {
-  return bind(PARAMS.Matmul, matmulArguments(op));
+export function bindMatmul(op: MatmulOp, inputTile?: number): Bound {
+  return bind(PARAMS.Matmul, matmulArguments(op, inputTile));
 }
 
 export function bindNormProject({ x, norm, weights, out }: NormProjectOp): Bound {

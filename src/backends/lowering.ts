@@ -10,6 +10,8 @@ export interface LoweringOptions {
 export interface Lowering {
   /** A matrix is padded with zero rows to a multiple of this, which is even. Its size stays `ternaryBytes`. */
   readonly rowTile: number;
+  /** Its rows are padded with zero weights to a multiple of this many inputs. */
+  readonly inputTile: number;
   readonly prefillRows: number;
   bucket(rows: number, phase: Phase): number;
   rotatedBytes(x: Rotated): number;

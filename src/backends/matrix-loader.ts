@@ -16,6 +16,14 @@ function usesCodeThree(codes: Uint32Array): boolean {
   return (pairs & 0x55555555) !== 0;
 }
 
+/** Spreads rows of `from` entries to `to` in place, with zeros after each. */
+function padRows(data: Uint32Array | Uint16Array, rows: number, from: number, to: number): void {
+  if (from === to) return;
+  for (let row = rows - 1; row >= 0; row--) {
+    data.copyWithin(row * to, row * from, (row + 1) * from).fill(0, row * to + from, (row + 1) * to);
+  }
+}
+
 /** Streams ternary rows from their files, through a staging area, into a device's layout. */
 export class MatrixLoader {
   private readonly codes = new Uint32Array(PIECE_WEIGHTS / 16);
@@ -30,7 +38,8 @@ export class MatrixLoader {
 
   load(source: MatrixSource): Matrix {
     const { backend, lowering } = this;
-    const { parts, outputs, inputs, paired } = shapeOf(source);
+    const { parts, outputs, inputs: width, paired } = shapeOf(source);
+    const inputs = roundUp(width, lowering.inputTile);
     this.staged ??= {
       codes: backend.allocate(this.codes.byteLength),
       scales: backend.allocate(this.scales.byteLength),
@@ -48,11 +57,13 @@ export class MatrixLoader {
       } else {
         this.gather(parts, first, rows, 0);
       }
+      padRows(this.codes, rows, width / 16, inputs / 16);
+      padRows(this.scales, rows, width / GROUP, inputs / GROUP);
       const codes = this.codes.subarray(0, (rows * inputs) / 16);
       if (layout === "trits" && usesCodeThree(codes)) {
         throw new EngineError(
           "bad_checkpoint",
-          `A matrix of ${outputs} x ${inputs} uses the 2-bit code 3, which stands for twice its scale, ` +
+          `A matrix of ${outputs} x ${width} uses the 2-bit code 3, which stands for twice its scale, ` +
             "so this model cannot be held as trits. Use --weights 2bit.",
         );
       }
@@ -68,7 +79,7 @@ export class MatrixLoader {
       );
     }
     onFailure.move();
-    return { buffer, layout, outputs, inputs, paired };
+    return { buffer, layout, outputs, inputs: width, paired };
   }
 
   /** Reads `count` rows of the parts, taken end to end, to row `at` of the piece. Rows past them are zero. */

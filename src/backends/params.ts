@@ -46,7 +46,7 @@ export const PARAMS = {
       signs: "const float",
       out: "float",
     },
-    scalars: { rows: "uint32_t", width: "uint32_t" },
+    scalars: { rows: "uint32_t", width: "uint32_t", block: "uint32_t" },
   },
   /** `gate` rows are `gateStride` apart, and their last `width` entries are the gate. */
   Rotate: {
@@ -60,12 +60,13 @@ export const PARAMS = {
     scalars: {
       rows: "uint32_t",
       width: "uint32_t",
+      block: "uint32_t",
       prologue: "uint32_t",
       gateStride: "uint32_t",
       epsilon: "float",
     },
   },
-  /** `outputs` counts rows of weights, so a paired matmul writes half as many columns. */
+  /** `outputs` counts rows of weights, so a paired matmul writes half as many columns. `inputs` counts the padding. */
   Matmul: {
     buffers: { x: "const void", weights: "const void", residual: "const float", out: "float" },
     scalars: {

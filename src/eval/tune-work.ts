@@ -4,7 +4,7 @@ import { bf16Weights, cachedAttention } from "../backends/metal/checks.ts";
 import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
 import { type AttentionShape, type Rig, segmentOf } from "../graph/conformance/case.ts";
 import { Graph } from "../graph/graph.ts";
-import { convWidth, DELTA_HEAD, HADAMARD_BLOCK } from "../graph/ops.ts";
+import { convWidth, DELTA_HEAD, K_TILE } from "../graph/ops.ts";
 import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 
@@ -38,8 +38,8 @@ export const TUNE_SHAPES: Readonly<Record<SyntheticSize, Shapes>> = {
   },
   tiny: {
     layer: [
-      { inputs: HADAMARD_BLOCK, outputs: 64, paired: true },
-      { inputs: 2 * HADAMARD_BLOCK, outputs: 64 },
+      { inputs: K_TILE, outputs: 64, paired: true },
+      { inputs: 2 * K_TILE, outputs: 64 },
     ],
     layers: 2,
     prefillLayers: 1,
@@ -75,7 +75,7 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
       rig.own(matrix.buffer);
       return matrix;
     });
-    return { inputs, signs: rig.buffer(random.signs(inputs)), matrices };
+    return { inputs, rotation: rig.rotation(inputs), matrices };
   });
 
   const fed = (graph: Graph): Work => ({
@@ -88,8 +88,8 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
     const g = new Graph();
     const xs = stacks.map(({ inputs }) => g.input(rows, inputs));
     for (let layer = 0; layer < layers; layer++) {
-      for (const [i, { signs, matrices }] of stacks.entries()) {
-        g.matmul(g.rotate(xs[i], signs, phase), matrices[layer]);
+      for (const [i, { rotation, matrices }] of stacks.entries()) {
+        g.matmul(g.rotate(xs[i], rotation, phase), matrices[layer]);
       }
     }
     return fed(g);

@@ -8,6 +8,7 @@ import {
   type Op,
   type Prologue,
   type RecurrentState,
+  type Rotation,
   type Rows,
 } from "./ops.ts";
 import type { SampleOp } from "./sampling.ts";
@@ -52,14 +53,14 @@ export class Graph {
     return x;
   }
 
-  embed(step: Step, table: EmbeddingTable, signs: DeviceBuffer): Tensor {
+  embed(step: Step, table: EmbeddingTable, rotation: Rotation): Tensor {
     const out = tensor(step.rowCount, table.width);
-    return this.record({ kind: "embed", tokens: step.tokens, table, signs, out });
+    return this.record({ kind: "embed", tokens: step.tokens, table, rotation, out });
   }
 
-  rotate(x: Tensor, signs: DeviceBuffer, phase: Phase, prologue: Prologue = { kind: "none" }): Rotated {
-    const out: Rotated = { format: "rotated", rows: x.rows, width: x.width, phase };
-    return this.record({ kind: "rotate", x, prologue, signs, out });
+  rotate(x: Tensor, rotation: Rotation, phase: Phase, prologue: Prologue = { kind: "none" }): Rotated {
+    const out: Rotated = { format: "rotated", rows: x.rows, width: x.width, phase, block: rotation.block };
+    return this.record({ kind: "rotate", x, prologue, rotation, out });
   }
 
   matmul(x: Rotated, matrix: Matrix, residual?: Tensor): Tensor {

@@ -2,7 +2,7 @@
 // reference/ holds the definition of each, as plain code.
 // Tensors are F32 unless an op says otherwise.
 
-import { DELTA_HEAD } from "../weights/kernel-sizes.ts";
+import { DELTA_HEAD, type HadamardBlock } from "../weights/kernel-sizes.ts";
 import type { DraftOp } from "./draft-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
@@ -13,7 +13,9 @@ export {
   ATTENTION_HEADS,
   CONV_TAPS,
   DELTA_HEAD,
-  HADAMARD_BLOCK,
+  HADAMARD_BLOCKS,
+  type HadamardBlock,
+  K_TILE,
   MAX_TOP_K,
 } from "../weights/kernel-sizes.ts";
 
@@ -30,12 +32,22 @@ export interface Norm {
   readonly epsilon: number;
 }
 
+/** The basis that a ternary matrix is stored in: H(signs * x), where H transforms each run of `block` inputs. */
+export interface Rotation {
+  /** Divides the width. */
+  readonly block: HadamardBlock;
+  /** F32 [width]. Absent exactly when `block` is 1. */
+  readonly signs?: DeviceBuffer;
+}
+
+export const NO_ROTATION: Rotation = { block: 1 };
+
 /** out = signs * H(table[token]). */
 export interface EmbedOp {
   readonly kind: "embed";
   readonly tokens: Region;
   readonly table: EmbeddingTable;
-  readonly signs: DeviceBuffer;
+  readonly rotation: Rotation;
   readonly out: Tensor;
 }
 
@@ -46,12 +58,12 @@ export type Prologue =
   /** Each run of DELTA_HEAD is normed alone, then multiplied by silu of the last columns of `gate`. */
   | { readonly kind: "gatedHeadNorm"; readonly norm: Norm; readonly gate: Tensor };
 
-/** out = H(signs * prologue(x)), rounded as the phase and the precision allow. */
+/** out = H(signs * prologue(x)), rounded as the phase and `precisionOf` allow. The width is a multiple of 128. */
 export interface RotateOp {
   readonly kind: "rotate";
   readonly x: Tensor;
   readonly prologue: Prologue;
-  readonly signs: DeviceBuffer;
+  readonly rotation: Rotation;
   readonly out: Rotated;
 }
 

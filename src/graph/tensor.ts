@@ -1,4 +1,5 @@
 import type { DenseBits } from "../weights/drafters/types.ts";
+import type { HadamardBlock } from "../weights/kernel-sizes.ts";
 
 /** Zero-filled device memory that lives until it is disposed. */
 export interface DeviceBuffer extends Disposable {
@@ -24,7 +25,7 @@ export const MAX_DECODE_ROWS = 64;
 /** The most that any back end takes in one pass. */
 export const MAX_PREFILL_ROWS = 1024;
 
-/** `exact` keeps at least 12 bits of each activation, or F16. `fast` may use int8. */
+/** `exact` keeps at least 12 bits of each activation, or F16. `fast` may use int8 for those that are rotated. */
 export const PRECISIONS = ["exact", "fast"] as const;
 export type Precision = (typeof PRECISIONS)[number];
 
@@ -45,6 +46,12 @@ export interface Rotated {
   readonly rows: number;
   readonly width: number;
   readonly phase: Phase;
+  readonly block: HadamardBlock;
+}
+
+/** int8 needs the Hadamard transform to spread a row's outliers, so unrotated activations are always exact. */
+export function precisionOf({ block }: Rotated, allowed: Precision): Precision {
+  return block === 1 ? "exact" : allowed;
 }
 
 /** Ternary weights in the back end's own layout. */

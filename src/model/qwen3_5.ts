@@ -18,7 +18,7 @@ function project(
   phase: Phase,
   { prologue, residual }: { prologue?: Prologue; residual?: Tensor },
 ): Tensor {
-  return g.matmul(g.rotate(x, w.signs, phase, prologue), w.matrix, residual);
+  return g.matmul(g.rotate(x, w.rotation, phase, prologue), w.matrix, residual);
 }
 
 function normed(norm: Norm): { prologue: Prologue } {
@@ -63,7 +63,7 @@ export function backbone(
   step: Step,
   features?: Rows,
 ): Tensor[] {
-  let h = g.embed(step, w.embedding, w.embeddingSigns);
+  let h = g.embed(step, w.embedding, w.embeddingRotation);
   if (features) g.copyRows(features, rowsOf(h), h.rows, h.width);
   const stream = [h];
   for (const [index, layer] of w.layers.entries()) {

@@ -1,5 +1,5 @@
 import { type Backend, upload } from "../graph/backend.ts";
-import type { AttentionWeights, DeltaNetWeights, Norm, Rope } from "../graph/ops.ts";
+import type { AttentionWeights, DeltaNetWeights, Norm, Rope, Rotation } from "../graph/ops.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix } from "../graph/tensor.ts";
 import { type Checkpoint, type Geometry, GROUP, type TernarySource } from "../weights/types.ts";
 
@@ -10,10 +10,10 @@ import { type Checkpoint, type Geometry, GROUP, type TernarySource } from "../we
 const LENGTH_EPSILON = 1.28e-4;
 const EMBEDDING_ROWS_A_PIECE = 4096;
 
-/** A ternary matrix, and the signs that its input is rotated with. */
+/** A ternary matrix, and the rotation of its input. */
 export interface Projection {
   readonly matrix: Matrix;
-  readonly signs: DeviceBuffer;
+  readonly rotation: Rotation;
 }
 
 export interface DeltaNetMixer extends DeltaNetWeights {
@@ -43,7 +43,7 @@ export interface LayerWeights {
 
 export interface ModelWeights {
   readonly embedding: EmbeddingTable;
-  readonly embeddingSigns: DeviceBuffer;
+  readonly embeddingRotation: Rotation;
   readonly layers: readonly LayerWeights[];
   readonly norm: Norm;
   readonly head: Projection;
@@ -88,14 +88,14 @@ export function loadWeights(backend: Backend, checkpoint: Checkpoint): ModelWeig
   const rope = loadRope(backend, geometry.attention);
   const signsByWidth = new Map<number, DeviceBuffer>();
 
-  const signs = (width: number): DeviceBuffer => {
+  const rotation = (width: number): Rotation => {
     const buffer = signsByWidth.get(width) ?? upload(backend, checkpoint.signs(width));
     signsByWidth.set(width, buffer);
-    return buffer;
+    return { block: 1024, signs: buffer };
   };
   const floats = (name: string): DeviceBuffer => upload(backend, checkpoint.floats(name));
   const norm = (path: string): Norm => ({ gain: floats(`${path}.weight`), epsilon: geometry.normEpsilon });
-  const projection = (matrix: Matrix): Projection => ({ matrix, signs: signs(matrix.inputs) });
+  const projection = (matrix: Matrix): Projection => ({ matrix, rotation: rotation(matrix.inputs) });
   const stacked = (base: string, ...names: string[]): Projection =>
     projection(backend.loadMatrix({ stacked: names.map((name) => checkpoint.ternary(base + name)) }));
 
@@ -137,7 +137,7 @@ export function loadWeights(backend: Backend, checkpoint: Checkpoint): ModelWeig
 
   return {
     embedding: loadEmbedding(backend, checkpoint.ternary("model.embed_tokens")),
-    embeddingSigns: signs(geometry.hidden),
+    embeddingRotation: rotation(geometry.hidden),
     layers: geometry.layers.map((kind, index) => {
       const base = `model.layers.${index}.`;
       const [gate, up] = [

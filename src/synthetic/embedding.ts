@@ -20,7 +20,7 @@ export function syntheticEmbedding(geometry: Geometry, seed: number, token: numb
     const code = (codes[Math.floor(i / CODES_PER_WORD)] >>> (2 * (i % CODES_PER_WORD))) & 3;
     return (code - 1) * scales[Math.floor(i / GROUP)];
   });
-  return hadamard(rotated).map((value, i) => value * signs[i]);
+  return hadamard(rotated, 1024).map((value, i) => value * signs[i]);
 }
 
 function copyRange(chunks: Iterable<Uint8Array>, start: number, target: Uint8Array): void {

@@ -1,6 +1,11 @@
 // Sizes that the kernels fix at compile time. A checkpoint that has others is refused.
 
 export const HADAMARD_BLOCK = 1024;
+/** The inputs that a GPU's ternary matmul takes at once. Its matrices are padded to a multiple of this. */
+export const K_TILE = 1024;
+/** The sizes of Hadamard transform that a checkpoint may use. That of one point leaves its input alone. */
+export const HADAMARD_BLOCKS = [1, 512, 1024, 2048, 4096] as const;
+export type HadamardBlock = (typeof HADAMARD_BLOCKS)[number];
 /** The head sizes of attention over the paged KV cache. */
 export const ATTENTION_HEADS: readonly number[] = [64, 128, 256];
 export const DELTA_HEAD = 128;

@@ -148,11 +148,11 @@ function variantSuite(kernels) {
         using backend = open({ precision, kernels });
         using rig = new Rig(backend, "not finite");
         const matrix = backend.loadMatrix({ stacked: [rig.ternary(8, 1024)] });
-        const signs = rig.buffer(rig.random.signs(1024));
+        const rotation = rig.rotation(1024);
         const x = rig.random.normals(3 * 1024);
         [x[5], x[2048 + 700]] = [Number.NaN, Number.POSITIVE_INFINITY];
         const y = rig.evaluate({ rows: 3 }, (g, input) =>
-          g.matmul(g.rotate(input(x), signs, "decode"), matrix),
+          g.matmul(g.rotate(input(x), rotation, "decode"), matrix),
         );
         expect([...y].map(Number.isFinite)).toEqual([false, true, false].flatMap((is) => Array(8).fill(is)));
       });
@@ -199,13 +199,13 @@ function variantSuite(kernels) {
     const codes = Uint32Array.from({ length: 64 * 2 ** 16 }, (_, i) => (i % 64 ? 0x55555555 : 0x55555556));
     const scales = Uint16Array.from({ length: 8 * 2 ** 16 }, (_, i) => i >> 3);
     const table = { codes: rig.buffer(codes), scales: rig.buffer(scales), width: 1024 };
-    const signs = rig.buffer(new Float32Array(1024).fill(1));
+    const rotation = { block: 1024, signs: rig.buffer(new Float32Array(1024).fill(1)) };
     const halves = new Float16Array(scales.buffer);
     const wrong = [];
     for (let first = 0; first < tokens.length; first += 2048) {
       const some = tokens.slice(first, first + 2048);
       const step = rig.step("prefill", [segmentOf(some.length, { tokens: some })]);
-      const rows = rig.evaluate({ rows: some.length }, (g) => g.embed(step, table, signs));
+      const rows = rig.evaluate({ rows: some.length }, (g) => g.embed(step, table, rotation));
       wrong.push(...some.filter((token, row) => 32 * rows[1024 * row] !== halves[8 * token]));
     }
     expect(wrong).toEqual([]);
@@ -233,7 +233,7 @@ function hostSuite(supported) {
         const kernelOf = (rows, outputs) => {
           const g = new Graph();
           const buffer = { bytes: 0 };
-          const x = g.rotate(g.input(rows, 1024), buffer, "prefill");
+          const x = g.rotate(g.input(rows, 1024), { block: 1024, signs: buffer }, "prefill");
           g.output(g.matmul(x, { buffer, outputs, inputs: 1024, paired: false, layout: "2bit" }));
           return lowering.lower(g.ops).at(-1).launches[0].kernel;
         };

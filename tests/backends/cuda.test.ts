@@ -28,12 +28,19 @@ describe("lowering", () => {
     for (const precision of PRECISIONS) {
       const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision, { weights: "2bit" });
       const g = new Graph();
-      for (const inputs of [1024, 5120, 6144, 17408]) {
+      for (const [inputs, block] of [
+        [1024, 1024],
+        [5120, 1024],
+        [6144, 1024],
+        [17408, 1024],
+        [2560, 512],
+        [9728, 1],
+      ]) {
         const matrix = { outputs: 5120, inputs, paired: false };
         for (let rows = 1; rows <= MAX_DECODE_ROWS; rows++) {
-          g.matmul(g.rotate(tensor(rows, inputs), undefined, "decode"), matrix);
+          g.matmul(g.rotate(tensor(rows, inputs), { block }, "decode"), matrix);
           for (const bits of [4, 8, 16]) g.denseMatmul(tensor(rows, inputs), { ...matrix, bits });
-          g.matmul(g.rotate(tensor(16 * rows, inputs), undefined, "prefill"), matrix);
+          g.matmul(g.rotate(tensor(16 * rows, inputs), { block }, "prefill"), matrix);
         }
       }
       const sizes = lowering.lower(g.ops).flatMap(({ launches }) => launches.map((l) => l.sharedBytes ?? 0));

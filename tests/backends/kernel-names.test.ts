@@ -10,7 +10,7 @@ import { defaultChoice } from "../../src/backends/metal/variants.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
-import { ATTENTION_HEADS, KV_BITS } from "../../src/graph/ops.ts";
+import { ATTENTION_HEADS, HADAMARD_BLOCKS, KV_BITS } from "../../src/graph/ops.ts";
 import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
 import { backbone } from "../../src/model/qwen3_5.ts";
@@ -31,8 +31,12 @@ const heads = { ...attention, gated: true, queryNorm: norm, keyNorm: norm, rope:
 const qkvWidth = 2 * (attention.heads + attention.kvHeads) * attention.headDim;
 
 /** One layer of each kind, with the 27B model's shapes and no data. */
-function towerWeights(layout) {
-  const projection = (outputs, paired = false) => ({ matrix: { outputs, inputs: hidden, paired, layout } });
+function towerWeights(layout, block) {
+  const rotation = { block };
+  const projection = (outputs, paired = false) => ({
+    matrix: { outputs, inputs: hidden, paired, layout },
+    rotation,
+  });
   const layer = (mixer) => ({
     inputNorm: norm,
     mixer: { ...mixer, outProj: projection(hidden) },
@@ -43,6 +47,7 @@ function towerWeights(layout) {
   const gateProj = { bytes: 8 * deltaNet.valueHeads * hidden };
   return {
     embedding: { width: hidden },
+    embeddingRotation: rotation,
     layers: [
       layer({ kind: "linear_attention", ...deltaNet, inProj: projection(16384), gateProj, norm }),
       layer({ kind: "full_attention", ...heads, inProj: projection(qkvWidth) }),
@@ -56,7 +61,8 @@ function opsOf(phase, rows, layout) {
   const step = { phase, rowCount: rows, segmentCount: 1 };
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
-    backbone(g, towerWeights(layout), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
+    for (const block of HADAMARD_BLOCKS)
+      backbone(g, towerWeights(layout, block), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
     for (const headDim of ATTENTION_HEADS)
       g.norm(g.attention(step, tensor(rows, qkvWidth), { ...heads, headDim }, { bits }), norm);
   }

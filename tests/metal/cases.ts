@@ -20,9 +20,9 @@ function unbucketed(phase, rows) {
     run: (rig) => {
       const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(33, 1024)] });
       rig.own(matrix.buffer);
-      const signs = rig.buffer(rig.random.signs(1024));
+      const rotation = rig.rotation(1024);
       const x = rig.random.normals(rows * 1024);
-      return [rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), signs, phase), matrix))];
+      return [rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), rotation, phase), matrix))];
     },
   };
 }

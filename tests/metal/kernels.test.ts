@@ -74,10 +74,10 @@ emulatorSuite("the emulated kernels", () => {
     const source = rig.ternary(32, 2048);
     if (codes !== undefined) source.codes.fill(codes);
     const matrix = backend.loadMatrix({ stacked: [source] });
-    const signs = rig.buffer(new Float32Array(2048).fill(1));
+    const rotation = { block: 1024, signs: rig.buffer(new Float32Array(2048).fill(1)) };
     const row = input ?? rig.random.normals(2048);
     const x = Float32Array.from({ length: rows * 2048 }, (_, i) => row[i % 2048]);
-    const out = rig.evaluate({ rows }, (g, feed) => g.matmul(g.rotate(feed(x), signs, phase), matrix));
+    const out = rig.evaluate({ rows }, (g, feed) => g.matmul(g.rotate(feed(x), rotation, phase), matrix));
     return out.slice(0, 32);
   }
 
@@ -89,7 +89,7 @@ emulatorSuite("the emulated kernels", () => {
   test("block sums stay exact with the largest codes and nearly the largest activations", () => {
     // Rotated, this is all ones but for a few small entries, which put low bits into each block's sum.
     const rotated = Float32Array.from({ length: 2048 }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1));
-    const extreme = { input: hadamard(rotated), codes: 0xffffffff };
+    const extreme = { input: hadamard(rotated, 1024), codes: 0xffffffff };
     expect(firstRow("", "decode", 8, extreme)).toEqual(firstRow("", "decode", 1, extreme));
     // Weights of zero leave exactly the biases, so any rounding of them would show.
     const cancelling = { ...extreme, codes: 0x55555555 };

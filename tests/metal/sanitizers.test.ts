@@ -75,7 +75,12 @@ slowSuite("a planted fault", () => {
       { from: "[THREADS]", to: "[THREADS - 1]" },
       "global-buffer-overflow",
     ],
-    ["a misaligned vector", "address", { from: "signs + at", to: "signs + at + 1" }, "misaligned address"],
+    [
+      "a misaligned vector",
+      "address",
+      { from: "p.width + at)", to: "p.width + at + 1)" },
+      "misaligned address",
+    ],
   ])("%s is caught by its sanitizer", async (_, variant, fault, report) => {
     const result = replay(await build(variant, fault), trace);
     expect(result.stderr).toContain(report);

@@ -2,7 +2,7 @@
 
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { concat, sliceRows } from "../../src/graph/conformance/case.ts";
-import { HADAMARD_BLOCK as INPUTS } from "../../src/graph/ops.ts";
+import { K_TILE as INPUTS } from "../../src/graph/ops.ts";
 import { GROUP } from "../../src/weights/types.ts";
 
 const FEW_ROWS = CPU_CONSTANTS.STREAM_ROWS / 2;
@@ -11,10 +11,10 @@ const ROW_WORDS = INPUTS / 16;
 function multiplier(rig, layout) {
   const matrix = rig.backend.loadMatrix(layout);
   rig.own(matrix.buffer);
-  const signs = rig.buffer(new Float32Array(INPUTS).fill(1));
+  const rotation = { block: 1024, signs: rig.buffer(new Float32Array(INPUTS).fill(1)) };
   return (x, residual = undefined) =>
     rig.evaluate({ rows: x.length / INPUTS }, (g, input) =>
-      g.matmul(g.rotate(input(x), signs, "prefill"), matrix, residual && input(residual)),
+      g.matmul(g.rotate(input(x), rotation, "prefill"), matrix, residual && input(residual)),
     );
 }
 

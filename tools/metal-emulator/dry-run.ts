@@ -7,7 +7,7 @@ import type { Lowering } from "../../src/backends/lowering.ts";
 import { metalLowering } from "../../src/backends/metal/lowering.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { HADAMARD_BLOCK, type KvBits } from "../../src/graph/ops.ts";
+import { K_TILE, type KvBits } from "../../src/graph/ops.ts";
 import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
 import { loadWeights } from "../../src/model/weights.ts";
@@ -69,7 +69,7 @@ function emptyPack(geometry: Geometry): Checkpoint {
     geometry,
     stopTokens: [],
     synthetic: true,
-    rotationBlock: HADAMARD_BLOCK,
+    rotationBlock: K_TILE,
     signs: (width) => new Float32Array(width),
     floats: (name) => new Float32Array(shapeOf(name).reduce((a, b) => a * b)),
     decayRates: () => new Float32Array(geometry.deltaNet.valueHeads),

@@ -4,7 +4,7 @@ import {
   ATTENTION_HEADS,
   CONV_TAPS,
   DELTA_HEAD,
-  HADAMARD_BLOCK,
+  K_TILE,
   KV_BLOCK,
   KV_GROUP,
   kvTileBytes,
@@ -26,7 +26,7 @@ function enumerators(prefix: string, names: readonly string[]): Constants {
 
 const COMMON: Constants = {
   GROUP,
-  HADAMARD_BLOCK,
+  K_TILE,
   ATTENTION_HEAD: 256,
   MAX_HEAD: Math.max(...ATTENTION_HEADS),
   DELTA_HEAD,

@@ -1,5 +1,8 @@
+import { HADAMARD_BLOCKS } from "../../graph/ops.ts";
+
 /** Sizes that the lowering and the kernels must agree on. The build puts them in params.h. */
 export const CPU_CONSTANTS = {
+  MAX_HADAMARD_BLOCK: Math.max(...HADAMARD_BLOCKS),
   /** Outputs in the widest variant's tile. */
   ROW_TILE: 32,
   /** The most rows for which unpacking in registers beats unpacking once into the cache. */

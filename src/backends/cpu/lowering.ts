@@ -3,8 +3,8 @@
 
 import type { DenseMatmulOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
-import { type CopyRowsOp, DELTA_HEAD, HADAMARD_BLOCK, type MatmulOp, type Op } from "../../graph/ops.ts";
-import type { Precision } from "../../graph/tensor.ts";
+import { type CopyRowsOp, DELTA_HEAD, type MatmulOp, type Op } from "../../graph/ops.ts";
+import { type Precision, precisionOf } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
 import { GROUP } from "../../weights/types.ts";
@@ -48,6 +48,8 @@ const BLOCK_SCALE_BYTES = 8;
 const TASKS_PER_THREAD = 5;
 /** Weights that the average task streams: enough that starting the stream costs little. */
 const STREAM_BYTES = 1024 * 1024;
+/** The fewest columns that are worth a task of `rotate`. */
+const ROTATE_COLUMNS = 1024;
 const PROBE_KIBIBYTES = 4096;
 /** Rows that share what a task has brought into its cache. */
 const DENSE_ROWS = 32;
@@ -96,13 +98,13 @@ function lowerMatmul(op: MatmulOp, precision: Precision, { units: threads, kerne
   const kind = layout === "trits" ? `${precision}_trits` : precision;
   // Every kernel gives a row the same bits, so the choice depends on speed alone.
   const tables = TABLE_VARIANTS.includes(kernels) && tableShape(outputs, rows, PLANES[precision], threads);
-  if (tables) return launch(`matmul_tables_${kind}`, bindMatmul(op), tables);
+  if (tables) return launch(`matmul_tables_${kind}`, bindMatmul(op, GROUP), tables);
   const tasks = (fewest: number): number => taskCount(ceilDiv(outputs, ROW_TILE), fewest, threads);
   if (rows <= STREAM_ROWS) {
     const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
-    return launch(`matmul_decode_${kind}`, bindMatmul(op), { grid });
+    return launch(`matmul_decode_${kind}`, bindMatmul(op, GROUP), { grid });
   }
-  return launch(`matmul_prefill_${kind}`, bindMatmul(op), {
+  return launch(`matmul_prefill_${kind}`, bindMatmul(op, GROUP), {
     grid: [tasks(ceilDiv(outputs, PANEL))],
     sharedBytes: 4 * rows * PANEL,
   });
@@ -154,13 +156,13 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
   const { rows, width } = op.out;
   switch (op.kind) {
     case "embed":
-      return [launch("embed", bindEmbed(op), { grid: [width / HADAMARD_BLOCK, rows] })];
+      return [launch("embed", bindEmbed(op), { grid: [1, rows] })];
     case "rotate": {
-      const parts = Math.min(width / HADAMARD_BLOCK, ceilDiv(threads, rows));
-      return [launch(`rotate_${precision}`, bindRotate(op), { grid: [parts, rows] })];
+      const parts = Math.min(ceilDiv(width, Math.max(op.out.block, ROTATE_COLUMNS)), ceilDiv(threads, rows));
+      return [launch(`rotate_${precisionOf(op.out, precision)}`, bindRotate(op), { grid: [parts, rows] })];
     }
     case "matmul":
-      return [lowerMatmul(op, precision, facts)];
+      return [lowerMatmul(op, precisionOf(op.x, precision), facts)];
     case "normProject": {
       const grid = [ceilDiv(rows, DENSE_ROWS), ceilDiv(width, DENSE_OUTPUTS)] as const;
       return [launch("norm_project", bindNormProject(op), { grid })];
@@ -199,10 +201,11 @@ export function cpuLowering(facts: Facts, precision: Precision): Lowering {
   const threads = facts.units;
   return {
     rowTile: ROW_TILE,
+    inputTile: GROUP,
     prefillRows: PREFILL_ROWS,
     bucket: (rows) => (rows <= UNPADDED_ROWS ? rows : roundUp(rows, ROW_MULTIPLE)),
-    rotatedBytes: ({ rows, width }) =>
-      rows * (width * PLANES[precision] + (width / GROUP) * BLOCK_SCALE_BYTES),
+    rotatedBytes: (x) =>
+      x.rows * (x.width * PLANES[precisionOf(x, precision)] + (x.width / GROUP) * BLOCK_SCALE_BYTES),
     repackShape: (rows) => ({ grid: [Math.min(rows / ROW_TILE, TASKS_PER_THREAD * threads)] }),
     probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),
     lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, facts) })),

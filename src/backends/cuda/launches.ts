@@ -6,7 +6,6 @@ import {
   type AttentionOp,
   DELTA_HEAD,
   type DeltaNetOp,
-  HADAMARD_BLOCK,
   KV_BLOCK,
   kvTileBytes,
   type Op,
@@ -31,7 +30,7 @@ import {
 } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
 import { denseMatmul } from "./dense.ts";
-import { aloneBytes, type Card, prefillMatmul, rotate } from "./matmuls.ts";
+import { aloneBytes, type Card, chunksOf, prefillMatmul, rotate } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
@@ -122,7 +121,10 @@ export function lowerOp(op: Op, card: Card): Launch[] {
   switch (op.kind) {
     case "embed":
       return [
-        launch("embed", bindEmbed(op), { grid: [op.out.width / HADAMARD_BLOCK, op.out.rows], threads: 256 }),
+        launch(`embed_${op.rotation.block}`, bindEmbed(op), {
+          grid: [chunksOf(op.out.width), op.out.rows],
+          threads: 256,
+        }),
       ];
     case "rotate":
       return [rotate(op, card)];

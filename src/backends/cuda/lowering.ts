@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { HADAMARD_BLOCK, type Op } from "../../graph/ops.ts";
+import { K_TILE, type Op } from "../../graph/ops.ts";
 import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
 import { type Launch, type Lowered, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
@@ -58,10 +58,11 @@ export function cudaLowering(
   };
   return {
     rowTile: TILE_ROWS,
+    inputTile: K_TILE,
     prefillRows: MAX_PREFILL_ROWS,
     bucket: (rows, phase) => (phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, 8)),
     rotatedBytes: (x) => rotatedBytes(x, card),
-    repackShape: (rows, inputs) => ({ grid: [inputs / HADAMARD_BLOCK, rows / TILE_ROWS], threads: 256 }),
+    repackShape: (rows, inputs) => ({ grid: [inputs / K_TILE, rows / TILE_ROWS], threads: 256 }),
     probeShape: () => ({ grid: [4 * card.multiprocessors], threads: 512 }),
     lower: (ops) => lower(ops, card),
   };

@@ -1,7 +1,7 @@
 // Launch shapes for rotations and ternary matmuls, which share the layout of rotated activations.
 
-import { HADAMARD_BLOCK, type MatmulOp, type NormProjectOp, type RotateOp } from "../../graph/ops.ts";
-import { MAX_DECODE_ROWS, type Precision, type Rotated } from "../../graph/tensor.ts";
+import { K_TILE, type MatmulOp, type NormProjectOp, type RotateOp } from "../../graph/ops.ts";
+import { MAX_DECODE_ROWS, type Precision, precisionOf, type Rotated } from "../../graph/tensor.ts";
 import { GROUP } from "../../weights/types.ts";
 import { bindMatmul, bindRotate, matmulArguments } from "../arguments.ts";
 import { bind, ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
@@ -45,29 +45,36 @@ export interface Card {
   readonly prefillTiles: readonly PrefillTile[];
 }
 
+/** The chunks of K_TILE that hold a row, the last of them padded. */
+export function chunksOf(width: number): number {
+  return ceilDiv(width, K_TILE);
+}
+
 /** A row is one int8 column of the matrix unit's operand, or at `exact` a high and a low one. */
-function columnsOf(rows: number, { precision, sharedBytes }: Card) {
-  const total = roundUp(precision === "exact" ? 2 * rows : rows, 2);
+function columnsOf(x: Rotated, { precision, sharedBytes }: Card) {
+  const total = roundUp(precisionOf(x, precision) === "exact" ? 2 * x.rows : x.rows, 2);
   const widest = sharedBytes > 160 * 1024 ? 32 : 16;
   const passes = ceilDiv(total, widest);
   return { passes, columns: roundUp(ceilDiv(total, passes), 2) };
 }
 
-export function rotatedBytes({ rows, width, phase }: Rotated, card: Card): number {
-  if (phase === "prefill") return 2 * rows * width;
-  const { passes, columns } = columnsOf(rows, card);
-  return (passes * columns * COLUMN_BYTES * width) / HADAMARD_BLOCK;
+export function rotatedBytes(x: Rotated, card: Card): number {
+  if (x.phase === "prefill") return 2 * x.rows * K_TILE * chunksOf(x.width);
+  const { passes, columns } = columnsOf(x, card);
+  return passes * columns * COLUMN_BYTES * chunksOf(x.width);
 }
 
 export function rotate(op: RotateOp, card: Card): Launch {
-  const { rows, width, phase } = op.out;
-  const bound = extended(bindRotate(op), phase === "decode" ? columnsOf(rows, card).columns : 0);
+  const { rows, width, phase, block } = op.out;
+  const bound = extended(bindRotate(op), phase === "decode" ? columnsOf(op.out, card).columns : 0);
+  const form = `${op.prologue.kind}_${block}`;
   if (phase === "prefill") {
-    const warps = Math.min(width / HADAMARD_BLOCK, 6);
-    return launch(`rotate_prefill_${op.prologue.kind}`, bound, { grid: [rows], threads: 32 * warps });
+    // The warps of a Hadamard block that spans chunks exchange their results, and so go round together.
+    const warps = block > K_TILE ? block / K_TILE : Math.min(chunksOf(width), 6);
+    return launch(`rotate_prefill_${form}`, bound, { grid: [rows], threads: 32 * warps });
   }
-  return launch(`rotate_${card.precision}_${op.prologue.kind}`, bound, {
-    grid: [width / HADAMARD_BLOCK, rows],
+  return launch(`rotate_${precisionOf(op.out, card.precision)}_${form}`, bound, {
+    grid: [chunksOf(width), rows],
     threads: 256,
   });
 }
@@ -79,7 +86,7 @@ export interface DecodeJob {
 }
 
 function sideBytes(rows: number, width: number): number {
-  return 4 * (SIDE_OUTPUTS + 1) * (width + (rows * width) / HADAMARD_BLOCK);
+  return 4 * (SIDE_OUTPUTS + 1) * (width + rows * chunksOf(width));
 }
 
 /** Whether it can ride in a matmul's launch. It rounds differently there, so the row count has no say. */
@@ -119,12 +126,13 @@ function paceOf(columns: number) {
 /** One block on every multiprocessor. It ends by prefetching the first weights of `next`. */
 export function decodeMatmul(job: DecodeJob, next: DecodeJob | undefined, card: Card): Launch {
   const { op, side } = job;
-  const { passes, columns } = columnsOf(op.x.rows, card);
-  const passRows = card.precision === "exact" ? columns / 2 : columns;
-  const chunks = op.x.width / HADAMARD_BLOCK;
+  const { passes, columns } = columnsOf(op.x, card);
+  const precision = precisionOf(op.x, card.precision);
+  const passRows = precision === "exact" ? columns / 2 : columns;
+  const chunks = chunksOf(op.x.width);
   const weightBytes = DECODE_TILES * (card.trits ? TRIT_RECORD_BYTES : RECORD_BYTES);
   const inputBytes = columns * COLUMN_BYTES;
-  const partialBytes = 4 * (HADAMARD_BLOCK / GROUP) * passRows * PARTIAL_STRIDE;
+  const partialBytes = 4 * (K_TILE / GROUP) * passRows * PARTIAL_STRIDE;
 
   const room = card.sharedBytes - (columns <= 16 ? SMALL_KERNEL_SHARED : STATIC_SHARED) - partialBytes;
   const pace = paceOf(columns);
@@ -152,13 +160,14 @@ export function decodeMatmul(job: DecodeJob, next: DecodeJob | undefined, card: 
     nextWeights: next?.op.matrix.buffer,
     nextBlocks: next ? blocksOf(next, card).blocks : 1,
     nextTiles: ceilDiv(next?.op.matrix.outputs ?? 0, TILE_ROWS),
-    nextChunks: (next?.op.matrix.inputs ?? 0) / HADAMARD_BLOCK,
+    nextChunks: chunksOf(next?.op.matrix.inputs ?? 0),
     sideBlocks,
+    sideInputs: op.x.width,
     sideOutputs: side?.out.width ?? 0,
     sideEpsilon: side?.norm.epsilon ?? 0,
   });
-  const width = op.x.rows === 1 && card.precision === "fast" && !card.trits ? "single" : ceilDiv(columns, 8);
-  return launch(`matmul_decode_${card.trits ? "trits_" : ""}${card.precision}_${width}`, bound, {
+  const width = op.x.rows === 1 && precision === "fast" && !card.trits ? "single" : ceilDiv(columns, 8);
+  return launch(`matmul_decode_${card.trits ? "trits_" : ""}${precision}_${width}`, bound, {
     grid: [blocks + sideBlocks, passes],
     threads: 32 * DECODE_WARPS,
     sharedBytes: Math.max(sharedBytes, aloneBytes(card), side ? sideBytes(op.x.rows, op.x.width) : 0),

@@ -49,7 +49,7 @@ export const CUDA_PARAMS = {
     scalars: { ...PARAMS.Attention.scalars, segmentCount: "uint32_t" },
   },
   /**
-   * A matmul, and a NormProject of the same row count and width that the last `sideBlocks` carry out.
+   * A matmul, and a NormProject of the same row count that the last `sideBlocks` carry out.
    * `inputParts` is the copies in which a resident input comes, and 0 if it comes a chunk with each stage.
    */
   DecodeMatmul: {
@@ -72,6 +72,7 @@ export const CUDA_PARAMS = {
       nextTiles: "uint32_t",
       nextChunks: "uint32_t",
       sideBlocks: "uint32_t",
+      sideInputs: "uint32_t",
       sideOutputs: "uint32_t",
       sideEpsilon: "float",
     },

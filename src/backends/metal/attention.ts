@@ -2,8 +2,8 @@
 
 import type { WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
-import { type AttentionOp, HADAMARD_BLOCK, type Op, type RotateOp } from "../../graph/ops.ts";
-import { bindAttention } from "../arguments.ts";
+import { type AttentionOp, K_TILE, type Op, type RotateOp } from "../../graph/ops.ts";
+import { bindAttention, rotationArguments } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
@@ -24,6 +24,8 @@ const KINDS = {
 /** Whether `next` is a rotation that the merge of `op` can do as well. */
 export function mergeCanRotate(op: Op, next: Op | undefined): next is RotateOp {
   if (op.kind !== "attention" || op.step.phase !== "decode" || next?.kind !== "rotate") return false;
+  // A threadgroup merges one tile of the row, so the transform may reach no further.
+  if (next.out.block > K_TILE || next.out.width % K_TILE !== 0) return false;
   return next.x === op.out && next.prologue.kind === "none" && next.out.phase === "decode";
 }
 
@@ -62,7 +64,7 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
     rowRecords: step.rows,
     qkv,
     partials,
-    signs: rotation.signs,
+    ...rotationArguments(rotation.rotation),
     out,
     rotated: rotation.out,
     rows,
@@ -71,5 +73,5 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
     splits,
     layout: tilingOf(choice, rotation.out).layout,
   });
-  return [...split, launch("attention_merge_rotate", merged, shape([out.width / HADAMARD_BLOCK, rows]))];
+  return [...split, launch("attention_merge_rotate", merged, shape([out.width / K_TILE, rows]))];
 }

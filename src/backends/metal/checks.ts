@@ -11,7 +11,14 @@ import {
   sliceRows,
 } from "../../graph/conformance/case.ts";
 import { projectionCase } from "../../graph/conformance/linear.ts";
-import { KV_BLOCK, KV_GROUP, type KvBits, kvBlockBytes, qkvWidth } from "../../graph/ops.ts";
+import {
+  type HadamardBlock,
+  KV_BLOCK,
+  KV_GROUP,
+  type KvBits,
+  kvBlockBytes,
+  qkvWidth,
+} from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
 import type { Phase } from "../../graph/tensor.ts";
 import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
@@ -40,12 +47,17 @@ function matmuls(rig: Rig, phase: Phase, rows: number): (begin: number, end: num
   source.codes.fill(rig.backend.weights === "trits" ? 0xaaaaaaaa : 0xffffffff, 0, INPUTS / 16);
   const matrix = rig.backend.loadMatrix({ stacked: [source] });
   rig.own(matrix.buffer);
-  const signs = rig.buffer(new Float32Array(INPUTS).fill(1));
+  const rotation = { block: 1024, signs: rig.buffer(new Float32Array(INPUTS).fill(1)) } as const;
   const x = rig.random.normals(rows * INPUTS);
-  x.set(hadamard(Float32Array.from({ length: INPUTS }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1))));
+  x.set(
+    hadamard(
+      Float32Array.from({ length: INPUTS }, (_, i) => (i % 16 === 2 ? (i % 97) / 1000 : 1)),
+      rotation.block,
+    ),
+  );
   return (begin, end) =>
     rig.evaluate({ rows: end - begin }, (g, input) =>
-      g.matmul(g.rotate(input(sliceRows(x, INPUTS, begin, end)), signs, phase), matrix),
+      g.matmul(g.rotate(input(sliceRows(x, INPUTS, begin, end)), rotation, phase), matrix),
     );
 }
 
@@ -148,9 +160,9 @@ export function variantChecks(family: Family, under: Under, kvBits: KvBits): rea
   return [family === "attention" ? sameAttention(under, kvBits) : sameAsScalar(WIDTHS[family], under)];
 }
 
-function fusedMerge(rows: number, bits: KvBits): Case {
+function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock): Case {
   return {
-    name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates`,
+    name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates by ${block}`,
     kvBits: bits,
     pairs: (rig) => {
       const [heads, headDim, start] = [8, 256, 62];
@@ -162,13 +174,13 @@ function fusedMerge(rows: number, bits: KvBits): Case {
       );
       const step = rig.step("decode", [segmentOf(rows, { start })]);
       const qkv = rig.random.normals(rows * width);
-      const signs = rig.buffer(rig.random.signs(heads * headDim));
+      const rotation = rig.rotation(heads * headDim, block);
       const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, heads * headDim)] });
       rig.own(matrix.buffer);
       const [fused, apart] = [false, true].map((copied) =>
         rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) => {
           const out = g.attention(step, input(qkv), weights, cache);
-          return g.matmul(g.rotate(copied ? g.concat([out]) : out, signs, "decode"), matrix);
+          return g.matmul(g.rotate(copied ? g.concat([out]) : out, rotation, "decode"), matrix);
         }),
       );
       return [[fused, apart]];
@@ -181,13 +193,13 @@ const FUSED_PROJECTION: Case = {
   pairs: (rig) => {
     const [rows, inputs] = [7, 1024];
     const norm = rig.norm(inputs);
-    const signs = rig.buffer(rig.random.signs(inputs));
+    const rotation = rig.rotation(inputs);
     const weights = rig.buffer(rig.random.normals(6 * inputs));
     const x = rig.random.normals(rows * inputs);
     const [fused, apart] = [true, false].map((beside) =>
       rig.evaluate({ rows }, (g, input) => {
         const h = input(x);
-        if (beside) g.rotate(h, signs, "decode", { kind: "norm", norm });
+        if (beside) g.rotate(h, rotation, "decode", { kind: "norm", norm });
         return g.normProject(h, norm, weights);
       }),
     );
@@ -196,5 +208,12 @@ const FUSED_PROJECTION: Case = {
 };
 
 export function fusionChecks(...caches: KvBits[]): readonly Case[] {
-  return [...caches.flatMap((bits) => [fusedMerge(1, bits), fusedMerge(5, bits)]), FUSED_PROJECTION];
+  return [
+    ...caches.flatMap((bits) => [
+      fusedMerge(1, bits, 1024),
+      fusedMerge(5, bits, 512),
+      fusedMerge(1, bits, 1),
+    ]),
+    FUSED_PROJECTION,
+  ];
 }

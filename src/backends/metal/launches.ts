@@ -5,7 +5,7 @@ import { tensor } from "../../graph/graph.ts";
 import {
   type AttentionOp,
   DELTA_HEAD,
-  HADAMARD_BLOCK,
+  K_TILE,
   type MatmulOp,
   type NormProjectOp,
   type Op,
@@ -112,7 +112,7 @@ export function launchesOf(op: Exclude<Op, RotateOp | MatmulOp | AttentionOp | W
   const { rows, width } = op.out;
   switch (op.kind) {
     case "embed":
-      return [launch("embed", bindEmbed(op), shape([width / HADAMARD_BLOCK, rows]))];
+      return [launch("embed", bindEmbed(op), shape([ceilDiv(width, K_TILE), rows]))];
     case "normProject":
       return [normProject(op)];
     case "deltaNet": {

@@ -63,6 +63,7 @@ export const METAL_PARAMS = {
       heads: "uint32_t",
       kvHeads: "uint32_t",
       splits: "uint32_t",
+      block: "uint32_t",
       layout: "uint32_t",
     },
   },
@@ -79,6 +80,7 @@ export const METAL_PARAMS = {
     scalars: {
       rows: "uint32_t",
       width: "uint32_t",
+      block: "uint32_t",
       outputs: "uint32_t",
       epsilon: "float",
       layout: "uint32_t",

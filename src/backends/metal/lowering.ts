@@ -1,14 +1,8 @@
 import type { DenseMatmulOp } from "../../graph/draft-ops.ts";
-import {
-  HADAMARD_BLOCK,
-  type MatmulOp,
-  type NormProjectOp,
-  type Op,
-  type RotateOp,
-} from "../../graph/ops.ts";
+import { K_TILE, type MatmulOp, type NormProjectOp, type Op, type RotateOp } from "../../graph/ops.ts";
 import type { Phase, Rotated } from "../../graph/tensor.ts";
 import { GROUP } from "../../weights/types.ts";
-import { bindDenseMatmul, bindMatmul, bindRotate } from "../arguments.ts";
+import { bindDenseMatmul, bindMatmul, bindRotate, rotationArguments } from "../arguments.ts";
 import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { attention, mergeCanRotate } from "./attention.ts";
@@ -27,7 +21,8 @@ function bucket(rows: number, phase: Phase): number {
 
 /** A matmul reads whole tiles of rows, whatever is in those past the end. */
 function rotatedBytes(x: Rotated, choice: Choice): number {
-  const rowBytes = 2 * x.width + (x.phase === "decode" ? (8 * x.width) / GROUP : 0);
+  const width = roundUp(x.width, K_TILE);
+  const rowBytes = 2 * width + (x.phase === "decode" ? (8 * width) / GROUP : 0);
   return roundUp(x.rows, tilingOf(choice, x).rows) * rowBytes;
 }
 
@@ -49,7 +44,7 @@ function denseMatmul(op: DenseMatmulOp, choice: Choice): Launch[] {
 function rotate(op: RotateOp, choice: Choice): Launch {
   const { rows, width, phase } = op.out;
   const bound = extended(bindRotate(op), tilingOf(choice, op.out).layout);
-  return launch(`rotate_${phase}`, bound, shape([width / HADAMARD_BLOCK, rows]));
+  return launch(`rotate_${phase}`, bound, shape([ceilDiv(width, K_TILE), rows]));
 }
 
 /** A decode rotation leaves most of the GPU idle, so a projection of the same normed rows runs beside it. */
@@ -63,13 +58,13 @@ function canShareLaunch({ x, prologue, out }: RotateOp, other: Op): other is Nor
   );
 }
 
-function rotateAndProject({ x, signs, out }: RotateOp, projection: NormProjectOp, choice: Choice): Launch {
+function rotateAndProject({ x, rotation, out }: RotateOp, projection: NormProjectOp, choice: Choice): Launch {
   const { rows, width } = x;
   const outputs = projection.out.width;
   const bound = bind(METAL_PARAMS.RotateProject, {
     ...projection.norm,
+    ...rotationArguments(rotation),
     x,
-    signs,
     weights: projection.weights,
     rotated: out,
     projected: projection.out,
@@ -80,7 +75,7 @@ function rotateAndProject({ x, signs, out }: RotateOp, projection: NormProjectOp
   });
   const [kernel, side] =
     rows <= MAX_SCALAR_ROWS ? ["rotate_norm_project", 1] : ["rotate_norm_project_tiled", SIZES.PROJECT_SIDE];
-  const groups = (rows * width) / HADAMARD_BLOCK + ceilDiv(outputs, side) * ceilDiv(rows, side);
+  const groups = rows * ceilDiv(width, K_TILE) + ceilDiv(outputs, side) * ceilDiv(rows, side);
   return launch(kernel, bound, shape([groups]));
 }
 
@@ -124,10 +119,11 @@ export function metalLowering(
 ): Lowering {
   return {
     rowTile: STRIP_ROWS,
+    inputTile: K_TILE,
     prefillRows: PREFILL_ROWS,
     bucket,
     rotatedBytes: (x) => rotatedBytes(x, choice()),
-    repackShape: (rows, inputs) => shape([inputs / HADAMARD_BLOCK, rows / SIMDS]),
+    repackShape: (rows, inputs) => shape([inputs / K_TILE, rows / SIMDS]),
     probeShape: (kibibytes) => shape([ceilDiv(kibibytes, SIZES.PROBE_KIBIBYTES)]),
     lower: (ops) =>
       lower(ops, choice()).map(({ op, launches }) => ({

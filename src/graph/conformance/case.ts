@@ -2,7 +2,15 @@ import { Random } from "../../util/random.ts";
 import { GROUP, type TernarySource } from "../../weights/types.ts";
 import { type Backend, type HostArray, upload } from "../backend.ts";
 import { Graph } from "../graph.ts";
-import type { AttentionWeights, KvBits, Norm, Rope } from "../ops.ts";
+import {
+  type AttentionWeights,
+  type HadamardBlock,
+  type KvBits,
+  NO_ROTATION,
+  type Norm,
+  type Rope,
+  type Rotation,
+} from "../ops.ts";
 import { encodeStep, type SegmentInput, type Step, stepIn } from "../step.ts";
 import type { DeviceBuffer, Phase, Precision, Region, Tensor } from "../tensor.ts";
 
@@ -67,6 +75,10 @@ export class Rig implements Disposable {
 
   norm(width: number): Norm {
     return { gain: this.buffer(this.random.normals(width, 1, 0.2)), epsilon: 1e-6 };
+  }
+
+  rotation(width: number, block: HadamardBlock = 1024): Rotation {
+    return block === 1 ? NO_ROTATION : { block, signs: this.buffer(this.random.signs(width)) };
   }
 
   rope(pairs: number, scale = 1): Rope {

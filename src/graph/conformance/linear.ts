@@ -1,12 +1,16 @@
 import type { Backend } from "../backend.ts";
-import { DELTA_HEAD, type Prologue } from "../ops.ts";
+import { DELTA_HEAD, type HadamardBlock, type Prologue } from "../ops.ts";
 import type { Phase } from "../tensor.ts";
-import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, Rig, sliceRows } from "./case.ts";
+import { ACTIVATION_ERROR, type Case, concat, F32_ERROR, Rig, sliceRows, type Tolerance } from "./case.ts";
+
+const UNROTATED_ERROR: Tolerance = { exact: ACTIVATION_ERROR.exact, fast: ACTIVATION_ERROR.exact };
 
 export interface ProjectionShape {
   readonly phase: Phase;
   readonly rows: number;
   readonly inputs: number;
+  /** The default is 1024. */
+  readonly block?: HadamardBlock;
   /** Rows of each stacked part. */
   readonly outputs: readonly number[];
   readonly prologue?: Prologue["kind"];
@@ -21,7 +25,7 @@ function projection(rig: Rig, shape: ProjectionShape): (begin: number, end: numb
     epilogue === "paired" ? { gate: parts[0], up: parts[1] } : { stacked: parts },
   );
   rig.own(matrix.buffer);
-  const signs = rig.buffer(rig.random.signs(inputs));
+  const rotation = rig.rotation(inputs, shape.block);
   const norm = rig.norm(shape.prologue === "gatedHeadNorm" ? DELTA_HEAD : inputs);
   const gateWidth = inputs + 2 * DELTA_HEAD;
   const x = rig.random.normals(rows * inputs, 0, 3);
@@ -39,15 +43,25 @@ function projection(rig: Rig, shape: ProjectionShape): (begin: number, end: numb
       const residual =
         epilogue === "residual" ? input(sliceRows(residuals, matrix.outputs, begin, end)) : undefined;
       return g.matmul(
-        g.rotate(input(sliceRows(x, inputs, begin, end)), signs, phase, prologue),
+        g.rotate(input(sliceRows(x, inputs, begin, end)), rotation, phase, prologue),
         matrix,
         residual,
       );
     });
 }
 
-function describe({ phase, rows, inputs, outputs, prologue, epilogue }: ProjectionShape): string {
-  return [`${phase} matmul`, `${rows} x ${inputs} -> ${outputs.join("+")}`, prologue, epilogue]
+function blockName(block: HadamardBlock | undefined): string {
+  return block === undefined ? "" : block === 1 ? "unrotated" : `blocks of ${block}`;
+}
+
+function describe({ phase, rows, inputs, block, outputs, prologue, epilogue }: ProjectionShape): string {
+  return [
+    `${phase} matmul`,
+    `${rows} x ${inputs} -> ${outputs.join("+")}`,
+    blockName(block),
+    prologue,
+    epilogue,
+  ]
     .filter(Boolean)
     .join(", ");
 }
@@ -60,7 +74,7 @@ export function projectionCase(shape: ProjectionShape): Case {
   return {
     name: describe(shape),
     large: isLarge(shape),
-    tolerance: ACTIVATION_ERROR,
+    tolerance: shape.block === 1 ? UNROTATED_ERROR : ACTIVATION_ERROR,
     run: (rig) => [projection(rig, shape)(0, shape.rows)],
   };
 }
@@ -82,20 +96,37 @@ function widthIdentity(shape: ProjectionShape, widths: readonly number[], large:
 }
 
 /** As the delta net uses it: beside a matmul of the same input, with which it may be fused. */
-function normProjection(rig: Rig, phase: Phase, rows: number, inputs: number, outputs: number) {
+function normProjection(
+  rig: Rig,
+  phase: Phase,
+  rows: number,
+  inputs: number,
+  outputs: number,
+  block?: HadamardBlock,
+) {
   const norm = rig.norm(inputs);
   const weights = rig.buffer(rig.random.normals(outputs * inputs, 0, inputs ** -0.5));
-  const signs = rig.buffer(rig.random.signs(inputs));
+  const rotation = rig.rotation(inputs, block);
   const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, inputs)] });
   rig.own(matrix.buffer);
   const x = rig.random.normals(rows * inputs, 0, 3);
   return (begin: number, end: number, beside: boolean): Float32Array =>
     rig.evaluate({ rows: end - begin, rowCount: rig.backend.bucket(end - begin, phase) }, (g, input) => {
       const h = input(sliceRows(x, inputs, begin, end));
-      if (beside) g.matmul(g.rotate(h, signs, phase, { kind: "norm", norm }), matrix);
+      if (beside) g.matmul(g.rotate(h, rotation, phase, { kind: "norm", norm }), matrix);
       return g.normProject(h, norm, weights);
     });
 }
+
+const PHASES = ["decode", "prefill"] as const;
+
+/** Every other block, with a width of several blocks. Where it can, that ends inside a GPU's tile. */
+const OTHER_BASES: readonly (readonly [HadamardBlock, number])[] = [
+  [1, 2432],
+  [512, 2560],
+  [2048, 6144],
+  [4096, 8192],
+];
 
 const PROJECTIONS: readonly ProjectionShape[] = [
   { phase: "decode", rows: 1, inputs: 1024, outputs: [64] },
@@ -128,12 +159,31 @@ const PROJECTIONS: readonly ProjectionShape[] = [
     epilogue: "residual",
   },
   { phase: "prefill", rows: 20, inputs: 17408, outputs: [80], epilogue: "residual" },
+  { phase: "decode", rows: 1, inputs: 1536, block: 512, outputs: [21], prologue: "norm" },
+  {
+    phase: "decode",
+    rows: 2,
+    inputs: 384,
+    block: 1,
+    outputs: [12, 12],
+    prologue: "norm",
+    epilogue: "paired",
+  },
+  ...OTHER_BASES.flatMap(([block, inputs]) =>
+    PHASES.flatMap((phase): ProjectionShape[] => [
+      { phase, rows: 1, inputs, block, outputs: [37], epilogue: "residual" },
+      { phase, rows: 3, inputs, block, outputs: [24, 24], prologue: "norm", epilogue: "paired" },
+      { phase, rows: 9, inputs, block, outputs: [33], prologue: "gatedHeadNorm" },
+    ]),
+  ),
 ];
 
-const NORM_PROJECTIONS: readonly [Phase, number, number, number][] = [
+const NORM_PROJECTIONS: readonly [Phase, number, number, number, HadamardBlock?][] = [
   ["decode", 1, 1024, 10],
   ["decode", 7, 5120, 96],
   ["prefill", 70, 2048, 50],
+  ["decode", 3, 2560, 64, 512],
+  ["prefill", 5, 2560, 64, 512],
 ];
 
 /** Widths at which some device changes kernel. */
@@ -162,19 +212,51 @@ export function layoutCases(twoBit: () => Backend): Case[] {
   });
 }
 
-export const LINEAR_CASES: readonly Case[] = [
-  {
-    name: "embed",
+function embedCase(width: number, block?: HadamardBlock): Case {
+  return {
+    name: ["embed", blockName(block)].filter(Boolean).join(", "),
+    large: width > 2560,
     tolerance: F32_ERROR,
     run: (rig) => {
-      const { codes, scales } = rig.ternary(40, 2048);
-      const table = { codes: rig.buffer(codes), scales: rig.buffer(scales), width: 2048 };
-      const signs = rig.buffer(rig.random.signs(table.width));
+      const { codes, scales } = rig.ternary(40, width);
+      const table = { codes: rig.buffer(codes), scales: rig.buffer(scales), width };
+      const rotation = rig.rotation(width, block);
       const tokens = [39, 0, 17];
       const step = rig.step("decode", [{ tokens, slot: 0, start: 0, replay: 0, commit: 3, bank: 0 }]);
-      return [rig.evaluate({ rows: tokens.length }, (g) => g.embed(step, table, signs))];
+      return [rig.evaluate({ rows: tokens.length }, (g) => g.embed(step, table, rotation))];
     },
-  },
+  };
+}
+
+/** A back end may rotate in the launch of a `normProject` that reads the same rows. */
+function besideNormProjection(block: HadamardBlock, inputs: number): Case {
+  return {
+    name: `decode matmul, ${blockName(block)}: the same bits beside a norm and dense matmul`,
+    large: true,
+    pairs: (rig) => {
+      const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, inputs)] });
+      rig.own(matrix.buffer);
+      const [norm, rotation] = [rig.norm(inputs), rig.rotation(inputs, block)];
+      const weights = rig.buffer(rig.random.normals(2 * inputs));
+      return [1, 5].map((rows) => {
+        const x = rig.random.normals(rows * inputs);
+        const [beside, alone] = [true, false].map((shared) =>
+          rig.evaluate({ rows, rowCount: rig.backend.bucket(rows, "decode") }, (g, input) => {
+            const h = input(x);
+            const out = g.matmul(g.rotate(h, rotation, "decode", { kind: "norm", norm }), matrix);
+            if (shared) g.normProject(h, norm, weights);
+            return out;
+          }),
+        );
+        return [beside, alone];
+      });
+    },
+  };
+}
+
+export const LINEAR_CASES: readonly Case[] = [
+  embedCase(2048),
+  ...OTHER_BASES.map(([block, width]) => embedCase(width, block)),
   ...PROJECTIONS.map(projectionCase),
   widthIdentity(
     { phase: "decode", rows: 9, inputs: 2048, outputs: [32, 32], epilogue: "paired" },
@@ -191,13 +273,22 @@ export const LINEAR_CASES: readonly Case[] = [
     [1, 7, 65],
     true,
   ),
+  ...OTHER_BASES.flatMap(([block, inputs]) => [
+    widthIdentity(
+      { phase: "decode", rows: 17, inputs, block, outputs: [21], prologue: "norm" },
+      [1, 2, 5],
+      true,
+    ),
+    widthIdentity({ phase: "prefill", rows: 66, inputs, block, outputs: [21], prologue: "norm" }, [1], true),
+    besideNormProjection(block, inputs),
+  ]),
   ...NORM_PROJECTIONS.map(
-    ([phase, rows, inputs, outputs]): Case => ({
+    ([phase, rows, inputs, outputs, block]): Case => ({
       name: `${phase} norm and dense matmul, ${rows} x ${inputs} -> ${outputs}`,
       large: rows > 1,
       tolerance: F32_ERROR,
       run: (rig) => {
-        const project = normProjection(rig, phase, rows, inputs, outputs);
+        const project = normProjection(rig, phase, rows, inputs, outputs, block);
         return [project(0, rows, false), project(0, rows, true)];
       },
     }),

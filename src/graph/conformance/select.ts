@@ -27,6 +27,7 @@ export const SELECT_CASES: readonly Case[] = [
   topKCase(3, 5000, 8),
   topKCase(2, 70, 64),
   topKCase(2, 248320, 20),
+  topKCase(3, 151669, 20),
   {
     name: "a NaN of either sign ranks first",
     tolerance: NO_ERROR,

@@ -17,13 +17,13 @@ const SHARED_NORM: Case = {
     const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(24, inputs)] });
     rig.own(matrix.buffer);
     const norm = rig.norm(inputs);
-    const signs = rig.buffer(rig.random.signs(inputs));
+    const rotation = rig.rotation(inputs);
     const dense = rig.buffer(rig.random.normals(2 * inputs));
     const x = rig.random.normals(Math.max(...WIDTHS) * inputs);
     const results = WIDTHS.map((rows) =>
       rig.evaluate({ rows, rowCount: rig.backend.bucket(rows, "decode") }, (g, input) => {
         const h = input(sliceRows(x, inputs, 0, rows));
-        const out = g.matmul(g.rotate(h, signs, "decode", { kind: "norm", norm }), matrix);
+        const out = g.matmul(g.rotate(h, rotation, "decode", { kind: "norm", norm }), matrix);
         g.normProject(h, norm, dense);
         return out;
       }),

@@ -1,6 +1,13 @@
 import { GROUP } from "../../weights/types.ts";
 import type { DenseMatmulOp } from "../draft-ops.ts";
-import { DELTA_HEAD, type EmbedOp, type MatmulOp, type NormProjectOp, type RotateOp } from "../ops.ts";
+import {
+  DELTA_HEAD,
+  type EmbedOp,
+  type MatmulOp,
+  type NormProjectOp,
+  type RotateOp,
+  type Rotation,
+} from "../ops.ts";
 import type { Matrix } from "../tensor.ts";
 import { dot, hadamard, rmsNorm, silu } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
@@ -25,14 +32,17 @@ function ternaryRow(codes: Uint32Array, scales: Float16Array, row: number, width
   return into;
 }
 
+function signed(x: Float32Array, { signs }: Rotation): Float32Array {
+  return signs ? view(Float32Array, signs).map((sign, i) => sign * x[i]) : x;
+}
+
 export function embed(op: EmbedOp, values: Values): void {
-  const signs = view(Float32Array, op.signs);
   const codes = view(Uint32Array, op.table.codes);
   const scales = view(Float16Array, op.table.scales);
   for (let row = 0; row < op.out.rows; row++) {
     const token = view(Int32Array, op.tokens)[row];
     const stored = ternaryRow(codes, scales, token, op.table.width);
-    values.row(op.out, row).set(hadamard(stored).map((value, i) => signs[i] * value));
+    values.row(op.out, row).set(signed(hadamard(stored, op.rotation.block), op.rotation));
   }
 }
 
@@ -55,10 +65,9 @@ function prologueOf({ x, prologue }: RotateOp, row: number, values: Values): Flo
 }
 
 export function rotate(op: RotateOp, values: Values): void {
-  const signs = view(Float32Array, op.signs);
   for (let row = 0; row < op.x.rows; row++) {
-    const signed = prologueOf(op, row, values).map((value, i) => signs[i] * value);
-    values.row(op.out, row).set(hadamard(signed));
+    const input = signed(prologueOf(op, row, values), op.rotation);
+    values.row(op.out, row).set(hadamard(input, op.rotation.block));
   }
 }
 

@@ -1,4 +1,4 @@
-import { HADAMARD_BLOCK, type Norm } from "../ops.ts";
+import type { HadamardBlock, Norm } from "../ops.ts";
 import { view } from "./memory.ts";
 
 export function sigmoid(x: number): number {
@@ -25,10 +25,10 @@ export function rmsNorm(x: Float32Array, norm: Norm): Float32Array {
   return x.map((value, i) => (gain[i] * value) / rms);
 }
 
-/** The normalised Sylvester transform of each run of HADAMARD_BLOCK. */
-export function hadamard(x: Float32Array): Float32Array {
+/** The normalised Sylvester transform of each run of `block`. */
+export function hadamard(x: Float32Array, block: HadamardBlock): Float32Array {
   const v = Float64Array.from(x);
-  for (let span = 1; span < HADAMARD_BLOCK; span *= 2) {
+  for (let span = 1; span < block; span *= 2) {
     for (let i = 0; i < v.length; i++) {
       if (i & span) continue;
       const other = v[i + span];
@@ -36,5 +36,5 @@ export function hadamard(x: Float32Array): Float32Array {
       v[i] += other;
     }
   }
-  return Float32Array.from(v, (value) => value / Math.sqrt(HADAMARD_BLOCK));
+  return Float32Array.from(v, (value) => value / Math.sqrt(block));
 }

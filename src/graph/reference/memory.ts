@@ -6,7 +6,8 @@ export class HostBuffer implements DeviceBuffer {
   readonly data: ArrayBuffer;
 
   constructor(readonly bytes: number) {
-    this.data = new ArrayBuffer(bytes);
+    // Whole words, so that it can be viewed as any type.
+    this.data = new ArrayBuffer(4 * Math.ceil(bytes / 4));
   }
 
   [Symbol.dispose](): void {}

@@ -106,7 +106,7 @@ export class Dflash implements Drafter {
         tokens: segment.tokens.map((token, i) => (i === 0 ? token : geometry.maskToken)),
       })),
     );
-    let u = g.embed(step, target.embedding, target.embeddingSigns);
+    let u = g.embed(step, target.embedding, target.embeddingRotation);
     for (const layer of this.layers) u = decoderLayer(g, u, layer, step, depth + 1);
 
     // A row predicts its own position, so the anchors' rows are dropped.

@@ -81,7 +81,7 @@ export class MtpHead implements Drafter {
         );
       const u = this.decoderLayer(
         g,
-        this.fuse(g, g.embed(step, this.target.embedding, this.target.embeddingSigns), state),
+        this.fuse(g, g.embed(step, this.target.embedding, this.target.embeddingRotation), state),
         step,
       );
       const logits = head(g, u, { ...this.target, norm: this.norm }, "decode");
