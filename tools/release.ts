@@ -8,7 +8,7 @@ import { asksForHelp } from "../src/cli/options.ts";
 import { messageOf } from "../src/util/errors.ts";
 import { sha256 } from "../src/util/hashes.ts";
 import { readJsonFile } from "../src/util/json-file.ts";
-import { scratchFolder } from "../src/util/output-folder.ts";
+import { scratchFolder } from "../src/util/scratch.ts";
 import { RELEASE_DIRECTORY } from "./build.ts";
 import { ROOT } from "./native/target.ts";
 
@@ -38,7 +38,7 @@ function licenceOf(dependency: string): string {
 export function packRelease(output: string): string {
   const stem = `${name}-${version}-${process.platform}-${process.arch}`;
   const archive = `${stem}.tar.gz`;
-  using scratch = scratchFolder(output, 0);
+  using scratch = scratchFolder(output);
   const folder = join(scratch.path, stem);
   mkdirSync(folder);
   for (const file of readdirSync(RELEASE_DIRECTORY).filter((entry) => !entry.startsWith("."))) {

@@ -2,9 +2,8 @@
 
 import { basename, dirname } from "node:path";
 import { EngineError } from "../util/errors.ts";
-import { formatBytes, systemCode } from "../util/files.ts";
+import { asWriteFailure, formatBytes, systemCode } from "../util/files.ts";
 import type { Meter } from "../util/meter.ts";
-import { asWriteFailure } from "../util/output-folder.ts";
 import { fromFirst, get, nameOf, type Reply, type Source, TransferError, withRetries } from "./http.ts";
 import { type Gap, PartialFile } from "./partial-file.ts";
 import { hashFile, type PinnedFile } from "./pins.ts";

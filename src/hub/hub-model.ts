@@ -168,7 +168,10 @@ export async function fetchHubModel(
 /** A cache that cannot be written to may still hold the model. The hub is then asked each time. */
 function remember(path: string, content: string): void {
   try {
-    replaceFile(path, content);
+    replaceFile(path, content, {
+      name: "a record of a download",
+      ours: /^([0-9a-f]{40}\s*$|# \S+ at [0-9a-f]{40}\n)/,
+    });
   } catch (error) {
     if (!(error instanceof EngineError)) throw error;
   }

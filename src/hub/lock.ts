@@ -3,7 +3,7 @@ import { dirname } from "node:path";
 import type { Environment } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 import { lockFile } from "../util/file-lock.ts";
-import { asWriteFailure } from "../util/output-folder.ts";
+import { asWriteFailure } from "../util/files.ts";
 import type { Say } from "./http.ts";
 import { amount } from "./settings.ts";
 

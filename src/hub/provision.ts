@@ -1,13 +1,12 @@
 // Makes a model's folder hold exactly its pinned files.
 
-import { constants, copyFileSync, existsSync, lstatSync, readFileSync } from "node:fs";
-import { dirname, join, relative, resolve } from "node:path";
+import { constants, copyFileSync, existsSync, lstatSync, readFileSync, readlinkSync } from "node:fs";
+import { basename, dirname, join, relative, resolve } from "node:path";
 import type { Environment } from "../util/environment.ts";
-import { messageOf } from "../util/errors.ts";
-import { fingerprint, formatBytes } from "../util/files.ts";
+import { messageOf, refuseArgument } from "../util/errors.ts";
+import { fingerprint, formatBytes, isPresent, realPath } from "../util/files.ts";
 import { Meter, type Screen } from "../util/meter.ts";
-import { realPath } from "../util/output-folder.ts";
-import { replaceFile, replaceLink, replaceWith } from "../util/replace-file.ts";
+import { type FileKind, replaceFile, replaceLink, replaceWith } from "../util/replace-file.ts";
 import type { DiskNeed } from "./disk.ts";
 import { downloadAll } from "./download.ts";
 import { below, type Say } from "./http.ts";
@@ -16,6 +15,9 @@ import type { Model } from "./models.ts";
 import { resumableBytes } from "./partial-file.ts";
 import { fileMatches, type PinnedFile, sizeOf, totalBytes } from "./pins.ts";
 import { downloadSettings } from "./settings.ts";
+
+const STAMP: FileKind = { name: "a stamp", ours: /^([0-9a-f]{64} (\d+ \d+ -?\d+|missing) .+\n)+$/ };
+const SNAPSHOT = /\/models--[^/]+\/snapshots\/[^/]+$/;
 
 export interface SetupContext {
   readonly env: Environment;
@@ -80,16 +82,21 @@ async function recover(model: Model, file: PinnedFile): Promise<boolean> {
   return true;
 }
 
-async function mismatched(model: Model, files: readonly PinnedFile[], say: Say): Promise<PinnedFile[]> {
+/** The files that have yet to be put in place. One that differs from its pin may be someone's work, and is refused. */
+async function missingFiles(model: Model, files: readonly PinnedFile[], say: Say): Promise<PinnedFile[]> {
   const present = files.filter((file) => existsSync(entryOf(model, file)));
   if (present.length > 0) say(`Checking ${formatBytes(totalBytes(present))} of ${model.label}`);
-  const wrong: PinnedFile[] = [];
   for (const file of files) {
-    if (await fileMatches(entryOf(model, file), file)) continue;
-    if (present.includes(file)) say(`${entryOf(model, file)} differs from its pin, and will be replaced.`);
-    wrong.push(file);
+    // In a cache an entry is a link, which leads nowhere once its blob has been deleted.
+    const path = present.includes(file) ? entryOf(model, file) : homeOf(model, file);
+    if (!isPresent(path) || (await fileMatches(path, file))) continue;
+    refuseArgument(
+      `${path} is not the pinned file of ${model.repository}: it is another model's, or was edited or damaged. ` +
+        `It will not be replaced. Remove ${model.blobs ? realPath(path) : "it"} to fetch it again, ` +
+        `or point ${model.variable} at another folder.`,
+    );
   }
-  return wrong;
+  return files.filter((file) => !present.includes(file));
 }
 
 async function fetchFiles(model: Model, files: readonly PinnedFile[], context: SetupContext): Promise<void> {
@@ -123,27 +130,41 @@ async function fetchFiles(model: Model, files: readonly PinnedFile[], context: S
 
 function writeStamp(model: Model, say: Say): void {
   try {
-    replaceFile(model.stamp, model.files.map((file) => `${stampLine(model, file)}\n`).join(""));
+    replaceFile(model.stamp, model.files.map((file) => `${stampLine(model, file)}\n`).join(""), STAMP);
   } catch (error) {
     say(`The next setup will check ${model.label} again. ${messageOf(error)}`);
   }
 }
 
-/** A real folder or file at the link's place is left alone. */
-function linkIntoTree({ link, directory }: Model): void {
-  if (!link || lstatSync(link, { throwIfNoEntry: false })?.isSymbolicLink() === false) return;
-  if (realPath(link) !== realPath(directory)) replaceLink(resolve(link), directory);
+/** Whether the link is to be made. A real folder or file at its place is left alone, and another's link is refused. */
+function needsLink({ link, directory, stamp, variable }: Model): boolean {
+  const status = link ? lstatSync(link, { throwIfNoEntry: false }) : undefined;
+  if (!link || !status) return link !== undefined;
+  if (!status.isSymbolicLink() || realPath(link) === realPath(directory)) return false;
+  const earlier = resolve(dirname(link), readlinkSync(link));
+  if (earlier === directory || SNAPSHOT.test(earlier) || existsSync(join(earlier, basename(stamp))))
+    return true;
+  return refuseArgument(
+    `${link} is a link to ${earlier}, which setup did not make. Name that folder in ${variable}, or remove the link.`,
+  );
 }
 
-/** A folder that is already right is only read, so it may be read-only or shared. */
-export async function fetchModel(model: Model, context: SetupContext): Promise<void> {
+/**
+ * Makes every refusal that the model's folder calls for, and changes nothing. The result does the work. A folder that
+ * is already right is only read, so it may be read-only or shared.
+ */
+export async function planProvision(model: Model, context: SetupContext): Promise<() => Promise<void>> {
+  const linking = needsLink(model);
   const unchecked = unverified(model);
-  const wrong = await mismatched(model, unchecked, context.say);
-  if (wrong.length > 0) await fetchFiles(model, wrong, context);
-  else if (unchecked.length > 0) writeStamp(model, context.say);
+  const missing = await missingFiles(model, unchecked, context.say);
+  return async () => {
+    if (missing.length > 0) await fetchFiles(model, missing, context);
+    else if (unchecked.length > 0) writeStamp(model, context.say);
+    if (linking) replaceLink(resolve(model.link as string), model.directory);
+  };
 }
 
-export async function provision(model: Model, context: SetupContext): Promise<void> {
-  await fetchModel(model, context);
-  linkIntoTree(model);
+export async function fetchModel(model: Model, context: SetupContext): Promise<void> {
+  const fetch = await planProvision({ ...model, link: undefined }, context);
+  await fetch();
 }

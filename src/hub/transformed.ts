@@ -2,9 +2,9 @@
 
 import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
-import { fingerprint, isDirectory } from "../util/files.ts";
+import { fingerprint, isDirectory, realPath } from "../util/files.ts";
 import { sha256 } from "../util/hashes.ts";
-import { BYSTANDERS, realPath } from "../util/output-folder.ts";
+import { BYSTANDERS, FOLDER_RECEIPT, FOLDER_RECEIPT_KIND } from "../util/output-folder.ts";
 import { runWithProgress } from "../util/progress.ts";
 import { replaceFile } from "../util/replace-file.ts";
 import { WEIGHTS_VERSION } from "../weights/metadata.ts";
@@ -15,23 +15,24 @@ import { lockBeside, type Model } from "./models.ts";
 import { totalBytes } from "./pins.ts";
 import type { SetupContext } from "./provision.ts";
 
-/** The one extra file that benchd leaves out of its hash of the weights. */
-const SOURCE_STAMP = ".benchmark-source.sha256";
-
 export function modelFilesIn(weights: string): string[] {
   const names = isDirectory(weights) ? readdirSync(weights) : [];
   return names.filter((name) => !BYSTANDERS.includes(name)).sort();
 }
 
-/** Changes with the pins, with the format, and when anything touches the output. */
+/** A line for the folder's receipt. It changes with the pins, with the format, and when anything touches the output. */
 function stampOf(target: Model, weights: string): string {
   const output = modelFilesIn(weights).map((name) => [name, fingerprint(join(weights, name))]);
   return `${sha256(JSON.stringify([WEIGHTS_VERSION, target.files, output]))}\n`;
 }
 
+function receiptLines(weights: string): string[] {
+  const path = join(weights, FOLDER_RECEIPT);
+  return existsSync(path) ? readFileSync(path, "utf8").split(/(?<=\n)/) : [];
+}
+
 export function isCurrent(target: Model, weights: string): boolean {
-  const stamp = join(weights, SOURCE_STAMP);
-  return existsSync(stamp) && readFileSync(stamp, "utf8") === stampOf(target, weights);
+  return receiptLines(weights).includes(stampOf(target, weights));
 }
 
 /** An upper bound: the transform leaves out the vision tower. */
@@ -54,5 +55,6 @@ export async function ensureWeights(
   if (isCurrent(target, weights)) return;
   say(`Transforming ${target.label} into ${weights}`);
   await runWithProgress("transform", transformJob({ reference: target.directory, output: weights }));
-  replaceFile(join(weights, SOURCE_STAMP), stampOf(target, weights));
+  const stamped = [...receiptLines(weights), stampOf(target, weights)].join("");
+  replaceFile(join(weights, FOLDER_RECEIPT), stamped, FOLDER_RECEIPT_KIND);
 }

@@ -41,13 +41,24 @@ export function drafterFolder(mode: DrafterMode): string {
 export function* synthJob({ size, seed, output, drafters = false, vision = false }: SynthOptions): Job<void> {
   checkSeed(seed);
   const geometry = typeof size === "string" ? GEOMETRIES[size] : size;
-  const seeing = targetModel(geometry, seed, size === "27b" ? realTower(geometry) : tinyTower(geometry));
-  const target = vision ? seeing : targetModel(geometry, seed);
-  const extras = DRAFTER_MODES.map((mode) => ({
+  const target = targetModel(geometry, seed, vision ? towerOf(geometry) : undefined);
+  const models = [target, ...(drafters ? drafterModels(geometry, seed) : [])];
+  yield* writeModels(output, seed, models, (seed, geometry) => [
+    targetModel(geometry, seed),
+    targetModel(geometry, seed, towerOf(geometry)),
+    ...drafterModels(geometry, seed),
+  ]);
+}
+
+function towerOf(geometry: Geometry): VisionGeometry {
+  return geometry === GEOMETRIES["27b"] ? realTower(geometry) : tinyTower(geometry);
+}
+
+function drafterModels(geometry: Geometry, seed: number): SyntheticModel[] {
+  return DRAFTER_MODES.map((mode) => ({
     ...drafterModel(geometry, seed, mode),
     folder: drafterFolder(mode),
   }));
-  yield* writeModels(output, seed, drafters ? [target, ...extras] : [target], [seeing, ...extras]);
 }
 
 function targetModel(geometry: Geometry, seed: number, tower?: VisionGeometry): SyntheticModel {

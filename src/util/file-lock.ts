@@ -4,7 +4,7 @@ import { dlopen, type Pointer, read } from "bun:ffi";
 import { closeSync, constants, existsSync, openSync } from "node:fs";
 import { constants as system } from "node:os";
 import { EngineError } from "./errors.ts";
-import { asWriteFailure } from "./output-folder.ts";
+import { asWriteFailure } from "./files.ts";
 
 const [SHARED, EXCLUSIVE, NO_WAIT] = [1, 2, 4];
 const POLL_MS = 200;
@@ -38,13 +38,32 @@ function openForLocking(path: string): number {
 }
 
 export function lockState(path: string): "missing" | "free" | "held" {
-  if (!existsSync(path)) return "missing";
-  const file = openSync(path, "r");
+  let file: number;
+  try {
+    file = openSync(path, "r");
+  } catch (error) {
+    if (existsSync(path)) throw error;
+    return "missing";
+  }
   try {
     return tryLock(file, SHARED, path) ? "free" : "held";
   } finally {
     closeSync(file);
   }
+}
+
+/** Creates a file and holds its lock until the result is disposed. Undefined on a file system that has no locks. */
+export function lockNewFile(path: string): Disposable | undefined {
+  const file = openSync(path, "wx");
+  using holding = new DisposableStack();
+  holding.defer(() => closeSync(file));
+  try {
+    tryLock(file, EXCLUSIVE, path);
+  } catch (error) {
+    if (error instanceof EngineError) return undefined;
+    throw error;
+  }
+  return holding.move();
 }
 
 /** Holds the lock until the result is disposed. Undefined if it is still another's after `seconds`. */

@@ -1,16 +1,18 @@
 import {
   closeSync,
   constants,
+  existsSync,
   fstatSync,
   fsyncSync,
   lstatSync,
   openSync,
   readdirSync,
   readSync,
+  realpathSync,
   statSync,
   writeSync,
 } from "node:fs";
-import { dirname } from "node:path";
+import { basename, dirname, join, resolve, sep } from "node:path";
 import { EngineError, type ErrorCode, messageOf } from "./errors.ts";
 
 /** How much of a large file is held in memory at once. */
@@ -43,6 +45,19 @@ export function isDirectory(path: string): boolean {
 /** A dangling link counts, so that opening it says what is wrong. */
 export function isPresent(path: string): boolean {
   return isDirectory(dirname(path)) && lstatSync(path, { throwIfNoEntry: false }) !== undefined;
+}
+
+/** The absolute path with links resolved, as far as it exists. */
+export function realPath(path: string): string {
+  const absolute = resolve(path);
+  return existsSync(absolute)
+    ? realpathSync(absolute)
+    : join(realPath(dirname(absolute)), basename(absolute));
+}
+
+/** Whether the real path `inner` is `outer` or lies below it. */
+export function isWithin(inner: string, outer: string): boolean {
+  return (inner + sep).startsWith(outer.endsWith(sep) ? outer : outer + sep);
 }
 
 /** In order of name. */
@@ -151,9 +166,25 @@ function openFailure(path: string, errorCode: ErrorCode, cause: unknown): Engine
   return new EngineError(errorCode, `${path} ${state}. Check the path, or fetch the file again.`, { cause });
 }
 
-/** Writes a file through to the disk, yielding the size of each chunk as it goes. */
+/** Gives a failed system call a remedy, and leaves any other error as it is. */
+export function asWriteFailure(path: string, cause: unknown): unknown {
+  if (systemCode(cause) === undefined) return cause;
+  const message = `Cannot write ${path}: ${messageOf(cause)}. Choose a place that is writable and has room.`;
+  return new EngineError("io_failure", message, { cause });
+}
+
+/** Runs `work`, whose failed system calls are failures to write `path`. */
+export function writing<T>(path: string, work: () => T): T {
+  try {
+    return work();
+  } catch (error) {
+    throw asWriteFailure(path, error);
+  }
+}
+
+/** Creates a file exclusively and writes it through to the disk, yielding the size of each chunk as it goes. */
 export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Generator<number> {
-  const descriptor = openSync(path, "w");
+  const descriptor = openSync(path, "wx");
   try {
     for (const chunk of chunks) {
       for (let done = 0; done < chunk.length; ) done += writeSync(descriptor, chunk, done);
@@ -163,6 +194,10 @@ export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Genera
   } finally {
     closeSync(descriptor);
   }
+}
+
+export function writeNewFile(path: string, chunks: Iterable<Uint8Array>): void {
+  for (const _ of writeChunks(path, chunks));
 }
 
 /** A value that changes whenever the file is written to or replaced. */

@@ -2,6 +2,8 @@
 interface Progress {
   readonly done: number;
   readonly total: number;
+  /** Names a part of the job that has a total of its own. */
+  readonly stage?: string;
 }
 
 /**

@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { EngineError, type ErrorCode, messageOf } from "./errors.ts";
 import { formatBytes, InputFile } from "./files.ts";
-import { decodeUnicode, type Encoding, NOT_UNICODE } from "./plain-text.ts";
+import { decodeText } from "./plain-text.ts";
 
 export const MAX_JSON_BYTES = 256e6;
 
@@ -11,7 +11,7 @@ export const TO_FIRST_FAULT: object = { abortEarly: true };
 export const count = z.int().positive();
 export const natural = z.int().nonnegative();
 
-/** Reads JSON in UTF-8 or UTF-16, with or without a byte-order mark. Errors name the file and the key. */
+/** Reads JSON in UTF-8, or in UTF-16 with its byte-order mark. Errors name the file and the key. */
 export function readJsonFile<T>(path: string, schema: z.ZodType<T>, errorCode: ErrorCode): T {
   using file = new InputFile(path, errorCode);
   if (file.size > MAX_JSON_BYTES) {
@@ -36,12 +36,12 @@ export function parseJson<T>(
   schema: z.ZodType<T>,
   errorCode: ErrorCode,
 ): T {
+  const text = decodeText(bytes, source, errorCode);
   let value: unknown;
   try {
-    value = JSON.parse(decodeUnicode(bytes, unmarkedEncoding(bytes)));
+    value = JSON.parse(text);
   } catch (cause) {
-    const syntax = bytes.length === 0 ? "is empty" : `is not valid JSON (${messageOf(cause)})`;
-    const fault = cause instanceof SyntaxError ? syntax : NOT_UNICODE;
+    const fault = text === "" ? "is empty" : `is not valid JSON (${messageOf(cause)})`;
     throw new EngineError(errorCode, `${source} ${fault}. Correct it or restore the original.`, { cause });
   }
   return checkJson(value, source, schema, errorCode);
@@ -66,15 +66,20 @@ export function sortedJson(value: unknown): string {
   return `${JSON.stringify(value, sortKeys, 2)}\n`;
 }
 
+/** Whether `bytes` are JSON that fits `schema`. */
+export function isJsonOf(schema: z.ZodType, bytes: Uint8Array): boolean {
+  try {
+    parseJson(bytes, "The file", schema, "bad_argument");
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 /** A value as it would be written in JSON, cut to fit in a message. */
 export function quote(value: unknown): string {
   const text = JSON.stringify(value) ?? "missing";
   return text.length > 80 ? `${text.slice(0, 77)}...` : text;
-}
-
-/** JSON starts with an ASCII character, so a zero byte gives UTF-16 away even without a mark. */
-function unmarkedEncoding([first, second]: Uint8Array): Encoding {
-  return first === 0 ? "utf-16be" : second === 0 ? "utf-16le" : "utf-8";
 }
 
 function describeIssue({ path, input, message, code }: z.core.$ZodIssue): string {

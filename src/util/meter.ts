@@ -23,7 +23,10 @@ function formatDuration(seconds: number): string {
   return minutes < 90 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-/** A download's progress and time left. Bytes that an earlier run fetched do not count towards the rate. */
+/**
+ * Progress and time left: a line that redraws itself on a terminal, and an occasional plain one anywhere else.
+ * Bytes that an earlier run fetched do not count towards the rate.
+ */
 export class Meter implements Disposable {
   private readonly started: number;
   private lastShown: number;

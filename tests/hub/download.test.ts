@@ -205,11 +205,15 @@ test("a byte flipped every time is refused, and none of the file is kept", async
   expect(storedBytes(s.cache)).toBe(0);
 });
 
-test("a file damaged on disk is found and replaced", async () => {
+test("a file that was changed on disk is kept, and fetched again once it is removed", async () => {
   const s = await scene();
   await s.run();
   writeFileSync(join(s.snapshot, BIG), flipped);
   s.hub.requests.length = 0;
+  const blob = join(s.cache, "blobs", sha256(FILES[BIG]));
+  expect(await s.run()).toMatchObject({ status: 1, stderr: expect.stringContaining(`Remove ${blob}`) });
+  expect(sha256(readFileSync(blob))).toBe(sha256(flipped));
+  await Bun.file(blob).delete();
   s.expectComplete(await s.run());
   expect(s.hub.requests).toEqual(s.bigRequests());
 });

@@ -61,14 +61,16 @@ test.each([
   expect(existsSync(join(root, "benchd-bin"))).toBe(false);
 });
 
-test("an installed pair that disagrees is left alone until a refresh", async () => {
+test("an installed pair that disagrees is left alone, even by a refresh", async () => {
   const { run, path } = await scene();
   writeFileSync(await run(), "changed");
-  await expect(run()).rejects.toThrow(/has 7 bytes.*BENCHD_REFRESH=1/);
+  await expect(run()).rejects.toThrow(/has 7 bytes.*Remove/);
   rmSync(`${path}.manifest.json`);
   await expect(run()).rejects.toThrow("benchd.manifest.json is missing");
+  await expect(run({ BENCHD_REFRESH: "1" })).rejects.toThrow("will not be replaced");
   expect(readFileSync(path, "utf8")).toBe("changed");
-  expect(readFileSync(await run({ BENCHD_REFRESH: "1" }))).toEqual(BINARY);
+  rmSync(path);
+  expect(readFileSync(await run())).toEqual(BINARY);
 });
 
 test("a local copy, by folder or by file, is verified like a download", async () => {

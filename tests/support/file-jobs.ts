@@ -10,7 +10,7 @@ export function runJob(job, onProgress = undefined) {
   for (let step = job.next(); ; step = job.next()) {
     if (step.done) return step.value;
     try {
-      onProgress?.(step.value.done, step.value.total);
+      if (!step.value.stage) onProgress?.(step.value.done, step.value.total);
     } catch (error) {
       job.throw(error);
       throw error;

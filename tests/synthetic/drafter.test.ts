@@ -70,5 +70,5 @@ test("another seed replaces a synthetic drafter, and any other drafter is left a
   const before = fileHash(join(output, "model.safetensors"));
   write(output);
   expect(fileHash(join(output, "model.safetensors"))).not.toBe(before);
-  expectRefusal(() => write(rewritten(output, (tensor) => tensor)), "bad_argument", "will not delete");
+  expectRefusal(() => write(rewritten(output, (tensor) => tensor)), "bad_argument", "will not be replaced");
 });

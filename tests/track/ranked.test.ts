@@ -279,7 +279,7 @@ describe("benchd", () => {
     expect(tree.benchmark([])).toMatchObject({
       status: 1,
       stdout: "",
-      stderr: expect.stringContaining("BENCHD_REFRESH=1"),
+      stderr: expect.stringContaining("Remove it and run"),
     });
     expect(tree.benchmark([], { BENCHCTL: "benchd-bin/benchd" })).toMatchObject({
       status: 0,

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { readdirSync } from "node:fs";
 import { join, resolve } from "node:path";
-import { ProgressBar } from "../../src/util/progress.ts";
+import { Meter } from "../../src/util/meter.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { blankModel, writeGguf } from "./gguf-support.ts";
 import { fileHash, rewriteModel, SMALL, smallPack } from "./support.ts";
@@ -91,27 +91,14 @@ test("Ctrl-C removes the partial output", () => {
   expect(readdirSync(join(cwd, "out"))).toEqual([]);
 });
 
-test.each<[boolean, string[]]>([
-  [false, ["copy  50%  2.00 GB of 4.00 GB  1.00 GB/s\n"]],
-  [
-    true,
-    [
-      "\rcopy [############------------] 50%  2.\x1b[K",
-      "\rcopy [########################] 100%  4\x1b[K",
-      "\n",
-    ],
-  ],
-])("the progress bar, with isTTY %p", (isTTY, expected) => {
+test("on a terminal the meter redraws one line that fits, and clears it at the end", () => {
   const written: string[] = [];
-  const clock = [0, 10, 2000, 2010];
-  const bar = new ProgressBar(
-    "copy",
-    { isTTY, columns: 40, write: (text) => written.push(text) },
-    () => clock.shift() ?? 0,
-  );
-  for (const done of [1e9, 2e9, 4e9]) bar.update(done, 4e9);
-  bar[Symbol.dispose]();
-  expect(written).toEqual(expected);
+  const screen = { isTTY: true, columns: 20, write: (text) => written.push(text) };
+  const clock = [0, 10, 2000];
+  const meter = new Meter({ label: "copy", done: 0, total: 4e9, logSeconds: 2 }, screen, () => clock.shift());
+  for (const bytes of [1e9, 1e9]) meter.advance(bytes);
+  meter[Symbol.dispose]();
+  expect(written).toEqual(["\rcopy  50%  2.00 GB \x1b[K", "\r\x1b[K"]);
 });
 
 test("inspect describes a model, and its memory grows with the context", () => {

@@ -46,6 +46,7 @@ export function tensorsOf(directory: string): TensorToWrite[] {
 
 export function save(path: string, tensors: TensorToWrite[]): void {
   mkdirSync(dirname(path), { recursive: true });
+  rmSync(path, { force: true });
   runJob(writeSafetensors(path, tensors));
 }
 

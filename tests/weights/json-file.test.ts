@@ -17,8 +17,6 @@ test.each<[string, Buffer]>([
   ["UTF-8 with a mark and CRLF", Buffer.from(`\ufeff${text.replaceAll("\n", "\r\n")}\r\n`)],
   ["UTF-16LE", Buffer.from(`\ufeff${text}`, "utf16le")],
   ["UTF-16BE", Buffer.from(`\ufeff${text}`, "utf16le").swap16()],
-  ["UTF-16LE without a mark", Buffer.from(text, "utf16le")],
-  ["UTF-16BE without a mark", Buffer.from(text, "utf16le").swap16()],
 ])("reads %s", (_name, bytes) => {
   writeFileSync(path, bytes);
   expect(readJsonFile(path, schema, "bad_golden")).toEqual(value);
@@ -28,6 +26,7 @@ test.each<[string, string | Buffer]>([
   ["is empty", ""],
   ["not valid JSON", '{"name": "a",}'],
   ["neither UTF-8 nor UTF-16", Buffer.from('{"name": "é", "cases": []}', "latin1")],
+  ["UTF-16 with no byte-order mark", Buffer.from('{"name": "a", "cases": []}', "utf16le")],
   ["name is missing", '{"cases": []}'],
   ['cases[1].steps is "4"', '{"name": "a", "cases": [{"steps": 3}, {"steps": "4"}]}'],
   [

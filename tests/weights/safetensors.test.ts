@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { closeSync, openSync, truncateSync, writeFileSync, writeSync } from "node:fs";
+import { closeSync, openSync, rmSync, truncateSync, writeFileSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { bytesOf } from "../../src/util/files.ts";
@@ -18,6 +18,10 @@ import { temporaryDirectory } from "../support/packs.ts";
 import { expectRefusal } from "./support.ts";
 
 const path = join(temporaryDirectory(), "test.safetensors");
+const freshPath = (): string => {
+  rmSync(path, { force: true });
+  return path;
+};
 const open = (): SafetensorsFile => new SafetensorsFile(path);
 
 function container(header: unknown, dataBytes: number): Buffer {
@@ -49,7 +53,7 @@ describe("writing and reading", () => {
       fc.string({ unit: "grapheme" }),
     );
     const property = fc.property(anyTensors, anyMetadata, fc.nat(31), (tensors, metadata, skew) => {
-      runJob(writeSafetensors(path, tensors, { metadata, skew }));
+      runJob(writeSafetensors(freshPath(), tensors, { metadata, skew }));
       using file = open();
       expect(file.metadata).toEqual(metadata);
       expect(file.tensors.size).toBe(tensors.length);
@@ -65,7 +69,7 @@ describe("writing and reading", () => {
 
   test("a file cut short anywhere is refused", () => {
     const property = fc.property(anyTensors, fc.nat(), (tensors, cut) => {
-      runJob(writeSafetensors(path, tensors));
+      runJob(writeSafetensors(freshPath(), tensors));
       truncateSync(path, cut % Bun.file(path).size);
       expectRefusal(open, "bad_checkpoint", path);
     });
@@ -109,8 +113,8 @@ describe("writing and reading", () => {
 
   test("the writer refuses a repeated name and data of the wrong length", () => {
     const tensor: TensorToWrite = { name: "a", dtype: "F32", shape: [2], chunks: () => [new Uint8Array(4)] };
-    expect(() => runJob(writeSafetensors(path, [tensor, tensor]))).toThrow("already in use");
-    expect(() => runJob(writeSafetensors(path, [tensor]))).toThrow("gave 4 bytes");
+    expect(() => runJob(writeSafetensors(freshPath(), [tensor, tensor]))).toThrow("already in use");
+    expect(() => runJob(writeSafetensors(freshPath(), [tensor]))).toThrow("gave 4 bytes");
   });
 
   test("reads stay inside a tensor, its type and an open file", () => {

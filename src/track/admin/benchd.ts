@@ -9,8 +9,9 @@ import { address, downloadSettings, flag } from "../../hub/settings.ts";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { isDirectory } from "../../util/files.ts";
-import { parseJson } from "../../util/json-file.ts";
-import { replaceFile } from "../../util/replace-file.ts";
+import { sha256 } from "../../util/hashes.ts";
+import { isJsonOf, parseJson } from "../../util/json-file.ts";
+import { type FileKind, replaceFile } from "../../util/replace-file.ts";
 
 const CHANNEL = "https://raw.githubusercontent.com/Layr-Labs/mlxfast-bench";
 const [BINARY, MANIFEST] = ["benchd", "benchd.manifest.json"];
@@ -30,6 +31,20 @@ const Manifest = z.object({
   sha256: Sha256,
   bytes: z.int().positive().max(1e9),
 });
+
+const ELSEWHERE = "set BENCHD_BIN_DIR to another folder";
+const MANIFEST_KIND: FileKind = {
+  name: "benchd's manifest",
+  elsewhere: ELSEWHERE,
+  ours: (content) => isJsonOf(Manifest, content),
+};
+
+/** A binary that the manifest beside it does not describe is someone's own build. */
+function binaryKind(manifestPath: string): FileKind {
+  const ours = (content: Buffer): boolean =>
+    existsSync(manifestPath) && readFileSync(manifestPath, "utf8").includes(sha256(content));
+  return { name: "a published benchd", elsewhere: ELSEWHERE, ours };
+}
 
 /** A place that holds a manifest and a binary. */
 interface Origin {
@@ -78,11 +93,12 @@ export async function fetchBenchd(
   platform = `${process.platform}-${process.arch}`,
 ): Promise<string> {
   const binary = resolve(env.BENCHD_BIN_DIR || join(root, "benchd-bin"), BINARY);
+  const manifestPath = join(dirname(binary), MANIFEST);
   const branch = env.BENCHD_BRANCH || "main";
   const local = env.BENCHD_DIST_LOCAL;
   const installed = existsSync(binary) && !flag(env, "BENCHD_REFRESH");
   const remedy = installed
-    ? "It was left as it is. Set BENCHD_REFRESH=1 to replace it."
+    ? `It was left as it is. Remove ${binary} to install it again.`
     : "Nothing was installed. Check the source and try again.";
   const origin = installed
     ? localOrigin(binary, remedy)
@@ -105,8 +121,8 @@ export async function fetchBenchd(
 
   if (!installed) {
     // The manifest goes first: alone it counts as nothing installed, whereas a binary alone is refused.
-    const check = (): void => replaceFile(join(dirname(binary), MANIFEST), text);
-    replaceFile(binary, content, { mode: EXECUTABLE, check });
+    const check = (): void => replaceFile(manifestPath, text, MANIFEST_KIND);
+    replaceFile(binary, content, binaryKind(manifestPath), { mode: EXECUTABLE, check });
   } else if ((statSync(binary).mode & 0o100) === 0) {
     chmodSync(binary, EXECUTABLE);
   }

@@ -1,6 +1,6 @@
 // Pinned objects from the track's bucket. Its address is a secret, so no message gives it.
 
-import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { basename, join } from "node:path";
 import { below, getBytes, type Say } from "../../hub/http.ts";
@@ -8,12 +8,14 @@ import { fileMatches, pinFault } from "../../hub/pins.ts";
 import { downloadSettings } from "../../hub/settings.ts";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError, messageOf, refuseArgument } from "../../util/errors.ts";
-import { replaceFile } from "../../util/replace-file.ts";
+import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
+import { scratchFolder } from "../../util/scratch.ts";
 import type { PoolEntry, Track } from "../track.ts";
 
 const KEYS = "R2_ACCESS_KEY_ID and R2_SECRET_ACCESS_KEY";
 const LOOPBACK = ["localhost", "127.0.0.1", "[::1]"];
 const SIGNATURE_SECONDS = 3600;
+const FETCHED: FileKind = { name: "the pinned golden", elsewhere: "pass another --out" };
 
 function hasKeys(env: Environment): boolean {
   return Boolean(env.R2_ACCESS_KEY_ID && env.R2_SECRET_ACCESS_KEY);
@@ -45,8 +47,8 @@ function addressOf(key: string, env: Environment): string {
 
 /** Runs the organizer's own `PROGRAM KEY DESTINATION`. */
 function runDownloader(program: string, key: string, env: Environment): Buffer {
-  const scratch = mkdtempSync(join(tmpdir(), "mlxfast-golden-"));
-  const path = join(scratch, "object");
+  using scratch = scratchFolder(tmpdir());
+  const path = join(scratch.path, "object");
   try {
     const { exitCode } = Bun.spawnSync([program, key, path], { env, stdio: ["ignore", 2, 2] });
     if (exitCode !== 0 || !existsSync(path)) throw new Error(`it ended with status ${exitCode}`);
@@ -55,8 +57,6 @@ function runDownloader(program: string, key: string, env: Environment): Buffer {
     refuseArgument(
       `${program} did not fetch ${key}: ${messageOf(error)}. Check MLXFAST_QWEN38_R2_DOWNLOADER.`,
     );
-  } finally {
-    rmSync(scratch, { recursive: true, force: true });
   }
 }
 
@@ -75,6 +75,7 @@ async function readObject({ r2_path: key, bytes }: PoolEntry, env: Environment, 
 
 async function stage(entry: PoolEntry, path: string, env: Environment, say: Say): Promise<void> {
   if (await fileMatches(path, entry)) return say(`${path} already matches its pin.`);
+  checkReplaceable(path, FETCHED);
   const content = await readObject(entry, env, say);
   const fault = pinFault(content, entry);
   if (fault) {
@@ -83,7 +84,7 @@ async function stage(entry: PoolEntry, path: string, env: Environment, say: Say)
       `${entry.r2_path} ${fault}. It was not kept. Check the key and the pin.`,
     );
   }
-  replaceFile(path, content);
+  replaceFile(path, content, FETCHED);
   say(`Fetched ${entry.r2_path} as ${path}`);
 }
 
@@ -131,6 +132,9 @@ export async function fetchPinnedSet(
   const hidden = track.hidden_correctness_golden?.sha256;
   if (hidden && ![...entries.values()].some(({ sha256 }) => sha256 === hidden)) {
     refuseArgument(`${track.path} gives no key for hidden_correctness_golden. Add it to timed_prompt_pool.`);
+  }
+  for (const [name, entry] of entries) {
+    if (!(await fileMatches(join(directory, name), entry))) checkReplaceable(join(directory, name), FETCHED);
   }
   for (const [name, entry] of entries) await stage(entry, join(directory, name), env, say);
   return entries.size;

@@ -2,7 +2,7 @@
 
 import { lstatSync, readdirSync, type Stats } from "node:fs";
 import { join } from "node:path";
-import { isWithin } from "../../util/output-folder.ts";
+import { isWithin } from "../../util/files.ts";
 import { gitList } from "./git.ts";
 import type { Manifest } from "./manifest.ts";
 

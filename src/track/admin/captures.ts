@@ -49,7 +49,7 @@ export async function ensureCapture(
           : error;
       }
     };
-    replaceFile(path, content, { check });
+    replaceFile(path, content, { name: "a capture" }, { check });
   }).catch((error) => {
     if (!(error instanceof TransferError)) throw error;
     const remedy = `Put a copy at ${path}, or record your own with \`mlxfast record-golden\`.`;

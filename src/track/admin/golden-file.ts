@@ -4,8 +4,10 @@ import { z } from "zod";
 import type { Pin } from "../../hub/pins.ts";
 import { sha256 } from "../../util/hashes.ts";
 import { checkJson, sortedJson } from "../../util/json-file.ts";
-import { replaceFile } from "../../util/replace-file.ts";
+import { type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { type Golden, type GoldenRules, readGolden } from "../golden.ts";
+
+export const GOLDEN_FILE: FileKind = { name: "a golden", elsewhere: "pass another --output", receipt: true };
 
 /** A JSON array, or ids separated by commas, semicolons or spaces. `source` names them in an error. */
 export function parseTokenIds(text: string, source: string, vocab: number): number[] {
@@ -23,8 +25,8 @@ export function parseTokenIds(text: string, source: string, vocab: number): numb
 }
 
 /** `path` changes only if the new content reads back as a golden. Returns the file's pin. */
-export function writeGolden(path: string, golden: Golden, rules: GoldenRules): Pin {
+export function writeGolden(path: string, golden: Golden, rules: GoldenRules, kind = GOLDEN_FILE): Pin {
   const text = sortedJson(golden);
-  replaceFile(path, text, { check: (scratch) => readGolden(scratch, rules) });
+  replaceFile(path, text, kind, { check: (scratch) => readGolden(scratch, rules) });
   return { sha256: sha256(text), bytes: Buffer.byteLength(text) };
 }

@@ -5,8 +5,8 @@ import { join } from "node:path";
 import { z } from "zod";
 import { readPins } from "../../hub/models.ts";
 import { RelativePath } from "../../hub/pins.ts";
+import { isWithin } from "../../util/files.ts";
 import { quote, readJsonFile } from "../../util/json-file.ts";
-import { isWithin } from "../../util/output-folder.ts";
 import { MANIFEST_FILE, readFixture } from "../track.ts";
 
 /** What measures a submission, and so must lie outside what a submission may edit. */

@@ -1,6 +1,7 @@
 // Gives a copy of this repository the identity of another track.
 
-import { existsSync, lstatSync, readFileSync, rmSync } from "node:fs";
+import { isUtf8 } from "node:buffer";
+import { lstatSync, readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { z } from "zod";
 import type { Say } from "../../hub/http.ts";
@@ -9,15 +10,15 @@ import { formatPins, RelativePath } from "../../hub/pins.ts";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { readJsonFile } from "../../util/json-file.ts";
-import { replaceFile } from "../../util/replace-file.ts";
+import { checkReplaceable, type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
 import { MANIFEST_FILE } from "../track.ts";
 import { git, gitList } from "./git.ts";
 import { readManifest } from "./manifest.ts";
 
 export const TRACK_ID = /^([a-z0-9][a-z0-9.]*-[a-z0-9][a-z0-9-]*)-(mlx|cuda)-v\d+$/;
 
-/** It records which track's captures are published, which stays true. */
-const UNTOUCHED = "src/track/admin/captures.ts";
+/** Records of what was published and of what earlier releases wrote, which stay true. */
+const UNTOUCHED = ["src/track/admin/captures.ts", "tests/surface/samples/", "CHANGELOG.md"];
 /** The one source file that names the target. */
 const DEFAULT_REFERENCE = "src/weights/reference.ts";
 
@@ -87,11 +88,14 @@ export async function stampTrack(
     },
   };
   const texts = new Map<string, string>();
-  for (const path of gitList(root, "ls-files")) {
-    if (path === UNTOUCHED || !lstatSync(join(root, path)).isFile()) continue;
+  const tracked = gitList(root, "ls-files").filter((path) =>
+    lstatSync(join(root, path), { throwIfNoEntry: false })?.isFile(),
+  );
+  for (const path of tracked.filter((path) => !UNTOUCHED.some((start) => path.startsWith(start)))) {
     const content = readFileSync(join(root, path));
+    if (content.includes(0) || !isUtf8(content)) continue;
     const text = substitute(content.toString(), { ...names, ...extra[path] });
-    if (!content.includes(0) && text !== content.toString()) texts.set(path, text);
+    if (text !== content.toString()) texts.set(path, text);
   }
 
   const fixture = {
@@ -109,10 +113,13 @@ export async function stampTrack(
   texts.set(contractPath, `${JSON.stringify(fixture, null, 2)}\n`);
   texts.set(target.manifest_path, formatPins(checkpoint.repository, checkpoint.revision, pins));
 
-  for (const [name, text] of texts) {
-    const path = join(root, name);
-    replaceFile(path, text, { mode: existsSync(path) ? lstatSync(path).mode : undefined });
-  }
-  if (contractPath !== old.contractPath) rmSync(join(root, old.contractPath));
+  // Git keeps what a tracked file held, since the tree is clean.
+  const kindOf = (name: string): FileKind => ({
+    name: "a committed file",
+    ours: () => tracked.includes(name),
+  });
+  for (const name of texts.keys()) checkReplaceable(join(root, name), kindOf(name));
+  for (const [name, text] of texts) replaceFile(join(root, name), text, kindOf(name));
+  if (contractPath !== old.contractPath) removeFile(join(root, old.contractPath), kindOf(old.contractPath));
   return [...texts.keys()].sort();
 }

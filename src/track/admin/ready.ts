@@ -3,8 +3,8 @@
 import { existsSync } from "node:fs";
 import { checkDisks } from "../../hub/disk.ts";
 import { TransferError } from "../../hub/http.ts";
-import { locateModel, type ModelName } from "../../hub/models.ts";
-import { diskNeedOf, provision, type SetupContext, setupContext } from "../../hub/provision.ts";
+import { locateModel, type Model, type ModelName } from "../../hub/models.ts";
+import { diskNeedOf, planProvision, type SetupContext, setupContext } from "../../hub/provision.ts";
 import { flag } from "../../hub/settings.ts";
 import { ensureWeights, modelFilesIn, weightsDiskNeed } from "../../hub/transformed.ts";
 import type { Environment } from "../../util/environment.ts";
@@ -17,7 +17,7 @@ export function currentTrack(): Track {
   return existsSync(MANIFEST_FILE) ? readTrack(".") : builtInTrack();
 }
 
-/** Checks the disks for the whole plan before anything is fetched. Returns where each model is. */
+/** Checks the disks and the models' folders for the whole plan before anything is fetched. Returns where each model is. */
 export async function setUp(
   plan: { readonly models: readonly ModelName[]; readonly captures: readonly LocalMode[] },
   context: SetupContext,
@@ -32,9 +32,11 @@ export async function setUp(
     ...[...models.values()].map(diskNeedOf),
     ...(target ? [weightsDiskNeed(target, weights)] : []),
   ]);
+  const provisions = new Map<Model, () => Promise<void>>();
+  for (const model of models.values()) provisions.set(model, await planProvision(model, context));
   try {
-    for (const model of models.values()) {
-      await provision(model, context);
+    for (const [model, provision] of provisions) {
+      await provision();
       if (model === target) await ensureWeights(model, weights, context);
     }
     for (const mode of plan.captures) await ensureCapture(track, mode, context);

@@ -1,9 +1,9 @@
 import { lstatSync, mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { EngineError } from "../../util/errors.ts";
+import { asWriteFailure } from "../../util/files.ts";
 import { sha256 } from "../../util/hashes.ts";
 import { sortedJson } from "../../util/json-file.ts";
-import { asWriteFailure } from "../../util/output-folder.ts";
 import { hashHarness } from "../hashes.ts";
 import { headCommit } from "../processes.ts";
 import type { PairedVerdict } from "../ranked/paired.ts";

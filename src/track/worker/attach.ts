@@ -1,7 +1,7 @@
 // A worker that loads nothing and relays its client to a resident.
 
 import { EngineError } from "../../util/errors.ts";
-import { realPath } from "../../util/output-folder.ts";
+import { realPath } from "../../util/files.ts";
 import { isBlank, readLines } from "./lines.ts";
 import type { Channel } from "./serve.ts";
 import { connectResident, type ResidentLink } from "./socket.ts";

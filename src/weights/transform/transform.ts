@@ -1,20 +1,19 @@
-import { mkdirSync } from "node:fs";
+import { existsSync, mkdirSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { EngineError } from "../../util/errors.ts";
-import { fingerprint, writeChunks } from "../../util/files.ts";
+import { CHUNK_BYTES, fingerprint, isWithin, realPath, writeNewFile } from "../../util/files.ts";
 import type { Job } from "../../util/job.ts";
 import { sortedJson } from "../../util/json-file.ts";
-import { isWithin, realPath, writeFolder } from "../../util/output-folder.ts";
+import { writeFolder } from "../../util/output-folder.ts";
 import { openStoredCheckpoint, StoredCheckpoint } from "../checkpoint.ts";
 import { CONFIG_FILE, QUANTIZATION } from "../config.ts";
 import { type PackContent, storedContent } from "../content.ts";
-import { OWN_DRAFTER_FILE } from "../drafters/files.ts";
 import { ggufContent } from "../gguf/content.ts";
-import { folderMetadata, METADATA, MODEL_FILE, WEIGHTS_VERSION } from "../metadata.ts";
+import { METADATA, MODEL_FILE, WEIGHTS_VERSION } from "../metadata.ts";
 import { findPack } from "../reference.ts";
-import { byteLength, type Metadata } from "../safetensors/file.ts";
+import { byteLength, type Metadata, SafetensorsFile } from "../safetensors/file.ts";
 import { INDEX_FILE, indexJson } from "../safetensors/shards.ts";
-import { writeSafetensors } from "../safetensors/writer.ts";
+import { type TensorToWrite, writeSafetensors } from "../safetensors/writer.ts";
 
 export interface TransformOptions {
   readonly reference: string;
@@ -46,8 +45,10 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   yield* writeFolder({
     output,
     command: "transform",
+    elsewhere: "name another folder with --output or MLXFAST_WEIGHTS_PATH",
     bytes: [...sideFiles.map(({ bytes }) => bytes), ...tensors.map(byteLength)].reduce((a, b) => a + b),
-    earlierFiles,
+    files: filesOf(content),
+    objection: (directory) => otherModel(directory, tensors),
     *fill(directory) {
       yield* writeWeights(directory, pack.config.json, content);
       const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
@@ -63,20 +64,50 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   return { reference, output, tensors: tensors.length, shards: 1, config, index };
 }
 
+function filesOf({ sideFiles }: PackContent): string[] {
+  return [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...sideFiles.map(({ name }) => name)];
+}
+
 /** The metadata's list is separated by slashes, so the head goes by the name of its folder. */
 function listedName(file: string): string {
   return file.split("/")[0];
 }
 
-function earlierFiles(directory: string): string[] {
-  const names = folderMetadata(directory)[METADATA.files]?.split("/") ?? [];
-  return names.map((name) => (name === listedName(OWN_DRAFTER_FILE) ? OWN_DRAFTER_FILE : name));
+/** The weights in a folder may be the only copy of another model, whoever wrote them. */
+function* otherModel(directory: string, tensors: readonly TensorToWrite[]): Job<string | undefined> {
+  const path = join(directory, MODEL_FILE);
+  if (!existsSync(path)) return undefined;
+  const objection = `holds another model than the reference, or a ${MODEL_FILE} that was changed`;
+  using owner = new DisposableStack();
+  let file: SafetensorsFile;
+  try {
+    file = owner.use(new SafetensorsFile(path));
+  } catch (error) {
+    if (error instanceof EngineError) return objection;
+    throw error;
+  }
+  const buffer = new Uint8Array(CHUNK_BYTES);
+  const total = tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0);
+  let done = 0;
+  for (const tensor of tensors) {
+    const { name } = tensor;
+    if (!file.tensors.has(name) || crc32(file.chunks(name, buffer)) !== crc32(tensor.chunks()))
+      return objection;
+    done += byteLength(tensor);
+    yield { done, total, stage: "comparing" };
+  }
+}
+
+function crc32(chunks: Iterable<Uint8Array>): number {
+  let sum = 0;
+  for (const chunk of chunks) sum = Bun.hash.crc32(chunk, sum);
+  return sum;
 }
 
 function* writeWeights(directory: string, json: object, content: PackContent): Job<void> {
   const write = (name: string, chunks: Iterable<Uint8Array>): void => {
     mkdirSync(dirname(join(directory, name)), { recursive: true });
-    for (const _ of writeChunks(join(directory, name), chunks));
+    writeNewFile(join(directory, name), chunks);
   };
   for (const { name, chunks } of content.sideFiles) write(name, chunks());
   const config = { ...json, quantization: QUANTIZATION, quantization_config: undefined };
@@ -88,12 +119,12 @@ function* writeWeights(directory: string, json: object, content: PackContent): J
 }
 
 /** Holds no path or time, so that the same pack always gives the same bytes. */
-function outputMetadata({ sideFiles, seed }: PackContent): Metadata {
-  const names = sideFiles.map(({ name }) => listedName(name));
+function outputMetadata(content: PackContent): Metadata {
+  const { seed } = content;
   return {
     format: "mlx",
     [METADATA.weightsVersion]: String(WEIGHTS_VERSION),
-    [METADATA.files]: [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...names].sort().join("/"),
+    [METADATA.files]: filesOf(content).map(listedName).sort().join("/"),
     ...(seed === undefined ? {} : { [METADATA.syntheticSeed]: seed }),
   };
 }

@@ -1,9 +1,10 @@
 import { existsSync, lstatSync } from "node:fs";
 import { basename, dirname, join, resolve } from "node:path";
 import { EngineError } from "../../util/errors.ts";
-import { CHUNK_BYTES, InputFile, isDirectory } from "../../util/files.ts";
+import { asWriteFailure, CHUNK_BYTES, InputFile, isDirectory, isWithin, realPath } from "../../util/files.ts";
 import type { Job } from "../../util/job.ts";
-import { asWriteFailure, entriesOf, isWithin, realPath, scratchFolder } from "../../util/output-folder.ts";
+import { entriesOf } from "../../util/output-folder.ts";
+import { scratchFolder } from "../../util/scratch.ts";
 import { OWN_DRAFTER_FILE } from "../drafters/files.ts";
 import { checkWeightsVersion, folderMetadata, MODEL_FILE } from "../metadata.ts";
 import { findPack } from "../reference.ts";
@@ -48,12 +49,12 @@ export function* verifyJob(options: VerifyOptions): Job<VerifyReport> {
       );
     }
 
-    using scratch = scratchFolder(parent, 0);
+    using scratch = scratchFolder(parent);
     const expected = join(scratch.path, "weights");
     let copied = 0;
-    for (const { done, total } of transformJob({ reference, output: expected })) {
-      copied = done;
-      yield { done, total: total + bytes };
+    for (const step of transformJob({ reference, output: expected })) {
+      if (!step.stage) copied = step.done;
+      yield step.stage ? step : { done: copied, total: step.total + bytes };
     }
     checkNames(weights, names, regularFilesOf(expected));
 
