@@ -1,4 +1,4 @@
-import type { Guide, JobCounts, JobRunner, Load } from "../engine/job.ts";
+import type { EngineLoop, Load, LogitsProcessor, RequestCounts } from "../engine/request.ts";
 import { EngineError, type ErrorCode, messageOf } from "../util/errors.ts";
 import { EventBatch } from "./output/event-batch.ts";
 import type { Replier } from "./replier.ts";
@@ -39,7 +39,14 @@ export interface ReplyHost extends AsyncDisposable {
 
 export const CLOSED: Failure = { code: "worker_failure", message: "The model was closed in mid-reply." };
 
-const NO_WORK: JobCounts = { cached: 0, generated: 0, drafted: 0, accepted: 0, prefillMs: 0, decodeMs: 0 };
+const NO_WORK: RequestCounts = {
+  cached: 0,
+  generated: 0,
+  drafted: 0,
+  accepted: 0,
+  prefillMs: 0,
+  decodeMs: 0,
+};
 
 export function failureOf(error: unknown): Failure {
   return { code: error instanceof EngineError ? error.code : "worker_failure", message: messageOf(error) };
@@ -54,7 +61,7 @@ interface OpenReply {
 }
 
 /** Steps `runner` on this thread while it has work. Disposing cancels the replies and leaves the runner open. */
-export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
+export function runnerHost(runner: EngineLoop, replier: Replier): ReplyHost {
   const open = new Map<number, OpenReply>();
   let listener: HostListener | undefined;
   let next: ReturnType<typeof setImmediate> | undefined;
@@ -102,7 +109,7 @@ export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
     if (disposed) throw new EngineError("worker_failure", "The model is closed. Load it again.");
     const reply: OpenReply = { batch: new EventBatch(), generated: 0 };
     open.set(id, reply);
-    let guide: Guide | undefined;
+    let guide: LogitsProcessor | undefined;
     try {
       guide = await replier.guide(rules, (event) => reply.batch.add(event));
       if (!open.has(id)) return guide.end("cancelled", NO_WORK);
@@ -130,7 +137,7 @@ export function runnerHost(runner: JobRunner, replier: Replier): ReplyHost {
   };
 }
 
-function watched(guide: Guide, reply: OpenReply): Guide {
+function watched(guide: LogitsProcessor, reply: OpenReply): LogitsProcessor {
   return {
     begin: (cached) => guide.begin(cached),
     allows: (token) => guide.allows(token),

@@ -1,4 +1,4 @@
-import type { Guide } from "../engine/job.ts";
+import type { LogitsProcessor } from "../engine/request.ts";
 import { Grammars } from "./grammar/grammar.ts";
 import type { Emit } from "./output/answer.ts";
 import { ReplyGuide } from "./output/reply-guide.ts";
@@ -17,7 +17,7 @@ export class Replier {
   }
 
   /** The guide holds wasm memory until its `end` is called. It rejects a schema that it cannot hold a reply to. */
-  async guide(rules: Rules, emit: Emit): Promise<Guide> {
+  async guide(rules: Rules, emit: Emit): Promise<LogitsProcessor> {
     const constraint =
       rules.schema &&
       (await this.grammars.constraint(rules.schema.json, rules.schema.begun, rules.cacheSalt));

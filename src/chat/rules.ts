@@ -1,4 +1,4 @@
-import type { Job } from "../engine/job.ts";
+import type { EngineRequest } from "../engine/request.ts";
 import type { ParameterTypes } from "./output/tool-schema.ts";
 
 /**
@@ -36,7 +36,7 @@ export interface Rules {
 }
 
 export interface Prepared {
-  readonly job: Job;
+  readonly job: EngineRequest;
   readonly rules: Rules;
 }
 

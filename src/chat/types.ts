@@ -1,6 +1,6 @@
 // The one request and the one event stream that every API, command and library call translates to.
 
-import type { JobCounts, Load } from "../engine/job.ts";
+import type { Load, RequestCounts } from "../engine/request.ts";
 import type { Sampling } from "../engine/sampler.ts";
 
 export type JsonObject = Readonly<Record<string, unknown>>;
@@ -89,7 +89,7 @@ export interface ChosenLogprob extends TokenLogprob {
   readonly top: readonly TokenLogprob[];
 }
 
-export interface Usage extends JobCounts {
+export interface Usage extends RequestCounts {
   /** The whole prompt, `cached` included. */
   readonly prompt: number;
   /** Those of `generated` that were thinking. */

@@ -37,7 +37,7 @@ export class Vocabulary {
     });
   }
 
-  /** The set of tokens that pass `test`, as `Guide.allowed` gives it. */
+  /** The set of tokens that pass `test`, as `LogitsProcessor.allowed` gives it. */
   mask(test: (token: number) => boolean): Int32Array {
     const mask = new Int32Array(Math.ceil(this.spellings.length / 32));
     for (let token = 0; token < this.spellings.length; token++) {

@@ -1,10 +1,10 @@
-import type { Choice } from "./job.ts";
+import type { SampledToken } from "./request.ts";
 
 /** This far below the best, a whole vocabulary adds less than 1e-7 to the sum. */
 export const NEGLIGIBLE = 30;
 
 /** A token's log-probability, and the `count` likeliest tokens with theirs, the lower id first on ties. */
-export function withLogprobs(token: number, logits: Float32Array, count: number): Choice {
+export function withLogprobs(token: number, logits: Float32Array, count: number): SampledToken {
   const leaders: number[] = [];
   const kept = Math.max(count, 1);
   let bar = Number.NEGATIVE_INFINITY;

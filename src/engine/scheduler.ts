@@ -7,9 +7,9 @@ import { isOutOfMemory, type Match, PrefixCache } from "./cache/prefix-cache.ts"
 import { addFork, NEAR, sharedLength, stopsOf } from "./cache/prefixes.ts";
 import type { Engine, Shape } from "./engine.ts";
 import { checkImages } from "./image-rows.ts";
-import type { Guide, Job, JobRunner, Load } from "./job.ts";
 import { faultIn } from "./passes.ts";
 import { PrefillBudget, powerOfTwoIn } from "./prefill-budget.ts";
+import type { EngineLoop, EngineRequest, Load, LogitsProcessor } from "./request.ts";
 import { isGreedy } from "./sampler.ts";
 import { BatchDrafts } from "./speculative/batch-drafts.ts";
 import { round } from "./speculative/round.ts";
@@ -42,7 +42,7 @@ const NO_MATCH: Match = { length: 0, diverges: 0, entries: [] };
 const SAMPLED = { sampled: true };
 
 /** Runs many jobs on one engine, all of whose slots it takes. Each step is a chunk of one prompt, or one round. */
-export class Scheduler implements JobRunner {
+export class Scheduler implements EngineLoop {
   readonly context: number;
   private readonly slots: number;
   private readonly drafted: boolean;
@@ -86,7 +86,7 @@ export class Scheduler implements JobRunner {
     this.engine.prepare(this.usualShapes());
   }
 
-  submit(job: Job, guide: Guide): () => void {
+  submit(job: EngineRequest, guide: LogitsProcessor): () => void {
     this.check(job);
     const waiting = this.queue.length + this.running.length - this.slots;
     if (waiting >= this.options.maxQueue) {
@@ -134,7 +134,14 @@ export class Scheduler implements JobRunner {
     };
   }
 
-  private check({ prompt, images = [], branchPoints = [], maxTokens, sampling, logprobs = 0 }: Job): void {
+  private check({
+    prompt,
+    images = [],
+    branchPoints = [],
+    maxTokens,
+    sampling,
+    logprobs = 0,
+  }: EngineRequest): void {
     if (prompt.length >= this.context) throw new PromptTooLong(prompt.length, this.context);
     this.engine.checkTokens(prompt);
     checkImages(images, prompt.length);

@@ -2,8 +2,8 @@ import { PromptLookup } from "../model/drafters/lookup.ts";
 import { EngineError, messageOf } from "../util/errors.ts";
 import { type Stop, type Text, usefulBranchPoints } from "./cache/prefixes.ts";
 import type { Engine } from "./engine.ts";
-import type { Guide, Job } from "./job.ts";
 import { withLogprobs } from "./logprobs.ts";
+import type { EngineRequest, LogitsProcessor } from "./request.ts";
 import type { Sequence } from "./sequence.ts";
 import type { Drafting } from "./speculative/batch-drafts.ts";
 
@@ -14,7 +14,7 @@ const INDEXED_A_ROUND = 1024;
 export class Task implements Drafting {
   readonly text: Text;
   /** Set once, when the job is over. The scheduler then ends it. */
-  outcome: Parameters<Guide["end"]>[0] | undefined;
+  outcome: Parameters<LogitsProcessor["end"]>[0] | undefined;
   /** While it has a slot. */
   sequence!: Sequence;
   /** The snapshots that are still to be taken in its prompt. */
@@ -33,8 +33,8 @@ export class Task implements Drafting {
   /** `maxLength` counts the prompt and the reply. */
   constructor(
     private readonly engine: Engine,
-    readonly job: Job,
-    private readonly guide: Guide,
+    readonly job: EngineRequest,
+    private readonly guide: LogitsProcessor,
     private readonly maxLength: number,
     private readonly now: () => number,
   ) {

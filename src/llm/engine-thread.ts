@@ -1,6 +1,6 @@
 import type { Failure, HostListener, ReplyHost } from "../chat/host.ts";
 import type { Prepared } from "../chat/rules.ts";
-import type { Load } from "../engine/job.ts";
+import type { Load } from "../engine/request.ts";
 import type { EngineError } from "../util/errors.ts";
 import { type Call, type EngineCalls, type Notice, revive } from "./messages.ts";
 

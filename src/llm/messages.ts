@@ -2,7 +2,7 @@
 
 import { type Failure, failureOf, type Update } from "../chat/host.ts";
 import type { Prepared, VocabularyOptions } from "../chat/rules.ts";
-import type { Load } from "../engine/job.ts";
+import type { Load } from "../engine/request.ts";
 import { EngineError, PromptTooLong } from "../util/errors.ts";
 import type { DeviceRequest, Loading, OpenedDevice } from "./loading.ts";
 

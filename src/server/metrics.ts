@@ -1,7 +1,7 @@
 // What the server has done, in Prometheus's text format.
 
 import type { Usage } from "../chat/types.ts";
-import type { Load } from "../engine/job.ts";
+import type { Load } from "../engine/request.ts";
 
 const SECONDS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600];
 

@@ -7,7 +7,7 @@ import { chatModel } from "../../src/chat/model.ts";
 import { Prompter } from "../../src/chat/prompt/prompter.ts";
 import { openTokenizer, type Tokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Replier } from "../../src/chat/replier.ts";
-import type { Guide, Job, JobRunner } from "../../src/engine/job.ts";
+import type { EngineLoop, EngineRequest, LogitsProcessor } from "../../src/engine/request.ts";
 import { CHAT_TEMPLATE } from "../../src/synthetic/chat-template.ts";
 import { markerId, tokenizerJson } from "../../src/synthetic/tokenizer.ts";
 import { EngineError, PromptTooLong } from "../../src/util/errors.ts";
@@ -50,8 +50,8 @@ export interface ScriptOptions {
 
 interface Run {
   readonly index: number;
-  readonly job: Job;
-  readonly guide: Guide;
+  readonly job: EngineRequest;
+  readonly guide: LogitsProcessor;
   readonly output: number[];
   /** What the script has yet to say, last token first. */
   ahead?: number[];
@@ -80,13 +80,13 @@ export function textFolder(template: boolean | keyof typeof TEMPLATES = true): s
   });
 }
 
-export class ScriptedRunner implements JobRunner {
+export class ScriptedRunner implements EngineLoop {
   readonly context: number;
   /** For each job that was taken: the job, its prompt's text, the tokens that were kept, and how it ended. */
-  readonly jobs: Job[] = [];
+  readonly jobs: EngineRequest[] = [];
   readonly prompts: string[] = [];
   readonly outputs: number[][] = [];
-  readonly outcomes: Parameters<Guide["end"]>[0][] = [];
+  readonly outcomes: Parameters<LogitsProcessor["end"]>[0][] = [];
   private readonly slots: number;
   private readonly running = new Set<Run>();
   private readonly queued = new Set<Run>();
@@ -100,7 +100,7 @@ export class ScriptedRunner implements JobRunner {
     this.slots = options.slots ?? 8;
   }
 
-  submit(job: Job, guide: Guide): () => void {
+  submit(job: EngineRequest, guide: LogitsProcessor): () => void {
     if (job.prompt.length >= this.context) throw new PromptTooLong(job.prompt.length, this.context);
     if (this.running.size + this.queued.size >= this.slots + (this.options.queue ?? 64)) {
       throw new EngineError("busy", "The queue is full. Try again shortly.");
@@ -216,7 +216,7 @@ export class ScriptedRunner implements JobRunner {
     return parts.flatMap((part) => tokenizer.markers.get(part) ?? [...Buffer.from(part)]).reverse();
   }
 
-  private end(run: Run, outcome: Parameters<Guide["end"]>[0]): void {
+  private end(run: Run, outcome: Parameters<LogitsProcessor["end"]>[0]): void {
     if (!this.running.delete(run) && !this.queued.delete(run)) return;
     const now = performance.now();
     const { begun, firstToken = now } = run;

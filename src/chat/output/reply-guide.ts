@@ -1,4 +1,4 @@
-import type { Choice, Guide, JobCounts, Verdict } from "../../engine/job.ts";
+import type { Decision, LogitsProcessor, RequestCounts, SampledToken } from "../../engine/request.ts";
 import { ToolNames } from "../prompt/tool-names.ts";
 import type { Rules } from "../rules.ts";
 import type { ChosenLogprob, FinishReason, TokenLogprob } from "../types.ts";
@@ -9,7 +9,7 @@ import { Thought } from "./thought.ts";
 /** Limits which tokens may come next. */
 export interface Constraint extends Disposable {
   allows(token: number): boolean;
-  /** A new array, as `Guide.allowed` gives it. */
+  /** A new array, as `LogitsProcessor.allowed` gives it. */
   allowed(): Int32Array;
   /** False once the constraint has no more to say. */
   take(token: number): boolean;
@@ -18,7 +18,7 @@ export interface Constraint extends Disposable {
 const STREAM = { stream: true };
 
 /** Reads one reply token by token, and steers it: first the thought, if there is one, and then the answer. */
-export class ReplyGuide implements Guide {
+export class ReplyGuide implements LogitsProcessor {
   private readonly decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   private readonly thought: Thought;
   private readonly answer: Answer;
@@ -70,7 +70,7 @@ export class ReplyGuide implements Guide {
     return mask;
   }
 
-  take(choice: Choice): Verdict {
+  take(choice: SampledToken): Decision {
     if (this.thinking) return this.think(choice.token);
     this.thinking = this.mayThink && choice.token === this.thinkStart;
     this.mayThink = false;
@@ -88,7 +88,7 @@ export class ReplyGuide implements Guide {
     return this.answer.done ? this.finish(true) : "go";
   }
 
-  end(outcome: Parameters<Guide["end"]>[0], counts: JobCounts): void {
+  end(outcome: Parameters<LogitsProcessor["end"]>[0], counts: RequestCounts): void {
     this.constrain(undefined);
     if (outcome !== "stopped" && outcome !== "length") return;
     if (!this.finished) this.finish(false);
@@ -117,7 +117,7 @@ export class ReplyGuide implements Guide {
     return this.vocabulary.stopTokens.includes(token) ? rules.ignoreEnd || this.thought.hasCalls : undefined;
   }
 
-  private think(token: number): Verdict {
+  private think(token: number): Decision {
     const { rules, thought } = this;
     const ended = this.vocabulary.stopTokens.includes(token) && !rules.ignoreEnd;
     if (!ended && token !== this.thinkEnd && this.reasoning !== rules.thinkingBudget) {
@@ -178,7 +178,7 @@ export class ReplyGuide implements Guide {
     return this.decoder.decode(this.vocabulary.bytes(token), STREAM);
   }
 
-  private logprobOf({ token, logprob, top = [] }: Choice): ChosenLogprob | undefined {
+  private logprobOf({ token, logprob, top = [] }: SampledToken): ChosenLogprob | undefined {
     if (logprob === undefined) return undefined;
     const describe = (of: { token: number; logprob: number }): TokenLogprob => {
       const bytes = this.vocabulary.bytes(of.token);

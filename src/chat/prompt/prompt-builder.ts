@@ -1,4 +1,4 @@
-import type { PlacedImage } from "../../engine/job.ts";
+import type { PlacedImage } from "../../engine/request.ts";
 import type { Image } from "../../model/vision/image.ts";
 import { PromptTooLong } from "../../util/errors.ts";
 import type { Tokenizer } from "./tokenizer.ts";

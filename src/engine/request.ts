@@ -9,7 +9,7 @@ export interface PlacedImage extends Image {
 }
 
 /** Plain data, so it can cross to another thread. */
-export interface Job {
+export interface EngineRequest {
   readonly prompt: readonly number[];
   /** In the order of `start`. */
   readonly images?: readonly PlacedImage[];
@@ -25,7 +25,7 @@ export interface Job {
   readonly cacheSalt?: string;
 }
 
-export interface Choice {
+export interface SampledToken {
   readonly token: number;
   /** Of the raw logits, before any sampling setting or constraint. Only if the job asked. */
   readonly logprob?: number;
@@ -37,9 +37,9 @@ export interface Choice {
  * - `stop`: the job is done. Nothing after the token is kept.
  * - an array: these tokens, at least one, follow in the token's place. The guide has already taken them in.
  */
-export type Verdict = "go" | "stop" | readonly number[];
+export type Decision = "go" | "stop" | readonly number[];
 
-export interface JobCounts {
+export interface RequestCounts {
   /** Prompt tokens that came from the prefix cache. */
   readonly cached: number;
   readonly generated: number;
@@ -52,16 +52,16 @@ export interface JobCounts {
 }
 
 /** Follows one job token by token, on the scheduler's thread. A method that throws fails that job alone. */
-export interface Guide {
+export interface LogitsProcessor {
   /** The job has left the queue. */
   begin(cached: number): void;
   /** Whether the next token may be `token`. If the model's draw is refused, it draws again from `allowed`. */
   allows(token: number): boolean;
   /** Bit `t % 32` of word `t / 32` is set for each token t that may come next. */
   allowed(): Int32Array;
-  take(choice: Choice): Verdict;
+  take(choice: SampledToken): Decision;
   /** Called once, and last. */
-  end(outcome: "stopped" | "length" | "cancelled" | Error, counts: JobCounts): void;
+  end(outcome: "stopped" | "length" | "cancelled" | Error, counts: RequestCounts): void;
 }
 
 /** How busy a runner is. */
@@ -75,14 +75,14 @@ export interface Load {
   readonly deviceBytes: number;
 }
 
-export interface JobRunner {
+export interface EngineLoop {
   /** The most tokens that one job's prompt and output can have together. */
   readonly context: number;
   /**
    * Queues a job and returns a function that cancels it. It throws `busy`, `context_too_large` or `bad_request`
    * without calling the guide.
    */
-  submit(job: Job, guide: Guide): () => void;
+  submit(job: EngineRequest, guide: LogitsProcessor): () => void;
   /** Does a short piece of work, about one pass. False if there was none to do. */
   step(): boolean;
   load(): Load;
