@@ -33,12 +33,6 @@ static void block_conv(const void* params, const Task* task) {
   }
 }
 
-INLINE Floats load_bf16(const uint16_t* from) {
-  uint16_t __attribute__((vector_size(2 * LANES))) halves;
-  memcpy(&halves, from, sizeof halves);
-  return (Floats)(__builtin_convertvector(halves, Words) << 16);
-}
-
 static float affinity(const ChainParams* p, size_t previous, size_t row, size_t token) {
   Floats sum = {0};
   for (size_t i = 0, rank = p->rank; i < rank; i += LANES) {

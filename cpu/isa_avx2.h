@@ -25,6 +25,10 @@ INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
   return sum;
 }
 
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+
 INLINE Partial add_quarter(Partial sum, Partial fourfold) {
   return _mm256_add_epi16(sum, _mm256_srai_epi16(fourfold, 2));
 }

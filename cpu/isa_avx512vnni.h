@@ -21,6 +21,10 @@ INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
   return (Partial)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(x[quad]));
 }
 
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 INLINE Partial add_quarter(Partial sum, Partial fourfold) { return sum + (fourfold >> 2); }
 
 INLINE Ints widen(Partial sum, int16_t factor) { return sum * (int32_t)factor; }

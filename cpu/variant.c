@@ -7,6 +7,8 @@
 #include "dense_matmul.c"
 #include "draft.c"
 #include "embed.c"
+#include "half_load.c"
+#include "half_matmul.c"
 #include "matmul_decode.c"
 #include "matmul_prefill.c"
 #include "norm_project.c"
@@ -40,6 +42,14 @@ const Kernel KERNEL_TABLE[] = {
 #ifdef HAS_TABLES
     MATMULS(matmul_tables),
 #endif
+    KERNEL(half_repack_fast, HalfRepackParams),
+    KERNEL(half_repack_exact, HalfRepackParams),
+    KERNEL(half_embed_fast, HalfEmbedParams),
+    KERNEL(half_embed_exact, HalfEmbedParams),
+    KERNEL(half_narrow_fast, HalfMatmulParams),
+    KERNEL(half_narrow_exact, HalfMatmulParams),
+    KERNEL(half_matmul_fast, HalfMatmulParams),
+    KERNEL(half_matmul_exact, HalfMatmulParams),
     KERNEL(norm_project, NormProjectParams),
     KERNEL(delta_net, DeltaNetParams),
     KERNEL(attention_prepare, AttentionParams),

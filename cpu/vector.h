@@ -14,6 +14,9 @@
 //   split_digits(pairs, digits)  Each byte, which is below 9, as its two base-3 digits, the higher first.
 //   PANEL_PLANES                 Activation planes whose sums for one tile fit in registers.
 //
+// The x86 variants also have dot_shorts(sum, a, b), which adds the dot product of each lane's two int16
+// values.
+//
 // A variant with no dot product instruction also has, for matmul_tables.c:
 //
 //   multiply_pairs(codes, x)     In each 16-bit lane, its two codes times its two int8 values, summed.
@@ -93,6 +96,12 @@ INLINE Floats load(const float* from) {
   Floats v;
   memcpy(&v, from, sizeof v);
   return v;
+}
+
+INLINE Floats load_bf16(const uint16_t* from) {
+  uint16_t __attribute__((vector_size(2 * LANES))) halves;
+  memcpy(&halves, from, sizeof halves);
+  return (Floats)(__builtin_convertvector(halves, Words) << 16);
 }
 
 INLINE void store(float* to, Floats v) { memcpy(to, &v, sizeof v); }

@@ -9,7 +9,7 @@
 // Bound   linear_tiles: arithmetic. A step of 262,144 multiply-adds reads 16 KB. The others: memory.
 // Oracle  The reference layerNorm and linear.
 
-#include "common.h"
+#include "narrow.h"
 
 enum { LINEAR_BAND = LINEAR_SIDE / 2, BAND_TILES = LINEAR_BAND / TILE, LINEAR_PIECES = LINEAR_SIDE / TILE };
 
@@ -36,20 +36,9 @@ kernel void linear_narrow(LINEAR_ARGUMENTS, POSITION) {
   uint row = group.x * TILE + simd_index;
   uint count = row < p.rows ? p.inputs : 0;
   uint padded = round_up(p.inputs, LINEAR_SIDE);
-  float4 sizes = float4(1e-30f);
-  for (uint at = 4 * lane; at < count; at += 4 * LANES)
-    sizes = max(sizes, abs(load4(x + row * p.inputs + at)));
-  float largest = simd_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-  // The largest value lands between 2^14 and 2^15.
-  uint exponent = (as_type<uint>(largest) >> 23) - 14;
-  float inverse = as_type<float>((254 - exponent) << 23);
-  if (lane == 0 && row < p.rows) factors[row] = as_type<float>(exponent << 23);
   device half* to = (device half*)narrowed + (group.x * padded + simd_index) * TILE;
-  for (uint at = 4 * lane; at < padded; at += 4 * LANES) {
-    float4 v = float4(0.0f);
-    if (at < count) v = load4(x + row * p.inputs + at) * inverse;
-    *(device half4*)(to + at / TILE * TILE * TILE + at % TILE) = half4(v);
-  }
+  float factor = narrow_row(x + row * count, x, false, 0.0f, count, padded, to, lane);
+  if (lane == 0 && row < p.rows) factors[row] = factor;
 }
 
 INLINE float activated(float x, uint activation) {

@@ -2,6 +2,7 @@
 
 import type { BlockConvOp, ChainOp, DenseMatmulOp, NormOp, WindowAttentionOp } from "../graph/draft-ops.ts";
 import { tensor } from "../graph/graph.ts";
+import type { HalfEmbedOp, HalfMatmulOp } from "../graph/half-ops.ts";
 import {
   type AttentionOp,
   type CopyRowsOp,
@@ -24,6 +25,7 @@ import {
   PATCH_HEAD,
   type PatchAttentionOp,
 } from "../graph/vision-ops.ts";
+import { halfArguments } from "./half-loader.ts";
 import { type Arguments, type Binding, type Bound, bind, roundUp } from "./launch.ts";
 import { PARAMS, PROLOGUES } from "./params.ts";
 
@@ -71,6 +73,29 @@ export function matmulArguments(
 
 export function bindMatmul(op: MatmulOp, inputTile?: number): Bound {
   return bind(PARAMS.Matmul, matmulArguments(op, inputTile));
+}
+
+export function bindHalfEmbed({ tokens, matrix, out }: HalfEmbedOp): Bound {
+  return bind(PARAMS.HalfEmbed, { ...halfArguments(matrix), tokens, out, width: out.width });
+}
+
+export function bindHalfMatmul({ x, norm, matrix, residual, out }: HalfMatmulOp, narrowed: Tensor): Bound {
+  return bind(PARAMS.HalfMatmul, {
+    ...halfArguments(matrix),
+    x,
+    gain: norm?.gain,
+    narrowed,
+    factors: tensor(x.rows, 1),
+    residual,
+    out,
+    rows: x.rows,
+    inputs: matrix.inputs,
+    outputs: matrix.outputs,
+    paired: Number(matrix.paired),
+    hasNorm: Number(norm !== undefined),
+    hasResidual: Number(residual !== undefined),
+    epsilon: norm?.epsilon ?? 0,
+  });
 }
 
 export function bindNormProject({ x, norm, weights, out }: NormProjectOp): Bound {

@@ -1,6 +1,6 @@
 import type { Op } from "../graph/ops.ts";
 import type { Phase, Rotated, WeightLayout } from "../graph/tensor.ts";
-import type { Lowered, Shape } from "./launch.ts";
+import type { Bound, Launch, Lowered, Shape } from "./launch.ts";
 
 export interface LoweringOptions {
   readonly weights: WeightLayout;
@@ -17,6 +17,8 @@ export interface Lowering {
   rotatedBytes(x: Rotated): number;
   /** The launch size of the `repack` and `repack_trits` kernels. */
   repackShape(rows: number, inputs: number): Shape;
+  /** The launch that moves `rows` rows of BF16 or F16 weights into the device's layout. */
+  repackHalves(bound: Bound, rows: number, inputs: number): Launch;
   /** The launch size of the `probe` kernel. */
   probeShape(kibibytes: number): Shape;
   /** One entry for each op, in the order in which their launches run. */

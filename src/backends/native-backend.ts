@@ -4,6 +4,7 @@ import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
 import type {
   DeviceBuffer,
+  HalfMatrix,
   Matrix,
   Phase,
   Precision,
@@ -12,6 +13,8 @@ import type {
   Tensor,
   WeightLayout,
 } from "../graph/tensor.ts";
+import type { HalfSource } from "../weights/types.ts";
+import { HalfLoader } from "./half-loader.ts";
 import { type Binding, bind, type Launch, launch } from "./launch.ts";
 import type { Address, NativeDevice, ResolvedLaunch } from "./library.ts";
 import type { Lowering, LoweringOptions } from "./lowering.ts";
@@ -46,6 +49,7 @@ export class NativeBackend implements Backend {
   private readonly buffers = new Set<DeviceBuffer>();
   private readonly programs = new Set<Program>();
   private readonly loader: MatrixLoader;
+  private readonly halfLoader: HalfLoader;
   private readonly arenas = new Set<Arena>();
   private allocated = 0;
   private peak = 0;
@@ -62,7 +66,9 @@ export class NativeBackend implements Backend {
     const facts = native.facts();
     this.device = `${facts.name} (${facts.kernels})`;
     this.prefillRows = lowering.prefillRows;
-    this.loader = new MatrixLoader(this, lowering, (repack) => this.once(repack, (p) => native.run(p)));
+    const run = (repack: Launch): void => this.once(repack, (program) => native.run(program));
+    this.loader = new MatrixLoader(this, lowering, run);
+    this.halfLoader = new HalfLoader(this, lowering, run);
   }
 
   bucket(rows: number, phase: Phase): number {
@@ -100,6 +106,10 @@ export class NativeBackend implements Backend {
 
   loadMatrix(source: MatrixSource): Matrix {
     return this.loader.load(source);
+  }
+
+  loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix {
+    return this.halfLoader.load(source);
   }
 
   compile(graph: Graph): Program {

@@ -77,6 +77,37 @@ export const PARAMS = {
       hasResidual: "uint32_t",
     },
   },
+  /** As `Repack`, for a multiple of HALF_TILE rows of BF16 or F16. */
+  HalfRepack: {
+    buffers: { source: "const uint16_t", weights: "uint16_t", scales: "float" },
+    scalars: { rows: "uint32_t", inputs: "uint32_t", paired: "uint32_t", isBf16: "uint32_t" },
+  },
+  HalfEmbed: {
+    buffers: { tokens: "const int32_t", weights: "const uint16_t", scales: "const float", out: "float" },
+    scalars: { width: "uint32_t" },
+  },
+  /** `narrowed` is gain * x in the device's own form, and `factors` what each of its rows is to be multiplied by. */
+  HalfMatmul: {
+    buffers: {
+      x: "const float",
+      gain: "const float",
+      narrowed: "void",
+      factors: "float",
+      weights: "const uint16_t",
+      scales: "const float",
+      residual: "const float",
+      out: "float",
+    },
+    scalars: {
+      rows: "uint32_t",
+      inputs: "uint32_t",
+      outputs: "uint32_t",
+      paired: "uint32_t",
+      hasNorm: "uint32_t",
+      hasResidual: "uint32_t",
+      epsilon: "float",
+    },
+  },
   NormProject: {
     buffers: { x: "const float", gain: "const float", weights: "const float", out: "float" },
     scalars: { rows: "uint32_t", inputs: "uint32_t", outputs: "uint32_t", epsilon: "float" },

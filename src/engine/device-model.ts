@@ -5,12 +5,14 @@ import { Dflash } from "../model/drafters/dflash.ts";
 import type { Drafter } from "../model/drafters/drafter.ts";
 import { DrafterLoader } from "../model/drafters/loader.ts";
 import { MtpHead } from "../model/drafters/mtp.ts";
-import type { ModelState } from "../model/qwen3_5.ts";
-import { loadWeights, type ModelWeights } from "../model/weights.ts";
+import { loadModel } from "../model/load.ts";
+import type { Model, ModelState } from "../model/model.ts";
 import { type DrafterCheckpoint, MAX_DEPTH } from "../weights/drafters/types.ts";
 import type { Checkpoint, Geometry } from "../weights/types.ts";
 import { KvPool, type KvPoolOptions } from "./cache/kv-pool.ts";
 import { Backlog } from "./speculative/backlog.ts";
+
+const STATELESS_SNAPSHOT_BYTES = 2 ** 18;
 
 export interface DeviceModelOptions extends Omit<KvPoolOptions, "layers"> {
   readonly maxTentative: number;
@@ -29,6 +31,7 @@ export function defaultTentative(drafter: Pick<DrafterCheckpoint, "mode"> | unde
 /** Of one delta-net layer in one slot. A journal has two banks. */
 export function recurrentSizes({ deltaNet }: Geometry, maxTentative: number) {
   const journalRows = CONV_TAPS - 1 + maxTentative;
+  if (!deltaNet) return { journalRows, matrixBytes: 0, bankBytes: 0 };
   return {
     journalRows,
     matrixBytes: 4 * deltaNet.valueHeads * DELTA_HEAD ** 2,
@@ -36,9 +39,18 @@ export function recurrentSizes({ deltaNet }: Geometry, maxTentative: number) {
   };
 }
 
+/**
+ * What a snapshot with this much state takes from the prefix cache's budget. One of a model that keeps only KV has
+ * no state, and is charged for the host's record of it, so that the budget still bounds their number.
+ */
+export function snapshotBytes(stateBytes: number): number {
+  return stateBytes || STATELESS_SNAPSHOT_BYTES;
+}
+
 /** All that an engine keeps on its device between passes: the weights, and the state of each slot. */
 export class DeviceModel implements ModelState {
-  readonly weights: ModelWeights;
+  readonly geometry: Geometry;
+  readonly weights: Model;
   readonly kv: KvPool;
   /** The sample op's. */
   readonly counts: DeviceBuffer;
@@ -55,7 +67,8 @@ export class DeviceModel implements ModelState {
   ) {
     const { slots, maxTentative, drafter } = options;
     const { geometry } = checkpoint;
-    this.weights = loadWeights(backend, checkpoint);
+    this.geometry = geometry;
+    this.weights = loadModel(backend, checkpoint);
     const { journalRows, matrixBytes, bankBytes } = recurrentSizes(geometry, maxTentative);
     for (const [layer, kind] of geometry.layers.entries()) {
       if (kind !== "linear_attention") continue;

@@ -5,7 +5,7 @@ import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/s
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
 import type { Draft, DraftPass, Segment } from "../model/drafters/drafter.ts";
-import { backbone, head } from "../model/qwen3_5.ts";
+import { backbone, head } from "../model/model.ts";
 import { EngineError } from "../util/errors.ts";
 import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./image-rows.ts";
@@ -99,7 +99,7 @@ function rowsIn(segments: readonly SegmentInput[]): number {
 export class Passes {
   /** How many programs are kept. */
   capacity = MAX_PROGRAMS;
-  /** RollingMinimum recently used first. */
+  /** Least recently used first. */
   private readonly recorded = new Map<string, Recorded>();
   private readonly feedBuffer: DeviceBuffer;
   private last: Recorded | undefined;
@@ -238,7 +238,7 @@ export class Passes {
     const trace = plan.traced ? draft?.trace : undefined;
     for (const { hidden, logits } of trace ?? []) g.outputs.push(hidden, logits);
 
-    const features = plan.overlaid ? g.input(plan.rowCount, weights.embedding.width) : undefined;
+    const features = plan.overlaid ? g.input(plan.rowCount, this.model.geometry.hidden) : undefined;
     const replaced = features && {
       ...rowsOf(features),
       indices: feed.integers(plan.rowCount, ({ overlay }) =>

@@ -7,6 +7,7 @@ import { Graph } from "../graph/graph.ts";
 import { convWidth, DELTA_HEAD, K_TILE } from "../graph/ops.ts";
 import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { deltaNetOf } from "../weights/types.ts";
 
 interface Shapes {
   /** The matmuls of one layer. */
@@ -19,7 +20,8 @@ interface Shapes {
   readonly context: number;
 }
 
-const { hidden, intermediate, deltaNet, attention } = GEOMETRIES["27b"];
+const { hidden, intermediate, attention } = GEOMETRIES["27b"];
+const deltaNet = deltaNetOf(GEOMETRIES["27b"]);
 const values = deltaNet.valueHeads * DELTA_HEAD;
 
 export const TUNE_SHAPES: Readonly<Record<SyntheticSize, Shapes>> = {

@@ -1,11 +1,12 @@
 import { rowTerms, rowWords } from "../weights/dense.ts";
 import type { DenseSource } from "../weights/drafters/types.ts";
-import type { TernarySource } from "../weights/types.ts";
+import type { HalfSource, TernarySource } from "../weights/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
 import type {
   DenseMatrix,
   DeviceBuffer,
+  HalfMatrix,
   Matrix,
   Phase,
   Precision,
@@ -16,11 +17,11 @@ import type {
 
 export type HostArray = Float32Array | Int32Array | Uint32Array | Uint16Array | Float16Array | Uint8Array;
 
-export type MatrixSource =
+export type MatrixSource<S = TernarySource> =
   /** Matrices that read the same input, their rows end to end. */
-  | { readonly stacked: readonly TernarySource[] }
+  | { readonly stacked: readonly S[] }
   /** Two matrices of one shape, for a gated matmul. */
-  | { readonly gate: TernarySource; readonly up: TernarySource };
+  | { readonly gate: S; readonly up: S };
 
 export interface OpTime {
   readonly op: Op;
@@ -71,6 +72,8 @@ export interface Backend extends Disposable {
   copy(from: Region, to: Region, bytes: number): void;
   /** Streams ternary weights into the device's layout without changing any value. */
   loadMatrix(source: MatrixSource): Matrix;
+  /** The same for BF16 or F16 weights, which `fast` may round. */
+  loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix;
   compile(graph: Graph): Program;
   memory(): MemoryUse;
 }
@@ -107,9 +110,9 @@ export function uploadDense(backend: Backend, source: DenseSource, paired = fals
   return { data, terms, outputs, inputs, bits, paired };
 }
 
-export function shapeOf(
-  source: MatrixSource,
-): Omit<Matrix, "buffer" | "layout"> & { parts: readonly TernarySource[] } {
+export function shapeOf<S extends TernarySource | HalfSource>(
+  source: MatrixSource<S>,
+): Omit<Matrix, "buffer" | "layout"> & { parts: readonly S[] } {
   const paired = "gate" in source;
   const parts = paired ? [source.gate, source.up] : source.stacked;
   const outputs = parts.reduce((sum, part) => sum + part.outputs, 0);

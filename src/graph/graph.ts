@@ -17,6 +17,7 @@ import type {
   DenseMatrix,
   DeviceBuffer,
   EmbeddingTable,
+  HalfMatrix,
   Matrix,
   Phase,
   Region,
@@ -66,6 +67,20 @@ export class Graph {
   matmul(x: Rotated, matrix: Matrix, residual?: Tensor): Tensor {
     const out = tensor(x.rows, matrix.paired ? matrix.outputs / 2 : matrix.outputs);
     return this.record({ kind: "matmul", x, matrix, residual, out });
+  }
+
+  halfEmbed(step: Step, matrix: HalfMatrix): Tensor {
+    return this.record({
+      kind: "halfEmbed",
+      tokens: step.tokens,
+      matrix,
+      out: tensor(step.rowCount, matrix.inputs),
+    });
+  }
+
+  halfMatmul(x: Tensor, matrix: HalfMatrix, phase: Phase, norm?: Norm, residual?: Tensor): Tensor {
+    const out = tensor(x.rows, matrix.paired ? matrix.outputs / 2 : matrix.outputs);
+    return this.record({ kind: "halfMatmul", x, norm, matrix, phase, residual, out });
   }
 
   normProject(x: Tensor, norm: Norm, weights: DeviceBuffer): Tensor {

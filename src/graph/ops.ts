@@ -4,6 +4,7 @@
 
 import { DELTA_HEAD, type HadamardBlock } from "../weights/kernel-sizes.ts";
 import type { DraftOp } from "./draft-ops.ts";
+import type { HalfOp } from "./half-ops.ts";
 import type { SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
 import type { DeviceBuffer, EmbeddingTable, Matrix, Region, Rotated, Tensor } from "./tensor.ts";
@@ -230,6 +231,7 @@ export type Op =
   | CopyRowsOp
   | TopKOp
   | SampleOp
+  | HalfOp
   | DraftOp
   | VisionOp;
 

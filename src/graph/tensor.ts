@@ -64,6 +64,19 @@ export interface Matrix {
   readonly paired: boolean;
 }
 
+/**
+ * BF16 or F16 weights in the back end's own layout. A row is held as F16, scaled by a power of two, which is exact
+ * down to 2^-32 of its largest weight. `fast` may hold it as int16 instead.
+ */
+export interface HalfMatrix {
+  readonly buffer: DeviceBuffer;
+  /** Rows of weights. In a paired matrix, half are gate rows and half are up rows. */
+  readonly outputs: number;
+  /** A multiple of HALF_INPUT_STEP. */
+  readonly inputs: number;
+  readonly paired: boolean;
+}
+
 /** Unrotated weights, row by row as a DenseSource gives them. A paired matrix has all its gate rows first. */
 export interface DenseMatrix {
   readonly data: DeviceBuffer;

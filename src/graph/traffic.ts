@@ -1,4 +1,5 @@
 import { GROUP } from "../weights/types.ts";
+import { halfBytes } from "./half-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
 import type { WeightLayout } from "./tensor.ts";
 
@@ -16,6 +17,10 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
       return ternaryBytes(op.out.rows, op.out.width);
     case "matmul":
       return ternaryBytes(op.matrix.outputs, op.matrix.inputs, op.matrix.layout);
+    case "halfEmbed":
+      return 2 * op.out.rows * op.out.width;
+    case "halfMatmul":
+      return halfBytes(op.matrix.outputs, op.matrix.inputs);
     case "normProject":
       return op.weights.bytes;
     case "deltaNet":

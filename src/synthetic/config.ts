@@ -1,6 +1,6 @@
 import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION } from "../weights/config.ts";
 import { ROPE_SETTINGS, TEXT_SETTINGS } from "../weights/text-config.ts";
-import type { Geometry } from "../weights/types.ts";
+import { deltaNetOf, type Geometry } from "../weights/types.ts";
 import { VISION_SETTINGS } from "../weights/vision.ts";
 import type { VisionGeometry } from "../weights/vision-types.ts";
 import { realTower } from "./sizes.ts";
@@ -37,7 +37,8 @@ export function generationConfigJson({ vocab }: Geometry): Record<string, unknow
 }
 
 export function textConfig(geometry: Geometry): Record<string, unknown> {
-  const { attention, deltaNet, layers } = geometry;
+  const { attention, layers } = geometry;
+  const deltaNet = deltaNetOf(geometry);
   const rotaryFactor = attention.ropeDim / attention.headDim;
   const endOfText = markerId("<|endoftext|>", geometry.vocab);
   const firstFull = layers.indexOf("full_attention");

@@ -3,7 +3,12 @@ import { layerPattern, QWEN3_5_HEAD } from "../weights/text-config.ts";
 import type { Geometry } from "../weights/types.ts";
 import type { VisionGeometry } from "../weights/vision-types.ts";
 
+const DELTA_NET = { keyHeads: 16, valueHeads: 48, headDim: DELTA_HEAD, convTaps: CONV_TAPS };
+
 const BONSAI_27B: Geometry = {
+  architecture: "qwen3_5",
+  format: "ternary",
+  tiedHead: false,
   vocab: 248320,
   hidden: 5120,
   intermediate: 17408,
@@ -18,7 +23,7 @@ const BONSAI_27B: Geometry = {
     ropeTheta: 1e7,
     ropeSections: [11, 11, 10],
   },
-  deltaNet: { keyHeads: 16, valueHeads: 48, headDim: DELTA_HEAD, convTaps: CONV_TAPS },
+  deltaNet: DELTA_NET,
 };
 
 /** The real head ratios, with input widths of one, two and three Hadamard blocks. */
@@ -29,7 +34,7 @@ const TINY: Geometry = {
   intermediate: 1024,
   layers: layerPattern(4, 4),
   attention: { ...BONSAI_27B.attention, heads: 12, kvHeads: 2 },
-  deltaNet: { ...BONSAI_27B.deltaNet, keyHeads: 8, valueHeads: 24 },
+  deltaNet: { ...DELTA_NET, keyHeads: 8, valueHeads: 24 },
 };
 
 export const GEOMETRIES = { tiny: TINY, "27b": BONSAI_27B } as const;

@@ -5,6 +5,7 @@ import { CONFIG_FILE, type PackConfig, readConfig, readStopTokens } from "./conf
 import { checkFinite } from "./floats.ts";
 import { findBlockFile } from "./gguf/open.ts";
 import { GgufCheckpoint } from "./gguf/pack.ts";
+import { StoredHalves } from "./half-checkpoint.ts";
 import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
 import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
 import { METADATA } from "./metadata.ts";
@@ -12,7 +13,7 @@ import { checkStoredSigns, readRotation, type Signs, signsOf } from "./rotation.
 import type { StoredTensor } from "./safetensors/file.ts";
 import { openShards, type Shards } from "./safetensors/shards.ts";
 import { StoredTernary } from "./ternary.ts";
-import type { Checkpoint, Geometry, TernarySource } from "./types.ts";
+import type { Checkpoint, Geometry, TernaryCheckpoint, TernarySource } from "./types.ts";
 import { storedVision, VISION_PREFIX, visionGeometryOf } from "./vision.ts";
 import type { VisionSource } from "./vision-types.ts";
 
@@ -25,14 +26,23 @@ export function openCheckpoint(path: string): Checkpoint {
 }
 
 /** As `openCheckpoint`, for code that looks at the files. */
-export function openStoredCheckpoint(path: string): StoredCheckpoint | GgufCheckpoint {
-  const file = findBlockFile(resolve(path));
-  return file === undefined ? new StoredCheckpoint(resolve(path)) : new GgufCheckpoint(file);
+export function openStoredCheckpoint(path: string): StoredCheckpoint | GgufCheckpoint | StoredHalves {
+  const directory = resolve(path);
+  const file = findBlockFile(directory);
+  if (file !== undefined) return new GgufCheckpoint(file);
+  if (!isDirectory(directory)) {
+    throw new EngineError(
+      "bad_checkpoint",
+      `There is no folder ${directory}. Name the folder that holds the model's config.json, or a GGUF ` +
+        "file, or write a random model with `mlxfast synth`.",
+    );
+  }
+  const config = readConfig(directory);
+  return new (config.geometry.format === "half" ? StoredHalves : StoredCheckpoint)(directory, config);
 }
 
 /** A `Checkpoint` that also shows its files, for the code that copies them. */
-export class StoredCheckpoint implements Checkpoint {
-  readonly config: PackConfig;
+export class StoredCheckpoint implements TernaryCheckpoint {
   readonly geometry: Geometry;
   readonly stopTokens: readonly number[];
   readonly shards: Shards;
@@ -41,15 +51,10 @@ export class StoredCheckpoint implements Checkpoint {
   readonly vision?: () => VisionSource;
   readonly rotation: Signs;
 
-  constructor(readonly directory: string) {
-    if (!isDirectory(directory)) {
-      throw new EngineError(
-        "bad_checkpoint",
-        `There is no folder ${directory}. Name the folder that holds the model's config.json, or a GGUF ` +
-          "file, or write a random model with `mlxfast synth`.",
-      );
-    }
-    this.config = readConfig(directory);
+  constructor(
+    readonly directory: string,
+    readonly config: PackConfig,
+  ) {
     this.geometry = this.config.geometry;
     this.stopTokens = readStopTokens(directory, this.config);
     const modules = packedModulesOf(this.geometry);

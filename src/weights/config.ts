@@ -1,12 +1,15 @@
 import { join } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../util/errors.ts";
-import { checkJson, readJsonFile, readModelJson } from "../util/json-file.ts";
+import { isPresent } from "../util/files.ts";
+import { checkJson, quote, readJsonFile, readModelJson } from "../util/json-file.ts";
+import { ARCHITECTURES, type Architecture } from "./architectures.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
 import { EMBEDDING, packedModulesOf } from "./inventory.ts";
-import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
+import { HADAMARD_BLOCK, HALF_INPUT_STEP } from "./kernel-sizes.ts";
 import { ROTATION_FILE } from "./rotation.ts";
 import { geometryOf, textConfigSchema, tokenListSchema } from "./text-config.ts";
+import { isTransformer, transformerConfigOf } from "./transformer-config.ts";
 import { type Geometry, GROUP } from "./types.ts";
 
 export const CONFIG_FILE = "config.json";
@@ -54,6 +57,17 @@ export function readConfig(directory: string): PackConfig {
 
 /** `path` names the config in an error. */
 export function checkConfig(path: string, json: Readonly<Record<string, unknown>>): PackConfig {
+  if (isTransformer(json.model_type)) return halfConfigOf(path, json, json.model_type);
+  if (json.model_type !== FORMAT_SETTINGS.model_type) {
+    throw new EngineError(
+      "unsupported_model",
+      `${path}: model_type is ${quote(json.model_type)}. Use Ternary Bonsai as published, or a BF16 or F16 model ` +
+        `whose type is ${Object.keys(ARCHITECTURES)
+          .filter(isTransformer)
+          .map((name) => quote(name))
+          .join(" or ")}.`,
+    );
+  }
   // The format comes first, so that another kind of model is refused as such and not for a missing key.
   for (const [key, value] of Object.entries(FORMAT_SETTINGS)) requireSetting(path, key, json[key], value);
   requireSetting(path, "quantization", json.quantization ?? json.quantization_config, QUANTIZATION);
@@ -70,10 +84,28 @@ export function checkConfig(path: string, json: Readonly<Record<string, unknown>
   return { geometry, endTokens, json };
 }
 
+function halfConfigOf(path: string, json: PackConfig["json"], architecture: Architecture): PackConfig {
+  for (const key of ["quantization", "quantization_config"])
+    requireSetting(path, key, json[key] ?? null, null);
+  const dtype = json.dtype ?? json.torch_dtype ?? "bfloat16";
+  if (dtype !== "bfloat16" && dtype !== "float16") {
+    const remedy = "Use a copy of the model in BF16 or F16.";
+    throw new EngineError("unsupported_model", `${path}: the weights' dtype is ${quote(dtype)}. ${remedy}`);
+  }
+  const { geometry, endTokens } = transformerConfigOf(path, json, architecture, "half");
+  checkInputs(path, geometry, HALF_INPUT_STEP, String(HALF_INPUT_STEP));
+  checkEndTokens(path, endTokens, geometry);
+  return { geometry, endTokens, json };
+}
+
 /** The end tokens of both config files, in ascending order. */
 export function readStopTokens(directory: string, { geometry, endTokens }: PackConfig): number[] {
   const path = join(directory, GENERATION_CONFIG_FILE);
-  const { eos_token_id } = readJsonFile(path, z.object({ eos_token_id: tokenListSchema }), "bad_checkpoint");
+  // Transformers needs no such file, whereas a Bonsai pack names its end of turn nowhere else.
+  const { eos_token_id } =
+    geometry.format === "half" && !isPresent(path)
+      ? { eos_token_id: [] }
+      : readJsonFile(path, z.object({ eos_token_id: tokenListSchema }), "bad_checkpoint");
   checkEndTokens(path, eos_token_id, geometry);
   return [...new Set([...endTokens, ...eos_token_id])].sort((a, b) => a - b);
 }
@@ -91,20 +123,23 @@ function checkEndTokens(path: string, tokens: readonly number[], { vocab }: Geom
     throw inconsistent(path, `eos_token_id ${stray} is outside the vocabulary of ${vocab}`);
 }
 
+function checkInputs(path: string, geometry: Geometry, step: number, stepName: string): void {
+  const uneven = packedModulesOf(geometry).find(({ inputs }) => inputs % step !== 0);
+  if (!uneven) return;
+  throw new EngineError(
+    "unsupported_model",
+    `${path}: the config gives ${uneven.path} ${uneven.inputs} inputs, which is not a multiple of ${stepName}. ` +
+      "Use a model whose widths are.",
+  );
+}
+
 function checkModules(
   path: string,
   records: readonly z.infer<typeof moduleSchema>[],
   geometry: Geometry,
 ): void {
   const modules = packedModulesOf(geometry);
-  const uneven = modules.find(({ inputs }) => inputs % HADAMARD_BLOCK !== 0);
-  if (uneven) {
-    throw new EngineError(
-      "unsupported_model",
-      `${path}: text_config gives ${uneven.path} ${uneven.inputs} inputs, which is not a multiple of the ` +
-        `Hadamard block of ${HADAMARD_BLOCK}. Use a pack whose widths are.`,
-    );
-  }
+  checkInputs(path, geometry, HADAMARD_BLOCK, `the Hadamard block of ${HADAMARD_BLOCK}`);
   requireSameNames(
     path,
     "modules",

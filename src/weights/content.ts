@@ -5,9 +5,10 @@ import { CHUNK_BYTES, InputFile, isDirectory, visibleEntries } from "../util/fil
 import type { StoredCheckpoint } from "./checkpoint.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { findOwnHead, OWN_DRAFTER_FILE } from "./drafters/files.ts";
+import { StoredHalves } from "./half-checkpoint.ts";
 import { TEXT_PREFIX, textTensorsOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
-import { SafetensorsFile } from "./safetensors/file.ts";
+import { SafetensorsFile, type StoredTensor } from "./safetensors/file.ts";
 import { INDEX_FILE } from "./safetensors/shards.ts";
 import type { TensorToWrite } from "./safetensors/writer.ts";
 
@@ -29,8 +30,13 @@ export interface PackContent extends Disposable {
   readonly seed: string | undefined;
 }
 
-/** An MLX pack's text tensors and side files, unchanged. */
-export function storedContent(pack: StoredCheckpoint): PackContent {
+function textTensors(pack: StoredCheckpoint | StoredHalves): StoredTensor[] {
+  if (pack instanceof StoredHalves) return [...pack.shards.tensors.values()];
+  return textTensorsOf(pack.geometry).map(({ name }) => pack.tensor(name.slice(TEXT_PREFIX.length)));
+}
+
+/** A folder's text tensors and side files, unchanged. */
+export function storedContent(pack: StoredCheckpoint | StoredHalves): PackContent {
   const { directory, shards } = pack;
   const buffer = new Uint8Array(CHUNK_BYTES);
   const copies = new Map(sideFilesOf(directory).map((name) => [name, join(directory, name)]));
@@ -50,10 +56,10 @@ export function storedContent(pack: StoredCheckpoint): PackContent {
         yield* source.chunks(0, source.size, buffer);
       },
     })),
-    tensors: textTensorsOf(pack.geometry).map(({ name }) => {
-      const tensor = pack.tensor(name.slice(TEXT_PREFIX.length));
-      return { ...tensor, chunks: () => tensor.file.chunks(name, buffer) };
-    }),
+    tensors: textTensors(pack).map((tensor) => ({
+      ...tensor,
+      chunks: () => tensor.file.chunks(tensor.name, buffer),
+    })),
     seed: shards.files
       .map(({ metadata }) => metadata[METADATA.syntheticSeed])
       .find((seed) => seed !== undefined),

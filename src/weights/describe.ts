@@ -11,10 +11,11 @@ import { storageOf } from "./gguf/block-file.ts";
 import { findBlockFile, openBlockFile, roleOf } from "./gguf/open.ts";
 import { GgufCheckpoint } from "./gguf/pack.ts";
 import { visionOf } from "./gguf/vision.ts";
+import { StoredHalves } from "./half-checkpoint.ts";
 import { packedModulesOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
 import { findChatTemplate } from "./text-files.ts";
-import type { Geometry, Storage } from "./types.ts";
+import type { Checkpoint, Geometry, Storage } from "./types.ts";
 import type { VisionGeometry } from "./vision-types.ts";
 
 /** A part that is there but cannot be used, and why. */
@@ -40,7 +41,7 @@ export interface ModelDescription extends FilesDescription {
     readonly block: number;
     readonly widths: readonly number[];
     readonly matrices: number;
-  };
+  } | null;
   readonly vision: ({ readonly path: string } & ({ readonly geometry: VisionGeometry } | Unusable)) | null;
 }
 
@@ -63,7 +64,8 @@ export function kindAt(path: string): "model" | "drafter" | "vision" {
 
 export function describeModel(path: string): ModelDescription {
   using pack = openStoredCheckpoint(path);
-  const { directory, geometry, stopTokens, synthetic, vision } = pack;
+  const { directory, geometry, stopTokens, synthetic } = pack;
+  const { vision }: Checkpoint = pack;
   const gguf = pack instanceof GgufCheckpoint ? pack : undefined;
   const name = gguf?.file.metadata["general.name"];
   return {
@@ -74,11 +76,14 @@ export function describeModel(path: string): ModelDescription {
     geometry,
     stopTokens,
     chatTemplate: findChatTemplate(directory) !== undefined,
-    rotation: {
-      block: pack.rotationBlock,
-      widths: [...pack.rotation.keys()],
-      matrices: packedModulesOf(geometry).length,
-    },
+    rotation:
+      pack instanceof StoredHalves
+        ? null
+        : {
+            block: pack.rotationBlock,
+            widths: [...pack.rotation.keys()],
+            matrices: packedModulesOf(geometry).length,
+          },
     vision: vision
       ? { path: gguf?.visionFile ?? directory, ...unlessRefused(() => ({ geometry: vision().geometry })) }
       : null,
@@ -107,11 +112,13 @@ export function unlessRefused<T>(describe: () => T): T | Unusable {
   }
 }
 
-function formatOf(pack: StoredCheckpoint | GgufCheckpoint): Pick<FilesDescription, "format" | "tensors"> {
+function formatOf(
+  pack: StoredCheckpoint | GgufCheckpoint | StoredHalves,
+): Pick<FilesDescription, "format" | "tensors"> {
   if (pack instanceof GgufCheckpoint) return { format: pack.file.format, tensors: tallyFile(pack.file) };
   const transformed = pack.shards.files.some(({ metadata }) => METADATA.weightsVersion in metadata);
   return {
-    format: transformed ? "weights folder" : "MLX pack",
+    format: transformed ? "weights folder" : pack instanceof StoredHalves ? "safetensors" : "MLX pack",
     tensors: tally([...pack.shards.tensors.values()].map(({ dtype, bytes }) => ({ type: dtype, bytes }))),
   };
 }

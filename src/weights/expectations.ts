@@ -7,7 +7,7 @@ export function requireSetting(path: string, key: string, actual: unknown, suppo
   throw new EngineError(
     "unsupported_model",
     `${path}: ${key} is ${quote(actual)}, but mlxfast supports only ${quote(supported)}. ` +
-      "Use Ternary Bonsai 2 as published: a GGUF, or the MLX 2-bit pack with its own JSON files.",
+      "Use a model that docs/models.md lists, with its own JSON files.",
   );
 }
 

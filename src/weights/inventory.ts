@@ -1,10 +1,12 @@
 import { EngineError } from "../util/errors.ts";
+import { ARCHITECTURES } from "./architectures.ts";
 import { describeForm, type TensorSpec } from "./safetensors/file.ts";
 import type { Shards } from "./safetensors/shards.ts";
-import { type Geometry, GROUP } from "./types.ts";
+import { deltaNetOf, type Geometry, GROUP } from "./types.ts";
 
 export const TEXT_PREFIX = "language_model.";
 export const EMBEDDING = "model.embed_tokens";
+export const HEAD = "lm_head";
 export const CODES_PER_WORD = 16;
 
 export interface PackedModule {
@@ -41,7 +43,7 @@ export function parametersOf(geometry: Geometry): Parameter[] {
       ];
     }),
     floats("model.norm.weight", hidden),
-    packed("lm_head", vocab, hidden),
+    ...(geometry.tiedHead ? [] : [packed(HEAD, vocab, hidden)]),
   ];
 }
 
@@ -109,21 +111,23 @@ export function checkInventory(shards: Shards, geometry: Geometry): void {
   }
 }
 
-function attention(mixer: string, { hidden, attention: { heads, kvHeads, headDim } }: Geometry): Parameter[] {
+function attention(
+  mixer: string,
+  { architecture, hidden, attention: { heads, kvHeads, headDim } }: Geometry,
+): Parameter[] {
+  const { gated, qkNorm } = ARCHITECTURES[architecture];
   return [
-    packed(`${mixer}.q_proj`, 2 * heads * headDim, hidden),
+    packed(`${mixer}.q_proj`, (gated ? 2 : 1) * heads * headDim, hidden),
     packed(`${mixer}.k_proj`, kvHeads * headDim, hidden),
     packed(`${mixer}.v_proj`, kvHeads * headDim, hidden),
-    floats(`${mixer}.q_norm.weight`, headDim),
-    floats(`${mixer}.k_norm.weight`, headDim),
+    ...(qkNorm ? ["q", "k"] : []).map((letter) => floats(`${mixer}.${letter}_norm.weight`, headDim)),
     packed(`${mixer}.o_proj`, hidden, heads * headDim),
   ];
 }
 
-function deltaNet(
-  mixer: string,
-  { hidden, deltaNet: { keyHeads, valueHeads, headDim, convTaps } }: Geometry,
-): Parameter[] {
+function deltaNet(mixer: string, geometry: Geometry): Parameter[] {
+  const { hidden } = geometry;
+  const { keyHeads, valueHeads, headDim, convTaps } = deltaNetOf(geometry);
   const channels = (2 * keyHeads + valueHeads) * headDim;
   return [
     packed(`${mixer}.in_proj_qkv`, channels, hidden),

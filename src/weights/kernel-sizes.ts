@@ -8,6 +8,8 @@ export const HADAMARD_BLOCKS = [1, 512, 1024, 2048, 4096] as const;
 export type HadamardBlock = (typeof HADAMARD_BLOCKS)[number];
 /** The head sizes of attention over the paged KV cache. */
 export const ATTENTION_HEADS: readonly number[] = [64, 128, 256];
+/** The widths of a BF16 or F16 model are multiples of this. */
+export const HALF_INPUT_STEP = 64;
 export const DELTA_HEAD = 128;
 /** The head size of attention over a ring, which DFlash 2 uses. */
 export const WINDOW_HEAD = 128;

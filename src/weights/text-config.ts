@@ -80,6 +80,9 @@ export function geometryOf(path: string, text: TextConfig): Geometry {
   checkWidths(path, text);
   const rope = text.rope_parameters;
   return {
+    architecture: "qwen3_5",
+    format: "ternary",
+    tiedHead: false,
     vocab: text.vocab_size,
     hidden: text.hidden_size,
     intermediate: text.intermediate_size,
@@ -117,10 +120,14 @@ function checkWidths(path: string, text: TextConfig): void {
   const attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * QWEN3_5_HEAD;
   const deltaNet = 2 * (text.linear_num_key_heads + text.linear_num_value_heads) * DELTA_HEAD;
   const widest = Math.max(text.vocab_size, 2 * text.intermediate_size, attention, deltaNet);
-  if (widest * text.hidden_size <= MAX_MATRIX_WEIGHTS) return;
+  checkMatrixSize(path, widest, text.hidden_size);
+}
+
+export function checkMatrixSize(path: string, outputs: number, inputs: number): void {
+  if (outputs * inputs <= MAX_MATRIX_WEIGHTS) return;
   throw new EngineError(
     "unsupported_model",
-    `${path}: text_config gives a matrix of ${widest} x ${text.hidden_size} weights, and the limit is ` +
+    `${path}: the config gives a matrix of ${outputs} x ${inputs} weights, and the limit is ` +
       `${MAX_MATRIX_WEIGHTS} in all. Use a smaller model.`,
   );
 }

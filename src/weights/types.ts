@@ -1,3 +1,4 @@
+import type { Architecture } from "./architectures.ts";
 import type { VisionSource } from "./vision-types.ts";
 
 /** Inputs that share one scale in a ternary matrix. */
@@ -5,8 +6,34 @@ export const GROUP = 128;
 
 export type LayerKind = "linear_attention" | "full_attention";
 
-/** The text model's shape, from `text_config`. */
+/** How a checkpoint stores its matrices. `half` is BF16 or F16. */
+export type MatrixFormat = "ternary" | "half";
+
+/**
+ * How RoPE is stretched to a longer context: slow pairs turn `factor` times slower. Those that make `fastTurns`
+ * in `originalLength` positions keep their speed, and those with `slowTurns` or fewer take the whole factor.
+ */
+export type RopeScaling = { readonly factor: number } & (
+  | { readonly type: "linear" }
+  | ({ readonly originalLength: number; readonly fastTurns: number; readonly slowTurns: number } & (
+      | { readonly type: "llama3" }
+      | { readonly type: "yarn"; readonly attentionFactor: number }
+    ))
+);
+
+export interface DeltaNetGeometry {
+  readonly keyHeads: number;
+  readonly valueHeads: number;
+  readonly headDim: number;
+  readonly convTaps: number;
+}
+
+/** The text model's shape, from its config. */
 export interface Geometry {
+  readonly architecture: Architecture;
+  readonly format: MatrixFormat;
+  /** Whether the embedding's matrix is the output head too. */
+  readonly tiedHead: boolean;
   readonly vocab: number;
   readonly hidden: number;
   readonly intermediate: number;
@@ -22,13 +49,16 @@ export interface Geometry {
     readonly ropeTheta: number;
     /** Frequencies given to the time, height and width positions, interleaved. */
     readonly ropeSections: readonly [number, number, number];
+    readonly ropeScaling?: RopeScaling;
   };
-  readonly deltaNet: {
-    readonly keyHeads: number;
-    readonly valueHeads: number;
-    readonly headDim: number;
-    readonly convTaps: number;
-  };
+  /** Only where a layer is `linear_attention`. */
+  readonly deltaNet?: DeltaNetGeometry;
+}
+
+/** For code that has met a `linear_attention` layer. */
+export function deltaNetOf({ architecture, deltaNet }: Geometry): DeltaNetGeometry {
+  if (!deltaNet) throw new RangeError(`A ${architecture} model has no delta net.`);
+  return deltaNet;
 }
 
 /** A ternary matrix that stays in its file until rows are asked for. weight = (code - 1) * scale. */
@@ -42,27 +72,46 @@ export interface TernarySource {
   readRows(first: number, count: number, codes: Uint32Array, scales: Uint16Array): void;
 }
 
+/** A BF16 or F16 matrix that stays in its file until rows are asked for. */
+export interface HalfSource {
+  readonly outputs: number;
+  readonly inputs: number;
+  readonly isBf16: boolean;
+  /** Fills the start of `into` with the bit patterns of `count` rows from row `first`. */
+  readonly readRows: (first: number, count: number, into: Uint16Array) => void;
+}
+
 /** An opened, validated model. Names are the checkpoint's, without the `language_model.` prefix. */
-export interface Checkpoint extends Disposable {
-  /** The folder of an MLX pack, or the GGUF or q27 file. */
+interface CheckpointFiles extends Disposable {
+  /** A folder of safetensors, or the GGUF or q27 file. */
   readonly directory: string;
   readonly geometry: Geometry;
   readonly stopTokens: readonly number[];
   /** Whether `mlxfast synth` wrote the weights. Results from such a pack must say so. */
   readonly synthetic: boolean;
+  /** A whole tensor as F32, such as `model.norm.weight`. */
+  floats(name: string): Float32Array;
+  /** Present if the files have a vision tower. Calling it checks the tower's tensors. */
+  readonly vision?: () => VisionSource;
+}
+
+export interface TernaryCheckpoint extends CheckpointFiles {
   /** Length of one Hadamard transform. */
   readonly rotationBlock: number;
   /** The +1 or -1 that multiplies each of `width` inputs before the transform. */
   signs(width: number): Float32Array;
-  /** A whole F32 tensor, such as `model.norm.weight`. */
-  floats(name: string): Float32Array;
   /** `-exp(A_log)` of a mixer such as `model.layers.0.linear_attn`. A GGUF stores this, and not `A_log`. */
   decayRates(mixer: string): Float32Array;
   /** A packed module, such as `model.layers.0.mlp.up_proj`. */
   ternary(path: string): TernarySource;
-  /** Present if the files have a vision tower. Calling it checks the tower's tensors. */
-  readonly vision?: () => VisionSource;
 }
+
+export interface HalfCheckpoint extends CheckpointFiles {
+  /** A module's matrix, such as `model.layers.0.mlp.up_proj`. All have the same `isBf16`. */
+  halves(path: string): HalfSource;
+}
+
+export type Checkpoint = TernaryCheckpoint | HalfCheckpoint;
 
 /** How one tensor is stored. */
 export interface Storage {

@@ -13,7 +13,8 @@ import { Graph, tensor } from "../../src/graph/graph.ts";
 import { ATTENTION_HEADS, HADAMARD_BLOCKS, KV_BITS } from "../../src/graph/ops.ts";
 import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
-import { backbone } from "../../src/model/qwen3_5.ts";
+import { backbone } from "../../src/model/model.ts";
+import { qwen3_5 } from "../../src/model/qwen3_5.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { kernelSource, LIBRARIES } from "../../tools/native/metal.ts";
@@ -31,27 +32,26 @@ const heads = { ...attention, gated: true, queryNorm: norm, keyNorm: norm, rope:
 const qkvWidth = 2 * (attention.heads + attention.kvHeads) * attention.headDim;
 
 /** One layer of each kind, with the 27B model's shapes and no data. */
-function towerWeights(layout, block) {
+function modelOf(layout, block) {
   const rotation = { block };
-  const projection = (outputs, paired = false) => ({
+  const outputsOf = { q_proj: qkvWidth, in_proj_qkv: 16384 };
+  const linear = (outputs, paired) => ({
+    format: "ternary",
     matrix: { outputs, inputs: hidden, paired, layout },
     rotation,
   });
-  const layer = (mixer) => ({
-    inputNorm: norm,
-    mixer: { ...mixer, outProj: projection(hidden) },
-    postAttentionNorm: norm,
-    gateUp: projection(2 * intermediate, true),
-    down: projection(hidden),
-  });
-  const gateProj = { bytes: 8 * deltaNet.valueHeads * hidden };
+  const load = {
+    geometry: GEOMETRIES["27b"],
+    attention: heads,
+    norm: () => norm,
+    floats: () => ({ bytes: 8 * deltaNet.valueHeads * hidden }),
+    decayRates: () => ({}),
+    linear: (path) => linear(outputsOf[path.split(".").at(-1)] ?? hidden, false),
+    gateUp: () => linear(2 * intermediate, true),
+  };
   return {
-    embedding: { width: hidden },
-    embeddingRotation: rotation,
-    layers: [
-      layer({ kind: "linear_attention", ...deltaNet, inProj: projection(16384), gateProj, norm }),
-      layer({ kind: "full_attention", ...heads, inProj: projection(qkvWidth) }),
-    ],
+    embedding: { format: "ternary", table: { width: hidden }, rotation },
+    layers: [qwen3_5(load, 0), qwen3_5(load, 3)],
   };
 }
 
@@ -62,7 +62,7 @@ function opsOf(phase, rows, layout) {
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
     for (const block of HADAMARD_BLOCKS)
-      backbone(g, towerWeights(layout, block), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
+      backbone(g, modelOf(layout, block), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
     for (const headDim of ATTENTION_HEADS)
       g.norm(g.attention(step, tensor(rows, qkvWidth), { ...heads, headDim }, { bits }), norm);
   }
@@ -72,6 +72,8 @@ function opsOf(phase, rows, layout) {
   g.windowAttention(step, tensor(rows, (window.heads + 16) * WINDOW_HEAD), window, { ring: {} });
   g.blockConv(g.concat([x]), { coefficients: x }, 0);
   g.chain({ chains: rows, depth: 1, candidates: g.topK(x, 16), features: x });
+  const halves = { outputs: hidden, inputs: hidden };
+  g.halfMatmul(g.halfEmbed(step, halves), halves, phase);
   g.sample(x, {});
   for (const activation of ACTIVATIONS) g.linear(g.layerNorm(x, norm), { biases: { bytes: 64 }, activation });
   g.patchAttention(tensor(rows, 3 * PATCH_HEAD), x);
@@ -93,6 +95,7 @@ function launched(lowerings) {
     using backend = new NativeBackend("", "exact", device, all[0], { weights });
     backend.loadMatrix({ stacked: [{ outputs: 1, inputs: 1024, readRows: () => {} }] });
     backend.readBandwidth(1024);
+    for (const lowering of all) note([lowering.repackHalves({}, 32, hidden)]);
     for (const lowering of all)
       for (const [phase, counts] of Object.entries(ROWS))
         for (const rows of counts) {

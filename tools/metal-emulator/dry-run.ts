@@ -10,7 +10,7 @@ import { Engine } from "../../src/engine/engine.ts";
 import { K_TILE, type KvBits } from "../../src/graph/ops.ts";
 import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
-import { loadWeights } from "../../src/model/weights.ts";
+import { loadModel } from "../../src/model/load.ts";
 import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { CONNECTION_SLOTS } from "../../src/track/worker/connection.ts";
@@ -27,7 +27,7 @@ import {
   MAX_DEPTH,
 } from "../../src/weights/drafters/types.ts";
 import { parametersOf } from "../../src/weights/inventory.ts";
-import type { Checkpoint, Geometry } from "../../src/weights/types.ts";
+import { type Checkpoint, deltaNetOf, type Geometry } from "../../src/weights/types.ts";
 import { checkArguments } from "../native/usage.ts";
 
 const MAX_TENTATIVE = 16;
@@ -72,7 +72,7 @@ function emptyPack(geometry: Geometry): Checkpoint {
     rotationBlock: K_TILE,
     signs: (width) => new Float32Array(width),
     floats: (name) => new Float32Array(shapeOf(name).reduce((a, b) => a * b)),
-    decayRates: () => new Float32Array(geometry.deltaNet.valueHeads),
+    decayRates: () => new Float32Array(deltaNetOf(geometry).valueHeads),
     ternary: (path) => ({ outputs: shapeOf(path)[0], inputs: shapeOf(path)[1], readRows: () => {} }),
     [Symbol.dispose]: () => {},
   };
@@ -139,7 +139,7 @@ function bytesMoved({ op, launches }: Lowered, lowering: Lowering, context: numb
 function modelBytes(geometry: Geometry, weights: WeightLayout): number {
   const lowering = metalLowering(undefined, { weights });
   using backend = new NativeBackend("metal", "exact", idleDevice(), lowering, { weights });
-  loadWeights(backend, emptyPack(geometry));
+  loadModel(backend, emptyPack(geometry));
   return backend.memory().allocated;
 }
 

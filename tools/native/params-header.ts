@@ -1,5 +1,6 @@
 import { type Params, type ParamsTable, PROLOGUES } from "../../src/backends/params.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
+import { HALF_TILE } from "../../src/graph/half-ops.ts";
 import {
   ATTENTION_HEADS,
   CONV_TAPS,
@@ -35,6 +36,7 @@ const COMMON: Constants = {
   KV_GROUP,
   KV8_TILE_BYTES: kvTileBytes(256, 8),
   MAX_TOP_K,
+  HALF_TILE,
   AFFINE_GROUP,
   WINDOW_HEAD,
   PATCH_HEAD,

@@ -18,6 +18,9 @@ export const CPU_CONSTANTS = {
   DENSE_OUTPUTS: 8,
   /** Outputs of a dense matmul that are widened together. */
   DENSE_PANEL: 16,
+  /** Rows in the widest variant's block of `half_matmul`, and in a task, whose rows stay in the second-level cache. */
+  HALF_BLOCK_ROWS: 12,
+  HALF_TASK_ROWS: 132,
   /** The most columns in one task of `copy_rows`. */
   COPY_WORDS: 65536,
   /** Scores that `sample` skips or reads together. */

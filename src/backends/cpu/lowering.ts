@@ -15,6 +15,7 @@ import {
   bindDeltaNet,
   bindDenseMatmul,
   bindEmbed,
+  bindHalfEmbed,
   bindLayerNorm,
   bindLinear,
   bindMatmul,
@@ -30,6 +31,7 @@ import type { Facts } from "../library.ts";
 import type { Lowering } from "../lowering.ts";
 import { lowerAttention } from "./attention.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
+import { halfMatmul, repackHalves } from "./half.ts";
 
 const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN } = CPU_CONSTANTS;
 const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
@@ -163,6 +165,10 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
     }
     case "matmul":
       return [lowerMatmul(op, precisionOf(op.x, precision), facts)];
+    case "halfEmbed":
+      return [launch(`half_embed_${precision}`, bindHalfEmbed(op), { grid: [rows] })];
+    case "halfMatmul":
+      return halfMatmul(op, precision, threads);
     case "normProject": {
       const grid = [ceilDiv(rows, DENSE_ROWS), ceilDiv(width, DENSE_OUTPUTS)] as const;
       return [launch("norm_project", bindNormProject(op), { grid })];
@@ -207,6 +213,7 @@ export function cpuLowering(facts: Facts, precision: Precision): Lowering {
     rotatedBytes: (x) =>
       x.rows * (x.width * PLANES[precisionOf(x, precision)] + (x.width / GROUP) * BLOCK_SCALE_BYTES),
     repackShape: (rows) => ({ grid: [Math.min(rows / ROW_TILE, TASKS_PER_THREAD * threads)] }),
+    repackHalves: (bound, rows, inputs) => repackHalves(bound, rows, inputs, precision),
     probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),
     lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, facts) })),
   };

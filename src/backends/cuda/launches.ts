@@ -20,6 +20,7 @@ import {
   bindCopyRows,
   bindDeltaNet,
   bindEmbed,
+  bindHalfEmbed,
   bindLayerNorm,
   bindLinear,
   bindNorm,
@@ -30,13 +31,14 @@ import {
 } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
 import { denseMatmul } from "./dense.ts";
+import { halfMatmul, TILE_BLOCK } from "./half.ts";
 import { aloneBytes, type Card, chunksOf, prefillMatmul, rotate } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-const { LINEAR_STAGES, LINEAR_TILE, PATCH_QUERIES, ROW_THREADS, STAGE_INPUTS } = CUDA_CONSTANTS;
+const { LINEAR_TILE, PATCH_QUERIES, ROW_THREADS } = CUDA_CONSTANTS;
 
 function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
@@ -99,8 +101,7 @@ function linear(op: LinearOp): Launch[] {
     launch("linear_narrow", bound, { grid: [rows], threads: ROW_THREADS }),
     launch(`linear_${op.layer.activation}`, bound, {
       grid: [ceilDiv(op.out.width, LINEAR_TILE), ceilDiv(rows, LINEAR_TILE)],
-      threads: 2 * LINEAR_TILE,
-      sharedBytes: LINEAR_STAGES * 2 * LINEAR_TILE * 2 * STAGE_INPUTS + 1024,
+      ...TILE_BLOCK,
     }),
   ];
 }
@@ -130,6 +131,10 @@ export function lowerOp(op: Op, card: Card): Launch[] {
       return [rotate(op, card)];
     case "matmul":
       return [prefillMatmul(op, card)];
+    case "halfEmbed":
+      return [launch("half_embed", bindHalfEmbed(op), { grid: [op.out.rows], threads: ROW_THREADS })];
+    case "halfMatmul":
+      return halfMatmul(op);
     case "normProject": {
       const grid = [ceilDiv(op.out.width, DENSE_OUTPUTS), ceilDiv(op.out.rows, DENSE_ROWS)] as const;
       const sharedBytes = Math.max(DENSE_STAGES * (DENSE_ROWS + DENSE_OUTPUTS + 1) * 512, aloneBytes(card));

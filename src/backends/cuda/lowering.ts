@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { K_TILE, type Op } from "../../graph/ops.ts";
 import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
-import { type Launch, type Lowered, roundUp } from "../launch.ts";
+import { type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { lowerOp } from "./launches.ts";
@@ -16,7 +16,7 @@ import {
 } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 
-const { TILE_ROWS } = CUDA_CONSTANTS;
+const { ROW_THREADS, TILE_ROWS } = CUDA_CONSTANTS;
 
 /** A dense projection that follows a decode matmul, and does not need it, rides in the matmul's launch. */
 function decodeJobs(ops: readonly Op[], card: Card): DecodeJob[] {
@@ -63,6 +63,7 @@ export function cudaLowering(
     bucket: (rows, phase) => (phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, 8)),
     rotatedBytes: (x) => rotatedBytes(x, card),
     repackShape: (rows, inputs) => ({ grid: [inputs / K_TILE, rows / TILE_ROWS], threads: 256 }),
+    repackHalves: (bound, rows) => launch("half_repack", bound, { grid: [rows], threads: ROW_THREADS }),
     probeShape: () => ({ grid: [4 * card.multiprocessors], threads: 512 }),
     lower: (ops) => lower(ops, card),
   };

@@ -34,6 +34,7 @@ export const CUDA_CONSTANTS = {
   LINEAR_TILE: 128,
   LINEAR_STAGES: 3,
   STAGE_INPUTS: 64,
+  HALF_WARPS: 8,
   PATCH_QUERIES: 128,
 } as const;
 

@@ -2,6 +2,7 @@
 
 import type { DenseMatmulOp, WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
+import { HALF_TILE, type HalfMatmulOp } from "../../graph/half-ops.ts";
 import {
   type AttentionOp,
   DELTA_HEAD,
@@ -22,6 +23,8 @@ import {
   bindDeltaNet,
   bindDenseMatmul,
   bindEmbed,
+  bindHalfEmbed,
+  bindHalfMatmul,
   bindLayerNorm,
   bindLinear,
   bindNorm,
@@ -63,6 +66,23 @@ function denseMatmul(op: DenseMatmulOp): Launch {
   }
   if (rows <= MAX_DECODE_ROWS) return covering("dense_tiles", DENSE_SIDE, DENSE_SIDE);
   return covering("dense_prefill", DENSE_SIDE, DENSE_SIMDS * DENSE_SIDE);
+}
+
+function halfMatmul(op: HalfMatmulOp): Launch[] {
+  const { outputs, inputs } = op.matrix;
+  const bands = op.x.rows > TILE ? 2 : 1;
+  const rows = roundUp(op.x.rows, op.phase === "decode" ? bands * TILE : HALF_TILE);
+  const bound = bindHalfMatmul(op, tensor(rows, inputs / 2));
+  return [
+    launch("half_narrow", bound, shape([rows / TILE], TILE)),
+    op.phase === "decode"
+      ? launch(`half_decode_${bands}`, bound, shape([rows / (bands * TILE), ceilDiv(outputs, 2 * TILE)]))
+      : launch(
+          "half_prefill",
+          bound,
+          shape([ceilDiv(rows, 2 * HALF_TILE), ceilDiv(outputs, 2 * HALF_TILE)], 4),
+        ),
+  ];
 }
 
 function sample(op: SampleOp): Launch[] {
@@ -113,6 +133,10 @@ export function launchesOf(op: Exclude<Op, RotateOp | MatmulOp | AttentionOp | W
   switch (op.kind) {
     case "embed":
       return [launch("embed", bindEmbed(op), shape([ceilDiv(width, K_TILE), rows]))];
+    case "halfEmbed":
+      return [launch("half_embed", bindHalfEmbed(op), shape([rows]))];
+    case "halfMatmul":
+      return halfMatmul(op);
     case "normProject":
       return [normProject(op)];
     case "deltaNet": {

@@ -124,6 +124,7 @@ export function metalLowering(
     bucket,
     rotatedBytes: (x) => rotatedBytes(x, choice()),
     repackShape: (rows, inputs) => shape([inputs / K_TILE, rows / SIMDS]),
+    repackHalves: (bound, rows) => launch("half_repack", bound, shape([rows / SIZES.TILE], SIZES.TILE)),
     probeShape: (kibibytes) => shape([ceilDiv(kibibytes, SIZES.PROBE_KIBIBYTES)]),
     lower: (ops) =>
       lower(ops, choice()).map(({ op, launches }) => ({

@@ -137,8 +137,10 @@ function modelReport(
       ],
       [
         "rotation",
-        `Hadamard blocks of ${rotation.block} on ${rotation.matrices} matrices, with signs for widths ` +
-          rotation.widths.join(", "),
+        rotation
+          ? `Hadamard blocks of ${rotation.block} on ${rotation.matrices} matrices, with signs for widths ` +
+            rotation.widths.join(", ")
+          : "none",
       ],
       ["drafter", usable ? `${usable.text}; ${usable.json.path}` : problemOf(drafter)],
       ["vision", tower ? `${towerText(tower)}; ${model.vision?.path}` : problemOf(model.vision)],
@@ -209,7 +211,7 @@ function fileRows({ path, format, synthetic, tensors }: FilesDescription, conten
 function geometryRows(geometry: Geometry): Row[] {
   const { layers, hidden, intermediate, vocab, maxPositions, attention, deltaNet } = geometry;
   const full = layers.filter((kind) => kind === "full_attention").length;
-  return [
+  const rows: Row[] = [
     [
       "geometry",
       `${layers.length} layers, width ${hidden}, MLP ${intermediate}, vocabulary ${vocab}, context ${maxPositions}`,
@@ -218,11 +220,15 @@ function geometryRows(geometry: Geometry): Row[] {
       "attention",
       `in ${full} of them, with ${attention.heads} query and ${attention.kvHeads} KV heads of ${attention.headDim}`,
     ],
-    [
-      "delta net",
-      `in ${layers.length - full}, with ${deltaNet.keyHeads} key and ${deltaNet.valueHeads} value heads of ${deltaNet.headDim}`,
-    ],
   ];
+  if (deltaNet) {
+    const { keyHeads, valueHeads, headDim } = deltaNet;
+    rows.push([
+      "delta net",
+      `in ${layers.length - full}, with ${keyHeads} key and ${valueHeads} value heads of ${headDim}`,
+    ]);
+  }
+  return rows;
 }
 
 function towerText({ blocks, hidden, heads, intermediate, output }: VisionGeometry): string {

@@ -1,4 +1,5 @@
 import type { DeviceBuffer } from "../../graph/tensor.ts";
+import { snapshotBytes } from "../device-model.ts";
 import type { Engine } from "../engine.ts";
 import type { Progress, Sequence } from "../sequence.ts";
 
@@ -21,7 +22,9 @@ export class Snapshots {
     private readonly engine: Engine,
     private readonly drafted: boolean,
   ) {
-    this.bytes = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
+    this.bytes = snapshotBytes(
+      engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0),
+    );
   }
 
   save(sequence: Sequence): Snapshot {

@@ -1,5 +1,6 @@
 // How much device memory a model takes, known before anything is loaded. Nothing here allocates.
 
+import { halfBytes } from "../../graph/half-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
 import { MAX_DECODE_ROWS, MAX_PREFILL_ROWS } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
@@ -12,11 +13,11 @@ import {
   type DflashCheckpoint,
   type DrafterCheckpoint,
 } from "../../weights/drafters/types.ts";
-import { EMBEDDING, parametersOf } from "../../weights/inventory.ts";
+import { EMBEDDING, type Parameter, parametersOf } from "../../weights/inventory.ts";
 import { elementCount } from "../../weights/safetensors/file.ts";
 import type { Geometry } from "../../weights/types.ts";
 import type { VisionGeometry } from "../../weights/vision-types.ts";
-import { defaultTentative, recurrentSizes } from "../device-model.ts";
+import { defaultTentative, recurrentSizes, snapshotBytes } from "../device-model.ts";
 import { BACKLOG_ROWS } from "../speculative/backlog.ts";
 import { type Layout, STANDARD_LAYOUT } from "./layout.ts";
 
@@ -129,7 +130,7 @@ function workingBytes(shape: ModelShape): number {
   const { geometry, prefillRows = MAX_PREFILL_ROWS } = shape;
   const { hidden, intermediate, vocab, attention, deltaNet } = geometry;
   const qkv = Math.max(
-    2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD,
+    deltaNet ? 2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD : 0,
     2 * (attention.heads + attention.kvHeads) * attention.headDim,
   );
   const row = (3 + 2 * drafterNeeds(shape).streams) * hidden + 2 * Math.max(intermediate, qkv);
@@ -152,23 +153,26 @@ function stateBytes(shape: ModelShape): Pick<Footprint, "slot" | "snapshot"> {
   const drafter = drafterNeeds(shape);
   const snapshot = layers * (matrixBytes + bankBytes) + drafter.bytes;
   const words = BACKLOG_ROWS * drafter.streams * hidden + vocab + Math.ceil(maxPositions / KV_BLOCK);
-  return { snapshot, slot: snapshot + layers * bankBytes + 4 * words };
+  return { snapshot: snapshotBytes(snapshot), slot: snapshot + layers * bankBytes + 4 * words };
+}
+
+function weightBytes(geometry: Geometry, layout: Layout): number {
+  const bytesOf = (parameter: Parameter): number => {
+    if (parameter.kind === "floats") return 4 * elementCount(parameter);
+    const { path, outputs, inputs } = parameter;
+    if (geometry.format === "half") return halfBytes(outputs, inputs);
+    const matrix = ternaryBytes(outputs, inputs, layout.weights);
+    if (path !== EMBEDDING) return matrix;
+    // A tied ternary head is a second copy of the table, in a matrix's layout.
+    return ternaryBytes(outputs, inputs) + (geometry.tiedHead ? matrix : 0);
+  };
+  return sum(parametersOf(geometry).map(bytesOf));
 }
 
 export function footprintOf(shape: ModelShape): Footprint {
   const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
   return {
-    weights: sum(
-      parametersOf(geometry).map((parameter) =>
-        parameter.kind === "packed"
-          ? ternaryBytes(
-              parameter.outputs,
-              parameter.inputs,
-              parameter.path === EMBEDDING ? "2bit" : layout.weights,
-            )
-          : 4 * elementCount(parameter),
-      ),
-    ),
+    weights: weightBytes(geometry, layout),
     drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
     vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
     working: workingBytes(shape),

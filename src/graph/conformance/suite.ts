@@ -7,6 +7,7 @@ import { ATTENTION_CASES } from "./attention.ts";
 import { type Agreement, type Case, Rig } from "./case.ts";
 import { DELTA_NET_CASES } from "./delta-net.ts";
 import { DRAFT_CASES } from "./draft.ts";
+import { HALF_CASES } from "./half.ts";
 import { LINEAR_CASES } from "./linear.ts";
 import { SAMPLE_CASES } from "./sample.ts";
 import { SELECT_CASES } from "./select.ts";
@@ -14,6 +15,7 @@ import { VISION_CASES } from "./vision.ts";
 
 export const CASES: readonly Case[] = [
   ...LINEAR_CASES,
+  ...HALF_CASES,
   ...DELTA_NET_CASES,
   ...ATTENTION_CASES,
   ...SELECT_CASES,

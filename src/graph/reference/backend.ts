@@ -1,5 +1,5 @@
 import { bytesOf } from "../../util/files.ts";
-import { GROUP } from "../../weights/types.ts";
+import { GROUP, type HalfSource } from "../../weights/types.ts";
 import {
   type Backend,
   type HostArray,
@@ -8,14 +8,16 @@ import {
   type OpTime,
   type Program,
   shapeOf,
+  upload,
 } from "../backend.ts";
 import type { Graph } from "../graph.ts";
 import type { Op } from "../ops.ts";
-import type { DeviceBuffer, Matrix, Region } from "../tensor.ts";
+import type { DeviceBuffer, HalfMatrix, Matrix, Region } from "../tensor.ts";
 import { ternaryBytes } from "../traffic.ts";
 import { attention, windowAttention } from "./attention.ts";
 import { deltaNet } from "./delta-net.ts";
 import { blockConv, chain, denseMatmul, norm } from "./draft.ts";
+import { halfEmbed, halfMatmul, widened } from "./half.ts";
 import { embed, matmul, matrixViews, normProject, rotate } from "./linear.ts";
 import { HostBuffer, Values, view } from "./memory.ts";
 import { sample } from "./sample.ts";
@@ -28,6 +30,8 @@ const DEFINITIONS: Definitions = {
   embed,
   rotate,
   matmul,
+  halfEmbed,
+  halfMatmul,
   normProject,
   deltaNet,
   attention,
@@ -93,6 +97,11 @@ export class ReferenceBackend implements Backend {
       row += part.outputs;
     }
     return matrix;
+  }
+
+  loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix {
+    const { parts, ...shape } = shapeOf(source);
+    return { ...shape, buffer: upload(this, widened(parts)) };
   }
 
   compile({ ops }: Graph): Program {

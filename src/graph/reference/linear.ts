@@ -1,5 +1,6 @@
 import { GROUP } from "../../weights/types.ts";
 import type { DenseMatmulOp } from "../draft-ops.ts";
+import type { HalfMatmulOp } from "../half-ops.ts";
 import {
   DELTA_HEAD,
   type EmbedOp,
@@ -73,7 +74,7 @@ export function rotate(op: RotateOp, values: Values): void {
 
 /** A matmul with the matrix whose rows `weightsOf` gives. */
 export function multiply(
-  { x, matrix, residual, out }: MatmulOp | DenseMatmulOp,
+  { x, matrix, residual, out }: MatmulOp | DenseMatmulOp | HalfMatmulOp,
   weightsOf: (row: number) => Float32Array,
   values: Values,
 ): void {

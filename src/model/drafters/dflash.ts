@@ -9,8 +9,9 @@ import type { Norm } from "../../graph/ops.ts";
 import type { Step } from "../../graph/step.ts";
 import type { DenseMatrix, DeviceBuffer, Tensor } from "../../graph/tensor.ts";
 import type { DflashCheckpoint, DflashGeometry } from "../../weights/drafters/types.ts";
-import { head } from "../qwen3_5.ts";
-import { loadRope, type ModelWeights } from "../weights.ts";
+import { embed } from "../linear.ts";
+import { head, type Model } from "../model.ts";
+import { loadRope } from "../rope.ts";
 import type { Draft, Drafter, DraftPass } from "./drafter.ts";
 import type { DrafterLoader, DraftLayer } from "./loader.ts";
 
@@ -69,7 +70,7 @@ export class Dflash implements Drafter {
     private readonly backend: Backend,
     checkpoint: DflashCheckpoint,
     load: DrafterLoader,
-    private readonly target: ModelWeights,
+    private readonly target: Model,
     slots: number,
   ) {
     const { layers, heads, kvHeads, ropeTheta, window } = checkpoint.geometry;
@@ -106,7 +107,7 @@ export class Dflash implements Drafter {
         tokens: segment.tokens.map((token, i) => (i === 0 ? token : geometry.maskToken)),
       })),
     );
-    let u = g.embed(step, target.embedding, target.embeddingRotation);
+    let u = embed(g, step, target.embedding);
     for (const layer of this.layers) u = decoderLayer(g, u, layer, step, depth + 1);
 
     // A row predicts its own position, so the anchors' rows are dropped.

@@ -8,8 +8,9 @@ import type { KvCache, Norm, Rows } from "../../graph/ops.ts";
 import type { Step } from "../../graph/step.ts";
 import type { DenseMatrix, DeviceBuffer, Region, Tensor } from "../../graph/tensor.ts";
 import type { Geometry } from "../../weights/types.ts";
-import { head } from "../qwen3_5.ts";
-import { loadRope, type ModelWeights } from "../weights.ts";
+import { embed } from "../linear.ts";
+import { head, type Model } from "../model.ts";
+import { loadRope } from "../rope.ts";
 import { type Draft, type Drafter, type DraftPass, indexPerRow, moved } from "./drafter.ts";
 import type { DrafterLoader, DraftLayer } from "./loader.ts";
 
@@ -36,7 +37,7 @@ export class MtpHead implements Drafter {
     private readonly backend: Backend,
     load: DrafterLoader,
     private readonly geometry: Geometry,
-    private readonly target: ModelWeights,
+    private readonly target: Model,
     private readonly room: MtpRoom,
   ) {
     this.reads = [0, geometry.layers.length];
@@ -79,11 +80,7 @@ export class MtpHead implements Drafter {
           streams,
           1,
         );
-      const u = this.decoderLayer(
-        g,
-        this.fuse(g, g.embed(step, this.target.embedding, this.target.embeddingRotation), state),
-        step,
-      );
+      const u = this.decoderLayer(g, this.fuse(g, embed(g, step, this.target.embedding), state), step);
       const logits = head(g, u, { ...this.target, norm: this.norm }, "decode");
       g.copyRows(rowsOf(g.topK(logits, 1)), { ...rowsOf(tokens), column: i }, streams, 1);
       state = g.norm(u, this.norm);

@@ -20,7 +20,7 @@ import { ROTATION_FILE, rotationManifest } from "../rotation.ts";
 import { encodeSafetensors, type TensorToWrite } from "../safetensors/writer.ts";
 import { F16_SIGN } from "../ternary.ts";
 import { findChatTemplate, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE } from "../text-files.ts";
-import { type Checkpoint, type Geometry, GROUP } from "../types.ts";
+import { type Geometry, GROUP, type TernaryCheckpoint } from "../types.ts";
 import { headPrefixOf } from "./drafter.ts";
 import type { GgufCheckpoint } from "./pack.ts";
 import { endTokenOf, tokenizerOf } from "./tokenizer.ts";
@@ -61,7 +61,7 @@ function textFiles(pack: GgufCheckpoint): SideFile[] {
 }
 
 /** The codes are written first, and leave the scales behind, so that a matrix is decoded once. */
-function moduleTensors(pack: Checkpoint, module: PackedModule): TensorToWrite[] {
+function moduleTensors(pack: TernaryCheckpoint, module: PackedModule): TensorToWrite[] {
   const { path, outputs, inputs } = module;
   const specs = packedTensors(module);
   let scales = new Uint16Array();

@@ -4,7 +4,7 @@ import { CODES_PER_WORD, packedModulesOf, parametersOf } from "../inventory.ts";
 import { HADAMARD_BLOCK } from "../kernel-sizes.ts";
 import { checkRotation, type Signs, signsOf } from "../rotation.ts";
 import { checkRows } from "../ternary.ts";
-import { type Checkpoint, type Geometry, GROUP, type TernarySource } from "../types.ts";
+import { deltaNetOf, type Geometry, GROUP, type TernaryCheckpoint, type TernarySource } from "../types.ts";
 import type { VisionSource } from "../vision-types.ts";
 import { type BlockFile, type BlockTensor, damaged } from "./block-file.ts";
 import { packConfigOf, requireRotatedModel } from "./config.ts";
@@ -24,7 +24,7 @@ interface Run {
 }
 
 /** A model in one GGUF or q27 file, which serves the values of the MLX pack under that pack's names. */
-export class GgufCheckpoint implements Checkpoint {
+export class GgufCheckpoint implements TernaryCheckpoint {
   readonly file: BlockFile;
   readonly config: PackConfig;
   readonly geometry: Geometry;
@@ -133,7 +133,7 @@ export class GgufCheckpoint implements Checkpoint {
    * `k * perKeyHead + r` in the MLX pack, and head `r * keyHeads + k` here. Value heads are a tensor's last rows.
    */
   private *runs(path: string, length: number, first: number, count: number): Generator<Run> {
-    const { keyHeads, valueHeads, headDim } = this.geometry.deltaNet;
+    const { keyHeads, valueHeads, headDim } = deltaNetOf(this.geometry);
     const perKeyHead = valueHeads / keyHeads;
     const headRows = /\.(in_proj_qkv|in_proj_z|conv1d\.weight)$/.test(path) ? headDim : 1;
     const tiled = headRows > 1 || /\.(in_proj_[ab]\.weight|A_log|dt_bias)$/.test(path);

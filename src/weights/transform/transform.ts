@@ -5,10 +5,11 @@ import { CHUNK_BYTES, fingerprint, isWithin, realPath, writeNewFile } from "../.
 import type { Job } from "../../util/job.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { writeFolder } from "../../util/output-folder.ts";
-import { openStoredCheckpoint, StoredCheckpoint } from "../checkpoint.ts";
-import { CONFIG_FILE, QUANTIZATION } from "../config.ts";
+import { openStoredCheckpoint } from "../checkpoint.ts";
+import { CONFIG_FILE, type PackConfig, QUANTIZATION } from "../config.ts";
 import { type PackContent, storedContent } from "../content.ts";
 import { ggufContent } from "../gguf/content.ts";
+import { GgufCheckpoint } from "../gguf/pack.ts";
 import { METADATA, MODEL_FILE, WEIGHTS_VERSION } from "../metadata.ts";
 import { findPack } from "../reference.ts";
 import { byteLength, type Metadata, SafetensorsFile } from "../safetensors/file.ts";
@@ -38,7 +39,7 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   checkApart(realPath(options.reference), realPath(output));
 
   using pack = openStoredCheckpoint(reference);
-  using content = pack instanceof StoredCheckpoint ? storedContent(pack) : ggufContent(pack);
+  using content = pack instanceof GgufCheckpoint ? ggufContent(pack) : storedContent(pack);
   const { sources, sideFiles, tensors } = content;
   const before = sources.map(fingerprint);
 
@@ -50,7 +51,7 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
     files: filesOf(content),
     objection: (directory) => otherModel(directory, tensors),
     *fill(directory) {
-      yield* writeWeights(directory, pack.config.json, content);
+      yield* writeWeights(directory, pack.config, content);
       const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
       if (changed !== undefined) {
         throw new EngineError(
@@ -104,13 +105,16 @@ function crc32(chunks: Iterable<Uint8Array>): number {
   return sum;
 }
 
-function* writeWeights(directory: string, json: object, content: PackContent): Job<void> {
+function* writeWeights(directory: string, { json, geometry }: PackConfig, content: PackContent): Job<void> {
   const write = (name: string, chunks: Iterable<Uint8Array>): void => {
     mkdirSync(dirname(join(directory, name)), { recursive: true });
     writeNewFile(join(directory, name), chunks);
   };
   for (const { name, chunks } of content.sideFiles) write(name, chunks());
-  const config = { ...json, quantization: QUANTIZATION, quantization_config: undefined };
+  const config =
+    geometry.format === "half"
+      ? json
+      : { ...json, quantization: QUANTIZATION, quantization_config: undefined };
   write(CONFIG_FILE, [Buffer.from(sortedJson(config))]);
   write(INDEX_FILE, [Buffer.from(indexJson(content.tensors))]);
   yield* writeSafetensors(join(directory, MODEL_FILE), content.tensors, {

@@ -1,0 +1,35 @@
+// The ops of a target whose weights are BF16 or F16. As in every op of a target, a row's result does not
+// depend on the other rows or on how many there are.
+
+import type { Norm } from "./ops.ts";
+import type { HalfMatrix, Phase, Region, Tensor } from "./tensor.ts";
+
+/** A matrix is padded with zero rows to a multiple of this. */
+export const HALF_TILE = 32;
+
+/** Sixteen bits for each weight, and an F32 scale for each row. */
+export function halfBytes(outputs: number, inputs: number): number {
+  return HALF_TILE * Math.ceil(outputs / HALF_TILE) * (2 * inputs + 4);
+}
+
+/** out = matrix[token]. The matrix is not paired. */
+export interface HalfEmbedOp {
+  readonly kind: "halfEmbed";
+  readonly tokens: Region;
+  readonly matrix: HalfMatrix;
+  readonly out: Tensor;
+}
+
+/** out = residual + W u, or silu(W_gate u) * (W_up u) for a paired matrix, with u = norm(x) or x. */
+export interface HalfMatmulOp {
+  readonly kind: "halfMatmul";
+  readonly x: Tensor;
+  readonly norm?: Norm;
+  readonly matrix: HalfMatrix;
+  readonly phase: Phase;
+  /** Never given with a paired matrix. */
+  readonly residual?: Tensor;
+  readonly out: Tensor;
+}
+
+export type HalfOp = HalfEmbedOp | HalfMatmulOp;
