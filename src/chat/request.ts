@@ -28,10 +28,11 @@ const Part = z.discriminatedUnion("type", [
 const Content = z.union([z.string(), z.array(Part)], "Expected a string, or a list of text and image parts");
 
 const Message = z.discriminatedUnion("role", [
-  z.object({ role: z.enum(["system", "user"]), content: Content }),
+  z.object({ role: z.enum(["system", "user"]), content: Content, name: z.string().optional() }),
   z.object({
     role: z.literal("assistant"),
     content: Content,
+    name: z.string().optional(),
     reasoning: z.string().optional(),
     toolCalls: z.array(z.object({ id: z.string().optional(), name: z.string(), arguments: Json })).optional(),
   }),

@@ -28,6 +28,8 @@ export interface Rules {
   /** By name. With none, nothing is read as a call. */
   readonly tools: ReadonlyMap<string, ParameterTypes>;
   readonly callFormat: CallFormat;
+  /** Whether the vocabulary has `<tool_call>` as a token. */
+  readonly callTokens: boolean;
   readonly calls: "free" | "none" | "one";
   /** The answer begins with these tokens. They name the tool, or stop short of `=NAME>` if there is a choice. */
   readonly forcedCall?: readonly number[];

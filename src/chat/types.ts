@@ -15,15 +15,23 @@ export type Content = string | readonly Part[];
 export interface ToolCall {
   readonly id?: string;
   readonly name: string;
+  /** An integer beyond 2^53 is a `JSON.rawJSON` value, which keeps its digits. */
   readonly arguments: JsonObject;
 }
 
 /** Any order is served. System messages at the start merge, and a later one stays in its place. */
 export type Message =
-  | { readonly role: "system" | "user"; readonly content: Content }
+  | {
+      readonly role: "system" | "user";
+      readonly content: Content;
+      /** A user's name is shown to the model. */
+      readonly name?: string;
+    }
   | {
       readonly role: "assistant";
       readonly content: Content;
+      /** It is shown if the messages have more than one assistant's name. */
+      readonly name?: string;
       readonly reasoning?: string;
       readonly toolCalls?: readonly ToolCall[];
     }

@@ -1,3 +1,4 @@
+import { isLargeInteger, parseExact } from "../chat/exact-json.ts";
 import type { FinishReason, JsonObject, ReplyEvent, ToolCall, Usage } from "../chat/types.ts";
 
 /** A whole reply. It is also an assistant's `Message`, to be sent back with the next turn. */
@@ -20,7 +21,8 @@ export async function collect(events: AsyncIterable<ReplyEvent>): Promise<Answer
     else if (event.type === "thinking") reasoning += event.text;
     else if (event.type === "call") [call, json] = [{ id: event.id, name: event.name }, ""];
     else if (event.type === "arguments") json += event.json;
-    else if (event.type === "callEnd") toolCalls.push({ ...call, arguments: JSON.parse(json) as JsonObject });
+    else if (event.type === "callEnd")
+      toolCalls.push({ ...call, arguments: parseExact(json, isLargeInteger) as JsonObject });
     else if (event.type === "finish") {
       return { role: "assistant", content, reasoning, toolCalls, finish: event.reason, usage: event.usage };
     }

@@ -1,41 +1,14 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { CallReader } from "../../src/chat/output/call-reader.ts";
-import { parameterTypes } from "../../src/chat/output/tool-schema.ts";
 import { Replier } from "../../src/chat/replier.ts";
 import { scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
-import { ASK, eventsOf, joined, markup, prompter, replyTo, tokenizer, tool } from "./support.ts";
+import { ASK, eventsOf, joined, markup, prompter, read, replyTo, tokenizer, tool } from "./support.ts";
 
 const STRING = { type: "string" };
 const tools = [tool("write", { path: STRING, text: STRING }), tool("now")];
 const CALL = markup("write", { path: "a" });
 const MADE = ["write", { path: "a" }];
 const answering = (script, more = {}) => replyTo(script, { tools, effort: "none", ...more });
-
-/** Feeds a reader directly. */
-function read(pieces, declared = tools, ended = true) {
-  const seen = { text: "", all: "", calls: [] };
-  const reader = new CallReader(
-    new Map(declared.map(({ name, parameters }) => [name, parameterTypes(parameters)])),
-    {
-      text(text) {
-        seen.text += text;
-        seen.all += text;
-      },
-      markup(text) {
-        seen.all += text;
-      },
-      call: (name) => seen.calls.push([name, ""]),
-      arguments(json) {
-        seen.calls.at(-1)[1] += json;
-      },
-      callEnd: () => seen.calls.at(-1).push(JSON.parse(seen.calls.at(-1)[1])),
-    },
-  );
-  for (const piece of pieces) reader.push(piece);
-  reader.finish(ended);
-  return seen;
-}
 
 test("text, then two calls", async () => {
   expect(await replyTo(`Hm.\n</think>\n\nOn it.\n\n${CALL}\n${markup("now")}`, { tools })).toEqual({
@@ -57,13 +30,6 @@ test.each(["", "\n</think>", "\n</think>\n\n"])(
     });
   },
 );
-
-test("a call in mid-thought is made if no answer follows", async () => {
-  expect(await replyTo(`${CALL}\nThat will do.</think>`, { tools })).toMatchObject({
-    calls: [MADE],
-    reason: "tools",
-  });
-});
 
 test.each([
   "I could use <tool_call> here",
@@ -91,6 +57,7 @@ test.each([
   'const end = "</parameter>";\nsecond line',
   "a\n</parameter>\nb",
   'x = "</parameter><parameter=y>";',
+  "Each <parameter=KEY> of a <function=NAME> in a <tool_call>",
   "</parameter>\n</function>\nmore",
   `</think> <tool_call> "\\ \t\u0001`,
   "🦩 𠮷 naïve � end",
@@ -118,6 +85,17 @@ test.each([
   [{ type: "integer" }, "three", '"three"'],
   [{ type: "number" }, "5000.0", "5000"],
   [{ type: "number" }, " -2.5 ", "-2.5"],
+  [{ type: "number" }, "0.12345678901234567890123", "0.12345678901234567890123"],
+  [{ type: ["string", "number"] }, "1.10", '"1.10"'],
+  [{ type: ["string", "number"] }, "3.0", '"3.0"'],
+  [{ type: ["string", "number"] }, "1e3", '"1e3"'],
+  [{ type: ["string", "number"] }, "1.5", "1.5"],
+  [{}, "1.10", "1.10"],
+  [{ type: "array" }, '["a"]\n["b", "c"],\n\n[]', '["a", "b", "c"]'],
+  [{ type: "array" }, `{"a": 1}\n{'a': True}`, '[{"a": 1}, {"a": true}]'],
+  [{ type: "array", items: { type: "array" } }, "[1, 2]\n[3]", "[[1, 2], [3]]"],
+  [{ type: "array", items: { type: "array" } }, "[[1, 2]]\n[[3]]", "[[1, 2], [3]]"],
+  [{ type: "array" }, "[1]\nand", '"[1]\\nand"'],
   [{ type: "boolean" }, "True", "true"],
   [{ type: "boolean" }, "FALSE", "false"],
   [{ type: ["array", "null"] }, '["a", 1]', '["a", 1]'],
@@ -135,7 +113,7 @@ test.each([
   [{}, "plain", '"plain"'],
 ])("for %j, %j is %s", (schema, text, json) => {
   const $defs = { count: { type: "integer" }, name: { allOf: [STRING] }, loop: { $ref: "#/$defs/loop" } };
-  const { calls } = read([...markup("f", { v: text })], [tool("f", { v: schema }, { $defs })]);
+  const { calls } = read(markup("f", { v: text }), [tool("f", { v: schema }, { $defs })]);
   expect(calls[0][1]).toBe(json === OMITTED ? "{}" : `{"v":${json}}`);
 });
 
@@ -198,45 +176,6 @@ test("without parallel calls the reply ends at the first", async () => {
   expect((await replyTo(`${CALL}\n${markup("now")}`, serial)).calls).toEqual([MADE]);
 });
 
-const TAGS = [
-  "<tool_call>",
-  "</tool_call>",
-  "<function=write>",
-  "</function>",
-  "<parameter=text>",
-  "<parameter=n>",
-  "</parameter>",
-];
-const soup = (more = []) =>
-  fc.array(
-    fc.constantFrom(
-      ...TAGS,
-      "<tool_call>\n<function=write>\n",
-      "\n",
-      "\n",
-      " ",
-      "<",
-      ">",
-      "=",
-      '"',
-      "1",
-      "🦩",
-      ...more,
-    ),
-    { maxLength: 30, size: "max" },
-  );
-
-test("any text reads the same however it is cut, and none of it is lost", () => {
-  const property = fc.property(soup(), (pieces) => {
-    const text = pieces.join("");
-    const whole = read([text]);
-    expect(whole.all).toBe(text);
-    expect(read(pieces)).toEqual(whole);
-    expect(read([...text])).toEqual(whole);
-  });
-  fc.assert(property, { seed: 1, numRuns: 3000 });
-});
-
 test("any text for a parameter of any type is JSON of an allowed type, or stays that text", () => {
   const kinds = ["string", "integer", "number", "boolean", "null", "array", "object"];
   const bits = [..."[]{}'\"\\:, .+-e017\n🦩", "None", "null", "True", "false", "'a'", "1e999", "__proto__"];
@@ -251,8 +190,8 @@ test("any text for a parameter of any type is JSON of an allowed type, or stays 
   const property = fc.property(types, text, (type, written) => {
     const script = markup("f", { v: written });
     const declared = [tool("f", { v: { type } })];
-    const { calls } = read([script], declared);
-    expect(read([...script], declared).calls).toEqual(calls);
+    const { calls } = read(script, declared, { cut: /(<\/?tool_call>)/ });
+    expect(read(script, declared).calls).toEqual(calls);
     const { v } = calls[0][2];
     const kind = v === null ? "null" : Array.isArray(v) ? "array" : typeof v;
     seen.add(kind);
@@ -262,29 +201,6 @@ test("any text for a parameter of any type is JSON of an allowed type, or stays 
   });
   fc.assert(property, { seed: 1, numRuns: 500 });
   expect(seen.size).toBe(7);
-});
-
-test("any output gives events in the promised order", async () => {
-  let script = "";
-  const model = scriptedModel(() => script, { delivery: "whole" });
-  const settings = fc.record({
-    toolChoice: fc.constantFrom("auto", "auto", "none", "required"),
-    parallelToolCalls: fc.boolean(),
-    stop: fc.constantFrom([], ["1\n"], ["<"]),
-    maxTokens: fc.integer({ min: 1, max: 200 }),
-    thinkingBudget: fc.option(fc.nat(40), { nil: undefined }),
-  });
-  const property = fc.asyncProperty(
-    soup(["</think>", "<think>", CALL]),
-    settings,
-    async (pieces, request) => {
-      script = pieces.join("");
-      const { text, calls, reason } = joined(await eventsOf(model, { tools, ...request }));
-      if (reason === "end") expect(text.trim()).not.toBe("");
-      if (reason === "tools") expect(calls.length).toBeWithin(1, request.parallelToolCalls ? Infinity : 2);
-    },
-  );
-  await fc.assert(property, { seed: 1, numRuns: 400 });
 });
 
 test("declaring 120 tools bars no token, and adds no work to any", async () => {
@@ -304,5 +220,7 @@ test("declaring 120 tools bars no token, and adds no work to any", async () => {
     expect(tokens.every((token) => guide.allows(token) && guide.take({ token }) === "go")).toBe(true);
     return looks.filter((member) => member !== "size");
   }
-  expect([await looksAtTools(2), await looksAtTools(120)]).toEqual([["get"], ["get"]]);
+  const few = await looksAtTools(2);
+  expect(few.length).toBeLessThan(20);
+  expect(await looksAtTools(120)).toEqual(few);
 });

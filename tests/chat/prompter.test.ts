@@ -48,6 +48,36 @@ describe("histories that the template refuses", () => {
     expect(text.match(/#\d/g)).toEqual(["#1", "#2", "#3"]);
   });
 
+  const NONE = "[This call has no result.]";
+  const EARLIER = '[The result of the earlier call f {"n":1}]';
+
+  test.each([
+    ["abc", "c", [NONE, NONE, "#0"]],
+    ["abc", "ca", ["#1", NONE, "#0"]],
+    ["abc", "a", ["#0"]],
+    ["aaa", "aaa", ["#0", "#1", "#2"]],
+    ["abc", "xay", ["#1", "#0", "#2"]],
+    ["ab", "bb", [NONE, "#0", EARLIER]],
+    ["ab", "a|b", ["#0", EARLIER]],
+  ])("the calls %s with the results %s", async (ids, answered, expected) => {
+    const calling = assistant("", { toolCalls: [...ids].map((id, n) => call(id, { n })) });
+    const results = [...answered].map((id, i) => (id === "|" ? user("Wait") : result(id, `#${i}`)));
+    expect((await textOf([user("?"), calling, ...results])).match(/(?<=<tool_response>\n).*/g)).toEqual(
+      expected,
+    );
+  });
+
+  test("speakers keep their names", async () => {
+    const [ann, bob] = [
+      { ...user("1"), name: "Ann" },
+      { ...user(parts("2")), name: "Bob" },
+    ];
+    const [cat, dog] = [assistant("3", { name: "Cat" }), assistant("4", { name: "Dog" })];
+    const users = turn("user", "Ann: 1") + turn("user", "Bob: 2");
+    expect(await textOf([ann, bob, cat])).toBe(users + said("3") + OPENER);
+    expect(await textOf([ann, bob, cat, dog])).toBe(users + said("Cat: 3") + said("Dog: 4") + OPENER);
+  });
+
   test("a thought that is echoed in the content is the reasoning", async () => {
     expect(await textOf([assistant("<think>\nR\n</think>\n\nA")])).toBe(said("A", "R") + OPENER);
   });

@@ -1,4 +1,6 @@
 import { expect } from "bun:test";
+import { CallReader } from "../../src/chat/output/call-reader.ts";
+import { parameterTypes } from "../../src/chat/output/tool-schema.ts";
 import { Prompter } from "../../src/chat/prompt/prompter.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { DELIVERIES, scriptedModel, textFolder, VOCABULARY } from "../support/scripted.ts";
@@ -23,6 +25,38 @@ export function markup(name, values = {}) {
     ([key, text]) => `<parameter=${key}>\n${text}\n</parameter>\n`,
   );
   return `<tool_call>\n<function=${name}>\n${parameters.join("")}</function>\n</tool_call>`;
+}
+
+export function jsonCall(name, values = {}) {
+  return `<tool_call>\n{"name": ${JSON.stringify(name)}, "arguments": ${JSON.stringify(values)}}\n</tool_call>`;
+}
+
+/** Feeds a reader the pieces that `cut` splits a text into, or given ones. A call is its name, JSON and value. */
+export function read(
+  script,
+  declared,
+  { cut = /(<\/?tool_call>|.)/su, ended = true, callTokens = true } = {},
+) {
+  const seen = { text: "", calls: [] };
+  const tools = new Map(declared.map(({ name, parameters }) => [name, parameterTypes(parameters)]));
+  const reader = new CallReader(
+    { tools, callTokens },
+    {
+      text(text) {
+        seen.text += text;
+      },
+      call: (name) => seen.calls.push([name, ""]),
+      arguments(json) {
+        seen.calls.at(-1)[1] += json;
+      },
+      callEnd: () => seen.calls.at(-1).push(JSON.parse(seen.calls.at(-1)[1])),
+    },
+  );
+  for (const piece of Array.isArray(script) ? script : script.split(cut)) reader.push(piece);
+  const whole = reader.finish(ended);
+  if (ended) reader.makeDrafts();
+  else reader.dropDrafts();
+  return { ...seen, whole };
 }
 
 /** Joins a reply's events, and checks that they keep to the order that `ReplyEvent` promises. */

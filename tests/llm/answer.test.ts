@@ -15,3 +15,13 @@ test("an answer gathers thinking, text and parsed calls", async () => {
     finish: "tools",
   });
 });
+
+test("a large integer keeps its digits, in the answer and when it is handed back", async () => {
+  const call = "<tool_call>\n<function=get>\n<parameter=id>\n1234567890123456789\n</parameter>\n</function>\n</tool_call>";
+  await using model = scriptedModel(call);
+  const request = { messages: [{ role: "user", content: "Go" }], tools: [{ name: "get" }], effort: "none" };
+  const { toolCalls } = await collect((await Array.fromAsync((await model.reply(request)).events)).flat());
+  expect(JSON.stringify(toolCalls[0].arguments)).toBe('{"id":1234567890123456789}');
+  await model.reply({ ...request, messages: [{ role: "assistant", content: "", toolCalls }] });
+  expect(model.runner.prompts[1]).toContain(call);
+});

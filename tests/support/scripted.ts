@@ -20,6 +20,13 @@ export const VOCABULARY = {
   stopTokens: [markerId("<|im_end|>", 1024), markerId("<|endoftext|>", 1024)],
 };
 
+const TOKEN_BREAK = "\uFDEF";
+
+/** A script in which markers are spelt in ordinary tokens. */
+export function spelt(text: string): string {
+  return text.replaceAll("<", `<${TOKEN_BREAK}`);
+}
+
 const TOKENS_A_STEP = { whole: Number.POSITIVE_INFINITY, token: 1, draft: 5 };
 /** What a refused model says instead, if it can: whatever ends its JSON soonest. */
 const FALLBACKS = [...VOCABULARY.stopTokens, ...Buffer.from('"}]:0,tn{[')];
@@ -211,9 +218,9 @@ export class ScriptedRunner implements EngineLoop {
 
   private tokensOf(text: string): number[] {
     const { tokenizer } = this;
-    if (!this.options.bytes) return tokenizer.encode(text).reverse();
-    const parts = tokenizer.splitAtMarkers(text);
-    return parts.flatMap((part) => tokenizer.markers.get(part) ?? [...Buffer.from(part)]).reverse();
+    const parts = text.split(TOKEN_BREAK).flatMap((piece) => tokenizer.splitAtMarkers(piece));
+    const plain = (part) => (this.options.bytes ? [...Buffer.from(part)] : tokenizer.encode(part));
+    return parts.flatMap((part) => tokenizer.markers.get(part) ?? plain(part)).reverse();
   }
 
   private end(run: Run, outcome: Parameters<LogitsProcessor["end"]>[0]): void {

@@ -30,7 +30,7 @@ export class Answer {
     this.stops = new StopStrings(rules.stop);
     this.atStart = rules.opening !== "text";
     if (rules.tools.size === 0) return;
-    this.reader = new CallReader(rules.tools, {
+    this.reader = new CallReader(rules, {
       text: (text) => this.addText(text),
       call: (name) => this.beginCall(name),
       arguments: (json) => this.done || emit({ type: "arguments", json }),
@@ -64,6 +64,8 @@ export class Answer {
   finish(ended: boolean): boolean {
     if (this.done) return true;
     const whole = this.reader?.finish(ended) ?? true;
+    if (ended) this.reader?.makeDrafts();
+    else this.reader?.dropDrafts();
     if (!this.atStart) this.send(this.stops.push(this.gap) + this.stops.flush());
     return whole;
   }

@@ -18,7 +18,7 @@ export function isSurelyString({ types }: ParameterType, length: number): boolea
 }
 
 /** The value as JSON, or undefined if it is to be left out. Text that fits no allowed type stays a string. */
-export function typedJson(text: string, { types, required }: ParameterType): string | undefined {
+export function typedJson(text: string, { types, itemTypes, required }: ParameterType): string | undefined {
   const bare = text.trim();
   const open = types.every((type) => type === "null");
   const takesText = open || types.includes("string");
@@ -31,16 +31,41 @@ export function typedJson(text: string, { types, required }: ParameterType): str
     const value = parse(json);
     const type = typeOf(value);
     if (typeof value === "number") {
-      if (open || types.includes("number") || (types.includes("integer") && Number.isInteger(value))) {
-        // Clients read `3.0` as no integer. The digits are kept, since a double loses those of a large one.
-        if (/^-?\d+(\.0+)?$/.test(json)) return json.split(".")[0];
-        if (Number.isFinite(value)) return String(value);
-      }
+      const number = numberJson(json, value, open ? ["number"] : types);
+      if (number !== undefined) return number;
     } else if (value !== undefined && type !== "string" && (open || types.includes(type))) {
       return json;
     }
   }
-  return JSON.stringify(text);
+  return (!takesText && types.includes("array") && arrayOfLines(bare, itemTypes)) || JSON.stringify(text);
+}
+
+/** The digits are kept as they were written, since a double would lose some. */
+function numberJson(json: string, value: number, types: readonly string[]): string | undefined {
+  if (!types.includes("number") && !(types.includes("integer") && Number.isInteger(value))) return undefined;
+  // A client's parser would read the version `1.10` as 1.1.
+  if (types.includes("string")) return String(value) === json || /^-?\d+$/.test(json) ? json : undefined;
+  // Clients read `3.0` and `1e3` as no integer.
+  if (/^-?\d+(\.0+)?$/.test(json)) return json.split(".")[0];
+  if (!Number.isFinite(value)) return undefined;
+  return types.includes("number") ? json : String(value);
+}
+
+/** An array that was written a piece to a line. A piece is an item, or an array of them. */
+function arrayOfLines(text: string, itemTypes: readonly string[]): string | undefined {
+  const lines = text
+    .split("\n")
+    .map((line) => line.trim().replace(/,$/, ""))
+    .filter(Boolean);
+  const pieces = lines.map((line) => (parse(line) === undefined ? fromPython(line) : line));
+  const values = pieces.map(parse);
+  if (lines.length < 2 || values.includes(undefined)) return undefined;
+  const items = pieces.map((piece, i) => {
+    const value = values[i];
+    const isItem = !Array.isArray(value) || (itemTypes.includes("array") && !value.some(Array.isArray));
+    return isItem ? piece : piece.slice(1, -1).trim();
+  });
+  return `[${items.filter(Boolean).join(", ")}]`;
 }
 
 function parse(json: string): unknown {
@@ -51,7 +76,7 @@ function parse(json: string): unknown {
   }
 }
 
-function fromPython(text: string): string {
+export function fromPython(text: string): string {
   return text.replace(PYTHON, (found, quoted?: string) => {
     if (quoted === undefined) return CONSTANTS[found] ?? found;
     return `"${quoted.replace(/\\.|"/gs, (escaped) => ({ '"': '\\"', "\\'": "'" })[escaped] ?? escaped)}"`;

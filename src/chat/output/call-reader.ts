@@ -1,193 +1,259 @@
-// Finds tool calls in text as it streams:
+// Finds tool calls, of either format, in a reply's tokens as they come.
 //
-//   <tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call>
+// A call that starts a line with the `<tool_call>` token is made at once, and its arguments stream. One that Markdown
+// marks as a quotation is text, and so is one to a tool that was not declared. Any other is a draft, such as a call
+// in mid-line or one that lacks its token. Drafts are made if only calls follow them, and are text if prose does.
 //
-// Values have no escapes, so a closing tag ends one only if more markup follows it. Only a few tags' worth of
-// text is ever held back, so the cost of a token does not grow with the reply.
+// Only a few tags' worth of text is ever scanned twice, so the cost of a token does not grow with the reply.
 
-import { LIMITS } from "../request.ts";
-import { isSurelyString, typedJson } from "./argument-value.ts";
-import type { ParameterType, ParameterTypes } from "./tool-schema.ts";
+import type { Rules } from "../rules.ts";
+import { ArgumentWriter } from "./argument-writer.ts";
+import { declaredName, headAt } from "./call-head.ts";
+import { CUT, END, type Found, MAYBE, marked, nextTag, spelt, type Tag, tagAt } from "./call-tags.ts";
+import { JsonCall } from "./json-call.ts";
+import { Quotation } from "./quotation.ts";
+import { XmlValue } from "./xml-value.ts";
 
-/** Every character that is read goes to `text` or to `markup`, in order. */
 export interface CallSink {
   text(text: string): void;
-  markup?(text: string): void;
   call(name: string): void;
   arguments(json: string): void;
-  /** `whole` is false if the call broke off without a closing tag. */
-  callEnd(whole: boolean): void;
+  callEnd(): void;
 }
 
-/** Tags that follow one another, with spaces between them or none. One that ends in `=` takes a name and `>`. */
-type Tags = readonly string[];
-
-const OPEN_CALL: Tags = ["<tool_call>", "<function="];
-const OPEN_VALUE: Tags = ["<parameter="];
-const CLOSE_CALL: Tags = ["</function>", "</tool_call>"];
-const AFTER_VALUE: readonly Tags[] = [
-  OPEN_VALUE,
-  CLOSE_CALL,
-  ["</tool_call>"],
-  ["</function>", "<tool_call>"],
-];
-const CLOSE_VALUE = "</parameter>";
-const VALUE_ENDS: readonly Tags[] = AFTER_VALUE.map((tags) => [CLOSE_VALUE, ...tags]);
-const LAST_VALUE_END = /^\n?<\/(parameter|function)>/;
-const LONGEST_GAP = 32;
-const UNDECLARED: ParameterType = { types: [], required: false };
-
-type Match = { readonly end: number; readonly name: string } | "maybe" | undefined;
-
-interface Value {
-  readonly key: string;
-  readonly type: ParameterType;
-  /** What has not been sent. */
-  text: string;
-  streaming: boolean;
-  /** Whether a newline followed the opening tag. Undefined until that is seen. */
-  framed?: boolean;
-}
+/** How often text may be read again after a value's possible end. Each time costs a pass over the rest. */
+const MOST_REREADS = 64;
 
 interface Call {
-  readonly parameters: ParameterTypes | undefined;
-  readonly keys: Set<string>;
-  value?: Value;
+  /** Undefined for a tool that was not declared, or is not known yet. */
+  name: string | undefined;
+  readonly draft: boolean;
+  /** All that it was written as. */
+  source: string;
+  /** Its arguments, unless they stream. */
+  json: string;
+  writer?: ArgumentWriter;
+  body?: XmlValue | JsonCall;
 }
 
 export class CallReader {
   private held = "";
   private call: Call | undefined;
+  private drafts: { name: string; json: string }[] = [];
+  /** What `drafts` were written as, with the spaces after them. */
+  private draftSource = "";
+  private readonly quotation = new Quotation();
+  /** Closing tags that a model repeats or invents after a call are markup too. */
+  private afterCall = false;
+  /** Whether an opening tag has just passed as text, or the function block after one. */
+  private quotedCall: "opened" | "inside" | undefined;
 
+  /** In a thought, every call is a draft. */
   constructor(
-    private readonly tools: ReadonlyMap<string, ParameterTypes>,
+    private readonly rules: Pick<Rules, "tools" | "callTokens">,
     private readonly sink: CallSink,
+    private readonly inThought = false,
   ) {}
 
-  push(text: string): void {
-    this.held += text;
-    while (this.held !== "" && this.advance());
+  get hasDrafts(): boolean {
+    return this.drafts.length > 0;
   }
 
-  /** Gives up what is held. If the model `ended` its turn, missing closing tags are made good. False if a call is cut. */
+  /** Takes the text of one token. */
+  push(token: string): void {
+    this.held = this.rules.callTokens ? this.held + marked(token) : marked(this.held + token);
+    this.readOn();
+  }
+
+  /** No more tokens will come. If the model `ended` its turn, closing tags may be missing. False if a call is cut. */
   finish(ended: boolean): boolean {
-    const { call, held } = this;
-    if (!call) {
-      this.pass(held.length);
-      return true;
+    this.held += ended ? END : CUT;
+    this.readOn();
+    for (let rereads = 0; rereads < MOST_REREADS && this.takePossibleEnd(ended); rereads++) this.readOn();
+    const { call } = this;
+    const rest = this.held.slice(0, -END.length);
+    this.held = "";
+    this.call = undefined;
+    return !call || this.abandon(call, rest, ended);
+  }
+
+  /** The drafts are calls. */
+  makeDrafts(): void {
+    for (const { name, json } of this.drafts) {
+      this.sink.call(name);
+      this.sink.arguments(json);
+      this.sink.callEnd();
     }
-    this.skip(held.length);
-    if (!ended || (call.value && !LAST_VALUE_END.test(held))) return false;
-    if (call.value) this.endValue(call, call.value);
-    this.endCall(call, true);
-    return true;
+    this.drafts = [];
+    this.draftSource = "";
+  }
+
+  /** The drafts are text. */
+  dropDrafts(): void {
+    const { draftSource } = this;
+    this.drafts = [];
+    this.draftSource = "";
+    if (draftSource !== "") this.sink.text(spelt(draftSource));
+  }
+
+  private readOn(): void {
+    while (this.held !== "" && this.advance());
   }
 
   /** False once more text is needed. */
   private advance(): boolean {
     const { call } = this;
     if (!call) return this.readText();
-    return call.value ? this.readValue(call, call.value) : this.readTag(call);
+    if (call.body instanceof JsonCall) return this.readJson(call, call.body);
+    return call.body ? this.readValue(call, call.body) : this.readTag(call);
   }
 
   private readText(): boolean {
-    const { held } = this;
-    for (let at = held.indexOf("<"); at >= 0; at = held.indexOf("<", at + 1)) {
-      const found = match(held, at, OPEN_CALL);
-      if (!found) continue;
-      this.pass(at);
-      if (found === "maybe") return false;
-      this.call = { parameters: this.tools.get(found.name), keys: new Set() };
-      this.sink.call(found.name);
-      this.skip(found.end - at);
+    const plain = this.held.search(this.afterCall ? /\S/ : /</);
+    if (plain !== 0) return this.pass(plain < 0 ? this.held.length : plain);
+    const tag = tagAt(this.held, 0);
+    if (tag === MAYBE || tag?.kind === "end" || tag?.kind === "cut") return false;
+    const closes = tag?.kind === "close" || tag?.kind === "closer";
+    if (this.afterCall && (closes || this.held.startsWith("}"))) {
+      const markup = this.take(tag?.end ?? 1);
+      if (this.hasDrafts) this.draftSource += markup;
       return true;
     }
-    this.pass(held.length);
-    return false;
-  }
-
-  private readTag(call: Call): boolean {
-    this.skip(this.held.length - this.held.trimStart().length);
-    const matches = AFTER_VALUE.map((tags) => match(this.held, 0, tags));
-    const [parameter, whole, bare] = matches.map((found) => (found === "maybe" ? undefined : found));
-    if (parameter) {
-      const type = call.parameters?.get(parameter.name) ?? UNDECLARED;
-      call.value = { key: parameter.name, type, text: "", streaming: false };
-      this.skip(parameter.end);
-      return true;
-    }
-    if (matches.includes("maybe")) return false;
-    const end = (whole ?? bare)?.end ?? (this.held.startsWith(CLOSE_CALL[0]) ? CLOSE_CALL[0].length : 0);
-    this.skip(end);
-    this.endCall(call, end > 0);
+    if (!tag) return this.pass(/^(<|[^<]+)/.exec(this.held)?.[0].length ?? 0);
+    const begun = this.beginCall(tag);
+    if (begun) return begun !== MAYBE;
+    const { quotedCall } = this;
+    this.pass(tag.end);
+    if (tag.kind === "open" || tag.kind === "speltOpen") this.quotedCall = "opened";
+    else if (tag.kind === "close" || tag.name === "tool_call") this.quotedCall = undefined;
+    else if (tag.kind === "function" && quotedCall) this.quotedCall = "inside";
     return true;
   }
 
-  private readValue(call: Call, value: Value): boolean {
-    if (value.framed === undefined) {
-      value.framed = this.held.startsWith("\n");
-      if (value.framed) this.skip(1);
-    }
-    const { held } = this;
-    for (let at = held.indexOf("<"); at >= 0; at = held.indexOf("<", at + 1)) {
-      const ownLine = held[at - 1] === "\n";
-      const matches = (ownLine ? [...VALUE_ENDS, CLOSE_CALL] : VALUE_ENDS).map((tags) =>
-        match(held, at, tags),
-      );
-      if (!matches.some(Boolean)) continue;
-      const ends = matches.some((found) => typeof found === "object");
-      const endsLine = held[at + CLOSE_VALUE.length] === "\n";
-      const empty = at === 0 && value.text === "" && !value.streaming;
-      if (ends && value.framed && !ownLine && !endsLine && !empty) continue;
-      this.addToValue(call, value, at - Number(ownLine));
-      if (!ends) return false;
-      this.skip(Number(ownLine) + (held.startsWith(CLOSE_VALUE, at) ? CLOSE_VALUE.length : 0));
-      this.endValue(call, value);
+  private beginCall(tag: Tag): Found<true> {
+    const { tools } = this.rules;
+    const { setting } = this.quotation;
+    const bare = tag.kind === "function" && setting === "action" && !this.quotedCall;
+    if (!bare && (tag.kind !== "open" || setting === "quoted")) return undefined;
+    const head = headAt(this.held, bare ? 0 : tag.end, tools);
+    if (typeof head !== "object") return head;
+    const name = head.name === undefined ? undefined : declaredName(head.name, tools);
+    const draft = bare || setting !== "action" || this.inThought;
+    const call: Call = { name, draft, source: this.take(head.end), json: "" };
+    this.call = call;
+    if (head.json) {
+      call.body = new JsonCall(head.name);
       return true;
     }
-    this.addToValue(call, value, held.length - Number(held.endsWith("\n")));
-    return false;
+    if (streams(call)) this.announce(call.name);
+    call.writer = new ArgumentWriter(tools.get(name ?? ""), (json) => {
+      if (streams(call)) this.sink.arguments(json);
+      else call.json += json;
+    });
+    return true;
   }
 
-  private addToValue(call: Call, value: Value, length: number): void {
-    if (length === 0) return;
-    value.text += this.skip(length);
-    if (!value.streaming) {
-      if (!isSurelyString(value.type, value.text.length) || call.keys.has(value.key)) return;
-      value.streaming = true;
-      this.addMember(call, value.key, '"');
+  /** Between the parameters of an XML call. */
+  private readTag(call: Call): boolean {
+    const tag = nextTag(this.held, 0);
+    if (tag === MAYBE || tag?.kind === "cut") return false;
+    if (tag?.kind === "parameter" || tag?.kind === "closer" || tag?.kind === "close")
+      call.source += this.take(tag.end);
+    if (tag?.kind === "parameter") {
+      call.writer?.begin(tag.name);
+      call.body = new XmlValue(tag, (key) => call.writer?.wants(key) ?? false, streams(call));
+    } else if (tag?.kind !== "closer") {
+      call.writer?.close();
+      this.endCall(call);
     }
-    this.sink.arguments(JSON.stringify(value.text).slice(1, -1));
-    value.text = "";
+    return true;
   }
 
-  private endValue(call: Call, { key, type, text, streaming }: Value): void {
-    call.value = undefined;
-    if (streaming) this.sink.arguments('"');
-    if (call.keys.has(key)) return;
-    const json = typedJson(text, type);
-    if (json !== undefined) this.addMember(call, key, json);
+  private readValue(call: Call, value: XmlValue): boolean {
+    const { used, content, ended } = value.read(this.held);
+    this.take(used);
+    call.source += content;
+    call.writer?.add(spelt(content));
+    if (ended) this.endValue(call);
+    return ended;
   }
 
-  private addMember({ keys }: Call, key: string, json: string): void {
-    this.sink.arguments(`${keys.size === 0 ? "{" : ","}${JSON.stringify(key)}:${json}`);
-    keys.add(key);
+  private endValue(call: Call): void {
+    call.writer?.end();
+    call.body = undefined;
   }
 
-  private endCall({ keys }: Call, whole: boolean): void {
+  private takePossibleEnd(ended: boolean): boolean {
+    const { call } = this;
+    if (!(call?.body instanceof XmlValue)) return false;
+    const { text, ending } = call.body.remainder;
+    if (!ending || (ending !== "closed" && !ended)) return false;
+    this.held = text + this.held;
+    this.endValue(call);
+    return true;
+  }
+
+  private readJson(call: Call, body: JsonCall): boolean {
+    const { used, ended } = body.read(this.held);
+    call.source += this.take(used);
+    if (!ended) return false;
+    const { name = "", json = "" } = body.parsed() ?? {};
+    call.name = declaredName(name, this.rules.tools);
+    call.json = json;
+    if (streams(call)) {
+      this.announce(call.name);
+      this.sink.arguments(json);
+    }
+    this.endCall(call);
+    return true;
+  }
+
+  private announce(name: string): void {
+    this.makeDrafts();
+    this.sink.call(name);
+  }
+
+  private endCall({ name, draft, source, json }: Call): void {
     this.call = undefined;
-    this.sink.arguments(keys.size === 0 ? "{}" : "}");
-    this.sink.callEnd(whole);
+    this.afterCall = name !== undefined;
+    if (name === undefined) this.asText(source);
+    else if (!draft) this.sink.callEnd();
+    else {
+      this.drafts.push({ name, json });
+      this.draftSource += source;
+    }
   }
 
-  private pass(length: number): void {
-    if (length > 0) this.sink.text(this.take(length));
+  /** False if the call stands, unfinished. What was set aside is not sent, since it may be markup. */
+  private abandon({ name, draft, source, body }: Call, rest: string, ended: boolean): boolean {
+    if (body instanceof JsonCall) {
+      const begun = draft || ended ? undefined : body.begun();
+      const declared = begun && declaredName(begun.name, this.rules.tools);
+      if (begun && declared) {
+        this.announce(declared);
+        if (begun.json !== "") this.sink.arguments(begun.json);
+        return false;
+      }
+    } else if (name !== undefined && !draft) return false;
+    this.asText(source + (body instanceof XmlValue ? body.remainder.text : "") + rest);
+    return true;
   }
 
-  private skip(length: number): string {
+  private asText(source: string): void {
+    this.dropDrafts();
+    this.sink.text(spelt(source));
+  }
+
+  private pass(length: number): true {
     const text = this.take(length);
-    if (length > 0) this.sink.markup?.(text);
-    return text;
+    this.quotation.push(text);
+    if (text.trim() !== "") {
+      this.afterCall = false;
+      if (this.quotedCall === "opened") this.quotedCall = undefined;
+      this.asText(text);
+    } else if (this.hasDrafts) this.draftSource += text;
+    else this.sink.text(text);
+    return true;
   }
 
   private take(length: number): string {
@@ -197,23 +263,6 @@ export class CallReader {
   }
 }
 
-/** "maybe" if `text` ends before it is known whether `tags` are at `start`. */
-function match(text: string, start: number, tags: Tags): Match {
-  let at = start;
-  for (const tag of tags) {
-    const gapEnd = at > start ? Math.min(at + LONGEST_GAP, text.length) : at;
-    while (at < gapEnd && " \t\r\n".includes(text[at])) at++;
-    if (!text.startsWith(tag, at))
-      return text.length - at < tag.length && tag.startsWith(text.slice(at)) ? "maybe" : undefined;
-    at += tag.length;
-  }
-  if (text[at - 1] !== "=") return { end: at, name: "" };
-  const rest = text.slice(at, at + LIMITS.nameLength + 1);
-  const length = rest.search(/[<>\n]/);
-  if (length < 0) return rest.length > LIMITS.nameLength ? undefined : "maybe";
-  const name = rest
-    .slice(0, length)
-    .trim()
-    .replace(/^"(.+)"$/, "$1");
-  return rest[length] === ">" && name !== "" ? { end: at + length + 1, name } : undefined;
+function streams(call: Call): call is Call & { name: string } {
+  return call.name !== undefined && !call.draft;
 }

@@ -1,59 +1,43 @@
 import type { Rules } from "../rules.ts";
 import { callEvent, type Emit } from "./answer.ts";
-import { CallReader } from "./call-reader.ts";
-
-interface DraftCall {
-  readonly name: string;
-  json: string;
-  whole: boolean;
-}
+import { CallReader, type CallSink } from "./call-reader.ts";
 
 /**
- * Turns the text of the think block into `thinking` events. A call in a thought may be a mere draft, so it is
- * made only if the turn ends with no answer. Until that is known, calls at the thought's end are held back.
+ * Turns the text of the think block into `thinking` events. A call in a thought may be a mere idea, so it is made
+ * only if it ends the thought and the turn then ends with no answer. Until that is known, it is held back.
  */
 export class Thought {
   private readonly reader: CallReader | undefined;
-  /** The last run of calls. */
-  private drafts: DraftCall[] = [];
-  /** The text of `drafts`, unless more thinking has followed them. */
-  private held = "";
   /** Spaces, which are markup at both ends of a thought. */
   private gap = "";
   private begun = false;
+  private calls = 0;
 
   constructor(
-    private readonly rules: Rules,
+    rules: Rules,
     private readonly emit: Emit,
   ) {
     if (rules.tools.size === 0 || rules.forcedCall) return;
-    let draft: DraftCall;
-    this.reader = new CallReader(rules.tools, {
-      text: (text) => this.addText(text),
-      markup: (text) => {
-        this.held += text;
+    const wanted = () => rules.calls !== "one" || this.calls === 0;
+    const sink: CallSink = {
+      text: (text) => this.send(text),
+      call: (name) => wanted() && emit(callEvent(name)),
+      arguments: (json) => wanted() && emit({ type: "arguments", json }),
+      callEnd: () => {
+        if (wanted()) emit({ type: "callEnd" });
+        this.calls++;
       },
-      call: (name) => {
-        if (this.held === "") this.drafts = [];
-        draft = { name, json: "", whole: false };
-        this.drafts.push(draft);
-      },
-      arguments: (json) => {
-        draft.json += json;
-      },
-      callEnd: (whole) => {
-        draft.whole = whole && rules.tools.has(draft.name);
-      },
-    });
+    };
+    this.reader = new CallReader(rules, sink, true);
   }
 
   get hasCalls(): boolean {
-    return this.drafts.some(({ whole }) => whole);
+    return this.reader?.hasDrafts ?? false;
   }
 
   push(text: string): void {
     if (this.reader) this.reader.push(text);
-    else this.addText(text);
+    else this.send(text);
   }
 
   /** No more text will come. If the model `ended` its turn, a call may lack its closing tags. */
@@ -63,28 +47,11 @@ export class Thought {
 
   /** What was held back is thinking after all. */
   release(): void {
-    const { held } = this;
-    this.held = "";
-    this.send(held);
+    this.reader?.dropDrafts();
   }
 
   makeCalls(): void {
-    const calls = this.drafts.filter(({ whole }) => whole);
-    this.held = "";
-    for (const { name, json } of this.rules.calls === "one" ? calls.slice(0, 1) : calls) {
-      this.emit(callEvent(name));
-      this.emit({ type: "arguments", json });
-      this.emit({ type: "callEnd" });
-    }
-  }
-
-  private addText(text: string): void {
-    if (this.held !== "" && text.trim() === "") {
-      this.held += text;
-      return;
-    }
-    this.release();
-    this.send(text);
+    this.reader?.makeDrafts();
   }
 
   private send(more: string): void {

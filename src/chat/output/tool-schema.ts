@@ -1,11 +1,14 @@
 // What a tool's JSON schema says about the types and the order of its arguments.
 
+import { isRawNumber } from "../exact-json.ts";
 import { isObject } from "../request.ts";
 import type { JsonObject } from "../types.ts";
 
 export interface ParameterType {
   /** JSON schema's names. Empty if the schema does not say. */
   readonly types: readonly string[];
+  /** Those of an array's items. */
+  readonly itemTypes: readonly string[];
   readonly required: boolean;
 }
 
@@ -19,8 +22,13 @@ export function parameterTypes(root: JsonObject = {}): ParameterTypes {
   const required = new Set(branches.flatMap((branch) => listOf(branch.required)));
   return new Map(
     [...propertiesOf(branches)].map(([name, schemas]) => {
-      const types = new Set(branchesOf(schemas, root).flatMap(typesOf));
-      return [name, { types: [...types], required: required.has(name) }];
+      const own = branchesOf(schemas, root);
+      const items = branchesOf(
+        own.map((branch) => branch.items),
+        root,
+      );
+      const [types, itemTypes] = [own, items].map((each) => [...new Set(each.flatMap(typesOf))]);
+      return [name, { types, itemTypes, required: required.has(name) }];
     }),
   );
 }
@@ -28,7 +36,7 @@ export function parameterTypes(root: JsonObject = {}): ParameterTypes {
 /** `values` with the keys of every object in the schema's order, and any others sorted after them. */
 export function inSchemaOrder(values: JsonObject, root: JsonObject = {}): JsonObject {
   function order(value: unknown, schemas: readonly unknown[]): unknown {
-    if (typeof value !== "object" || value === null) return value;
+    if (typeof value !== "object" || value === null || isRawNumber(value)) return value;
     const branches = branchesOf(schemas, root);
     if (Array.isArray(value)) {
       const items = branches.map((branch) => branch.items);

@@ -7,6 +7,8 @@ import type { Content, Message, Part, Tool, ToolCall } from "../types.ts";
 /** Some clients put a line that changes with every request at the very start of the prompt. */
 const BILLING_LINE = /^x-anthropic-billing-header:.*(\r?\n)?/gim;
 const ECHOED_THOUGHT = /^\s*<think>(.*?)(?:<\/think>\n{0,2}|$)/s;
+const NO_RESULT: ToolResult = { parts: [{ type: "text", text: "[This call has no result.]" }] };
+const LABEL_LENGTH = 200;
 
 export interface AssistantTurn {
   readonly role: "assistant";
@@ -37,6 +39,9 @@ export interface History {
 /** If the model `thinks`, a think block at the start of its text is its thought. */
 export function historyOf(messages: readonly Message[], tools: readonly Tool[], thinks: boolean): History {
   const schemas = new Map(tools.map(({ name, parameters }) => [name, parameters]));
+  const assistants = new Set(
+    messages.flatMap((message) => (message.role === "assistant" && message.name) || []),
+  );
   const turns: Turn[] = [];
   for (const message of messages) {
     const last = turns.at(-1);
@@ -51,7 +56,9 @@ export function historyOf(messages: readonly Message[], tools: readonly Tool[], 
       }));
       const given: AssistantTurn = {
         role: "assistant",
-        text: textsOf(message).join(""),
+        text: textsOf({ ...message, content: assistants.size > 1 ? spoken(message) : message.content }).join(
+          "",
+        ),
         reasoning: message.reasoning ?? "",
         calls,
       };
@@ -59,7 +66,7 @@ export function historyOf(messages: readonly Message[], tools: readonly Tool[], 
       if (last?.role === "assistant" && goesOn(last, turn)) turns[turns.length - 1] = joined(last, turn);
       else turns.push(turn);
     } else if (message.role === "user") {
-      turns.push({ role: "user", parts: partsOf(message.content) });
+      turns.push({ role: "user", parts: partsOf(spoken(message)) });
     } else {
       const text = systemText(message);
       if (last?.role === "system")
@@ -67,7 +74,7 @@ export function historyOf(messages: readonly Message[], tools: readonly Tool[], 
       else if (!last || text.trim() !== "") turns.push({ role: "system", text });
     }
   }
-  const ordered = turns.map((turn, i) => inCallOrder(turn, turns[i - 1]));
+  const ordered = inCallOrder(turns);
   const [first] = ordered;
   return first?.role === "system"
     ? { system: first.text, turns: ordered.slice(1) }
@@ -84,6 +91,12 @@ export function paragraphs(...texts: string[]): string {
 export function imagesOf(turn: Turn): Uint8Array[] {
   const holders = turn.role === "tool" ? turn.results : turn.role === "user" ? [turn] : [];
   return holders.flatMap(({ parts }) => parts.flatMap((part) => (part.type === "image" ? [part.data] : [])));
+}
+
+/** Templates show no names, so a speaker's name goes before the text, as in a transcript. */
+function spoken({ name, content }: { name?: string; content: Content }): Content {
+  if (!name || content.length === 0) return content;
+  return [{ type: "text", text: `${name}: ` }, ...partsOf(content)];
 }
 
 function partsOf(content: Content): Part[] {
@@ -128,10 +141,37 @@ function joined(first: AssistantTurn, second: AssistantTurn): AssistantTurn {
   return { ...first, text: first.text + second.text, calls: first.calls.concat(second.calls) };
 }
 
-/** The prompt has no call ids, so the model matches results to calls by their order. */
-function inCallOrder(turn: Turn, before: Turn | undefined): Turn {
-  if (turn.role !== "tool" || before?.role !== "assistant") return turn;
-  const places = new Map(before.calls.flatMap(({ id }, i) => (id ? [[id, i] as const] : [])));
-  const placed = turn.results.map((result, i) => ({ result, place: places.get(result.callId ?? "") ?? i }));
-  return { role: "tool", results: placed.sort((a, b) => a.place - b.place).map(({ result }) => result) };
+/**
+ * The prompt has no call ids, so the model matches results to calls by their order. A call that was passed over gets
+ * a note in its result's place, and a result that is apart from its call says which call that was.
+ */
+function inCallOrder(turns: readonly Turn[]): Turn[] {
+  const earlier = new Map<string | undefined, ToolCall>();
+  return turns.map((turn, i) => {
+    if (turn.role === "assistant") for (const call of turn.calls) if (call.id) earlier.set(call.id, call);
+    if (turn.role !== "tool") return turn;
+    const before = turns[i - 1];
+    const calls = before?.role === "assistant" ? before.calls : [];
+    const places = Map.groupBy([...calls.keys()].reverse(), (place) => calls[place].id || undefined);
+    const placed: (ToolResult | undefined)[] = [];
+    const [unknown, apart]: ToolResult[][] = [[], []];
+    for (const result of turn.results) {
+      const call = earlier.get(result.callId);
+      const place = call && places.get(result.callId)?.pop();
+      if (place !== undefined) placed[place] = result;
+      else if (call) apart.push(labelled(result, call));
+      else unknown.push(result);
+    }
+    for (let place = 0, next = 0; next < unknown.length; place++) placed[place] ??= unknown[next++];
+    const length = Math.max(placed.length, apart.length > 0 ? calls.length : 0);
+    return {
+      role: "tool",
+      results: [...Array.from({ length }, (_, place) => placed[place] ?? NO_RESULT), ...apart],
+    };
+  });
+}
+
+function labelled({ parts }: ToolResult, { name, arguments: values }: ToolCall): ToolResult {
+  const call = `${name} ${JSON.stringify(values)}`.slice(0, LABEL_LENGTH).toWellFormed();
+  return { parts: partsOf([{ type: "text", text: `[The result of the earlier call ${call}]\n` }, ...parts]) };
 }

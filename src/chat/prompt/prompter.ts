@@ -76,6 +76,7 @@ export class Prompter {
         ignoreEnd: request.ignoreEnd ?? false,
         closeThinking: this.tokenizer.encode(CLOSE_THOUGHT),
         callFormat: this.template.callFormat,
+        callTokens: this.tokenizer.markers.has("<tool_call>"),
       },
     };
   }

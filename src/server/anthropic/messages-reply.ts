@@ -1,3 +1,4 @@
+import { parseExact } from "../../chat/exact-json.ts";
 import type { FinishReason, ReplyEvent, Usage } from "../../chat/types.ts";
 import { COMMENT, namedFrame, newId, type Writer } from "../api/api.ts";
 import { seal } from "../api/sealed.ts";
@@ -8,7 +9,7 @@ const REASONS = { end: "end_turn", stop: "stop_sequence", tools: "tool_use", len
 
 type Block =
   | { type: "thinking"; thinking: string; signature: string }
-  | { type: "text"; text: string; citations: null }
+  | { type: "text"; text: string }
   | { type: "tool_use"; id: string; name: string; input: unknown; caller: { type: "direct" } };
 
 /** Here `input_tokens` leaves out those that were cached. */
@@ -76,8 +77,7 @@ export class MessageWriter implements Writer {
           : opening + this.delta({ type: "thinking_delta", thinking: event.text });
       }
       case "text": {
-        const opening =
-          this.block?.type === "text" ? "" : this.begin({ type: "text", text: "", citations: null });
+        const opening = this.block?.type === "text" ? "" : this.begin({ type: "text", text: "" });
         this.text += event.text;
         return opening + this.delta({ type: "text_delta", text: event.text });
       }
@@ -94,7 +94,7 @@ export class MessageWriter implements Writer {
         return this.delta({ type: "input_json_delta", partial_json: event.json });
       case "callEnd":
         // A call that `max_tokens` cut short keeps its empty input.
-        if (this.block?.type === "tool_use") this.block.input = JSON.parse(this.text);
+        if (this.block?.type === "tool_use") this.block.input = parseExact(this.text);
         return this.end();
       case "finish":
         this.ending = {

@@ -1,5 +1,6 @@
 import { Readable, type Transform } from "node:stream";
 import { createBrotliDecompress, createUnzip, createZstdDecompress } from "node:zlib";
+import { parseExactIn } from "../../chat/exact-json.ts";
 import { messageOf } from "../../util/errors.ts";
 import { quote } from "../../util/json-file.ts";
 import { Failure } from "./failure.ts";
@@ -100,7 +101,7 @@ export class Uploads {
 }
 
 /** JSON.parse, for text that is first seen to be within the limits. */
-export function parseBounded(text: string, limits: Limits): unknown {
+export function parseBounded(text: string, limits: Limits, parse = parseBody): unknown {
   let depth = 0;
   let values = 0;
   for (let at = 0; at < text.length; at++) {
@@ -116,10 +117,18 @@ export function parseBounded(text: string, limits: Limits): unknown {
       throw new Failure(413, `The body has more than the limit of ${limits.values} values. Send less.`);
   }
   try {
-    return JSON.parse(text);
+    return parse(text);
   } catch (error) {
     throw new Failure(400, `The body is not valid JSON (${messageOf(error)}). Send one object, in UTF-8.`);
   }
+}
+
+/** The arguments of past calls keep their digits. */
+function parseBody(text: string): unknown {
+  return parseExactIn(
+    text,
+    ({ name }, key) => typeof name === "string" && (key === "input" || key === "arguments"),
+  );
 }
 
 function endOfString(text: string, start: number): number {

@@ -1,6 +1,7 @@
 // What OpenAI's three endpoints have in common.
 
 import { z } from "zod";
+import { parseExact } from "../../chat/exact-json.ts";
 import type { ChosenLogprob, JsonObject, TokenLogprob, Tool } from "../../chat/types.ts";
 import { AnyObject, optional, Text } from "../api/fields.ts";
 import { parseBounded } from "../http/body.ts";
@@ -24,8 +25,9 @@ export const PastArguments = optional(z.union([z.string(), AnyObject]));
 export function pastArguments(given: z.output<typeof PastArguments>, limits: Limits): JsonObject {
   if (typeof given !== "string") return given ?? {};
   if (given.trim() === "") return {};
+  if (!given.trimStart().startsWith("{")) return { arguments: given };
   try {
-    return AnyObject.parse(parseBounded(given, limits));
+    return AnyObject.parse(parseBounded(given, limits, parseExact));
   } catch {
     return { arguments: given };
   }
