@@ -17,7 +17,8 @@ test("an answer gathers thinking, text and parsed calls", async () => {
 });
 
 test("a large integer keeps its digits, in the answer and when it is handed back", async () => {
-  const call = "<tool_call>\n<function=get>\n<parameter=id>\n1234567890123456789\n</parameter>\n</function>\n</tool_call>";
+  const call =
+    "<tool_call>\n<function=get>\n<parameter=id>\n1234567890123456789\n</parameter>\n</function>\n</tool_call>";
   await using model = scriptedModel(call);
   const request = { messages: [{ role: "user", content: "Go" }], tools: [{ name: "get" }], effort: "none" };
   const { toolCalls } = await collect((await Array.fromAsync((await model.reply(request)).events)).flat());

@@ -21,14 +21,16 @@ type ChatChunk = Omit<OpenAI.ChatCompletionChunk, "choices"> & {
 type CompletionChunk = Omit<OpenAI.Completion, "choices" | "usage"> & {
   usage?: OpenAI.CompletionUsage | null;
   choices: (Omit<OpenAI.CompletionChoice, "finish_reason"> & { finish_reason: "stop" | "length" | null })[];
-};`;
+};
+/** Anthropic leaves the citations out of a block that has none, though its type does not say so. */
+type Uncited<T> = T extends Anthropic.TextBlock ? Omit<T, "citations"> : T extends object ? { [K in keyof T]: Uncited<T[K]> } : T;`;
 
 /** For each path: the types of a reply and of an event. */
 const TYPES = {
   "/v1/chat/completions": ["OpenAI.ChatCompletion", "ChatChunk"],
   "/v1/completions": ["OpenAI.Completion", "CompletionChunk"],
   "/v1/responses": ["Omit<OpenAI.Responses.Response, 'output_text'>", "ResponseEvent"],
-  "/v1/messages": ["Anthropic.Message", "Anthropic.RawMessageStreamEvent"],
+  "/v1/messages": ["Uncited<Anthropic.Message>", "Uncited<Anthropic.RawMessageStreamEvent>"],
   "/v1/messages/count_tokens": ["Anthropic.MessageTokensCount"],
   "/v1/responses/input_tokens": ["OpenAI.Responses.InputTokenCountResponse"],
   "/v1/models": ["{ data: (OpenAI.Model & Anthropic.ModelInfo)[] }"],
