@@ -1,12 +1,13 @@
-// attention: gated causal attention at head size 256, over an F16 or 8-bit cache behind a block table, and
-// DFlash's windowed attention at head size 128, over a ring.
+// attention: grouped-query attention at head size 64, 128 or 256, over an F16 or 8-bit cache behind a block
+// table, and windowed attention over a ring.
 //
 // store   One warp per head of a row: norm, RoPE, then F16 queries, and keys and values in the cache's form.
 // attend  One block per KV head and QUERY_TILE (row, query head) pairs of a segment, 16 pairs a warp, with
 //         an online softmax over tiles of KEY_TILE keys. When split, tile j always falls to split
 //         j % splits, and a masked key adds exactly nothing, so a row does not depend on its window.
 // merge   Adds the splits in order.
-// Bound   Decode: latency, then bandwidth at 1 KB a token for each KV head, or 528 bytes. Prefill: shared
+// Bound   Decode: latency, then bandwidth at 4 bytes a token for each dimension of a KV head, or about 2.
+// Prefill: shared
 //         memory, from which each warp reads every tile.
 
 #include "kv8.cuh"
@@ -18,17 +19,16 @@ namespace attention {
 // Launches earlier in the same program may have stored this many rows before a segment's start.
 constexpr int RECENT = 64;
 
-// What differs between the two kinds. Side 0 of a cache is the key and side 1 the value.
-template <bool WINDOWED>
+// A head size and a kind of cache. Side 0 of a cache is the key and side 1 the value.
+template <int HEAD_SIZE, bool RING = false>
 struct Kind {
-  static constexpr int HEAD = WINDOWED ? WINDOW_HEAD : ATTENTION_HEAD;
-  // Parts of `qkv` for each query head: with a gate there are two.
-  static constexpr int PARTS = WINDOWED ? 1 : 2;
+  static constexpr int HEAD = HEAD_SIZE;
+  static constexpr bool WINDOWED = RING;
   // log2(e) / sqrt(HEAD): scores are kept as powers of two.
-  static constexpr float SCORE_SCALE = 1.44269504f / (WINDOWED ? 11.3137085f : 16.0f);
+  static constexpr float SCORE_SCALE = 1.44269504f / (HEAD == 64 ? 8.0f : HEAD == 128 ? 11.3137085f : 16.0f);
 
   MF_DEVICE static const float* partOf(const AttendParams& p, int row, int part) {
-    return p.qkv + (size_t(row) * (PARTS * p.heads + 2 * p.kvHeads) + part) * HEAD;
+    return p.qkv + (size_t(row) * ((1 + p.gated) * p.heads + 2 * p.kvHeads) + part) * HEAD;
   }
 
   // Tokens that a head's keys, or its values, have side by side.
@@ -42,14 +42,13 @@ struct Kind {
 
   // The first and last key that the row at `index` sees.
   MF_DEVICE static int2 visible(const AttendParams& p, const SegmentRecord& segment, int index) {
-    return WINDOWED ? int2{max(0, index + 1 - int(p.window)), segment.start + segment.rows - 1}
-                    : int2{0, index};
+    return {WINDOWED ? max(0, index + 1 - int(p.window)) : 0,
+            !WINDOWED && p.causal ? index : segment.start + segment.rows - 1};
   }
 };
 
-template <bool WINDOWED, int BITS = 16>
+template <typename K, int BITS = 16>
 __global__ void __launch_bounds__(128) store(AttendParams p) {
-  using K = Kind<WINDOWED>;
   constexpr int HEAD = K::HEAD, EACH = HEAD / 64;
   __shared__ float turns[HEAD / 2][2];
   __shared__ float normed[4][HEAD];
@@ -57,13 +56,15 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
   const int r = blockIdx.y, warp = warpId(), lane = laneId(), unit = blockIdx.x * 4 + warp;
   const RowRecord row = p.rowRecords[r];
   if (row.slot < 0) return leaveIdle();
-  if (WINDOWED && row.index + int(p.capacity) <= K::visible(p, p.segments[row.segment], row.index).y)
+  if (K::WINDOWED && row.index + int(p.capacity) <= K::visible(p, p.segments[row.segment], row.index).y)
     return leaveIdle();
   if (threadIdx.x < p.ropePairs) {
     const int axis = p.axes[threadIdx.x], position = axis == 0   ? row.timeAt
                                                      : axis == 1 ? row.heightAt
                                                                  : row.widthAt;
-    sincosf(position * p.frequencies[threadIdx.x], &turns[threadIdx.x][1], &turns[threadIdx.x][0]);
+    float sine, cosine;
+    sincosf(position * p.frequencies[threadIdx.x], &sine, &cosine);
+    turns[threadIdx.x][0] = cosine * p.ropeScale, turns[threadIdx.x][1] = sine * p.ropeScale;
   }
   __syncthreads();
   if (unit >= p.heads + 2 * p.kvHeads) return;
@@ -73,13 +74,14 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
   float2 gain[EACH], v[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++)
-    gain[i] = reinterpret_cast<const float2*>(isQuery ? p.queryGain : p.keyGain)[lane + 32 * i];
+    gain[i] = p.normed ? reinterpret_cast<const float2*>(isQuery ? p.queryGain : p.keyGain)[lane + 32 * i]
+                       : float2{1.0f, 1.0f};
   half* to = isQuery ? static_cast<half*>(p.queries) + (size_t(r) * p.heads + unit) * HEAD
                      : K::cached(p, row.slot, isValue, (unit - p.heads) % p.kvHeads, row.index);
   const int block = BITS == 8 ? kv8::blockOf(p, row.slot, row.index) : 0;
   awaitInputs();
-  const float2* from = reinterpret_cast<const float2*>(
-      K::partOf(p, r, isQuery ? K::PARTS * unit : (K::PARTS - 1) * p.heads + unit));
+  const float2* from =
+      reinterpret_cast<const float2*>(K::partOf(p, r, unit + p.gated * (isQuery ? unit : p.heads)));
   float squares = 0.0f;
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
     squares = fmaf(v[i].y, v[i].y, fmaf(v[i].x, v[i].x, squares));
   }
   if (!isValue) {
-    const float factor = rsqrtf(sumLanes(squares) / HEAD + p.epsilon);
+    const float factor = p.normed ? rsqrtf(sumLanes(squares) / HEAD + p.epsilon) : 1.0f;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       reinterpret_cast<float2*>(normed[warp])[lane + 32 * i] = {v[i].x * factor * gain[i].x,
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(128) store(AttendParams p) {
   }
   if constexpr (BITS == 8) {
     if (!isQuery)
-      return kv8::store(kv8::entryOf(p, block, isValue, (unit - p.heads) % p.kvHeads, row.index), v);
+      return kv8::store(kv8::entryOf<HEAD>(p, block, isValue, (unit - p.heads) % p.kvHeads, row.index), v);
   }
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
@@ -138,9 +140,9 @@ MF_DEVICE void fetchTile(const AttendParams& p, KeyTile<K::HEAD>& to, int slot, 
 }
 
 // A warp's running softmax for 16 pairs. Index h is 0 for the lane's pair g, and 1 for pair g + 8.
-template <bool WINDOWED>
+template <typename K>
 struct Softmax {
-  static constexpr int HEAD = Kind<WINDOWED>::HEAD, KV_STRIDE = KeyTile<HEAD>::STRIDE;
+  static constexpr int HEAD = K::HEAD, KV_STRIDE = KeyTile<HEAD>::STRIDE;
   uint32_t queries[HEAD / 16][4];
   float sums[HEAD / 8][4] = {};
   float best[2] = {-1e30f, -1e30f};
@@ -169,8 +171,8 @@ struct Softmax {
       for (int i = 0; i < KEY_TILE / 4; i++) {
         float& score = scores[i / 2][2 * h + i % 2];
         const int key = firstKey + 8 * (i / 2) + 2 * (lane % 4) + i % 2;
-        const bool seen = key <= visible[h].y && (!WINDOWED || key >= visible[h].x);
-        score = seen ? score * Kind<WINDOWED>::SCORE_SCALE : -INFINITY;
+        const bool seen = key <= visible[h].y && (!K::WINDOWED || key >= visible[h].x);
+        score = seen ? score * K::SCORE_SCALE : -INFINITY;
         top = fmaxf(top, score);
       }
       top = maxLanes<4>(top);
@@ -203,15 +205,15 @@ struct Softmax {
 };
 
 // A split's sums, then its best score and its total.
+template <int HEAD>
 MF_DEVICE float* partialOf(const AttendParams& p, int row, int head, int split) {
-  return p.partials + ((size_t(row) * p.heads + head) * p.splits + split) * SPLIT_STRIDE;
+  return p.partials + ((size_t(row) * p.heads + head) * p.splits + split) * (HEAD + SPLIT_EXTRA);
 }
 
 // Shared memory holds two KeyTiles, or at 8 bits one and then RAW_STAGES RawTiles.
-template <bool WINDOWED, bool SPLIT, int BITS = 16>
+template <typename K, bool SPLIT, int BITS = 16>
 __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   extern __shared__ __align__(128) char memory[];
-  using K = Kind<WINDOWED>;
   constexpr int HEAD = K::HEAD;
   KeyTile<HEAD>* tiles = reinterpret_cast<KeyTile<HEAD>*>(memory);
   startNext();
@@ -236,11 +238,11 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     return kv8::blockOf(p, segment.slot, min(tile, lastTile) * KEY_TILE);
   };
   // Every call closes a group of copies, empty or not, so that the groups can be counted.
-  const auto fetchRaw = [&](kv8::RawTile& to, int block, int tile) {
+  const auto fetchRaw = [&](kv8::RawTile<HEAD>& to, int block, int tile) {
     if (tile <= lastTile) kv8::fetch(p, to, block, blockIdx.y, tile * KEY_TILE);
     closeCopies();
   };
-  kv8::RawTile* raw = reinterpret_cast<kv8::RawTile*>(tiles + 1);
+  kv8::RawTile<HEAD>* raw = reinterpret_cast<kv8::RawTile<HEAD>*>(tiles + 1);
   const int stride = gridDim.x;
   if constexpr (BITS == 8) {
     int blocks[RAW_STAGES];
@@ -265,7 +267,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   const auto headOf = [&](int h) { return blockIdx.y * group + pairOf(h) % group; };
   const int2 visible[2] = {K::visible(p, segment, firstKey + rowOf(0)),
                            K::visible(p, segment, firstKey + rowOf(1))};
-  Softmax<WINDOWED> softmax;
+  Softmax<K> softmax;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const uint4* from = static_cast<const uint4*>(p.queries) +
@@ -306,7 +308,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
     if (pairOf(h) >= pairs) continue;
     const int row = firstRow + rowOf(h), head = headOf(h);
     if constexpr (SPLIT) {
-      float2* to = reinterpret_cast<float2*>(partialOf(p, row, head, blockIdx.x));
+      float2* to = reinterpret_cast<float2*>(partialOf<HEAD>(p, row, head, blockIdx.x));
 #pragma unroll
       for (int n = 0; n < HEAD / 8; n++) to[4 * n + t] = {softmax.sums[n][2 * h], softmax.sums[n][2 * h + 1]};
       if (t == 0) to[HEAD / 2] = {softmax.best[h], total};
@@ -314,11 +316,16 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
       const float2* gates = reinterpret_cast<const float2*>(K::partOf(p, row, 2 * head + 1));
       float2* to = reinterpret_cast<float2*>(p.out + (size_t(row) * p.heads + head) * HEAD);
       const float factor = 1.0f / total;
+      if (p.gated) {
 #pragma unroll
-      for (int n = 0; n < HEAD / 8; n++) {
-        const float2 gate = gates[4 * n + t];
-        softmax.sums[n][2 * h] *= factor * sigmoid(gate.x);
-        softmax.sums[n][2 * h + 1] *= factor * sigmoid(gate.y);
+        for (int n = 0; n < HEAD / 8; n++) {
+          const float2 gate = gates[4 * n + t];
+          softmax.sums[n][2 * h] *= factor * sigmoid(gate.x);
+          softmax.sums[n][2 * h + 1] *= factor * sigmoid(gate.y);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < HEAD / 4; i++) softmax.sums[i / 2][2 * h + i % 2] *= factor;
       }
 #pragma unroll
       for (int n = 0; n < HEAD / 8; n++) to[4 * n + t] = {softmax.sums[n][2 * h], softmax.sums[n][2 * h + 1]};
@@ -326,9 +333,8 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   }
 }
 
-template <bool WINDOWED>
-__global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
-  using K = Kind<WINDOWED>;
+template <typename K>
+__global__ void __launch_bounds__(K::HEAD) merge(AttendParams p) {
   constexpr int HEAD = K::HEAD;
   static_assert(MAX_SPLITS == 64, "a lane holds the weights of two splits");
   constexpr int AT_ONCE = 32;
@@ -339,22 +345,23 @@ __global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
   const SegmentRecord segment = p.segments[row.segment];
   const int firstTile = K::visible(p, segment, segment.start).x / KEY_TILE;
   const int splits = min(int(p.splits), K::visible(p, segment, row.index).y / KEY_TILE + 1 - firstTile);
-  const float* partials = partialOf(p, r, head, 0);
+  const float* partials = partialOf<HEAD>(p, r, head, 0);
   awaitInputs();
 
-  const float gate = WINDOWED ? 0.0f : K::partOf(p, r, 2 * head + 1)[threadIdx.x];
+  const float gate = p.gated ? K::partOf(p, r, 2 * head + 1)[threadIdx.x] : 0.0f;
   float2 terms[2];
   float parts[AT_ONCE];
   const auto loadParts = [&](int first) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      parts[i] = first + i < splits ? partials[(first + i) * SPLIT_STRIDE + threadIdx.x] : 0.0f;
+      parts[i] = first + i < splits ? partials[(first + i) * (HEAD + SPLIT_EXTRA) + threadIdx.x] : 0.0f;
   };
 #pragma unroll
   for (int i = 0; i < 2; i++) {
     const int split = 32 * i + laneId();
-    terms[i] = split < splits ? *reinterpret_cast<const float2*>(partials + split * SPLIT_STRIDE + HEAD)
-                              : float2{-INFINITY, 0.0f};
+    terms[i] = split < splits
+                   ? *reinterpret_cast<const float2*>(partials + split * (HEAD + SPLIT_EXTRA) + HEAD)
+                   : float2{-INFINITY, 0.0f};
   }
   loadParts(0);
   const float best = maxLanes(fmaxf(terms[0].x, terms[1].x));
@@ -367,18 +374,23 @@ __global__ void __launch_bounds__(Kind<WINDOWED>::HEAD) merge(AttendParams p) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) sum = fmaf(__shfl_sync(ALL_LANES, weights[half], i), parts[i], sum);
   }
-  p.out[(size_t(r) * p.heads + head) * HEAD + threadIdx.x] = sum / total * (WINDOWED ? 1.0f : sigmoid(gate));
+  p.out[(size_t(r) * p.heads + head) * HEAD + threadIdx.x] = sum / total * (p.gated ? sigmoid(gate) : 1.0f);
 }
 
-MF_KERNEL("attention_store", store<false>);
-MF_KERNEL("attention_whole", attend<false, false>);
-MF_KERNEL("attention_split", attend<false, true>);
-MF_KERNEL("attention_store_8", store<false, 8>);
-MF_KERNEL("attention_whole_8", attend<false, false, 8>);
-MF_KERNEL("attention_split_8", attend<false, true, 8>);
-MF_KERNEL("attention_merge", merge<false>);
-MF_KERNEL("window_store", store<true>);
-MF_KERNEL("window_split", attend<true, true>);
-MF_KERNEL("window_merge", merge<true>);
+#define PAGED_KERNELS(HEAD)                                                 \
+  MF_KERNEL("attention_store_" #HEAD, store<Kind<HEAD>>);                   \
+  MF_KERNEL("attention_whole_" #HEAD, attend<Kind<HEAD>, false>);           \
+  MF_KERNEL("attention_split_" #HEAD, attend<Kind<HEAD>, true>);            \
+  MF_KERNEL("attention_store_" #HEAD "_kv8", store<Kind<HEAD>, 8>);         \
+  MF_KERNEL("attention_whole_" #HEAD "_kv8", attend<Kind<HEAD>, false, 8>); \
+  MF_KERNEL("attention_split_" #HEAD "_kv8", attend<Kind<HEAD>, true, 8>);  \
+  MF_KERNEL("attention_merge_" #HEAD, merge<Kind<HEAD>>)
+
+PAGED_KERNELS(64);
+PAGED_KERNELS(128);
+PAGED_KERNELS(256);
+MF_KERNEL("window_store_128", store<Kind<128, true>>);
+MF_KERNEL("window_split_128", attend<Kind<128, true>, true>);
+MF_KERNEL("window_merge_128", merge<Kind<128, true>>);
 
 }  // namespace attention

@@ -1,6 +1,6 @@
 // The online softmax that every attention kernel runs. A threadgroup of four SIMD-groups takes one cache
 // block at a time: each scores 16 keys, and each sums a quarter of the values' columns. Keys and values are
-// read in place, as matrices. HEAD also tells the two caches apart: at WINDOW_HEAD it is a ring.
+// read in place, as matrices. The cache is a ring if it has a `capacity`, and is otherwise paged.
 // With KV8, a SIMD-group widens 8 x 64 codes at a time into threadgroup memory, and fetches the next.
 
 #pragma once
@@ -24,17 +24,19 @@ constant float LARGEST_SHARE = 16384.0f;
 
 // log2(e) / sqrt(head): scores are kept as exponents of two.
 INLINE float score_scale(uint head) {
-  return head == WINDOW_HEAD ? 0.12751743082459868f : 0.09016844005556021f;
+  return head == 64 ? 0.18033688011112042f : head == 128 ? 0.12751743082459868f : 0.09016844005556021f;
 }
 
 // In halves: a KV head's keys, or its values, of one block.
-INLINE uint block_halves(uint head) { return KV8 ? uint(KV8_TILE_BYTES / 2) : KV_BLOCK * head; }
+INLINE uint block_halves(uint head) {
+  return KV8 ? uint(KV8_SCALES + KV_BLOCK * KV_GROUPS) : KV_BLOCK * head;
+}
 
 // In halves: the keys of cache indices from KV_BLOCK * block on, for one KV head.
 template <uint HEAD>
 INLINE ulong keys_offset(device const int* table, constant AttentionScalars& p, uint slot, uint block,
                          uint kv_head) {
-  if (HEAD == WINDOW_HEAD) {
+  if (p.capacity > 0) {
     return ulong((2 * slot * p.kvHeads + kv_head) * p.capacity + block * KV_BLOCK % p.capacity) * ulong(HEAD);
   }
   return ulong(2 * uint(table[slot * p.blocksPerSlot + block]) * p.kvHeads + kv_head) *
@@ -44,7 +46,7 @@ INLINE ulong keys_offset(device const int* table, constant AttentionScalars& p, 
 // In halves: from a key to its value.
 template <uint HEAD>
 INLINE uint values_offset(constant AttentionScalars& p) {
-  return p.kvHeads * (HEAD == WINDOW_HEAD ? p.capacity * HEAD : block_halves(HEAD));
+  return p.kvHeads * (p.capacity > 0 ? p.capacity * HEAD : block_halves(HEAD));
 }
 
 // A threadgroup's memory, for each tile of eight queries.
@@ -107,7 +109,7 @@ INLINE void add_coded_keys(Workspace work, thread simdgroup_float8x8* scores, de
         simdgroup_load(k, (threadgroup const half*)stage + within, KV_GROUP);
         UNROLL for (uint t = 0; t < TILES; t++) {
           simdgroup_half8x8 q;
-          simdgroup_load(q, work.queries + (t * ATTENTION_HEAD + kv_group * KV_GROUP + within) * TILE, TILE);
+          simdgroup_load(q, work.queries + (t * PAGED_HEAD + kv_group * KV_GROUP + within) * TILE, TILE);
           simdgroup_multiply_accumulate(scores[t * KEY_TILES + n], k, q, scores[t * KEY_TILES + n]);
         }
       }
@@ -171,6 +173,12 @@ INLINE void scale_rows(Workspace work, thread simdgroup_float8x8* sums) {
   }
 }
 
+// Of the values' columns that a SIMD-group sums.
+template <uint HEAD>
+INLINE uint first_column(uint simd_index) {
+  return simd_index * (HEAD / ATTENTION_SIMDS);
+}
+
 // Adds the values of the eight keys from `key`. Outside `begin` up to `end` the cache may hold anything, and
 // a share of zero does not cancel a NaN. So a tile at an EDGE is read through threadgroup memory, with zeros.
 // With KV8 the values are already there.
@@ -185,7 +193,8 @@ INLINE void add_values(Workspace work, thread simdgroup_float8x8* sums, device c
   UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
     simdgroup_half8x8 v;
     if (KV8) {
-      simdgroup_load(v, (threadgroup const half*)stage + TILE * n, KV_GROUP);
+      simdgroup_load(v, (threadgroup const half*)stage + first_column<HEAD>(simd_index) % KV_GROUP + TILE * n,
+                     KV_GROUP);
     } else if (EDGE) {
       uint own = key + lane / 4;
       half2 pair = half2(half(0.0f));
@@ -204,15 +213,16 @@ INLINE void add_values(Workspace work, thread simdgroup_float8x8* sums, device c
   }
 }
 
-// A SIMD-group's columns are one group of each value.
+// A SIMD-group's columns lie in one group of each value.
 template <uint HEAD, uint TILES>
 INLINE void add_coded_values(Workspace work, thread simdgroup_float8x8* sums, device const half* values,
                              uint end, uint simd_index, uint lane) {
-  Coded part = fetch_kv8(values, 0, simd_index, lane);
+  uint kv_group = first_column<HEAD>(simd_index) / KV_GROUP;
+  Coded part = fetch_kv8(values, 0, kv_group, lane);
   for (uint key = 0; key < end; key += TILE) {
     if (key + lane / 4 >= end) part.scale = half(0.0f);
     stage_kv8(work.entries + simd_index * OWN_ENTRIES, part, lane);
-    if (key + TILE < end) part = fetch_kv8(values, key + TILE, simd_index, lane);
+    if (key + TILE < end) part = fetch_kv8(values, key + TILE, kv_group, lane);
     add_values<HEAD, TILES, false>(work, sums, values, key, 0, end, simd_index, lane);
   }
 }
@@ -257,7 +267,7 @@ INLINE void attend(Workspace work, Span span, device const ushort* pool, device 
       add_coded_values<HEAD, TILES>(work, sums, keys + values_offset<HEAD>(p), end, simd_index, lane);
       continue;
     }
-    device const half* values = keys + values_offset<HEAD>(p) + simd_index * (HEAD / ATTENTION_SIMDS);
+    device const half* values = keys + values_offset<HEAD>(p) + first_column<HEAD>(simd_index);
     for (uint key = begin / TILE * TILE; key < end; key += TILE) {
       if (key >= begin && key + TILE <= end) {
         add_values<HEAD, TILES, false>(work, sums, values, key, begin, end, simd_index, lane);

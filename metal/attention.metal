@@ -1,6 +1,5 @@
-// attention: grouped-query attention over an f16 cache, or that of kv8.h. attention_* is causal and gated, at
-// head size 256 over pages. window_* is DFlash 2's, at head size 128 over a ring, and sees to the end of its
-// segment.
+// attention: grouped-query attention over an f16 cache, or that of kv8.h. attention_* runs over pages at head
+// size PAGED_HEAD, which is a constant of the library. window_* runs over a ring at WINDOW_HEAD.
 //
 // Shapes  As AttentionOp and WindowAttentionOp give them. queries [rows, heads, head size] f16.
 //         partials [rows, heads, splits, head size + PARTIAL_EXTRA] f32.
@@ -11,7 +10,8 @@
 //         *_merge joins the splits in order. So a decoded row's arithmetic depends on its position alone.
 //         attention_alone prepares and splits a pass of one row, and attention_merge_rotate also does the
 //         rotation that follows. Each saves a launch, and changes no bit.
-// Bound   Decoding: bandwidth, 1 KB for each cached token and KV head, against 4,096 multiply-adds; in a
+// Bound   At head size 256. Decoding: bandwidth, 1 KB for each cached token and KV head, against 4,096
+// multiply-adds; in a
 //         window half of each, and the rows of a block share the bytes.
 //         Prefill: arithmetic, 512 multiply-adds for each query and key, and 32 more to rescale.
 // Oracle  The reference attention and windowAttention.
@@ -19,12 +19,10 @@
 #include "attend.h"
 #include "rotation.h"
 
-// Parts of `qkv` for each query head: with a gate there are two.
-INLINE uint query_parts(uint head) { return head == WINDOW_HEAD ? 1u : 2u; }
-
-template <uint HEAD, typename Scalars>
+// Where part `part` of a row begins, counting in heads.
+template <typename Scalars>
 INLINE uint qkv_offset(constant Scalars& p, uint row, uint part) {
-  return (row * (query_parts(HEAD) * p.heads + 2 * p.kvHeads) + part) * HEAD;
+  return (row * ((1 + p.gated) * p.heads + 2 * p.kvHeads) + part) * p.headDim;
 }
 
 INLINE uint segment_end(device const SegmentRecord* segments, device const RowRecord* record) {
@@ -32,22 +30,27 @@ INLINE uint segment_end(device const SegmentRecord* segments, device const RowRe
 }
 
 // The first and the last cache index that a row sees.
-template <uint HEAD>
 INLINE uint2 seen_by(device const RowRecord* record, device const SegmentRecord* segments,
                      constant AttentionScalars& p) {
   uint index = uint(record->index);
-  if (HEAD != WINDOW_HEAD) return uint2(0u, index);
-  return uint2(max(index + 1, p.window) - p.window, segment_end(segments, record) - 1);
+  if (p.causal) return uint2(0u, index);
+  return uint2(p.window > 0 ? max(index + 1, p.window) - p.window : 0u, segment_end(segments, record) - 1);
 }
 
 template <uint HEAD>
 INLINE float head_scale(device const float* from, constant AttentionScalars& p, uint lane) {
+  if (!p.normed) return 1.0f;
   float squares = 0.0f;
   UNROLL for (uint i = 0; i < HEAD; i += 4 * LANES) {
-    float4 v = load4(from + i + 4 * lane);
+    float4 v = HEAD >= 4 * LANES || 4 * lane < HEAD ? load4(from + i + 4 * lane) : float4(0.0f);
     squares = add_dot(squares, v, v);
   }
   return inverse_rms(simd_sum(squares), HEAD, p.epsilon);
+}
+
+INLINE float normed_column(device const float* from, device const float* gain, constant AttentionScalars& p,
+                           float scale, uint i) {
+  return p.normed ? from[i] * gain[i] * scale : from[i];
 }
 
 // Columns `i` and `i + ropePairs`, normed and turned.
@@ -56,10 +59,10 @@ INLINE float2 turned_pair(device const float* from, device const float* gain, de
                           constant AttentionScalars& p, float scale, uint i) {
   int position = axes[i] == 0 ? record->timeAt : axes[i] == 1 ? record->heightAt : record->widthAt;
   float angle = float(position) * frequencies[i];
-  float cosine = precise::cos(angle);
-  float sine = precise::sin(angle);
-  float a = from[i] * gain[i] * scale;
-  float b = from[i + p.ropePairs] * gain[i + p.ropePairs] * scale;
+  float cosine = precise::cos(angle) * p.ropeScale;
+  float sine = precise::sin(angle) * p.ropeScale;
+  float a = normed_column(from, gain, p, scale, i);
+  float b = normed_column(from, gain, p, scale, i + p.ropePairs);
   return float2(fma(a, cosine, -(b * sine)), fma(b, cosine, a * sine));
 }
 
@@ -75,28 +78,28 @@ INLINE void norm_and_turn(Pointer to, device const float* from, device const flo
     to[(i + p.ropePairs) * STRIDE] = half(pair.y);
   }
   for (uint i = 2 * p.ropePairs + lane; i < HEAD; i += LANES)
-    to[i * STRIDE] = half(from[i] * gain[i] * scale);
+    to[i * STRIDE] = half(normed_column(from, gain, p, scale, i));
 }
 
 // `raw` is the key in `qkv`, and `keys` its block in the cache.
 INLINE void store_coded_entry(ATTENTION_PARAMETERS, device half* keys, device const float* raw,
                               device const RowRecord* record, uint lane) {
   uint entry = uint(record->index) % KV_BLOCK;
-  float scale = head_scale<ATTENTION_HEAD>(raw, p, lane);
+  float scale = head_scale<PAGED_HEAD>(raw, p, lane);
   for (uint kv_group = 0; kv_group < KV_GROUPS; kv_group++) {
     uint first = kv_group * KV_GROUP + lane;
     float key[2];
     UNROLL for (uint part = 0; part < 2; part++) {
       uint i = first + part * LANES;
-      key[part] = raw[i] * keyGain[i] * scale;
+      key[part] = normed_column(raw, keyGain, p, scale, i);
       if (i < 2 * p.ropePairs) {
         float2 pair = turned_pair(raw, keyGain, frequencies, axes, record, p, scale, i % p.ropePairs);
         key[part] = i < p.ropePairs ? pair.x : pair.y;
       }
     }
     store_kv8(keys, entry, kv_group, key[0], key[1], lane);
-    device const float* value = raw + p.kvHeads * ATTENTION_HEAD + first;
-    store_kv8(keys + values_offset<ATTENTION_HEAD>(p), entry, kv_group, value[0], value[LANES], lane);
+    device const float* value = raw + p.kvHeads * PAGED_HEAD + first;
+    store_kv8(keys + values_offset<PAGED_HEAD>(p), entry, kv_group, value[0], value[LANES], lane);
   }
 }
 
@@ -106,10 +109,10 @@ INLINE void store_entry(ATTENTION_PARAMETERS, uint row, uint kv_head, uint lane)
   device const RowRecord* record = rowRecords + row;
   uint index = uint(record->index);
   // A later row of the same pass takes this entry of the ring.
-  if (HEAD == WINDOW_HEAD && index + p.capacity < segment_end(segments, record)) return;
+  if (p.capacity > 0 && index + p.capacity < segment_end(segments, record)) return;
   device half* keys =
       (device half*)pool + keys_offset<HEAD>(blockTable, p, uint(record->slot), index / KV_BLOCK, kv_head);
-  device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * p.heads + kv_head);
+  device const float* raw = qkv + qkv_offset(p, row, (1 + p.gated) * p.heads + kv_head);
   if (KV8) {
     store_coded_entry(ATTENTION_NAMES, keys, raw, record, lane);
     return;
@@ -133,19 +136,19 @@ INLINE void prepare_head(ATTENTION_PARAMETERS, uint3 group, uint lane) {
     return;
   }
   device half* query = (device half*)queries + (row * p.heads + group.x) * HEAD;
-  device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * group.x);
+  device const float* raw = qkv + qkv_offset(p, row, (1 + p.gated) * group.x);
   norm_and_turn<HEAD, 1>(query, raw, queryGain, frequencies, axes, record, p, lane);
 }
 
 kernel void attention_prepare(ATTENTION_ARGUMENTS, POSITION) {
-  prepare_head<ATTENTION_HEAD>(ATTENTION_NAMES, group, lane);
+  prepare_head<PAGED_HEAD>(ATTENTION_NAMES, group, lane);
 }
 
 kernel void window_prepare(ATTENTION_ARGUMENTS, POSITION) {
   prepare_head<WINDOW_HEAD>(ATTENTION_NAMES, group, lane);
 }
 
-enum { VALUE_TILES = ATTENTION_HEAD / VALUE_STEP };
+enum { VALUE_TILES = PAGED_HEAD / VALUE_STEP };
 
 // The grid is [heads, rows / (8 * QUERY_TILES), segments].
 template <uint QUERY_TILES>
@@ -161,32 +164,34 @@ INLINE void attend_prompt(ATTENTION_PARAMETERS, Workspace work, uint3 group, uin
   Span span = {uint(segment->slot), head / (p.heads / p.kvHeads), 0u, 1u, 0u,
                first_index,         first_index + count - 1};
 
-  device const half* first = (device const half*)queries + (first_row * p.heads + head) * ATTENTION_HEAD;
-  stage_queries<ATTENTION_HEAD, QUERY_TILES>(work, first, p.heads * ATTENTION_HEAD, count, worker);
+  device const half* first = (device const half*)queries + (first_row * p.heads + head) * PAGED_HEAD;
+  stage_queries<PAGED_HEAD, QUERY_TILES>(work, first, p.heads * PAGED_HEAD, count, worker);
   simdgroup_float8x8 sums[QUERY_TILES * VALUE_TILES];
   float2 running[QUERY_TILES];
-  attend<ATTENTION_HEAD, QUERY_TILES>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
+  attend<PAGED_HEAD, QUERY_TILES>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
 
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (uint t = 0; t < QUERY_TILES; t++)
       set_factor(work, t * TILE * QUERY_LANES + worker, 1.0f / running[t].y);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  scale_rows<ATTENTION_HEAD, QUERY_TILES>(work, sums);
+  scale_rows<PAGED_HEAD, QUERY_TILES>(work, sums);
   UNROLL for (uint i = 0; i < QUERY_TILES * VALUE_TILES; i++) {
     float2 pair = tile_pair(sums[i], (threadgroup float*)work.scores + simd_index * TILE * TILE, lane);
     uint query = i / VALUE_TILES * TILE + lane / 4;
     uint column = (simd_index * VALUE_TILES + i % VALUE_TILES) * TILE + lane % 4 * 2;
     if (query < count) {
-      device const float* gate =
-          qkv + qkv_offset<ATTENTION_HEAD>(p, first_row + query, 2 * head + 1) + column;
-      device float* result = out + ((first_row + query) * p.heads + head) * ATTENTION_HEAD + column;
-      *(device float2*)result = pair * float2(sigmoid(gate[0]), sigmoid(gate[1]));
+      if (p.gated) {
+        device const float* gate = qkv + qkv_offset(p, first_row + query, 2 * head + 1) + column;
+        pair = pair * float2(sigmoid(gate[0]), sigmoid(gate[1]));
+      }
+      device float* result = out + ((first_row + query) * p.heads + head) * PAGED_HEAD + column;
+      *(device float2*)result = pair;
     }
   }
 }
 
 kernel void attention_prefill_8(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[8 * ATTENTION_HEAD];
+  threadgroup half staged[8 * PAGED_HEAD];
   threadgroup float4 scores[8 * QUERY_LANES];
   threadgroup half4 shares[8 * QUERY_LANES];
   threadgroup float factors[8 * TILE];
@@ -196,7 +201,7 @@ kernel void attention_prefill_8(ATTENTION_ARGUMENTS, POSITION) {
 }
 
 kernel void attention_prefill_16(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[16 * ATTENTION_HEAD];
+  threadgroup half staged[16 * PAGED_HEAD];
   threadgroup float4 scores[16 * QUERY_LANES];
   threadgroup half4 shares[16 * QUERY_LANES];
   threadgroup float factors[16 * TILE];
@@ -206,7 +211,7 @@ kernel void attention_prefill_16(ATTENTION_ARGUMENTS, POSITION) {
 }
 
 kernel void attention_prefill_24(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[24 * ATTENTION_HEAD];
+  threadgroup half staged[24 * PAGED_HEAD];
   threadgroup float4 scores[24 * QUERY_LANES];
   threadgroup half4 shares[24 * QUERY_LANES];
   threadgroup float factors[24 * TILE];
@@ -215,9 +220,9 @@ kernel void attention_prefill_24(ATTENTION_ARGUMENTS, POSITION) {
   attend_prompt<3>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
-template <uint HEAD, typename Scalars>
+template <typename Scalars>
 INLINE uint partial_offset(constant Scalars& p, uint row, uint head, uint split) {
-  return ((row * p.heads + head) * p.splits + split) * (HEAD + PARTIAL_EXTRA);
+  return ((row * p.heads + head) * p.splits + split) * (p.headDim + PARTIAL_EXTRA);
 }
 
 // The grid is [rows, kvHeads * tiles of heads, splits], so rows that read the same blocks run together.
@@ -229,7 +234,7 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
   uint split = group.z;
   device const RowRecord* record = rowRecords + row;
   if (record->slot < 0) return;
-  uint2 seen = seen_by<HEAD>(record, segments, p);
+  uint2 seen = seen_by(record, segments, p);
   uint first_block = seen.x / KV_BLOCK + split;
   if (first_block * KV_BLOCK > seen.y) return;
   uint sharing = p.heads / p.kvHeads;
@@ -247,7 +252,7 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
     }
     for (uint query = simd_index; query < TILE; query += ATTENTION_SIMDS) {
       if (query < count) {
-        device const float* raw = qkv + qkv_offset<HEAD>(p, row, query_parts(HEAD) * (first_head + query));
+        device const float* raw = qkv + qkv_offset(p, row, (1 + p.gated) * (first_head + query));
         norm_and_turn<HEAD, TILE>(work.queries + query, raw, queryGain, frequencies, axes, record, p, lane);
       } else {
         for (uint i = lane; i < HEAD; i += LANES) work.queries[i * TILE + query] = half(0.0f);
@@ -263,36 +268,35 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
   attend<HEAD, 1>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
 
   if (worker % QUERY_LANES == 0 && worker / QUERY_LANES < count) {
-    device float* partial = partials + partial_offset<HEAD>(p, row, first_head + worker / QUERY_LANES, split);
+    device float* partial = partials + partial_offset(p, row, first_head + worker / QUERY_LANES, split);
     *(device float2*)(partial + HEAD) = running[0];
   }
   UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
     float2 pair = tile_pair(sums[n], (threadgroup float*)work.scores + simd_index * TILE * TILE, lane);
-    uint column = simd_index * (HEAD / ATTENTION_SIMDS) + n * TILE + lane % 4 * 2;
+    uint column = first_column<HEAD>(simd_index) + n * TILE + lane % 4 * 2;
     if (lane / 4 < count)
-      *(device float2*)(partials + partial_offset<HEAD>(p, row, first_head + lane / 4, split) + column) =
-          pair;
+      *(device float2*)(partials + partial_offset(p, row, first_head + lane / 4, split) + column) = pair;
   }
 }
 
 kernel void attention_split(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[TILE * ATTENTION_HEAD];
+  threadgroup half staged[TILE * PAGED_HEAD];
   threadgroup float4 scores[TILE * QUERY_LANES];
   threadgroup half4 shares[TILE * QUERY_LANES];
   threadgroup float factors[TILE * TILE];
   threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
   Workspace work = {staged, scores, shares, factors, entries};
-  attend_split<ATTENTION_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
+  attend_split<PAGED_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
 kernel void attention_alone(ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup half staged[TILE * ATTENTION_HEAD];
+  threadgroup half staged[TILE * PAGED_HEAD];
   threadgroup float4 scores[TILE * QUERY_LANES];
   threadgroup half4 shares[TILE * QUERY_LANES];
   threadgroup float factors[TILE * TILE];
   threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
   Workspace work = {staged, scores, shares, factors, entries};
-  attend_split<ATTENTION_HEAD, true>(ATTENTION_NAMES, work, group, simd_index, lane);
+  attend_split<PAGED_HEAD, true>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
 kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
@@ -307,45 +311,40 @@ kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
 
 // Stores and returns four columns of a head, all of whose SIMD-group has that head. There are at most LANES
 // splits.
-template <uint HEAD, typename Scalars>
+template <typename Scalars>
 INLINE float4 merge_columns(device const float* partials, device const float* qkv, device float* out,
                             constant Scalars& p, uint2 seen, uint row, uint head, uint column, uint lane) {
   uint used = min(seen.y / KV_BLOCK - seen.x / KV_BLOCK + 1, p.splits);
-  device const float* partial = partials + partial_offset<HEAD>(p, row, head, 0);
+  device const float* partial = partials + partial_offset(p, row, head, 0);
 
   float2 running = float2(float(NO_SCORE), 0.0f);
-  if (lane < used) running = *(device const float2*)(partial + lane * (HEAD + PARTIAL_EXTRA) + HEAD);
+  if (lane < used)
+    running = *(device const float2*)(partial + lane * (p.headDim + PARTIAL_EXTRA) + p.headDim);
   float factor = fast::exp2(max(running.x - simd_max(running.x), -120.0f));
   float share = factor / simd_sum(factor * running.y);
 
   float4 sum = float4(0.0f);
   for (uint split = 0; split < used; split++) {
     float weight = simd_shuffle(share, ushort(split));
-    sum = fma(load4(partial + split * (HEAD + PARTIAL_EXTRA) + column), float4(weight), sum);
+    if (column < p.headDim)
+      sum = fma(load4(partial + split * (p.headDim + PARTIAL_EXTRA) + column), float4(weight), sum);
   }
-  if (HEAD != WINDOW_HEAD) sum *= sigmoid(load4(qkv + qkv_offset<HEAD>(p, row, 2 * head + 1) + column));
-  *(device float4*)(out + (row * p.heads + head) * HEAD + column) = sum;
+  // The smallest head leaves half its SIMD-group idle.
+  if (column >= p.headDim) return sum;
+  if (p.gated) sum *= sigmoid(load4(qkv + qkv_offset(p, row, 2 * head + 1) + column));
+  *(device float4*)(out + (row * p.heads + head) * p.headDim + column) = sum;
   return sum;
 }
 
 // The grid is [heads, rows], with a thread for every four columns.
-template <uint HEAD>
-INLINE void merge_splits(ATTENTION_PARAMETERS, uint3 group, uint simd_index, uint lane) {
+kernel void attention_merge(ATTENTION_ARGUMENTS, POSITION) {
   uint row = group.y;
   if (rowRecords[row].slot < 0) return;
-  uint2 seen = seen_by<HEAD>(rowRecords + row, segments, p);
-  merge_columns<HEAD>(partials, qkv, out, p, seen, row, group.x, 4 * (simd_index * LANES + lane), lane);
+  uint2 seen = seen_by(rowRecords + row, segments, p);
+  merge_columns(partials, qkv, out, p, seen, row, group.x, 4 * (simd_index * LANES + lane), lane);
 }
 
-kernel void attention_merge(ATTENTION_ARGUMENTS, POSITION) {
-  merge_splits<ATTENTION_HEAD>(ATTENTION_NAMES, group, simd_index, lane);
-}
-
-kernel void window_merge(ATTENTION_ARGUMENTS, POSITION) {
-  merge_splits<WINDOW_HEAD>(ATTENTION_NAMES, group, simd_index, lane);
-}
-
-// The grid is [heads / 4, rows].
+// The grid is [Hadamard blocks, rows].
 kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   uint row = group.y;
@@ -353,9 +352,8 @@ kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
   float4 v = float4(0.0f);
   if (rowRecords[row].slot >= 0) {
     uint2 seen = uint2(0u, uint(rowRecords[row].index));
-    v = merge_columns<ATTENTION_HEAD>(partials, qkv, out, p, seen, row, at / ATTENTION_HEAD,
-                                      at % ATTENTION_HEAD, lane);
+    v = merge_columns(partials, qkv, out, p, seen, row, at / p.headDim, at % p.headDim, lane);
   }
   v = hadamard(with_signs(v, signs, at, p.block), p.block, exchange, simd_index, lane);
-  store_integers(rotated, v, row, at, p.rows, p.heads * ATTENTION_HEAD, p.layout);
+  store_integers(rotated, v, row, at, p.rows, p.heads * p.headDim, p.layout);
 }

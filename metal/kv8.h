@@ -1,11 +1,11 @@
 // The cache at 8 bits, which attention reads when KV8 is set. A head's keys, or its values, of one block are
-// i8 [KV_BLOCK][ATTENTION_HEAD], then an f16 scale for each KV_GROUP of them.
+// i8 [KV_BLOCK][PAGED_HEAD], then an f16 scale for each KV_GROUP of them.
 
 #pragma once
 
 #include "common.h"
 
-enum { KV_GROUPS = ATTENTION_HEAD / KV_GROUP, KV8_SCALES = KV_BLOCK * ATTENTION_HEAD / 2 };
+enum { KV_GROUPS = PAGED_HEAD / KV_GROUP, KV8_SCALES = KV_BLOCK * PAGED_HEAD / 2 };
 
 INLINE uchar kv8_code(float x, float scale) {
   float code = scale == 0.0f ? 0.0f : min(max(rint(x / scale), -127.0f), 127.0f);
@@ -18,7 +18,7 @@ INLINE void store_kv8(device half* block, uint entry, uint kv_group, float low, 
   uint largest = simd_max(max(as_type<uint>(low) & 0x7FFFFFFFu, as_type<uint>(high) & 0x7FFFFFFFu));
   float step_size = as_type<float>(largest) / 127.0f;
   half scale = half(step_size > 65504.0f ? 65504.0f : step_size);
-  device uchar* codes = (device uchar*)block + entry * ATTENTION_HEAD + kv_group * KV_GROUP;
+  device uchar* codes = (device uchar*)block + entry * PAGED_HEAD + kv_group * KV_GROUP;
   codes[lane] = kv8_code(low, float(scale));
   codes[lane + LANES] = kv8_code(high, float(scale));
   if (lane == 0) block[KV8_SCALES + entry * KV_GROUPS + kv_group] = scale;

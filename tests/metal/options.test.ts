@@ -1,11 +1,11 @@
 import { beforeAll, expect, test } from "bun:test";
-import { fusionChecks } from "../../src/backends/metal/checks.ts";
+import { fusedMerge, fusionChecks } from "../../src/backends/metal/checks.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/graph/conformance/case.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
-import { EVERY_VARIANT, OPTION_KERNEL, openEmulator, slowSuite, unusedKernels } from "./support.ts";
+import { EVERY_VARIANT, openEmulator, slowSuite, unusedKernels } from "./support.ts";
 
 const WIDTHS = {
   "rows-1-2": [1, 2],
@@ -29,8 +29,24 @@ slowSuite("trits and 8-bit KV", () => {
       backend.chooseKernels({ selfTest: true, tuned: false, kvBits: 8 });
       expect(backend.device).toBe("Metal emulator (tensor ops)");
     });
-    expect(unused.filter((name) => OPTION_KERNEL.test(name))).toEqual([]);
+    expect(unused.filter((name) => /_(trits|kv8)\b/.test(name))).toEqual([]);
     expect(unused).toContain("matmul_rows_1");
+  });
+
+  test.each([64, 128])("the checks at head size %d pass, and launch each of its kernels", (headDim) => {
+    const unused = unusedKernels(library, "2bit", (backend) => {
+      for (const attention of variantsOf("attention", false))
+        for (const bits of [16, 8])
+          expect(
+            backend.faultOf({ ...backend.choice, attention }, ["attention"], bits, headDim),
+          ).toBeUndefined();
+      const checks = [
+        ...quickChecks(8, headDim).filter((entry) => entry.headDim),
+        fusedMerge(5, 16, 1024, headDim),
+      ];
+      expect(checks.map((entry) => examine(entry, backend)).filter(({ passed }) => !passed)).toEqual([]);
+    });
+    expect(unused.filter((name) => name.includes(`_head${headDim}`))).toEqual([]);
   });
 
   test.each(EVERY_VARIANT.filter(({ family }) => family in WIDTHS))(

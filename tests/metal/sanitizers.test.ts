@@ -97,7 +97,7 @@ slowSuite("a planted fault", () => {
     [
       "before a matrix of floats is loaded",
       "attention.metal",
-      "\n  scale_rows<ATTENTION_HEAD",
+      "\n  scale_rows<PAGED_HEAD",
       /^attention, .* 0 tokens/,
     ],
   ])("TSan sees a missing barrier %s", async (_, file, after, name) => {

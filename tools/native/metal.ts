@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { METAL_PARAMS, SIZES } from "../../src/backends/metal/layout.ts";
-import { type KernelOption, OPTION_KERNELS } from "../../src/backends/metal/options.ts";
+import { DEFAULT_CONSTANTS, type KernelOption, OPTIONS } from "../../src/backends/metal/options.ts";
 import type { Params } from "../../src/backends/params.ts";
 import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
@@ -41,7 +41,12 @@ export function kernelFiles(): Map<string, string> {
  * Metal compiles each by itself. Files named tensor_* need Metal 4, and the rest must run without it. An
  * option's library has only the kernels that the option changes.
  */
-export const LIBRARIES = ["simdgroup", "tensor", "simdgroup_trits", "tensor_trits", "simdgroup_kv8"] as const;
+export const LIBRARIES = [
+  "simdgroup",
+  "tensor",
+  ...(Object.keys(OPTIONS) as KernelOption[]).map((option) => `simdgroup_${option}` as const),
+  "tensor_trits",
+] as const;
 export type LibraryName = (typeof LIBRARIES)[number];
 
 const KERNEL = /^kernel void (\w+)\([\s\S]*?^\}/gm;
@@ -49,7 +54,9 @@ const KERNEL = /^kernel void (\w+)\([\s\S]*?^\}/gm;
 /** Renames the kernels that `option` changes, and leaves the lines of the others empty. */
 function forOption(text: string, option: KernelOption): string {
   return text.replace(KERNEL, (kernel, name: string) =>
-    OPTION_KERNELS[option].test(name) ? kernel.replace(name, `${name}_${option}`) : kernel.replace(/.+/g, ""),
+    OPTIONS[option].kernels.test(name)
+      ? kernel.replace(name, `${name}_${option}`)
+      : kernel.replace(/.+/g, ""),
   );
 }
 
@@ -76,8 +83,8 @@ export function kernelSource(
     });
     return `#line 1 "${name}"\n${lines.join("\n")}`;
   };
-  const constants = Object.keys(OPTION_KERNELS).map(
-    (name) => `#define ${name.toUpperCase()} ${name === option}`,
+  const constants = Object.entries({ ...DEFAULT_CONSTANTS, ...(option && OPTIONS[option].constants) }).map(
+    ([name, value]) => `#define ${name} ${value}`,
   );
   const own = [...files.keys()].filter(
     (name) => textOf(name)?.match(KERNEL) && name.startsWith("tensor_") === (base === "tensor"),

@@ -8,7 +8,6 @@ import {
   K_TILE,
   KV_BLOCK,
   KV_GROUP,
-  kvTileBytes,
   MAX_TOP_K,
 } from "../../src/graph/ops.ts";
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
@@ -28,13 +27,11 @@ function enumerators(prefix: string, names: readonly string[]): Constants {
 const COMMON: Constants = {
   GROUP,
   K_TILE,
-  ATTENTION_HEAD: 256,
   MAX_HEAD: Math.max(...ATTENTION_HEADS),
   DELTA_HEAD,
   CONV_TAPS,
   KV_BLOCK,
   KV_GROUP,
-  KV8_TILE_BYTES: kvTileBytes(256, 8),
   MAX_TOP_K,
   HALF_TILE,
   AFFINE_GROUP,

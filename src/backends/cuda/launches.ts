@@ -36,7 +36,7 @@ import { aloneBytes, type Card, chunksOf, prefillMatmul, rotate } from "./matmul
 import { CUDA_CONSTANTS } from "./params.ts";
 
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
-const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_STRIDE } = CUDA_CONSTANTS;
+const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_EXTRA } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
 const { LINEAR_TILE, PATCH_QUERIES, ROW_THREADS } = CUDA_CONSTANTS;
 
@@ -62,12 +62,12 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
   const splits = !split ? 1 : op.kind === "attention" ? MAX_SPLITS : MAX_SPLITS / 2;
   const common = bindAttention(op, {
     queries: tensor(rows * heads, head / 2),
-    partials: split ? tensor(rows * heads * splits, SPLIT_STRIDE) : undefined,
+    partials: split ? tensor(rows * heads * splits, head + SPLIT_EXTRA) : undefined,
     splits,
   });
   const bound = extended(common, op.step.segmentCount);
   const narrow = op.kind === "attention" && op.cache.bits === 8;
-  const suffix = narrow ? "_8" : "";
+  const suffix = narrow ? `_${head}_kv8` : `_${head}`;
   const tileBytes = 2 * KEY_TILE * (head + KV_PADDING) * 2;
   const rawTileBytes = (2 * KEY_TILE * kvTileBytes(head, 8)) / KV_BLOCK;
   const store = launch(`${name}_store${suffix}`, bound, {
@@ -81,7 +81,7 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
     sharedBytes: tileBytes + (narrow ? RAW_STAGES * rawTileBytes : tileBytes),
   });
   return split
-    ? [store, attend, launch(`${name}_merge`, bound, { grid: [heads, rows], threads: head })]
+    ? [store, attend, launch(`${name}_merge_${head}`, bound, { grid: [heads, rows], threads: head })]
     : [store, attend];
 }
 

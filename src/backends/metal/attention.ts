@@ -7,7 +7,7 @@ import { bindAttention, rotationArguments } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
-import { withOption } from "./options.ts";
+import { attentionOption, withOption } from "./options.ts";
 import { type Choice, queriesOf, tilingOf } from "./variants.ts";
 
 const { LANES, TILE } = SIZES;
@@ -26,6 +26,8 @@ export function mergeCanRotate(op: Op, next: Op | undefined): next is RotateOp {
   if (op.kind !== "attention" || op.step.phase !== "decode" || next?.kind !== "rotate") return false;
   // A threadgroup merges one tile of the row, so the transform may reach no further.
   if (next.out.block > K_TILE || next.out.width % K_TILE !== 0) return false;
+  // In that kernel a SIMD-group stays within one head.
+  if (!op.causal || op.weights.headDim < 4 * LANES) return false;
   return next.x === op.out && next.prologue.kind === "none" && next.out.phase === "decode";
 }
 
@@ -35,7 +37,8 @@ export function attention(
   rotation?: RotateOp,
 ): Launch[] {
   const launches = f16Launches(op, choice, rotation);
-  return op.kind === "attention" && op.cache.bits === 8 ? withOption("kv8", launches) : launches;
+  const option = op.kind === "attention" && attentionOption(op.weights.headDim, op.cache.bits);
+  return option ? withOption(option, launches) : launches;
 }
 
 function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotation?: RotateOp): Launch[] {
@@ -59,7 +62,8 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
   const split = alone
     ? [launch("attention_alone", bound, splitShape)]
     : [prepare, launch(`${kernels}_split`, bound, splitShape)];
-  if (!rotation) return [...split, launch(`${kernels}_merge`, bound, shape([heads, rows], head / 4 / LANES))];
+  if (!rotation)
+    return [...split, launch("attention_merge", bound, shape([heads, rows], ceilDiv(head, 4 * LANES)))];
   const merged = bind(METAL_PARAMS.MergeRotate, {
     rowRecords: step.rows,
     qkv,
@@ -70,6 +74,8 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
     rows,
     heads,
     kvHeads,
+    headDim: head,
+    gated: Number(op.weights.gated),
     splits,
     layout: tilingOf(choice, rotation.out).layout,
   });

@@ -29,6 +29,8 @@ export interface KernelOptions {
   readonly tuned: boolean;
   /** The cache to check attention with. Checking 8 bits compiles its kernels. */
   readonly kvBits?: KvBits;
+  /** Likewise its head size. */
+  readonly headDim?: number;
   readonly onPassedOver?: (what: string, reason: string) => void;
 }
 
@@ -76,9 +78,16 @@ export class MetalBackend extends NativeBackend {
   };
 
   /** The first check that the variants of `families` in `choice` fail, if they fail one. */
-  faultOf(choice: Choice, families: readonly Family[] = FAMILIES, kvBits: KvBits = 16): string | undefined {
+  faultOf(
+    choice: Choice,
+    families: readonly Family[] = FAMILIES,
+    kvBits: KvBits = 16,
+    headDim?: number,
+  ): string | undefined {
     for (const family of families) {
-      const failure = this.under(choice, () => this.firstFailure(variantChecks(family, this.under, kvBits)));
+      const failure = this.under(choice, () =>
+        this.firstFailure(variantChecks(family, this.under, kvBits, headDim)),
+      );
       if (failure) return `${failure} with ${choice[family]}`;
     }
     return undefined;
@@ -88,10 +97,10 @@ export class MetalBackend extends NativeBackend {
    * Takes each stored entry that passes its checks, and for the rest the defaults: with tensor ops if those pass,
    * else without. All but the last have their variants checked even where no self-test is asked for.
    */
-  chooseKernels({ selfTest, tuned, kvBits = 16, onPassedOver = () => {} }: KernelOptions): void {
-    const whole = selfTest ? [...quickChecks(kvBits), ...fusionChecks(kvBits)] : [];
+  chooseKernels({ selfTest, tuned, kvBits = 16, headDim, onPassedOver = () => {} }: KernelOptions): void {
+    const whole = selfTest ? [...quickChecks(kvBits, headDim), ...fusionChecks(kvBits)] : [];
     const faultOf = (choice: Choice, families = FAMILIES) =>
-      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits);
+      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits, headDim);
     let { noTensorOps } = this.metal;
     const soundDefaults = (): Choice => {
       if (!noTensorOps) {

@@ -21,6 +21,7 @@ import {
 } from "../../graph/ops.ts";
 import { hadamard } from "../../graph/reference/math.ts";
 import type { Phase } from "../../graph/tensor.ts";
+import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
 
 /** Two blocks in each strand, and outputs that end inside a second strip. */
@@ -131,14 +132,14 @@ export function cachedAttention(rig: Rig, shape: AttentionShape, tokens: number,
   };
 }
 
-function sameAttention(under: Under, bits: KvBits): Case {
+function sameAttention(under: Under, bits: KvBits, headDim: number): Case {
   return {
     name: "prefill attention has the default kernel's bits",
     pairs: (rig) => {
       const [start, rows] = [50, 29];
       const { cache, weights, width } = cachedAttention(
         rig,
-        { heads: 2, kvHeads: 1, headDim: 256 },
+        { heads: 2, kvHeads: 1, headDim },
         start + rows,
         bits,
       );
@@ -154,18 +155,25 @@ function sameAttention(under: Under, bits: KvBits): Case {
 }
 
 /** What the back end's present variant of `family` must pass. */
-export function variantChecks(family: Family, under: Under, kvBits: KvBits): readonly Case[] {
+export function variantChecks(
+  family: Family,
+  under: Under,
+  kvBits: KvBits,
+  headDim = QWEN3_5_HEAD,
+): readonly Case[] {
   if (family === "prefill") return PREFILL_CHECKS;
   if (family === "dense") return [DENSE_CHECK];
-  return [family === "attention" ? sameAttention(under, kvBits) : sameAsScalar(WIDTHS[family], under)];
+  return [
+    family === "attention" ? sameAttention(under, kvBits, headDim) : sameAsScalar(WIDTHS[family], under),
+  ];
 }
 
-function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock): Case {
+export function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock, headDim = QWEN3_5_HEAD): Case {
   return {
     name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates by ${block}`,
     kvBits: bits,
     pairs: (rig) => {
-      const [heads, headDim, start] = [8, 256, 62];
+      const [heads, start] = [8, 62];
       const { cache, weights, width } = cachedAttention(
         rig,
         { heads, kvHeads: 2, headDim },

@@ -62,6 +62,8 @@ export const METAL_PARAMS = {
       rows: "uint32_t",
       heads: "uint32_t",
       kvHeads: "uint32_t",
+      headDim: "uint32_t",
+      gated: "uint32_t",
       splits: "uint32_t",
       block: "uint32_t",
       layout: "uint32_t",

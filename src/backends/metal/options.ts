@@ -1,19 +1,35 @@
-// Five trits a byte and 8-bit KV. The kernels that an option changes are compiled a second time, with its
-// constant set and its name after theirs, when a program first needs one. The default kernels pay nothing.
+// Five trits a byte, 8-bit KV and the smaller attention heads. The kernels that an option changes are compiled
+// a second time, with its constants set and its name after theirs, when a program first needs one. The default
+// kernels pay nothing.
 
+import type { KvBits } from "../../graph/ops.ts";
 import type { Launch } from "../launch.ts";
 
-/** No kernel is changed by both. */
-export const OPTION_KERNELS = {
-  trits:
-    /^(repack|matmul_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/,
-  kv8: /^attention_(prepare|prefill_\d+|split|alone)$/,
+export const DEFAULT_CONSTANTS = { TRITS: false, KV8: false, PAGED_HEAD: 256 };
+
+const TERNARY_KERNELS =
+  /^(repack|matmul_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/;
+const PAGED_KERNELS = /^attention_(prepare|prefill_\d+|split|alone)$/;
+
+/** A kernel runs under one option at most. The host finds a library by what follows a name's last underscore. */
+export const OPTIONS = {
+  trits: { kernels: TERNARY_KERNELS, constants: { TRITS: true } },
+  kv8: { kernels: PAGED_KERNELS, constants: { KV8: true } },
+  head64: { kernels: PAGED_KERNELS, constants: { PAGED_HEAD: 64 } },
+  head128: { kernels: PAGED_KERNELS, constants: { PAGED_HEAD: 128 } },
+  head64kv8: { kernels: PAGED_KERNELS, constants: { PAGED_HEAD: 64, KV8: true } },
+  head128kv8: { kernels: PAGED_KERNELS, constants: { PAGED_HEAD: 128, KV8: true } },
 } as const;
 
-export type KernelOption = keyof typeof OPTION_KERNELS;
+export type KernelOption = keyof typeof OPTIONS;
+
+export function attentionOption(headDim: number, bits: KvBits): KernelOption | "" {
+  const head = headDim === DEFAULT_CONSTANTS.PAGED_HEAD ? "" : `head${headDim}`;
+  return `${head}${bits === 8 ? "kv8" : ""}` as KernelOption | "";
+}
 
 export function withOption(option: KernelOption, launches: readonly Launch[]): Launch[] {
   return launches.map((entry) =>
-    OPTION_KERNELS[option].test(entry.kernel) ? { ...entry, kernel: `${entry.kernel}_${option}` } : entry,
+    OPTIONS[option].kernels.test(entry.kernel) ? { ...entry, kernel: `${entry.kernel}_${option}` } : entry,
   );
 }

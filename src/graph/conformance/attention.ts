@@ -90,8 +90,8 @@ function attention(rig: Rig, shape: Shape, edit?: (text: Float32Array) => void) 
 function named(
   { bits, headDim }: Pick<Shape, "bits" | "headDim">,
   name: string,
-): Pick<Case, "name" | "kvBits"> {
-  return { name: `${bits === 8 ? "8-bit KV: " : ""}${name}, head size ${headDim}`, kvBits: bits };
+): Pick<Case, "name" | "kvBits" | "headDim"> {
+  return { name: `${bits === 8 ? "8-bit KV: " : ""}${name}, head size ${headDim}`, kvBits: bits, headDim };
 }
 
 function agreement(shape: Shape, prompt: number, large: boolean): Case {
@@ -127,10 +127,9 @@ function identity(shape: Shape, phase: Phase, cuts: readonly number[], large: bo
   };
 }
 
-function storeOnly(shape: Shape, large: boolean): Case {
+function storeOnly(shape: Shape): Case {
   return {
     ...named(shape, "attention that only stores leaves the same cache"),
-    large,
     pairs: (rig) => {
       const pass = attention(rig, shape);
       const [full, storing] = [false, true].map((storeOnly, slot) => {
@@ -176,12 +175,11 @@ function cases(bits: KvBits): Case[] {
   return [
     ...[QWEN3_5, LLAMA, QWEN3].flatMap((family) => {
       const after = (cached: number): Shape => ({ ...family, cached, bits });
-      const large = family !== QWEN3_5;
       return [
-        agreement(after(0), 20, large),
-        agreement(after(large ? 2100 : 4500), 2, true),
-        storeOnly(after(0), large),
-        identity(after(58), "decode", [1, 2, 5, 6, 7, 12], large),
+        agreement(after(0), 20, false),
+        agreement(after(family !== QWEN3_5 ? 2100 : 4500), 2, true),
+        storeOnly(after(0)),
+        identity(after(58), "decode", [1, 2, 5, 6, 7, 12], false),
         identity(after(2030), "decode", [1, 17, 18, 19, 36, 64], true),
         identity(after(120), "prefill", [1, 9, 50, 75], true),
       ];
@@ -220,7 +218,6 @@ const SCALE_CASES: readonly Case[] = [
     const shape = { ...LONE, headDim };
     return {
       ...named(shape, "a NaN in a key or a value reaches the output"),
-      large: headDim !== LONE.headDim,
       tolerance: NO_ERROR,
       run: (rig) =>
         [3 * headDim - 56, 3 * headDim + 13].map((at) => {

@@ -29,6 +29,8 @@ interface Named {
   readonly large?: boolean;
   /** The KV cache that it checks, which a self-test covers only when that one is in use. */
   readonly kvBits?: KvBits;
+  /** Likewise, the head size of the attention that it checks. */
+  readonly headDim?: number;
 }
 
 /** Runs on a back end and on the reference, which must agree. */

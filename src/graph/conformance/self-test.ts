@@ -1,6 +1,7 @@
 // The conformance suite as a check of the machine that the engine is running on.
 
 import { EngineError, messageOf } from "../../util/errors.ts";
+import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import type { Backend } from "../backend.ts";
 import type { KvBits } from "../ops.ts";
 import { MAX_DECODE_ROWS } from "../tensor.ts";
@@ -48,8 +49,10 @@ const DENSE_PREFILL: Case = {
 export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM, DENSE_PREFILL];
 
 /** What a device passes before it is used. Matmuls are checked in whichever layout it was opened with. */
-export function quickChecks(kvBits: KvBits): readonly Case[] {
-  return ALL_CHECKS.filter((entry) => !entry.large && (entry.kvBits !== 8 || kvBits === 8));
+export function quickChecks(kvBits: KvBits, headDim = QWEN3_5_HEAD): readonly Case[] {
+  return ALL_CHECKS.filter(
+    (entry) => !entry.large && (entry.kvBits !== 8 || kvBits === 8) && (entry.headDim ?? headDim) === headDim,
+  );
 }
 
 export interface Finding {
@@ -72,8 +75,8 @@ export function examine(entry: Case, backend: Backend): Finding {
 }
 
 /** Refuses a device whose kernels give wrong answers on small inputs. */
-export function quickSelfTest(backend: Backend, kvBits: KvBits = 16): void {
-  for (const entry of quickChecks(kvBits)) {
+export function quickSelfTest(backend: Backend, kvBits: KvBits = 16, headDim?: number): void {
+  for (const entry of quickChecks(kvBits, headDim)) {
     const { name, passed, detail } = examine(entry, backend);
     if (passed) continue;
     throw new EngineError(
