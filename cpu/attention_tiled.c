@@ -11,14 +11,6 @@
 #include "kv_cache.h"
 #include "query_strip.h"
 
-typedef struct {
-  QueryStrip strips[TASK_QUERY_STRIPS];
-  union {
-    float widened[2][KV_BLOCK * LARGEST_STRIP_HEAD];
-    float results[STRIP_QUERIES][LARGEST_STRIP_HEAD];
-  };
-} TiledScratch;
-_Static_assert(sizeof(TiledScratch) <= TILED_SCRATCH, "The lowering reserves this much.");
 _Static_assert((int)KV_BLOCK == (int)STRIP_KEYS, "A strip takes in one block at a time.");
 
 INLINE void attend_tiled(const AttentionParams* p, const Task* task, Format f) {
@@ -27,7 +19,7 @@ INLINE void attend_tiled(const AttentionParams* p, const Task* task, Format f) {
   const size_t first = (task->grid[1] - 1 - task->y) * TILED_QUERIES;
   const size_t end = smaller(first + TILED_QUERIES, (size_t)segment.rows * group);
   if (first >= end) return;
-  TiledScratch* work = task->scratch;
+  StripScratch* work = task->scratch;
   const size_t strips = (end - first + STRIP_QUERIES - 1) / STRIP_QUERIES;
 
   // The lanes past the end repeat the last query.

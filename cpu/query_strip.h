@@ -18,6 +18,16 @@ typedef struct {
   Across queries[LARGEST_STRIP_HEAD], sums[LARGEST_STRIP_HEAD], best, total;
 } QueryStrip;
 
+// A task's strips, and room for a block of keys and values or for one strip's results.
+typedef struct {
+  QueryStrip strips[TASK_QUERY_STRIPS];
+  union {
+    float widened[2][STRIP_KEYS * LARGEST_STRIP_HEAD];
+    float results[STRIP_QUERIES][LARGEST_STRIP_HEAD];
+  };
+} StripScratch;
+_Static_assert(sizeof(StripScratch) <= TILED_SCRATCH, "The lowering reserves this much.");
+
 // 2^x for x <= 0, to about one unit in the last place. It is exactly 1 at 0, and 0 from -127 down.
 INLINE Floats power_of_two(Floats x) {
   x = higher(x, splat(-127));

@@ -72,6 +72,7 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(linear_arrange, LinearParams),
     KERNEL(linear, LinearParams),
     KERNEL(patch_prepare, PatchAttentionParams),
-    KERNEL(patch_attend, PatchAttentionParams),
+    KERNEL(patch_attend_64, PatchAttentionParams),
+    KERNEL(patch_attend_72, PatchAttentionParams),
     {NULL, 0, NULL},
 };

@@ -1,19 +1,19 @@
-// layer_norm, linear_arrange, linear, patch_prepare, patch_attend: the vision tower, in F32.
+// layer_norm, linear_arrange, linear, patch_prepare, patch_attend_H: the vision tower, in F32.
 //
 // Shapes  See src/graph/vision-ops.ts.
-// Layout  In both matmuls a lane is a row, so nothing is summed across lanes. A strip is two vectors of
+// Layout  In `linear` a lane is a row, so nothing is summed across lanes. A strip is two vectors of
 //         rows. `narrowed` is x as [strip, input, row], and `prepared` is [q k or v, head, paddedRows,
-//         PATCH_HEAD]. Padding rows are zero.
+//         head size]. Padding rows are zero.
 // Work    layer_norm, patch_prepare  Row x.
 //         linear_arrange             VISION_STRIP rows at x.
 //         linear                     VISION_OUTPUTS outputs at x, VISION_ROWS rows at y. Weights are widened
 //                                    into scratch, VISION_INPUTS inputs at a time.
-//         patch_attend               VISION_ROWS queries at x, of head y. Each block of VISION_KEYS stays in
-//                                    the first-level cache while every strip goes by.
+//         patch_attend_H             TILED_QUERIES queries at x, of head y, whose size is H. Each block of
+//                                    keys stays in the cache while every strip of query_strip.h goes by.
 // Bound   F32 multiplies.
 // Oracle  src/graph/reference/vision.ts.
 
-#include "functions.h"
+#include "query_strip.h"
 
 // The register tile is BROADCASTS columns.
 enum { STRIP = 2 * LANES, BROADCASTS = 6, TASK_STRIPS = VISION_ROWS / STRIP };
@@ -22,16 +22,16 @@ enum { PATCH_QUERIES, PATCH_KEYS, PATCH_VALUES, PATCH_PARTS };
 // One value for each row of a strip.
 typedef Floats Column[2];
 
-// totals[n] += the sum over i of scalars[n * across + i * along] * columns[i].
-INLINE void add_columns(Column* totals, const float* scalars, size_t across, size_t along,
-                        const float* columns, size_t count) {
+// totals[n] += the sum over i of scalars[n * across + i] * columns[i].
+INLINE void add_columns(Column* totals, const float* scalars, size_t across, const float* columns,
+                        size_t count) {
   Column sums[BROADCASTS];
   UNROLL for (int n = 0; n < 2 * BROADCASTS; n++) sums[n / 2][n % 2] = totals[n / 2][n % 2];
   ROLLED for (size_t i = 0; i < count; i++) {
     const Floats low = in_register(load(columns + i * STRIP));
     const Floats high = in_register(load(columns + i * STRIP + LANES));
     UNROLL for (int n = 0; n < BROADCASTS; n++) {
-      const Floats scalar = splat(scalars[n * across + i * along]);
+      const Floats scalar = splat(scalars[n * across + i]);
       sums[n][0] = mul_add(scalar, low, sums[n][0]);
       sums[n][1] = mul_add(scalar, high, sums[n][1]);
     }
@@ -97,7 +97,7 @@ static void linear(const void* params, const Task* task) {
     for (size_t row = 0; row < rows; row += STRIP) {
       const float* x = (const float*)p->narrowed + (first_row + row) * inputs + begin * STRIP;
       for (size_t n = 0; n < outputs; n += BROADCASTS)
-        add_columns(work->totals[row / STRIP] + n, work->widened[n], VISION_INPUTS, 1, x, count);
+        add_columns(work->totals[row / STRIP] + n, work->widened[n], VISION_INPUTS, x, count);
     }
   }
   for (size_t row = 0; row < rows; row++) {
@@ -113,24 +113,24 @@ static void linear(const void* params, const Task* task) {
 }
 
 INLINE float* prepared_row(const PatchAttentionParams* p, size_t part, size_t head, size_t row) {
-  return (float*)p->prepared + ((part * p->heads + head) * p->paddedRows + row) * PATCH_HEAD;
+  return (float*)p->prepared + ((part * p->heads + head) * p->paddedRows + row) * p->headDim;
 }
 
 static void patch_prepare(const void* params, const Task* task) {
   const PatchAttentionParams* p = params;
-  const size_t row = task->x, pairs = PATCH_HEAD / 2;
+  const size_t row = task->x, pairs = p->headDim / 2;
   for (size_t unit = 0; unit < PATCH_PARTS * p->heads; unit++) {
     float* restrict to = prepared_row(p, 0, unit, row);
     if (row >= p->rows) {
-      memset(to, 0, PATCH_HEAD * sizeof(float));
+      memset(to, 0, p->headDim * sizeof(float));
       continue;
     }
-    const float* x = p->qkv + (row * PATCH_PARTS * p->heads + unit) * PATCH_HEAD;
+    const float* x = p->qkv + (row * PATCH_PARTS * p->heads + unit) * p->headDim;
     if (unit / p->heads == PATCH_VALUES) {
-      memcpy(to, x, PATCH_HEAD * sizeof(float));
+      memcpy(to, x, p->headDim * sizeof(float));
       continue;
     }
-    const float *cosines = p->turns + row * PATCH_HEAD, *sines = cosines + pairs;
+    const float *cosines = p->turns + row * p->headDim, *sines = cosines + pairs;
     for (size_t i = 0; i < pairs; i++) {
       to[i] = x[i] * cosines[i] - x[i + pairs] * sines[i];
       to[i + pairs] = x[i + pairs] * cosines[i] + x[i] * sines[i];
@@ -138,54 +138,30 @@ static void patch_prepare(const void* params, const Task* task) {
   }
 }
 
-// The running softmax of a strip of queries.
-typedef struct {
-  Column queries[PATCH_HEAD], sums[PATCH_HEAD], best, total;
-} PatchStrip;
-_Static_assert(TASK_STRIPS * sizeof(PatchStrip) <= VISION_SCRATCH, "The lowering reserves this much.");
+_Static_assert(VISION_KEYS % KEYS_AT_ONCE == 0, "Keys are read in whole tiles.");
 
-static void add_key_block(PatchStrip* strip, const float* keys, const float* values, size_t count) {
-  Column scores[VISION_KEYS] = {0};
-  for (size_t key = 0; key < count; key += BROADCASTS)
-    add_columns(scores + key, keys + key * PATCH_HEAD, PATCH_HEAD, 1, (const float*)strip->queries,
-                PATCH_HEAD);
-  for (int side = 0; side < 2; side++) {
-    Floats best = strip->best[side];
-    for (size_t key = 0; key < count; key++) best = higher(best, scores[key][side]);
-    const Floats fade = exponential(strip->best[side] - best);
-    Floats total = strip->total[side] * fade;
-    for (size_t key = 0; key < count; key++)
-      total += scores[key][side] = exponential(scores[key][side] - best);
-    for (size_t d = 0; d < PATCH_HEAD; d++) strip->sums[d][side] *= fade;
-    strip->best[side] = best;
-    strip->total[side] = total;
+INLINE void attend_patches(const PatchAttentionParams* p, const Task* task, size_t size) {
+  const size_t head = task->y, first = (size_t)task->x * TILED_QUERIES;
+  const size_t rows = smaller(TILED_QUERIES, p->rows - first);
+  StripScratch* work = task->scratch;
+  for (size_t row = 0; row < rows; row += STRIP_QUERIES) {
+    const float* queries[STRIP_QUERIES];
+    for (size_t i = 0; i < STRIP_QUERIES; i++)
+      queries[i] = prepared_row(p, PATCH_QUERIES, head, first + smaller(row + i, rows - 1));
+    open_strip(work->strips + row / STRIP_QUERIES, size, queries);
   }
-  for (size_t d = 0; d < PATCH_HEAD; d += BROADCASTS)
-    add_columns(strip->sums + d, values + d, 1, PATCH_HEAD, (const float*)scores, count);
-}
-
-static void patch_attend(const void* params, const Task* task) {
-  const PatchAttentionParams* p = params;
-  const size_t head = task->y, first = (size_t)task->x * VISION_ROWS,
-               rows = smaller(VISION_ROWS, p->rows - first);
-  PatchStrip* strips = memset(task->scratch, 0, TASK_STRIPS * sizeof(PatchStrip));
-  for (size_t i = 0; i < TASK_STRIPS; i++) strips[i].best[0] = strips[i].best[1] = splat(-1e30f);
-  for (size_t row = 0; row < rows; row++) {
-    const float* query = prepared_row(p, PATCH_QUERIES, head, first + row);
-    float* to = (float*)strips[row / STRIP].queries + row % STRIP;
-    for (size_t d = 0; d < PATCH_HEAD; d++) to[d * STRIP] = query[d] * (1 / sqrtf(PATCH_HEAD));
-  }
-  for (size_t key = 0; key < p->rows; key += VISION_KEYS) {
-    for (size_t row = 0; row < rows; row += STRIP) {
-      add_key_block(strips + row / STRIP, prepared_row(p, PATCH_KEYS, head, key),
-                    prepared_row(p, PATCH_VALUES, head, key), smaller(VISION_KEYS, p->rows - key));
+  for (size_t key = 0; key < p->rows; key += STRIP_KEYS) {
+    for (size_t row = 0; row < rows; row += STRIP_QUERIES) {
+      add_keys(work->strips + row / STRIP_QUERIES, size, prepared_row(p, PATCH_KEYS, head, key),
+               prepared_row(p, PATCH_VALUES, head, key), smaller(STRIP_KEYS, p->rows - key), NULL);
     }
   }
   for (size_t row = 0; row < rows; row++) {
-    const PatchStrip* strip = strips + row / STRIP;
-    const float *sums = (const float*)strip->sums + row % STRIP,
-                total = ((const float*)strip->total)[row % STRIP];
-    float* out = p->out + ((first + row) * p->heads + head) * PATCH_HEAD;
-    for (size_t d = 0; d < PATCH_HEAD; d++) out[d] = sums[d * STRIP] / total;
+    if (row % STRIP_QUERIES == 0) close_strip(work->strips + row / STRIP_QUERIES, size, work->results);
+    memcpy(p->out + ((first + row) * p->heads + head) * size, work->results[row % STRIP_QUERIES],
+           size * sizeof(float));
   }
 }
+
+static void patch_attend_64(const void* params, const Task* task) { attend_patches(params, task, 64); }
+static void patch_attend_72(const void* params, const Task* task) { attend_patches(params, task, 72); }

@@ -24,7 +24,9 @@ constant float LARGEST_SHARE = 16384.0f;
 
 // log2(e) / sqrt(head): scores are kept as exponents of two.
 INLINE float score_scale(uint head) {
-  return head == 64 ? 0.18033688011112042f : head == 128 ? 0.12751743082459868f : 0.09016844005556021f;
+  if (head == 64) return 0.18033688011112042f;
+  if (head == 72) return 0.17002324f;
+  return head == 128 ? 0.12751743082459868f : 0.09016844005556021f;
 }
 
 // In halves: a KV head's keys, or its values, of one block.

@@ -1,44 +1,40 @@
-// patch_prepare and patch_attend: every patch of an image attends to all.
+// patch_prepare and patch_attend_H, for heads of size H: every patch of an image attends to all.
 //
 // Shapes  See PatchAttentionOp. paddedRows is a multiple of PATCH_KEYS.
-// Layout  `prepared` is f16 [q k or v][head][paddedRows / 8][PATCH_HEAD / 8][8][8], turned, with padding rows
+// Layout  `prepared` is f16 [q k or v][head][paddedRows / 8][headDim / 8][8][8], turned, with padding rows
 //         of zeros. Tiles of keys are stored transposed, so that every tile is read in place.
 // Work    prepare: a threadgroup for a row. attend: a SIMD-group for PATCH_QUERIES queries of head y, alone,
 //         with an online softmax over PATCH_KEYS keys at a time. In the softmax two lanes share a query.
-// Bound   Arithmetic: 144 multiply-adds and an exponential for each query and key.
+// Bound   Arithmetic: twice the head size in multiply-adds, and an exponential for each query and key.
 // Oracle  The reference patchAttention.
 
 #include "attend.h"
 
 enum {
-  PATCH_PAIRS = PATCH_HEAD / 2,
-  HEAD_TILES = PATCH_HEAD / TILE,
   PATCH_BANDS = PATCH_QUERIES / TILE,
   PATCH_KEY_TILES = PATCH_KEYS / TILE,
   // Vectors of four scores that a lane has in the softmax.
   LANE_FOURS = PATCH_QUERIES * PATCH_KEYS / LANES / 4,
 };
 
-// log2(e) / sqrt(PATCH_HEAD).
-constant float PATCH_SCORE_SCALE = 0.17002324f;
-
 // In halves: the tiles of the eight rows that include `row`.
 INLINE uint patch_offset(constant PatchAttentionScalars& p, uint unit, uint row) {
-  return (unit * p.paddedRows + row / TILE * TILE) * PATCH_HEAD;
+  return (unit * p.paddedRows + row / TILE * TILE) * p.headDim;
 }
 
 kernel void patch_prepare(PATCH_ATTENTION_ARGUMENTS, POSITION) {
   uint row = group.x;
-  uint width = 3 * p.heads * PATCH_HEAD;
+  uint pairs = p.headDim / 2;
+  uint width = 3 * p.heads * p.headDim;
   for (uint at = simd_index * LANES + lane; at < width; at += THREADS) {
-    uint unit = at / PATCH_HEAD;
-    uint d = at % PATCH_HEAD;
+    uint unit = at / p.headDim;
+    uint d = at % p.headDim;
     float value = 0.0f;
     if (row < p.rows) {
-      device const float* x = qkv + row * width + unit * PATCH_HEAD;
-      device const float* turn = turns + row * PATCH_HEAD + d % PATCH_PAIRS;
-      float partner = d < PATCH_PAIRS ? -x[d + PATCH_PAIRS] : x[d - PATCH_PAIRS];
-      value = unit < 2 * p.heads ? fma(x[d], turn[0], partner * turn[PATCH_PAIRS]) : x[d];
+      device const float* x = qkv + row * width + unit * p.headDim;
+      device const float* turn = turns + row * p.headDim + d % pairs;
+      float partner = d < pairs ? -x[d + pairs] : x[d - pairs];
+      value = unit < 2 * p.heads ? fma(x[d], turn[0], partner * turn[pairs]) : x[d];
     }
     uint within = unit / p.heads == 1 ? d % TILE * TILE + row % TILE : row % TILE * TILE + d % TILE;
     device half* tiles = (device half*)prepared + patch_offset(p, unit, row);
@@ -47,6 +43,7 @@ kernel void patch_prepare(PATCH_ATTENTION_ARGUMENTS, POSITION) {
 }
 
 // Leaves [PATCH_QUERIES][PATCH_KEYS] in `to`.
+template <uint HEAD_TILES>
 INLINE void score_patches(thread const simdgroup_half8x8* queries, device const half* keys,
                           threadgroup float* to) {
   UNROLL for (uint n = 0; n < PATCH_KEY_TILES; n++) {
@@ -65,12 +62,12 @@ INLINE void score_patches(thread const simdgroup_half8x8* queries, device const 
 
 // Turns a lane's scores into shares, of which the first `count` are real. `running` is its query's best
 // score, and the lane's part of the total. Returns the factor by which earlier sums fade.
-INLINE float share_patches(threadgroup const float4* from, threadgroup half4* to, int count,
+INLINE float share_patches(threadgroup const float4* from, threadgroup half4* to, float scale, int count,
                            thread float2& running) {
   float4 scores[LANE_FOURS];
   float best = running.x;
   UNROLL for (int i = 0; i < LANE_FOURS; i++) {
-    scores[i] = from[i] * PATCH_SCORE_SCALE;
+    scores[i] = from[i] * scale;
     UNROLL for (int j = 0; j < 4; j++) best = 4 * i + j < count ? max(best, scores[i][j]) : best;
   }
   best = max(best, simd_shuffle_xor(best, ushort(1)));
@@ -89,6 +86,7 @@ INLINE float share_patches(threadgroup const float4* from, threadgroup half4* to
 }
 
 // Scales each query's sums by the factor that its two lanes give, through a diagonal matrix.
+template <uint HEAD_TILES>
 INLINE void scale_patches(thread simdgroup_float8x8* sums, float factor, threadgroup float4* diagonals,
                           uint lane) {
   float4 part = float4(0.0f);
@@ -104,6 +102,7 @@ INLINE void scale_patches(thread simdgroup_float8x8* sums, float factor, threadg
   simdgroup_barrier(mem_flags::mem_threadgroup);
 }
 
+template <uint HEAD_TILES>
 INLINE void add_patch_values(thread simdgroup_float8x8* sums, threadgroup const half* from,
                              device const half* values) {
   UNROLL for (uint n = 0; n < PATCH_KEY_TILES; n++) {
@@ -120,10 +119,10 @@ INLINE void add_patch_values(thread simdgroup_float8x8* sums, threadgroup const 
   }
 }
 
-kernel void patch_attend(PATCH_ATTENTION_ARGUMENTS, POSITION) {
-  threadgroup float4 all_scores[PATCH_SIMDS * LANES * LANE_FOURS];
-  threadgroup half4 all_shares[PATCH_SIMDS * LANES * LANE_FOURS];
-  threadgroup float4 all_diagonals[PATCH_SIMDS * LANES];
+template <uint HEAD_TILES>
+INLINE void attend_patches(PATCH_ATTENTION_PARAMETERS, threadgroup float4* all_scores,
+                           threadgroup half4* all_shares, threadgroup float4* all_diagonals, uint3 group,
+                           uint simd_index, uint lane) {
   threadgroup float4* scores = all_scores + simd_index * LANES * LANE_FOURS;
   threadgroup half4* shares = all_shares + simd_index * LANES * LANE_FOURS;
   threadgroup float4* diagonals = all_diagonals + simd_index * LANES;
@@ -139,22 +138,40 @@ kernel void patch_attend(PATCH_ATTENTION_ARGUMENTS, POSITION) {
   }
   float2 running = float2(float(NO_SCORE), 0.0f);
   for (uint key = 0; key < p.rows; key += PATCH_KEYS) {
-    score_patches(queries, halves + patch_offset(p, p.heads + group.y, key), (threadgroup float*)scores);
+    score_patches<HEAD_TILES>(queries, halves + patch_offset(p, p.heads + group.y, key),
+                              (threadgroup float*)scores);
     simdgroup_barrier(mem_flags::mem_threadgroup);
     int count = int(p.rows - key) - int(lane % 2 * 4 * LANE_FOURS);
-    float fade = share_patches(scores + lane * LANE_FOURS, shares + lane * LANE_FOURS, count, running);
+    float fade = share_patches(scores + lane * LANE_FOURS, shares + lane * LANE_FOURS,
+                               score_scale(HEAD_TILES * TILE), count, running);
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    if (simd_max(1.0f - fade) > 0.0f) scale_patches(sums, fade, diagonals, lane);
-    add_patch_values(sums, (threadgroup const half*)shares,
-                     halves + patch_offset(p, 2 * p.heads + group.y, key));
+    if (simd_max(1.0f - fade) > 0.0f) scale_patches<HEAD_TILES>(sums, fade, diagonals, lane);
+    add_patch_values<HEAD_TILES>(sums, (threadgroup const half*)shares,
+                                 halves + patch_offset(p, 2 * p.heads + group.y, key));
   }
 
   float total = running.y + simd_shuffle_xor(running.y, ushort(1));
-  scale_patches(sums, 1.0f / total, diagonals, lane);
+  scale_patches<HEAD_TILES>(sums, 1.0f / total, diagonals, lane);
   UNROLL for (uint i = 0; i < PATCH_BANDS * HEAD_TILES; i++) {
     float2 pair = tile_pair(sums[i], (threadgroup float*)scores, lane);
     uint row = first + i / HEAD_TILES * TILE + lane / 4;
-    uint at = (row * p.heads + group.y) * PATCH_HEAD + i % HEAD_TILES * TILE + 2 * (lane % 4);
+    uint at = (row * p.heads + group.y) * p.headDim + i % HEAD_TILES * TILE + 2 * (lane % 4);
     if (row < p.rows) *(device float2*)(out + at) = pair;
   }
+}
+
+kernel void patch_attend_64(PATCH_ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup float4 all_scores[PATCH_SIMDS * LANES * LANE_FOURS];
+  threadgroup half4 all_shares[PATCH_SIMDS * LANES * LANE_FOURS];
+  threadgroup float4 all_diagonals[PATCH_SIMDS * LANES];
+  attend_patches<64 / TILE>(PATCH_ATTENTION_NAMES, all_scores, all_shares, all_diagonals, group, simd_index,
+                            lane);
+}
+
+kernel void patch_attend_72(PATCH_ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup float4 all_scores[PATCH_SIMDS * LANES * LANE_FOURS];
+  threadgroup half4 all_shares[PATCH_SIMDS * LANES * LANE_FOURS];
+  threadgroup float4 all_diagonals[PATCH_SIMDS * LANES];
+  attend_patches<72 / TILE>(PATCH_ATTENTION_NAMES, all_scores, all_shares, all_diagonals, group, simd_index,
+                            lane);
 }

@@ -18,13 +18,7 @@ import {
 } from "../graph/ops.ts";
 import type { SampleOp } from "../graph/sampling.ts";
 import type { Tensor } from "../graph/tensor.ts";
-import {
-  ACTIVATIONS,
-  type LayerNormOp,
-  type LinearOp,
-  PATCH_HEAD,
-  type PatchAttentionOp,
-} from "../graph/vision-ops.ts";
+import { ACTIVATIONS, type LayerNormOp, type LinearOp, type PatchAttentionOp } from "../graph/vision-ops.ts";
 import { halfArguments } from "./half-loader.ts";
 import { type Arguments, type Binding, type Bound, bind, roundUp } from "./launch.ts";
 import { PARAMS, PROLOGUES } from "./params.ts";
@@ -246,6 +240,11 @@ export function bindLinear({ x, layer, residual, out }: LinearOp, narrowed: Tens
 }
 
 export function bindPatchAttention({ qkv, turns, out }: PatchAttentionOp, prepared: Tensor): Bound {
-  const sizes = { rows: qkv.rows, paddedRows: prepared.rows, heads: out.width / PATCH_HEAD };
+  const sizes = {
+    rows: qkv.rows,
+    paddedRows: prepared.rows,
+    heads: out.width / turns.width,
+    headDim: turns.width,
+  };
   return bind(PARAMS.PatchAttention, { qkv, turns, prepared, out, ...sizes });
 }

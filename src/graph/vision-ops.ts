@@ -2,7 +2,8 @@
 
 import type { DeviceBuffer, Tensor } from "./tensor.ts";
 
-export const PATCH_HEAD = 72;
+/** The head sizes of `patchAttention`. */
+export const PATCH_HEADS: readonly number[] = [64, 72];
 /** Every width in these ops is a multiple of this. */
 export const VISION_WIDTH_STEP = 16;
 
@@ -47,9 +48,9 @@ export interface PatchAttentionOp {
   readonly kind: "patchAttention";
   /** All queries, then all keys, then all values. */
   readonly qkv: Tensor;
-  /** [rows, PATCH_HEAD]: cosines, then sines. Angle i turns dimension i with i + PATCH_HEAD / 2. */
+  /** [rows, head size]: cosines, then sines. Angle i rotates dimension i with i + half the head size. */
   readonly turns: Tensor;
-  /** [rows, heads * PATCH_HEAD]. */
+  /** [rows, heads * head size]. */
   readonly out: Tensor;
 }
 

@@ -12,7 +12,7 @@ import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { ATTENTION_HEADS, HADAMARD_BLOCKS, KV_BITS } from "../../src/graph/ops.ts";
 import { MAX_PREFILL_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
-import { ACTIVATIONS, PATCH_HEAD } from "../../src/graph/vision-ops.ts";
+import { ACTIVATIONS, PATCH_HEADS } from "../../src/graph/vision-ops.ts";
 import { backbone } from "../../src/model/model.ts";
 import { qwen3_5 } from "../../src/model/qwen3_5.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
@@ -76,7 +76,7 @@ function opsOf(phase, rows, layout) {
   g.halfMatmul(g.halfEmbed(step, halves), halves, phase);
   g.sample(x, {});
   for (const activation of ACTIVATIONS) g.linear(g.layerNorm(x, norm), { biases: { bytes: 64 }, activation });
-  g.patchAttention(tensor(rows, 3 * PATCH_HEAD), x);
+  for (const headDim of PATCH_HEADS) g.patchAttention(tensor(rows, 3 * headDim), tensor(rows, headDim));
   return g.ops;
 }
 

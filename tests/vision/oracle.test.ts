@@ -11,7 +11,8 @@ import { relativeError } from "../../src/graph/conformance/suite.ts";
 import { loadVisionTower } from "../../src/model/vision/tower.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { openDrafter } from "../../src/weights/drafters/open.ts";
-import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
+import { elementCount, SafetensorsFile } from "../../src/weights/safetensors/file.ts";
+import { visionTensorsOf } from "../../src/weights/vision.ts";
 import { LOGIT_LIMITS, largestDifference } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, nextLogits, tokensOf } from "../support/engine.ts";
@@ -26,16 +27,16 @@ for (const { file } of RECORDING.cases.flatMap((entry) => entry.images))
   images.set(file, await readImage(fixtureImage(file)));
 const TWO_IMAGES = RECORDING.cases.find((entry) => entry.images.length === 2);
 
-function recorded(name) {
-  using arrays = new SafetensorsFile(join(VISION_FIXTURE, "expected.safetensors"));
+function recorded(name, fixture = "expected") {
+  using arrays = new SafetensorsFile(join(VISION_FIXTURE, `${fixture}.safetensors`));
   return arrays.floats(name);
 }
 
-function featureError(features, file) {
+function featureError(features, file, wanted = recorded(`${file}.features`)) {
   const { rows, columns } = images.get(file);
   const width = features.length / (rows * columns);
   const sample = features.filter((_, i) => (i % width) % RECORDING.column_step === 0);
-  return relativeError([sample, recorded(`${file}.features`)]);
+  return relativeError([sample, wanted]);
 }
 
 onEachBackend((options) => {
@@ -82,6 +83,19 @@ onEachBackend((options) => {
 
   test.each([...images.keys()])("%s has the features that transformers recorded", (file) => {
     expect(featureError(features.get(file), file)).toBeLessThanOrEqual(featureLimit);
+  });
+
+  test("a tower with heads of 64 has the features that transformers recorded", () => {
+    // Its tensors are the leading values of the tiny tower's.
+    const narrow = (source) => {
+      const geometry = { ...source.geometry, hidden: 64 * source.geometry.heads };
+      const sizes = new Map(visionTensorsOf(geometry).map((spec) => [spec.name, elementCount(spec)]));
+      return { geometry, halves: (name) => source.halves(name).subarray(0, sizes.get(name)) };
+    };
+    const got = encode(["tall.jpg"], narrow).get("tall.jpg");
+    expect(featureError(got, "tall.jpg", recorded("features", "heads-of-64"))).toBeLessThanOrEqual(
+      featureLimit,
+    );
   });
 
   test.each(RECORDING.cases)("$name: the logits are those that transformers recorded", (entry) => {

@@ -12,7 +12,7 @@ import {
 } from "../../src/graph/ops.ts";
 import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
 import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
-import { ACTIVATIONS, PATCH_HEAD, VISION_WIDTH_STEP } from "../../src/graph/vision-ops.ts";
+import { ACTIVATIONS, VISION_WIDTH_STEP } from "../../src/graph/vision-ops.ts";
 import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
 import { GROUP } from "../../src/weights/types.ts";
 
@@ -36,7 +36,6 @@ const COMMON: Constants = {
   HALF_TILE,
   AFFINE_GROUP,
   WINDOW_HEAD,
-  PATCH_HEAD,
   VISION_WIDTH_STEP,
   ...enumerators("PROLOGUE", PROLOGUES),
   ...enumerators("ACTIVATION", ACTIVATIONS),

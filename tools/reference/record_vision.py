@@ -18,7 +18,13 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import Qwen2VLImageProcessor, Qwen3_5Config, Qwen3_5ForConditionalGeneration
+from transformers import (
+    Qwen2VLImageProcessor,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+    Qwen3_5VisionConfig,
+    Qwen3_5VisionModel,
+)
 
 from compare_transformers import DensePack
 from vision_images import FOLDER
@@ -27,6 +33,7 @@ FIXTURE = FOLDER.parent
 # MAX_IMAGE_TOKENS in src/model/vision/image.ts.
 MAX_PIXELS = 2048 * 32 * 32
 PROMPTS = (["square.png"], ["tall.jpg"], ["strip.webp"], ["wide.png", "exif-6.png"])
+NARROW_IMAGE, NARROW_FILE = "tall.jpg", "heads-of-64.safetensors"
 TEXT_TOKENS = 5
 GENERATED_TOKENS = 3
 # Every token's features are recorded, but only one column in this many.
@@ -105,9 +112,22 @@ def run_prompt(
     return {"name": name, "images": images, "prompt": prompt, "generated": generated}, arrays
 
 
+def narrow_features(directory: Path, processor: Qwen2VLImageProcessor) -> Tensor:
+    """One image through a tower with heads of 64, whose tensors are the leading values of the pack's."""
+    stored = json.loads((directory / "config.json").read_text())["vision_config"]
+    del stored["model_type"]
+    config = Qwen3_5VisionConfig(**stored | {"hidden_size": 64 * stored["num_heads"]})
+    tower, pack = Qwen3_5VisionModel(config).eval(), DensePack(directory, torch.device("cpu"))
+    for name, target in tower.state_dict().items():
+        place = target.permute(0, 2, 3, 4, 1) if target.ndim == 5 else target
+        place.copy_(pack.stored(f"vision_tower.{name}").flatten()[: place.numel()].view(place.shape))
+    inputs = processor(open_image(FOLDER / NARROW_IMAGE), return_tensors="pt")
+    return tower(inputs.pixel_values, inputs.image_grid_thw).pooler_output[:, ::COLUMN_STEP].contiguous()
+
+
 def differences(expected: dict, arrays: dict[str, Tensor]) -> list[str]:
     recorded = json.loads((FIXTURE / "expected.json").read_text())
-    recorded_arrays = load_file(FIXTURE / "expected.safetensors")
+    recorded_arrays = load_file(FIXTURE / "expected.safetensors") | load_file(FIXTURE / NARROW_FILE)
     return [key for key in expected if key != "recorded_with" and expected[key] != recorded[key]] + [
         name
         for name, array in arrays.items()
@@ -125,6 +145,7 @@ def main() -> int:
     processor, model = load_processor(args.pack), load_model(args.pack)
     runs = [run_prompt(model, processor, files, seed) for seed, files in enumerate(PROMPTS)]
     arrays = {name: array for _, some in runs for name, array in some.items()}
+    narrow = {"features": narrow_features(args.pack, processor)}
     expected = {
         "recorded_with": {name: version(name) for name in ("transformers", "torch", "torchvision", "pillow")},
         "column_step": COLUMN_STEP,
@@ -132,11 +153,12 @@ def main() -> int:
         "cases": [case for case, _ in runs],
     }
     if args.check:
-        wrong = differences(expected, arrays)
+        wrong = differences(expected, arrays | narrow)
         print(f"The recording differs in {', '.join(wrong)}." if wrong else "The recording still holds.")
         return 1 if wrong else 0
     (FIXTURE / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
     save_file(arrays, FIXTURE / "expected.safetensors")
+    save_file(narrow, FIXTURE / NARROW_FILE)
     return 0
 
 

@@ -36,7 +36,7 @@ export const CPU_CONSTANTS = {
   VISION_ROWS: 128,
   VISION_OUTPUTS: 96,
   VISION_INPUTS: 256,
-  /** Keys that `patch_attend` scores together. */
-  VISION_KEYS: 48,
+  /** The most keys that `patch_attend` scores together, which its keys are padded to. */
+  VISION_KEYS: 8,
   VISION_SCRATCH: 144 * 1024,
 } as const;

@@ -6,7 +6,7 @@ import { tensor } from "../../graph/graph.ts";
 import { type CopyRowsOp, DELTA_HEAD, type MatmulOp, type Op } from "../../graph/ops.ts";
 import { type Precision, precisionOf } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
-import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
+import type { LinearOp, PatchAttentionOp } from "../../graph/vision-ops.ts";
 import { GROUP } from "../../weights/types.ts";
 import {
   bindBlockConv,
@@ -35,6 +35,7 @@ import { halfMatmul, repackHalves } from "./half.ts";
 
 const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN } = CPU_CONSTANTS;
 const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
+const { TILED_QUERIES, TILED_SCRATCH } = CPU_CONSTANTS;
 const { TABLE_PLANES, TABLE_OUTPUTS, TABLE_SCRATCH } = CPU_CONSTANTS;
 
 const PREFILL_ROWS = 256;
@@ -145,10 +146,10 @@ function lowerPatchAttention(op: PatchAttentionOp): Launch[] {
   const { rows, width } = op.qkv;
   const prepared = tensor(roundUp(rows, VISION_KEYS), width);
   const bound = bindPatchAttention(op, prepared);
-  const grid = [ceilDiv(rows, VISION_ROWS), op.out.width / PATCH_HEAD] as const;
+  const grid = [ceilDiv(rows, TILED_QUERIES), op.out.width / op.turns.width] as const;
   return [
     launch("patch_prepare", bound, { grid: [prepared.rows] }),
-    launch("patch_attend", bound, { grid, sharedBytes: VISION_SCRATCH }),
+    launch(`patch_attend_${op.turns.width}`, bound, { grid, sharedBytes: TILED_SCRATCH }),
   ];
 }
 

@@ -11,7 +11,7 @@ import {
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
-import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
+import type { LinearOp, PatchAttentionOp } from "../../graph/vision-ops.ts";
 import { EngineError } from "../../util/errors.ts";
 import {
   bindAttention,
@@ -38,7 +38,7 @@ import { CUDA_CONSTANTS } from "./params.ts";
 const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_EXTRA } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-const { LINEAR_TILE, PATCH_QUERIES, ROW_THREADS } = CUDA_CONSTANTS;
+const { LINEAR_TILE, PATCH_QUERIES, PATCH_STRIDE, ROW_THREADS } = CUDA_CONSTANTS;
 
 function deltaNet(op: DeltaNetOp, card: Card): Launch {
   const { keyHeads, valueHeads } = op.weights;
@@ -107,12 +107,15 @@ function linear(op: LinearOp): Launch[] {
 }
 
 function patchAttention(op: PatchAttentionOp): Launch[] {
-  const prepared = tensor(roundUp(op.qkv.rows, PATCH_QUERIES), op.qkv.width / 2);
+  const prepared = tensor(
+    roundUp(op.qkv.rows, PATCH_QUERIES),
+    ((op.qkv.width / op.turns.width) * PATCH_STRIDE) / 2,
+  );
   const bound = bindPatchAttention(op, prepared);
   return [
-    launch("patch_prepare", bound, { grid: [prepared.rows], threads: ROW_THREADS }),
-    launch("patch_attend", bound, {
-      grid: [prepared.rows / PATCH_QUERIES, op.out.width / PATCH_HEAD],
+    launch(`patch_prepare_${op.turns.width}`, bound, { grid: [prepared.rows], threads: ROW_THREADS }),
+    launch(`patch_attend_${op.turns.width}`, bound, {
+      grid: [prepared.rows / PATCH_QUERIES, op.out.width / op.turns.width],
       threads: PATCH_QUERIES,
     }),
   ];

@@ -36,6 +36,7 @@ export const CUDA_CONSTANTS = {
   STAGE_INPUTS: 64,
   HALF_WARPS: 8,
   PATCH_QUERIES: 128,
+  PATCH_STRIDE: 72,
 } as const;
 
 export const CUDA_PARAMS = {

@@ -15,7 +15,7 @@ import {
 } from "../../graph/ops.ts";
 import type { SampleOp } from "../../graph/sampling.ts";
 import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
-import { type LinearOp, PATCH_HEAD, type PatchAttentionOp } from "../../graph/vision-ops.ts";
+import type { LinearOp, PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
   bindBlockConv,
   bindChain,
@@ -118,10 +118,10 @@ function patchAttention(op: PatchAttentionOp): Launch[] {
   const { rows, width } = op.qkv;
   const prepared = tensor(roundUp(rows, PATCH_KEYS), width / 2);
   const bound = bindPatchAttention(op, prepared);
-  const grid = [ceilDiv(rows, PATCH_SIMDS * PATCH_QUERIES), op.out.width / PATCH_HEAD] as const;
+  const grid = [ceilDiv(rows, PATCH_SIMDS * PATCH_QUERIES), op.out.width / op.turns.width] as const;
   return [
     launch("patch_prepare", bound, shape([prepared.rows])),
-    launch("patch_attend", bound, shape(grid, PATCH_SIMDS)),
+    launch(`patch_attend_${op.turns.width}`, bound, shape(grid, PATCH_SIMDS)),
   ];
 }
 

@@ -1,4 +1,4 @@
-import { type Activation, PATCH_HEAD } from "../vision-ops.ts";
+import { type Activation, PATCH_HEADS } from "../vision-ops.ts";
 import { type Case, F16_ERROR, F32_ERROR, type Rig, sliceRows } from "./case.ts";
 
 function layerNormCase(rows: number, width: number, joined: number): Case {
@@ -71,18 +71,18 @@ function activationCase(activation: Activation): Case {
 }
 
 /** `lean` is added to queries and taken from keys, so that every score is below that of a padding key. */
-function attentionCase(rows: number, heads: number, lean = 0): Case {
+function attentionCase(headDim: number, rows: number, heads: number, lean = 0): Case {
   return {
-    name: `patch attention, ${rows} rows of ${heads} heads${lean ? ", low scores" : ""}`,
+    name: `patch attention, ${rows} rows of ${heads} heads of ${headDim}${lean ? ", low scores" : ""}`,
     large: rows * heads > 100,
     tolerance: F16_ERROR,
     run: (rig) => {
-      const [width, pairs] = [heads * PATCH_HEAD, PATCH_HEAD / 2];
+      const [width, pairs] = [heads * headDim, headDim / 2];
       const means = [lean, -lean, 0];
       const qkv = rig.random
         .normals(rows * 3 * width, 0, 1.2)
         .map((v, i) => v + means[Math.floor(i / width) % 3]);
-      const turns = new Float32Array(rows * PATCH_HEAD);
+      const turns = new Float32Array(rows * headDim);
       for (let i = 0; i < rows * pairs; i++) {
         const [angle, at] = [rig.random.uniform(0, lean ? 0.1 : 7), i + Math.floor(i / pairs) * pairs];
         [turns[at], turns[at + pairs]] = [Math.cos(angle), Math.sin(angle)];
@@ -102,9 +102,11 @@ export const VISION_CASES: readonly Case[] = [
   EXTREME_ROWS,
   activationCase("geluTanh"),
   activationCase("geluErf"),
-  attentionCase(36, 1),
-  attentionCase(4, 2, 1),
-  attentionCase(20, 16),
-  attentionCase(128, 2),
-  attentionCase(276, 2),
+  ...PATCH_HEADS.flatMap((headDim) => [
+    attentionCase(headDim, 36, 1),
+    attentionCase(headDim, 4, 2, 1),
+    attentionCase(headDim, 20, 16),
+    attentionCase(headDim, 128, 2),
+    attentionCase(headDim, 276, 2),
+  ]),
 ];

@@ -1,10 +1,4 @@
-import {
-  type Activation,
-  type LayerNormOp,
-  type LinearOp,
-  PATCH_HEAD,
-  type PatchAttentionOp,
-} from "../vision-ops.ts";
+import type { Activation, LayerNormOp, LinearOp, PatchAttentionOp } from "../vision-ops.ts";
 import { dot } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
 
@@ -53,7 +47,7 @@ export function linear({ x, layer, residual, out }: LinearOp, values: Values): v
 }
 
 function turned(head: Float32Array, turns: Float32Array): Float32Array {
-  const pairs = PATCH_HEAD / 2;
+  const pairs = head.length / 2;
   return head.map((value, d) => {
     const partner = d < pairs ? -head[d + pairs] : head[d - pairs];
     return value * turns[d % pairs] + partner * turns[pairs + (d % pairs)];
@@ -61,23 +55,24 @@ function turned(head: Float32Array, turns: Float32Array): Float32Array {
 }
 
 export function patchAttention({ qkv, turns, out }: PatchAttentionOp, values: Values): void {
-  const heads = out.width / PATCH_HEAD;
+  const headDim = turns.width;
+  const heads = out.width / headDim;
   for (let head = 0; head < heads; head++) {
     const [queries, keys, contents] = [0, 1, 2].map((part) =>
       Array.from({ length: qkv.rows }, (_, row) => {
-        const vector = run(values.row(qkv, row), part * heads + head, PATCH_HEAD);
+        const vector = run(values.row(qkv, row), part * heads + head, headDim);
         return part < 2 ? turned(vector, values.row(turns, row)) : vector;
       }),
     );
     for (const [row, query] of queries.entries()) {
-      const scores = keys.map((key) => dot(query, key) / Math.sqrt(PATCH_HEAD));
+      const scores = keys.map((key) => dot(query, key) / Math.sqrt(headDim));
       const best = Math.max(...scores);
       const shares = scores.map((score) => Math.exp(score - best));
       const total = shares.reduce((sum, share) => sum + share);
-      const sums = new Float64Array(PATCH_HEAD);
+      const sums = new Float64Array(headDim);
       for (const [key, content] of contents.entries())
-        for (let d = 0; d < PATCH_HEAD; d++) sums[d] += (shares[key] / total) * content[d];
-      run(values.row(out, row), head, PATCH_HEAD).set(sums);
+        for (let d = 0; d < headDim; d++) sums[d] += (shares[key] / total) * content[d];
+      run(values.row(out, row), head, headDim).set(sums);
     }
   }
 }

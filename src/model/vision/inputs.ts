@@ -1,7 +1,6 @@
 // What the vision tower takes from the host. Each has a row for a patch: token by token, and a token's four
 // patches row by row.
 
-import { PATCH_HEAD } from "../../graph/vision-ops.ts";
 import { VISION_SETTINGS } from "../../weights/vision.ts";
 import { type Image, TOKEN_PIXELS } from "./image.ts";
 
@@ -66,13 +65,13 @@ export function patchPositions(grid: Grid, table: readonly (readonly Float32Arra
 }
 
 /** What `patchAttention` takes: the first half of the angles follow the row, and the rest the column. */
-export function patchTurns(grid: Grid): Float32Array {
-  const each = PATCH_HEAD / 4;
+export function patchTurns(grid: Grid, headDim: number): Float32Array {
+  const each = headDim / 4;
   const turns = Array.from({ length: MERGE * Math.max(grid.rows, grid.columns) }, (_, position) => {
     const angles = Float32Array.from({ length: each }, (_, i) => position * ROPE_THETA ** (-i / each));
     return { cosines: angles.map(Math.cos), sines: angles.map(Math.sin) };
   });
-  return byPatch(grid, PATCH_HEAD, (y, x, into) => {
+  return byPatch(grid, headDim, (y, x, into) => {
     into.set(turns[y].cosines);
     into.set(turns[x].cosines, each);
     into.set(turns[y].sines, 2 * each);

@@ -1,7 +1,6 @@
 import { type Backend, upload } from "../../graph/backend.ts";
 import { Graph } from "../../graph/graph.ts";
 import type { Tensor } from "../../graph/tensor.ts";
-import { PATCH_HEAD } from "../../graph/vision-ops.ts";
 import { byteLength } from "../../weights/safetensors/file.ts";
 import { visionTensorsOf } from "../../weights/vision.ts";
 import type { VisionGeometry, VisionSource } from "../../weights/vision-types.ts";
@@ -23,17 +22,22 @@ function tower(g: Graph, w: VisionWeights, values: Tensor, positions: Tensor, tu
 }
 
 /** Sizes rarely repeat, and recording costs far less than running, so no program is kept. */
-function encode(backend: Backend, w: VisionWeights, hidden: number, image: Image): Float32Array {
+function encode(
+  backend: Backend,
+  w: VisionWeights,
+  { hidden, heads }: VisionGeometry,
+  image: Image,
+): Float32Array {
   const g = new Graph();
   const patches = image.rows * image.columns * TOKEN_PATCHES;
-  const [values, positions, turns] = [PATCH_VALUES, hidden, PATCH_HEAD].map((width) =>
+  const [values, positions, turns] = [PATCH_VALUES, hidden, hidden / heads].map((width) =>
     g.input(patches, width),
   );
   const features = g.output(tower(g, w, values, positions, turns));
   using program = backend.compile(g);
   program.write(values, patchValues(image));
   program.write(positions, patchPositions(image, w.positions));
-  program.write(turns, patchTurns(image));
+  program.write(turns, patchTurns(image, turns.width));
   program.run();
   return program.read(features, new Float32Array(features.rows * features.width));
 }
@@ -41,10 +45,10 @@ function encode(backend: Backend, w: VisionWeights, hidden: number, image: Image
 export function loadVisionTower(backend: Backend, source: VisionSource): ImageEncoder & Disposable {
   using loading = new DisposableStack();
   const weights = loadVisionWeights(source, (data) => loading.use(upload(backend, data)));
-  const { hidden } = source.geometry;
+  const { geometry } = source;
   const buffers = loading.move();
   return {
-    encode: (image) => encode(backend, weights, hidden, image),
+    encode: (image) => encode(backend, weights, geometry, image),
     [Symbol.dispose]: () => buffers.dispose(),
   };
 }

@@ -4,7 +4,7 @@ import {
   type Activation,
   type LayerNorm,
   type Linear,
-  PATCH_HEAD,
+  PATCH_HEADS,
   VISION_WIDTH_STEP,
 } from "../../graph/vision-ops.ts";
 import { EngineError } from "../../util/errors.ts";
@@ -38,11 +38,12 @@ export interface VisionWeights {
 
 function checkGeometry({ hidden, heads, intermediate, output }: VisionGeometry): void {
   const widths = [hidden, intermediate, output];
-  if (hidden === heads * PATCH_HEAD && widths.every((width) => width % VISION_WIDTH_STEP === 0)) return;
+  if (PATCH_HEADS.includes(hidden / heads) && widths.every((width) => width % VISION_WIDTH_STEP === 0))
+    return;
   throw new EngineError(
     "unsupported_model",
     `The vision tower has heads of ${hidden / heads} and widths of ${widths.join(", ")}, but the kernels take ` +
-      `heads of ${PATCH_HEAD} and multiples of ${VISION_WIDTH_STEP}. Use Bonsai 2's own tower, or send no images.`,
+      `heads of ${PATCH_HEADS.join(" or ")} and multiples of ${VISION_WIDTH_STEP}. Use Bonsai 2's own tower, or send no images.`,
   );
 }
 
