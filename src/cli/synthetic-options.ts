@@ -16,8 +16,8 @@ export const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
 export const syntheticArgs = {
   synthetic: {
     type: "string",
-    valueHint: SIZES.join("|"),
-    description: "Use a temporary random pack instead",
+    valueHint: "SIZE",
+    description: `Use a temporary random pack instead: ${SIZES.join(", ")}`,
   },
 } as const satisfies ArgsDef;
 

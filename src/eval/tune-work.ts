@@ -6,7 +6,7 @@ import { type AttentionShape, type Rig, segmentOf } from "../graph/conformance/c
 import { Graph } from "../graph/graph.ts";
 import { convWidth, DELTA_HEAD, K_TILE } from "../graph/ops.ts";
 import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
-import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
+import { GEOMETRIES } from "../synthetic/sizes.ts";
 import { deltaNetOf } from "../weights/types.ts";
 
 interface Shapes {
@@ -24,7 +24,7 @@ const { hidden, intermediate, attention } = GEOMETRIES["27b"];
 const deltaNet = deltaNetOf(GEOMETRIES["27b"]);
 const values = deltaNet.valueHeads * DELTA_HEAD;
 
-export const TUNE_SHAPES: Readonly<Record<SyntheticSize, Shapes>> = {
+export const TUNE_SHAPES: Readonly<Record<"27b" | "tiny", Shapes>> = {
   "27b": {
     layer: [
       { inputs: hidden, outputs: convWidth(deltaNet) + values },

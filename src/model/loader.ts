@@ -1,8 +1,8 @@
 import { type Backend, type MatrixSource, upload } from "../graph/backend.ts";
-import type { AttentionWeights, Norm, Rotation } from "../graph/ops.ts";
+import { type AttentionWeights, NO_ROTATION, type Norm, type Rotation } from "../graph/ops.ts";
 import type { DeviceBuffer, EmbeddingTable } from "../graph/tensor.ts";
 import { ARCHITECTURES } from "../weights/architectures.ts";
-import { EMBEDDING, HEAD } from "../weights/inventory.ts";
+import { EMBEDDING, HEAD, isRotated } from "../weights/inventory.ts";
 import {
   type Checkpoint,
   type Geometry,
@@ -99,8 +99,9 @@ export class Loader {
   }
 
   private rotation(checkpoint: TernaryCheckpoint, width: number): Rotation {
+    if (!isRotated(this.geometry)) return NO_ROTATION;
     const buffer = this.signsByWidth.get(width) ?? upload(this.backend, checkpoint.signs(width));
     this.signsByWidth.set(width, buffer);
-    return { block: 1024, signs: buffer };
+    return { block: this.geometry.hadamardBlock, signs: buffer };
   }
 }

@@ -1,4 +1,4 @@
-import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION } from "../weights/config.ts";
+import { FORMAT_SETTINGS, moduleRecords, QUANTIZATION, tiedSettings } from "../weights/config.ts";
 import { ROPE_SETTINGS, TEXT_SETTINGS } from "../weights/text-config.ts";
 import { deltaNetOf, type Geometry } from "../weights/types.ts";
 import { VISION_SETTINGS } from "../weights/vision.ts";
@@ -22,7 +22,50 @@ export function configJson(geometry: Geometry, tower?: VisionGeometry): Record<s
     video_token_id: markerId("<|video_pad|>", vocab),
     vision_start_token_id: markerId("<|vision_start|>", vocab),
     vision_end_token_id: markerId("<|vision_end|>", vocab),
-    tie_word_embeddings: false,
+    ...tiedSettings(geometry),
+  };
+}
+
+/** The content of a first-generation pack's `config.json`, as mlx-lm writes it. */
+export function firstGenerationConfigJson(geometry: Geometry): Record<string, unknown> {
+  const { vocab, attention } = geometry;
+  const { bits, group_size } = QUANTIZATION;
+  const scaling = attention.ropeScaling?.type === "yarn" ? attention.ropeScaling : undefined;
+  return {
+    architectures: ["Qwen3ForCausalLM"],
+    model_type: "qwen3",
+    ...sizesOf(geometry),
+    rope_theta: attention.ropeTheta,
+    rope_scaling: scaling
+      ? {
+          rope_type: "yarn",
+          factor: scaling.factor,
+          original_max_position_embeddings: scaling.originalLength,
+        }
+      : null,
+    attention_bias: false,
+    hidden_act: "silu",
+    use_sliding_window: false,
+    bos_token_id: markerId("<|endoftext|>", vocab),
+    eos_token_id: markerId("<|im_end|>", vocab),
+    quantization: { bits, group_size },
+  };
+}
+
+function sizesOf(geometry: Geometry): Record<string, unknown> {
+  const { attention, layers } = geometry;
+  return {
+    vocab_size: geometry.vocab,
+    hidden_size: geometry.hidden,
+    intermediate_size: geometry.intermediate,
+    num_hidden_layers: layers.length,
+    layer_types: layers,
+    num_attention_heads: attention.heads,
+    num_key_value_heads: attention.kvHeads,
+    head_dim: attention.headDim,
+    rms_norm_eps: geometry.normEpsilon,
+    max_position_embeddings: geometry.maxPositions,
+    tie_word_embeddings: geometry.tiedHead,
   };
 }
 
@@ -44,22 +87,13 @@ export function textConfig(geometry: Geometry): Record<string, unknown> {
   const firstFull = layers.indexOf("full_attention");
   return {
     ...TEXT_SETTINGS,
-    vocab_size: geometry.vocab,
-    hidden_size: geometry.hidden,
-    intermediate_size: geometry.intermediate,
-    num_hidden_layers: layers.length,
-    layer_types: layers,
+    ...sizesOf(geometry),
     full_attention_interval: (firstFull < 0 ? layers.length : firstFull) + 1,
-    num_attention_heads: attention.heads,
-    num_key_value_heads: attention.kvHeads,
-    head_dim: attention.headDim,
     linear_num_key_heads: deltaNet.keyHeads,
     linear_num_value_heads: deltaNet.valueHeads,
     linear_key_head_dim: deltaNet.headDim,
     linear_value_head_dim: deltaNet.headDim,
     linear_conv_kernel_dim: deltaNet.convTaps,
-    rms_norm_eps: geometry.normEpsilon,
-    max_position_embeddings: geometry.maxPositions,
     partial_rotary_factor: rotaryFactor,
     rope_parameters: {
       ...ROPE_SETTINGS,

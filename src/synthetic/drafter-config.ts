@@ -40,7 +40,7 @@ export function mtpConfigJson(target: Geometry): Json {
     quantization,
     quantization_config: quantization,
     text_config: { ...textConfig(target), mtp_num_hidden_layers: 1 },
-    tie_word_embeddings: false,
+    tie_word_embeddings: target.tiedHead,
     vision_config: {},
   };
 }

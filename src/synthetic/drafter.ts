@@ -1,3 +1,4 @@
+import { EngineError } from "../util/errors.ts";
 import type { Job } from "../util/job.ts";
 import { sortedJson } from "../util/json-file.ts";
 import { checkSeed, Random } from "../util/random.ts";
@@ -5,6 +6,7 @@ import { CONFIG_FILE } from "../weights/config.ts";
 import { checkDflashConfig, checkMtpConfig } from "../weights/drafters/config.ts";
 import { type DrafterParameter, dflashParameters, mtpParameters } from "../weights/drafters/inventory.ts";
 import type { DrafterMode } from "../weights/drafters/types.ts";
+import { isRotated } from "../weights/inventory.ts";
 import { INDEX_FILE, indexJson } from "../weights/safetensors/shards.ts";
 import type { Geometry } from "../weights/types.ts";
 import { dflashConfigJson, MTP_BITS, mtpConfigJson } from "./drafter-config.ts";
@@ -32,7 +34,16 @@ export function* synthDrafterJob({ size, seed, mode, output }: SynthDrafterOptio
   ]);
 }
 
+export function requireBonsai2(geometry: Geometry, part: string): void {
+  if (isRotated(geometry)) return;
+  throw new EngineError(
+    "bad_argument",
+    `A first-generation model has no ${part}. Leave it out, or choose a size of Bonsai 2.`,
+  );
+}
+
 export function drafterModel(target: Geometry, seed: number, mode: DrafterMode): SyntheticModel {
+  requireBonsai2(target, `${mode} drafter`);
   const drawnRows = (parameter: DrafterParameter, recipes: Recipes) => (): Iterable<Float32Array> =>
     randomRows(parameter, recipes(parameter), new Random(seed, `${mode} ${parameter.path}`));
   const place = { folder: ".", skew: REAL_SKEW[mode] };

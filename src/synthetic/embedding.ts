@@ -1,6 +1,6 @@
 import { hadamard } from "../graph/reference/math.ts";
 import { bytesOf } from "../util/files.ts";
-import { CODES_PER_WORD, EMBEDDING, TEXT_PREFIX } from "../weights/inventory.ts";
+import { CODES_PER_WORD, EMBEDDING, textPrefixOf } from "../weights/inventory.ts";
 import { type Geometry, GROUP } from "../weights/types.ts";
 import { randomSigns, randomTensors } from "./weights.ts";
 
@@ -9,7 +9,7 @@ export function syntheticEmbedding(geometry: Geometry, seed: number, token: numb
   const { hidden } = geometry;
   const tensors = randomTensors(geometry, seed, randomSigns(geometry, seed));
   const row = <Row extends ArrayBufferView>(part: string, index: number, target: Row): Row => {
-    const tensor = tensors.find(({ name }) => name === `${TEXT_PREFIX}${EMBEDDING}.${part}`);
+    const tensor = tensors.find(({ name }) => name === `${textPrefixOf(geometry)}${EMBEDDING}.${part}`);
     copyRange(tensor?.chunks() ?? [], index * target.byteLength, bytesOf(target));
     return target;
   };
@@ -20,7 +20,7 @@ export function syntheticEmbedding(geometry: Geometry, seed: number, token: numb
     const code = (codes[Math.floor(i / CODES_PER_WORD)] >>> (2 * (i % CODES_PER_WORD))) & 3;
     return (code - 1) * scales[Math.floor(i / GROUP)];
   });
-  return hadamard(rotated, 1024).map((value, i) => value * signs[i]);
+  return hadamard(rotated, geometry.hadamardBlock).map((value, i) => value * signs[i]);
 }
 
 function copyRange(chunks: Iterable<Uint8Array>, start: number, target: Uint8Array): void {

@@ -1,4 +1,5 @@
 import { CONV_TAPS, DELTA_HEAD } from "../weights/kernel-sizes.ts";
+import { yarn } from "../weights/rope-config.ts";
 import { layerPattern, QWEN3_5_HEAD } from "../weights/text-config.ts";
 import type { Geometry } from "../weights/types.ts";
 import type { VisionGeometry } from "../weights/vision-types.ts";
@@ -8,6 +9,7 @@ const DELTA_NET = { keyHeads: 16, valueHeads: 48, headDim: DELTA_HEAD, convTaps:
 const BONSAI_27B: Geometry = {
   architecture: "qwen3_5",
   format: "ternary",
+  hadamardBlock: 1024,
   tiedHead: false,
   vocab: 248320,
   hidden: 5120,
@@ -37,11 +39,141 @@ const TINY: Geometry = {
   deltaNet: { ...DELTA_NET, keyHeads: 8, valueHeads: 24 },
 };
 
-export const GEOMETRIES = { tiny: TINY, "27b": BONSAI_27B } as const;
+const BONSAI_9B: Geometry = {
+  ...BONSAI_27B,
+  hadamardBlock: 4096,
+  hidden: 4096,
+  intermediate: 12288,
+  layers: layerPattern(32, 4),
+  attention: { ...BONSAI_27B.attention, heads: 16 },
+  deltaNet: { ...DELTA_NET, valueHeads: 32 },
+};
 
-/** The real vision tower, for a text model of this geometry. */
-export function realTower({ hidden }: Geometry): VisionGeometry {
-  return { blocks: 27, hidden: 1152, heads: 16, intermediate: 4304, positionSide: 48, output: hidden };
+const BONSAI_4B: Geometry = {
+  ...BONSAI_9B,
+  hadamardBlock: 512,
+  tiedHead: true,
+  hidden: 2560,
+  intermediate: 9216,
+};
+
+const BONSAI_2B: Geometry = {
+  ...BONSAI_4B,
+  hidden: 2048,
+  intermediate: 6144,
+  layers: layerPattern(24, 4),
+  attention: { ...BONSAI_27B.attention, heads: 8, kvHeads: 2 },
+  deltaNet: { ...DELTA_NET, valueHeads: 16 },
+};
+
+type Widths = Pick<Geometry, "hidden" | "intermediate" | "maxPositions" | "tiedHead"> & {
+  readonly layers: number;
+  readonly heads: number;
+  readonly kvHeads?: number;
+  readonly vocab?: number;
+};
+
+/** First-generation Ternary Bonsai, whose context YaRN stretches fourfold. */
+function firstGeneration({ layers, heads, kvHeads = 8, vocab = 151669, ...widths }: Widths): Geometry {
+  const ropeScaling = yarn(4, widths.maxPositions / 4);
+  return {
+    architecture: "qwen3",
+    format: "ternary",
+    hadamardBlock: 1,
+    ...widths,
+    vocab,
+    layers: layerPattern(layers, 1),
+    normEpsilon: 1e-6,
+    attention: {
+      heads,
+      kvHeads,
+      headDim: 128,
+      ropeDim: 128,
+      ropeTheta: 1e6,
+      ropeSections: [0, 0, 0],
+      ropeScaling,
+    },
+  };
+}
+
+/** The published models. Bonsai 2.5 has the 27B's geometry. The RoPE and context of `gen1-4b` are the 1.7B's. */
+const REAL = {
+  "2b": BONSAI_2B,
+  "4b": BONSAI_4B,
+  "9b": BONSAI_9B,
+  "27b": BONSAI_27B,
+  "gen1-1.7b": firstGeneration({
+    layers: 28,
+    hidden: 2048,
+    intermediate: 6144,
+    heads: 16,
+    maxPositions: 32768,
+    tiedHead: true,
+  }),
+  "gen1-4b": firstGeneration({
+    layers: 36,
+    hidden: 2560,
+    intermediate: 9728,
+    heads: 32,
+    maxPositions: 32768,
+    tiedHead: true,
+  }),
+  "gen1-8b": firstGeneration({
+    layers: 36,
+    hidden: 4096,
+    intermediate: 12288,
+    heads: 32,
+    maxPositions: 65536,
+    tiedHead: false,
+  }),
+} as const;
+
+const TWO_LAYERS: Geometry = { ...TINY, vocab: 301, layers: layerPattern(2, 2) };
+
+/** The least that has each trait of the smaller models: their blocks, ragged widths and an odd vocabulary. */
+const TRAITS = {
+  "tiny-tied": {
+    ...TWO_LAYERS,
+    hadamardBlock: 512,
+    tiedHead: true,
+    hidden: 1536,
+    intermediate: 512,
+    attention: { ...TINY.attention, heads: 4, kvHeads: 1 },
+    deltaNet: { ...DELTA_NET, keyHeads: 4, valueHeads: 4 },
+  },
+  "tiny-4096": {
+    ...TWO_LAYERS,
+    hadamardBlock: 4096,
+    hidden: 4096,
+    intermediate: 4096,
+    attention: { ...TINY.attention, heads: 16, kvHeads: 2 },
+    deltaNet: { ...DELTA_NET, keyHeads: 4, valueHeads: 32 },
+  },
+  "tiny-gen1": firstGeneration({
+    layers: 3,
+    hidden: 384,
+    intermediate: 1152,
+    heads: 8,
+    kvHeads: 2,
+    vocab: 301,
+    maxPositions: 1024,
+    tiedHead: true,
+  }),
+} as const satisfies Record<string, Geometry>;
+
+export const GEOMETRIES = { tiny: TINY, ...REAL, ...TRAITS } as const;
+
+export function isRealSize(geometry: Geometry): boolean {
+  return Object.values(REAL).some((real) => Bun.deepEquals(real, geometry));
+}
+
+/** The real vision tower, for a text model of this geometry. The 2B and the 4B have a smaller one. */
+export function realTower(geometry: Geometry): VisionGeometry {
+  const small = [BONSAI_2B, BONSAI_4B].some((real) => Bun.deepEquals(real, geometry));
+  const widths = small
+    ? { blocks: 24, hidden: 1024, intermediate: 4096 }
+    : { blocks: 27, hidden: 1152, intermediate: 4304 };
+  return { ...widths, heads: 16, positionSide: 48, output: geometry.hidden };
 }
 
 /** The real head size, and like the real tower an MLP whose width is an odd multiple of 16. */

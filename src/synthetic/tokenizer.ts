@@ -1,5 +1,5 @@
 import { EngineError } from "../util/errors.ts";
-import { BYTE_SPELLINGS, EXACT_MATCHING, QWEN_PIPELINE } from "../weights/byte-level.ts";
+import { BYTE_SPELLINGS, EXACT_MATCHING, type PreTokenizer, qwenPipeline } from "../weights/byte-level.ts";
 import { GEOMETRIES } from "./sizes.ts";
 
 /** Each marker's distance from the first added token, as in the real vocabulary. */
@@ -23,7 +23,7 @@ export type Marker = keyof typeof MARKERS;
 
 const ADDED_TOKENS = 26;
 const REAL_ORDINARY_TOKENS = 248044;
-/** Added tokens and rows with no text, at the top of any vocabulary but the real one. */
+/** Added tokens and rows with no text, at the top of any vocabulary but the real ones. */
 const RESERVED_ROWS = 32;
 
 const LETTERS = "etaoinshrdlcumwfgypbvkjxqz";
@@ -41,7 +41,7 @@ export function maskTokenId(vocab: number): number {
  * The content of `tokenizer.json`: byte-level BPE in which token `b` is byte `b`. Strings of letters fill
  * the other ordinary ids, so that whatever a random model says can be shown as text.
  */
-export function tokenizerJson(vocab: number): Record<string, unknown> {
+export function tokenizerJson(vocab: number, pre: PreTokenizer = "qwen35"): Record<string, unknown> {
   const tokens = [...BYTE_SPELLINGS];
   const merges: string[] = [];
   const stems = [tokens[0x20], ...LETTERS];
@@ -57,7 +57,7 @@ export function tokenizerJson(vocab: number): Record<string, unknown> {
     truncation: null,
     padding: null,
     added_tokens: addedTokens(vocab),
-    ...QWEN_PIPELINE,
+    ...qwenPipeline(pre),
     model: {
       type: "BPE",
       dropout: null,
@@ -90,6 +90,7 @@ export function tokenizerConfigJson(vocab: number, maxPositions: number): Record
 
 function ordinaryTokens(vocab: number): number {
   if (vocab === GEOMETRIES["27b"].vocab) return REAL_ORDINARY_TOKENS;
+  if (vocab === GEOMETRIES["gen1-8b"].vocab) return vocab - ADDED_TOKENS;
   if (vocab >= 256 + RESERVED_ROWS) return vocab - RESERVED_ROWS;
   throw new EngineError(
     "bad_argument",

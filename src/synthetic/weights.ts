@@ -1,14 +1,16 @@
 import { bytesOf, CHUNK_BYTES } from "../util/files.ts";
 import { Random } from "../util/random.ts";
+import { ARCHITECTURES } from "../weights/architectures.ts";
+import { roundToF16 } from "../weights/floats.ts";
 import {
   type FloatParameter,
   floatTensor,
+  isRotated,
   type PackedModule,
-  packedModulesOf,
   packedTensors,
   parametersOf,
 } from "../weights/inventory.ts";
-import type { Signs } from "../weights/rotation.ts";
+import { inputWidthsOf, type Signs } from "../weights/rotation.ts";
 import { elementCount } from "../weights/safetensors/file.ts";
 import type { TensorToWrite } from "../weights/safetensors/writer.ts";
 import type { Geometry } from "../weights/types.ts";
@@ -28,7 +30,7 @@ export const ATTENDED_RMS = 0.3;
 const TRIT_VARIANCE = 2 / 3;
 
 export function randomSigns(geometry: Geometry, seed: number): Signs {
-  const widths = [...new Set(packedModulesOf(geometry).map(({ inputs }) => inputs))].sort((a, b) => a - b);
+  const widths = isRotated(geometry) ? inputWidthsOf(geometry) : [];
   return new Map(widths.map((width) => [width, new Random(seed, `signs ${width}`).signs(width)]));
 }
 
@@ -37,10 +39,14 @@ export function randomTensors(geometry: Geometry, seed: number, signs: Signs): T
   const buffer = new Uint32Array(CHUNK_BYTES / 4);
   return parametersOf(geometry).flatMap((parameter): TensorToWrite[] => {
     if (parameter.kind === "floats") {
-      return [{ ...floatTensor(parameter), chunks: () => [bytesOf(randomFloats(parameter, seed))] }];
+      const tensor = floatTensor(parameter, geometry);
+      const draw = (): Float32Array => randomFloats(parameter, geometry, seed);
+      if (isRotated(geometry)) return [{ ...tensor, chunks: () => [bytesOf(draw())] }];
+      return [{ ...tensor, dtype: "F16", chunks: () => [bytesOf(roundToF16(draw()))] }];
     }
-    const tensors = packedTensors(parameter);
-    const scale = typicalScale(parameter, geometry.layers.length);
+    const tensors = packedTensors(parameter, geometry);
+    const vector = signs.get(parameter.inputs);
+    const scale = typicalScale(parameter, geometry);
     const scales = (sign: number): Iterable<Uint8Array> =>
       randomScales(new Random(seed, tensors.scales.name), elementCount(tensors.scales), sign * scale, buffer);
     return [
@@ -51,21 +57,21 @@ export function randomTensors(geometry: Geometry, seed: number, signs: Signs): T
       },
       { ...tensors.scales, chunks: () => scales(1) },
       { ...tensors.biases, chunks: () => scales(-1) },
-      { ...tensors.signs, chunks: () => [bytesOf(signs.get(parameter.inputs) ?? new Float32Array())] },
+      ...(tensors.signs && vector ? [{ ...tensors.signs, chunks: () => [bytesOf(vector)] }] : []),
     ];
   });
 }
 
-function typicalScale({ path, inputs }: PackedModule, layers: number): number {
+function typicalScale({ path, inputs }: PackedModule, { architecture, layers }: Geometry): number {
   const unitGain = 1 / Math.sqrt(inputs * TRIT_VARIANCE);
-  const branchRms = Math.sqrt(BRANCH_VARIANCE / (2 * layers));
+  const branchRms = Math.sqrt(BRANCH_VARIANCE / (2 * layers.length));
   switch (roleOf(path)) {
     case "embed_tokens":
       return 1 / Math.sqrt(TRIT_VARIANCE);
     case "lm_head":
       return unitGain * LOGIT_DEVIATION;
     case "o_proj":
-      return (unitGain * branchRms) / ATTENDED_RMS;
+      return (unitGain * branchRms) / (ARCHITECTURES[architecture].gated ? ATTENDED_RMS : 2 * ATTENDED_RMS);
     case "out_proj":
     case "down_proj":
       return (unitGain * branchRms) / GATED_RMS;
@@ -74,10 +80,13 @@ function typicalScale({ path, inputs }: PackedModule, layers: number): number {
   }
 }
 
-function randomFloats(parameter: FloatParameter, seed: number): Float32Array {
-  const tensor = floatTensor(parameter);
+function randomFloats(parameter: FloatParameter, geometry: Geometry, seed: number): Float32Array {
+  const tensor = floatTensor(parameter, geometry);
   const random = new Random(seed, tensor.name);
   const length = elementCount(tensor);
+  // Under gains of one sign, a tied head would always predict the token that it has just read.
+  if (geometry.tiedHead && parameter.path === "model.norm.weight")
+    return random.normals(length, 0, LOGIT_DEVIATION / Math.sqrt(length));
   switch (roleOf(parameter.path)) {
     case "A_log":
       // With dt_bias, this gives memories from about one token to about a thousand.

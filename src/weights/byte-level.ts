@@ -1,18 +1,29 @@
 // Byte-level BPE, apart from its vocabulary and merges.
 
-const SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+/** By a GGUF's name for them. They differ in whether a combining mark belongs to its word. */
+const QWEN_PATTERNS = {
+  qwen2: String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`,
+  qwen35: String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`,
+};
 const GPT2_PATTERN = String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`;
 
 const BYTE_LEVEL = { type: "ByteLevel", add_prefix_space: false, trim_offsets: false, use_regex: false };
-const SPLIT = { type: "Split", pattern: { Regex: SPLIT_PATTERN }, behavior: "Isolated", invert: false };
 
-/** The stages in tokenizer.json around the model. A GGUF only names them, as `qwen35`. */
-export const QWEN_PIPELINE = {
-  normalizer: { type: "NFC" },
-  pre_tokenizer: { type: "Sequence", pretokenizers: [SPLIT, BYTE_LEVEL] },
-  post_processor: BYTE_LEVEL,
-  decoder: BYTE_LEVEL,
-};
+function split(pattern: string) {
+  return { type: "Split", pattern: { Regex: pattern }, behavior: "Isolated", invert: false };
+}
+
+export type PreTokenizer = keyof typeof QWEN_PATTERNS;
+
+/** The stages in tokenizer.json around the model. A GGUF only names them. */
+export function qwenPipeline(name: PreTokenizer): Record<string, unknown> {
+  return {
+    normalizer: { type: "NFC" },
+    pre_tokenizer: { type: "Sequence", pretokenizers: [split(QWEN_PATTERNS[name]), BYTE_LEVEL] },
+    post_processor: BYTE_LEVEL,
+    decoder: BYTE_LEVEL,
+  };
+}
 
 /**
  * A `pre_tokenizer` with its built-in patterns written out. Those of the JavaScript library know only ASCII digits,
@@ -20,7 +31,6 @@ export const QWEN_PIPELINE = {
  */
 export function spelledOut(stage: unknown): unknown {
   const given = Object(stage);
-  const split = (pattern: string) => ({ ...SPLIT, pattern: { Regex: pattern } });
   if (given.type === "Sequence") return { ...given, pretokenizers: given.pretokenizers.map(spelledOut) };
   if (given.type === "Digits") return split(given.individual_digits ? "\\p{N}" : "\\p{N}+");
   if (given.type !== "ByteLevel" || given.use_regex === false || given.add_prefix_space) return stage;

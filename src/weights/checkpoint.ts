@@ -2,12 +2,11 @@ import { join, resolve } from "node:path";
 import { EngineError } from "../util/errors.ts";
 import { isDirectory } from "../util/files.ts";
 import { CONFIG_FILE, type PackConfig, readConfig, readStopTokens } from "./config.ts";
-import { checkFinite } from "./floats.ts";
+import { readFloats } from "./floats.ts";
 import { findBlockFile } from "./gguf/open.ts";
 import { GgufCheckpoint } from "./gguf/pack.ts";
 import { StoredHalves } from "./half-checkpoint.ts";
-import { checkInventory, packedModulesOf, TEXT_PREFIX } from "./inventory.ts";
-import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
+import { checkInventory, isRotated, packedModulesOf, textPrefixOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
 import { checkStoredSigns, readRotation, type Signs, signsOf } from "./rotation.ts";
 import type { StoredTensor } from "./safetensors/file.ts";
@@ -47,7 +46,6 @@ export class StoredCheckpoint implements TernaryCheckpoint {
   readonly stopTokens: readonly number[];
   readonly shards: Shards;
   readonly synthetic: boolean;
-  readonly rotationBlock = HADAMARD_BLOCK;
   readonly vision?: () => VisionSource;
   readonly rotation: Signs;
 
@@ -57,14 +55,13 @@ export class StoredCheckpoint implements TernaryCheckpoint {
   ) {
     this.geometry = this.config.geometry;
     this.stopTokens = readStopTokens(directory, this.config);
-    const modules = packedModulesOf(this.geometry);
-    this.rotation = readRotation(directory, modules);
+    this.rotation = isRotated(this.geometry) ? readRotation(directory, this.geometry) : new Map();
 
     using stack = new DisposableStack();
     this.shards = stack.use(openShards(directory));
     this.synthetic = this.shards.files.some(({ metadata }) => METADATA.syntheticSeed in metadata);
     checkInventory(this.shards, this.geometry);
-    for (const { path, inputs } of modules)
+    for (const { path, inputs } of isRotated(this.geometry) ? packedModulesOf(this.geometry) : [])
       checkStoredSigns(this.tensor(`${path}.signs`), this.signs(inputs));
     if (this.shards.tensors.keys().some((name) => name.startsWith(VISION_PREFIX))) {
       const path = join(directory, CONFIG_FILE);
@@ -83,8 +80,7 @@ export class StoredCheckpoint implements TernaryCheckpoint {
   }
 
   floats(name: string): Float32Array {
-    const tensor = this.tensor(name);
-    return checkFinite(tensor, tensor.file.floats(tensor.name));
+    return readFloats(this.tensor(name));
   }
 
   decayRates(mixer: string): Float32Array {
@@ -101,8 +97,9 @@ export class StoredCheckpoint implements TernaryCheckpoint {
 
   /** `name` has no `language_model.` prefix. */
   tensor(name: string): StoredTensor {
-    const tensor = this.shards.tensors.get(TEXT_PREFIX + name);
-    if (!tensor) throw new RangeError(`${this.directory} has no tensor ${TEXT_PREFIX}${name}.`);
+    const stored = textPrefixOf(this.geometry) + name;
+    const tensor = this.shards.tensors.get(stored);
+    if (!tensor) throw new RangeError(`${this.directory} has no tensor ${stored}.`);
     return tensor;
   }
 

@@ -6,8 +6,8 @@ import { checkJson, quote, readJsonFile, readModelJson } from "../util/json-file
 import { ARCHITECTURES, type Architecture } from "./architectures.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
 import { EMBEDDING, packedModulesOf } from "./inventory.ts";
-import { HADAMARD_BLOCK, HALF_INPUT_STEP } from "./kernel-sizes.ts";
-import { ROTATION_FILE } from "./rotation.ts";
+import { HALF_INPUT_STEP } from "./kernel-sizes.ts";
+import { hadamardBlockOf, ROTATION_FILE } from "./rotation.ts";
 import { geometryOf, textConfigSchema, tokenListSchema } from "./text-config.ts";
 import { isTransformer, transformerConfigOf } from "./transformer-config.ts";
 import { type Geometry, GROUP } from "./types.ts";
@@ -57,6 +57,8 @@ export function readConfig(directory: string): PackConfig {
 
 /** `path` names the config in an error. */
 export function checkConfig(path: string, json: Readonly<Record<string, unknown>>): PackConfig {
+  if (json.model_type === "qwen3" && (json.quantization ?? json.quantization_config))
+    return firstGenerationConfigOf(path, json);
   if (isTransformer(json.model_type)) return halfConfigOf(path, json, json.model_type);
   if (json.model_type !== FORMAT_SETTINGS.model_type) {
     throw new EngineError(
@@ -72,14 +74,29 @@ export function checkConfig(path: string, json: Readonly<Record<string, unknown>
   for (const [key, value] of Object.entries(FORMAT_SETTINGS)) requireSetting(path, key, json[key], value);
   requireSetting(path, "quantization", json.quantization ?? json.quantization_config, QUANTIZATION);
   requireSetting(path, "quantization_config", json.quantization_config ?? QUANTIZATION, QUANTIZATION);
-  requireSetting(path, "tie_word_embeddings", json.tie_word_embeddings ?? false, false);
 
   const config = checkJson(json, path, configSchema, "bad_checkpoint");
   requireSetting(path, "components.text", config.components.text, true);
   requireSetting(path, "components.mtp", config.components.mtp, false);
-  const geometry = geometryOf(path, config.text_config);
+  const embedding = config.modules.find((record) => record.path === EMBEDDING);
+  if (!embedding) throw inconsistent(path, `modules lacks ${EMBEDDING}`);
+  const block = hadamardBlockOf(path, `the Hadamard block of module ${EMBEDDING}`, embedding.block);
+  // The head is tied if text_config says so. mlx-vlm ignores the two keys at the top that say the same.
+  const geometry = geometryOf(path, config.text_config, block);
   checkModules(path, config.modules, geometry);
   const endTokens = [...config.text_config.eos_token_id, ...config.eos_token_id];
+  checkEndTokens(path, endTokens, geometry);
+  return { geometry, endTokens, json };
+}
+
+/** Ternary Bonsai before Bonsai 2: Qwen3 in MLX's ordinary 2-bit format, unrotated. */
+function firstGenerationConfigOf(path: string, json: PackConfig["json"]): PackConfig {
+  for (const key of ["quantization", "quantization_config"]) {
+    // Earlier releases of MLX had only this mode, and did not name it.
+    if (json[key]) requireSetting(path, key, { mode: QUANTIZATION.mode, ...json[key] }, QUANTIZATION);
+  }
+  const { geometry, endTokens } = transformerConfigOf(path, json, "qwen3", "ternary");
+  checkInputs(path, geometry, GROUP, `the group of ${GROUP}`);
   checkEndTokens(path, endTokens, geometry);
   return { geometry, endTokens, json };
 }
@@ -101,9 +118,9 @@ function halfConfigOf(path: string, json: PackConfig["json"], architecture: Arch
 /** The end tokens of both config files, in ascending order. */
 export function readStopTokens(directory: string, { geometry, endTokens }: PackConfig): number[] {
   const path = join(directory, GENERATION_CONFIG_FILE);
-  // Transformers needs no such file, whereas a Bonsai pack names its end of turn nowhere else.
+  // Transformers needs no such file, whereas a Bonsai 2 pack names its end of turn nowhere else.
   const { eos_token_id } =
-    geometry.format === "half" && !isPresent(path)
+    isTransformer(geometry.architecture) && !isPresent(path)
       ? { eos_token_id: [] }
       : readJsonFile(path, z.object({ eos_token_id: tokenListSchema }), "bad_checkpoint");
   checkEndTokens(path, eos_token_id, geometry);
@@ -114,7 +131,17 @@ export function readStopTokens(directory: string, { geometry, endTokens }: PackC
 export function moduleRecords(geometry: Geometry): z.infer<typeof moduleSchema>[] {
   return packedModulesOf(geometry)
     .toReversed()
-    .map(({ path }) => ({ path, block: HADAMARD_BLOCK, embedding: path === EMBEDDING, dtype: "float16" }));
+    .map(({ path }) => ({
+      path,
+      block: geometry.hadamardBlock,
+      embedding: path === EMBEDDING,
+      dtype: "float16",
+    }));
+}
+
+/** What the top of a Bonsai 2 config.json says of the output head. */
+export function tiedSettings({ tiedHead }: Geometry): Record<string, boolean> {
+  return { tie_word_embeddings: tiedHead, ...(tiedHead && { tied_output: true }) };
 }
 
 function checkEndTokens(path: string, tokens: readonly number[], { vocab }: Geometry): void {
@@ -139,7 +166,8 @@ function checkModules(
   geometry: Geometry,
 ): void {
   const modules = packedModulesOf(geometry);
-  checkInputs(path, geometry, HADAMARD_BLOCK, `the Hadamard block of ${HADAMARD_BLOCK}`);
+  const block = geometry.hadamardBlock;
+  checkInputs(path, geometry, block, `the Hadamard block of ${block}`);
   requireSameNames(
     path,
     "modules",
@@ -147,7 +175,7 @@ function checkModules(
     modules.map((module) => module.path),
   );
   for (const record of records) {
-    requireSetting(path, `the Hadamard block of module ${record.path}`, record.block, HADAMARD_BLOCK);
+    requireSetting(path, `the Hadamard block of module ${record.path}`, record.block, block);
     requireSetting(path, `the dtype of module ${record.path}`, record.dtype, "float16");
     if (record.embedding !== (record.path === EMBEDDING)) {
       throw inconsistent(path, `module ${record.path} has "embedding": ${record.embedding}`);

@@ -6,7 +6,7 @@ import type { StoredCheckpoint } from "./checkpoint.ts";
 import { CONFIG_FILE } from "./config.ts";
 import { findOwnHead, OWN_DRAFTER_FILE } from "./drafters/files.ts";
 import { StoredHalves } from "./half-checkpoint.ts";
-import { TEXT_PREFIX, textTensorsOf } from "./inventory.ts";
+import { textPrefixOf, textTensorsOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
 import { SafetensorsFile, type StoredTensor } from "./safetensors/file.ts";
 import { INDEX_FILE } from "./safetensors/shards.ts";
@@ -32,7 +32,9 @@ export interface PackContent extends Disposable {
 
 function textTensors(pack: StoredCheckpoint | StoredHalves): StoredTensor[] {
   if (pack instanceof StoredHalves) return [...pack.shards.tensors.values()];
-  return textTensorsOf(pack.geometry).map(({ name }) => pack.tensor(name.slice(TEXT_PREFIX.length)));
+  return textTensorsOf(pack.geometry).map(({ name }) =>
+    pack.tensor(name.slice(textPrefixOf(pack.geometry).length)),
+  );
 }
 
 /** A folder's text tensors and side files, unchanged. */

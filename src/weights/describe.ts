@@ -12,7 +12,7 @@ import { findBlockFile, openBlockFile, roleOf } from "./gguf/open.ts";
 import { GgufCheckpoint } from "./gguf/pack.ts";
 import { visionOf } from "./gguf/vision.ts";
 import { StoredHalves } from "./half-checkpoint.ts";
-import { packedModulesOf } from "./inventory.ts";
+import { isRotated, packedModulesOf } from "./inventory.ts";
 import { METADATA } from "./metadata.ts";
 import { findChatTemplate } from "./text-files.ts";
 import type { Checkpoint, Geometry, Storage } from "./types.ts";
@@ -77,10 +77,10 @@ export function describeModel(path: string): ModelDescription {
     stopTokens,
     chatTemplate: findChatTemplate(directory) !== undefined,
     rotation:
-      pack instanceof StoredHalves
+      pack instanceof StoredHalves || !isRotated(geometry)
         ? null
         : {
-            block: pack.rotationBlock,
+            block: geometry.hadamardBlock,
             widths: [...pack.rotation.keys()],
             matrices: packedModulesOf(geometry).length,
           },

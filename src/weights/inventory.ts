@@ -1,10 +1,10 @@
 import { EngineError } from "../util/errors.ts";
 import { ARCHITECTURES } from "./architectures.ts";
+import { FLOAT_DTYPES } from "./floats.ts";
 import { describeForm, type TensorSpec } from "./safetensors/file.ts";
 import type { Shards } from "./safetensors/shards.ts";
 import { deltaNetOf, type Geometry, GROUP } from "./types.ts";
 
-export const TEXT_PREFIX = "language_model.";
 export const EMBEDDING = "model.embed_tokens";
 export const HEAD = "lm_head";
 export const CODES_PER_WORD = 16;
@@ -51,28 +51,38 @@ export function packedModulesOf(geometry: Geometry): PackedModule[] {
   return parametersOf(geometry).filter((parameter) => parameter.kind === "packed");
 }
 
-/** The four tensors that store a packed module. */
-export function packedTensors({
-  path,
-  outputs,
-  inputs,
-}: PackedModule): Record<"weight" | "scales" | "biases" | "signs", TensorSpec> {
-  const name = TEXT_PREFIX + path;
+/** Bonsai 2 is a vision-language model, whose text tensors have a prefix. */
+export function textPrefixOf({ architecture }: Geometry): string {
+  return architecture === "qwen3_5" ? "language_model." : "";
+}
+
+export function isRotated({ hadamardBlock }: Geometry): boolean {
+  return hadamardBlock > 1;
+}
+
+/** The tensors that store a packed module. Only a rotated one has signs. */
+export function packedTensors(
+  { path, outputs, inputs }: PackedModule,
+  geometry: Geometry,
+): Record<"weight" | "scales" | "biases", TensorSpec> & { signs?: TensorSpec } {
+  const name = textPrefixOf(geometry) + path;
   return {
     weight: { name: `${name}.weight`, dtype: "U32", shape: [outputs, inputs / CODES_PER_WORD] },
     scales: { name: `${name}.scales`, dtype: "F16", shape: [outputs, inputs / GROUP] },
     biases: { name: `${name}.biases`, dtype: "F16", shape: [outputs, inputs / GROUP] },
-    signs: { name: `${name}.signs`, dtype: "F32", shape: [inputs] },
+    ...(isRotated(geometry) && { signs: { name: `${name}.signs`, dtype: "F32", shape: [inputs] } }),
   };
 }
 
-export function floatTensor({ path, shape }: FloatParameter): TensorSpec {
-  return { name: TEXT_PREFIX + path, dtype: "F32", shape };
+export function floatTensor({ path, shape }: FloatParameter, geometry: Geometry): TensorSpec {
+  return { name: textPrefixOf(geometry) + path, dtype: "F32", shape };
 }
 
 export function textTensorsOf(geometry: Geometry): TensorSpec[] {
   return parametersOf(geometry).flatMap((parameter) =>
-    parameter.kind === "packed" ? Object.values(packedTensors(parameter)) : [floatTensor(parameter)],
+    parameter.kind === "packed"
+      ? Object.values(packedTensors(parameter, geometry))
+      : [floatTensor(parameter, geometry)],
   );
 }
 
@@ -88,7 +98,7 @@ export function checkInventory(shards: Shards, geometry: Geometry): void {
         `${file.path} holds tensor ${name} of a multi-token-prediction head. Use a pack of the target model alone.`,
       );
     }
-    if (name.startsWith(TEXT_PREFIX) && !names.has(name)) {
+    if (name.startsWith(textPrefixOf(geometry)) && !names.has(name)) {
       throw new EngineError(
         "bad_checkpoint",
         `${file.path} holds tensor ${name}, which config.json has no place for. ${remedy}`,
@@ -101,7 +111,9 @@ export function checkInventory(shards: Shards, geometry: Geometry): void {
       const files = shards.files.map(({ path }) => path).join(", ");
       throw new EngineError("bad_checkpoint", `Tensor ${tensor.name} is missing from ${files}. ${remedy}`);
     }
-    if (describeForm(stored) !== describeForm(tensor)) {
+    // The first generation keeps its norms in 16 bits.
+    const widens = tensor.dtype === "F32" && !isRotated(geometry) && FLOAT_DTYPES.includes(stored.dtype);
+    if (describeForm(stored) !== describeForm(widens ? { ...tensor, dtype: stored.dtype } : tensor)) {
       throw new EngineError(
         "bad_checkpoint",
         `${stored.file.path}: tensor ${tensor.name} is ${describeForm(stored)}, but config.json calls for ` +

@@ -1,6 +1,5 @@
 // Sizes that the kernels fix at compile time. A checkpoint that has others is refused.
 
-export const HADAMARD_BLOCK = 1024;
 /** The inputs that a GPU's ternary matmul takes at once. Its matrices are padded to a multiple of this. */
 export const K_TILE = 1024;
 /** The sizes of Hadamard transform that a checkpoint may use. That of one point leaves its input alone. */

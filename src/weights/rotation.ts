@@ -3,11 +3,12 @@ import { join } from "node:path";
 import { z } from "zod";
 import { EngineError } from "../util/errors.ts";
 import { bytesOf } from "../util/files.ts";
-import { checkJson, readModelJson } from "../util/json-file.ts";
+import { checkJson, quote, readModelJson } from "../util/json-file.ts";
 import { inconsistent, requireSameNames, requireSetting } from "./expectations.ts";
-import { EMBEDDING, type PackedModule, packedTensors } from "./inventory.ts";
-import { HADAMARD_BLOCK } from "./kernel-sizes.ts";
+import { EMBEDDING, type PackedModule, packedModulesOf, packedTensors } from "./inventory.ts";
+import { HADAMARD_BLOCKS, type HadamardBlock } from "./kernel-sizes.ts";
 import type { StoredTensor } from "./safetensors/file.ts";
+import { deltaNetOf, type Geometry } from "./types.ts";
 
 export const ROTATION_FILE = "hadamard.json";
 
@@ -18,22 +19,22 @@ export const ROTATION_PREFIX = "prism.hadamard.";
 export type Signs = ReadonlyMap<number, Float32Array>;
 
 const SETTINGS = {
-  "prism.hadamard.version": 1,
-  "prism.hadamard.block_size": HADAMARD_BLOCK,
   "prism.hadamard.transform": "normalized-sylvester-walsh-hadamard",
   "prism.hadamard.axis": "input-last-dimension",
-  "prism.hadamard.sign_mode": "explicit",
-  "prism.hadamard.gdn_v_grouped": true,
 } as const;
 
+export const VERSION_KEY = "prism.hadamard.version";
+export const BLOCK_KEY = "prism.hadamard.block_size";
+export const TIED_KEY = "prism.hadamard.tied_output";
+const MODE = "prism.hadamard.sign_mode";
+const GROUPED = "prism.hadamard.gdn_v_grouped";
 const FORWARD = "prism.hadamard.weight_names";
 const INVERSE = "prism.hadamard.inverse_weight_names";
 const WIDTHS = "prism.hadamard.sign_widths";
 const VALUES = "prism.hadamard.sign_values";
 
-const manifestSchema = z.object({
-  [FORWARD]: z.array(z.string()),
-  [INVERSE]: z.array(z.string()),
+const namesSchema = z.object({ [FORWARD]: z.array(z.string()), [INVERSE]: z.array(z.string()) });
+const signsSchema = z.object({
   [WIDTHS]: z.array(z.int().positive()),
   [VALUES]: z.array(z.literal([1, -1])),
 });
@@ -42,8 +43,19 @@ export function hasRotation(metadata: object): boolean {
   return Object.keys(metadata).some((key) => key.startsWith(ROTATION_PREFIX));
 }
 
-/** Reads `hadamard.json` and checks that it describes the rotation of exactly these modules. */
-export function readRotation(directory: string, modules: readonly PackedModule[]): Signs {
+/** Refuses a size of transform that the kernels lack. `key` names it in the error. */
+export function hadamardBlockOf(path: string, key: string, given: unknown): HadamardBlock {
+  const sizes = HADAMARD_BLOCKS.filter((size) => size > 1);
+  const block = sizes.find((size) => size === given);
+  if (block) return block;
+  throw new EngineError(
+    "unsupported_model",
+    `${path}: ${key} is ${quote(given)}, but mlxfast supports only ${sizes.join(", ")}. Use the model as Prism publishes it.`,
+  );
+}
+
+/** Reads `hadamard.json` and checks that it describes the rotation of exactly this model. */
+export function readRotation(directory: string, geometry: Geometry): Signs {
   const path = join(directory, ROTATION_FILE);
   if (!existsSync(path)) {
     throw new EngineError(
@@ -52,26 +64,54 @@ export function readRotation(directory: string, modules: readonly PackedModule[]
         "Fetch it from the same revision as the weights.",
     );
   }
-  return checkRotation(path, readModelJson(path), modules);
+  return checkRotation(path, readModelJson(path), geometry);
 }
 
 /** As `readRotation`, for keys in memory. `nameOf` gives the name under which they list a module. */
 export function checkRotation(
   path: string,
   json: Readonly<Record<string, unknown>>,
-  modules: readonly PackedModule[],
-  nameOf = weightName,
+  geometry: Geometry,
+  nameOf = weightName(geometry),
 ): Signs {
-  for (const [key, value] of Object.entries(SETTINGS)) requireSetting(path, key, json[key], value);
-  const manifest = checkJson(json, path, manifestSchema, "bad_checkpoint");
+  checkSettings(path, json, geometry);
+  const modules = packedModulesOf(geometry);
+  const names = checkJson(json, path, namesSchema, "bad_checkpoint");
   for (const key of [FORWARD, INVERSE] as const)
-    requireSameNames(path, key, manifest[key], weightNames(modules, nameOf)[key]);
+    requireSameNames(path, key, names[key], weightNames(modules, nameOf)[key]);
+  if (json[MODE] === "identity")
+    return new Map(inputWidthsOf(geometry).map((width) => [width, new Float32Array(width).fill(1)]));
 
-  const signs = splitSigns(path, manifest[WIDTHS], manifest[VALUES]);
+  const listed = checkJson(json, path, signsSchema, "bad_checkpoint");
+  const signs = splitSigns(path, listed[WIDTHS], listed[VALUES], geometry.hadamardBlock);
   const unsigned = modules.find(({ inputs }) => !signs.has(inputs));
   if (unsigned)
     throw inconsistent(path, `${WIDTHS} lacks ${unsigned.inputs}, the input width of ${unsigned.path}`);
   return signs;
+}
+
+function checkSettings(path: string, json: Readonly<Record<string, unknown>>, geometry: Geometry): void {
+  for (const [key, value] of Object.entries(SETTINGS)) requireSetting(path, key, json[key], value);
+  // Version 2 only adds the tied head.
+  if (json[VERSION_KEY] !== 2 || !geometry.tiedHead) requireSetting(path, VERSION_KEY, json[VERSION_KEY], 1);
+  if (json[MODE] !== "identity") requireSetting(path, MODE, json[MODE], "explicit");
+  // With one value head for each key head, the grouped order is the only one.
+  const { keyHeads, valueHeads } = deltaNetOf(geometry);
+  if (valueHeads > keyHeads) requireSetting(path, GROUPED, json[GROUPED], true);
+
+  const block = hadamardBlockOf(path, BLOCK_KEY, json[BLOCK_KEY]);
+  if (block !== geometry.hadamardBlock)
+    throw inconsistent(
+      path,
+      `${BLOCK_KEY} is ${block}, but config.json's modules have ${geometry.hadamardBlock}`,
+    );
+  if (json[TIED_KEY] === true && !geometry.tiedHead)
+    throw inconsistent(path, `${TIED_KEY} is true, but text_config.tie_word_embeddings is not`);
+}
+
+/** The widths that have signs, in ascending order. */
+export function inputWidthsOf(geometry: Geometry): number[] {
+  return [...new Set(packedModulesOf(geometry).map(({ inputs }) => inputs))].sort((a, b) => a - b);
 }
 
 /** A copy of the signs for `width` inputs. `path` names the model in an error. */
@@ -82,10 +122,14 @@ export function signsOf(path: string, signs: Signs, width: number): Float32Array
 }
 
 /** The content of `hadamard.json`. */
-export function rotationManifest(modules: readonly PackedModule[], signs: Signs): Record<string, unknown> {
+export function rotationManifest(geometry: Geometry, signs: Signs): Record<string, unknown> {
   return {
     ...SETTINGS,
-    ...weightNames(modules, weightName),
+    ...(geometry.tiedHead ? { [VERSION_KEY]: 2, [TIED_KEY]: true } : { [VERSION_KEY]: 1 }),
+    [BLOCK_KEY]: geometry.hadamardBlock,
+    [MODE]: "explicit",
+    [GROUPED]: true,
+    ...weightNames(packedModulesOf(geometry), weightName(geometry)),
     [WIDTHS]: [...signs.keys()],
     [VALUES]: [...signs.values()].flatMap((vector) => [...vector]),
   };
@@ -102,13 +146,13 @@ export function checkStoredSigns({ file, name }: StoredTensor, expected: Float32
   );
 }
 
-function weightName(module: PackedModule): string {
-  return packedTensors(module).weight.name;
+function weightName(geometry: Geometry): (module: PackedModule) => string {
+  return (module) => packedTensors(module, geometry).weight.name;
 }
 
 function weightNames(
   modules: readonly PackedModule[],
-  nameOf: typeof weightName,
+  nameOf: (module: PackedModule) => string,
 ): Record<typeof FORWARD | typeof INVERSE, string[]> {
   return {
     [FORWARD]: modules.filter(({ path }) => path !== EMBEDDING).map(nameOf),
@@ -116,16 +160,18 @@ function weightNames(
   };
 }
 
-function splitSigns(path: string, widths: readonly number[], values: readonly number[]): Signs {
+function splitSigns(
+  path: string,
+  widths: readonly number[],
+  values: readonly number[],
+  block: number,
+): Signs {
   const signs = new Map<number, Float32Array>();
   let start = 0;
   for (const width of widths) {
     if (signs.has(width)) throw inconsistent(path, `${WIDTHS} lists ${width} twice`);
-    if (width % HADAMARD_BLOCK !== 0) {
-      throw inconsistent(
-        path,
-        `${WIDTHS} lists ${width}, which is not a multiple of the block of ${HADAMARD_BLOCK}`,
-      );
+    if (width % block !== 0) {
+      throw inconsistent(path, `${WIDTHS} lists ${width}, which is not a multiple of the block of ${block}`);
     }
     signs.set(width, new Float32Array(values.slice(start, start + width)));
     start += width;

@@ -2,7 +2,7 @@ import { z } from "zod";
 import { EngineError } from "../util/errors.ts";
 import { count, natural } from "../util/json-file.ts";
 import { inconsistent, requireSetting } from "./expectations.ts";
-import { CONV_TAPS, DELTA_HEAD } from "./kernel-sizes.ts";
+import { CONV_TAPS, DELTA_HEAD, type HadamardBlock } from "./kernel-sizes.ts";
 import type { Geometry, LayerKind } from "./types.ts";
 
 /** The attention head size of every Qwen3.5 model. */
@@ -44,6 +44,7 @@ export const textConfigSchema = z.looseObject({
     partial_rotary_factor: fraction,
     mrope_section: z.tuple([natural, natural, natural]),
   }),
+  tie_word_embeddings: z.boolean().default(false),
   eos_token_id: tokenListSchema,
 });
 
@@ -62,7 +63,6 @@ export const TEXT_SETTINGS = {
   hidden_act: "silu",
   mamba_ssm_dtype: "float32",
   mtp_num_hidden_layers: 0,
-  tie_word_embeddings: false,
 } as const;
 
 export const ROPE_SETTINGS = { rope_type: "default", mrope_interleaved: true } as const;
@@ -74,7 +74,7 @@ export function layerPattern(layers: number, interval: number): LayerKind[] {
   );
 }
 
-export function geometryOf(path: string, text: TextConfig): Geometry {
+export function geometryOf(path: string, text: TextConfig, hadamardBlock: HadamardBlock): Geometry {
   checkSettings(path, text);
   checkCounts(path, text);
   checkWidths(path, text);
@@ -82,7 +82,8 @@ export function geometryOf(path: string, text: TextConfig): Geometry {
   return {
     architecture: "qwen3_5",
     format: "ternary",
-    tiedHead: false,
+    hadamardBlock,
+    tiedHead: text.tie_word_embeddings,
     vocab: text.vocab_size,
     hidden: text.hidden_size,
     intermediate: text.intermediate_size,

@@ -80,6 +80,7 @@ export function transformerConfigOf(
     geometry: {
       architecture,
       format,
+      hadamardBlock: 1,
       tiedHead: config.tie_word_embeddings,
       vocab: config.vocab_size,
       hidden,

@@ -1,4 +1,5 @@
 import type { Architecture } from "./architectures.ts";
+import type { HadamardBlock } from "./kernel-sizes.ts";
 import type { VisionSource } from "./vision-types.ts";
 
 /** Inputs that share one scale in a ternary matrix. */
@@ -32,6 +33,8 @@ export interface DeltaNetGeometry {
 export interface Geometry {
   readonly architecture: Architecture;
   readonly format: MatrixFormat;
+  /** The inputs that one Hadamard transform mixes before a ternary matmul: 1 if the model is not rotated. */
+  readonly hadamardBlock: HadamardBlock;
   /** Whether the embedding's matrix is the output head too. */
   readonly tiedHead: boolean;
   readonly vocab: number;
@@ -96,9 +99,7 @@ interface CheckpointFiles extends Disposable {
 }
 
 export interface TernaryCheckpoint extends CheckpointFiles {
-  /** Length of one Hadamard transform. */
-  readonly rotationBlock: number;
-  /** The +1 or -1 that multiplies each of `width` inputs before the transform. */
+  /** The +1 or -1 that multiplies each of `width` inputs before the transform. Only in a rotated model. */
   signs(width: number): Float32Array;
   /** `-exp(A_log)` of a mixer such as `model.layers.0.linear_attn`. A GGUF stores this, and not `A_log`. */
   decayRates(mixer: string): Float32Array;

@@ -1,15 +1,14 @@
 import { expect, test } from "bun:test";
-import { resolve } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { checkDrafter } from "../../tools/oracle/drafter.ts";
-import { checkTarget } from "../../tools/oracle/target.ts";
+import { checkTarget, LOGIT_LIMITS } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
-import { sharedPath, tinyPackDirectory } from "../support/packs.ts";
+import { recordingOf, sharedPath, TRAIT_SIZES, tinyPackDirectory } from "../support/packs.ts";
 
-const MLX_RECORDING = resolve(import.meta.dir, "../fixtures/tiny-oracle");
+const MLX_RECORDING = recordingOf("tiny");
 const transformersOracle = sharedPath("oracle/target");
 
 function check(options, directory, recording, alter = (pack) => pack) {
@@ -23,6 +22,22 @@ const failures = (results) => results.filter(({ passed }) => !passed);
 onEachBackend((options) => {
   test("the tiny pack's logits are those that mlx-vlm recorded", () => {
     expect(failures(check(options, tinyPackDirectory(), MLX_RECORDING))).toEqual([]);
+  });
+
+  test.each(TRAIT_SIZES)("the logits of %s are those that mlx-vlm recorded", (size) => {
+    const results = check(options, tinyPackDirectory(size), recordingOf(size));
+    expect(failures(results)).toEqual([]);
+    // An unrotated model keeps the precision of `exact` even at `fast`.
+    if (size === "tiny-gen1") expect(results[0].largestError).toBeLessThan(LOGIT_LIMITS.exact);
+  });
+
+  test.if(options.backend === "cpu")("a first-generation model without its YaRN fails the check", () => {
+    const plainRope = (pack) => {
+      const attention = { ...pack.geometry.attention, ropeScaling: undefined };
+      return Object.create(pack, { geometry: { value: { ...pack.geometry, attention } } });
+    };
+    const results = check(options, tinyPackDirectory("tiny-gen1"), recordingOf("tiny-gen1"), plainRope);
+    expect(failures(results)).not.toEqual([]);
   });
 
   test.skipIf(!transformersOracle)("the shared oracle's logits are those that transformers recorded", () => {

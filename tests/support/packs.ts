@@ -8,7 +8,7 @@ const PREFIX = "mlxfast-test-";
 const ABANDONED_MS = 24 * 3600 * 1000;
 
 let root: string | undefined;
-let tinyPack: string | undefined;
+const tinyPacks = new Map<string, string>();
 const tinyDrafters = new Map<DrafterMode, string>();
 const cleaners: Bun.Subprocess[] = [];
 
@@ -22,14 +22,22 @@ export function temporaryDirectory(): string {
   return mkdtempSync(join(root, "case-"));
 }
 
-/** The tiny synthetic pack of seed 1, written once per test process. Treat it as read-only. */
-export function tinyPackDirectory(): string {
-  if (tinyPack === undefined) {
-    const output = join(temporaryDirectory(), "tiny");
-    writeSyntheticPack({ size: "tiny", seed: 1, output });
-    tinyPack = output;
+/** The tiny sizes that have the smaller models' traits. Each has a recording in fixtures/SIZE-oracle. */
+export const TRAIT_SIZES = ["tiny-tied", "tiny-4096", "tiny-gen1"] as const;
+
+/** A tiny synthetic pack of seed 1, written once per test process. Treat it as read-only. */
+export function tinyPackDirectory(size: "tiny" | (typeof TRAIT_SIZES)[number] = "tiny"): string {
+  let output = tinyPacks.get(size);
+  if (output === undefined) {
+    output = join(temporaryDirectory(), size);
+    writeSyntheticPack({ size, seed: 1, output });
+    tinyPacks.set(size, output);
   }
-  return tinyPack;
+  return output;
+}
+
+export function recordingOf(size: string): string {
+  return resolve(import.meta.dir, `../fixtures/${size}-oracle`);
 }
 
 /** A drafter for `tinyPackDirectory`, written once per test process. Treat it as read-only. */

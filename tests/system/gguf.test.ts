@@ -1,6 +1,6 @@
 import { beforeAll, expect, test } from "bun:test";
 import { copyFileSync, cpSync } from "node:fs";
-import { dirname, join, resolve } from "node:path";
+import { dirname, join } from "node:path";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
@@ -20,24 +20,10 @@ import { buildLibraries } from "../../tools/native/build.ts";
 import { begin, nextLogits, text } from "../support/engine.ts";
 import { transform, verifyTransform } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
+import { convert, python } from "../support/python.ts";
 import { systemSuite } from "../support/system.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
 import { contentHash, expectRefusal, rewriteModel } from "../weights/support.ts";
-
-const TOOLS = resolve(import.meta.dir, "../../tools/reference");
-
-function python(script, ...args) {
-  const program = process.env.MLXFAST_PYTHON;
-  if (!program) throw new Error("Set MLXFAST_PYTHON to a Python that has tools/reference/requirements.txt.");
-  const { exitCode, stderr } = Bun.spawnSync([program, "-B", join(TOOLS, script), ...args]);
-  if (exitCode !== 0) throw new Error(`${script} failed: ${stderr}`);
-}
-
-function convert(what, source, name, ...options) {
-  const output = join(temporaryDirectory(), name);
-  python("write_gguf.py", what, source, output, ...options);
-  return output;
-}
 
 systemSuite("files written with PyPI's gguf", () => {
   let pack: string;

@@ -64,7 +64,7 @@ test("synth writes the tiny pack of seed 1 by default, with its drafters unless 
 });
 
 test.each([
-  ["synth --output pack --size 7b", "Choose tiny or 27b"],
+  ["synth --output pack --size 7b", "Choose one of tiny, 2b"],
   ["synth --output pack --seed 1.5", '--seed is "1.5"'],
   ["verify-transform --max-bytes 25G", '--max-bytes is "25G"'],
 ])("%s is refused", (line, mention) => {

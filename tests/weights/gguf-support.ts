@@ -93,7 +93,7 @@ export function blankModel({ keys = {}, tensors = {} } = {}) {
         "ssm.group_count": 2,
         "ssm.time_step_rank": 8,
       }),
-      ...rotationManifest(modules, signs),
+      ...rotationManifest(SMALL, signs),
       ...prefixed("prism.hadamard", { weight_names: others, inverse_weight_names: [embedding] }),
       ...prefixed("tokenizer.ggml", {
         model: "gpt2",

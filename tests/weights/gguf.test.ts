@@ -258,10 +258,10 @@ describe("a model", () => {
     fc.assert(property, { seed: 5, numRuns: 80 });
   });
 
-  test("of the first Bonsai, whose Q2_0 blocks are smaller, is refused as unrotated and not as damaged", () => {
+  test("of the first 27B, whose Q2_0 blocks are smaller, is refused as unrotated and not as damaged", () => {
     const blocks = { a: { shape: [8, 256], type: 42 }, b: { shape: [8], type: F32, offset: 16 * 34 } };
     const path = saved(encodeGguf({ keys: { "general.architecture": "qwen35" }, tensors: blocks }));
-    expectRefusal(() => openCheckpoint(path), "unsupported_model", "unrotated");
+    expectRefusal(() => openCheckpoint(path), "bad_checkpoint", "first generation's 27B");
   });
 
   test("that is cut short says how much is missing", () => {

@@ -50,7 +50,7 @@ describe("layouts", () => {
     using pack = openCheckpoint(oracle as string);
     using expected = new SafetensorsFile(join(pack.directory, "expected.safetensors"));
     const { cases } = await Bun.file(join(pack.directory, "expected.json")).json();
-    expect([pack.stopTokens, pack.synthetic, pack.rotationBlock]).toEqual([[510, 511], false, 1024]);
+    expect([pack.stopTokens, pack.synthetic, pack.geometry.hadamardBlock]).toEqual([[510, 511], false, 1024]);
     const recorded = expected.floats("case0.embedding");
     const errors = embed(pack, cases[0].prompt[0]).map((value, i) => Math.abs(value - recorded[i]));
     expect(Math.max(...errors)).toBeLessThan(1e-5);
@@ -130,7 +130,7 @@ describe("the rotation", () => {
 
   test.each<[string, unknown]>([
     ["version", 2],
-    ["block_size", 512],
+    ["block_size", 256],
     ["transform", "paley"],
     ["axis", "output"],
     ["sign_mode", "seeded"],
@@ -145,6 +145,8 @@ describe("the rotation", () => {
     ["weight_names/0", "language_model.lm_head.weight", "lm_head.weight twice"],
     ["weight_names/0", "language_model.model.embed_tokens.weight", "does not belong"],
     ["inverse_weight_names", [], "lacks language_model.model.embed_tokens.weight"],
+    ["block_size", 512, "config.json's modules have 1024"],
+    ["tied_output", true, "tie_word_embeddings is not"],
     ["sign_widths", [1024, 1024], "lists 1024 twice"],
     ["sign_widths", [1000, 2072], "lists 1000"],
     ["sign_widths", [3072], "lacks 1024"],

@@ -18,7 +18,7 @@ import { EngineError, type ErrorCode } from "../../src/util/errors.ts";
 import { bytesOf } from "../../src/util/files.ts";
 import { sha256 } from "../../src/util/hashes.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
-import { parametersOf } from "../../src/weights/inventory.ts";
+import { isRotated, parametersOf } from "../../src/weights/inventory.ts";
 import { type Metadata, SafetensorsFile } from "../../src/weights/safetensors/file.ts";
 import { type TensorToWrite, writeSafetensors } from "../../src/weights/safetensors/writer.ts";
 import { type Geometry, GROUP, type TernarySource } from "../../src/weights/types.ts";
@@ -152,15 +152,18 @@ export function readMatrix(source: TernarySource): { codes: Uint32Array; scales:
 }
 
 /** A hash of every value that `openCheckpoint` gives the engine. */
-export function contentHash(directory: string): string {
+export function contentHash(directory: string, { stopTokens = true } = {}): string {
   using pack = openCheckpoint(directory);
-  const hash = new Bun.CryptoHasher("sha256").update(JSON.stringify([pack.geometry, pack.stopTokens]));
+  const hash = new Bun.CryptoHasher("sha256").update(
+    JSON.stringify([pack.geometry, stopTokens && pack.stopTokens]),
+  );
   for (const parameter of parametersOf(pack.geometry)) {
     const [mixer, decays] = parameter.path.split(/(\.A_log)$/);
     const arrays =
       parameter.kind === "floats"
         ? [decays ? pack.decayRates(mixer) : pack.floats(parameter.path)]
-        : [...Object.values(readMatrix(pack.ternary(parameter.path))), pack.signs(parameter.inputs)];
+        : Object.values(readMatrix(pack.ternary(parameter.path)));
+    if (parameter.kind === "packed" && isRotated(pack.geometry)) arrays.push(pack.signs(parameter.inputs));
     for (const array of arrays) hash.update(array);
   }
   return hash.digest("hex");

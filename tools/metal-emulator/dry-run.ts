@@ -7,7 +7,7 @@ import type { Lowering } from "../../src/backends/lowering.ts";
 import { metalLowering } from "../../src/backends/metal/lowering.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { K_TILE, type KvBits } from "../../src/graph/ops.ts";
+import type { KvBits } from "../../src/graph/ops.ts";
 import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
 import { loadModel } from "../../src/model/load.ts";
@@ -69,7 +69,6 @@ function emptyPack(geometry: Geometry): Checkpoint {
     geometry,
     stopTokens: [],
     synthetic: true,
-    rotationBlock: K_TILE,
     signs: (width) => new Float32Array(width),
     floats: (name) => new Float32Array(shapeOf(name).reduce((a, b) => a * b)),
     decayRates: () => new Float32Array(deltaNetOf(geometry).valueHeads),

@@ -3,6 +3,10 @@
     mlxfast synth --size tiny --seed 1 --output /tmp/tiny
     python tools/reference/record_mlx_vlm.py /tmp/tiny [--check]
 
+The recordings of the other tiny sizes are shorter:
+
+    python tools/reference/record_mlx_vlm.py PACK --recording tests/fixtures/SIZE-oracle --prompts 40 --tokens 5
+
 The loader and the model are mlx-vlm's own, unmodified, so the result owes nothing to this engine.
 """
 
@@ -19,6 +23,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 from mlx import nn
+from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.utils import load_model
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
@@ -42,10 +47,18 @@ class Case:
     logits: Logits  # Row i follows the prompt and the first i generated tokens.
 
 
+def open_model(pack: Path) -> nn.Module:
+    model = load_model(pack)
+    # A first-generation pack holds nothing in F32, so MLX would keep even the residual stream in F16.
+    if model.config.model_type == "qwen3":
+        model.set_dtype(mx.float32)
+    return model
+
+
 def greedy_rows(model: nn.Module, prompt: list[int]) -> Iterator[Logits]:
     """The logits after the prompt, and then after each greedy token."""
     language_model = model.language_model
-    cache = language_model.make_cache()
+    cache = make_prompt_cache(language_model)
     tokens, position = prompt, 0
     while True:
         positions = mx.broadcast_to(mx.arange(position, position + len(tokens)), (3, 1, len(tokens)))
@@ -60,18 +73,18 @@ def margin(row: Logits) -> float:
     return float(best - second)
 
 
-def run_case(model: nn.Module, prompt: list[int]) -> Case:
+def run_case(model: nn.Module, prompt: list[int], tokens: int) -> Case:
     rows = greedy_rows(model, prompt)
-    logits = np.stack([next(rows) for _ in range(GENERATED_TOKENS + 1)])
+    logits = np.stack([next(rows) for _ in range(tokens + 1)])
     return Case(prompt, logits[:-1].argmax(axis=1).tolist(), logits)
 
 
-def draw_case(model: nn.Module, length: int, ordinary_tokens: int) -> Case:
+def draw_case(model: nn.Module, length: int, tokens: int, ordinary_tokens: int) -> Case:
     """Tries prompts until one continues with clear margins, no repeat and no special token."""
     draws = random.Random(length)
     for _ in range(MAX_ATTEMPTS):
-        case = run_case(model, [int(draws.random() * ordinary_tokens) for _ in range(length)])
-        plain = max(case.generated) < ordinary_tokens and len(set(case.generated)) == GENERATED_TOKENS
+        case = run_case(model, [int(draws.random() * ordinary_tokens) for _ in range(length)], tokens)
+        plain = max(case.generated) < ordinary_tokens and len(set(case.generated)) == tokens
         if plain and min(map(margin, case.logits)) >= MIN_MARGIN:
             return case
     sys.exit(f"None of {MAX_ATTEMPTS} prompts of {length} tokens continued clearly. Try another seed.")
@@ -82,11 +95,10 @@ def model_sha256(pack: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def record(pack: Path, folder: Path) -> None:
-    model = load_model(pack)
-    # <|endoftext|> is the first added token.
-    ordinary_tokens = model.config.text_config.eos_token_id
-    cases = {f"case{i}": draw_case(model, n, ordinary_tokens) for i, n in enumerate(PROMPT_LENGTHS)}
+def record(pack: Path, folder: Path, prompts: list[int], tokens: int) -> None:
+    model = open_model(pack)
+    ordinary_tokens = len(json.loads((pack / "tokenizer.json").read_text())["model"]["vocab"])
+    cases = {f"case{i}": draw_case(model, n, tokens, ordinary_tokens) for i, n in enumerate(prompts)}
     expected = {
         "recorded_with": ", ".join(f"{name} {version(name)}" for name in ("mlx-vlm", "mlx")),
         "model_sha256": model_sha256(pack),
@@ -115,11 +127,11 @@ def check(pack: Path, folder: Path) -> None:
             f"{pack} has sha256 {actual}, but {folder} was recorded from {expected['model_sha256']}. "
             "Pass that pack, or record again without --check."
         )
-    model = load_model(pack)
+    model = open_model(pack)
     logits = load_file(folder / "expected.safetensors")
     for recorded in expected["cases"]:
         name = recorded["name"]
-        case = run_case(model, recorded["prompt"])
+        case = run_case(model, recorded["prompt"], len(recorded["generated"]))
         error = float(np.abs(case.logits - logits[f"{name}.logits"]).max())
         print(f"{name}: largest logit error {error:.2e}")
         if case.generated != recorded["generated"]:
@@ -135,11 +147,16 @@ def main() -> None:
     parser.add_argument("pack", type=Path, help="a pack or a weights folder")
     parser.add_argument("--recording", type=Path, default=FIXTURE, help="default: the tiny pack's fixture")
     parser.add_argument("--check", action="store_true", help="compare with the recording and write nothing")
+    parser.add_argument("--prompts", type=int, nargs="+", default=PROMPT_LENGTHS, help="the prompts' lengths")
+    parser.add_argument("--tokens", type=int, default=GENERATED_TOKENS, help="how many follow each prompt")
     args = parser.parse_args()
     if not (args.pack / "model.safetensors").is_file():
         parser.error(f"{args.pack} has no model.safetensors. Write a pack with `mlxfast synth`.")
     mx.set_default_device(mx.cpu)
-    (check if args.check else record)(args.pack, args.recording)
+    if args.check:
+        check(args.pack, args.recording)
+    else:
+        record(args.pack, args.recording, args.prompts, args.tokens)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ Type = gguf.GGMLQuantizationType
 GROUP = 128
 SEED_KEY = "mlxfast.synthetic_seed"
 # The ids, and the bytes of a group of 128. This release of gguf knows none of them.
-TERNARY = {"Q2_0": (42, 36), "PQ2_0": (142, 34), "PTQ1_0": (143, 28)}
+# Q2_0_g128 is PQ2_0 under the id that it had at first, as in the first generation's -Q2_0.gguf files.
+TERNARY = {"Q2_0": (42, 36), "PQ2_0": (142, 34), "PTQ1_0": (143, 28), "Q2_0_g128": (42, 34)}
 # Where the F16 scales of a block lie, counted in halves, and ratios of them that centre random weights on zero.
 K_SCALES = {Type.Q4_K: {0: 1, 1: 7.5}, Type.Q5_K: {0: 1, 1: 15.5}, Type.Q6_K: {-1: 1}}
 # Into the names that gguf's tables take, or straight to GGUF's where they have none.
@@ -73,6 +74,10 @@ class Module(NamedTuple):
 
 def read_json(path: Path) -> Config:
     return json.loads(path.read_text())
+
+
+def architecture_of(config: Config) -> gguf.MODEL_ARCH:
+    return gguf.MODEL_ARCH.QWEN3 if config["model_type"] == "qwen3" else gguf.MODEL_ARCH.QWEN35
 
 
 def name_in(architecture: gguf.MODEL_ARCH, blocks: int) -> Callable[[str], str]:
@@ -133,7 +138,7 @@ def base_three(digits: np.ndarray) -> np.ndarray:
 def ternary_blocks(module: Module, kind: str) -> np.ndarray:
     codes, scales = module.read()
     scale = scales.reshape(-1, 1).view(np.uint8)
-    if kind == "PQ2_0":
+    if kind in ("PQ2_0", "Q2_0_g128"):
         return np.hstack([scale, codes.reshape(-1, 32)])
     if kind == "Q2_0":
         return np.hstack([scale.repeat(2, axis=0), codes.reshape(-1, 16)])
@@ -143,7 +148,7 @@ def ternary_blocks(module: Module, kind: str) -> np.ndarray:
 
 def target(pack: Path, config: Config) -> Iterator[Module | tuple[str, np.ndarray]]:
     file = safe_open(pack / "model.safetensors", "np")
-    rename = name_in(gguf.MODEL_ARCH.QWEN35, config["num_hidden_layers"])
+    rename = name_in(architecture_of(config), config["num_hidden_layers"])
 
     def rows(name: str) -> np.ndarray:
         return tiled(name, file.get_tensor(name), config)
@@ -152,7 +157,7 @@ def target(pack: Path, config: Config) -> Iterator[Module | tuple[str, np.ndarra
         return rows(f"{stem}.weight").view(np.uint8), rows(f"{stem}.scales")
 
     for name in file.offset_keys():
-        if not name.startswith("language_model.") or name.endswith((".scales", ".biases", ".signs")):
+        if name.startswith("vision_tower.") or name.endswith((".scales", ".biases", ".signs")):
             continue
         stored = rename(name.removeprefix("language_model.").replace("dt_bias", "dt_proj.bias"))
         if file.get_slice(name).get_dtype() == "U32":
@@ -161,7 +166,7 @@ def target(pack: Path, config: Config) -> Iterator[Module | tuple[str, np.ndarra
         elif name.endswith("A_log"):
             yield stored, -np.exp(rows(name).astype(np.float64)).astype(np.float32)
         else:
-            yield stored, rows(name).squeeze()
+            yield stored, rows(name).squeeze().astype(np.float32)
 
 
 def drafter_values(folder: Path) -> dict[str, np.ndarray]:
@@ -209,7 +214,14 @@ def head_name(block: int) -> Callable[[str], str]:
 
 def add_rotation(writer: gguf.GGUFWriter, pack: Path, blocks: int) -> None:
     rename = name_in(gguf.MODEL_ARCH.QWEN35, blocks)
-    for key, value in read_json(pack / "hadamard.json").items():
+    manifest = read_json(pack / "hadamard.json")
+    # A pack may mark a tied head with either version, and a GGUF only with 2.
+    manifest["prism.hadamard.version"] = 2 if manifest.get("prism.hadamard.tied_output") else 1
+    for key, value in manifest.items():
+        if key.endswith((".version", ".block_size")):
+            # llama.cpp refuses any other type.
+            writer.add_uint32(key, value)
+            continue
         if key.endswith("weight_names"):
             value = [rename(name.removeprefix("language_model.")) for name in value]
         elif isinstance(value, list):
@@ -217,7 +229,16 @@ def add_rotation(writer: gguf.GGUFWriter, pack: Path, blocks: int) -> None:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, pack: Path, vocab: int) -> None:
+def describe_first_generation(writer: gguf.GGUFWriter, config: Config) -> None:
+    rope = {"rope_parameters": {"rope_theta": config["rope_theta"]}}
+    describe_layers(writer, config | rope, config["num_hidden_layers"])
+    if scaling := config.get("rope_scaling"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
+        writer.add_rope_scaling_factor(scaling["factor"])
+        writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, pack: Path, vocab: int, splitter: str) -> None:
     definition = read_json(pack / "tokenizer.json")
     entries = {number: (text, gguf.TokenType.NORMAL) for text, number in definition["model"]["vocab"].items()}
     for token in definition["added_tokens"]:
@@ -225,7 +246,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, pack: Path, vocab: int) -> None:
         entries[token["id"]] = (token["content"], kind)
     rows = [entries.get(number, (f"[PAD{number}]", gguf.TokenType.UNUSED)) for number in range(vocab)]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen35")
+    writer.add_tokenizer_pre(splitter)
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([int(kind) for _, kind in rows])
     gguf.SpecialVocab(pack, load_merges=True).add_to_gguf(writer, quiet=True)
@@ -233,12 +254,17 @@ def add_tokenizer(writer: gguf.GGUFWriter, pack: Path, vocab: int) -> None:
 
 def write_model(arguments: argparse.Namespace) -> None:
     pack = arguments.source
-    config = read_json(pack / "config.json")["text_config"]
-    layers = config["num_hidden_layers"]
-    writer = gguf.GGUFWriter(arguments.output, "qwen35")
-    describe_model(writer, config, mtp_heads=int(arguments.mtp is not None))
-    add_rotation(writer, pack, layers)
-    add_tokenizer(writer, pack, config["vocab_size"])
+    config = read_json(pack / "config.json")
+    config = config.get("text_config", config)
+    layers, architecture = config["num_hidden_layers"], architecture_of(config)
+    writer = gguf.GGUFWriter(arguments.output, gguf.MODEL_ARCH_NAMES[architecture])
+    if architecture == gguf.MODEL_ARCH.QWEN3:
+        describe_first_generation(writer, config)
+        add_tokenizer(writer, pack, config["vocab_size"], "qwen2")
+    else:
+        describe_model(writer, config, mtp_heads=int(arguments.mtp is not None))
+        add_rotation(writer, pack, layers)
+        add_tokenizer(writer, pack, config["vocab_size"], "qwen35")
     if arguments.type in q27_format.TERNARY:
         keys = {key: entry.value for key, entry in writer.kv_data[0].items()}
         head = drafter_values(arguments.mtp).items() if arguments.mtp else []

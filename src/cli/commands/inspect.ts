@@ -214,7 +214,7 @@ function geometryRows(geometry: Geometry): Row[] {
   const rows: Row[] = [
     [
       "geometry",
-      `${layers.length} layers, width ${hidden}, MLP ${intermediate}, vocabulary ${vocab}, context ${maxPositions}`,
+      `${layers.length} layers, width ${hidden}, MLP ${intermediate}, vocabulary ${vocab}${geometry.tiedHead ? " (tied head)" : ""}, context ${maxPositions}`,
     ],
     [
       "attention",

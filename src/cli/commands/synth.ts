@@ -5,6 +5,7 @@ import { GEOMETRIES, isSyntheticSize } from "../../synthetic/sizes.ts";
 import { EngineError } from "../../util/errors.ts";
 import { runWithProgress } from "../../util/progress.ts";
 import { DRAFTER_MODES } from "../../weights/drafters/types.ts";
+import { isRotated } from "../../weights/inventory.ts";
 
 const SIZES = Object.keys(GEOMETRIES);
 
@@ -13,19 +14,22 @@ export default defineCommand({
   args: {
     size: {
       type: "string",
-      valueHint: SIZES.join("|"),
+      valueHint: "SIZE",
       default: "tiny",
-      description: "35 MB, or the real geometry at 7.7 GB; drafters add 0.1 or 4.1 GB",
+      description: `${SIZES.join(", ")}: tiny is 35 MB, and 27b is 7.7 GB and 4.1 GB of drafters`,
     },
     seed: { type: "string", valueHint: "N", default: "1", description: "The same seed gives the same bytes" },
     output: { type: "string", valueHint: "DIR", required: true, description: "The folder to write" },
-    vision: { type: "boolean", description: "Add a vision tower: 4 MB, or the real geometry at 0.9 GB" },
+    vision: {
+      type: "boolean",
+      description: "Add a vision tower: 4 MB, or the real geometry at up to 0.9 GB",
+    },
     "no-drafters": { type: "boolean", description: "Leave out the MTP head and the DFlash 2 drafter" },
   },
   async run({ args, rawArgs }): Promise<void> {
     const size = args.size.toLowerCase();
     if (!isSyntheticSize(size)) {
-      throw new EngineError("bad_argument", `--size is "${args.size}". Choose ${SIZES.join(" or ")}.`);
+      throw new EngineError("bad_argument", `--size is "${args.size}". Choose one of ${SIZES.join(", ")}.`);
     }
     const seed = Number(args.seed);
     if (!/^\d+$/.test(args.seed) || !Number.isSafeInteger(seed)) {
@@ -35,7 +39,7 @@ export default defineCommand({
       );
     }
     // citty reads a `no-` prefix as the negation of another option.
-    const drafters = !rawArgs.includes("--no-drafters");
+    const drafters = !rawArgs.includes("--no-drafters") && isRotated(GEOMETRIES[size]);
     await runWithProgress(
       "synth",
       synthJob({ size, seed, output: args.output, drafters, vision: args.vision }),

@@ -58,9 +58,10 @@ const args = {
   },
   synthetic: {
     type: "string",
-    valueHint: SIZES.join("|"),
+    valueHint: "SIZE",
     bare: "tiny",
-    description: "Use seeded random weights and download nothing (tiny without a value)",
+    description:
+      "Use seeded random weights of a size that synth writes, and download nothing (tiny without a value)",
   },
   strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
   "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },

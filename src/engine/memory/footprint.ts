@@ -1,7 +1,8 @@
 // How much device memory a model takes, known before anything is loaded. Nothing here allocates.
 
+import { roundUp } from "../../backends/launch.ts";
 import { halfBytes } from "../../graph/half-ops.ts";
-import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
+import { DELTA_HEAD, K_TILE, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
 import { MAX_DECODE_ROWS, MAX_PREFILL_ROWS } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import { ringBytes } from "../../model/drafters/dflash.ts";
@@ -161,7 +162,8 @@ function weightBytes(geometry: Geometry, layout: Layout): number {
     if (parameter.kind === "floats") return 4 * elementCount(parameter);
     const { path, outputs, inputs } = parameter;
     if (geometry.format === "half") return halfBytes(outputs, inputs);
-    const matrix = ternaryBytes(outputs, inputs, layout.weights);
+    // A GPU pads the rows. The CPU does not, and so takes less than this for widths such as 2560.
+    const matrix = ternaryBytes(outputs, roundUp(inputs, K_TILE), layout.weights);
     if (path !== EMBEDDING) return matrix;
     // A tied ternary head is a second copy of the table, in a matrix's layout.
     return ternaryBytes(outputs, inputs) + (geometry.tiedHead ? matrix : 0);

@@ -10,8 +10,8 @@ import { AFFINE_GROUP, type DenseSource, type DrafterCheckpoint } from "../draft
 import {
   CODES_PER_WORD,
   floatTensor,
+  isRotated,
   type PackedModule,
-  packedModulesOf,
   packedTensors,
   parametersOf,
 } from "../inventory.ts";
@@ -41,7 +41,7 @@ export function ggufContent(pack: GgufCheckpoint): PackContent {
   const tensors = parametersOf(geometry).flatMap((parameter) =>
     parameter.kind === "packed"
       ? moduleTensors(pack, parameter)
-      : [{ ...floatTensor(parameter), chunks: () => [bytesOf(pack.floats(parameter.path))] }],
+      : [{ ...floatTensor(parameter, geometry), chunks: () => [bytesOf(pack.floats(parameter.path))] }],
   );
   return { sources: [file.path], sideFiles, tensors, seed, [Symbol.dispose]: () => head?.[Symbol.dispose]() };
 }
@@ -50,7 +50,9 @@ function textFiles(pack: GgufCheckpoint): SideFile[] {
   const { definition, config } = tokenizerOf(pack.file);
   const texts = {
     [GENERATION_CONFIG_FILE]: sortedJson({ eos_token_id: endTokenOf(pack.file) }),
-    [ROTATION_FILE]: sortedJson(rotationManifest(packedModulesOf(pack.geometry), pack.rotation)),
+    [ROTATION_FILE]: isRotated(pack.geometry)
+      ? sortedJson(rotationManifest(pack.geometry, pack.rotation))
+      : undefined,
     [TOKENIZER_FILE]: JSON.stringify(definition),
     [TOKENIZER_CONFIG_FILE]: sortedJson(config),
     [TEMPLATE_FILE]: findChatTemplate(pack.file.path),
@@ -63,7 +65,7 @@ function textFiles(pack: GgufCheckpoint): SideFile[] {
 /** The codes are written first, and leave the scales behind, so that a matrix is decoded once. */
 function moduleTensors(pack: TernaryCheckpoint, module: PackedModule): TensorToWrite[] {
   const { path, outputs, inputs } = module;
-  const specs = packedTensors(module);
+  const specs = packedTensors(module, pack.geometry);
   let scales = new Uint16Array();
   function* codes(): Generator<Uint8Array> {
     const source = pack.ternary(path);
@@ -81,7 +83,7 @@ function moduleTensors(pack: TernaryCheckpoint, module: PackedModule): TensorToW
     { ...specs.weight, chunks: codes },
     { ...specs.scales, chunks: () => [bytesOf(scales)] },
     { ...specs.biases, chunks: biases },
-    { ...specs.signs, chunks: () => [bytesOf(pack.signs(inputs))] },
+    ...(specs.signs ? [{ ...specs.signs, chunks: () => [bytesOf(pack.signs(inputs))] }] : []),
   ];
 }
 

@@ -1,8 +1,8 @@
 import { EngineError } from "../../util/errors.ts";
 import type { InputFile } from "../../util/files.ts";
 import { quote } from "../../util/json-file.ts";
-import { hasRotation } from "../rotation.ts";
-import { type Contents, type TensorEntry, TYPE_IDS } from "./block-file.ts";
+import { elementCount } from "../safetensors/file.ts";
+import { BLOCKS, type Contents, type TensorEntry, TYPE_IDS } from "./block-file.ts";
 import { Cursor, MAX_TENSORS } from "./cursor.ts";
 
 export const GGUF_MAGIC = "GGUF";
@@ -44,8 +44,7 @@ export function readGgufHeader(input: InputFile): Contents {
   const length = cursor.count(8, "tensors", MAX_TENSORS);
   const metadata = readMetadata(cursor);
   refuseSplit(input.path, metadata);
-  const rotated = hasRotation(metadata);
-  const tensors = Array.from({ length }, () => readTensorEntry(cursor, rotated));
+  const tensors = Array.from({ length }, () => readTensorEntry(cursor));
 
   const alignment = metadata["general.alignment"] ?? DEFAULT_ALIGNMENT;
   if (typeof alignment !== "number" || alignment < 1 || !Number.isInteger(Math.log2(alignment)))
@@ -56,7 +55,7 @@ export function readGgufHeader(input: InputFile): Contents {
   return {
     format: "GGUF",
     metadata,
-    tensors: tensors.map((tensor) => ({ ...tensor, offset: start + tensor.offset })),
+    tensors: relabelled(tensors).map((tensor) => ({ ...tensor, offset: start + tensor.offset })),
   };
 }
 
@@ -90,13 +89,27 @@ function scalarReader(cursor: Cursor, key: string, type: number): (cursor: Curso
   );
 }
 
-function readTensorEntry(cursor: Cursor, rotated: boolean): TensorEntry {
+function readTensorEntry(cursor: Cursor): TensorEntry {
   const name = cursor.name(8);
   const shape = cursor.dimensions(4, name).reverse();
   const id = cursor.unsigned(4);
-  const type = TYPE_IDS.GGUF[id] ?? id;
-  // The first, unrotated Bonsai used Q2_0's id for blocks of another size.
-  return { name, shape, type: type === "Q2_0" && !rotated ? id : type, offset: cursor.unsigned(8) };
+  return { name, shape, type: TYPE_IDS.GGUF[id] ?? id, offset: cursor.unsigned(8) };
+}
+
+/**
+ * The first generation's `-Q2_0.gguf` files hold PQ2_0's blocks under the id that llama.cpp later gave to Q2_0.
+ * Nothing but the layout tells: each such tensor is followed by the next before Q2_0's larger blocks would end.
+ */
+function relabelled(tensors: readonly TensorEntry[]): readonly TensorEntry[] {
+  const inOrder = tensors.toSorted((a, b) => a.offset - b.offset);
+  const tooShort = inOrder.slice(0, -1).flatMap((tensor, i) => {
+    if (tensor.type !== "Q2_0") return [];
+    return (
+      inOrder[i + 1].offset - tensor.offset < (elementCount(tensor) / BLOCKS.Q2_0.weights) * BLOCKS.Q2_0.bytes
+    );
+  });
+  if (tooShort.length === 0 || tooShort.includes(false)) return tensors;
+  return tensors.map((tensor) => (tensor.type === "Q2_0" ? { ...tensor, type: "PQ2_0" } : tensor));
 }
 
 function refuseSplit(path: string, metadata: Contents["metadata"]): void {

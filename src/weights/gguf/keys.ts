@@ -55,3 +55,27 @@ export function layerConfig(keys: z.infer<z.ZodObject<typeof LAYER_KEYS>>): Reco
     rms_norm_eps: keys["attention.layer_norm_rms_epsilon"],
   };
 }
+
+/** Keys that would change YaRN's formula, with the values at which they do not. */
+const PLAIN_YARN = { attn_factor: 1, yarn_attn_factor: 1, yarn_log_multiplier: 0, yarn_ext_factor: 1 };
+
+/** The `rope_scaling` of config.json. As in llama.cpp, a factor that has no type is linear. */
+export function ropeScalingConfig(file: Keys, architecture: string): Record<string, unknown> | null {
+  const prefix = `${architecture}.rope.scaling`;
+  const keys = readKeys(file, prefix, {
+    type: z.string().default("linear"),
+    factor: z.literal(0).or(decimal).optional(),
+    original_context_length: count.optional(),
+    yarn_beta_fast: decimal.optional(),
+    yarn_beta_slow: decimal.optional(),
+  });
+  requireKeys(file, prefix, PLAIN_YARN);
+  if (keys.type === "none" || (keys.factor || 1) === 1) return null;
+  return {
+    rope_type: keys.type,
+    factor: keys.factor,
+    original_max_position_embeddings: keys.original_context_length,
+    beta_fast: keys.yarn_beta_fast,
+    beta_slow: keys.yarn_beta_slow,
+  };
+}

@@ -1,5 +1,7 @@
 // GGUF's name for each parameter of the MLX checkpoints.
 
+import type { Architecture } from "../architectures.ts";
+
 type Names = Readonly<Record<string, string>>;
 
 const LAYER: Names = {
@@ -31,6 +33,8 @@ const TARGET: Names = {
   "linear_attn.norm": "ssm_norm",
   "linear_attn.out_proj": "ssm_out",
 };
+
+const TRANSFORMER: Names = { ...TARGET, post_attention_layernorm: "ffn_norm" };
 
 const MTP: Names = {
   ...LAYER,
@@ -76,8 +80,8 @@ export function tensorOf({ kind, path }: { readonly kind: string; readonly path:
   return kind === "floats" ? path : `${path}.weight`;
 }
 
-export function targetName(tensor: string): string {
-  return translate(TARGET, tensor, (layer) => `blk.${layer}.`);
+export function targetName(tensor: string, architecture: Architecture = "qwen3_5"): string {
+  return translate(architecture === "qwen3_5" ? TARGET : TRANSFORMER, tensor, (layer) => `blk.${layer}.`);
 }
 
 /** Without the prefix of the head's block. */

@@ -1,13 +1,12 @@
 import { EngineError } from "../../util/errors.ts";
 import type { PackConfig } from "../config.ts";
-import { CODES_PER_WORD, packedModulesOf, parametersOf } from "../inventory.ts";
-import { HADAMARD_BLOCK } from "../kernel-sizes.ts";
+import { CODES_PER_WORD, isRotated, parametersOf } from "../inventory.ts";
 import { checkRotation, type Signs, signsOf } from "../rotation.ts";
 import { checkRows } from "../ternary.ts";
 import { deltaNetOf, type Geometry, GROUP, type TernaryCheckpoint, type TernarySource } from "../types.ts";
 import type { VisionSource } from "../vision-types.ts";
 import { type BlockFile, type BlockTensor, damaged } from "./block-file.ts";
-import { packConfigOf, requireRotatedModel } from "./config.ts";
+import { packConfigOf, requireTernaryModel } from "./config.ts";
 import { headPrefixOf } from "./drafter.ts";
 import { type FloatType, PLAIN_TYPES, readValues } from "./float-blocks.ts";
 import { targetName, tensorOf } from "./names.ts";
@@ -30,7 +29,6 @@ export class GgufCheckpoint implements TernaryCheckpoint {
   readonly geometry: Geometry;
   readonly stopTokens: readonly number[];
   readonly synthetic: boolean;
-  readonly rotationBlock = HADAMARD_BLOCK;
   readonly rotation: Signs;
   readonly visionFile: string | undefined;
   readonly vision?: () => VisionSource;
@@ -41,16 +39,16 @@ export class GgufCheckpoint implements TernaryCheckpoint {
   constructor(readonly directory: string) {
     using stack = new DisposableStack();
     this.file = stack.use(openBlockFile(directory));
-    requireRotatedModel(this.file);
+    requireTernaryModel(this.file);
     this.synthetic = this.file.synthetic;
     this.stopTokens = stopTokensOf(this.file);
     this.config = packConfigOf(this.file, this.stopTokens);
     this.geometry = this.config.geometry;
-    this.rotation = checkRotation(directory, this.file.metadata, packedModulesOf(this.geometry), (module) =>
-      targetName(tensorOf(module)),
-    );
+    this.rotation = isRotated(this.geometry)
+      ? checkRotation(directory, this.file.metadata, this.geometry, (module) => targetName(tensorOf(module)))
+      : new Map();
     this.takeTensors();
-    const visionFile = findVisionFile(directory);
+    const visionFile = this.geometry.architecture === "qwen3_5" ? findVisionFile(directory) : undefined;
     this.visionFile = visionFile;
     if (visionFile)
       this.vision = () => visionOf(this.files.use(openBlockFile(visionFile)), this.geometry.hidden);
@@ -94,7 +92,7 @@ export class GgufCheckpoint implements TernaryCheckpoint {
   private takeTensors(): void {
     const { file } = this;
     for (const parameter of parametersOf(this.geometry)) {
-      const name = targetName(tensorOf(parameter));
+      const name = targetName(tensorOf(parameter), this.geometry.architecture);
       if (parameter.kind === "packed") {
         this.matrices.set(
           parameter.path,
@@ -133,6 +131,7 @@ export class GgufCheckpoint implements TernaryCheckpoint {
    * `k * perKeyHead + r` in the MLX pack, and head `r * keyHeads + k` here. Value heads are a tensor's last rows.
    */
   private *runs(path: string, length: number, first: number, count: number): Generator<Run> {
+    if (!path.includes(".linear_attn.")) return yield { row: first, storedRow: first, rows: count };
     const { keyHeads, valueHeads, headDim } = deltaNetOf(this.geometry);
     const perKeyHead = valueHeads / keyHeads;
     const headRows = /\.(in_proj_qkv|in_proj_z|conv1d\.weight)$/.test(path) ? headDim : 1;

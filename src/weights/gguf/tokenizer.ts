@@ -1,6 +1,6 @@
 import { z } from "zod";
 import { natural, quote } from "../../util/json-file.ts";
-import { EXACT_MATCHING, QWEN_PIPELINE } from "../byte-level.ts";
+import { EXACT_MATCHING, qwenPipeline } from "../byte-level.ts";
 import type { TokenizerFiles } from "../text-files.ts";
 import { type BlockFile, damaged } from "./block-file.ts";
 import { type Keys, readKeys, requireKeys } from "./keys.ts";
@@ -35,7 +35,10 @@ export function endTokenOf(file: BlockFile): number {
 /** The tokenizer.json and tokenizer_config.json that a file's token lists stand for. */
 export function tokenizerOf(file: BlockFile): TokenizerFiles {
   const keys = keysOf(file);
-  requireKeys(keys, PREFIX, { model: "gpt2", pre: "qwen35", add_bos_token: false });
+  const usual = file.metadata["general.architecture"] === "qwen3" ? "qwen2" : "qwen35";
+  const given = keys.metadata[`${PREFIX}.pre`];
+  const pre = given === "qwen2" || given === "qwen35" ? given : usual;
+  requireKeys(keys, PREFIX, { model: "gpt2", pre, add_bos_token: false });
   const lists = { ...TOKEN_KEYS, token_type: z.array(z.int()), merges: z.array(z.string()) };
   const { tokens, token_type: types, merges, eos_token_id } = readKeys(keys, PREFIX, lists);
   if (types.length !== tokens.length)
@@ -54,7 +57,7 @@ export function tokenizerOf(file: BlockFile): TokenizerFiles {
   const definition = {
     version: "1.0",
     added_tokens: added,
-    ...QWEN_PIPELINE,
+    ...qwenPipeline(pre),
     model: { type: "BPE", vocab, merges },
   };
   const config = {
