@@ -142,12 +142,12 @@ _Static_assert(VISION_KEYS % KEYS_AT_ONCE == 0, "Keys are read in whole tiles.")
 
 INLINE void attend_patches(const PatchAttentionParams* p, const Task* task, size_t size) {
   const size_t head = task->y, first = (size_t)task->x * TILED_QUERIES;
-  const size_t rows = smaller(TILED_QUERIES, p->rows - first);
+  const size_t rows = smaller(TILED_QUERIES, p->queries - first);
   StripScratch* work = task->scratch;
   for (size_t row = 0; row < rows; row += STRIP_QUERIES) {
     const float* queries[STRIP_QUERIES];
     for (size_t i = 0; i < STRIP_QUERIES; i++)
-      queries[i] = prepared_row(p, PATCH_QUERIES, head, first + smaller(row + i, rows - 1));
+      queries[i] = prepared_row(p, PATCH_QUERIES, head, p->firstQuery + first + smaller(row + i, rows - 1));
     open_strip(work->strips + row / STRIP_QUERIES, size, queries);
   }
   for (size_t key = 0; key < p->rows; key += STRIP_KEYS) {

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(QUERIES, 2) attend(PatchAttentionParams p) {
   Band<HEAD> bands[BANDS];
 #pragma unroll
   for (int i = 0; i < 2 * BANDS; i++) {
-    const uint32_t* query = preparedRow(p, blockIdx.y, first + 8 * i);
+    const uint32_t* query = preparedRow(p, blockIdx.y, p.firstQuery + first + 8 * i);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n++) bands[i / 2].queries[n / 2][2 * (n % 2) + i % 2] = query[4 * n + t];
   }
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(QUERIES, 2) attend(PatchAttentionParams p) {
     const Band<HEAD>& band = bands[i / 2];
     const int h = i % 2, row = first + 8 * i;
     const float factor = 1.0f / sumLanes<4>(band.total[h]);
-    if (row >= p.rows) continue;
+    if (row >= p.queries) continue;
     float2* to = reinterpret_cast<float2*>(p.out + (size_t(row) * p.heads + blockIdx.y) * HEAD);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n++)

@@ -127,13 +127,14 @@ INLINE void attend_patches(PATCH_ATTENTION_PARAMETERS, threadgroup float4* all_s
   threadgroup half4* shares = all_shares + simd_index * LANES * LANE_FOURS;
   threadgroup float4* diagonals = all_diagonals + simd_index * LANES;
   uint first = (group.x * PATCH_SIMDS + simd_index) * PATCH_QUERIES;
-  if (first >= p.rows) return;
+  if (first >= p.queries) return;
   device const half* halves = (device const half*)prepared;
 
   simdgroup_half8x8 queries[PATCH_BANDS * HEAD_TILES];
   simdgroup_float8x8 sums[PATCH_BANDS * HEAD_TILES];
   UNROLL for (uint i = 0; i < PATCH_BANDS * HEAD_TILES; i++) {
-    simdgroup_load(queries[i], halves + patch_offset(p, group.y, first) + i * TILE * TILE, TILE);
+    simdgroup_load(queries[i], halves + patch_offset(p, group.y, p.firstQuery + first) + i * TILE * TILE,
+                   TILE);
     sums[i] = zero_tile();
   }
   float2 running = float2(float(NO_SCORE), 0.0f);
@@ -156,7 +157,7 @@ INLINE void attend_patches(PATCH_ATTENTION_PARAMETERS, threadgroup float4* all_s
     float2 pair = tile_pair(sums[i], (threadgroup float*)scores, lane);
     uint row = first + i / HEAD_TILES * TILE + lane / 4;
     uint at = (row * p.heads + group.y) * p.headDim + i % HEAD_TILES * TILE + 2 * (lane % 4);
-    if (row < p.rows) *(device float2*)(out + at) = pair;
+    if (row < p.queries) *(device float2*)(out + at) = pair;
   }
 }
 

@@ -239,12 +239,17 @@ export function bindLinear({ x, layer, residual, out }: LinearOp, narrowed: Tens
   });
 }
 
-export function bindPatchAttention({ qkv, turns, out }: PatchAttentionOp, prepared: Tensor): Bound {
+export function bindPatchAttention(
+  { qkv, turns, firstQuery, out }: PatchAttentionOp,
+  prepared: Tensor,
+): Bound {
   const sizes = {
     rows: qkv.rows,
     paddedRows: prepared.rows,
     heads: out.width / turns.width,
     headDim: turns.width,
+    firstQuery,
+    queries: out.rows,
   };
   return bind(PARAMS.PatchAttention, { qkv, turns, prepared, out, ...sizes });
 }

@@ -158,8 +158,18 @@ export class NativeBackend implements Backend {
   }
 
   memory(): MemoryUse {
-    const { usedBytes, totalBytes } = this.native.facts();
-    return { allocated: this.allocated, peak: this.peak, device: usedBytes, capacity: totalBytes };
+    const { allocated, peak, native } = this;
+    // Asking the driver is slow, and the engine reads `allocated` after every step.
+    return {
+      allocated,
+      peak,
+      get device() {
+        return native.facts().usedBytes;
+      },
+      get capacity() {
+        return native.facts().totalBytes;
+      },
+    };
   }
 
   /** Bytes a second at which the device reads a buffer of `bytes` of noise: the best of several runs. */

@@ -284,6 +284,13 @@ export const PARAMS = {
   /** `prepared` holds `paddedRows` of each head's q, k and v. */
   PatchAttention: {
     buffers: { qkv: "const float", turns: "const float", prepared: "void", out: "float" },
-    scalars: { rows: "uint32_t", paddedRows: "uint32_t", heads: "uint32_t", headDim: "uint32_t" },
+    scalars: {
+      rows: "uint32_t",
+      paddedRows: "uint32_t",
+      heads: "uint32_t",
+      headDim: "uint32_t",
+      firstQuery: "uint32_t",
+      queries: "uint32_t",
+    },
   },
 } as const satisfies ParamsTable;

@@ -1,12 +1,16 @@
+import { NO_COUNTS } from "../engine/request.ts";
 import { EngineError } from "../util/errors.ts";
-import { CLOSED, type Failure, type ReplyHost, type Update } from "./host.ts";
+import type { Failure, ReplyHost, Update } from "./host.ts";
 import { EventBatch } from "./output/event-batch.ts";
 import type { Prompter } from "./prompt/prompter.ts";
-import type { ChatModel, ModelInfo, ModelRequest, Reply, ReplyEvent } from "./types.ts";
+import type { ChatModel, ModelInfo, ModelRequest, Reply, ReplyEvent, Usage } from "./types.ts";
 
-/** One reply's events, between the host and the reader. */
-class Mailbox {
-  generated = 0;
+const INTERRUPTED: Failure = { code: "worker_failure", message: "The model was closed in mid-reply." };
+
+/** Carries one reply's events from the host to its reader. Those that wait for a slow reader are joined. */
+class Relay implements Reply {
+  readonly events = this.read();
+  usage: Usage | undefined;
   private readonly batch = new EventBatch();
   private closed = false;
   private failure: Failure | undefined;
@@ -15,9 +19,17 @@ class Mailbox {
   /** `release` is called once, as soon as no more events are wanted. */
   constructor(private readonly release: (cancel: boolean) => void) {}
 
-  put({ events = [], generated = this.generated, failure }: Partial<Update>): void {
-    this.generated = generated;
-    for (const event of events) this.batch.add(event);
+  get generated(): number {
+    return this.usage?.generated ?? 0;
+  }
+
+  put({ events = [], counts = this.usage ?? NO_COUNTS, failure }: Partial<Update>): void {
+    for (const event of events) {
+      this.batch.add(event);
+      const prompt = event.type === "start" ? event.prompt : (this.usage?.prompt ?? 0);
+      const reasoning = event.type === "thinking" ? counts.generated : (this.usage?.reasoning ?? 0);
+      this.usage = event.type === "finish" ? event.usage : { ...counts, prompt, reasoning };
+    }
     this.failure = failure;
     if (failure || events.at(-1)?.type === "finish") this.close(false);
     this.wake?.();
@@ -29,7 +41,7 @@ class Mailbox {
     this.wake?.();
   }
 
-  async *read(): AsyncGenerator<readonly ReplyEvent[]> {
+  private async *read(): AsyncGenerator<readonly ReplyEvent[]> {
     try {
       while (!this.closed || !this.batch.empty) {
         if (this.batch.empty) await this.arrival();
@@ -56,15 +68,15 @@ class Mailbox {
 
 /** The model owns `host`, and disposes of it. */
 export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo): ChatModel {
-  const open = new Map<number, Mailbox>();
+  const open = new Map<number, Relay>();
   let replies = 0;
 
   function fail(failure: Failure): void {
-    for (const mailbox of [...open.values()]) mailbox.put({ failure });
+    for (const relay of [...open.values()]) relay.put({ failure });
   }
 
   host.listen({
-    update(updates) {
+    report({ updates }) {
       for (const update of updates) open.get(update.id)?.put(update);
     },
     fail,
@@ -75,36 +87,31 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
       if (!signal?.aborted) throw error;
     });
     const id = replies++;
-    const abort = () => mailbox.cancel();
-    const mailbox = new Mailbox((cancel) => {
+    const abort = () => relay.cancel();
+    const relay = new Relay((cancel) => {
       signal?.removeEventListener("abort", abort);
       if (open.delete(id) && cancel) host.cancel(id);
     });
     if (!prepared || signal?.aborted) {
       abort();
     } else {
-      open.set(id, mailbox);
+      open.set(id, relay);
       signal?.addEventListener("abort", abort);
       await host.start(id, prepared).catch((error: unknown) => {
         abort();
         throw error;
       });
     }
-    return {
-      get generated() {
-        return mailbox.generated;
-      },
-      events: mailbox.read(),
-    };
+    return relay;
   }
 
   return {
     info,
     reply,
     countTokens: (request, signal) => prompter.count(request, signal),
-    load: () => host.load(),
+    status: () => host.status(),
     async [Symbol.asyncDispose]() {
-      fail(CLOSED);
+      fail(INTERRUPTED);
       await host[Symbol.asyncDispose]();
     },
   };

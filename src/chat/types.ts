@@ -124,6 +124,8 @@ export type ReplyEvent =
 export interface Reply {
   /** The tokens so far, as of the last events that arrived. */
   readonly generated: number;
+  /** Likewise, and missing until the reply has left the queue. */
+  readonly usage: Usage | undefined;
   /** Each array is what was ready. A failure is thrown. Leaving the loop early cancels the reply. */
   readonly events: AsyncIterable<readonly ReplyEvent[]>;
 }
@@ -140,6 +142,12 @@ export interface ModelInfo {
   readonly vision: boolean;
 }
 
+/** The engine's load after its last step. */
+export interface Status extends Load {
+  /** How long it has had work and reported no step. */
+  readonly silentMs: number;
+}
+
 /** A loaded model, which takes many requests at once. */
 export interface ChatModel extends AsyncDisposable {
   readonly info: ModelInfo;
@@ -149,5 +157,6 @@ export interface ChatModel extends AsyncDisposable {
    * `signal` cancels the reply, whose events then end without `finish`.
    */
   reply(request: ModelRequest, signal?: AbortSignal): Promise<Reply>;
-  load(): Promise<Load>;
+  /** It never waits for the engine, and throws if that is gone. */
+  status(): Status;
 }

@@ -30,6 +30,8 @@ export interface EngineOptions {
   readonly drafter?: DrafterCheckpoint;
   /** Re-quantises the drafter's matrices as they load. */
   readonly drafterBits?: 4 | 8;
+  /** What runs the forwards. A subclass can simulate the network. */
+  readonly Passes?: typeof Passes;
 }
 
 export interface SequenceOptions {
@@ -112,7 +114,7 @@ export class Engine {
       () => this.passes.forget(),
     );
     this.kv = this.model.kv;
-    this.passes = new Passes(backend, this.model);
+    this.passes = new (options.Passes ?? Passes)(backend, this.model);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */

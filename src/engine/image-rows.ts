@@ -21,7 +21,7 @@ export interface Overlay {
   readonly rows: readonly number[];
 }
 
-const endOf = ({ start, rows, columns }: ImageSpan): number => start + rows * columns;
+export const endOf = ({ start, rows, columns }: ImageSpan): number => start + rows * columns;
 
 export function checkImages(images: readonly ImageSpan[], tokens: number): void {
   let free = 0;

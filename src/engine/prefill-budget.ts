@@ -1,69 +1,89 @@
 import type { Backend } from "../graph/backend.ts";
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import type { Batch, BatchResult } from "./batch.ts";
 import { RollingMinimum } from "./rolling-minimum.ts";
 
-/** How long a chunk of prompt may take when nobody is decoding. An arrival or a cancel waits that long. */
+/** How long a chunk may take when nobody is decoding. An arrival or a cancel waits that long. */
 const LONGEST_MS = 2000;
-/** While others decode, a chunk may take this long, or as long as this many of their passes. */
+/** While others decode, a chunk may take this long, or as long as this many of their steps. */
 const SHARED_MS = 64;
-const SHARED_PASSES = 5;
-/** After a chunk, decoding goes on for about this share of its time, and for at least one pass. */
+const SHARED_STEPS = 5;
+/** After a chunk, decoding goes on for about this share of its time, and for at least one step. */
 const DECODE_SHARE = 1 / 4;
+/** The first chunk's rows and the first image step's multiply-adds, before any has been timed. */
 const FIRST_ROWS = 16;
+const FIRST_IMAGE_WORK = 1e9;
 const FEWEST_ROWS = 4;
-/** Above this, only powers of two are used, since each size is a program to record. */
-const ANY_SIZE_ROWS = 256;
+/** Above these, only powers of two are used, since each size is a program to record. */
+const ANY_SIZE_ROWS = { prefill: 256, recompute: 8 };
 
-export function powerOfTwoIn(count: number): number {
+function powerOfTwoIn(count: number): number {
   return 2 ** (31 - Math.clz32(count));
 }
 
-/** Divides the device's time between reading prompts and decoding, by how long each has been taking. */
+/** Divides the device's time between prompts and decoding, by how long each has been taking. */
 export class PrefillBudget {
   private readonly msPerRow = new RollingMinimum();
-  private readonly passMs = new RollingMinimum();
-  private owedMs = 0;
-  private due = false;
+  private readonly msPerImageWork = new RollingMinimum();
+  private readonly stepMs = new RollingMinimum();
+  /** The time that decoding is owed for the last chunk, if it kept anyone waiting. */
+  private owedMs: number | undefined;
 
   constructor(private readonly backend: Pick<Backend, "bucket" | "prefillRows">) {}
 
   get decodingIsDue(): boolean {
-    return this.due;
+    return this.owedMs !== undefined;
   }
 
-  /** How many of `wanted` tokens, from `position` on, to read in one pass. */
-  chunk(position: number, wanted: number, othersDecode: boolean): number {
+  /** How many of `wanted` tokens, from `position` on, to prefill in one chunk. */
+  prefillRows(position: number, wanted: number, othersDecode: boolean): number {
     const { backend } = this;
-    const sharedMs = Math.max(SHARED_MS, SHARED_PASSES * (this.passMs.value ?? 0));
-    const ms = othersDecode ? Math.min(sharedMs, LONGEST_MS) : LONGEST_MS;
-    const affordable = this.msPerRow.value === undefined ? FIRST_ROWS : ms / this.msPerRow.value;
+    const [ms, rate] = [this.chunkMs(othersDecode), this.msPerRow.value];
+    const affordable = rate === undefined ? FIRST_ROWS : ms / rate;
     const most = backend.bucket(
-      powerOfTwoIn(Math.min(Math.max(affordable || 0, FEWEST_ROWS), backend.prefillRows)),
+      powerOfTwoIn(Math.min(Math.max(affordable, FEWEST_ROWS), backend.prefillRows)),
       "prefill",
     );
     const rows = Math.min(wanted, most, backend.prefillRows - (position % backend.prefillRows));
     const padded = backend.bucket(rows, "prefill");
-    return padded <= ANY_SIZE_ROWS || padded === powerOfTwoIn(padded) ? rows : powerOfTwoIn(rows);
+    return padded <= ANY_SIZE_ROWS.prefill || padded === powerOfTwoIn(padded) ? rows : powerOfTwoIn(rows);
+  }
+
+  recomputeRows(wanted: number, othersDecode: boolean): number {
+    const rows = this.prefillRows(0, Math.min(wanted, MAX_DECODE_ROWS), othersDecode);
+    return rows > ANY_SIZE_ROWS.recompute ? powerOfTwoIn(rows) : rows;
+  }
+
+  /** The multiply-adds for one step of an image. */
+  imageWork(othersDecode: boolean): number {
+    const [ms, rate] = [this.chunkMs(othersDecode), this.msPerImageWork.value];
+    return rate === undefined ? FIRST_IMAGE_WORK : ms / rate;
   }
 
   /** The usual sizes of a chunk, the largest first. */
   sizes(): number[] {
     const { backend } = this;
     const sizes = new Set<number>();
-    for (let rows = backend.prefillRows; rows > 0; rows = rows > ANY_SIZE_ROWS ? rows / 2 : rows - 32)
+    for (let rows = backend.prefillRows; rows > 0; rows = rows > ANY_SIZE_ROWS.prefill ? rows / 2 : rows - 32)
       sizes.add(backend.bucket(rows, "prefill"));
     return [...sizes];
   }
 
-  /** `rows` is 0 for a pass that says nothing of the speed of prefill. */
-  afterChunk(rows: number, ms: number, othersDecode: boolean): void {
-    if (rows > 0) this.msPerRow.add(ms / this.backend.bucket(rows, "prefill"));
-    this.owedMs = DECODE_SHARE * Math.min(ms, LONGEST_MS);
-    this.due = othersDecode;
+  record({ kind, rows }: Batch, { ms, work }: BatchResult, othersDecode: boolean): void {
+    if (kind === "decode") {
+      this.stepMs.add(ms);
+      const owed = (this.owedMs ?? 0) - ms;
+      this.owedMs = owed > ms / 2 ? owed : undefined;
+      return;
+    }
+    if (kind === "prefill") this.msPerRow.add(ms / this.backend.bucket(rows, "prefill"));
+    if (work) this.msPerImageWork.add(ms / work);
+    this.owedMs = othersDecode ? DECODE_SHARE * Math.min(ms, LONGEST_MS) : undefined;
   }
 
-  afterPass(ms: number): void {
-    this.passMs.add(ms);
-    this.owedMs -= ms;
-    this.due &&= this.owedMs > ms / 2;
+  /** How long the next chunk may take. */
+  private chunkMs(othersDecode: boolean): number {
+    const sharedMs = Math.max(SHARED_MS, SHARED_STEPS * (this.stepMs.value ?? 0));
+    return othersDecode ? Math.min(sharedMs, LONGEST_MS) : LONGEST_MS;
   }
 }

@@ -1,4 +1,4 @@
-// What the scheduler runs. A job knows tokens, and nothing of text.
+// What goes into the engine's loop, and what comes out. A request knows tokens, and nothing of text.
 
 import type { Image } from "../model/vision/image.ts";
 import type { Sampling } from "./sampler.ts";
@@ -15,35 +15,37 @@ export interface EngineRequest {
   readonly images?: readonly PlacedImage[];
   /** Rising prompt lengths at which a later request is likely to branch off, such as the system turn's end. */
   readonly branchPoints?: readonly number[];
-  /** The most tokens to add, those that the guide forces included. The context may allow fewer. */
+  /** The most tokens to add, forced ones included. The context may allow fewer. */
   readonly maxTokens: number;
   /** The default is greedy. */
   readonly sampling?: Sampling;
   /** Asks for each token's log-probability, and for this many of the likeliest tokens with theirs. */
   readonly logprobs?: number;
-  /** Only jobs with the same salt share a prefix. */
+  /** Only requests with the same salt share a prefix. */
   readonly cacheSalt?: string;
 }
 
 export interface SampledToken {
   readonly token: number;
-  /** Of the raw logits, before any sampling setting or constraint. Only if the job asked. */
+  /** Of the raw logits, before any sampling setting or constraint. Only if the request asked. */
   readonly logprob?: number;
   readonly top?: readonly { readonly token: number; readonly logprob: number }[];
 }
 
 /**
- * - `go`: the token stands.
- * - `stop`: the job is done. Nothing after the token is kept.
- * - an array: these tokens, at least one, follow in the token's place. The guide has already taken them in.
+ * - `go`: the token is kept.
+ * - `stop`: the request is done. Nothing after the token is kept.
+ * - an array: these tokens, at least one, follow in the token's place. The processor has already taken them in.
  */
 export type Decision = "go" | "stop" | readonly number[];
+
+export type Outcome = "stopped" | "length" | "cancelled" | Error;
 
 export interface RequestCounts {
   /** Prompt tokens that came from the prefix cache. */
   readonly cached: number;
   readonly generated: number;
-  /** Drafts that were made, and that stood. */
+  /** Drafts that were proposed, and that were accepted. */
   readonly drafted: number;
   readonly accepted: number;
   /** Milliseconds from leaving the queue to the first token, and from that to the last. */
@@ -51,20 +53,35 @@ export interface RequestCounts {
   readonly decodeMs: number;
 }
 
-/** Follows one job token by token, on the scheduler's thread. A method that throws fails that job alone. */
+export const NO_COUNTS: RequestCounts = {
+  cached: 0,
+  generated: 0,
+  drafted: 0,
+  accepted: 0,
+  prefillMs: 0,
+  decodeMs: 0,
+};
+
+/**
+ * Follows one request token by token, on the engine's thread. It checks each token after sampling, because a mask
+ * cannot precede drafts that are made on the device. A method that throws fails that request alone.
+ */
 export interface LogitsProcessor {
-  /** The job has left the queue. */
+  /** The request has left the queue. */
   begin(cached: number): void;
-  /** Whether the next token may be `token`. If the model's draw is refused, it draws again from `allowed`. */
-  allows(token: number): boolean;
+  /**
+   * Whether the next token may be `token`. If not, another is sampled from `allowed`. Undefined means that it is
+   * not known yet: the request sits out, and asks again at each step.
+   */
+  allows(token: number): boolean | undefined;
   /** Bit `t % 32` of word `t / 32` is set for each token t that may come next. */
   allowed(): Int32Array;
-  take(choice: SampledToken): Decision;
+  take(sampled: SampledToken): Decision;
   /** Called once, and last. */
-  end(outcome: "stopped" | "length" | "cancelled" | Error, counts: RequestCounts): void;
+  end(outcome: Outcome, counts: RequestCounts): void;
 }
 
-/** How busy a runner is. */
+/** How busy the engine is. */
 export interface Load {
   readonly running: number;
   readonly queued: number;
@@ -75,15 +92,20 @@ export interface Load {
   readonly deviceBytes: number;
 }
 
+/** A request that the engine has taken, as it stands between steps. */
+export interface RequestHandle {
+  readonly counts: RequestCounts;
+  /** Set once its processor has been told of the end. */
+  readonly outcome: Outcome | undefined;
+  cancel(): void;
+}
+
 export interface EngineLoop {
-  /** The most tokens that one job's prompt and output can have together. */
+  /** The most tokens that one request's prompt and output can have together. */
   readonly context: number;
-  /**
-   * Queues a job and returns a function that cancels it. It throws `busy`, `context_too_large` or `bad_request`
-   * without calling the guide.
-   */
-  submit(job: EngineRequest, guide: LogitsProcessor): () => void;
-  /** Does a short piece of work, about one pass. False if there was none to do. */
+  /** Queues a request. It throws `busy`, `context_too_large` or `bad_request` without calling the processor. */
+  submit(request: EngineRequest, processor: LogitsProcessor): RequestHandle;
+  /** Runs one batch. False if there was nothing to do. */
   step(): boolean;
   load(): Load;
 }

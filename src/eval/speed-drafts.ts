@@ -1,7 +1,7 @@
 // What a drafted round costs. That is a property of the engine; how many drafts stand is one of the text.
 
 import type { Engine } from "../engine/engine.ts";
-import { AdaptiveDepth } from "../engine/speculative/policies.ts";
+import { Proposer } from "../engine/speculative/proposer.ts";
 import { freeRun } from "../engine/speculative/round.ts";
 import { median, type SpeedOptions, seededPrompts, timed } from "./speed.ts";
 
@@ -64,9 +64,9 @@ export function measureDrafts(engine: Engine, options: SpeedOptions, step: numbe
 
   const stream = begin();
   using _sequence = stream.sequence;
-  const policy = new AdaptiveDepth(maxDepth);
-  freeRun(engine, stream, options.steps, policy);
-  const [total, run] = timed(() => freeRun(engine, stream, options.steps, policy));
+  const proposer = new Proposer({ depth: "auto", maxDepth });
+  freeRun(engine, stream, options.steps, proposer);
+  const [total, run] = timed(() => freeRun(engine, stream, options.steps, proposer));
   const meanDepth = run.reduce((sum, { drafts }) => sum + drafts.length, 0) / run.length;
   return {
     prefillMilliseconds: Math.min(...prefills),

@@ -169,8 +169,14 @@ export class Graph {
     return this.record({ kind: "linear", x, layer, residual, out: tensor(x.rows, layer.biases.bytes / 4) });
   }
 
-  patchAttention(qkv: Tensor, turns: Tensor): Tensor {
-    return this.record({ kind: "patchAttention", qkv, turns, out: tensor(qkv.rows, qkv.width / 3) });
+  patchAttention(qkv: Tensor, turns: Tensor, firstQuery = 0, queries = qkv.rows): Tensor {
+    return this.record({
+      kind: "patchAttention",
+      qkv,
+      turns,
+      firstQuery,
+      out: tensor(queries, qkv.width / 3),
+    });
   }
 
   private record<O extends Extract<Op, { out: unknown }>>(op: O): O["out"] {

@@ -4,6 +4,8 @@ import type { DeviceBuffer, Tensor } from "./tensor.ts";
 
 /** The head sizes of `patchAttention`. */
 export const PATCH_HEADS: readonly number[] = [64, 72];
+/** `firstQuery` is a multiple of this, so that the GPUs' tiles of queries stay within the padded rows. */
+export const PATCH_QUERY_STEP = 128;
 /** Every width in these ops is a multiple of this. */
 export const VISION_WIDTH_STEP = 16;
 
@@ -50,7 +52,8 @@ export interface PatchAttentionOp {
   readonly qkv: Tensor;
   /** [rows, head size]: cosines, then sines. Angle i rotates dimension i with i + half the head size. */
   readonly turns: Tensor;
-  /** [rows, heads * head size]. */
+  readonly firstQuery: number;
+  /** [queries, heads * head size], for the rows from `firstQuery` on. */
   readonly out: Tensor;
 }
 

@@ -1,5 +1,6 @@
-import type { Failure, HostListener, ReplyHost } from "../chat/host.ts";
+import { CLOSED, type Failure, type HostListener, type ReplyHost } from "../chat/host.ts";
 import type { Prepared } from "../chat/rules.ts";
+import type { Status } from "../chat/types.ts";
 import type { Load } from "../engine/request.ts";
 import type { EngineError } from "../util/errors.ts";
 import { type Call, type EngineCalls, type Notice, revive } from "./messages.ts";
@@ -7,16 +8,17 @@ import { type Call, type EngineCalls, type Notice, revive } from "./messages.ts"
 /** tools/build.ts gives the executable an entry of the same name. */
 const ENTRY = new URL("./engine-worker.ts", import.meta.url);
 
-const CLOSED: Failure = { code: "worker_failure", message: "The model is closed. Load it again." };
-
 /** The main thread's side of the engine's. While it has nothing to do, it lets the process end. */
 export class EngineThread implements ReplyHost {
   private readonly worker: Worker;
   private readonly waiting = new Map<number, PromiseWithResolvers<unknown>>();
-  private readonly replies = new Set<number>();
   private readonly crash = Promise.withResolvers<EngineError>();
   private listener: HostListener | undefined;
   private calls = 0;
+  /** From the last report. The first comes as the model loads. */
+  private load: Load | undefined;
+  /** When the thread was last heard from, or was last seen to have no work. */
+  private heard = 0;
   private ended: Failure | undefined;
   private closing: Promise<void> | undefined;
 
@@ -37,6 +39,7 @@ export class EngineThread implements ReplyHost {
     ...args: Parameters<EngineCalls[Method]>
   ): Promise<Awaited<ReturnType<EngineCalls[Method]>>> {
     if (this.ended) throw revive(this.ended);
+    if (!this.isBusy) this.heard = performance.now();
     const [call, answer] = [this.calls++, Promise.withResolvers<unknown>()];
     this.worker.postMessage({ call, method, args } satisfies Call);
     this.waiting.set(call, answer);
@@ -48,24 +51,18 @@ export class EngineThread implements ReplyHost {
     this.listener = listener;
   }
 
-  async start(id: number, prepared: Prepared): Promise<void> {
-    this.replies.add(id);
-    try {
-      await this.call("start", id, prepared);
-    } catch (error) {
-      this.replies.delete(id);
-      this.holdProcess();
-      throw error;
-    }
+  start(id: number, prepared: Prepared): Promise<void> {
+    return this.call("start", id, prepared);
   }
 
   cancel(id: number): void {
     // A thread that has ended runs no reply.
-    if (this.replies.delete(id)) this.call("cancel", id).catch(() => {});
+    this.call("cancel", id).catch(() => {});
   }
 
-  load(): Promise<Load> {
-    return this.call("load");
+  status(): Status {
+    if (this.ended) throw revive(this.ended);
+    return { ...(this.load as Load), silentMs: this.isBusy ? performance.now() - this.heard : 0 };
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -84,16 +81,15 @@ export class EngineThread implements ReplyHost {
     }
   }
 
+  private get isBusy(): boolean {
+    return this.waiting.size + (this.load?.running ?? 0) + (this.load?.queued ?? 0) > 0;
+  }
+
   private receive(notice: Notice): void {
+    this.heard = performance.now();
     if ("updates" in notice) {
-      for (const { id, events, failure } of notice.updates) {
-        if (failure || events.at(-1)?.type === "finish") this.replies.delete(id);
-      }
-      this.listener?.update(notice.updates);
-    } else if ("failure" in notice) {
-      // A reply that started after the failure has not heard of it, and must not run on unread.
-      for (const id of this.replies) this.cancel(id);
-      this.listener?.fail(notice.failure);
+      this.load = notice.load;
+      this.listener?.report(notice);
     } else {
       const answer = this.waiting.get(notice.call);
       this.waiting.delete(notice.call);
@@ -104,7 +100,7 @@ export class EngineThread implements ReplyHost {
   }
 
   private holdProcess(): void {
-    if (this.waiting.size + this.replies.size > 0) this.worker.ref();
+    if (this.isBusy) this.worker.ref();
     else this.worker.unref();
   }
 
@@ -120,7 +116,6 @@ export class EngineThread implements ReplyHost {
     this.worker.terminate();
     for (const { reject } of this.waiting.values()) reject(revive(failure));
     this.waiting.clear();
-    this.replies.clear();
-    this.listener?.fail(failure);
+    this.listener?.fail?.(failure);
   }
 }

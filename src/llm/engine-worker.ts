@@ -1,10 +1,10 @@
 // The entry of the engine's thread. Calls into a native library block, so they are all made here.
 
-import { type Failure, type ReplyHost, runnerHost } from "../chat/host.ts";
+import { loopHost, type ReplyHost } from "../chat/host.ts";
 import { Replier } from "../chat/replier.ts";
 import type { Backend } from "../graph/backend.ts";
 import { EngineError } from "../util/errors.ts";
-import { loadScheduler, openDevice } from "./loading.ts";
+import { loadCore, openDevice } from "./loading.ts";
 import { type Call, type EngineCalls, flatten, type Notice } from "./messages.ts";
 
 declare const self: Worker;
@@ -19,8 +19,7 @@ const send = (notice: Notice): void => self.postMessage(notice);
  * After some faults CUDA fails every call until the process ends. The thread then ends too, so that a server
  * stops and can be restarted, where it would otherwise pass for healthy.
  */
-function endIfDeviceIsLost(failures: readonly (Failure | undefined)[]): void {
-  if (!failures.some((failure) => failure?.code === "device_failure")) return;
+function endIfDeviceIsLost(): void {
   try {
     using word = backend.allocate(4);
     backend.read({ buffer: word, offset: 0 }, new Int32Array(1));
@@ -37,21 +36,16 @@ const calls: EngineCalls = {
   },
   loadModel(loading, vocabulary) {
     const replier = new Replier(loading.model, vocabulary);
-    host = owned.use(runnerHost(loadScheduler(backend, loading, owned), replier));
+    host = owned.use(loopHost(loadCore(backend, loading, owned), replier));
     host.listen({
-      update(updates) {
-        send({ updates });
-        endIfDeviceIsLost(updates.map(({ failure }) => failure));
-      },
-      fail(failure) {
-        send({ failure });
-        endIfDeviceIsLost([failure]);
+      report(report) {
+        send(report);
+        if (report.updates.some(({ failure }) => failure?.code === "device_failure")) endIfDeviceIsLost();
       },
     });
   },
   start: (id, prepared) => host.start(id, prepared),
   cancel: (id) => host.cancel(id),
-  load: () => host.load(),
   close: () => owned.disposeAsync(),
 };
 

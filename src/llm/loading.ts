@@ -3,11 +3,11 @@
 import { totalmem } from "node:os";
 import { availableMemory, constrainedMemory } from "node:process";
 import { type BackendOptions, openBackend } from "../backends/open.ts";
+import { EngineCore } from "../engine/core.ts";
 import { Engine } from "../engine/engine.ts";
 import type { Device, MemoryPlan } from "../engine/memory/plan.ts";
-import { Scheduler } from "../engine/scheduler.ts";
 import type { Backend } from "../graph/backend.ts";
-import { loadVisionTower } from "../model/vision/tower.ts";
+import { VisionTower } from "../model/vision/tower.ts";
 import { openCheckpoint } from "../weights/checkpoint.ts";
 import { openDrafter } from "../weights/drafters/open.ts";
 
@@ -60,7 +60,7 @@ export function openDevice(request: DeviceRequest): { backend: Backend; device: 
 }
 
 /** The model's files stay open on `owner`, since the vision tower is read when the first image comes. */
-export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDisposableStack): Scheduler {
+export function loadCore(backend: Backend, loading: Loading, owner: AsyncDisposableStack): EngineCore {
   const { plan, maxTentative, depth, lookup } = loading;
   const pack = owner.use(openCheckpoint(loading.model));
   using drafter = loading.drafter === undefined ? undefined : openDrafter(loading.drafter, pack.geometry);
@@ -76,8 +76,8 @@ export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDi
   });
   // The tower's file is opened now, so that one put in its place later is never taken for it.
   const vision = loading.vision ? pack.vision?.() : undefined;
-  const images = vision && (() => loadVisionTower(backend, vision));
-  const scheduler = new Scheduler(engine, {
+  const images = vision && new VisionTower(backend, vision);
+  const core = new EngineCore(engine, {
     context,
     maxQueue: loading.queue,
     cacheBytes,
@@ -85,6 +85,6 @@ export function loadScheduler(backend: Backend, loading: Loading, owner: AsyncDi
     lookup,
     images,
   });
-  if (plan.eager) scheduler.warmUp();
-  return scheduler;
+  if (plan.eager) core.warmUp();
+  return core;
 }

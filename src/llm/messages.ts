@@ -1,8 +1,7 @@
 // What passes between the main thread and the engine's.
 
-import { type Failure, failureOf, type Update } from "../chat/host.ts";
+import { type Failure, failureOf, type Report } from "../chat/host.ts";
 import type { Prepared, VocabularyOptions } from "../chat/rules.ts";
-import type { Load } from "../engine/request.ts";
 import { EngineError, PromptTooLong } from "../util/errors.ts";
 import type { DeviceRequest, Loading, OpenedDevice } from "./loading.ts";
 
@@ -12,7 +11,6 @@ export interface EngineCalls {
   loadModel(loading: Loading, vocabulary: VocabularyOptions): void;
   start(id: number, prepared: Prepared): Promise<void>;
   cancel(id: number): void;
-  load(): Promise<Load>;
   close(): Promise<void>;
 }
 
@@ -27,9 +25,7 @@ export interface PlainError extends Failure {
 }
 
 export type Notice =
-  | { readonly call: number; readonly value?: unknown; readonly error?: PlainError }
-  | { readonly updates: readonly Update[] }
-  | { readonly failure: Failure };
+  { readonly call: number; readonly value?: unknown; readonly error?: PlainError } | Report;
 
 export function flatten(error: unknown): PlainError {
   const tooLong =

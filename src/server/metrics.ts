@@ -11,7 +11,7 @@ const TOTALS: readonly (readonly [keyof Usage, string, string])[] = [
   ["generated", "generated_tokens_total", "Generated tokens, thinking included."],
   ["reasoning", "reasoning_tokens_total", "Tokens of thinking."],
   ["drafted", "draft_tokens_total", "Tokens that the drafter proposed."],
-  ["accepted", "accepted_draft_tokens_total", "Proposed tokens that stood."],
+  ["accepted", "accepted_draft_tokens_total", "Proposed tokens that were accepted."],
   ["prefillMs", "prefill_seconds_total", "Time from leaving the queue to the first token."],
   ["decodeMs", "decode_seconds_total", "Time from the first token to the last."],
 ];

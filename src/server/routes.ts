@@ -1,5 +1,5 @@
 import { type Context, Hono, type MiddlewareHandler } from "hono";
-import type { ChatModel } from "../chat/types.ts";
+import type { ChatModel, Status } from "../chat/types.ts";
 import { messageOf } from "../util/errors.ts";
 import { quote } from "../util/json-file.ts";
 import { messages } from "./anthropic/messages-request.ts";
@@ -56,6 +56,14 @@ const identify: MiddlewareHandler<Env> = async (c, next) => {
   for (const name of ["x-request-id", "request-id"]) c.res.headers.set(name, requestId);
 };
 
+function statusOf(model: ChatModel): Status {
+  try {
+    return model.status();
+  } catch (error) {
+    throw new Failure(503, messageOf(error));
+  }
+}
+
 export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   const { limits } = rules;
   const started = unixTime();
@@ -83,17 +91,20 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
 
   app.use(identify, checkHost(rules.hosts), checkOrigin(rules.origins));
   app.route("/", pageRoutes());
-  app.get("/health", async (c) => {
+  app.get("/health", (c) => {
     ledger.checkOpen();
-    await model.load().catch((error) => {
-      throw new Failure(503, messageOf(error));
-    });
+    const { silentMs } = statusOf(model);
+    if (silentMs > limits.silenceMs)
+      throw new Failure(
+        503,
+        `The engine has finished no step for ${Math.round(silentMs / 1000)} s. Restart the server.`,
+      );
     return c.json({ status: "ok" });
   });
 
   app.use(checkKey(rules.apiKeys));
-  app.get("/metrics", async (c) =>
-    c.body(ledger.metrics.render(await model.load()), 200, {
+  app.get("/metrics", (c) =>
+    c.body(ledger.metrics.render(statusOf(model)), 200, {
       "content-type": "text/plain; version=0.0.4; charset=utf-8",
     }),
   );

@@ -34,6 +34,10 @@ export function refuseRequest(message: string): never {
   throw new EngineError("bad_request", message);
 }
 
+export function isOutOfMemory(error: unknown): boolean {
+  return error instanceof EngineError && error.code === "out_of_memory";
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

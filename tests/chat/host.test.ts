@@ -7,7 +7,7 @@ const LONG = "1".repeat(2000);
 const PLAIN = { ...ASK, effort: "none" };
 
 async function idle(model) {
-  while ((await model.load()).running + (await model.load()).queued > 0) await Bun.sleep(1);
+  while (model.status().running + model.status().queued > 0) await Bun.sleep(1);
 }
 
 test("replies that run together stay apart, and report their usage", async () => {

@@ -3,10 +3,11 @@ import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { BACKLOG_ROWS } from "../../src/engine/speculative/backlog.ts";
-import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/speculative/policies.ts";
+import { fixedDepth, Proposer } from "../../src/engine/speculative/proposer.ts";
 import { freeRun, round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { kvBlockBytes } from "../../src/graph/ops.ts";
+import { PromptLookup } from "../../src/model/drafters/lookup.ts";
 import { DRAFTER_MODES, MAX_DEPTH } from "../../src/weights/drafters/types.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
@@ -16,10 +17,11 @@ const PROMPT = text(1, 9);
 const NUCLEUS = { ...HOT, topP: 0.95, repetitionPenalty: 1.1 };
 
 /** The tokens of a free run, and the logits after it, which depend on all of the state. */
-function generate(engine, count, policy, options = {}, prompt = PROMPT) {
+function generate(engine, count, proposer, options = {}, prompt = PROMPT) {
   const stream = begin(engine, prompt, options);
   using _sequence = stream.sequence;
-  const tokens = tokensOf(freeRun(engine, stream, count, policy?.([...prompt, stream.anchor])));
+  stream.lookup = new PromptLookup([...prompt, stream.anchor]);
+  const tokens = tokensOf(freeRun(engine, stream, count, proposer));
   return { tokens, after: nextLogits(engine, stream) };
 }
 
@@ -39,14 +41,14 @@ onEachBackend((options) => {
     test("every depth gives the serial tokens, and leaves the serial state", () => {
       const serial = generate(engine, 4);
       for (let depth = 1; depth <= MAX_DEPTH[mode]; depth++) {
-        expect(generate(engine, 4, () => fixedDepth(depth), { drafted: true })).toEqual(serial);
+        expect(generate(engine, 4, fixedDepth(depth), { drafted: true })).toEqual(serial);
       }
     });
 
     test("a seed gives the same text with lookup and an adapting depth as with no drafter", () => {
-      const policy = (before) => withLookup(before, 3, new AdaptiveDepth(3));
+      const proposer = new Proposer({ depth: "auto", maxDepth: 3, lookupDepth: 3 });
       const plain = generate(engine, 10, undefined, { sampling: NUCLEUS });
-      expect(generate(engine, 10, policy, { sampling: NUCLEUS, drafted: true })).toEqual(plain);
+      expect(generate(engine, 10, proposer, { sampling: NUCLEUS, drafted: true })).toEqual(plain);
       expect(generate(engine, 10, undefined, { sampling: { ...NUCLEUS, seed: 8 } }).tokens).not.toEqual(
         plain.tokens,
       );
@@ -132,7 +134,7 @@ describe("on the CPU", () => {
     const engine = loadTiny(backend, { kvBytes: kvBlockBytes({ kvHeads: 2, headDim: 256 }) }, "dflash");
     const prompt = text(3, 58);
     const serial = generate(engine, 5, undefined, {}, prompt);
-    expect(generate(engine, 5, () => fixedDepth(16), { drafted: true }, prompt)).toEqual(serial);
+    expect(generate(engine, 5, fixedDepth(16), { drafted: true }, prompt)).toEqual(serial);
     const stream = { ...begin(engine, prompt, { drafted: true }), stopTokens: [serial.tokens[2]] };
     expect(tokensOf(freeRun(engine, stream, 5, fixedDepth(3)))).toEqual(serial.tokens.slice(0, 3));
   });
@@ -143,7 +145,7 @@ describe("on the CPU", () => {
       const engine = loadTiny(backend, { drafterBits }, "dflash");
       return {
         bytes: backend.memory().allocated - before,
-        ...generate(engine, 6, () => fixedDepth(3), { drafted: true }),
+        ...generate(engine, 6, fixedDepth(3), { drafted: true }),
       };
     });
     expect(quantised.bytes).toBeLessThan(whole.bytes);

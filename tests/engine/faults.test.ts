@@ -30,5 +30,5 @@ test("native code never sees a size that is no integer, or a closed device", () 
   const place = { buffer: backend.allocate(8), offset: Number.NaN };
   expect(() => backend.write(place, new Uint8Array(1))).toThrow(RangeError);
   backend[Symbol.dispose]();
-  expect(() => backend.memory()).toThrow("closed");
+  expect(() => backend.memory().device).toThrow("closed");
 });

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
-import { drain, run, submit } from "../support/jobs.ts";
+import { drain, encoderOf, run, submit } from "../support/jobs.ts";
 import { toyEncoder, toyReply, toyScheduler, toyText } from "../support/toy-engine.ts";
 
 const SYSTEM = toyText(1, 3000);
@@ -150,9 +150,7 @@ test("over 50 conversations memory is flat, and the system prompt outlives any n
 
 test("two different images never share an entry, and a cached one is not encoded again", () => {
   const encoded = [];
-  const images = () => ({
-    encode: (image) => encoded.push(image.digest) && toyEncoder.encode(image),
-  });
+  const images = encoderOf((image) => encoded.push(image.digest) && toyEncoder.encode(image));
   const toy = toyScheduler({}, { entries: 12, images });
   const at = (start, digest) => ({ start, rows: 20, columns: 30, digest });
   const showing = (...shown) => ({ ...turn([], toyText(10, 1400)), images: shown });
@@ -180,5 +178,5 @@ test("bench-worker cannot reach the cache", () => {
     );
   };
   expect(reachedFrom("cli/bench-worker.ts")).toEqual(["engine"]);
-  expect(reachedFrom("engine/scheduler.ts")).toContain("cache/snapshots");
+  expect(reachedFrom("engine/core.ts")).toContain("cache/snapshots");
 });

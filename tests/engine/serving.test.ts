@@ -7,6 +7,7 @@ import type { Engine } from "../../src/engine/engine.ts";
 import { ImageRows } from "../../src/engine/image-rows.ts";
 import { withLogprobs } from "../../src/engine/logprobs.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
+import { Proposer } from "../../src/engine/speculative/proposer.ts";
 import { freeRun, round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
@@ -32,6 +33,13 @@ function guessing(reply) {
   return spyOn(PromptLookup.prototype, "guess").mockImplementation(function (count) {
     const done = this.length - PROMPT.length;
     return Array.from({ length: count }, (_, i) => reply[done + i] ?? 0);
+  });
+}
+
+function withoutRoom() {
+  const { propose } = Proposer.prototype;
+  return spyOn(Proposer.prototype, "propose").mockImplementation(function (batch) {
+    return propose.call(this, batch, () => 0);
   });
 }
 
@@ -107,7 +115,7 @@ onEachBackend((options) => {
         images,
         branchPoints: [KV_BLOCK],
       }));
-      const settings = { depth: 2, images: () => noiseEncoder };
+      const settings = { depth: 2, images: noiseEncoder };
       const warm = schedulerOn(engine, { ...settings, entries: 6 });
       const cold = traced(engine, schedulerOn(engine, settings), first);
       traced(engine, warm, second);
@@ -126,13 +134,12 @@ onEachBackend((options) => {
           maxTokens: 7,
           images: [{ start: 1, rows: 2, columns: 2, digest: "b" }],
         };
-        const settings = { depth: 1, images: () => noiseEncoder };
+        const settings = { depth: 1, images: noiseEncoder };
         const reply = run(schedulerOn(engine, { ...settings, depth: 0 }), job).tokens;
         const warm = schedulerOn(engine, { ...settings, entries: 6, lookup: true });
         {
           // Without room for drafts the steps are plain, and wait in the backlog.
-          using _drafts = stood ? guessing(reply) : spyOn(warm.drafts, "next").mockReturnValue([0]);
-          using _learn = spyOn(warm.drafts, "learn").mockReturnValue(undefined);
+          using _drafts = stood ? guessing(reply) : withoutRoom();
           const { counts } = run(warm, job, { take: (_, at) => (at === 4 ? "stop" : "go") });
           expect(counts.accepted).toBe(3 * stood);
         }

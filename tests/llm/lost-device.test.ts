@@ -54,5 +54,5 @@ test("a passing fault fails one request, and a lasting one ends the engine's thr
   failing("run", "read");
   expect(await ask().catch((error) => error)).toMatchObject(fault);
   expect((await model.crashed).message).toBe("The engine's thread stopped: A fault. Load the model again.");
-  expect(await model.load().catch((error) => error.code)).toBe("worker_failure");
+  expect(() => model.status()).toThrow("The engine's thread stopped");
 });

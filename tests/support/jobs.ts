@@ -1,5 +1,5 @@
 import { expect } from "bun:test";
-import { Scheduler } from "../../src/engine/scheduler.ts";
+import { EngineCore } from "../../src/engine/core.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { Random } from "../../src/util/random.ts";
 
@@ -12,29 +12,33 @@ export const HOT = {
   seed: 7,
 };
 
-/** Stands in for the tiny pack's vision tower. */
-export const noiseEncoder = {
-  encode: ({ rows, columns, digest }) => {
-    const random = new Random(Bun.hash.crc32(digest));
-    return Float32Array.from(
-      { length: rows * columns * GEOMETRIES.tiny.hidden },
-      () => random.uniform() - 0.5,
-    );
+/** An image encoder that gives `encode`'s features after one pause. */
+export const encoderOf = (encode) => ({
+  encode,
+  *encodeInSteps(image) {
+    yield 0;
+    return encode(image);
   },
-};
+});
+
+/** Stands in for the tiny pack's vision tower. */
+export const noiseEncoder = encoderOf(({ rows, columns, digest }) => {
+  const random = new Random(Bun.hash.crc32(digest));
+  return Float32Array.from({ length: rows * columns * GEOMETRIES.tiny.hidden }, () => random.uniform() - 0.5);
+});
 
 /** A scheduler with room for `entries` checkpoints. Its clock stands still, so load changes none of its choices. */
 export function schedulerOn(engine, { entries = 0, ...options } = {}) {
   const drafted = engine.drafter !== undefined && options.depth !== 0;
   const each = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
   const defaults = { context: 1e6, maxQueue: 16, cacheBytes: entries * each, depth: "auto", lookup: false };
-  return new Scheduler(engine, { ...defaults, now: () => 0, ...options });
+  return new EngineCore(engine, { ...defaults, now: () => 0, ...options });
 }
 
 /** Submits a job, and returns a record of what its guide hears. `rules` may give `allows` and `take`. */
 export function submit(scheduler, job, { allows = () => true, take = () => "go" } = {}) {
   const seen = { tokens: [], choices: [], cached: undefined, outcome: undefined, counts: undefined, ends: 0 };
-  seen.cancel = scheduler.submit(job, {
+  const { cancel } = scheduler.submit(job, {
     begin: (cached) => {
       seen.cached = cached;
     },
@@ -53,7 +57,7 @@ export function submit(scheduler, job, { allows = () => true, take = () => "go" 
     },
     end: (outcome, counts) => Object.assign(seen, { outcome, counts, ends: seen.ends + 1 }),
   });
-  return seen;
+  return Object.assign(seen, { cancel });
 }
 
 export function drain(scheduler) {
@@ -70,7 +74,7 @@ export function run(scheduler, job, rules = undefined) {
 
 /** Empties the cache of an idle scheduler, after which every slot and block must be free. */
 export function expectNoLeak({ engine, scheduler }) {
-  while (scheduler.cache.shrink());
+  while (scheduler.runner.shrink());
   expect(scheduler.load()).toMatchObject({ running: 0, queued: 0, cacheEntries: 0, kvTokens: 0 });
   using open = new DisposableStack();
   const [first] = Array.from({ length: engine.slots }, () => open.use(engine.open()));

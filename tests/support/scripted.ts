@@ -2,12 +2,12 @@
 
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { runnerHost } from "../../src/chat/host.ts";
+import { loopHost } from "../../src/chat/host.ts";
 import { chatModel } from "../../src/chat/model.ts";
 import { Prompter } from "../../src/chat/prompt/prompter.ts";
 import { openTokenizer, type Tokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Replier } from "../../src/chat/replier.ts";
-import type { EngineLoop, EngineRequest, LogitsProcessor } from "../../src/engine/request.ts";
+import type { EngineLoop, EngineRequest, LogitsProcessor, RequestHandle } from "../../src/engine/request.ts";
 import { CHAT_TEMPLATE } from "../../src/synthetic/chat-template.ts";
 import { markerId, tokenizerJson } from "../../src/synthetic/tokenizer.ts";
 import { EngineError, PromptTooLong } from "../../src/util/errors.ts";
@@ -64,6 +64,7 @@ interface Run {
   ahead?: number[];
   due: number;
   begun: number;
+  cached?: number;
   firstToken?: number;
 }
 
@@ -107,7 +108,7 @@ export class ScriptedRunner implements EngineLoop {
     this.slots = options.slots ?? 8;
   }
 
-  submit(job: EngineRequest, guide: LogitsProcessor): () => void {
+  submit(job: EngineRequest, guide: LogitsProcessor): RequestHandle {
     if (job.prompt.length >= this.context) throw new PromptTooLong(job.prompt.length, this.context);
     if (this.running.size + this.queued.size >= this.slots + (this.options.queue ?? 64)) {
       throw new EngineError("busy", "The queue is full. Try again shortly.");
@@ -117,7 +118,16 @@ export class ScriptedRunner implements EngineLoop {
     this.prompts.push(this.tokenizer.decode(job.prompt));
     this.outputs.push(run.output);
     this.queued.add(run);
-    return () => this.end(run, "cancelled");
+    const [counts, outcome] = [() => this.countsOf(run), () => this.outcomes[run.index]];
+    return {
+      get counts() {
+        return counts();
+      },
+      get outcome() {
+        return outcome();
+      },
+      cancel: () => this.end(run, "cancelled"),
+    };
   }
 
   step(): boolean {
@@ -127,7 +137,8 @@ export class ScriptedRunner implements EngineLoop {
       this.running.add(run);
       run.begun = performance.now();
       run.due = run.begun + (this.options.prefillMs ?? 0);
-      run.guide.begin(this.cached(run));
+      run.cached = this.cached(run);
+      run.guide.begin(run.cached);
     }
     if (this.running.size === 0) return false;
     const due = [...this.running].filter((run) => run.due <= performance.now());
@@ -225,17 +236,25 @@ export class ScriptedRunner implements EngineLoop {
 
   private end(run: Run, outcome: Parameters<LogitsProcessor["end"]>[0]): void {
     if (!this.running.delete(run) && !this.queued.delete(run)) return;
-    const now = performance.now();
-    const { begun, firstToken = now } = run;
     this.outcomes[run.index] = outcome;
-    run.guide.end(outcome, {
-      cached: this.cached(run),
-      generated: run.output.length,
+    try {
+      run.guide.end(outcome, this.countsOf(run));
+    } catch (error) {
+      this.outcomes[run.index] = error as Error;
+    }
+  }
+
+  private countsOf(run: Run) {
+    const now = performance.now();
+    const { begun, cached = 0, firstToken = now, output } = run;
+    return {
+      cached,
+      generated: output.length,
       drafted: 0,
       accepted: 0,
       prefillMs: firstToken - begun,
       decodeMs: now - firstToken,
-    });
+    };
   }
 }
 
@@ -250,7 +269,7 @@ export function scriptedModel(script: Script, options: ScriptOptions = {}) {
   // Models share one, so that the grammar library loads once.
   const replier = repliers.getOrInsertComputed(folder, () => new Replier(folder, VOCABULARY));
   const info = { name: "scripted", backend: "script", device: "none", precision: "exact", drafter: "none" };
-  const model = chatModel(prompter, runnerHost(runner, replier), {
+  const model = chatModel(prompter, loopHost(runner, replier), {
     ...info,
     context,
     synthetic: true,

@@ -3,12 +3,13 @@
 // copies or frees wrongly is noticed, at a microsecond a token.
 
 import { Engine } from "../../src/engine/engine.ts";
+import { Passes } from "../../src/engine/passes.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { mix } from "../../src/graph/sampling.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { EngineError } from "../../src/util/errors.ts";
 import { text } from "./engine.ts";
-import { schedulerOn } from "./jobs.ts";
+import { encoderOf, schedulerOn } from "./jobs.ts";
 
 const TOY_VOCAB = 64;
 const HIDDEN = 128;
@@ -52,12 +53,11 @@ function choose(hash, token) {
 
 const featureOf = ({ digest }, cell) => 1000 + (Bun.hash.crc32(digest) % 100_000) + cell;
 
-export const toyEncoder = {
-  encode: (image) =>
-    Float32Array.from({ length: image.rows * image.columns * HIDDEN }, (_, i) =>
-      featureOf(image, Math.floor(i / HIDDEN)),
-    ),
-};
+export const toyEncoder = encoderOf((image) =>
+  Float32Array.from({ length: image.rows * image.columns * HIDDEN }, (_, i) =>
+    featureOf(image, Math.floor(i / HIDDEN)),
+  ),
+);
 
 /** What a job's guide is to hear, worked out with no engine. The rules are those of `submit`. */
 export function toyReply(
@@ -124,15 +124,6 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
   };
   const drafter = chance === undefined ? undefined : DRAFTER;
   const kvBytes = blocks * BLOCK_BYTES * (drafter ? 2 : 1);
-  const engine = new Engine(toyBackend(device, toy), PACK, {
-    slots: 8,
-    context: 1,
-    maxTentative: 7,
-    kvBytes,
-    drafter,
-    ...options,
-  });
-  const { matrices, journal } = engine.model.recurrent(0);
 
   function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay) {
     const { pool, blockTable, blocksPerSlot } = engine.kv.cache(1);
@@ -163,9 +154,9 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
   }
 
   let predictions = [];
-  Object.assign(engine.passes, {
-    run: (pass, readout) => {
-      const { plan } = engine.passes.prepare(pass, readout);
+  class ToyPasses extends Passes {
+    run(pass, readout) {
+      const { plan } = this.prepare(pass, readout);
       const rows = pass.segments.flatMap((segment) =>
         runSegment(segment, pass.drafted.includes(segment), pass.overlay),
       );
@@ -178,25 +169,40 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
       });
       predictions = { none: [], last: rows.slice(-1), all: rows }[pass.predicted];
       return [...predictions];
-    },
-    catchUp: () => {
+    }
+
+    catchUp() {
       predictions = [];
-    },
-    logits: (row) =>
-      Float32Array.from(
+    }
+
+    logits(row) {
+      return Float32Array.from(
         { length: TOY_VOCAB },
         (_, token) => -((token - predictions[row].token + TOY_VOCAB) % TOY_VOCAB),
-      ),
-    draw: (scores) => {
+      );
+    }
+
+    draw(scores) {
       predictions = [];
       return scores.indexOf(Math.max(...scores));
-    },
+    }
+  }
+
+  const engine = new Engine(toyBackend(device, toy), PACK, {
+    slots: 8,
+    context: 1,
+    maxTentative: 7,
+    kvBytes,
+    drafter,
+    Passes: ToyPasses,
+    ...options,
   });
+  const { matrices, journal } = engine.model.recurrent(0);
   return Object.assign(toy, { engine });
 }
 
 export function toyScheduler(engineOptions = {}, options = {}) {
   const toy = toyEngine(engineOptions);
-  const scheduler = schedulerOn(toy.engine, { now: toy.now, images: () => toyEncoder, ...options });
+  const scheduler = schedulerOn(toy.engine, { now: toy.now, images: toyEncoder, ...options });
   return Object.assign(toy, { scheduler });
 }

@@ -5,7 +5,7 @@ import { rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { loadVisionTower } from "../../src/model/vision/tower.ts";
+import { VisionTower } from "../../src/model/vision/tower.ts";
 import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { openDrafter } from "../../src/weights/drafters/open.ts";
@@ -56,7 +56,7 @@ function tokensOn(device, path, mode, { weights, kvBits, ...extra } = {}) {
   using pack = openCheckpoint(path);
   using drafter = mode && openDrafter(join(path, drafterFolder(mode)), pack.geometry);
   const engine = new Engine(backend, pack, { slots: 3, context: 64, drafter, kvBits });
-  const images = () => loadVisionTower(backend, pack.vision());
+  const images = pack.vision && new VisionTower(backend, pack.vision());
   const scheduler = schedulerOn(engine, { depth: mode ? 3 : 0, entries: 2, images });
   const prompt = (length) => Array.from({ length }, (_, i) => (i % 3 ? pack.geometry.vocab - 1 - i : 0));
   const jobs = [

@@ -5,7 +5,7 @@ import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { fixedDepth } from "../../src/engine/speculative/policies.ts";
+import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
 import { freeRun } from "../../src/engine/speculative/round.ts";
 import { bytesOf } from "../../src/util/files.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";

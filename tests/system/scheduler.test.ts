@@ -51,7 +51,7 @@ systemSuite("the scheduler", () => {
       (mode) => {
         const kvBytes = 4 * kvBlockBytes({ kvHeads: 2, headDim: 256 }) * (mode === "mtp" ? 2 : 1);
         const engine = loadTiny(backend, { slots: 3, context: 1, kvBytes }, mode);
-        const images = () => noiseEncoder;
+        const images = noiseEncoder;
         const planned = fc.record({
           shared: fc.constantFrom(0, 40, 64, 65),
           own: fc.integer({ min: 1, max: 20 }),

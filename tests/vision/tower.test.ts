@@ -3,7 +3,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import { relativeError } from "../../src/graph/conformance/suite.ts";
 import { ReferenceBackend } from "../../src/graph/reference/backend.ts";
 import { MAX_IMAGE_TOKENS } from "../../src/model/vision/image.ts";
-import { loadVisionTower, visionBytes } from "../../src/model/vision/tower.ts";
+import { loadVisionTower, VisionTower, visionBytes } from "../../src/model/vision/tower.ts";
 import { GEOMETRIES, realTower } from "../../src/synthetic/sizes.ts";
 import { Random } from "../../src/util/random.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
@@ -50,6 +50,31 @@ onEachBackend((options) => {
     expect(backend.memory().allocated).toBe(empty);
   });
 
+  test("an image has the same bits in steps of any size, and one that is given up leaves no memory behind", () => {
+    using backend = openBackend(options);
+    using pack = openCheckpoint(tinyVisionPackDirectory());
+    const [image, empty] = [noise(7, 10), backend.memory().allocated];
+    using tower = new VisionTower(backend, pack.vision());
+    const abandon = (steps) =>
+      tower
+        .encodeInSteps(image, () => 0)
+        .take(steps)
+        .toArray();
+    abandon(2);
+    expect(backend.memory().allocated).toBe(empty);
+    const whole = tower.encode(image);
+    const loaded = backend.memory().allocated;
+    for (const budgets of [[0], [1e8, 0, 5e7, 0]]) {
+      let [steps, result] = [0, {}];
+      const encoding = tower.encodeInSteps(image, () => budgets[steps++ % budgets.length]);
+      while (!result.done) result = encoding.next();
+      expect(steps).toBeGreaterThan(5);
+      expect(result.value).toEqual(whole);
+    }
+    abandon(5);
+    expect(backend.memory().allocated).toBe(loaded);
+  });
+
   test("activations far past the range of F16 in the last block give the reference's features", () => {
     const loud = scaled(/^blocks\.2\.(norm2|mlp\.linear_fc1)\.weight/, 1000);
     using backend = openBackend(options);
@@ -71,7 +96,8 @@ onEachBackend((options) => {
     const empty = backend.memory().allocated;
     using tower = loadVisionTower(idle, { geometry, halves: (name) => new Uint16Array(sizes.get(name)) });
     const loaded = backend.memory().allocated;
-    tower.encode(noise(MAX_IMAGE_TOKENS / 32, 32));
+    const image = noise(MAX_IMAGE_TOKENS / 32, 32);
+    for (const budget of [Infinity, 4e11, 2e11]) tower.encodeInSteps(image, () => budget).toArray();
     const { weights, working } = visionBytes(geometry);
     expect(loaded - empty).toBeWithin(0.95 * weights, weights);
     expect(backend.memory().peak - loaded).toBeWithin(working / 2, working);

@@ -115,7 +115,7 @@ function patchAttention(op: PatchAttentionOp): Launch[] {
   return [
     launch(`patch_prepare_${op.turns.width}`, bound, { grid: [prepared.rows], threads: ROW_THREADS }),
     launch(`patch_attend_${op.turns.width}`, bound, {
-      grid: [prepared.rows / PATCH_QUERIES, op.out.width / op.turns.width],
+      grid: [ceilDiv(op.out.rows, PATCH_QUERIES), op.out.width / op.turns.width],
       threads: PATCH_QUERIES,
     }),
   ];

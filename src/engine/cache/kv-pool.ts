@@ -1,7 +1,7 @@
 import type { Backend } from "../../graph/backend.ts";
 import { KV_BLOCK, type KvBits, type KvCache, kvBlockBytes } from "../../graph/ops.ts";
 import type { DeviceBuffer } from "../../graph/tensor.ts";
-import { EngineError } from "../../util/errors.ts";
+import { EngineError, isOutOfMemory } from "../../util/errors.ts";
 import type { Geometry } from "../../weights/types.ts";
 
 export interface KvPoolOptions {
@@ -55,7 +55,7 @@ export class KvPool {
     const blocks = Math.min(Math.ceil(options.context / KV_BLOCK), this.maxBlocks);
     for (const layer of layers)
       this.pools.set(layer, backend.allocate(Math.max(blocks, 1) * this.blockBytes));
-    this.addBlocks(blocks);
+    this.setCapacity(blocks);
   }
 
   cache(layer: number): KvCache {
@@ -103,7 +103,8 @@ export class KvPool {
           `which has room for ${this.room(slot)}. Raise --kv-bytes or send fewer tokens.`,
       );
     }
-    if (needed > this.capacity) this.grow(Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));
+    if (needed > this.capacity)
+      this.grow(needed, Math.min(Math.max(needed, 2 * this.capacity), this.maxBlocks));
     this.lend(slot, this.free.splice(-wanted).reverse());
   }
 
@@ -149,9 +150,23 @@ export class KvPool {
       this.backend.copy({ buffer, offset: block * blockBytes }, { buffer, offset: to }, blockBytes);
   }
 
-  /** Grows to the budget, after which the pool never moves. */
+  /** Grows to the budget, so that the pool need not move again. */
   fill(): void {
-    if (this.capacity < this.maxBlocks) this.grow(this.maxBlocks);
+    if (this.capacity < this.maxBlocks) this.grow(this.maxBlocks, this.maxBlocks);
+  }
+
+  /** Gives the device back the free blocks at the pool's end. False if there are none, or it cannot move. */
+  trim(): boolean {
+    const spare = this.free.findIndex((block, i) => block !== this.capacity - 1 - i);
+    const blocks = Math.max(this.capacity - (spare < 0 ? this.free.length : spare), 1);
+    if (blocks >= this.capacity) return false;
+    try {
+      this.resize(blocks);
+      return true;
+    } catch (error) {
+      if (isOutOfMemory(error)) return false;
+      throw error;
+    }
   }
 
   private collect(blocks: readonly number[]): void {
@@ -159,22 +174,46 @@ export class KvPool {
     if (freed.length > 0) this.free = [...this.free, ...freed].sort((a, b) => b - a);
   }
 
-  /** Moves one layer at a time, so running out of memory leaves every sequence as it was. */
-  private grow(blocks: number): void {
+  /** Takes `wanted` blocks in all, or if the device lacks them, ever fewer down to `needed`. */
+  private grow(needed: number, wanted: number): void {
+    try {
+      this.resize(wanted);
+    } catch (error) {
+      if (!isOutOfMemory(error) || wanted === needed) throw error;
+      this.grow(needed, Math.floor((needed + wanted) / 2));
+    }
+  }
+
+  /** Moves one layer at a time. Running out of memory leaves every sequence as it was. */
+  private resize(blocks: number): void {
     this.beforeMove();
+    const { capacity } = this;
+    // Blocks that are to go are given up first, since some layers may lose them even if others cannot move.
+    if (blocks < capacity) this.setCapacity(blocks);
+    try {
+      this.move(blocks);
+    } catch (error) {
+      // The layers that did grow would hold memory that a smaller attempt needs.
+      if (blocks > capacity) this.move(capacity);
+      throw error;
+    }
+    this.setCapacity(blocks);
+  }
+
+  private move(blocks: number): void {
+    const bytes = Math.max(blocks, 1) * this.blockBytes;
     for (const [layer, old] of this.pools) {
-      if (old.bytes >= blocks * this.blockBytes) continue;
-      const buffer = this.backend.allocate(blocks * this.blockBytes);
-      this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, old.bytes);
+      if (old.bytes === bytes) continue;
+      const buffer = this.backend.allocate(bytes);
+      this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, Math.min(old.bytes, bytes));
       this.pools.set(layer, buffer);
       old[Symbol.dispose]();
     }
-    this.addBlocks(blocks);
   }
 
-  private addBlocks(capacity: number): void {
+  private setCapacity(capacity: number): void {
     const added = Array.from({ length: capacity - this.capacity }, (_, i) => capacity - 1 - i);
-    this.free = [...added, ...this.free];
+    this.free = [...added, ...this.free.filter((block) => block < capacity)];
     this.capacity = capacity;
   }
 }

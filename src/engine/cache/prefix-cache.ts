@@ -1,38 +1,36 @@
 import { KV_BLOCK } from "../../graph/ops.ts";
-import { EngineError } from "../../util/errors.ts";
+import { isOutOfMemory } from "../../util/errors.ts";
 import type { Engine } from "../engine.ts";
 import type { Sequence } from "../sequence.ts";
-import { sharedLength, type Text } from "./prefixes.ts";
+import { type History, sharedLength } from "./prefixes.ts";
 import { type Snapshot, Snapshots } from "./snapshots.ts";
 
 interface Entry {
-  readonly text: Text;
+  readonly history: History;
   readonly snapshot: Snapshot;
   /** When it was last of use. 0 once its conversation has moved well past it. */
   used: number;
-  /** Jobs that have started from it. A fork begins with one. */
+  /** Requests that have started from it. One that two prompts are known to share begins with 1. */
   hits: number;
 }
 
 export interface Match {
-  /** Tokens that need not be read. */
+  /** Tokens that need not be computed. */
   readonly length: number;
-  /** The furthest point at which the text parts from an earlier prompt. */
+  /** The furthest point at which the history parts from an earlier prompt. */
   readonly diverges: number;
-  /** The entries that the text begins with, the longest first. */
+  /** The entries that the history begins with, the longest first. */
   readonly entries: readonly Entry[];
 }
 
+export const NO_MATCH: Match = { length: 0, diverges: 0, entries: [] };
+
 /** With this many hits an entry is taken to be common to conversations, as a system prompt's is. */
 const COMMON = 2;
-/** The share of the entries that common ones can hold against any number of other jobs. */
+/** The share of the entries that common ones can hold against any number of other requests. */
 const PROTECTED_SHARE = 1 / 4;
 
-export function isOutOfMemory(error: unknown): boolean {
-  return error instanceof EngineError && error.code === "out_of_memory";
-}
-
-/** Snapshots by the text that led to them. Their states have a budget, and their KV yields to running jobs. */
+/** Snapshots by the history that led to them. Their states have a budget, and their KV yields to running requests. */
 export class PrefixCache {
   readonly capacity: number;
   private readonly snapshots: Snapshots;
@@ -56,25 +54,25 @@ export class PrefixCache {
     return this.entries.size * this.snapshots.bytes;
   }
 
-  /** What the cache has of a text's first `most` tokens. */
-  match(text: Text, most: number): Match {
-    const lengths = new Map<Text, number>();
+  /** What the cache has of a history's first `most` tokens. */
+  match(history: History, most: number): Match {
+    const lengths = new Map<History, number>();
     const entries: Entry[] = [];
     let diverges = 0;
     for (const entry of this.entries) {
-      const shared = lengths.get(entry.text) ?? sharedLength(text, entry.text);
-      lengths.set(entry.text, shared);
+      const shared = lengths.get(entry.history) ?? sharedLength(history, entry.history);
+      lengths.set(entry.history, shared);
       if (entry.snapshot.length <= Math.min(shared, most)) entries.push(entry);
-      if (shared < entry.text.promptLength) diverges = Math.max(diverges, shared);
+      if (shared < entry.history.promptLength) diverges = Math.max(diverges, shared);
     }
     entries.sort((a, b) => b.snapshot.length - a.snapshot.length);
     return { length: entries[0]?.snapshot.length ?? 0, diverges, entries };
   }
 
-  /** Gives an empty sequence room for the whole text, and the state of the match. If false, dispose of it. */
-  restore(text: Text, { entries }: Match, sequence: Sequence): boolean {
+  /** Gives an empty sequence room for the whole history, and the state of the match. If false, dispose of it. */
+  restore(history: History, { entries }: Match, sequence: Sequence): boolean {
     const [best] = entries;
-    const tokens = text.tokens.length;
+    const tokens = history.tokens.length;
     if (!best) return this.reserve(sequence, tokens);
     this.snapshots.share(best.snapshot, sequence);
     // The entry's own last block has to stay until it has been copied.
@@ -83,24 +81,24 @@ export class PrefixCache {
     this.snapshots.restore(best.snapshot, sequence);
     best.hits++;
     for (const passed of entries.slice(2)) passed.used = 0;
-    this.touch(text, entries);
+    this.touch(history, entries);
     return true;
   }
 
-  /** Remembers a sequence that has read the start of `text`, unless there is no memory for that. */
-  save(text: Text, sequence: Sequence, fork = false): void {
+  /** Remembers a sequence that has computed the start of `history`, unless there is no memory for that. */
+  save(history: History, sequence: Sequence, isShared = false): void {
     if (this.capacity === 0 || sequence.length === 0) return;
-    const { length, entries } = this.match(text, sequence.length);
+    const { length, entries } = this.match(history, sequence.length);
     if (length === sequence.length) {
-      this.touch(text, entries);
+      this.touch(history, entries);
       return;
     }
     if (this.entries.size >= this.capacity) this.evict();
     for (;;) {
       try {
-        const entry = { text, snapshot: this.snapshots.save(sequence), used: 0, hits: fork ? 1 : 0 };
+        const entry = { history, snapshot: this.snapshots.save(sequence), used: 0, hits: isShared ? 1 : 0 };
         this.entries.add(entry);
-        this.touch(text, [entry, ...entries]);
+        this.touch(history, [entry, ...entries]);
         return;
       } catch (error) {
         if (!isOutOfMemory(error)) throw error;
@@ -135,10 +133,10 @@ export class PrefixCache {
   }
 
   /**
-   * Renews a text's entries, the most valuable last: its branch points, its longest entry, and what other
+   * Renews a history's entries, the most valuable last: its branch points, its longest entry, and what other
    * conversations may begin with. A chat's last two branch points are its own.
    */
-  private touch({ branchPoints }: Text, entries: readonly Entry[]): void {
+  private touch({ branchPoints }: History, entries: readonly Entry[]): void {
     const points = entries.filter(({ snapshot }) => branchPoints.includes(snapshot.length)).reverse();
     const headEnd = branchPoints[Math.max(branchPoints.length - 3, 0)];
     const head = points.filter(({ snapshot }) => snapshot.length <= headEnd);

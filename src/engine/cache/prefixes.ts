@@ -1,7 +1,7 @@
-// Which prefixes two jobs share, and which are worth a snapshot.
+// Which prefixes two requests share, and which are worth a snapshot.
 
-/** What identifies a job's state at any length. */
-export interface Text {
+/** What identifies a request's state at any length. */
+export interface History {
   /** The prompt, then the reply so far. It only grows. */
   readonly tokens: readonly number[];
   readonly promptLength: number;
@@ -10,20 +10,20 @@ export interface Text {
   readonly branchPoints: readonly number[];
 }
 
-/** A length at which prefill pauses for a snapshot. At a `fork`, two prompts are known to part. */
-export interface Stop {
+/** A length at which prefill pauses for a snapshot. It is `shared` if two prompts are known to part there. */
+export interface SnapshotPoint {
   readonly length: number;
-  fork: boolean;
+  shared: boolean;
 }
 
-/** A stop saves too little to be made up this close to another. */
-export const NEAR = 32;
+/** Snapshots closer than this save less prefill than they cost. */
+export const MIN_SNAPSHOT_GAP = 32;
 /** A branch point within this many tokens of a prompt's end serves for the end. */
 const REPLY_HEADER = 8;
 const SPARSE_STEP = 4096;
 const MOST_SPARSE = 3;
 
-export function sharedLength(a: Text, b: Text): number {
+export function sharedLength(a: History, b: History): number {
   if (a.cacheSalt !== b.cacheSalt) return 0;
   let most = Math.min(a.tokens.length, b.tokens.length);
   if (a === b) return most;
@@ -39,7 +39,7 @@ export function sharedLength(a: Text, b: Text): number {
   return length;
 }
 
-/** The first two and the last two of a job's branch points. A prompt's last token is always read again. */
+/** The first two and the last two of a request's branch points. A prompt's last token is always computed again. */
 export function usefulBranchPoints(points: readonly number[], promptLength: number): number[] {
   const usable = new Set(
     points.map((point) => Math.min(point, promptLength - 1)).filter((point) => point > 0),
@@ -47,20 +47,32 @@ export function usefulBranchPoints(points: readonly number[], promptLength: numb
   return [...usable].sort((a, b) => a - b).filter((_, i) => i < 2 || i >= usable.size - 2);
 }
 
-/** Marks a fork at `length`, or at a stop shortly before it, and returns that stop. */
-export function addFork(stops: Stop[], length: number): Stop {
-  const stop = stops.findLast((near) => near.length <= length && near.length > length - NEAR) ?? {
+/** Marks a point at `length`, or one shortly before it, as shared, and returns that point. */
+export function addSharedPoint(points: SnapshotPoint[], length: number): SnapshotPoint {
+  const point = points.findLast(
+    (near) => near.length <= length && near.length > length - MIN_SNAPSHOT_GAP,
+  ) ?? {
     length,
-    fork: true,
+    shared: true,
   };
-  stop.fork = true;
-  if (!stops.includes(stop)) stops.push(stop);
-  stops.sort((a, b) => a.length - b.length);
-  return stop;
+  point.shared = true;
+  if (!points.includes(point)) points.push(point);
+  points.sort((a, b) => a.length - b.length);
+  return point;
 }
 
-/** The rising stops of a prompt that is read from `from` on, and that parts from an older one at `diverges`. */
-export function stopsOf({ promptLength, branchPoints }: Text, from: number, diverges: number): Stop[] {
+/**
+ * The rising snapshot points of a prompt that is prefilled from `from` on, and that parts from an older one at
+ * `diverges`. A recurrent state cannot be cut back, so a later prompt can resume only at one of these.
+ *
+ * For a new prompt of 10,000 tokens with branch points at 3,000 and 9,998, they are 3,000, 8,192 and 9,998: the
+ * multiple 4,096 is too near 3,000, and the last token too near 9,998.
+ */
+export function snapshotPointsOf(
+  { promptLength, branchPoints }: History,
+  from: number,
+  diverges: number,
+): SnapshotPoint[] {
   const lengths = [...branchPoints];
   const add = (length: number, apart: number): void => {
     if (lengths.every((other) => Math.abs(other - length) >= apart)) lengths.push(length);
@@ -71,11 +83,11 @@ export function stopsOf({ promptLength, branchPoints }: Text, from: number, dive
   for (let length = step * Math.ceil(from / step + 0.5); length < promptLength; length += step)
     add(length, step / 2);
 
-  const stops = lengths
+  const points = lengths
     .filter((length) => length > from)
     .sort((a, b) => a - b)
-    .map((length) => ({ length, fork: false }));
-  const fork = Math.min(diverges, promptLength - 1);
-  if (fork >= from + NEAR) addFork(stops, fork);
-  return stops;
+    .map((length) => ({ length, shared: false }));
+  const parting = Math.min(diverges, promptLength - 1);
+  if (parting >= from + MIN_SNAPSHOT_GAP) addSharedPoint(points, parting);
+  return points;
 }

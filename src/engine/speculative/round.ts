@@ -1,7 +1,11 @@
+// Speculative decoding (Leviathan et al., 2023), with a draft accepted only where it equals the sampled token.
+
+import type { PromptLookup } from "../../model/drafters/lookup.ts";
 import type { Engine } from "../engine.ts";
 import type { Prediction, Readout } from "../passes.ts";
 import type { Sequence } from "../sequence.ts";
-import { type DraftPolicy, NO_DRAFTS } from "./policies.ts";
+import type { Acceptance } from "./adaptive-depth.ts";
+import { type Drafts, fixedDepth, type Proposer } from "./proposer.ts";
 
 /** A sequence that is generating. */
 export interface Stream {
@@ -10,10 +14,9 @@ export interface Stream {
   anchor: number;
   /** Emitting one of these ends a round, and a free run. */
   readonly stopTokens?: readonly number[];
+  /** Holds all its tokens so far, if a free run is to draft from them. */
+  readonly lookup?: PromptLookup;
 }
-
-/** Guesses at the tokens after the anchor, or how many the engine's drafter is to make. Plain decoding is 0. */
-export type Drafts = readonly number[] | number;
 
 export interface Turn {
   readonly stream: Stream;
@@ -22,36 +25,56 @@ export interface Turn {
   readonly limit?: number;
 }
 
-export interface Round {
-  /** The drafts that the model agreed with, then its own next token. */
-  readonly tokens: readonly number[];
+export interface Verified {
   readonly drafts: readonly number[];
-  /** One less than `tokens` has, also when a stop token or the limit cut the round short. */
-  readonly accepted: number;
-  /** After the anchor and after each draft, those that were not kept included. */
+  /** After the last token and after each draft. */
   readonly predictions: readonly Prediction[];
 }
 
-/** One round for each stream, all in one pass: draft, verify, and keep what the model itself would emit. */
-export function round(engine: Engine, turns: readonly Turn[], readout?: Readout): Round[] {
-  const predictions = engine.decode(
-    turns.map(({ stream: { sequence, anchor }, draft }) =>
-      typeof draft === "number"
-        ? { sequence, tokens: [anchor], draft }
-        : { sequence, tokens: [anchor, ...draft], tentative: draft.length },
-    ),
-    readout,
+export interface Round extends Verified, Acceptance {
+  /** The accepted drafts, then the model's own next token. */
+  readonly tokens: readonly number[];
+}
+
+/** One forward over every stream's last token and drafts. Each result must go to `accept` before the next. */
+export function verify(engine: Engine, turns: readonly Turn[], readout?: Readout): Verified[] {
+  const windows = turns.map(({ stream: { sequence, anchor }, draft }) =>
+    typeof draft === "number"
+      ? { sequence, tokens: [anchor], draft }
+      : { sequence, tokens: [anchor, ...draft], tentative: draft.length },
   );
-  return turns.map(({ stream, draft, limit }, i) => {
+  return engine.decode(windows, readout).map((predictions, i) => {
+    const { draft } = turns[i];
     const drafts =
-      typeof draft === "number" ? predictions[i].slice(1).map(({ input }) => input as number) : draft;
-    const chosen = predictions[i].map(({ token }) => token);
-    const accepted = chosen.findIndex(
-      (token, row) => token !== drafts[row] || row + 1 === limit || stream.stopTokens?.includes(token),
-    );
-    stream.sequence.truncate(stream.sequence.length - (drafts.length - accepted));
-    stream.anchor = chosen[accepted];
-    return { tokens: chosen.slice(0, accepted + 1), drafts, accepted, predictions: predictions[i] };
+      typeof draft === "number" ? predictions.slice(1).map(({ input }) => input as number) : draft;
+    return { drafts, predictions };
+  });
+}
+
+/**
+ * Emits the model's tokens for as long as the drafts foresaw them and `emit` returns true, and takes the other
+ * drafts back. It returns how many were accepted, which is one fewer than were emitted.
+ */
+export function accept(
+  sequence: Sequence,
+  { drafts, predictions }: Verified,
+  emit: (token: number, row: number) => boolean,
+): number {
+  const accepted = predictions.findIndex(({ token }, row) => !emit(token, row) || token !== drafts[row]);
+  sequence.truncate(sequence.length - (drafts.length - accepted));
+  return accepted;
+}
+
+/** `verify` and `accept`, for streams that take whatever the model chooses. */
+export function round(engine: Engine, turns: readonly Turn[], readout?: Readout): Round[] {
+  return verify(engine, turns, readout).map((verified, i) => {
+    const { stream, limit } = turns[i];
+    const tokens: number[] = [];
+    const accepted = accept(stream.sequence, verified, (token) => {
+      stream.anchor = token;
+      return tokens.push(token) !== limit && !stream.stopTokens?.includes(token);
+    });
+    return { ...verified, tokens, accepted };
   });
 }
 
@@ -60,16 +83,20 @@ export function freeRun(
   engine: Engine,
   stream: Stream,
   count: number,
-  policy: DraftPolicy = NO_DRAFTS,
+  proposer: Proposer = fixedDepth(0),
 ): Round[] {
-  engine.reserve(stream.sequence, count);
+  const { sequence, lookup } = stream;
+  engine.reserve(sequence, count);
   const rounds: Round[] = [];
   for (let left = count; left > 0; ) {
     // A round near the end keeps its depth and is cut, since another depth is another program to record.
-    const draft = policy.next(left === 1 ? 0 : engine.room(stream.sequence) - 1);
+    const room = left === 1 ? 0 : engine.room(sequence) - 1;
+    const proposable = { length: sequence.length, guess: (depth: number) => lookup?.guess(depth) ?? [] };
+    const [draft] = proposer.propose([proposable], (depth) => Math.min(depth, room));
     const began = performance.now();
     const [result] = round(engine, [{ stream, draft, limit: left }]);
-    policy.learn(result, performance.now() - began);
+    proposer.learn([result], performance.now() - began);
+    lookup?.append(result.tokens);
     rounds.push(result);
     left -= result.tokens.length;
     if (stream.stopTokens?.includes(stream.anchor)) break;

@@ -1,4 +1,4 @@
-import { type Activation, PATCH_HEADS } from "../vision-ops.ts";
+import { type Activation, PATCH_HEADS, PATCH_QUERY_STEP } from "../vision-ops.ts";
 import { type Case, F16_ERROR, F32_ERROR, type Rig, sliceRows } from "./case.ts";
 
 function layerNormCase(rows: number, width: number, joined: number): Case {
@@ -71,9 +71,16 @@ function activationCase(activation: Activation): Case {
 }
 
 /** `lean` is added to queries and taken from keys, so that every score is below that of a padding key. */
-function attentionCase(headDim: number, rows: number, heads: number, lean = 0): Case {
+function attentionCase(
+  headDim: number,
+  rows: number,
+  heads: number,
+  lean = 0,
+  first = 0,
+  queries = rows,
+): Case {
   return {
-    name: `patch attention, ${rows} rows of ${heads} heads of ${headDim}${lean ? ", low scores" : ""}`,
+    name: `patch attention, ${rows} rows of ${heads} heads of ${headDim}${lean ? ", low scores" : ""}${first ? ", some queries" : ""}`,
     large: rows * heads > 100,
     tolerance: F16_ERROR,
     run: (rig) => {
@@ -87,7 +94,9 @@ function attentionCase(headDim: number, rows: number, heads: number, lean = 0): 
         const [angle, at] = [rig.random.uniform(0, lean ? 0.1 : 7), i + Math.floor(i / pairs) * pairs];
         [turns[at], turns[at + pairs]] = [Math.cos(angle), Math.sin(angle)];
       }
-      return [rig.evaluate({ rows }, (g, input) => g.patchAttention(input(qkv), input(turns)))];
+      return [
+        rig.evaluate({ rows }, (g, input) => g.patchAttention(input(qkv), input(turns), first, queries)),
+      ];
     },
   };
 }
@@ -108,5 +117,6 @@ export const VISION_CASES: readonly Case[] = [
     attentionCase(headDim, 20, 16),
     attentionCase(headDim, 128, 2),
     attentionCase(headDim, 276, 2),
+    attentionCase(headDim, 164, 2, 0, PATCH_QUERY_STEP, 20),
   ]),
 ];

@@ -54,7 +54,7 @@ function turned(head: Float32Array, turns: Float32Array): Float32Array {
   });
 }
 
-export function patchAttention({ qkv, turns, out }: PatchAttentionOp, values: Values): void {
+export function patchAttention({ qkv, turns, firstQuery, out }: PatchAttentionOp, values: Values): void {
   const headDim = turns.width;
   const heads = out.width / headDim;
   for (let head = 0; head < heads; head++) {
@@ -64,7 +64,7 @@ export function patchAttention({ qkv, turns, out }: PatchAttentionOp, values: Va
         return part < 2 ? turned(vector, values.row(turns, row)) : vector;
       }),
     );
-    for (const [row, query] of queries.entries()) {
+    for (const [row, query] of queries.slice(firstQuery, firstQuery + out.rows).entries()) {
       const scores = keys.map((key) => dot(query, key) / Math.sqrt(headDim));
       const best = Math.max(...scores);
       const shares = scores.map((score) => Math.exp(score - best));

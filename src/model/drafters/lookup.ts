@@ -11,6 +11,10 @@ export class PromptLookup {
   /** Where each run of MIN_MATCH tokens has ended, by its hash. */
   private readonly ends = new Map<number, number[]>();
 
+  constructor(text: readonly number[] = []) {
+    this.append(text);
+  }
+
   get length(): number {
     return this.text.length;
   }

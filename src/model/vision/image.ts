@@ -13,7 +13,13 @@ export interface Image {
   readonly digest: string;
 }
 
+/** Long work that pauses between steps, and yields each one's multiply-adds. `return` frees what it holds. */
+export type Steps<Result> = Generator<number, Result, undefined>;
+
 export interface ImageEncoder {
-  /** [rows * columns, hidden], which stand in for embeddings at the start of the residual stream. */
-  encode(image: Image): Float32Array;
+  /**
+   * Gives [rows * columns, hidden], which stand in for embeddings at the start of the residual stream. Each step
+   * does about as many multiply-adds as `budget` then allows. Other programs may run between steps.
+   */
+  encodeInSteps(image: Image, budget: () => number): Steps<Float32Array>;
 }

@@ -3,6 +3,7 @@
 
 import { VISION_SETTINGS } from "../../weights/vision.ts";
 import { type Image, TOKEN_PIXELS } from "./image.ts";
+import type { Patches } from "./slice.ts";
 
 const { patch_size: PATCH, spatial_merge_size: MERGE, in_channels: CHANNELS } = VISION_SETTINGS;
 export const TOKEN_PATCHES = MERGE ** 2;
@@ -13,17 +14,17 @@ type Grid = Pick<Image, "rows" | "columns">;
 
 /** `fill` gets each patch's row and column, and the part of the result that is its own. */
 function byPatch(
-  { rows, columns }: Grid,
+  { columns }: Grid,
+  { first, count }: Patches,
   width: number,
   fill: (y: number, x: number, into: Float32Array) => void,
 ): Float32Array {
-  const count = rows * columns * TOKEN_PATCHES;
   const all = new Float32Array(count * width);
-  for (let patch = 0; patch < count; patch++) {
+  for (let patch = first; patch < first + count; patch++) {
     const token = Math.floor(patch / TOKEN_PATCHES);
     const y = MERGE * Math.floor(token / columns) + (Math.floor(patch / MERGE) % MERGE);
     const x = MERGE * (token % columns) + (patch % MERGE);
-    fill(y, x, all.subarray(patch * width, (patch + 1) * width));
+    fill(y, x, all.subarray((patch - first) * width, (patch - first + 1) * width));
   }
   return all;
 }
@@ -31,11 +32,11 @@ function byPatch(
 const LEVELS = Float32Array.from({ length: 256 }, (_, byte) => byte / 127.5 - 1);
 
 /** [patches, PATCH_VALUES], from -1 to 1. */
-export function patchValues(image: Image): Float32Array {
+export function patchValues(image: Image, patches: Patches): Float32Array {
   const { pixels, columns } = image;
   const line = PATCH * CHANNELS;
   const stride = columns * TOKEN_PIXELS * CHANNELS;
-  return byPatch(image, PATCH_VALUES, (y, x, into) => {
+  return byPatch(image, patches, PATCH_VALUES, (y, x, into) => {
     for (let to = 0, from = y * PATCH * stride + x * line; to < PATCH_VALUES; to += line, from += stride)
       for (let i = 0; i < line; i++) into[to + i] = LEVELS[pixels[from + i]];
   });
@@ -55,13 +56,17 @@ function interpolate(
 }
 
 /** The learned positions, `table[row][column]`, stretched over the image from corner to corner. */
-export function patchPositions(grid: Grid, table: readonly (readonly Float32Array[])[]): Float32Array {
+export function patchPositions(
+  grid: Grid,
+  patches: Patches,
+  table: readonly (readonly Float32Array[])[],
+): Float32Array {
   const width = table[0][0].length;
   const across = MERGE * grid.columns;
   const columns = Array.from({ length: across }, (_, x) =>
     table.map((row) => interpolate(row, x, across, new Float32Array(width))),
   );
-  return byPatch(grid, width, (y, x, into) => interpolate(columns[x], y, MERGE * grid.rows, into));
+  return byPatch(grid, patches, width, (y, x, into) => interpolate(columns[x], y, MERGE * grid.rows, into));
 }
 
 /** What `patchAttention` takes: the first half of the angles follow the row, and the rest the column. */
@@ -71,7 +76,8 @@ export function patchTurns(grid: Grid, headDim: number): Float32Array {
     const angles = Float32Array.from({ length: each }, (_, i) => position * ROPE_THETA ** (-i / each));
     return { cosines: angles.map(Math.cos), sines: angles.map(Math.sin) };
   });
-  return byPatch(grid, headDim, (y, x, into) => {
+  const all = { first: 0, count: grid.rows * grid.columns * TOKEN_PATCHES };
+  return byPatch(grid, all, headDim, (y, x, into) => {
     into.set(turns[y].cosines);
     into.set(turns[x].cosines, each);
     into.set(turns[y].sines, 2 * each);

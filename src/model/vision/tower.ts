@@ -1,56 +1,134 @@
 import { type Backend, upload } from "../../graph/backend.ts";
-import { Graph } from "../../graph/graph.ts";
-import type { Tensor } from "../../graph/tensor.ts";
+import { PATCH_QUERY_STEP } from "../../graph/vision-ops.ts";
 import { byteLength } from "../../weights/safetensors/file.ts";
 import { visionTensorsOf } from "../../weights/vision.ts";
 import type { VisionGeometry, VisionSource } from "../../weights/vision-types.ts";
-import { type Image, type ImageEncoder, MAX_IMAGE_TOKENS } from "./image.ts";
+import { type Image, type ImageEncoder, MAX_IMAGE_TOKENS, type Steps } from "./image.ts";
 import { PATCH_VALUES, patchPositions, patchTurns, patchValues, TOKEN_PATCHES } from "./inputs.ts";
-import { loadVisionWeights, type VisionBlock, type VisionWeights } from "./weights.ts";
+import { Carried, Slice } from "./slice.ts";
+import { loadVisionWeights, type VisionWeights } from "./weights.ts";
 
-/** One pre-norm block. x: [patches, hidden] → [patches, hidden]. */
-function block(g: Graph, x: Tensor, { norm, qkv, proj, mlp }: VisionBlock, turns: Tensor): Tensor {
-  const h = g.linear(g.patchAttention(g.linear(g.layerNorm(x, norm), qkv), turns), proj, x);
-  return g.linear(g.linear(g.layerNorm(h, mlp.norm), mlp.fc1), mlp.fc2, h);
+/** A part of the tower that can run on a few patches at a time, once the stage before it has run on all. */
+interface Stage {
+  /** Multiply-adds for each patch. */
+  readonly cost: number;
+  record(s: Slice): void;
 }
 
-/** [patches, ...] → [tokens, output]. */
-function tower(g: Graph, w: VisionWeights, values: Tensor, positions: Tensor, turns: Tensor): Tensor {
-  const embedded = w.frames.reduce((sum, frame) => g.linear(values, frame, sum), positions);
-  const x = w.blocks.reduce((h, weights) => block(g, h, weights, turns), embedded);
-  return g.linear(g.linear(g.layerNorm(x, w.merger.norm, TOKEN_PATCHES), w.merger.fc1), w.merger.fc2);
-}
-
-/** Sizes rarely repeat, and recording costs far less than running, so no program is kept. */
-function encode(
-  backend: Backend,
+/** The embedding, each pre-norm block in two stages, and the merger, whose output is [tokens, output]. */
+function stagesOf(
   w: VisionWeights,
-  { hidden, heads }: VisionGeometry,
+  geometry: VisionGeometry,
   image: Image,
-): Float32Array {
-  const g = new Graph();
-  const patches = image.rows * image.columns * TOKEN_PATCHES;
-  const [values, positions, turns] = [PATCH_VALUES, hidden, hidden / heads].map((width) =>
-    g.input(patches, width),
-  );
-  const features = g.output(tower(g, w, values, positions, turns));
-  using program = backend.compile(g);
-  program.write(values, patchValues(image));
-  program.write(positions, patchPositions(image, w.positions));
-  program.write(turns, patchTurns(image, turns.width));
-  program.run();
-  return program.read(features, new Float32Array(features.rows * features.width));
+  x: Carried,
+  qkv: Carried,
+): Stage[] {
+  const { hidden, heads, intermediate, output } = geometry;
+  const all = { first: 0, count: image.rows * image.columns * TOKEN_PATCHES };
+  const turns = patchTurns(image, hidden / heads);
+  const embedding: Stage = {
+    cost: w.frames.length * PATCH_VALUES * hidden,
+    record(s) {
+      const values = s.input(patchValues(image, s), PATCH_VALUES);
+      const positions = s.input(patchPositions(image, s, w.positions), hidden);
+      s.write(
+        x,
+        w.frames.reduce((sum, frame) => s.g.linear(values, frame, sum), positions),
+      );
+    },
+  };
+  const blocks = w.blocks.flatMap(({ norm, qkv: projection, proj, mlp }): Stage[] => [
+    {
+      cost: 3 * hidden * hidden,
+      record: (s) => s.write(qkv, s.g.linear(s.g.layerNorm(s.read(x), norm), projection)),
+    },
+    {
+      cost: hidden * (2 * all.count + hidden + 2 * intermediate),
+      record(s) {
+        const { g } = s;
+        const attended = g.patchAttention(s.take(qkv, all), s.input(turns, hidden / heads), s.first, s.count);
+        const h = g.linear(attended, proj, s.read(x));
+        s.write(x, g.linear(g.linear(g.layerNorm(h, mlp.norm), mlp.fc1), mlp.fc2, h));
+      },
+    },
+  ]);
+  const merger: Stage = {
+    cost: hidden * (TOKEN_PATCHES * hidden + output),
+    record(s) {
+      const { g } = s;
+      const { norm, fc1, fc2 } = w.merger;
+      g.output(g.linear(g.linear(g.layerNorm(s.take(x), norm, TOKEN_PATCHES), fc1), fc2));
+    },
+  };
+  return [embedding, ...blocks, merger];
 }
 
-export function loadVisionTower(backend: Backend, source: VisionSource): ImageEncoder & Disposable {
-  using loading = new DisposableStack();
-  const weights = loadVisionWeights(source, (data) => loading.use(upload(backend, data)));
-  const { geometry } = source;
-  const buffers = loading.move();
-  return {
-    encode: (image) => encode(backend, weights, geometry, image),
-    [Symbol.dispose]: () => buffers.dispose(),
-  };
+/** Reads its weights when the first image comes. An image has the same bits however its steps are cut. */
+export class VisionTower implements ImageEncoder, Disposable {
+  private weights: VisionWeights | undefined;
+  private readonly buffers = new DisposableStack();
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly source: VisionSource,
+  ) {}
+
+  /** A step for each block. Ending it early frees what it took. */
+  *load(): Steps<VisionWeights> {
+    using loading = new DisposableStack();
+    this.weights ??= yield* loadVisionWeights(this.source, (data) => loading.use(upload(this.backend, data)));
+    this.buffers.use(loading.move());
+    return this.weights;
+  }
+
+  encode(image: Image): Float32Array {
+    return finish(this.encodeInSteps(image, () => Number.POSITIVE_INFINITY));
+  }
+
+  *encodeInSteps(image: Image, budget: () => number): Steps<Float32Array> {
+    const { backend } = this;
+    const { geometry } = this.source;
+    const weights = this.weights ?? (yield* this.load());
+    const patches = image.rows * image.columns * TOKEN_PATCHES;
+    using x = new Carried(backend, patches, geometry.hidden);
+    using qkv = new Carried(backend, patches, 3 * geometry.hidden);
+    const stages = stagesOf(weights, geometry, image, x, qkv);
+    const features = new Float32Array(image.rows * image.columns * geometry.output);
+    for (let first = 0; ; ) {
+      const allowed = budget();
+      const affordable =
+        PATCH_QUERY_STEP * Math.max(1, Math.floor(allowed / stages[0].cost / PATCH_QUERY_STEP));
+      const slice = new Slice(first, Math.min(affordable, patches - first));
+      const into = features.subarray((first / TOKEN_PATCHES) * geometry.output);
+      first = (first + slice.count) % patches;
+      let work = 0;
+      do {
+        stages[0].record(slice);
+        work += stages[0].cost * slice.count;
+        if (first === 0) stages.shift();
+      } while (slice.count === patches && stages.length > 0 && work + stages[0].cost * patches <= allowed);
+      slice.run(backend, into);
+      if (stages.length === 0) return features;
+      yield work;
+    }
+  }
+
+  [Symbol.dispose](): void {
+    this.buffers.dispose();
+  }
+}
+
+function finish<T>(steps: Steps<T>): T {
+  for (;;) {
+    const { done, value } = steps.next();
+    if (done) return value;
+  }
+}
+
+export function loadVisionTower(backend: Backend, source: VisionSource): VisionTower {
+  const tower = new VisionTower(backend, source);
+  finish(tower.load());
+  return tower;
 }
 
 /** Upper bounds on device memory. `working` is held only while an image is encoded. */
@@ -62,6 +140,6 @@ export function visionBytes(geometry: VisionGeometry): { weights: number; workin
       (sum, spec) => sum + byteLength(spec) * (spec.shape.length > 1 ? 1 : 2),
       0,
     ),
-    working: 4 * MAX_IMAGE_TOKENS * TOKEN_PATCHES * (2 * widest + 6 * hidden),
+    working: 4 * MAX_IMAGE_TOKENS * TOKEN_PATCHES * (2 * widest + 8 * hidden),
   };
 }

@@ -10,6 +10,7 @@ import {
 import { EngineError } from "../../util/errors.ts";
 import { VISION_SETTINGS } from "../../weights/vision.ts";
 import type { VisionGeometry, VisionSource } from "../../weights/vision-types.ts";
+import type { Steps } from "./image.ts";
 import { PATCH_VALUES } from "./inputs.ts";
 
 const NORM_EPSILON = 1e-6;
@@ -47,10 +48,10 @@ function checkGeometry({ hidden, heads, intermediate, output }: VisionGeometry):
   );
 }
 
-export function loadVisionWeights(
+export function* loadVisionWeights(
   source: VisionSource,
   upload: (data: HostArray) => DeviceBuffer,
-): VisionWeights {
+): Steps<VisionWeights> {
   checkGeometry(source.geometry);
   const { blocks, hidden, positionSide } = source.geometry;
   const floats = (name: string): Float32Array => {
@@ -85,17 +86,22 @@ export function loadVisionWeights(
   );
   const table = floats("pos_embed.weight");
   const entry = (index: number): Float32Array => table.subarray(index * hidden, (index + 1) * hidden);
+  const loaded: VisionBlock[] = [];
+  for (let index = 0; index < blocks; index++) {
+    yield 0;
+    loaded.push({
+      norm: norm(`blocks.${index}.norm1`),
+      qkv: linear(`blocks.${index}.attn.qkv`),
+      proj: linear(`blocks.${index}.attn.proj`),
+      mlp: mlp(`blocks.${index}.norm2`, `blocks.${index}.mlp`, "geluTanh"),
+    });
+  }
   return {
     frames,
     positions: Array.from({ length: positionSide }, (_, row) =>
       Array.from({ length: positionSide }, (_, column) => entry(row * positionSide + column)),
     ),
-    blocks: Array.from({ length: blocks }, (_, index) => ({
-      norm: norm(`blocks.${index}.norm1`),
-      qkv: linear(`blocks.${index}.attn.qkv`),
-      proj: linear(`blocks.${index}.attn.proj`),
-      mlp: mlp(`blocks.${index}.norm2`, `blocks.${index}.mlp`, "geluTanh"),
-    })),
+    blocks: loaded,
     merger: mlp("merger.norm", "merger", "geluErf"),
   };
 }

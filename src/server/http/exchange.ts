@@ -1,6 +1,5 @@
 import type { ChatModel, Reply, Usage } from "../../chat/types.ts";
 import type { Translation, Writer } from "../api/api.ts";
-import { Tally } from "../tally.ts";
 import { type Caller, Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
 
@@ -27,7 +26,7 @@ export interface Outcome {
 /** One request for replies, from its arrival to its last byte. */
 export class Exchange {
   private readonly arrival = performance.now();
-  private readonly tallies: Tally[] = [];
+  private readonly replies: Reply[] = [];
   private firstTokenMs: number | undefined;
   private readonly controller = new AbortController();
   private readonly ending = Promise.withResolvers<Outcome>();
@@ -57,12 +56,11 @@ export class Exchange {
     try {
       const { requests, promptField, stream, writer } = await translate();
       this.promptField = promptField;
-      const replies: Reply[] = [];
       for (const request of requests) {
         this.signal.throwIfAborted();
-        replies.push(await model.reply(request, this.signal));
+        this.replies.push(await model.reply(request, this.signal));
       }
-      return stream ? this.streamed(replies, writer) : await this.whole(replies, writer);
+      return stream ? this.streamed(writer) : await this.whole(writer);
     } catch (error) {
       this.fail(error);
       return this.refusal();
@@ -70,12 +68,12 @@ export class Exchange {
   }
 
   private end(status: number): void {
-    const { tallies, firstTokenMs, failure } = this;
+    const { replies, firstTokenMs, failure } = this;
     this.ending.resolve({
       requestId: this.caller.requestId,
       status,
       error: failure?.logged,
-      usages: tallies.flatMap(({ usage }) => usage ?? []),
+      usages: replies.flatMap(({ usage }) => usage ?? []),
       firstTokenMs,
       ms: performance.now() - this.arrival,
     });
@@ -87,16 +85,16 @@ export class Exchange {
   }
 
   /** Sends each array of events as one piece. Resolves when the exchange is over, with whether all went well. */
-  private async relay(replies: readonly Reply[], writer: Writer, send?: Send): Promise<boolean> {
+  private async relay(writer: Writer, send?: Send): Promise<boolean> {
+    const { replies } = this;
+    let finished = 0;
     const relayOne = async (reply: Reply, choice: number) => {
-      const tally = new Tally();
-      this.tallies.push(tally);
       for await (const batch of reply.events) {
         if (this.signal.aborted) return;
         let text = "";
         for (const event of batch) {
           if (event.type !== "start") this.firstTokenMs ??= performance.now() - this.arrival;
-          tally.note(event, reply.generated);
+          if (event.type === "finish") finished++;
           text += writer.write(event, choice, reply.generated);
         }
         if (text) await send?.(text);
@@ -104,7 +102,7 @@ export class Exchange {
     };
     Promise.all(replies.map(relayOne)).then(
       () => {
-        if (this.tallies.every(({ finished }) => finished)) this.end(200);
+        if (finished === replies.length) this.end(200);
         else this.fail(new Failure(503, "The model stopped before the reply was finished. Ask again."));
       },
       (error) => this.fail(error),
@@ -112,21 +110,21 @@ export class Exchange {
     return (await this.outcome).status === 200;
   }
 
-  private streamed(replies: readonly Reply[], writer: Writer): Response {
+  private streamed(writer: Writer): Response {
     return this.open(
       "text/event-stream",
       () => writer.keepAlive(),
       async (send) => {
         send(writer.open());
-        if (await this.relay(replies, writer, send)) send(writer.close());
+        if (await this.relay(writer, send)) send(writer.close());
         else if (this.failure) send(writer.fail(this.failure));
       },
     );
   }
 
   /** A slow reply is kept alive by the white space that JSON allows before a value. */
-  private async whole(replies: readonly Reply[], writer: Writer): Promise<Response> {
-    const relayed = this.relay(replies, writer);
+  private async whole(writer: Writer): Promise<Response> {
+    const relayed = this.relay(writer);
     const slow = Promise.withResolvers<"slow">();
     const timer = setTimeout(slow.resolve, this.limits.headersMs, "slow");
     const early = await Promise.race([relayed, slow.promise]);

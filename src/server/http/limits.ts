@@ -21,6 +21,8 @@ export const DEFAULT_LIMITS = {
   keepAliveMs: 5_000,
   /** How long a reply that is not streamed holds back its status line. Proxies often give up at 60 s. */
   headersMs: 45_000,
+  /** An engine that has work, and finishes no step in this time, is taken to have hung. */
+  silenceMs: 60_000,
   drainMs: 60_000,
 };
 

@@ -1,8 +1,9 @@
 import type { Engine } from "../../engine/engine.ts";
 import type { Prediction, Readout } from "../../engine/passes.ts";
 import type { Sequence } from "../../engine/sequence.ts";
-import { type DraftPolicy, fixedDepth, NO_DRAFTS, withLookup } from "../../engine/speculative/policies.ts";
+import { fixedDepth, type Proposer } from "../../engine/speculative/proposer.ts";
 import { freeRun, type Stream } from "../../engine/speculative/round.ts";
+import { PromptLookup } from "../../model/drafters/lookup.ts";
 import { messageOf, refuseRequest } from "../../util/errors.ts";
 import { TO_FIRST_FAULT } from "../../util/json-file.ts";
 import type { Line } from "./lines.ts";
@@ -44,7 +45,7 @@ export interface ConnectionOptions {
 }
 
 interface FreeRun extends Stream {
-  readonly policy: DraftPolicy;
+  readonly proposer: Proposer;
 }
 
 type Answer = Omit<Reply, "id" | "nonce" | "ok">;
@@ -209,17 +210,15 @@ export class Connection implements Disposable {
     using onFailure = new DisposableStack();
     const sequence = onFailure.use(this.engine.open({ drafted: drafting !== undefined }));
     const anchor = this.engine.prefill(sequence, seed).token;
-    const policy = drafting
-      ? withLookup([...seed, anchor], drafting.depth, fixedDepth(drafting.depth))
-      : NO_DRAFTS;
-    this.running = { sequence, anchor, policy };
+    const lookup = drafting && new PromptLookup([...seed, anchor]);
+    this.running = { sequence, anchor, lookup, proposer: fixedDepth(drafting?.depth ?? 0) };
     onFailure.move();
     return this.count(1, { seed_token: anchor, effective_spec: specOf(drafting) });
   }
 
   private run(count: number): Answer {
     const stream = this.running ?? refuseRequest("No free run is open. Send free_decode_begin first.");
-    const rounds = freeRun(this.engine, stream, count, stream.policy);
+    const rounds = freeRun(this.engine, stream, count, stream.proposer);
     const tokens = rounds.flatMap((round) => round.tokens);
     return this.count(rounds.length, {
       tokens,

@@ -1,6 +1,6 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { AdaptiveDepth, fixedDepth, withLookup } from "../../src/engine/speculative/policies.ts";
+import { fixedDepth, Proposer } from "../../src/engine/speculative/proposer.ts";
 import { acceptanceWarning } from "../../src/model/drafters/acceptance.ts";
 import { MIN_MATCH, PromptLookup } from "../../src/model/drafters/lookup.ts";
 import { Random } from "../../src/util/random.ts";
@@ -40,11 +40,12 @@ describe("prompt lookup", () => {
 
   test("it takes over a round within the depth, and hands back when the text departs", () => {
     const source = text(2, 40);
-    const policy = withLookup([...source, ...source.slice(0, 10)], 4, fixedDepth(4));
-    expect(policy.next(3)).toBe(3);
-    expect(policy.next(99)).toEqual(source.slice(10, 14));
-    policy.learn({ tokens: [source[10], -1], drafts: source.slice(10, 14), accepted: 1 }, 1);
-    expect(policy.next(99)).toBe(4);
+    const lookup = new PromptLookup([...source, ...source.slice(0, 10)]);
+    const next = (room) => fixedDepth(4).propose([lookup], (depth) => Math.min(depth, room))[0];
+    expect(next(3)).toBe(3);
+    expect(next(99)).toEqual(source.slice(10, 14));
+    lookup.append([source[10], -1]);
+    expect(next(99)).toBe(4);
   });
 });
 
@@ -55,12 +56,12 @@ describe("adaptive depth, on a simulated clock", () => {
     const recorded = new Set();
     let [emitted, time] = [0, 0];
     while (emitted < tokens) {
-      const depth = policy.next(16);
+      const [depth] = policy.propose([{ length: 1, guess: () => [] }], (wanted) => wanted);
       let accepted = 0;
       while (accepted < depth && random.uniform() < chance) accepted++;
       const took = cost(depth) + (recorded.has(depth) ? 0 : 4);
       recorded.add(depth);
-      policy.learn({ drafts: new Array(depth), accepted }, took);
+      policy.learn([{ drafts: new Array(depth), accepted }], took);
       emitted += accepted + 1;
       time += took;
     }
@@ -76,14 +77,14 @@ describe("adaptive depth, on a simulated clock", () => {
   for (const [name, cost] of Object.entries(COSTS)) {
     test.each([0, 0.2, 0.5, 0.7, 0.95])(`${name}, with a chance of %d`, (chance) => {
       const fixed = [0, 1, 2, 3, 5, 7, 11, 15].map((depth) => simulate(fixedDepth(depth), chance, cost));
-      const adaptive = simulate(new AdaptiveDepth(16), chance, cost);
+      const adaptive = simulate(new Proposer({ depth: "auto", maxDepth: 16 }), chance, cost);
       expect(adaptive).toBeGreaterThan(0.97 * fixed[0]);
       expect(adaptive).toBeGreaterThan(0.85 * Math.max(...fixed));
     });
   }
 
   test("drafting resumes when the text becomes easy", () => {
-    const policy = new AdaptiveDepth(7);
+    const policy = new Proposer({ depth: "auto", maxDepth: 7 });
     const cost = COSTS["a block drafter on a GPU"];
     simulate(policy, 0, cost);
     expect(simulate(policy, 0.9, cost)).toBeGreaterThan(2);

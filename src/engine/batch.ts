@@ -1,0 +1,51 @@
+// What passes between the scheduler, which decides, and the runner, which has the device.
+
+import type { RequestState } from "./request-state.ts";
+import type { Acceptance } from "./speculative/adaptive-depth.ts";
+import type { Drafts } from "./speculative/proposer.ts";
+
+/** The work of one step. `rows` is the number of tokens for each request. */
+export type Batch = {
+  readonly requests: readonly RequestState[];
+  readonly rows: number;
+} /** A chunk of one prompt. The last one samples the first token. */ & (
+  | { readonly kind: "prefill" }
+  /** Generated tokens that were forced, or lost to preemption. Decoding them gives the same bits again. */
+  | { readonly kind: "recompute" }
+  /** About `budget` multiply-adds of the image that one prompt needs next. */
+  | { readonly kind: "encode"; readonly budget: number }
+  /** Each request's last token and its drafts. */
+  | { readonly kind: "decode"; readonly drafts: readonly Drafts[] }
+);
+
+export interface BatchResult {
+  /** How long the device took. */
+  readonly ms: number;
+  /** The multiply-adds of an `encode` batch, or 0 if they say nothing of the device's speed. */
+  readonly work?: number;
+  /** For each request of a `decode` batch. */
+  readonly acceptance?: readonly Acceptance[];
+}
+
+export interface Runner {
+  readonly slots: number;
+  /** Whether there is a prefix cache. */
+  readonly caches: boolean;
+  /** How many of a request's tokens the prefix cache would save it. */
+  cachedLength(request: RequestState): number;
+  /**
+   * Gives a request a slot, its cached prefix, and KV for all its tokens. False if they do not fit. One that is
+   * `alone` does without the prefix if it has to.
+   */
+  open(request: RequestState, alone: boolean): boolean;
+  /** Gives an open request KV for `tokens` in all, at the cache's cost. False if that is too little. */
+  reserve(request: RequestState, tokens: number): boolean;
+  /** Frees its slot. If it has ended without a fault, the prefix cache keeps its state. */
+  close(request: RequestState): void;
+  /** Gives the device back some memory that no request uses. False if there is none. */
+  shrink(): boolean;
+  /** Runs a batch's forward. If it throws `out_of_memory`, no request has changed. */
+  submit(batch: Batch): void;
+  /** Passes the tokens of that forward through the requests' logits processors, and appends those that are kept. */
+  collect(): BatchResult;
+}

@@ -1,0 +1,171 @@
+import { MAX_TOP_K } from "../graph/ops.ts";
+import { LOOKUP_DEPTH } from "../model/drafters/lookup.ts";
+import type { ImageEncoder } from "../model/vision/image.ts";
+import { EngineError, PromptTooLong, refuseRequest } from "../util/errors.ts";
+import type { Engine, Shape } from "./engine.ts";
+import { checkImages } from "./image-rows.ts";
+import { PrefillBudget } from "./prefill-budget.ts";
+import type { EngineLoop, EngineRequest, Load, LogitsProcessor, RequestHandle } from "./request.ts";
+import { RequestState } from "./request-state.ts";
+import { ModelRunner } from "./runner.ts";
+import { isGreedy } from "./sampler.ts";
+import { Scheduler } from "./scheduler.ts";
+import { Proposer } from "./speculative/proposer.ts";
+
+export interface CoreOptions {
+  /** The most tokens in a request. The model and the engine's KV budget may allow fewer. */
+  readonly context: number;
+  /** Requests that may wait, beyond one for each of the engine's slots. */
+  readonly maxQueue: number;
+  /** For the prefix cache's snapshots. Their KV stays in the engine's pool. */
+  readonly cacheBytes: number;
+  /** The drafter's. With 0 it is not used. */
+  readonly depth: "auto" | number;
+  /** Prompt lookup, which guesses no more tokens than the engine's `maxTentative`. */
+  readonly lookup: boolean;
+  readonly images?: ImageEncoder;
+  /** Milliseconds. */
+  readonly now?: () => number;
+}
+
+/** Room for programs beyond the usual ones: those for images, forced tokens and odd chunks. */
+const OTHER_PROGRAMS = 32;
+
+/** The engine's loop, which serves many requests at once: schedule, submit, collect, commit. */
+export class EngineCore implements EngineLoop {
+  readonly context: number;
+  readonly runner: ModelRunner;
+  private readonly scheduler: Scheduler;
+  private readonly now: () => number;
+  /** The largest first, so that all share its working memory. */
+  private readonly usualShapes: readonly Shape[];
+  /** A logits processor may be on the stack, so a cancel has to wait for the end of the step. */
+  private stepping = false;
+
+  constructor(
+    private readonly engine: Engine,
+    private readonly options: CoreOptions,
+  ) {
+    const { depth, lookup, cacheBytes, images, now = () => performance.now() } = options;
+    const maxDepth = depth === 0 ? 0 : (engine.drafter?.maxDepth ?? 0);
+    const lookupDepth = lookup ? Math.min(LOOKUP_DEPTH, engine.maxTentative) : 0;
+    const proposer = new Proposer({ depth, maxDepth, lookupDepth });
+    const budget = new PrefillBudget(engine.backend);
+    this.context = Math.min(options.context, engine.geometry.maxPositions, engine.kv.maxTokens);
+    this.now = now;
+    this.runner = new ModelRunner(engine, { drafted: maxDepth > 0, cacheBytes, images, now });
+    this.scheduler = new Scheduler(this.runner, budget, proposer);
+    this.usualShapes = shapesOf(budget, proposer, this.runner.slots, maxDepth > 0);
+    engine.keepPrograms(this.usualShapes.length + OTHER_PROGRAMS);
+  }
+
+  /** Grows the KV pool to its budget, and records the usual programs. It runs none of them. */
+  warmUp(): void {
+    this.engine.kv.fill();
+    this.engine.prepare(this.usualShapes);
+  }
+
+  submit(given: EngineRequest, processor: LogitsProcessor): RequestHandle {
+    this.check(given);
+    const maxLength = Math.min(given.prompt.length + given.maxTokens, this.context);
+    const request = new RequestState(given, processor, maxLength, this.now);
+    this.scheduler.waiting.push(request);
+    return {
+      get counts() {
+        return request.counts;
+      },
+      get outcome() {
+        return request.outcome;
+      },
+      cancel: () => {
+        request.outcome ??= "cancelled";
+        if (!this.stepping) this.retireAfter(() => {});
+      },
+    };
+  }
+
+  step(): boolean {
+    const { scheduler, runner } = this;
+    if (scheduler.waiting.length + scheduler.running.length === 0) return false;
+    this.retireAfter(() => {
+      runner.settle(scheduler.running);
+      const batch = scheduler.schedule();
+      if (!batch) return;
+      try {
+        runner.submit(batch);
+        scheduler.commit(batch, runner.collect());
+      } catch (error) {
+        scheduler.recover(batch, error);
+      }
+    });
+    return true;
+  }
+
+  load(): Load {
+    const { scheduler, runner, engine } = this;
+    return {
+      running: scheduler.running.length,
+      queued: scheduler.waiting.length,
+      slots: runner.slots,
+      cacheEntries: runner.cache.size,
+      cacheBytes: runner.cache.bytes,
+      kvTokens: engine.kv.usedTokens,
+      deviceBytes: engine.backend.memory().allocated,
+    };
+  }
+
+  private retireAfter(work: () => void): void {
+    this.stepping = true;
+    try {
+      work();
+      this.scheduler.retire();
+    } finally {
+      this.stepping = false;
+    }
+  }
+
+  private check({
+    prompt,
+    images = [],
+    branchPoints = [],
+    maxTokens,
+    sampling,
+    logprobs = 0,
+  }: EngineRequest): void {
+    if (prompt.length >= this.context) throw new PromptTooLong(prompt.length, this.context);
+    this.engine.checkTokens(prompt);
+    checkImages(images, prompt.length);
+    if (images.length > 0 && !this.options.images)
+      refuseRequest("This model cannot read images. Send text only.");
+    if (sampling) isGreedy(sampling);
+    if (!(maxTokens >= 1) || Math.floor(maxTokens) !== maxTokens)
+      refuseRequest(`A reply needs room for 1 or more tokens, not ${maxTokens}.`);
+    if (!Number.isInteger(logprobs) || logprobs < 0 || logprobs > MAX_TOP_K)
+      refuseRequest(`Ask for 0 to ${MAX_TOP_K} likeliest tokens, not ${logprobs}.`);
+    if (!branchPoints.every(Number.isInteger)) refuseRequest("A branch point is a whole number of tokens.");
+    const { running, queued, slots } = this.load();
+    const waiting = running + queued - slots;
+    if (waiting >= this.options.maxQueue) {
+      throw new EngineError(
+        "busy",
+        `All ${slots} streams are in use and ${waiting} requests are waiting. Try again shortly.`,
+      );
+    }
+  }
+}
+
+function shapesOf(budget: PrefillBudget, proposer: Proposer, slots: number, followed: boolean): Shape[] {
+  const shapes = budget.sizes().flatMap((rows): Shape[] => [
+    { phase: "prefill", streams: 1, rows, followed, predicted: "last", sampled: true },
+    { phase: "prefill", streams: 1, rows, followed, predicted: "none" },
+  ]);
+  for (let streams = slots; streams > 0; streams--) {
+    const widths = proposer.depths(streams).map((depth) => ({ rows: depth + 1, drafted: depth > 0 }));
+    if (proposer.lookupDepth(streams) > 0)
+      widths.push({ rows: proposer.lookupDepth(streams) + 1, drafted: false });
+    for (const width of widths.reverse())
+      for (const sampled of streams > 1 ? [true] : [true, false])
+        shapes.push({ phase: "decode", predicted: "all", streams, followed, sampled, ...width });
+  }
+  return shapes;
+}

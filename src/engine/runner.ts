@@ -1,0 +1,185 @@
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import type { ImageEncoder } from "../model/vision/image.ts";
+import { refuseRequest } from "../util/errors.ts";
+import type { Batch, BatchResult, Runner } from "./batch.ts";
+import { type Match, NO_MATCH, PrefixCache } from "./cache/prefix-cache.ts";
+import { snapshotPointsOf } from "./cache/prefixes.ts";
+import type { Engine } from "./engine.ts";
+import { ImageFeatures } from "./image-features.ts";
+import { withLogprobs } from "./logprobs.ts";
+import { faultIn } from "./passes.ts";
+import type { RequestState } from "./request-state.ts";
+import { isGreedy } from "./sampler.ts";
+import { accept, type Verified, verify } from "./speculative/round.ts";
+
+export interface RunnerOptions {
+  /** Whether the drafter follows the sequences. */
+  readonly drafted: boolean;
+  readonly cacheBytes: number;
+  readonly images?: ImageEncoder;
+  readonly now: () => number;
+}
+
+/** What a forward left for `collect`. `verified` is for each request, if any token was sampled. */
+interface Output {
+  readonly verified?: readonly Verified[];
+  readonly work?: number;
+}
+
+/** Runs the scheduler's batches on an engine, all of whose slots it takes, and keeps the prefix cache. */
+export class ModelRunner implements Runner {
+  readonly slots: number;
+  readonly caches: boolean;
+  readonly cache: PrefixCache;
+  private submitted!: Output & { readonly batch: Batch; readonly ms: number };
+
+  constructor(
+    private readonly engine: Engine,
+    private readonly options: RunnerOptions,
+  ) {
+    this.slots = Math.min(engine.slots, MAX_DECODE_ROWS);
+    this.cache = new PrefixCache(engine, options.drafted, options.cacheBytes);
+    this.caches = this.cache.capacity > 0;
+  }
+
+  cachedLength(request: RequestState): number {
+    return this.matchOf(request).length;
+  }
+
+  open(request: RequestState, alone: boolean): boolean {
+    return this.openFrom(this.matchOf(request), request) || (alone && this.openFrom(NO_MATCH, request));
+  }
+
+  reserve({ sequence }: RequestState, tokens: number): boolean {
+    return this.cache.reserve(sequence, tokens);
+  }
+
+  close(request: RequestState): void {
+    using sequence = request.sequence;
+    request.images[Symbol.dispose]();
+    request.snapshotPoints = [];
+    request.unsettled = undefined;
+    if (typeof request.outcome === "string")
+      request.attempt(() => this.cache.save(request.history, sequence));
+  }
+
+  shrink(): boolean {
+    return this.cache.shrink() || this.engine.kv.trim();
+  }
+
+  submit(batch: Batch): void {
+    const { now } = this.options;
+    const began = now();
+    this.submitted = { ...this.forward(batch), batch, ms: now() - began };
+  }
+
+  collect(): BatchResult {
+    const { batch, verified = [], ms, work } = this.submitted;
+    const acceptance = verified.map((result, i) => {
+      const request = batch.requests[i];
+      const firstRow = i * result.predictions.length;
+      const fault = faultIn(result.predictions);
+      if (fault) request.fail(fault);
+      const emit = (token: number, row: number): boolean =>
+        !request.outcome && request.attempt(() => this.offer(request, token, firstRow + row)) === true;
+      return { drafts: result.drafts, accepted: accept(request.sequence, result, emit) };
+    });
+    // Sampling again runs a program, which spoils the forward's logits, so it comes after all that read them.
+    this.settle(batch.requests);
+    if (batch.kind === "prefill") this.afterChunk(batch.requests[0]);
+    return batch.kind === "decode" ? { ms, acceptance } : { ms, work };
+  }
+
+  /** Appends each unsettled token that is now allowed, and samples another in place of each that is refused. */
+  settle(requests: readonly RequestState[]): void {
+    for (const request of requests) {
+      if (!request.unsettled || request.outcome) continue;
+      const { token, logits, refused } = request.unsettled;
+      request.attempt(() => {
+        const allowed = !refused && request.processor.allows(token);
+        if (allowed === undefined) return;
+        request.unsettled = undefined;
+        this.append(request, allowed ? token : this.resample(request, logits), () => logits);
+      });
+    }
+  }
+
+  private forward(batch: Batch): Output {
+    const { engine } = this;
+    if (batch.kind === "decode") {
+      const turns = batch.requests.map(({ sequence, history: { tokens } }, i) => ({
+        stream: { sequence, anchor: tokens[tokens.length - 1] },
+        draft: batch.drafts[i],
+      }));
+      return { verified: verify(engine, turns, { sampled: turns.length > 1, marksFaults: true }) };
+    }
+    const [{ sequence, history, images, length }] = batch.requests;
+    if (batch.kind === "encode")
+      return { work: images.step(this.options.images as ImageEncoder, sequence.length, batch.budget) };
+    const tokens = history.tokens.slice(sequence.length, sequence.length + batch.rows);
+    if (sequence.length + batch.rows === length)
+      return {
+        verified: [{ drafts: [], predictions: [engine.prefill(sequence, tokens, { sampled: true })] }],
+      };
+    engine.read(sequence, tokens, batch.kind === "prefill" ? "prefill" : "decode");
+    return {};
+  }
+
+  /** Whether the token of the forward's `row` was kept as it is, and the request goes on. */
+  private offer(request: RequestState, token: number, row: number): boolean {
+    const logits = (): Float32Array => this.engine.logits(row);
+    const allowed = request.processor.allows(token);
+    if (allowed) return this.append(request, token, logits);
+    request.unsettled = { token, logits: logits(), refused: allowed === false };
+    return false;
+  }
+
+  private append(request: RequestState, token: number, logits: () => Float32Array): boolean {
+    const { logprobs } = request.given;
+    const decision = request.processor.take(
+      logprobs === undefined ? { token } : withLogprobs(token, logits(), logprobs),
+    );
+    if (typeof decision !== "string") this.engine.checkTokens(decision);
+    request.append(token, decision);
+    return decision === "go" && !request.outcome;
+  }
+
+  /** Samples among the tokens that the processor allows, with the same settings and noise. */
+  private resample(request: RequestState, logits: Float32Array): number {
+    const mask = request.processor.allowed();
+    const allows = (token: number): boolean => ((mask[token >>> 5] >>> (token & 31)) & 1) === 1;
+    const masked = new Float32Array(logits.length).fill(Number.NEGATIVE_INFINITY);
+    for (let token = 0; token < logits.length; token++) if (allows(token)) masked[token] = logits[token];
+    const token = this.engine.redraw(request.sequence, masked);
+    if (!allows(token)) refuseRequest("The constraint allows no next token. Loosen the schema or grammar.");
+    return token;
+  }
+
+  private afterChunk({ sequence, history, images, snapshotPoints }: RequestState): void {
+    images.dropBefore(sequence.length);
+    if (sequence.length === snapshotPoints[0]?.length)
+      this.cache.save(history, sequence, snapshotPoints.shift()?.shared);
+  }
+
+  /** The last token is always computed, since the next is sampled from its logits. */
+  private matchOf({ history, length }: RequestState): Match {
+    return this.cache.match(history, length - 1);
+  }
+
+  private openFrom(match: Match, request: RequestState): boolean {
+    const { history, given } = request;
+    const images = new ImageFeatures(given.images ?? []);
+    const sampling = given.sampling && !isGreedy(given.sampling) ? given.sampling : undefined;
+    using onFailure = new DisposableStack();
+    const sequence = onFailure.use(
+      this.engine.open({ drafted: this.options.drafted, sampling, images: images.inputs }),
+    );
+    if (!this.cache.restore(history, match, sequence)) return false;
+    sequence.sampler?.recall(history.tokens, match.length, history.promptLength);
+    request.sequence = sequence;
+    request.images = images;
+    request.snapshotPoints = this.caches ? snapshotPointsOf(history, match.length, match.diverges) : [];
+    onFailure.move();
+    return true;
+  }
+}
