@@ -7,7 +7,7 @@ import { DrafterLoader } from "../model/drafters/loader.ts";
 import { MtpHead } from "../model/drafters/mtp.ts";
 import { loadModel } from "../model/load.ts";
 import type { Model, ModelState } from "../model/model.ts";
-import { type DrafterCheckpoint, MAX_DEPTH } from "../weights/drafters/types.ts";
+import { type DrafterCheckpoint, MAX_DEPTH, pooledLayers } from "../weights/drafters/types.ts";
 import type { Checkpoint, Geometry } from "../weights/types.ts";
 import { KvPool, type KvPoolOptions } from "./cache/kv-pool.ts";
 import { Backlog } from "./speculative/backlog.ts";
@@ -75,9 +75,9 @@ export class DeviceModel implements ModelState {
       const matrices = backend.allocate(slots * matrixBytes);
       this.states.set(layer, { matrices, journal: backend.allocate(2 * slots * bankBytes), journalRows });
     }
-    // The MTP head's cache is one more layer of the pool.
+    // A drafter's full-attention layers follow the target's in the pool.
     const layers = [...geometry.layers.keys()].filter((layer) => !this.states.has(layer));
-    if (drafter?.mode === "mtp") layers.push(geometry.layers.length);
+    for (let nth = 0; nth < pooledLayers(drafter); nth++) layers.push(geometry.layers.length + nth);
     this.kv = new KvPool(backend, geometry, { ...options, layers }, beforeMove);
     this.counts = backend.allocate(4 * slots * geometry.vocab);
     this.drafter = drafter && this.loadDrafter(backend, geometry, drafter);
@@ -112,13 +112,12 @@ export class DeviceModel implements ModelState {
   private loadDrafter(backend: Backend, geometry: Geometry, checkpoint: DrafterCheckpoint): Drafter {
     const { slots, maxTentative, drafterBits } = this.options;
     const load = new DrafterLoader(backend, checkpoint, drafterBits);
+    const cache = (nth = 0): KvCache => this.cache(geometry.layers.length + nth);
     switch (checkpoint.mode) {
-      case "mtp": {
-        const cache = () => this.cache(geometry.layers.length);
+      case "mtp":
         return new MtpHead(backend, load, geometry, this.weights, { slots, maxTentative, cache });
-      }
       case "dflash":
-        return new Dflash(backend, checkpoint, load, this.weights, slots);
+        return new Dflash(backend, checkpoint, load, this.weights, { slots, cache });
     }
   }
 }

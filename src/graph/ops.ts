@@ -198,7 +198,7 @@ export interface Rows {
   readonly stride: number;
   readonly column: number;
   /** i32 [count]. A negative index on either side leaves that row out. */
-  readonly indices?: Region;
+  readonly indices?: Tensor | Region;
 }
 
 /** Copies `count` rows of `width` words, bit for bit. No word is written twice, or both read and written. */

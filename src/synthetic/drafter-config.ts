@@ -8,7 +8,7 @@ import { AFFINE_GROUP } from "../weights/drafters/types.ts";
 import { WINDOW_HEAD } from "../weights/kernel-sizes.ts";
 import type { Geometry } from "../weights/types.ts";
 import { textConfig } from "./config.ts";
-import { GEOMETRIES } from "./sizes.ts";
+import { GEOMETRIES, type SyntheticSize } from "./sizes.ts";
 import { markerId, maskTokenId } from "./tokenizer.ts";
 
 export const MTP_BITS = 4;
@@ -20,6 +20,8 @@ interface DflashSize {
   readonly intermediate: number;
   readonly window: number;
   readonly taps: readonly number[];
+  /** Whether it is like those of the 4B and 9B: full attention in its last layer, YaRN, and blocks of 16. */
+  readonly small?: boolean;
 }
 
 const REAL_DFLASH: DflashSize = {
@@ -30,6 +32,17 @@ const REAL_DFLASH: DflashSize = {
   window: 2048,
   taps: [5, 19, 33, 47, 61],
 };
+
+const SMALL_DFLASH = {
+  layers: 6,
+  heads: 32,
+  kvHeads: 8,
+  window: 4096,
+  taps: [1, 5, 9, 13, 17, 21, 25, 29],
+  small: true,
+};
+
+const SMALL_YARN = { rope_type: "yarn", factor: 16, original_max_position_embeddings: 16384 };
 
 /** An MTP head's `config.json`, with every key of the pinned one. */
 export function mtpConfigJson(target: Geometry): Json {
@@ -47,7 +60,7 @@ export function mtpConfigJson(target: Geometry): Json {
 
 /** A DFlash 2 drafter's `config.json`, with every key of the pinned one. */
 export function dflashConfigJson(target: Geometry): Json {
-  const { layers, heads, kvHeads, intermediate, window, taps } = dflashSize(target);
+  const { layers, heads, kvHeads, intermediate, window, taps, small } = dflashSize(target);
   const endOfText = markerId("<|endoftext|>", target.vocab);
   return {
     architectures: [DFLASH_ARCHITECTURE],
@@ -60,13 +73,15 @@ export function dflashConfigJson(target: Geometry): Json {
     num_attention_heads: heads,
     num_key_value_heads: kvHeads,
     head_dim: WINDOW_HEAD,
-    layer_types: Array.from({ length: layers }, () => "sliding_attention"),
+    layer_types: Array.from({ length: layers }, (_, i) =>
+      small && i === layers - 1 ? "full_attention" : "sliding_attention",
+    ),
     use_sliding_window: true,
     sliding_window: window,
     max_window_layers: layers,
     is_causal: false,
     dflash_config: {
-      block_size: 8,
+      block_size: small ? 16 : 8,
       conv_group_size: 16,
       conv_kernel_size: DFLASH_CONV_LAGS,
       mask_token_id: maskTokenId(target.vocab),
@@ -74,7 +89,11 @@ export function dflashConfigJson(target: Geometry): Json {
       selector_top_k: 16,
       target_layer_ids: taps,
     },
-    rope_parameters: { rope_theta: target.attention.ropeTheta, rope_type: "default" },
+    rope_parameters: {
+      rope_theta: target.attention.ropeTheta,
+      rope_type: "default",
+      ...(small && SMALL_YARN),
+    },
     max_position_embeddings: target.maxPositions,
     rms_norm_eps: target.normEpsilon,
     hidden_act: "silu",
@@ -91,9 +110,12 @@ export function dflashConfigJson(target: Geometry): Json {
   };
 }
 
-/** For any target but the real one: the real head ratio, and a window that a short test outgrows. */
+/** A target with no published drafter gets the real head ratio, and a window that a short test outgrows. */
 function dflashSize(target: Geometry): DflashSize {
-  if (Bun.deepEquals(target, GEOMETRIES["27b"])) return REAL_DFLASH;
+  const is = (size: SyntheticSize): boolean => Bun.deepEquals(target, GEOMETRIES[size]);
+  if (is("27b")) return REAL_DFLASH;
+  if (is("4b") || is("9b")) return { ...SMALL_DFLASH, intermediate: target.intermediate };
   const taps = [...new Set([0, Math.floor(target.layers.length / 2)])];
-  return { layers: 2, heads: 8, kvHeads: 2, intermediate: target.hidden, window: 48, taps };
+  const small = is("tiny-tied");
+  return { layers: 2, heads: 8, kvHeads: 2, intermediate: target.hidden, window: 48, taps, small };
 }

@@ -7,6 +7,7 @@ import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
 import { freeRun } from "../../src/engine/speculative/round.ts";
+import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { bytesOf } from "../../src/util/files.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { findOwnDrafter, openDrafter } from "../../src/weights/drafters/open.ts";
@@ -18,7 +19,7 @@ import { readChatTemplate } from "../../src/weights/text-files.ts";
 import { visionTensorsOf } from "../../src/weights/vision.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { begin, nextLogits, text } from "../support/engine.ts";
-import { transform, verifyTransform } from "../support/file-jobs.ts";
+import { transform, verifyTransform, writeSyntheticDrafter } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { convert, python } from "../support/python.ts";
 import { systemSuite } from "../support/system.ts";
@@ -151,10 +152,25 @@ systemSuite("files written with PyPI's gguf", () => {
     },
   );
 
-  test.each(["Q4_K", "Q5_K"])("DFlash 2 in %s decodes as gguf does, and fits its target", (type) => {
-    using target = openCheckpoint(pack);
-    using drafter = openDrafter(convertDflash(type).file, target.geometry);
-    expect([drafter.mode, drafter.matrix("fc").bits]).toEqual(["dflash", 8]);
+  test.each(["Q2_K", "Q3_K", "Q4_K", "Q5_K"])(
+    "DFlash 2 in %s decodes as gguf does, and fits its target",
+    (type) => {
+      using target = openCheckpoint(pack);
+      using drafter = openDrafter(convertDflash(type).file, target.geometry);
+      expect([drafter.mode, drafter.matrix("fc").bits]).toEqual(["dflash", 8]);
+    },
+  );
+
+  test("a small DFlash 2 keeps its taps, its full-attention layer and YaRN", () => {
+    const [size, output] = ["tiny-tied", temporaryDirectory()];
+    writeSyntheticDrafter({ size, seed: 1, mode: "dflash", output });
+    using original = openDrafter(output, GEOMETRIES[size]);
+    using converted = openDrafter(
+      convert("dflash", output, "d.gguf", "--matrices", "Q8_0"),
+      GEOMETRIES[size],
+    );
+    expect(converted.geometry).toEqual(original.geometry);
+    expect(converted.geometry).toMatchObject({ fullLayers: [1], ropeScaling: { type: "yarn", factor: 16 } });
   });
 
   test("a q27 file's head is the original's, to within its 8 bits", () => {

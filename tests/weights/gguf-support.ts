@@ -10,7 +10,15 @@ import { SMALL } from "./support.ts";
 
 export const [F32, BF16, PQ2_0, PTQ1_0] = [0, 30, 142, 143];
 
-const BYTES_A_WEIGHT = { [F32]: 4, [BF16]: 2, [PQ2_0]: 34 / 128, [PTQ1_0]: 28 / 128, 42: 36 / 128 };
+const BYTES_A_WEIGHT = {
+  [F32]: 4,
+  26: 4,
+  27: 8,
+  [BF16]: 2,
+  [PQ2_0]: 34 / 128,
+  [PTQ1_0]: 28 / 128,
+  42: 36 / 128,
+};
 
 export const u32 = (value) => bytesOf(Uint32Array.of(value));
 export const u64 = (value) => bytesOf(BigUint64Array.of(BigInt(value)));

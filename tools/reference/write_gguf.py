@@ -36,7 +36,13 @@ SEED_KEY = "mlxfast.synthetic_seed"
 # Q2_0_g128 is PQ2_0 under the id that it had at first, as in the first generation's -Q2_0.gguf files.
 TERNARY = {"Q2_0": (42, 36), "PQ2_0": (142, 34), "PTQ1_0": (143, 28), "Q2_0_g128": (42, 34)}
 # Where the F16 scales of a block lie, counted in halves, and ratios of them that centre random weights on zero.
-K_SCALES = {Type.Q4_K: {0: 1, 1: 7.5}, Type.Q5_K: {0: 1, 1: 15.5}, Type.Q6_K: {-1: 1}}
+K_SCALES = {
+    Type.Q2_K: {-2: 1, -1: 1.5},
+    Type.Q3_K: {-1: 1},
+    Type.Q4_K: {0: 1, 1: 7.5},
+    Type.Q5_K: {0: 1, 1: 15.5},
+    Type.Q6_K: {-1: 1},
+}
 # Into the names that gguf's tables take, or straight to GGUF's where they have none.
 MTP_NAMES = {
     "fc": "eh_proj",
@@ -298,7 +304,11 @@ def write_dflash(arguments: argparse.Namespace) -> None:
     describe_layers(writer, config, layers)
     writer.add_causal_attention(False)
     writer.add_sliding_window(config["sliding_window"])
-    writer.add_sliding_window_pattern([True] * layers)
+    writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config["layer_types"]])
+    if (rope := config["rope_parameters"])["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     for key in ("block_size", "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
         writer.add_uint32(f"dflash.{key}", block[key])
     writer.add_array("dflash.target_layers", [layer + 1 for layer in block["target_layer_ids"]])

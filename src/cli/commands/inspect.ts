@@ -192,8 +192,15 @@ function fitted(path: string, target: Geometry) {
     const text = `MTP head in ${type}, norms stored as ${drafter.norms}`;
     return { shape, text, json: { ...files, norms: drafter.norms } };
   }
-  const { layers, taps, window } = drafter.geometry;
-  const text = `DFlash 2 in ${type}, ${layers} layers, taps ${taps.join(", ")}, window ${window}`;
+  const { layers, taps, window, fullLayers, ropeScaling } = drafter.geometry;
+  const traits = [
+    `DFlash 2 in ${type}, ${layers} layers, taps ${taps.join(", ")}`,
+    window > 0 && `window ${window}`,
+    fullLayers.length > 0 && `full attention in ${fullLayers.length}`,
+    ropeScaling && `RoPE stretched ${ropeScaling.factor} times`,
+    drafter.reducedHead && `a head of ${drafter.reducedHead.tokens.length} tokens`,
+  ];
+  const text = traits.filter(Boolean).join(", ");
   return { shape, text, json: { ...files, geometry: drafter.geometry } };
 }
 

@@ -11,8 +11,9 @@ import { type DrafterParameter, dflashParameters, mtpParameters } from "../../we
 import {
   AFFINE_GROUP,
   type DenseBits,
-  type DflashCheckpoint,
   type DrafterCheckpoint,
+  type DrafterKind,
+  pooledLayers,
 } from "../../weights/drafters/types.ts";
 import { EMBEDDING, type Parameter, parametersOf } from "../../weights/inventory.ts";
 import { elementCount } from "../../weights/safetensors/file.ts";
@@ -25,13 +26,12 @@ import { type Layout, STANDARD_LAYOUT } from "./layout.ts";
 /** The loader's staging area and the feed. */
 const FIXED_BYTES = 10 * 2 ** 20;
 
-type DrafterKind = { readonly mode: "mtp" } | Pick<DflashCheckpoint, "mode" | "geometry">;
-
 /** What a drafter's size depends on. */
 export type DrafterShape = DrafterKind & {
   /** Those that can be re-quantised. */
   readonly matrices: readonly { readonly weights: number; readonly bits: DenseBits }[];
   readonly otherBytes: number;
+  readonly reducedHead?: { readonly outputs: number; readonly inputs: number };
 };
 
 export interface ModelShape {
@@ -84,8 +84,10 @@ export function drafterShapeOf(checkpoint: DrafterCheckpoint, target: Geometry):
   const [kind, parameters] = inventoryOf(checkpoint, target);
   const { matrix = [], codebook = [], floats = [] } = Object.groupBy(parameters, (entry) => entry.kind);
   const valuesIn = (group: typeof parameters): number => sum(group.map(elementCount));
+  const head = checkpoint.mode === "dflash" ? checkpoint.reducedHead?.matrix : undefined;
   return {
     ...kind,
+    reducedHead: head && { outputs: head.outputs, inputs: head.inputs },
     // Keys and values have a second matrix, for rows that are only stored.
     matrices: matrix.map(({ path, shape }) => ({
       weights: (/[kv]_proj$/.test(path) ? 2 : 1) * elementCount({ shape }),
@@ -95,17 +97,24 @@ export function drafterShapeOf(checkpoint: DrafterCheckpoint, target: Geometry):
   };
 }
 
-function drafterBytes({ matrices, otherBytes }: DrafterShape, mostBits: DenseBits): number {
+function drafterBytes(
+  { matrices, otherBytes, reducedHead: head }: DrafterShape,
+  mostBits: DenseBits,
+  layout: Layout,
+): number {
   const bytesEach = (bits: number): number => bits / 8 + (bits < 16 ? 8 / AFFINE_GROUP : 0);
-  return otherBytes + sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))));
+  const headBytes = head ? ternaryBytes(head.outputs, head.inputs, layout.weights) + 4 * head.outputs : 0;
+  return (
+    otherBytes +
+    headBytes +
+    sum(matrices.map(({ weights, bits }) => weights * bytesEach(Math.min(bits, mostBits))))
+  );
 }
 
 /** What a drafter needs beside its weights. */
 interface DrafterNeeds {
   /** The length of `Drafter.reads`. */
   readonly streams: number;
-  /** Layers that it adds to the KV pool. */
-  readonly layers: number;
   /** One slot's part of `Drafter.memory`. */
   readonly bytes: number;
 }
@@ -115,13 +124,13 @@ function drafterNeeds({
   drafter,
   maxTentative = defaultTentative(drafter),
 }: ModelShape): DrafterNeeds {
-  if (!drafter) return { streams: 0, layers: 0, bytes: 0 };
+  if (!drafter) return { streams: 0, bytes: 0 };
   switch (drafter.mode) {
     case "mtp":
-      return { streams: 2, layers: 1, bytes: 4 * (maxTentative + 1) * geometry.hidden };
+      return { streams: 2, bytes: 4 * (maxTentative + 1) * geometry.hidden };
     case "dflash": {
-      const { taps, layers } = drafter.geometry;
-      return { streams: taps.length, layers: 0, bytes: layers * ringBytes(drafter.geometry) };
+      const { taps, layers, fullLayers } = drafter.geometry;
+      return { streams: taps.length, bytes: (layers - fullLayers.length) * ringBytes(drafter.geometry) };
     }
   }
 }
@@ -141,7 +150,7 @@ function workingBytes(shape: ModelShape): number {
 
 export function cachedLayers(shape: ModelShape): number {
   return (
-    shape.geometry.layers.filter((kind) => kind === "full_attention").length + drafterNeeds(shape).layers
+    shape.geometry.layers.filter((kind) => kind === "full_attention").length + pooledLayers(shape.drafter)
   );
 }
 
@@ -175,7 +184,7 @@ export function footprintOf(shape: ModelShape): Footprint {
   const { geometry, drafter, vision, layout = STANDARD_LAYOUT } = shape;
   return {
     weights: weightBytes(geometry, layout),
-    drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16) : 0,
+    drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16, layout) : 0,
     vision: vision ? sum(Object.values(visionBytes(vision))) : 0,
     working: workingBytes(shape),
     token: (cachedLayers(shape) * kvBlockBytes(geometry.attention, layout.kvBits)) / KV_BLOCK,

@@ -156,7 +156,7 @@ export const DRAFT_CASES: readonly Case[] = [
     },
   },
   windowCase(3, 1, 20, 25),
-  windowCase(6, 2, 20, 390),
+  windowCase(6, 2, 20, 390, 1.1),
   windowCase(32, 8, 100, 150),
   windowCase(4, 1, 2048, 2300),
   chainCase(2, 3, 5, 128),

@@ -2,9 +2,11 @@ import type { CopyRowsOp, Rows, TopKOp } from "../ops.ts";
 import { type Values, view } from "./memory.ts";
 
 export function copyRows({ from, to, count, width }: CopyRowsOp, values: Values): void {
+  const wordsOf = (place: Rows["place"]): Int32Array =>
+    "format" in place ? values.words(place) : view(Int32Array, place);
   const rowOf = ({ place, stride, column, indices }: Rows, i: number): Int32Array | undefined => {
-    const words = "format" in place ? values.words(place) : view(Int32Array, place);
-    const index = indices ? view(Int32Array, indices)[i] : i;
+    const words = wordsOf(place);
+    const index = indices ? wordsOf(indices)[i] : i;
     return index < 0 ? undefined : words.subarray(index * stride + column, index * stride + column + width);
   };
   for (let i = 0; i < count; i++) {

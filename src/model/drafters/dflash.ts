@@ -1,15 +1,15 @@
 // DFlash 2: a small transformer that fills in a whole block of mask tokens at once. It sees earlier text only
 // as keys and values made from some of the target's residual streams.
 
-import { type Backend, uploadDense } from "../../graph/backend.ts";
+import { type Backend, upload, uploadDense } from "../../graph/backend.ts";
 import { ringCapacity, WINDOW_HEAD, type WindowCache } from "../../graph/draft-ops.ts";
 import type { Feed } from "../../graph/feed.ts";
 import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
-import type { Norm } from "../../graph/ops.ts";
+import type { KvCache, Norm } from "../../graph/ops.ts";
 import type { Step } from "../../graph/step.ts";
 import type { DenseMatrix, DeviceBuffer, Tensor } from "../../graph/tensor.ts";
-import type { DflashCheckpoint, DflashGeometry } from "../../weights/drafters/types.ts";
-import { embed } from "../linear.ts";
+import type { DflashCheckpoint, DflashGeometry, ReducedHead } from "../../weights/drafters/types.ts";
+import { embed, type Linear } from "../linear.ts";
 import { head, type Model } from "../model.ts";
 import { loadRope } from "../rope.ts";
 import type { Draft, Drafter, DraftPass } from "./drafter.ts";
@@ -23,7 +23,50 @@ interface Convolution {
 interface Layer extends DraftLayer {
   readonly attentionConv: Convolution;
   readonly mlpConv: Convolution;
-  readonly cache: WindowCache;
+  /** A sliding layer's ring, or a full-attention layer's part of the KV pool, which moves when it grows. */
+  readonly cache: WindowCache | (() => KvCache);
+}
+
+export interface DflashRoom {
+  readonly slots: number;
+  /** The `nth` of the layers that it adds to the target's KV pool. */
+  cache(nth: number): KvCache;
+}
+
+/** What scores a block's rows. A reduced head has `tokens`: i32, the target's token for each of its outputs. */
+interface Head {
+  readonly matrix: Linear;
+  readonly tokens?: DeviceBuffer;
+}
+
+function loadHead(backend: Backend, { head }: Model, reduced: ReducedHead | undefined): Head {
+  if (!reduced) return { matrix: head };
+  if (head.format !== "ternary") throw new RangeError("A reduced head needs a ternary target.");
+  const matrix = backend.loadMatrix({ stacked: [reduced.matrix] });
+  return { matrix: { ...head, matrix }, tokens: upload(backend, reduced.tokens) };
+}
+
+/** The k best (token, logit) pairs of each of the first `rows` rows. */
+function candidatesOf(g: Graph, logits: Tensor, rows: number, k: number, { tokens }: Head): Tensor {
+  const pairs = g.topK(logits, k);
+  if (!tokens) return pairs;
+  const [columns, indices] = [{ place: pairs, stride: 2, column: 0 }, tensor(rows * k, 1)];
+  g.copyRows(columns, rowsOf(indices), rows * k, 1);
+  g.copyRows({ place: { buffer: tokens, offset: 0 }, stride: 1, column: 0, indices }, columns, rows * k, 1);
+  return pairs;
+}
+
+/** Every row sees its whole block. With no query heads, it only stores. */
+function attend(
+  g: Graph,
+  step: Step,
+  qkv: Tensor,
+  { attention, cache }: Layer,
+  heads = attention.heads,
+): Tensor {
+  const weights = { ...attention, heads };
+  if ("ring" in cache) return g.windowAttention(step, qkv, weights, cache);
+  return g.attention(step, qkv, weights, cache(), { causal: heads === 0 });
 }
 
 /** u + Conv(sublayer(Conv(norm(u)))). Both convolutions take their coefficients from the normed input. */
@@ -40,17 +83,17 @@ function convolved(
   return g.blockConv(sublayer(g.blockConv(w, conv, 0)), conv, 1, u);
 }
 
-/** The block's keys and values go into the ring too, where the target's rows will replace them. */
+/** The block's keys and values go into the cache too, where the target's rows will replace them. */
 function decoderLayer(g: Graph, u: Tensor, w: Layer, step: Step, blockRows: number): Tensor {
   const h = convolved(g, u, w.inputNorm, w.attentionConv, blockRows, (v) =>
-    g.denseMatmul(g.windowAttention(step, g.denseMatmul(v, w.inProj), w.attention, w.cache), w.outProj),
+    g.denseMatmul(attend(g, step, g.denseMatmul(v, w.inProj), w), w.outProj),
   );
   return convolved(g, h, w.postAttentionNorm, w.mlpConv, blockRows, (v) =>
     g.denseMatmul(g.denseMatmul(v, w.gateUp), w.down),
   );
 }
 
-/** One layer's keys and values, for one slot. */
+/** One sliding layer's keys and values, for one slot. */
 export function ringBytes({ kvHeads, window }: DflashGeometry): number {
   return 2 * kvHeads * ringCapacity(window) * WINDOW_HEAD * Float16Array.BYTES_PER_ELEMENT;
 }
@@ -63,6 +106,7 @@ export class Dflash implements Drafter {
   private readonly contextNorm: Norm;
   private readonly layers: readonly Layer[];
   private readonly norm: Norm;
+  private readonly head: Head;
   private readonly featureProj: DenseMatrix;
   private readonly codebooks: { readonly predecessors: DeviceBuffer; readonly successors: DeviceBuffer };
 
@@ -71,10 +115,10 @@ export class Dflash implements Drafter {
     checkpoint: DflashCheckpoint,
     load: DrafterLoader,
     private readonly target: Model,
-    slots: number,
+    room: DflashRoom,
   ) {
-    const { layers, heads, kvHeads, ropeTheta, window } = checkpoint.geometry;
-    const rope = loadRope(backend, { ropeDim: WINDOW_HEAD, ropeTheta, ropeSections: [0, 0, 0] });
+    const { layers, heads, kvHeads, ropeTheta, ropeScaling, window, fullLayers } = checkpoint.geometry;
+    const rope = loadRope(backend, { ropeDim: WINDOW_HEAD, ropeTheta, ropeScaling, ropeSections: [0, 0, 0] });
     const capacity = ringCapacity(window);
     const convolution = (path: string): Convolution => ({
       projection: load.matrix([`${path}.kernel_projection`]),
@@ -90,10 +134,13 @@ export class Dflash implements Drafter {
       ...load.layer(index, { heads, kvHeads, headDim: WINDOW_HEAD, gated: false, rope }),
       attentionConv: convolution(`layers.${index}.attention_conv`),
       mlpConv: convolution(`layers.${index}.mlp_conv`),
-      cache: { ring: backend.allocate(slots * ringBytes(checkpoint.geometry)), capacity, window },
+      cache: fullLayers.includes(index)
+        ? () => room.cache(fullLayers.indexOf(index))
+        : { ring: backend.allocate(room.slots * ringBytes(checkpoint.geometry)), capacity, window },
     }));
-    this.memory = this.layers.map(({ cache }) => cache.ring);
+    this.memory = this.layers.flatMap(({ cache }) => ("ring" in cache ? cache.ring : []));
     this.norm = load.norm("norm");
+    this.head = loadHead(backend, target, checkpoint.reducedHead);
     this.featureProj = load.matrix(["candidate_selector.hidden_projection"]);
     this.codebooks = { predecessors: codebook("predecessor"), successors: codebook("successor") };
   }
@@ -117,11 +164,11 @@ export class Dflash implements Drafter {
     );
     u = g.gather(u, masked, rows, backend.bucket(rows, "decode"));
     const hidden = g.norm(u, this.norm);
-    const logits = head(g, u, { ...target, norm: this.norm }, "decode");
+    const logits = head(g, u, { head: this.head.matrix, norm: this.norm }, "decode");
     const walk = g.chain({
       chains: streams,
       depth,
-      candidates: g.topK(logits, geometry.candidates),
+      candidates: candidatesOf(g, logits, rows, geometry.candidates, this.head),
       features: g.denseMatmul(hidden, this.featureProj),
       anchors: feed.integers(streams, ({ drafted }) => drafted.map(({ tokens }) => tokens[0])),
       ...this.codebooks,
@@ -133,8 +180,6 @@ export class Dflash implements Drafter {
 
   observe(g: Graph, _feed: Feed<DraftPass>, step: Step, taps: readonly Tensor[]): void {
     const context = g.norm(g.denseMatmul(g.concat(taps), this.fc), this.contextNorm);
-    for (const { storeProj, attention, cache } of this.layers) {
-      g.windowAttention(step, g.denseMatmul(context, storeProj), { ...attention, heads: 0 }, cache);
-    }
+    for (const layer of this.layers) attend(g, step, g.denseMatmul(context, layer.storeProj), layer, 0);
   }
 }

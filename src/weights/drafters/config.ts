@@ -2,6 +2,7 @@ import { z } from "zod";
 import { EngineError } from "../../util/errors.ts";
 import { checkJson, count, natural, quote } from "../../util/json-file.ts";
 import { MAX_TOP_K, WINDOW_HEAD } from "../kernel-sizes.ts";
+import { ropeScalingOf } from "../rope-config.ts";
 import type { Geometry } from "../types.ts";
 import type { DflashGeometry } from "./types.ts";
 
@@ -19,6 +20,8 @@ export const MAX_CANDIDATES = MAX_TOP_K;
 const MIN_WINDOW = 17;
 /** No tensor has this size, so nothing else bounds the ring that it asks for. */
 export const MAX_WINDOW = 16384;
+
+const [SLIDING, FULL] = ["sliding_attention", "full_attention"];
 
 export type Json = Readonly<Record<string, unknown>>;
 
@@ -55,6 +58,8 @@ const dflashSchema = z.looseObject({
   num_target_layers: count,
   layer_types: z.array(z.string()),
   sliding_window: count.nullish(),
+  max_position_embeddings: count.optional(),
+  rope_scaling: z.looseObject({}).nullish(),
   dflash_config: z.looseObject({
     conv_group_size: count,
     conv_kernel_size: count,
@@ -66,10 +71,10 @@ const dflashSchema = z.looseObject({
 });
 
 /** Each of these may be left out, and then has the value shown. */
-const LAYER_SETTINGS = { attention_bias: false, hidden_act: "silu", rope_scaling: null };
+const LAYER_SETTINGS = { attention_bias: false, hidden_act: "silu" };
 const MTP_SETTINGS = {
   attn_output_gate: true,
-  mtp_num_hidden_layers: 1,
+  rope_scaling: null,
   mtp_use_dedicated_embeddings: false,
 };
 const BLOCK_SETTINGS = {
@@ -90,6 +95,9 @@ export function checkMtpConfig(path: string, json: Json, target: Geometry): MtpC
   const rope = text.rope_parameters;
   const { heads, kvHeads, headDim, ropeDim, ropeTheta } = target.attention;
   requireDefaults(path, "text_config.", text, { ...LAYER_SETTINGS, ...MTP_SETTINGS });
+  // The 9B's own head has its target's config, which counts 0. The tensors must make one layer either way.
+  if (text.mtp_num_hidden_layers !== 0)
+    requireDefaults(path, "text_config.", text, { mtp_num_hidden_layers: 1 });
   requireDefaults(path, "text_config.rope_parameters.", rope, ROPE_SETTINGS);
   requireFit(path, "text_config.", text, {
     hidden_size: target.hidden,
@@ -116,17 +124,19 @@ export function checkDflashConfig(path: string, json: Json, target: Geometry): D
   });
   checkDflashCounts(path, config);
   checkDflashSettings(path, config);
-  const window = config.sliding_window ?? 0;
-  if (window < MIN_WINDOW || window > MAX_WINDOW) {
-    throw unsupported(path, "sliding_window", config.sliding_window, `${MIN_WINDOW} to ${MAX_WINDOW}`);
-  }
   return {
     geometry: {
       layers: config.num_hidden_layers,
       heads: config.num_attention_heads,
       kvHeads: config.num_key_value_heads,
       ropeTheta: config.rope_parameters.rope_theta,
-      window,
+      ropeScaling: ropeScalingOf(
+        path,
+        config.rope_scaling ?? config.rope_parameters,
+        config.max_position_embeddings ?? target.maxPositions,
+      ),
+      window: windowOf(path, config),
+      fullLayers: fullLayersOf(path, config, target),
       maskToken: block.mask_token_id,
       taps: block.target_layer_ids,
       convGroup: block.conv_group_size,
@@ -138,23 +148,36 @@ export function checkDflashConfig(path: string, json: Json, target: Geometry): D
   };
 }
 
+function windowOf(path: string, config: z.infer<typeof dflashSchema>): number {
+  if (!config.layer_types.includes(SLIDING)) return 0;
+  requireDefaults(path, "", config, { use_sliding_window: true });
+  const window = config.sliding_window ?? 0;
+  if (window >= MIN_WINDOW && window <= MAX_WINDOW) return window;
+  throw unsupported(path, "sliding_window", config.sliding_window, `${MIN_WINDOW} to ${MAX_WINDOW}`);
+}
+
+/** The KV pool has one size of block, so a layer that lives there must fill the target's. */
+function fullLayersOf(path: string, config: z.infer<typeof dflashSchema>, { attention }: Geometry): number[] {
+  const layers = config.layer_types.flatMap((kind, index) => (kind === FULL ? [index] : []));
+  const kvHeads = (attention.kvHeads * attention.headDim) / WINDOW_HEAD;
+  if (layers.length === 0 || config.num_key_value_heads === kvHeads) return layers;
+  const supported = `${kvHeads} beside this target, since layer_types[${layers[0]}] has full attention`;
+  throw unsupported(path, "num_key_value_heads", config.num_key_value_heads, supported);
+}
+
 function checkDflashSettings(path: string, config: z.infer<typeof dflashSchema>): void {
   const block = config.dflash_config;
   requireDefaults(path, "", config, {
     ...LAYER_SETTINGS,
     head_dim: WINDOW_HEAD,
-    use_sliding_window: true,
   });
-  requireDefaults(path, "rope_parameters.", config.rope_parameters, {
-    ...ROPE_SETTINGS,
-    partial_rotary_factor: 1,
-  });
+  requireDefaults(path, "rope_parameters.", config.rope_parameters, { partial_rotary_factor: 1 });
   requireDefaults(path, "dflash_config.", block, BLOCK_SETTINGS);
   // Left out, this key would make the sliding layers causal.
   if (config.is_causal !== false) throw unsupported(path, "is_causal", config.is_causal, "false");
   for (const [index, kind] of config.layer_types.entries()) {
-    if (kind !== "sliding_attention")
-      throw unsupported(path, `layer_types[${index}]`, kind, '"sliding_attention"');
+    if (kind !== SLIDING && kind !== FULL)
+      throw unsupported(path, `layer_types[${index}]`, kind, `"${SLIDING}" and "${FULL}"`);
   }
   if (block.selector_top_k > MAX_CANDIDATES) {
     throw unsupported(path, "dflash_config.selector_top_k", block.selector_top_k, `up to ${MAX_CANDIDATES}`);

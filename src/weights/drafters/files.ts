@@ -12,16 +12,19 @@ import type { Geometry, Storage } from "../types.ts";
 import { DFLASH_ARCHITECTURE, isDflashConfig, type Json, MTP_MODEL_TYPE } from "./config.ts";
 import type { DrafterParameter } from "./inventory.ts";
 import { type DrafterTensors, MTP_PREFIX, matchTensors } from "./tensors.ts";
-import type { DrafterMode } from "./types.ts";
+import type { DrafterMode, ReducedHead } from "./types.ts";
 
 /** Where a weights folder keeps an MTP head of its own. */
 export const OWN_DRAFTER_FILE = "mtp/mtp.safetensors";
 
-/** A downloaded pack may also keep one where Bonsai 2.5 does. */
-const OWN_HEADS = [OWN_DRAFTER_FILE, "mtp/mtp-v2-head.safetensors"];
+/** Heads that have no config. A downloaded pack may keep one where Bonsai 2.5 does. */
+const BARE_HEADS = [OWN_DRAFTER_FILE, "mtp/mtp-v2-head.safetensors"];
+
+/** In the 4B and 9B packs, `mtp` is a whole checkpoint with a config. */
+const OWN_HEADS = [...BARE_HEADS, "mtp/model.safetensors"];
 
 /** Files that hold an MTP head and nothing else. Their geometry is the target's. */
-const LONE_HEADS = ["model_mtp.safetensors", ...OWN_HEADS.map((name) => basename(name)), ...OWN_HEADS];
+const LONE_HEADS = ["model_mtp.safetensors", ...BARE_HEADS.map((name) => basename(name)), ...OWN_HEADS];
 
 const REMEDY = "Name the folder or the GGUF file of an MTP head or a DFlash 2 drafter.";
 
@@ -37,6 +40,8 @@ export interface DrafterStore extends Disposable {
   readonly storage: readonly Storage[];
   /** Its config.json, or what stands for one. A lone head has none. */
   readonly config?: (target: Geometry) => { readonly path: string; readonly json: Json };
+  /** Present if it has an output head of its own. Refuses one that cannot give `candidates` of the target's tokens. */
+  readonly reducedHead?: (target: Geometry, candidates: number) => ReducedHead;
   /** Finds each parameter's tensors, and refuses any that is missing, left over or of another shape. */
   match(parameters: readonly DrafterParameter[]): DrafterTensors;
 }

@@ -50,7 +50,9 @@ function openDflash(store: DrafterStore, target: Geometry): DflashCheckpoint {
   const { path, json } = (store as Required<DrafterStore>).config(target);
   const dflash = checkDflashConfig(path, json, target);
   const { geometry, normEpsilon } = dflash;
-  return { ...contentsOf(store, dflashParameters(dflash, target)), mode: "dflash", geometry, normEpsilon };
+  const contents = contentsOf(store, dflashParameters(dflash, target));
+  const reducedHead = store.reducedHead?.(target, geometry.candidates);
+  return { ...contents, mode: "dflash", geometry, normEpsilon, reducedHead };
 }
 
 /** Trained heads damp the embedding, so this norm's gains lie between 0 and 1 and its offsets below 0. */

@@ -1,3 +1,5 @@
+import type { RopeScaling, TernarySource } from "../types.ts";
+
 /** Inputs that share one scale and bias in a quantised dense matrix. */
 export const AFFINE_GROUP = 64;
 
@@ -43,8 +45,11 @@ export interface DflashGeometry {
   readonly heads: number;
   readonly kvHeads: number;
   readonly ropeTheta: number;
-  /** A row sees the positions that are less than this far behind it. */
+  readonly ropeScaling?: RopeScaling;
+  /** In a sliding layer, a row sees the positions that are less than this far behind it. 0 if none slides. */
   readonly window: number;
+  /** The layers that see every position. Their caches are layers of the target's KV pool. */
+  readonly fullLayers: readonly number[];
   readonly maskToken: number;
   /** The target's layers whose outputs it reads, in the order of `fc`'s inputs. */
   readonly taps: readonly number[];
@@ -54,10 +59,20 @@ export interface DflashGeometry {
   readonly candidates: number;
 }
 
+/** An output head for the commoner tokens only, as in FR-Spec (Zhao et al., 2025). */
+export interface ReducedHead {
+  /** Reads its input through the same Hadamard transform as the target's head. */
+  readonly matrix: TernarySource;
+  /** The target's token that each row scores. */
+  readonly tokens: Int32Array;
+}
+
 /** `matrix` also gives the selector's two codebooks, always in BF16. */
 export interface DflashCheckpoint extends DrafterFiles {
   readonly mode: "dflash";
   readonly geometry: DflashGeometry;
+  /** Without one, it borrows the target's head. */
+  readonly reducedHead?: ReducedHead;
 }
 
 export type DrafterCheckpoint = MtpCheckpoint | DflashCheckpoint;
@@ -65,3 +80,11 @@ export type DrafterMode = DrafterCheckpoint["mode"];
 
 export const MAX_DEPTH: Readonly<Record<DrafterMode, number>> = { mtp: 7, dflash: 16 };
 export const DRAFTER_MODES = Object.keys(MAX_DEPTH) as readonly DrafterMode[];
+
+export type DrafterKind = Pick<MtpCheckpoint, "mode"> | Pick<DflashCheckpoint, "mode" | "geometry">;
+
+/** How many full-attention layers a drafter adds to the target's KV pool. */
+export function pooledLayers(drafter: DrafterKind | undefined): number {
+  if (!drafter) return 0;
+  return drafter.mode === "mtp" ? 1 : drafter.geometry.fullLayers.length;
+}

@@ -10,8 +10,12 @@ export const BLOCKS = {
   F32: { weights: 1, bytes: 4 },
   F16: { weights: 1, bytes: 2 },
   BF16: { weights: 1, bytes: 2 },
+  I32: { weights: 1, bytes: 4 },
+  I64: { weights: 1, bytes: 8 },
   Q4_0: { weights: 32, bytes: 18 },
   Q8_0: { weights: 32, bytes: 34 },
+  Q2_K: { weights: 256, bytes: 84 },
+  Q3_K: { weights: 256, bytes: 110 },
   Q4_K: { weights: 256, bytes: 144 },
   Q5_K: { weights: 256, bytes: 176 },
   Q6_K: { weights: 256, bytes: 210 },
@@ -34,9 +38,13 @@ export const TYPE_IDS: Record<Contents["format"], Readonly<Record<number, BlockT
     1: "F16",
     2: "Q4_0",
     8: "Q8_0",
+    10: "Q2_K",
+    11: "Q3_K",
     12: "Q4_K",
     13: "Q5_K",
     14: "Q6_K",
+    26: "I32",
+    27: "I64",
     30: "BF16",
     42: "Q2_0",
     142: "PQ2_0",
@@ -78,7 +86,7 @@ export interface Blocks {
 /** Weights read at a time: few enough that decoding finds them in the cache. */
 const PIECE_WEIGHTS = 1 << 19;
 
-const dataBuffer = new Uint8Array(PIECE_WEIGHTS * BLOCKS.F32.bytes);
+const dataBuffer = new Uint8Array(PIECE_WEIGHTS * BLOCKS.I64.bytes);
 const scaleBuffer = new Uint16Array(PIECE_WEIGHTS / BLOCKS.Q4_G64.weights);
 
 export function damaged(path: string, fault: string): EngineError {

@@ -12,9 +12,10 @@ import type { Geometry } from "../types.ts";
 import { type BlockFile, storageOf } from "./block-file.ts";
 import { ARCHITECTURE, textConfigOf } from "./config.ts";
 import { bf16Matrix, denseMatrix, FLOAT_TYPES, readValues } from "./float-blocks.ts";
-import { LAYER_KEYS, layerConfig, readKeys, requireKeys } from "./keys.ts";
+import { LAYER_KEYS, layerConfig, readKeys, requireKeys, ropeScalingConfig } from "./keys.ts";
 import { dflashName, mtpName, tensorOf } from "./names.ts";
 import { openBlockFile, roleOf } from "./open.ts";
+import { REDUCED_HEAD, reducedHeadOf, TOKEN_MAP } from "./reduced-head.ts";
 
 const REMEDY = "Name a DFlash 2 drafter, or a model with an MTP head.";
 
@@ -28,7 +29,8 @@ const DFLASH_KEYS = {
   selector_rank: count,
   selector_top_k: count,
   target_layers: z.array(count),
-  "attention.sliding_window": count,
+  "attention.sliding_window": natural.default(0),
+  context_length: count.optional(),
   "attention.sliding_window_pattern": z.array(z.boolean()).optional(),
 };
 
@@ -36,7 +38,6 @@ const DFLASH_SETTINGS = {
   "attention.causal": false,
   "attention.value_length": WINDOW_HEAD,
   "rope.dimension_count": WINDOW_HEAD,
-  "rope.scaling.type": "none",
   embedding_scale: 1,
   logit_scale: 1,
   final_logit_softcapping: 0,
@@ -67,7 +68,23 @@ export function openGgufDrafter(path: string): DrafterStore {
   };
 }
 
-type Kind = Pick<DrafterStore, "mode" | "config" | "match" | "storage">;
+type Kind = Pick<DrafterStore, "mode" | "config" | "match" | "storage" | "reducedHead">;
+
+function rotatedTensors({ metadata }: BlockFile): string[] {
+  const names = metadata[`${ROTATION_PREFIX}weight_names`];
+  return Array.isArray(names) ? names.map(String) : [];
+}
+
+/** Such a file has also folded the target's signs into some weights, in a way that is not published. */
+function refuseRotatedDflash(file: BlockFile): void {
+  const folded = Object.keys(file.metadata).some((key) => key.endsWith("borrowed.signs_folded"));
+  if (!folded && rotatedTensors(file).every((name) => BORROWED.test(name))) return;
+  throw new EngineError(
+    "unsupported_model",
+    `${file.path} is a rotated DFlash 2 drafter: its own matrices are stored after a Hadamard transform ` +
+      `(${ROTATION_PREFIX}*), which mlxfast does not read in a drafter. Use an edition in BF16, Q8_0 or a K-quant.`,
+  );
+}
 
 function headOf(file: BlockFile): Kind {
   const prefix = headPrefixOf(file);
@@ -76,8 +93,7 @@ function headOf(file: BlockFile): Kind {
       "unsupported_model",
       `${file.path} holds no drafter: it has no MTP block. ${REMEDY}`,
     );
-  const rotated = file.metadata[`${ROTATION_PREFIX}weight_names`];
-  if (Array.isArray(rotated) && rotated.some((name) => String(name).startsWith(prefix))) {
+  if (rotatedTensors(file).some((name) => name.startsWith(prefix))) {
     throw new EngineError(
       "unsupported_model",
       `${file.path}: the MTP head in ${prefix}* is rotated, but mlxfast reads only plain heads. Use another drafter.`,
@@ -102,17 +118,22 @@ function dflashOf(file: BlockFile): Kind {
     const actual = dspark ? "a DSpark drafter" : "a first-generation DFlash drafter, with no selector";
     throw new EngineError("unsupported_model", `${file.path} holds ${actual}. ${REMEDY}`);
   }
+  refuseRotatedDflash(file);
   requireKeys(file, "dflash", DFLASH_SETTINGS);
   const keys = readKeys(file, "dflash", { ...DFLASH_KEYS, block_count: count.max(file.tensors.size) });
   const { mask_token_id } = readKeys(file, "tokenizer.ggml", { mask_token_id: natural });
-  const slides = keys["attention.sliding_window_pattern"] ?? Array<boolean>(keys.block_count).fill(true);
+  const window = keys["attention.sliding_window"];
+  const slides =
+    keys["attention.sliding_window_pattern"] ?? Array<boolean>(keys.block_count).fill(window > 0);
   const json: Json = {
     ...layerConfig(keys),
     vocab_size: selector.shape[0],
     num_hidden_layers: keys.block_count,
     is_causal: false,
     layer_types: slides.map((sliding) => (sliding ? "sliding_attention" : "full_attention")),
-    sliding_window: keys["attention.sliding_window"],
+    sliding_window: window || null,
+    max_position_embeddings: keys.context_length,
+    rope_scaling: ropeScalingConfig(file, "dflash"),
     rope_parameters: { rope_theta: keys["rope.freq_base"] },
     dflash_config: {
       conv_group_size: keys.conv_group_size,
@@ -129,6 +150,9 @@ function dflashOf(file: BlockFile): Kind {
     // The file does not say how deep its target is.
     config: ({ layers }) => ({ path: file.path, json: { ...json, num_target_layers: layers.length } }),
     ...tensorsOf(file, "", dflashName),
+    reducedHead: file.tensors.has(TOKEN_MAP)
+      ? (target, candidates) => reducedHeadOf(file, target, candidates)
+      : undefined,
   };
 }
 
@@ -139,8 +163,10 @@ function tensorsOf(
   nameOf: (tensor: string) => string,
 ): Pick<Kind, "match" | "storage"> {
   const own = [...file.tensors.values()].filter(
-    ({ name }) => name.startsWith(prefix) && !BORROWED.test(name),
+    ({ name }) => name.startsWith(prefix) && !BORROWED.test(name) && name !== TOKEN_MAP,
   );
+  const head = prefix === "" && file.tensors.has(TOKEN_MAP) ? [TOKEN_MAP, REDUCED_HEAD] : [];
+  const stored = [...own, ...head.flatMap((name) => file.tensors.get(name) ?? [])];
   const match = (parameters: readonly DrafterParameter[]): DrafterTensors => {
     const left = new Set(own.map(({ name }) => name));
     const floats = new Map<string, () => Float32Array>();
@@ -162,5 +188,5 @@ function tensorsOf(
       `${file.path} holds tensor ${extra}, which the drafter has no place for. ${REMEDY}`,
     );
   };
-  return { match, storage: own.map((tensor) => storageOf(file.path, tensor)) };
+  return { match, storage: stored.map((tensor) => storageOf(file.path, tensor)) };
 }

@@ -18,6 +18,8 @@ const DECODERS = {
   Q6_K: decodeQ6K,
   Q5_K: (blocks, values) => decodeWithMinima(blocks, values, true),
   Q4_K: (blocks, values) => decodeWithMinima(blocks, values, false),
+  Q3_K: decodeQ3K,
+  Q2_K: decodeQ2K,
   Q8_G128: decodeQ8Apart,
 } satisfies Record<string, Decoder>;
 
@@ -88,6 +90,42 @@ function decodeQ4({ data }: Blocks, values: Float32Array): void {
       const byte = data[at + 2 + i];
       values[out + i] = scale * ((byte & 15) - 8);
       values[out + 16 + i] = scale * ((byte >> 4) - 8);
+    }
+  }
+}
+
+/** Where Q2_K and Q3_K keep the two low bits of a run of 16 weights. A byte has weights that are 32 apart. */
+function pairsOf(run: number): [offset: number, shift: number] {
+  return [32 * (run >> 3) + 16 * (run & 1), run & 6];
+}
+
+/** A byte for each 16 weights with 4-bit multipliers of the step and the minimum, the codes, and both scales. */
+function decodeQ2K({ data }: Blocks, values: Float32Array): void {
+  const halves = halvesOf(data);
+  for (let at = 0, out = 0; out < values.length; at += 84) {
+    for (let run = 0; run < 16; run++) {
+      const step = Math.fround(halves[(at + 80) >> 1] * (data[at + run] & 15));
+      const minimum = Math.fround(halves[(at + 82) >> 1] * (data[at + run] >> 4));
+      const [offset, shift] = pairsOf(run);
+      for (let i = 0; i < 16; i++)
+        values[out++] = Math.fround(step * ((data[at + 16 + offset + i] >> shift) & 3)) - minimum;
+    }
+  }
+}
+
+/** 32 bytes of third bits, 64 of bit pairs, a 6-bit multiplier for each 16 weights, and the scale. */
+function decodeQ3K({ data }: Blocks, values: Float32Array): void {
+  const halves = halvesOf(data);
+  for (let at = 0, out = 0; out < values.length; at += 110) {
+    for (let run = 0; run < 16; run++) {
+      const low = (data[at + 96 + (run & 7)] >> (4 * (run >> 3))) & 15;
+      const high = (data[at + 104 + (run & 3)] >> (2 * (run >> 2))) & 3;
+      const scale = Math.fround(halves[(at + 108) >> 1] * (low + 16 * high - 32));
+      const [offset, shift] = pairsOf(run);
+      for (let i = 0; i < 16; i++) {
+        const third = (data[at + 16 * (run & 1) + i] >> (run >> 1)) & 1;
+        values[out++] = scale * (((data[at + 32 + offset + i] >> shift) & 3) + 4 * third - 4);
+      }
     }
   }
 }
