@@ -19,14 +19,19 @@ static float penalised(float logit, int32_t count, const SampleRecord* record) {
                                : repeated);
 }
 
+static int32_t count_of(int32_t entry, const SampleRecord* record) {
+  return record->since == 0 ? entry : 2 * (entry >= record->since);
+}
+
 static void penalise(const SampleParams* p, const SampleRecord* record, const float* logits, float* scores) {
   const size_t width = p->width;
   const int32_t* counts = p->counts + (size_t)record->slot * width;
   for (size_t i = 0; i < width; i++)
-    scores[i] = counts[i] ? penalised(logits[i], counts[i], record) : logits[i];
+    scores[i] =
+        count_of(counts[i], record) ? penalised(logits[i], count_of(counts[i], record), record) : logits[i];
   for (int32_t i = 0; i < record->drafts; i++) {
     const int32_t *drafts = p->tokens + record->firstDraft, token = drafts[i];
-    int32_t count = counts[token];
+    int32_t count = count_of(counts[token], record);
     for (int32_t other = 0; other < record->drafts; other++) count += 2 * (drafts[other] == token);
     scores[token] = penalised(logits[token], count, record);
   }

@@ -30,6 +30,10 @@ MF_DEVICE float penalised(float logit, int count, const SampleRecord& record) {
   return count > 1 ? repeated - (record.presence + (count >> 1) * record.frequency) : repeated;
 }
 
+MF_DEVICE int countOf(int entry, const SampleRecord& record) {
+  return record.since == 0 ? entry : 2 * (entry >= record.since);
+}
+
 MF_DEVICE const float* scoresOf(const SampleParams& p, const SampleRecord& record) {
   const float* logits = p.logits + size_t(blockIdx.x) * p.width;
   if (record.slot < 0) return logits;
@@ -37,11 +41,11 @@ MF_DEVICE const float* scoresOf(const SampleParams& p, const SampleRecord& recor
   float* scores = p.scores + size_t(blockIdx.x) * p.width;
 #pragma unroll 8
   for (int i = threadIdx.x; i < p.width; i += THREADS)
-    scores[i] = penalised(__ldcg(logits + i), __ldcg(counts + i), record);
+    scores[i] = penalised(__ldcg(logits + i), countOf(__ldcg(counts + i), record), record);
   __syncthreads();
   if (threadIdx.x < record.drafts) {
     const int token = drafts[threadIdx.x];
-    int count = counts[token];
+    int count = countOf(counts[token], record);
     bool isFirst = true;
     for (int i = 0; i < record.drafts; i++) {
       if (drafts[i] == token) count += 2, isFirst &= i >= threadIdx.x;

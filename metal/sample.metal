@@ -22,6 +22,7 @@ INLINE uint slice_count(uint width) { return (width + SAMPLE_SLICE - 1) / SAMPLE
 
 INLINE float penalised(float logit, device const SampleRecord* record, device const int* tokens, int count,
                        uint column) {
+  if (record->since != 0) count = count >= record->since ? 2 : 0;
   for (int i = 0; i < record->drafts; i++) count += uint(tokens[record->firstDraft + i]) == column ? 2 : 0;
   if (count == 0) return logit;
   float repeated = logit > 0.0f ? logit / record->repetition : logit * record->repetition;

@@ -8,24 +8,31 @@ import { EngineError } from "../util/errors.ts";
 /** Below this a temperature is 0, so that dividing by it stays finite. */
 const COLDEST = 1e-5;
 
-const Settings = z.strictObject({
-  /** 0 is greedy. */
-  temperature: z.number().min(0).max(100).default(1),
-  /** 0 keeps every token. */
-  topK: z
-    .int()
-    .min(0)
-    .max(2 ** 31 - 1)
-    .default(0),
-  topP: z.number().min(0).max(1).default(1),
-  minP: z.number().min(0).max(1).default(0),
-  /** Taken from the logit of a generated token: once, and for each time that it was generated. */
-  presencePenalty: z.number().min(-100).max(100).default(0),
-  frequencyPenalty: z.number().min(-100).max(100).default(0),
-  /** Divides a positive logit, and multiplies a negative one, of any token in the prompt or the output. */
-  repetitionPenalty: z.number().min(0.01).max(100).default(1),
-  seed: z.int().default(0),
-});
+const Settings = z
+  .strictObject({
+    /** 0 is greedy. */
+    temperature: z.number().min(0).max(100).default(1),
+    /** 0 keeps every token. */
+    topK: z
+      .int()
+      .min(0)
+      .max(2 ** 31 - 1)
+      .default(0),
+    topP: z.number().min(0).max(1).default(1),
+    minP: z.number().min(0).max(1).default(0),
+    /** Taken from the logit of a generated token: once, and for each time that it was generated. */
+    presencePenalty: z.number().min(-100).max(100).default(0),
+    frequencyPenalty: z.number().min(-100).max(100).default(0),
+    /** Divides a positive logit, and multiplies a negative one, of any token in the prompt or the output. */
+    repetitionPenalty: z.number().min(0.01).max(100).default(1),
+    /** If not 0, the presence and repetition penalties apply to the last so many tokens, the prompt's included. */
+    penaltyWindow: z.int32().min(0).default(0),
+    seed: z.int().default(0),
+  })
+  .refine(({ penaltyWindow, frequencyPenalty }) => penaltyWindow === 0 || frequencyPenalty === 0, {
+    error: "A frequency penalty cannot have a window. Leave out one of the two",
+    path: ["penaltyWindow"],
+  });
 
 export type Sampling = z.input<typeof Settings>;
 
@@ -60,6 +67,7 @@ export const GREEDY: SampleRecord = {
   slot: -1,
   firstDraft: 0,
   drafts: 0,
+  since: 0,
   key0: 0,
   key1: 0,
 };
@@ -96,10 +104,7 @@ export class Sampler {
   recall(text: readonly number[], length: number, promptLength: number): void {
     const { counts } = this;
     if (!counts) return;
-    for (let i = 0; i < length; i++) {
-      if (i < promptLength) counts[text[i]] |= 1;
-      else counts[text[i]] += 2;
-    }
+    for (let i = 0; i < length; i++) this.count(counts, text[i], i, i >= promptLength);
   }
 
   /** Brings the penalties up to date. Prefill reads the prompt; decode passes read generated tokens. */
@@ -108,8 +113,9 @@ export class Sampler {
     if (!counts) return;
     const kept = uncounted?.tokens.slice(0, segment.start - uncounted.start) ?? [];
     this.uncounted = undefined;
-    for (const token of kept) counts[token] += 2;
-    if (phase === "prefill") for (const token of segment.tokens) counts[token] |= 1;
+    for (const [i, token] of kept.entries()) this.count(counts, token, (uncounted?.start ?? 0) + i, true);
+    if (phase === "prefill")
+      for (const [i, token] of segment.tokens.entries()) this.count(counts, token, segment.start + i, false);
     if (this.stale || phase === "prefill") {
       this.backend.write(countsOnDevice, counts);
       this.stale = false;
@@ -144,16 +150,23 @@ export class Sampler {
     firstRow: number,
     i: number,
   ): SampleRecord {
-    const { seed } = this.settings;
+    const { seed, penaltyWindow } = this.settings;
+    const drafts = phase === "decode" ? Math.min(i + 1, penaltyWindow || i + 1) : 0;
     const [low, high] = [seed >>> 0, Math.floor(seed / 2 ** 32)];
     const key0 = mix(mix(low + 0x9e3779b9) + Math.imul(start + i, 0x7feb352d));
     return {
       ...opSettings(this.settings),
       slot: this.counts ? slot : -1,
-      firstDraft: firstRow,
-      drafts: phase === "decode" ? i + 1 : 0,
+      firstDraft: drafts > 0 ? firstRow + i + 1 - drafts : firstRow,
+      drafts,
+      since: penaltyWindow && Math.max(1, start + i + 2 - penaltyWindow),
       key0,
       key1: mix(key0 ^ mix(low ^ mix(high + 0x846ca68b))),
     };
+  }
+
+  private count(counts: Int32Array, token: number, position: number, generated: boolean): void {
+    if (this.settings.penaltyWindow > 0) counts[token] = position + 1;
+    else counts[token] = generated ? counts[token] + 2 : counts[token] | 1;
   }
 }

@@ -5,10 +5,12 @@ import type { DeviceBuffer, Region, Tensor } from "./tensor.ts";
  *
  * - `slot`: the row of `counts` for the penalties, or -1 for none.
  * - `firstDraft`, `drafts`: the entries of `tokens` that count as generated, besides those in `counts`.
+ * - `since`: 0, or the penalties have a window. `counts` then holds the place, from 1, where each token last stood, and
+ *   a token counts as generated once if that is at least `since`.
  * - `key0`, `key1`: what the row's noise is made from.
  * - `topK`: 0 keeps every token.
  */
-export const SAMPLE_INTEGERS = ["slot", "firstDraft", "drafts", "key0", "key1", "topK"] as const;
+export const SAMPLE_INTEGERS = ["slot", "firstDraft", "drafts", "since", "key0", "key1", "topK"] as const;
 export const SAMPLE_FLOATS = ["temperature", "topP", "minP", "presence", "frequency", "repetition"] as const;
 export const SAMPLE_WORDS = SAMPLE_INTEGERS.length + SAMPLE_FLOATS.length;
 
@@ -26,7 +28,7 @@ export interface SampleOp {
   readonly records: Region;
   /** i32. */
   readonly tokens: Region;
-  /** i32 [slot, vocab]: twice the times a token was generated, plus 1 if the prompt has it. */
+  /** i32 [slot, vocab]: twice the times a token was generated, plus 1 if the prompt has it. But see `since`. */
   readonly counts: DeviceBuffer;
   /** [rows, 2]: the token as i32, and its logit as it came in. */
   readonly out: Tensor;

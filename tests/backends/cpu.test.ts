@@ -65,7 +65,16 @@ const SAMPLE_EDGES = {
   tolerance: NO_ERROR,
   run: (rig) => {
     const width = 5 * CPU_CONSTANTS.SAMPLE_RUN + 3;
-    const neutral = { slot: -1, firstDraft: 0, drafts: 0, minP: 0, presence: 0, frequency: 0, repetition: 1 };
+    const neutral = {
+      slot: -1,
+      firstDraft: 0,
+      drafts: 0,
+      since: 0,
+      minP: 0,
+      presence: 0,
+      frequency: 0,
+      repetition: 1,
+    };
     const records = [0, 1, 2, 6, 7, width - 1].flatMap((topK) =>
       [0.01, 0.37, 0.93, 1].map((topP) => {
         return {

@@ -130,6 +130,9 @@ describe("sampling defaults", () => {
       { ...OFF, sampling: { temperature: 0, presencePenalty: 1 } },
       { ...NARROW, temperature: 0, presencePenalty: 1 },
     ],
+    ["forgetful", CARD, {}, { ...WIDE, presencePenalty: 1, penaltyWindow: 64 }],
+    ["forgetful", CARD, OFF, { ...NARROW, presencePenalty: 1.5, penaltyWindow: 64 }],
+    ["forgetful", {}, { sampling: { frequencyPenalty: 0.5 } }, { ...WIDE, frequencyPenalty: 0.5 }],
     ["json", {}, OFF, { temperature: 0.5, topP: 0.85, topK: 20 }],
     ["plain", {}, {}, NARROW],
     [

@@ -36,9 +36,46 @@ test("penalties count the prompt and the kept output, as the formulas say", () =
   expect(new Set(output).size).toBeLessThan(output.length);
 });
 
-test.each([{ temperature: -1 }, { topP: 1.5 }, { topK: 0.5 }, { repetitionPenalty: 0 }, { top_p: 1 }])(
-  "%j is refused by name",
-  (sampling) => {
-    expect(() => engine.open({ sampling })).toThrow(Object.keys(sampling)[0]);
+test.each([1, 2, 7, 64])(
+  "a penalty window of %d covers the last tokens of the prompt and the output",
+  (penaltyWindow) => {
+    const sampling = { temperature: 0, penaltyWindow };
+    const all = [...text(2, 40)];
+    const best = (logits, sign) => {
+      const recent = all.slice(-penaltyWindow);
+      const scores = Array.from(logits, (logit, id) => (recent.includes(id) ? logit - sign * 100 : logit));
+      return scores.indexOf(Math.max(...scores));
+    };
+    // A reward makes the choice depend on every token of the window, and repeats tokens, so that drafts are accepted.
+    for (const sign of [-1, 1]) {
+      all.length = 40;
+      const stream = begin(engine, all, {
+        drafted: true,
+        sampling: { ...sampling, presencePenalty: sign * 100 },
+      });
+      using _sequence = stream.sequence;
+      expect(all.slice(-penaltyWindow).includes(stream.anchor)).toBe(sign < 0);
+      all.push(stream.anchor);
+      while (all.length < 60) {
+        const [{ tokens, predictions }] = round(engine, [{ stream, draft: [all.at(-1), all.at(-2)] }], {
+          logits: true,
+        });
+        for (const [row, token] of tokens.entries()) {
+          expect(token).toBe(best(predictions[row].logits, sign));
+          all.push(token);
+        }
+      }
+    }
   },
 );
+
+test.each([
+  { penaltyWindow: 4, frequencyPenalty: 1 },
+  { temperature: -1 },
+  { topP: 1.5 },
+  { topK: 0.5 },
+  { repetitionPenalty: 0 },
+  { top_p: 1 },
+])("%j is refused by name", (sampling) => {
+  expect(() => engine.open({ sampling })).toThrow(Object.keys(sampling)[0]);
+});

@@ -15,7 +15,10 @@ const NARROW: Sampling = { temperature: 0.7, topP: 0.8, topK: 20 };
 const FIRST: Sampling = { temperature: 0.5, topP: 0.85, topK: 20 };
 
 const BONSAI_27B: SamplingDefaults = { thinking: WIDE, answering: { ...NARROW, presencePenalty: 1.5 } };
-const SMALL_BONSAI_2: SamplingDefaults = { thinking: WIDE, answering: { ...NARROW, presencePenalty: 1.5 } };
+const SMALL_BONSAI_2: SamplingDefaults = {
+  thinking: { ...WIDE, presencePenalty: 1, penaltyWindow: 64 },
+  answering: { ...NARROW, presencePenalty: 1.5, penaltyWindow: 64 },
+};
 const FIRST_BONSAI: SamplingDefaults = { thinking: FIRST, answering: FIRST };
 const UNKNOWN: SamplingDefaults = { thinking: NARROW, answering: NARROW };
 
@@ -27,20 +30,25 @@ export function samplingDefaults(template: ChatTemplate, file: SamplingFile): Sa
   const { calls } = template.dialect;
   const second = template.keepsThoughts ? BONSAI_27B : SMALL_BONSAI_2;
   const card = calls === "xml" ? second : calls === "json" ? FIRST_BONSAI : UNKNOWN;
-  const thinking = { ...card.thinking, ...file };
+  const own = file.frequencyPenalty ? { ...file, penaltyWindow: 0 } : file;
+  const thinking = { ...card.thinking, ...own };
   return {
     thinking,
-    answering: Bun.deepEquals(thinking, card.thinking) ? card.answering : { ...card.answering, ...file },
+    answering: Bun.deepEquals(thinking, card.thinking) ? card.answering : { ...card.answering, ...own },
   };
 }
 
-/** A request for the likeliest token gets it: no penalty applies but those that it names. */
+/**
+ * A request for the likeliest token gets it: no penalty applies but those that it names. A default penalty that has a
+ * window gives way to a frequency penalty too, which cannot have one.
+ */
 export function samplingOf(defaults: Sampling, asked: Sampling = {}): Sampling {
   const given: Sampling = Object.fromEntries(
     Object.entries(asked).filter(([, value]) => value !== undefined),
   );
-  const { temperature, topP, topK, minP } = defaults;
+  const { temperature, topP, topK, minP, penaltyWindow } = defaults;
   const greedy = given.temperature === 0 || given.topK === 1 || given.topP === 0 || given.minP === 1;
-  const base = greedy ? { temperature, topP, topK, ...(minP && { minP }) } : defaults;
+  const plain = greedy || (penaltyWindow && given.frequencyPenalty);
+  const base = plain ? { temperature, topP, topK, ...(minP && { minP }) } : defaults;
   return { ...base, seed: Math.floor(Math.random() * 2 ** 48), ...given };
 }

@@ -5,6 +5,7 @@ const PLAIN = {
   slot: -1,
   firstDraft: 0,
   drafts: 0,
+  since: 0,
   topK: 0,
   temperature: 1,
   topP: 1,
@@ -27,6 +28,7 @@ const SETTINGS: readonly Partial<SampleRecord>[] = [
   { temperature: 4, minP: 0.7 },
   { temperature: 0, slot: 1, repetition: 1.4 },
   { temperature: 0, slot: 0, firstDraft: 1, drafts: 3, presence: 0.6, frequency: 0.45 },
+  { temperature: 0, slot: 1, drafts: 1, since: 3, presence: 30 },
   {
     temperature: 0.8,
     topK: 20,

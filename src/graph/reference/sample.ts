@@ -19,10 +19,9 @@ function recordOf(op: SampleOp, row: number): SampleRecord {
 
 function penalised(op: SampleOp, logits: Float32Array, record: SampleRecord): Float32Array {
   if (record.slot < 0) return logits;
-  const counts = view(Int32Array, op.counts).slice(
-    record.slot * logits.length,
-    (record.slot + 1) * logits.length,
-  );
+  const counts = view(Int32Array, op.counts)
+    .subarray(record.slot * logits.length, (record.slot + 1) * logits.length)
+    .map((entry) => (record.since === 0 ? entry : entry >= record.since ? 2 : 0));
   for (let i = 0; i < record.drafts; i++) counts[view(Int32Array, op.tokens)[record.firstDraft + i]] += 2;
   return logits.map((logit, token) => {
     if (counts[token] === 0) return logit;
