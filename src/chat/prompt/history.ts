@@ -93,6 +93,15 @@ export function imagesOf(turn: Turn): Uint8Array[] {
   return holders.flatMap(({ parts }) => parts.flatMap((part) => (part.type === "image" ? [part.data] : [])));
 }
 
+/** The results, with text in the place of some of their images. */
+export function withNotes(results: readonly ToolResult[], notes: ReadonlyMap<Uint8Array, string>): Turn {
+  const noted = (part: Part): Part => {
+    const text = part.type === "image" && notes.get(part.data);
+    return text ? { type: "text", text } : part;
+  };
+  return { role: "tool", results: results.map(({ parts }) => ({ parts: partsOf(parts.map(noted)) })) };
+}
+
 /** Templates show no names, so a speaker's name goes before the text, as in a transcript. */
 function spoken({ name, content }: { name?: string; content: Content }): Content {
   if (!name || content.length === 0) return content;

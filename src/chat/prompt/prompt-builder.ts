@@ -62,7 +62,8 @@ export class PromptBuilder {
     this.add(new Int32Array(image.rows * image.columns).fill(pad));
   }
 
-  private check(more: number, expected = 0): void {
+  /** Throws if there is no room for `more` tokens. */
+  check(more: number, expected = 0): void {
     if (this.tokens.length + more > this.most) this.refuse(more + expected);
   }
 

@@ -1,5 +1,6 @@
 import { LRUCache } from "lru-cache";
-import { PromptTooLong } from "../../util/errors.ts";
+import type { Image } from "../../model/vision/image.ts";
+import { EngineError, PromptTooLong } from "../../util/errors.ts";
 import { readChatTemplate, readSamplingFile } from "../../weights/text-files.ts";
 import { constrainable } from "../grammar/output-schema.ts";
 import { ImageCache } from "../images/read.ts";
@@ -7,7 +8,7 @@ import { parameterTypes } from "../output/tool-schema.ts";
 import { badRequest, checkRequest } from "../request.ts";
 import type { Prepared, Rules, VocabularyOptions } from "../rules.ts";
 import type { ChatRequest, CompletionRequest, ModelRequest } from "../types.ts";
-import { type AssistantTurn, historyOf, imagesOf, paragraphs, type Turn } from "./history.ts";
+import { type AssistantTurn, historyOf, imagesOf, paragraphs, type Turn, withNotes } from "./history.ts";
 import { PromptBuilder } from "./prompt-builder.ts";
 import { type SamplingDefaults, samplingDefaults, samplingOf } from "./sampling-defaults.ts";
 import { ChatTemplate, CLOSE_THOUGHT, type Head, type Place } from "./template.ts";
@@ -137,15 +138,16 @@ export class Prompter {
     const headPoints = await this.writeHead(head, prompt);
     const question = turns.findLastIndex(({ role }) => role === "user");
     let lastUser = 0;
-    for (const [i, turn] of turns.entries()) {
-      if (turn.role === "user") lastUser = prompt.tokens.length;
+    for (const [i, given] of turns.entries()) {
+      if (given.role === "user") lastUser = prompt.tokens.length;
       unread -= keys[i].length;
       prompt.expect(unread);
-      if (!this.options.vision && imagesOf(turn).length > 0) throw noVision();
+      const { turn, images } = await this.readImages(given, prompt);
+      const text = turn === given ? keys[i] : keyOf(turn);
       const place = placeOf(i < question, i === turns.length - 1 && !begun, request.preserveThinking);
-      const key = turn.role === "assistant" ? place + keys[i] : keys[i];
+      const key = turn.role === "assistant" ? place + text : text;
       const tokens = await this.cached(key, prompt, () => this.template.turn(turn, place));
-      await this.writeTurn(tokens, turn, prompt);
+      this.writeTurn(tokens, images, prompt);
     }
     const branchPoints = [...headPoints, lastUser, prompt.tokens.length];
     prompt.add(await prompt.encode(opener, unguarded));
@@ -162,14 +164,38 @@ export class Prompter {
     return [tokens.findIndex((token, i) => token !== toolsAlone[i]), tokens.length];
   }
 
-  private async writeTurn(tokens: Int32Array, turn: Turn, prompt: PromptBuilder): Promise<void> {
+  /** A tool's result stays in an agent's history, so there an image that cannot be read becomes a note. */
+  private async readImages(given: Turn, prompt: PromptBuilder): Promise<{ turn: Turn; images: Image[] }> {
+    const images: Image[] = [];
+    const notes = new Map<Uint8Array, string>();
+    let tokens = 0;
+    for (const data of imagesOf(given)) {
+      try {
+        if (!this.options.vision) throw noVision();
+        const image = await this.images.read(data, prompt.cacheSalt, prompt.signal);
+        images.push(image);
+        tokens += image.rows * image.columns;
+      } catch (error) {
+        if (given.role !== "tool" || !(error instanceof EngineError) || error.code !== "bad_request")
+          throw error;
+        notes.set(data, `[Left out: an image. ${error.message.split(". ")[0]}.]`);
+      }
+      prompt.check(tokens);
+    }
+    return {
+      turn: given.role === "tool" && notes.size > 0 ? withNotes(given.results, notes) : given,
+      images,
+    };
+  }
+
+  private writeTurn(tokens: Int32Array, images: readonly Image[], prompt: PromptBuilder): void {
     const pad = this.tokenizer.markers.get("<|image_pad|>") ?? -1;
     let written = 0;
-    for (const image of imagesOf(turn)) {
+    for (const image of images) {
       const slot = tokens.indexOf(pad, written);
       if (slot < 0) throw noVision();
       prompt.add(tokens.subarray(written, slot));
-      prompt.addImage(await this.images.read(image, prompt.cacheSalt, prompt.signal), pad);
+      prompt.addImage(image, pad);
       written = slot + 1;
     }
     prompt.add(tokens.subarray(written));

@@ -7,18 +7,19 @@ import { checkBody } from "../api/check-body.ts";
 import {
   AnyObject,
   Common,
+  checkSomeToolIsLeft,
   EffortName,
   Flag,
   optional,
   orOther,
   replyOptions,
   Text,
-  Thinking,
-  thinkingOptions,
   typedAs,
+  unsupported,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
 import { unseal } from "../api/sealed.ts";
+import { hidesThinking, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Turns } from "../api/turns.ts";
 import { MessageWriter } from "./messages-reply.ts";
 
@@ -60,6 +61,7 @@ const Readable = orOther(...READABLE);
 
 const Block = orOther(
   ...READABLE,
+  z.object({ type: z.literal("compaction"), content: Text }),
   z.object({ type: z.literal("thinking"), thinking: Text, signature: Text }),
   z.object({ type: z.literal("tool_use"), id: Text, name: z.string(), input: optional(AnyObject) }),
   z.object({
@@ -81,18 +83,26 @@ const WireTool = typedAs(
       name: z.string().min(1),
       description: Text,
       input_schema: AnyObject,
+      input_examples: optional(z.array(AnyObject)),
     }),
   ),
 );
 
 const Format = optional(z.object({ type: z.literal("json_schema"), schema: AnyObject }));
 
+/** The other edits only shorten a long history, which the client's own compaction does too. */
+const Edit = orOther(
+  z.object({
+    type: z.literal("clear_thinking_20251015"),
+    keep: optional(z.union([z.object({ type: z.string(), value: optional(z.int()) }), z.literal("all")])),
+  }),
+);
+
 export const MessagesBody = Common.extend({
   ...Thinking.shape,
   messages: z.array(WireMessage).min(1),
   system: optional(blocksOf(TextBlock)),
   max_tokens: optional(z.int().min(0)),
-  stop_sequences: optional(z.array(z.string())),
   tools: optional(z.array(WireTool)),
   tool_choice: optional(
     z.discriminatedUnion("type", [
@@ -100,14 +110,10 @@ export const MessagesBody = Common.extend({
       z.object({ type: z.literal("tool"), name: z.string(), disable_parallel_tool_use: Flag }),
     ]),
   ),
-  thinking: optional(
-    z.object({
-      type: z.enum(["enabled", "adaptive", "between_tools", "disabled"]),
-      budget_tokens: optional(z.int().min(0)),
-      display: Text,
-    }),
+  output_config: optional(
+    z.object({ effort: EffortName, format: Format, task_budget: unsupported("Use max_tokens") }),
   ),
-  output_config: optional(z.object({ effort: EffortName, format: Format })),
+  context_management: optional(z.object({ edits: optional(z.array(Edit)) })),
   output_format: Format,
 });
 
@@ -115,38 +121,59 @@ const CHOICES = { auto: "auto", any: "required", none: "none" } as const;
 
 export const messages: Api = (json, setting) => {
   const body = checkBody(MessagesBody, json);
-  const { thinking, tool_choice: choice } = body;
+  const { tool_choice: choice } = body;
+  checkSomeToolIsLeft(body.tools);
   const turns = new Turns();
   for (const { text } of body.system ?? []) turns.add({ role: "system", content: text });
   for (const message of body.messages) addMessage(turns, message, setting);
   const last = turns.messages.at(-1);
-  const effort = thinking?.type === "disabled" ? "none" : body.output_config?.effort;
+  // On this API a client that did not ask for thinking takes the first block to be the answer.
+  const thinking = thinkingOptions(body, body.output_config?.effort, "none");
   // A limit of 0 asks only that the prompt be cached.
   const warming = body.max_tokens === 0;
   const request: ChatRequest = {
-    ...replyOptions({ ...body, stop: body.stop_sequences }),
+    ...replyOptions(body),
     messages: turns.messages,
     continueLast: last?.role === "assistant" && !last.toolCalls?.length,
     // Anthropic's own tools come without a schema, which only its models know.
     tools: body.tools?.flatMap((tool) =>
       tool.type === "custom"
-        ? { name: tool.name, description: tool.description, parameters: tool.input_schema }
+        ? { name: tool.name, description: describe(tool), parameters: tool.input_schema }
         : [],
     ),
     toolChoice: choice && (choice.type === "tool" ? { name: choice.name } : CHOICES[choice.type]),
     parallelToolCalls: !choice?.disable_parallel_tool_use,
-    // On this API a client that did not ask for thinking takes the first block to be the answer.
-    ...thinkingOptions(body, { effort, budget: thinking?.budget_tokens }, thinking ? undefined : "none"),
+    ...thinking,
+    preserveThinking: thinking.preserveThinking ?? keepsThinking(body.context_management?.edits),
     schema: (body.output_config?.format ?? body.output_format)?.schema,
-    maxTokens: warming ? 1 : body.max_tokens,
+    ...(warming && { maxTokens: 1 }),
   };
-  const hidden = warming ? "everything" : thinking?.display === "omitted" ? "thinking" : "nothing";
+  const hidden = warming ? "everything" : hidesThinking(body) ? "thinking" : "nothing";
   const writer = new MessageWriter(body.model ?? setting.model, hidden, {
     context: setting.context,
     maxTokens: request.maxTokens,
   });
   return { requests: [request], promptField: "messages", stream: body.stream === true, writer };
 };
+
+function describe({
+  description,
+  input_examples: examples = [],
+}: {
+  description?: string;
+  input_examples?: object[];
+}): string | undefined {
+  const lines = examples.map((example) => `Example arguments: ${JSON.stringify(example)}`);
+  return lines.length === 0 ? description : [description ?? "", ...lines].join("\n").trim();
+}
+
+/** Thoughts are kept for the present turn or for all, so a count of turns above one keeps all. */
+function keepsThinking(edits: readonly z.output<typeof Edit>[] = []): boolean | undefined {
+  const edit = edits.find((each) => each.type === "clear_thinking_20251015");
+  if (!edit) return undefined;
+  const { keep } = edit;
+  return keep === "all" || keep?.type === "all" || (keep?.value ?? 1) > 1;
+}
 
 function addMessage(
   turns: Turns,
@@ -158,6 +185,7 @@ function addMessage(
   const content: Part[] = [];
   for (const block of blocks) {
     if (block.type === "thinking") turns.think(block.thinking || unseal(block.signature));
+    else if (block.type === "compaction") turns.add({ role: "system", content: block.content ?? "" });
     else if (block.type === "tool_use")
       turns.call({ id: block.id, name: block.name, arguments: block.input ?? {} });
     else if (block.type === "tool_result") {
@@ -184,8 +212,8 @@ function partsOf(block: z.output<typeof Readable>, fromTool: boolean, setting: S
       if (source.type === "other") return [unreadablePart("stored image", fromTool)];
       return [
         source.type === "url"
-          ? setting.attachments.fromUrl(source.url)
-          : setting.attachments.fromBase64(source.data),
+          ? setting.attachments.fromUrl(source.url, fromTool)
+          : setting.attachments.fromBase64(source.data, fromTool),
       ];
     }
     case "document": {

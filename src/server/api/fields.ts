@@ -1,7 +1,9 @@
 // The request fields that the APIs share. Clients send null for "not set", and fields that we have no use for.
 
 import { z } from "zod";
-import { EFFORTS, type Effort, type ReplyOptions } from "../../chat/types.ts";
+import { EFFORTS, type Message, type ReplyOptions } from "../../chat/types.ts";
+import { quote } from "../../util/json-file.ts";
+import { Failure } from "../http/failure.ts";
 
 export function optional<T extends z.ZodType>(schema: T) {
   return schema.nullish().transform((value) => value ?? undefined);
@@ -43,7 +45,7 @@ export const Alternatives = optional(z.int().min(0).max(20));
 /** -1 is how llama.cpp's clients say "no limit". */
 export const TokenLimit = optional(z.union([z.int().min(1), z.literal(-1).transform(() => undefined)]));
 export const Stop = optional(z.union([z.string().transform((text) => [text]), z.array(z.string())]));
-const Budget = optional(z.union([z.int().min(0), z.literal(-1).transform(() => undefined)]));
+export const Verbosity = optional(z.enum(["low", "medium", "high"]));
 
 export const MAX_MODEL_NAME = 1024;
 
@@ -58,51 +60,78 @@ export const Common = z.object({
   frequency_penalty: optional(z.number().min(-100).max(100)),
   repetition_penalty: optional(z.number().min(0.01).max(100)),
   repeat_penalty: optional(z.number().min(0.01).max(100)),
+  /** 0 turns the penalties off, and -1 is the whole context. */
+  repeat_last_n: optional(z.int32().min(-1)),
+  do_sample: Flag,
+  stop: Stop,
+  stop_sequences: optional(z.array(z.string())),
+  max_tokens: TokenLimit,
+  max_completion_tokens: TokenLimit,
+  max_output_tokens: TokenLimit,
+  max_new_tokens: TokenLimit,
+  n_predict: TokenLimit,
+  num_predict: TokenLimit,
   seed: optional(z.number().refine(Number.isInteger, "Give a whole number")),
   ignore_eos: Flag,
   cache_salt: Text,
   logit_bias: unsupported("To constrain the answer, give a JSON schema"),
 });
 
-/** Other servers' switches, which the three chat APIs take beside their own. */
-export const Thinking = z.object({
-  enable_thinking: Flag,
-  thinking_budget: Budget,
-  chat_template_kwargs: optional(
-    z.object({ enable_thinking: Flag, reasoning_effort: EffortName, thinking_budget: Budget }),
-  ),
-});
+/** The first that is given counts. */
+export const TOKEN_LIMITS = [
+  "max_completion_tokens",
+  "max_output_tokens",
+  "max_tokens",
+  "max_new_tokens",
+  "n_predict",
+  "num_predict",
+] as const;
 
 /** Each `choice` of one request gets a seed of its own. */
-export function replyOptions(body: z.output<typeof Common> & { stop?: string[] }, choice = 0): ReplyOptions {
+export function replyOptions(body: z.output<typeof Common>, choice = 0): ReplyOptions {
+  const window = body.repeat_last_n;
+  if (window && body.frequency_penalty) {
+    const message = "repeat_last_n does not apply to a frequency penalty. Leave out one of the two.";
+    throw new Failure(400, message, "repeat_last_n");
+  }
   const sampling = {
-    temperature: body.temperature,
+    temperature: body.do_sample === false ? 0 : body.temperature,
     topP: body.top_p,
     topK: body.top_k === -1 ? 0 : body.top_k,
     minP: body.min_p,
     presencePenalty: body.presence_penalty,
     frequencyPenalty: body.frequency_penalty,
     repetitionPenalty: body.repetition_penalty ?? body.repeat_penalty,
+    ...(window === 0 && { presencePenalty: 0, frequencyPenalty: 0, repetitionPenalty: 1 }),
+    penaltyWindow: window === -1 ? 2 ** 31 - 1 : window,
     seed: body.seed === undefined || body.seed === -1 ? undefined : (body.seed % 2 ** 52) + choice,
   };
   return {
     sampling: Object.fromEntries(Object.entries(sampling).filter(([, value]) => value !== undefined)),
-    stop: body.stop?.filter(Boolean),
+    maxTokens: TOKEN_LIMITS.map((name) => body[name]).find((limit) => limit !== undefined),
+    stop:
+      (body.stop || body.stop_sequences) &&
+      [...(body.stop ?? []), ...(body.stop_sequences ?? [])].filter(Boolean),
     ignoreEnd: body.ignore_eos,
     cacheSalt: body.cache_salt,
   };
 }
 
-/** A switch that is off beats any effort. `byDefault` is for a request that says nothing of thinking. */
-export function thinkingOptions(
-  body: z.output<typeof Thinking>,
-  asked: { effort?: Effort; budget?: number },
-  byDefault?: Effort,
-) {
-  const kwargs = body.chat_template_kwargs;
-  const enabled = kwargs?.enable_thinking ?? body.enable_thinking;
-  const thinkingBudget = asked.budget ?? body.thinking_budget ?? kwargs?.thinking_budget;
-  const effort =
-    asked.effort ?? kwargs?.reasoning_effort ?? (enabled || thinkingBudget ? undefined : byDefault);
-  return { effort: enabled === false ? "none" : effort, thinkingBudget };
+const VERBOSITY_NOTES = {
+  low: "Keep your answers short.",
+  medium: undefined,
+  high: "Answer in full detail.",
+};
+
+/** OpenAI's models are trained on a setting for this. Ours must be told. */
+export function verbosityNote(level: z.output<typeof Verbosity>): Message[] {
+  const content = level && VERBOSITY_NOTES[level];
+  return content ? [{ role: "system", content }] : [];
+}
+
+/** Leaving out tools that a provider would run is no help to a request that has no others. */
+export function checkSomeToolIsLeft(declared: readonly { type: string; kind?: string }[] = []): void {
+  if (declared.length === 0 || declared.some(({ type }) => type !== "other")) return;
+  const message = `The tool ${quote(declared[0].kind)} is one that a provider runs, and this server runs none. Declare it as a function, and run it in the client.`;
+  throw new Failure(400, message, "tools");
 }

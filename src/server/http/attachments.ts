@@ -1,5 +1,6 @@
 import type { Part } from "../../chat/types.ts";
 import { quote } from "../../util/json-file.ts";
+import { unreadablePart } from "../api/parts.ts";
 import { download, type Network } from "./download.ts";
 import { Failure } from "./failure.ts";
 import type { Limits } from "./limits.ts";
@@ -7,6 +8,8 @@ import type { Limits } from "./limits.ts";
 /** The images of one request. Those given by address are empty until `fetch` has run. */
 export class Attachments {
   private readonly remote = new Map<string, { type: "image"; data: Uint8Array }>();
+  /** The addresses that a user gave. One from a tool that fails stays empty, which the prompt then notes. */
+  private readonly required = new Set<string>();
 
   /** Without a network, only data URLs are taken. */
   constructor(
@@ -14,19 +17,27 @@ export class Attachments {
     private readonly network?: Network,
   ) {}
 
-  fromBase64(text: string): Part {
+  /** An image `fromTool` is never refused: see `unreadablePart`. */
+  fromBase64(text: string, fromTool = false): Part {
     try {
       const alphabet = /[-_]/.test(text) ? "base64url" : "base64";
       return { type: "image", data: Uint8Array.fromBase64(text, { alphabet }) };
     } catch {
+      if (fromTool) return unreadablePart("damaged image", true);
       throw new Failure(400, `The image data ${quote(text)} is not base64. Encode the file's bytes again.`);
     }
   }
 
-  fromUrl(url: string): Part {
+  fromUrl(url: string, fromTool = false): Part {
     const head = /^data:[^,]{0,200};base64,/i.exec(url);
     if (head)
-      return this.fromBase64(url.slice(head[0].length).replace(/%(2B|2F|3D|0A|0D)/gi, decodeURIComponent));
+      return this.fromBase64(
+        url.slice(head[0].length).replace(/%(2B|2F|3D|0A|0D)/gi, decodeURIComponent),
+        fromTool,
+      );
+    if (fromTool && (!this.network || !/^https?:\/\//i.test(url)))
+      return unreadablePart("linked image", true);
+    if (!fromTool) this.required.add(url);
     const remedy = "Send it as data:image/png;base64,...";
     if (!/^https?:\/\//i.test(url))
       throw new Failure(400, `The image URL ${quote(url)} cannot be read. ${remedy}`);
@@ -46,7 +57,10 @@ export class Attachments {
     if (!network) return;
     await Promise.all(
       [...this.remote].map(async ([url, part]) => {
-        part.data = await download(url, network, limits, signal);
+        part.data = await download(url, network, limits, signal).catch((error: unknown) => {
+          if (this.required.has(url) || signal.aborted) throw error;
+          return part.data;
+        });
       }),
     );
   }

@@ -29,6 +29,7 @@ export class ChatChoice implements Choice {
   constructor(
     private readonly freeformTools: ReadonlySet<string>,
     private readonly withLogprobs: boolean,
+    private readonly hidesThinking: boolean,
   ) {}
 
   take(event: ReplyEvent): object | undefined {
@@ -37,6 +38,7 @@ export class ChatChoice implements Choice {
         // Without an empty `logprobs` here, OpenAI's stream helper counts the first token's twice.
         return { delta: { role: "assistant", content: "" }, logprobs: this.wrapped([]) };
       case "thinking":
+        if (this.hidesThinking) return undefined;
         this.thinking += event.text;
         return { delta: { reasoning_content: event.text } };
       case "text": {

@@ -7,19 +7,19 @@ import { checkBody } from "../api/check-body.ts";
 import {
   Alternatives,
   AnyObject,
-  EffortName,
+  checkSomeToolIsLeft,
   Flag,
   optional,
   orOther,
   replyOptions,
   Text,
-  Thinking,
-  TokenLimit,
-  thinkingOptions,
   typedAs,
-  unsupported,
+  Verbosity,
+  verbosityNote,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
+import { hidesThinking, Thinking, thinkingOptions } from "../api/thinking.ts";
+import { Failure } from "../http/failure.ts";
 import { ChatChoice } from "./chat-reply.ts";
 import { CHAT, ChoicesBody, ChoicesWriter, checkChoices } from "./choices.ts";
 import { Freeform, freeformTool } from "./freeform.ts";
@@ -59,6 +59,7 @@ const WireCall = typedAs(
 const WireMessage = z.object({
   role: z.enum(["system", "developer", "user", "assistant", "tool", "function"]),
   content: optional(z.union([z.string(), z.array(WirePart)])),
+  name: Text,
   refusal: Text,
   reasoning_content: Text,
   reasoning: Text,
@@ -85,7 +86,6 @@ const Named = z.union([
 export const ChatBody = ChoicesBody.extend({
   ...Thinking.shape,
   messages: z.array(WireMessage).min(1),
-  max_completion_tokens: TokenLimit,
   tools: optional(z.array(WireTool)),
   tool_choice: optional(
     z.union([
@@ -95,8 +95,7 @@ export const ChatBody = ChoicesBody.extend({
     ]),
   ),
   parallel_tool_calls: Flag,
-  reasoning_effort: EffortName,
-  reasoning: optional(z.object({ effort: EffortName, max_tokens: TokenLimit, enabled: Flag })),
+  verbosity: Verbosity,
   response_format: optional(
     z.discriminatedUnion("type", [
       z.object({ type: z.literal("text") }),
@@ -107,8 +106,7 @@ export const ChatBody = ChoicesBody.extend({
   logprobs: Flag,
   top_logprobs: Alternatives,
   continue_final_message: Flag,
-  functions: unsupported("Declare them in `tools`"),
-  audio: unsupported("The model writes only text"),
+  add_generation_prompt: Flag,
 });
 
 type ChatBody = z.output<typeof ChatBody>;
@@ -116,24 +114,32 @@ type WireMessage = z.output<typeof WireMessage>;
 
 export const chatCompletions: Api = (json, setting) => {
   const body = checkBody(ChatBody, json);
-  const { n = 1, reasoning, response_format: format } = body;
+  const { n = 1, response_format: format } = body;
   checkChoices(n, setting.limits);
-  const effort = reasoning?.enabled === false ? "none" : (body.reasoning_effort ?? reasoning?.effort);
+  checkSomeToolIsLeft(body.tools);
+  const continueLast = body.continue_final_message ?? body.messages.at(-1)?.prefix;
+  if (body.add_generation_prompt === false && !continueLast) {
+    const message = "add_generation_prompt is false. That is supported only with continue_final_message.";
+    throw new Failure(400, message, "add_generation_prompt");
+  }
+  const withLogprobs = body.logprobs ?? Boolean(body.top_logprobs);
   const schema =
     format?.type === "json_schema" ? format.json_schema : format?.type === "json_object" && format;
   const request: ChatRequest = {
-    messages: body.messages.map((message) => messageOf(message, setting)),
-    continueLast: body.continue_final_message ?? body.messages.at(-1)?.prefix,
+    messages: [
+      ...verbosityNote(body.verbosity),
+      ...body.messages.map((message) => messageOf(message, setting)),
+    ],
+    continueLast,
     ...toolsOf(body),
     parallelToolCalls: body.parallel_tool_calls,
-    ...thinkingOptions(body, { effort, budget: reasoning?.max_tokens }),
+    ...thinkingOptions(body),
     schema: schema ? (schema.schema ?? ANY_JSON_OBJECT) : undefined,
-    maxTokens: body.max_completion_tokens ?? body.max_tokens,
-    logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
+    logprobs: withLogprobs ? (body.top_logprobs ?? 0) : undefined,
   };
   const requests = Array.from({ length: n }, (_, i) => ({ ...request, ...replyOptions(body, i) }));
   const freeform = new Set(body.tools?.flatMap((tool) => (tool.type === "custom" ? tool.custom.name : [])));
-  const choices = requests.map(() => new ChatChoice(freeform, body.logprobs === true));
+  const choices = requests.map(() => new ChatChoice(freeform, withLogprobs, hidesThinking(body)));
   return {
     requests,
     promptField: "messages",
@@ -156,21 +162,21 @@ function toolsOf({
 }
 
 function messageOf(message: WireMessage, setting: Setting): Message {
-  const { role } = message;
+  const { role, name } = message;
   const content = contentOf(message, setting);
   if (role === "tool" || role === "function") return { role: "tool", content, callId: message.tool_call_id };
-  if (role !== "assistant") return { role: role === "user" ? role : "system", content };
+  if (role !== "assistant") return { role: role === "user" ? role : "system", content, name };
   const parts = Array.isArray(message.content) ? message.content : [];
   const thoughts = parts.flatMap((part) => (part.type === "thinking" ? part.thinking : []));
   const reasoning = message.reasoning_content || message.reasoning || thoughts.join("\n\n") || undefined;
-  return { role, content, reasoning, toolCalls: callsOf(message, setting) };
+  return { role, content, name, reasoning, toolCalls: callsOf(message, setting) };
 }
 
 function contentOf({ role, content, refusal }: WireMessage, { attachments }: Setting): Content {
   if (!Array.isArray(content)) return content ?? refusal ?? "";
   return content.flatMap((part) => {
     if (part.type === "thinking") return [];
-    if (part.type === "image_url") return attachments.fromUrl(part.image_url);
+    if (part.type === "image_url") return attachments.fromUrl(part.image_url, role === "tool");
     if (part.type === "other") return unreadablePart(part.kind, role !== "user");
     return textPart(part.type === "text" ? part.text : part.refusal);
   });

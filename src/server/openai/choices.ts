@@ -3,15 +3,13 @@
 import { z } from "zod";
 import type { ReplyEvent, Usage } from "../../chat/types.ts";
 import { COMMENT, frame, newId, unixTime, type Writer } from "../api/api.ts";
-import { Common, Flag, optional, Stop, TokenLimit } from "../api/fields.ts";
+import { Common, Flag, optional } from "../api/fields.ts";
 import { timingsOf } from "../api/timings.ts";
 import { Failure } from "../http/failure.ts";
 import type { Limits } from "../http/limits.ts";
 
 export const ChoicesBody = Common.extend({
-  stop: Stop,
   n: optional(z.int().min(1)),
-  max_tokens: TokenLimit,
   timings_per_token: Flag,
   stream_options: optional(z.object({ include_usage: Flag })),
 });

@@ -3,7 +3,7 @@
 import { z } from "zod";
 import type { Api } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
-import { Alternatives, optional, replyOptions, TokenLimit, unsupported } from "../api/fields.ts";
+import { Alternatives, optional, replyOptions, TOKEN_LIMITS, unsupported } from "../api/fields.ts";
 import { ChoicesBody, ChoicesWriter, checkChoices, PLAIN } from "./choices.ts";
 import { TextChoice } from "./completions-reply.ts";
 
@@ -13,8 +13,6 @@ const Prompt = z.union([z.string(), z.array(z.int(LAST).min(0, LAST)).min(1, LAS
 
 export const CompletionsBody = ChoicesBody.extend({
   prompt: z.union([Prompt.transform((prompt) => [prompt]), z.array(Prompt).min(1)]),
-  // 16 is OpenAI's default, and null lifts it.
-  max_tokens: TokenLimit.prefault(16),
   logprobs: Alternatives,
   echo: unsupported("Only new tokens and their log-probabilities are returned"),
   suffix: unsupported("Put the fill-in-the-middle markers in the prompt"),
@@ -25,11 +23,14 @@ export const completions: Api = (json, { model, limits }) => {
   const body = checkBody(CompletionsBody, json);
   const { n = 1, logprobs } = body;
   checkChoices(n * body.prompt.length, limits);
+  // 16 is OpenAI's default, and null or -1 lifts it.
+  const maxTokens =
+    replyOptions(body).maxTokens ?? (TOKEN_LIMITS.some((name) => name in body) ? undefined : 16);
   const requests = body.prompt.flatMap((prompt) =>
     Array.from({ length: n }, (_, i) => ({
       ...replyOptions(body, i),
       prompt,
-      maxTokens: body.max_tokens,
+      maxTokens,
       logprobs,
     })),
   );

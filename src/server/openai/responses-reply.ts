@@ -17,6 +17,7 @@ interface Asked {
   readonly settings: object;
   readonly toolbox: Toolbox;
   readonly summarise: boolean;
+  readonly hidesThinking: boolean;
 }
 
 function wireUsage({ prompt, cached, generated, reasoning }: Usage) {
@@ -54,6 +55,7 @@ export class ResponseWriter implements Writer {
     const { item, asked, aboutItem } = this;
     switch (event.type) {
       case "thinking": {
+        if (asked.hidesThinking) break;
         const open = item instanceof ReasoningItem ? item : this.begin(new ReasoningItem(asked.summarise));
         open.extend(aboutItem, event.text);
         break;

@@ -8,21 +8,21 @@ import {
   Alternatives,
   AnyObject,
   Common,
+  checkSomeToolIsLeft,
   EffortName,
   Flag,
   optional,
   orOther,
   replyOptions,
-  Stop,
   Text,
-  Thinking,
-  TokenLimit,
-  thinkingOptions,
   typedAs,
   unsupported,
+  Verbosity,
+  verbosityNote,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
 import { unseal } from "../api/sealed.ts";
+import { hidesThinking, Reasoning, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Turns } from "../api/turns.ts";
 import { Failure } from "../http/failure.ts";
 import { ANY_JSON_OBJECT, PastArguments, pastArguments } from "./openai.ts";
@@ -45,6 +45,16 @@ const WireContent = z.union([
 const Texts = optional(z.array(z.object({ text: z.string() })));
 const Call = z.object({ call_id: Text, name: z.string(), namespace: Text });
 
+const TextOptions = z.object({
+  format: optional(
+    z.discriminatedUnion("type", [
+      z.object({ type: z.literal(["text", "json_object"]) }),
+      z.object({ type: z.literal("json_schema"), schema: AnyObject }),
+    ]),
+  ),
+  verbosity: Verbosity,
+});
+
 const Item = typedAs(
   "message",
   orOther(
@@ -65,7 +75,9 @@ const Item = typedAs(
     z.object({
       type: z.literal("configuration_update"),
       reasoning: optional(z.object({ effort: EffortName })),
+      text: optional(TextOptions),
     }),
+    z.object({ type: z.literal("current_time_reminder"), current_time: z.string() }),
   ),
 );
 
@@ -78,22 +90,11 @@ export const ResponsesBody = Common.extend({
   input: z.union([z.string(), z.array(Item).min(1)]),
   instructions: Text,
   metadata: optional(AnyObject),
-  stop: Stop,
-  max_output_tokens: TokenLimit,
   tools: optional(z.array(WireTool)),
   tool_choice: optional(WireToolChoice),
   parallel_tool_calls: Flag,
-  reasoning: optional(z.object({ effort: EffortName, summary: Text, generate_summary: Text })),
-  text: optional(
-    z.object({
-      format: optional(
-        z.discriminatedUnion("type", [
-          z.object({ type: z.literal(["text", "json_object"]) }),
-          z.object({ type: z.literal("json_schema"), schema: AnyObject }),
-        ]),
-      ),
-    }),
-  ),
+  reasoning: optional(Reasoning.extend({ summary: Text, generate_summary: Text })),
+  text: optional(TextOptions),
   include: optional(z.array(z.string())),
   top_logprobs: Alternatives,
 });
@@ -119,32 +120,35 @@ export const responses: Api = (json, setting) => {
   const turns = new Turns();
   const toolbox = new Toolbox();
   let effort = reasoning?.effort;
+  let { format, verbosity } = body.text ?? {};
   toolbox.add(body.tools ?? []);
   if (body.instructions) turns.add({ role: "system", content: body.instructions });
   if (typeof input === "string") turns.add({ role: "user", content: input });
   else {
     for (const item of input) {
       if ("tools" in item) toolbox.add(item.tools);
-      else if (item.type === "configuration_update") effort = item.reasoning?.effort ?? effort;
-      else addItem(turns, item, setting);
+      else if (item.type === "configuration_update") {
+        effort = item.reasoning?.effort ?? effort;
+        format = item.text?.format ?? format;
+        verbosity = item.text?.verbosity ?? verbosity;
+      } else addItem(turns, item, setting);
     }
   }
 
-  const format = body.text?.format;
+  if (toolbox.empty) checkSomeToolIsLeft(body.tools);
   const logprobs = include.includes("message.output_text.logprobs") ? 0 : undefined;
   const request: ChatRequest = {
     ...replyOptions(body),
-    messages: turns.messages,
+    messages: [...verbosityNote(verbosity), ...turns.messages],
     ...toolbox.offer(body.tool_choice),
     parallelToolCalls: body.parallel_tool_calls,
-    ...thinkingOptions(body, { effort }),
+    ...thinkingOptions(body, effort),
     schema:
       format?.type === "json_object"
         ? ANY_JSON_OBJECT
         : format?.type === "json_schema"
           ? format.schema
           : undefined,
-    maxTokens: body.max_output_tokens,
     logprobs: body.top_logprobs || logprobs,
   };
   const given = json as Record<string, unknown>;
@@ -154,6 +158,7 @@ export const responses: Api = (json, setting) => {
       ...Object.fromEntries(Object.entries(ECHOED).map(([key, fallback]) => [key, given[key] ?? fallback])),
     },
     toolbox,
+    hidesThinking: hidesThinking(body),
     summarise: (reasoning?.summary ?? reasoning?.generate_summary ?? "none") !== "none",
   });
   return { requests: [request], promptField: "input", stream: body.stream === true, writer };
@@ -186,9 +191,12 @@ function addItem(turns: Turns, item: z.output<typeof Item>, setting: Setting): v
     case "custom_tool_call_output":
       turns.add({ role: "tool", callId: item.call_id, content: partsOf(item.output, true, setting) });
       break;
+    case "current_time_reminder":
+      turns.add({ role: "system", content: `The time is now ${item.current_time}.` });
+      break;
     case "other":
       // The rest record what another provider's hosted tools did.
-      if (item.kind === "item_reference" || item.kind === "compaction")
+      if (["item_reference", "compaction", "compaction_trigger"].includes(item.kind))
         throw new Failure(400, `An input item of type ${item.kind} cannot be read. ${STATELESS}.`, "input");
   }
 }
@@ -198,6 +206,8 @@ function partsOf(content: z.output<typeof WireContent>, fromTool: boolean, { att
   return content.map((part) => {
     if (part.type === "other") return unreadablePart(part.kind, fromTool);
     if (part.type !== "input_image") return textPart(part.type === "refusal" ? part.refusal : part.text);
-    return part.image_url ? attachments.fromUrl(part.image_url) : unreadablePart("file_id", fromTool);
+    return part.image_url
+      ? attachments.fromUrl(part.image_url, fromTool)
+      : unreadablePart("file_id", fromTool);
   });
 }

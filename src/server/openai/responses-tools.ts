@@ -11,7 +11,12 @@ const LEAVES = [
 
 export const WireTool = orOther(
   ...LEAVES,
-  z.object({ type: z.literal("namespace"), name: z.string(), tools: z.array(orOther(...LEAVES)) }),
+  z.object({
+    type: z.literal("namespace"),
+    name: z.string(),
+    description: Text,
+    tools: z.array(orOther(...LEAVES)),
+  }),
 );
 
 export const WireToolChoice = z.union([
@@ -42,14 +47,21 @@ export function flatName({ name, namespace }: Declared): string {
 export class Toolbox {
   private readonly entries = new Map<string, Declared & { tool: Tool }>();
 
-  add(tools: readonly z.output<typeof WireTool>[], namespace?: string): void {
+  get empty(): boolean {
+    return this.entries.size === 0;
+  }
+
+  /** What a namespace is `about` is said once, with its first tool. */
+  add(tools: readonly z.output<typeof WireTool>[], namespace?: string, about?: string): void {
     for (const wire of tools) {
-      if (wire.type === "namespace") this.add(wire.tools, wire.name);
+      if (wire.type === "namespace") this.add(wire.tools, wire.name, wire.description);
       else if (wire.type !== "other") {
         const declared = { name: wire.name, namespace, freeform: wire.type === "custom" };
         const name = flatName(declared);
         const tool = wire.type === "custom" ? freeformTool(wire) : functionTool(wire);
-        this.entries.set(name, { ...declared, tool: { ...tool, name } });
+        const description = about ? `${about}\n\n${tool.description ?? ""}`.trim() : tool.description;
+        this.entries.set(name, { ...declared, tool: { ...tool, name, description } });
+        about = undefined;
       }
     }
   }
