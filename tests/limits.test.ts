@@ -6,8 +6,7 @@ import { ALLOWANCE_MS, DRAW_MS, MOST_RULES } from "../src/chat/grammar/grammar.t
 import { MAX_CHUNKS, MAX_SCANS } from "../src/chat/images/container.ts";
 import { MAX_ASPECT_RATIO, MAX_IMAGE_PIXELS } from "../src/chat/images/decode.ts";
 import { MAX_IMAGE_BYTES } from "../src/chat/images/read.ts";
-import { MAX_RENDER_BYTES, MAX_RENDER_MS, MAX_SOURCE_LENGTH } from "../src/chat/prompt/jinja.ts";
-import { MAX_VALUE_SIZE } from "../src/chat/prompt/jinja-sizes.ts";
+import { MAX_OUTPUT_LENGTH, MAX_SOURCE_LENGTH, RENDER_MS } from "../src/chat/prompt/jinja.ts";
 import { LIMITS as chat } from "../src/chat/request.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../src/llm/options.ts";
 import { MAX_MODEL_NAME } from "../src/server/api/fields.ts";
@@ -40,7 +39,7 @@ const SECTIONS = {
     ...[MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_HEADER_BYTES, MAX_TENSORS, MAX_KEYS, MAX_ARRAY_ENTRIES],
     ...[MAX_NAME_BYTES, MAX_DIMENSIONS, MAX_LINE_BYTES],
   ],
-  "Chat templates": [MAX_SOURCE_LENGTH, MAX_RENDER_MS, MAX_RENDER_BYTES, MAX_VALUE_SIZE],
+  "Chat templates": [MAX_SOURCE_LENGTH, RENDER_MS, MAX_OUTPUT_LENGTH],
   Models: [
     ...[MAX_LAYERS, MAX_POSITIONS, MAX_MATRIX_WEIGHTS, CUDA_CONSTANTS.QUERY_TILE, MAX_BLOCKS],
     ...[drafter.MAX_LAYERS, drafter.MAX_WINDOW, drafter.MAX_CANDIDATES, MAX_SLOTS, MAX_QUEUE],

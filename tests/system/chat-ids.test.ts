@@ -2,6 +2,7 @@ import { expect, test } from "bun:test";
 import { conversations, ownIds, referenceIds } from "../support/conversations.ts";
 import { textFolder } from "../support/scripted.ts";
 import { systemSuite } from "../support/system.ts";
+import { onTrainedModel } from "../support/trained.ts";
 
 systemSuite("prompts against transformers", () => {
   test("under each kind of template", async () => {
@@ -11,5 +12,13 @@ systemSuite("prompts against transformers", () => {
     );
     const expected = await referenceIds(cases);
     for (const [i, each] of cases.entries()) expect(await ownIds(each)).toEqual(expected[i]);
-  }, 60_000);
+  });
+
+  onTrainedModel("with a real tokenizer", (folder) => {
+    test("under its own template", async () => {
+      const cases = (await conversations(false, 200)).map((request) => [folder, request]);
+      const expected = await referenceIds(cases);
+      for (const [i, each] of cases.entries()) expect(await ownIds(each)).toEqual(expected[i]);
+    });
+  });
 });

@@ -1,4 +1,5 @@
 // The parsers' properties with more runs and other seeds, each file in a process with capped memory and time.
+// With MLXFAST_FUZZ_MINUTES, each is repeated with new seeds for that long.
 
 import { expect, test } from "bun:test";
 import { join } from "node:path";
@@ -6,9 +7,13 @@ import { ROOT } from "../../tools/native/target.ts";
 import { systemSuite } from "../support/system.ts";
 
 const CAPS = { bytes: 1.5e9, seconds: 300 };
+const MINUTES = Number(process.env.MLXFAST_FUZZ_MINUTES ?? 0);
+/** A file's own seeds are small numbers, which are added to the run's. */
+const SEED_STEP = 100;
 
 /** Each file, and how many times its usual runs it gets. */
 const FUZZERS = {
+  "fuzz/calls": 10,
   "fuzz/checkpoints": 30,
   "fuzz/companions": 30,
   "fuzz/files": 10,
@@ -17,7 +22,7 @@ const FUZZERS = {
   "weights/gguf": 5,
   "worker/lines": 50,
   "server/properties": 10,
-  "chat/calls": 10,
+  "chat/calls": 5,
   "chat/replies": 5,
   "images/read": 5,
 };
@@ -43,19 +48,28 @@ async function capped(args, env, { bytes, seconds }) {
 }
 
 systemSuite("longer fuzzing", () => {
-  test.each(Object.entries(FUZZERS))("%s, %d times over", async (file, times) => {
-    const preload = join(ROOT, "tests/support/longer-fuzzing.ts");
-    const env = { MLXFAST_FUZZ_TIMES: `${times}`, MLXFAST_FUZZ_SEED: process.env.MLXFAST_FUZZ_SEED ?? "100" };
-    const args = [
-      "test",
-      "--preload",
-      preload,
-      `--timeout=${1000 * CAPS.seconds}`,
-      `./tests/${file}.test.ts`,
-    ];
-    const { outcome, output } = await capped(args, env, CAPS);
-    expect(outcome, output).toBe(0);
-  });
+  test.each(Object.entries(FUZZERS))(
+    "%s, %d times over",
+    async (file, times) => {
+      const preload = join(ROOT, "tests/support/longer-fuzzing.ts");
+      const args = [
+        "test",
+        "--preload",
+        preload,
+        `--timeout=${1000 * CAPS.seconds}`,
+        `./tests/${file}.test.ts`,
+      ];
+      const until = Date.now() + 60_000 * MINUTES;
+      let seed = Number(process.env.MLXFAST_FUZZ_SEED ?? SEED_STEP);
+      do {
+        const env = { MLXFAST_FUZZ_TIMES: `${times}`, MLXFAST_FUZZ_SEED: `${seed}` };
+        const { outcome, output } = await capped(args, env, CAPS);
+        expect(outcome, `MLXFAST_FUZZ_SEED=${seed}\n${output}`).toBe(0);
+        seed += SEED_STEP;
+      } while (Date.now() < until);
+    },
+    60_000 * MINUTES + 2000 * CAPS.seconds,
+  );
 
   test("the caps stop a process that hangs, and one that takes too much", async () => {
     expect((await capped(["-e", "for (;;);"], {}, { ...CAPS, seconds: 0.3 })).outcome).toBe("too slow");

@@ -6,7 +6,7 @@ import { badRequest } from "../request.ts";
 import type { CallFormat, Rules } from "../rules.ts";
 import type { Effort, Tool } from "../types.ts";
 import type { AssistantTurn, Turn } from "./history.ts";
-import { BoundedTemplate } from "./jinja.ts";
+import { BoundedTemplate, OverLimit } from "./jinja.ts";
 import { type Dialect, guardOwn, headVariables, messagesOf, withNumbers } from "./template-input.ts";
 
 const TEMPLATE_EFFORTS: Record<Effort, string | undefined> = {
@@ -68,16 +68,16 @@ export class ChatTemplate {
       if (!this.start.includes(STAND_IN.content)) throw new Error("It leaves out what the user wrote.");
       this.userTurn = this.added([STAND_IN]);
       this.openers = [this.generationPrompt(false), this.generationPrompt(true)];
+      const thought: Turn = { role: "assistant", text: "", reasoning: MARK, calls: [] };
+      this.thinks = this.openers.some((opener) => opener.includes("<think>"));
+      this.keepsThoughts = this.thinks && trial(() => this.turn(thought, "past")).includes(MARK);
+      this.takesLateSystem = trial(() => this.added([{ role: "system", content: MARK }])).includes(MARK);
+      this.dialect = this.findDialect();
     } catch (cause) {
       if (cause instanceof EngineError && cause.code === "unsupported_model") throw cause;
       const message = `The model's chat template does not work: ${messageOf(cause)} Fetch the model again.`;
       throw new EngineError("bad_checkpoint", message, { cause });
     }
-    const thought: Turn = { role: "assistant", text: "", reasoning: MARK, calls: [] };
-    this.thinks = this.openers.some((opener) => opener.includes("<think>"));
-    this.keepsThoughts = this.thinks && trial(() => this.turn(thought, "past")).includes(MARK);
-    this.takesLateSystem = trial(() => this.added([{ role: "system", content: MARK }])).includes(MARK);
-    this.dialect = this.findDialect();
   }
 
   /** How the model writes a call. One whose template knows no tools is asked for JSON. */
@@ -90,7 +90,7 @@ export class ChatTemplate {
     try {
       return this.template.render({ ...this.specialTokens, ...variables });
     } catch (error) {
-      throw badRequest(messageOf(error));
+      throw new EngineError("bad_request", messageOf(error), { cause: error });
     }
   }
 
@@ -176,7 +176,8 @@ export class ChatTemplate {
 function trial(render: () => string): string {
   try {
     return render();
-  } catch {
+  } catch (error) {
+    if (error instanceof Error && error.cause instanceof OverLimit) throw error;
     return "";
   }
 }
