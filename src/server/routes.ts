@@ -70,8 +70,8 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   const uploads = new Uploads(limits);
   const app = new Hono<Env>({ strict: false });
 
-  async function translate(api: Api, c: Context<Env>, signal: AbortSignal) {
-    const body = await uploads.readJson(c.req.raw);
+  async function translate(api: Api, c: Context<Env>, signal: AbortSignal, used: Promise<void>) {
+    const body = await uploads.readJson(c.req.raw, used);
     // Until the reply begins, the silence is ours.
     c.env.timeout(c.req.raw, 0);
     const attachments = new Attachments(limits, rules.network);
@@ -103,7 +103,8 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
   });
 
   app.use(checkKey(rules.apiKeys));
-  app.get("/metrics", (c) =>
+  // Totals would tell one user how much another sends, so they are for the first key alone.
+  app.get("/metrics", checkKey(rules.apiKeys.slice(0, 1)), (c) =>
     c.body(ledger.metrics.render(statusOf(model)), 200, {
       "content-type": "text/plain; version=0.0.4; charset=utf-8",
     }),
@@ -121,13 +122,15 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
       ledger.checkOpen();
       const exchange = new Exchange(c.req.raw.signal, c.var.caller, limits);
       ledger.track(path, exchange);
-      return exchange.serve(model, () => translate(api, c, exchange.signal));
+      return exchange.serve(model, () => translate(api, c, exchange.signal, exchange.queued));
     });
   }
   for (const [path, [api, fields]] of Object.entries(COUNTERS)) {
     app.post(path, async (c) => {
       ledger.checkOpen();
-      const { requests } = await translate(api, c, c.req.raw.signal);
+      const counted = Promise.withResolvers<void>();
+      using _ = { [Symbol.dispose]: () => counted.resolve() };
+      const { requests } = await translate(api, c, c.req.raw.signal, counted.promise);
       const tokens = await model.countTokens(requests[0], c.req.raw.signal);
       ledger.record(path, { requestId: c.var.caller.requestId, status: 200 });
       return c.json({ ...fields, input_tokens: tokens });

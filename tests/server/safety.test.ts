@@ -82,6 +82,9 @@ describe("access", () => {
     "with the keys %p, no prefix is shared across keys or salts",
     async (apiKeys) => {
       await using server = serving(SCRIPT, { apiKeys });
+      const metrics = async (key) =>
+        (await fetch(`${server.url}/metrics`, { headers: { "x-api-key": key } })).status;
+      expect([await metrics("a"), await metrics("b")]).toEqual([200, apiKeys.length > 0 ? 401 : 200]);
       const users = [["a"], ["b"], ["a", "x"], ["b", "x"], ["a", "y"]];
       for (const [path, body] of BODIES) {
         const salts = [];
@@ -149,6 +152,25 @@ describe("bodies", () => {
       await writer.close();
       expect((await response).status).toBe(200);
     }
+  });
+
+  test("a body holds its share of the budget until its request is queued", async () => {
+    await using server = serving(SCRIPT, { limits: { uploadBytes: 1500 } });
+    const body = JSON.stringify({ messages }).padEnd(1000);
+    const [reached, go] = [Promise.withResolvers(), Promise.withResolvers()];
+    const { reply } = server.model;
+    server.model.reply = async (...args) => {
+      reached.resolve();
+      await go.promise;
+      return reply(...args);
+    };
+    const first = server.post(CHAT, body);
+    await reached.promise;
+    expect((await server.post(CHAT, body)).status).toBe(429);
+    go.resolve();
+    expect((await first).status).toBe(200);
+    for (const path of ["/v1/messages/count_tokens", CHAT])
+      expect((await server.post(path, body)).status).toBe(200);
   });
 
   test("the log has a refused field's name and type, and nothing of its value", async () => {

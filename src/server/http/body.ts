@@ -33,13 +33,14 @@ export async function readAtMost(
 
 /** Reads request bodies. When those under way outgrow their budget, the one that stalled first is refused. */
 export class Uploads {
-  /** The bytes that each holds, in the order in which they were last heard from. */
+  /** The bytes of each that is still arriving, in the order in which they were last heard from. */
   private readonly held = new Map<AbortController, number>();
   private bytes = 0;
 
   constructor(private readonly limits: Limits) {}
 
-  async readJson({ headers, body }: Request): Promise<unknown> {
+  /** The body counts against the budget until `used` settles. */
+  async readJson({ headers, body }: Request, used: Promise<void>): Promise<unknown> {
     if (Number(headers.get("content-length")) > this.limits.bodyBytes) throw this.tooLarge();
     const encoding = headers.get("content-encoding")?.toLowerCase() || "identity";
     const decoder = DECODERS.get(encoding);
@@ -55,6 +56,11 @@ export class Uploads {
         throw new Failure(400, `The body is not valid ${encoding} (${messageOf(error)}). Compress it again.`);
       });
     }
+    const { length } = bytes;
+    this.bytes += length;
+    used.then(() => {
+      this.bytes -= length;
+    });
     let text: string;
     try {
       text = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
@@ -70,6 +76,7 @@ export class Uploads {
     try {
       const bytes = await readAtMost(chunks, this.limits.bodyBytes, (more) => this.hold(upload, more));
       if (!bytes) throw this.tooLarge();
+      upload.signal.throwIfAborted();
       return bytes;
     } finally {
       this.release(upload);
@@ -84,7 +91,7 @@ export class Uploads {
     for (const stalled of this.held.keys()) {
       if (this.bytes <= this.limits.uploadBytes) break;
       this.release(stalled);
-      stalled.abort(new Failure(429, "Too many large bodies are arriving at once. Send this one again."));
+      stalled.abort(new Failure(429, "Too many large bodies are being read at once. Send this one again."));
     }
   }
 

@@ -32,6 +32,9 @@ export class Exchange {
   private readonly ending = Promise.withResolvers<Outcome>();
   /** Aborted when the exchange is over, however that came about. */
   readonly signal = this.controller.signal;
+  private readonly queueing = Promise.withResolvers<void>();
+  /** Resolves once the engine has all the requests, or they will not be sent. */
+  readonly queued = this.queueing.promise;
   readonly outcome = this.ending.promise;
   private failure: Failure | undefined;
   private promptField: string | undefined;
@@ -60,6 +63,7 @@ export class Exchange {
         this.signal.throwIfAborted();
         this.replies.push(await model.reply(request, this.signal));
       }
+      this.queueing.resolve();
       return stream ? this.streamed(writer) : await this.whole(writer);
     } catch (error) {
       this.fail(error);
@@ -77,6 +81,7 @@ export class Exchange {
       firstTokenMs,
       ms: performance.now() - this.arrival,
     });
+    this.queueing.resolve();
     this.controller.abort();
   }
 

@@ -1,6 +1,6 @@
 export const DEFAULT_LIMITS = {
   bodyBytes: 64 * 2 ** 20,
-  /** All the bodies that are still arriving. */
+  /** All the bodies that are arriving, or being turned into prompts. */
   uploadBytes: 256 * 2 ** 20,
   /**
    * How long a client may send nothing, or read nothing of its reply. It is longer than proxies and clients keep
