@@ -2,7 +2,8 @@ import { expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { CUDA_CONSTANTS } from "../src/backends/cuda/params.ts";
-import { ALLOWANCE_MS, DRAW_MS, MOST_RULES } from "../src/chat/grammar/grammar.ts";
+import { MOST_RULES } from "../src/chat/grammar/lark.ts";
+import { LONGEST_JOB_MS } from "../src/chat/grammar/schema-threads.ts";
 import { MAX_CHUNKS, MAX_SCANS } from "../src/chat/images/container.ts";
 import { MAX_ASPECT_RATIO, MAX_IMAGE_PIXELS } from "../src/chat/images/decode.ts";
 import { MAX_IMAGE_BYTES } from "../src/chat/images/read.ts";
@@ -32,7 +33,7 @@ const SECTIONS = {
   ],
   "Prompts and replies": [
     ...[chat.messages, chat.tools, chat.nameLength, chat.nesting, chat.stops, chat.stopLength, chat.logprobs],
-    ...[chat.schemaLength, MOST_RULES, chat.patternLength, ALLOWANCE_MS, DRAW_MS],
+    ...[chat.schemaLength, MOST_RULES, chat.patternLength, LONGEST_JOB_MS],
   ],
   Images: [MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_ASPECT_RATIO, MAX_SCANS, MAX_CHUNKS],
   Files: [

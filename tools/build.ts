@@ -15,6 +15,7 @@ import {
 import { basename, join, relative } from "node:path";
 import { parseArgs } from "node:util";
 import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
+import { EMBEDDED_WASM, wasmBytes } from "../src/chat/grammar/llguidance.ts";
 import { asksForHelp, parseChoice } from "../src/cli/options.ts";
 import { messageOf } from "../src/util/errors.ts";
 import { buildLibraries } from "./native/build.ts";
@@ -22,10 +23,11 @@ import { ROOT } from "./native/target.ts";
 
 export const RELEASE_DIRECTORY = join(ROOT, ".build/release");
 
+const GRAMMAR_WORKER = "src/chat/grammar/grammar-worker.ts";
 /** Each executable's main module, then those that it starts as threads. */
 const ENTRIES = {
   "bench-worker": ["src/cli/bench-worker.ts"],
-  mlxfast: ["src/cli/main.ts", "src/llm/engine-worker.ts"],
+  mlxfast: ["src/cli/main.ts", "src/llm/engine-worker.ts", GRAMMAR_WORKER],
 } as const;
 /** The name by which the track's scripts call mlxfast. */
 const ALIAS = "mlxfast-swift";
@@ -56,11 +58,14 @@ function embeddingModule(libraries: Libraries): string {
 /** Writes the executables and a copy of each library into the empty `scratch`. */
 async function compile(scratch: string, libraries: Libraries): Promise<void> {
   writeFileSync(join(scratch, "libraries.ts"), embeddingModule(libraries));
+  writeFileSync(join(scratch, `${EMBEDDED_WASM}.wasm`), await wasmBytes());
   for (const [name, sources] of Object.entries(ENTRIES)) {
     // Side by side, a thread's entry is found from inside the executable by its name in the source.
     const entrypoints = sources.map((source, index) => {
       const entry = join(scratch, index === 0 ? `${name}.ts` : basename(source));
-      writeFileSync(entry, `import "./libraries.ts";\nimport ${JSON.stringify(join(ROOT, source))};\n`);
+      const assets =
+        source === GRAMMAR_WORKER ? `"./${EMBEDDED_WASM}.wasm" with { type: "file" }` : '"./libraries.ts"';
+      writeFileSync(entry, `import ${assets};\nimport ${JSON.stringify(join(ROOT, source))};\n`);
       return entry;
     });
     const { success, logs } = await Bun.build({

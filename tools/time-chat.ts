@@ -67,10 +67,3 @@ for (const length of [2, 120, 2, 120]) {
     `<tool_call>\n<function=f1>\n<parameter=text>\n${code}`,
   );
 }
-for (const name of ["The first schema", "Another schema"]) {
-  await timeReply(
-    name,
-    { schema: { title: name, ...parameters } },
-    JSON.stringify({ text: code.slice(0, 1e5) }),
-  );
-}

@@ -57,7 +57,7 @@ export function failureOf(error: unknown): Failure {
 
 interface OpenReply {
   readonly batch: EventBatch;
-  /** Missing while its logits processor is being made. */
+  /** Missing until the loop has taken it. */
   request?: RequestHandle;
 }
 
@@ -100,8 +100,7 @@ export function loopHost(loop: EngineLoop, replier: Replier): ReplyHost {
     open.set(id, reply);
     let processor: LogitsProcessor | undefined;
     try {
-      processor = await replier.guide(rules, (event) => reply.batch.add(event));
-      if (!open.has(id)) return processor.end("cancelled", NO_COUNTS);
+      processor = replier.guide(rules, (event) => reply.batch.add(event));
       reply.request = loop.submit(job, processor);
     } catch (error) {
       open.delete(id);

@@ -1,5 +1,6 @@
 import { NO_COUNTS } from "../engine/request.ts";
 import { EngineError } from "../util/errors.ts";
+import { validated } from "./grammar/validation.ts";
 import type { Failure, ReplyHost, Update } from "./host.ts";
 import { EventBatch } from "./output/event-batch.ts";
 import type { Prompter } from "./prompt/prompter.ts";
@@ -9,7 +10,7 @@ const INTERRUPTED: Failure = { code: "worker_failure", message: "The model was c
 
 /** Carries one reply's events from the host to its reader. Those that wait for a slow reader are joined. */
 class Relay implements Reply {
-  readonly events = this.read();
+  events: Reply["events"] = this.read();
   usage: Usage | undefined;
   private readonly batch = new EventBatch();
   private closed = false;
@@ -102,6 +103,7 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
         throw error;
       });
     }
+    if (prepared) relay.events = validated(relay.events, request, prepared.rules);
     return relay;
   }
 

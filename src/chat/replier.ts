@@ -1,26 +1,34 @@
 import type { LogitsProcessor } from "../engine/request.ts";
-import { Grammars } from "./grammar/grammar.ts";
+import { HeldCalls } from "./grammar/call-constraint.ts";
+import { Matchers } from "./grammar/matchers.ts";
 import type { Emit } from "./output/answer.ts";
 import { ReplyGuide } from "./output/reply-guide.ts";
 import type { Rules, VocabularyOptions } from "./rules.ts";
 import { Vocabulary } from "./vocabulary.ts";
 
 /** Makes the guides that turn jobs' tokens into events. */
-export class Replier {
+export class Replier implements Disposable {
   private readonly vocabulary: Vocabulary;
-  private readonly grammars: Grammars;
+  private readonly matchers: Matchers;
 
   /** `model` is whatever `openCheckpoint` takes. */
   constructor(model: string, options: VocabularyOptions) {
     this.vocabulary = new Vocabulary(model, options);
-    this.grammars = new Grammars(this.vocabulary);
+    this.matchers = new Matchers(this.vocabulary);
   }
 
-  /** The guide holds wasm memory until its `end` is called. It rejects a schema that it cannot hold a reply to. */
-  async guide(rules: Rules, emit: Emit): Promise<LogitsProcessor> {
-    const constraint =
-      rules.schema &&
-      (await this.grammars.constraint(rules.schema.json, rules.schema.begun, rules.cacheSalt));
-    return new ReplyGuide(rules, this.vocabulary, emit, constraint);
+  /** The guide holds memory on a grammar's thread until its `end` is called. */
+  guide(rules: Rules, emit: Emit): LogitsProcessor {
+    const { matchers, vocabulary } = this;
+    const { answerGrammar, callGrammar } = rules;
+    const answer = answerGrammar && matchers.open(answerGrammar, false);
+    answer?.start(answerGrammar?.begun ?? "");
+    const calls =
+      callGrammar && new HeldCalls(matchers.open(callGrammar, true), vocabulary, rules.callFormat);
+    return new ReplyGuide(rules, vocabulary, emit, { answer, calls });
+  }
+
+  [Symbol.dispose](): void {
+    this.matchers[Symbol.dispose]();
   }
 }

@@ -10,8 +10,8 @@ export const LIMITS = {
   stops: 64,
   stopLength: 1024,
   logprobs: 20,
-  schemaLength: 65_536,
-  patternLength: 1024,
+  schemaLength: 262_144,
+  patternLength: 8192,
 } as const;
 
 const Json = z
@@ -46,6 +46,7 @@ const Tool = z.object({
     .regex(/^[^<>\s]+$/, "Expected a name with no space, < or >"),
   description: z.string().optional(),
   parameters: Json.optional(),
+  strict: z.boolean().optional(),
 });
 
 const options = {
@@ -55,6 +56,9 @@ const options = {
   stop: z.array(z.string().max(LIMITS.stopLength)).max(LIMITS.stops).optional(),
   logprobs: z.int().min(0).max(LIMITS.logprobs).optional(),
   ignoreEnd: z.boolean().optional(),
+  schema: Json.optional(),
+  regex: z.string().optional(),
+  choices: z.array(z.string()).min(1).optional(),
   /** A salt of any length becomes a short key. */
   cacheSalt: z
     .string()
@@ -72,7 +76,6 @@ const Chat: z.ZodType<ChatRequest> = z.strictObject({
   effort: z.enum(EFFORTS).optional(),
   thinkingBudget: z.int().min(0).optional(),
   preserveThinking: z.boolean().optional(),
-  schema: Json.optional(),
 });
 
 const Completion: z.ZodType<CompletionRequest> = z.strictObject({

@@ -1,4 +1,5 @@
 import type { EngineRequest } from "../engine/request.ts";
+import type { Grammar } from "./grammar/schema-threads.ts";
 import type { ParameterTypes } from "./output/tool-schema.ts";
 
 /**
@@ -31,10 +32,14 @@ export interface Rules {
   /** Whether the vocabulary has `<tool_call>` as a token. */
   readonly callTokens: boolean;
   readonly calls: "free" | "none" | "one";
+  /** What a call begins with, up to the tool's name. */
+  readonly callOpening: readonly number[];
   /** The answer begins with these tokens. They name the tool, or stop short of `=NAME>` if there is a choice. */
   readonly forcedCall?: readonly number[];
-  /** `json` is the schema as text, and `begun` is the part of the answer that the prompt holds. */
-  readonly schema?: { readonly json: string; readonly begun: string };
+  /** `begun` is the part of the answer that the prompt holds. */
+  readonly answerGrammar?: Grammar & { readonly begun?: string };
+  /** If any tool is strict or forced. */
+  readonly callGrammar?: Grammar;
 }
 
 export interface Prepared {

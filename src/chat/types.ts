@@ -42,6 +42,8 @@ export interface Tool {
   readonly description?: string;
   /** A JSON schema. */
   readonly parameters?: JsonObject;
+  /** Holds its arguments to `parameters`. Those of a forced call are held in any case. */
+  readonly strict?: boolean;
 }
 
 export const EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"] as const;
@@ -52,12 +54,18 @@ export interface ReplyOptions {
   readonly maxTokens?: number;
   /** A setting that is left out takes the model's default, which depends on thinking; the seed is random. */
   readonly sampling?: Sampling;
-  /** Strings that end the answer. They are not looked for in thinking or in tool calls. */
+  /** Strings that end the answer. They are not looked for in thinking, in tool calls or in a schema's JSON. */
   readonly stop?: readonly string[];
   /** Asks for log-probabilities, with this many alternatives: 0 to 20. */
   readonly logprobs?: number;
   /** Goes on past the model's end of turn until `maxTokens`, for measuring speed. */
   readonly ignoreEnd?: boolean;
+  /** The answer is JSON that fits this schema. */
+  readonly schema?: JsonObject;
+  /** Or all of it matches this regular expression. */
+  readonly regex?: string;
+  /** Or it is one of these. */
+  readonly choices?: readonly string[];
   /** Requests with different salts share no cached work, so neither can learn of the other's input. */
   readonly cacheSalt?: string;
 }
@@ -76,8 +84,6 @@ export interface ChatRequest extends ReplyOptions {
   readonly thinkingBudget?: number;
   /** Whether thoughts from before the last user message stay in the prompt. The default is the template's. */
   readonly preserveThinking?: boolean;
-  /** The answer is JSON that fits this schema. */
-  readonly schema?: JsonObject;
 }
 
 /** Text or token ids to continue, with no template. The reply is all `text`. */

@@ -7,7 +7,8 @@ export class Vocabulary {
   /** Byte-level spellings, by id. Added tokens and padding have "". */
   readonly spellings: string[];
   readonly stopTokens: readonly number[];
-  private readonly markers: ReadonlyMap<string, number>;
+  /** The added tokens, by their text. */
+  readonly markers: ReadonlyMap<string, number>;
   private readonly known = new Map<number, Uint8Array>();
 
   /** `model` is whatever `openCheckpoint` takes. */
@@ -22,6 +23,10 @@ export class Vocabulary {
       this.known.set(id, Buffer.from(content));
     }
     this.spellings.length = vocab;
+  }
+
+  get maskWords(): number {
+    return Math.ceil(this.spellings.length / 32);
   }
 
   /** -1 if the vocabulary lacks it. */
@@ -39,7 +44,7 @@ export class Vocabulary {
 
   /** The set of tokens that pass `test`, as `LogitsProcessor.allowed` gives it. */
   mask(test: (token: number) => boolean): Int32Array {
-    const mask = new Int32Array(Math.ceil(this.spellings.length / 32));
+    const mask = new Int32Array(this.maskWords);
     for (let token = 0; token < this.spellings.length; token++) {
       if (test(token)) mask[token >> 5] |= 1 << token;
     }

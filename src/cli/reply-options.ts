@@ -42,6 +42,13 @@ export const replyArgs = {
   },
   "thinking-budget": numeric("The most tokens of thinking"),
   schema: { type: "string", valueHint: "FILE|JSON", description: "The answer is JSON that fits this schema" },
+  regex: { type: "string", valueHint: "PATTERN", description: "All of the answer matches this pattern" },
+  choice: {
+    type: "string",
+    valueHint: "TEXT",
+    repeatable: true,
+    description: "The answer is one of these; repeatable",
+  },
   stop: { type: "string", valueHint: "TEXT", repeatable: true, description: "Ends the answer; repeatable" },
   temperature: numeric("0 is greedy. This and the next six default to the model card's"),
   "top-k": numeric("Draw from this many tokens"),
@@ -56,7 +63,17 @@ export const replyArgs = {
 export type ReplyArgs = { readonly [Name in keyof typeof replyArgs]?: string };
 export type ReplySettings = Omit<ChatRequest, "messages">;
 
-const Schema = z.looseObject({});
+const Bare = z.looseObject({});
+/** Files also hold a schema as it stands in a request, which as a schema itself would allow anything. */
+const Named = z.object({ schema: Bare }).transform(({ schema }) => schema);
+const Schema = z.union([
+  z
+    .object({ response_format: z.object({ json_schema: Named }) })
+    .transform((body) => body.response_format.json_schema),
+  z.object({ json_schema: Named }).transform((format) => format.json_schema),
+  Bare.refine(({ type = "json_schema", properties }) => type === "json_schema" && !properties).pipe(Named),
+  Bare,
+]);
 
 function readSchema(text: string): ChatRequest["schema"] {
   if (text.trimStart().startsWith("{"))
@@ -76,6 +93,8 @@ export function replySettings(args: ReplyArgs, rawArgs: readonly string[]): Repl
     effort: given(args.effort, (text) => parseChoice("--effort", text, EFFORTS)),
     thinkingBudget: given(args["thinking-budget"], (text) => parseNatural("--thinking-budget", text)),
     schema: given(args.schema, readSchema),
+    regex: args.regex,
+    choices: given(args.choice, () => valuesOf(rawArgs, "choice")),
     stop: valuesOf(rawArgs, "stop"),
     sampling: Object.fromEntries(sampling),
   };

@@ -35,7 +35,7 @@ const calls: EngineCalls = {
     return opened.device;
   },
   loadModel(loading, vocabulary) {
-    const replier = new Replier(loading.model, vocabulary);
+    const replier = owned.use(new Replier(loading.model, vocabulary));
     host = owned.use(loopHost(loadCore(backend, loading, owned), replier));
     host.listen({
       report(report) {

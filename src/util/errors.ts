@@ -8,6 +8,7 @@ export type ErrorCode =
   | "busy"
   | "context_too_large"
   | "device_failure"
+  | "invalid_answer"
   | "io_failure"
   | "out_of_memory"
   | "unsupported_model"

@@ -336,7 +336,11 @@ test("any mix of jobs, guides, cancels and budgets gives each job its serial rep
           allows: (token) => token % 6 !== plan.refuses,
           take: (_, at) => (at === plan.stopAt ? "stop" : at === plan.forceAt ? toyText(at, 1 + at) : "go"),
         };
-        made.push({ job, rules, seen: submit(scheduler, job, rules) });
+        made.push({
+          job,
+          rules,
+          seen: submit(scheduler, job, { ...rules, delay: (at) => (at + plan.seed) % 4 }),
+        });
         for (let i = 0; i < plan.steps; i++) scheduler.step();
         made[plan.cancels]?.seen.cancel();
         expect(scheduler.load().cacheEntries).toBeLessThanOrEqual(entries);

@@ -181,6 +181,20 @@ onEachBackend((options) => {
     },
   );
 
+  test("a job whose guide is slow sits out while another runs, and then gets the same tokens", () => {
+    const sampling = { temperature: 3, frequencyPenalty: -14, seed: 3 };
+    const job = { prompt: PROMPT, maxTokens: 8, sampling, logprobs: 1 };
+    const allows = (token, at) => at % 3 > 0 || token % 8 === 5;
+    const plain = run(schedulerOn(engines.mtp, { depth: 0 }), job, { allows });
+    using _guesses = guessing(plain.tokens);
+    const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
+    const other = submit(scheduler, job, { allows });
+    const delay = (at) => (at === 2 && !other.outcome ? Number.POSITIVE_INFINITY : at % 2);
+    const slow = submit(scheduler, job, { allows, delay });
+    drain(scheduler);
+    expect([slow.choices, other.choices]).toEqual([plain.choices, plain.choices]);
+  });
+
   test("a second draw has the first one's noise and penalties", () => {
     const job = {
       prompt: PROMPT,

@@ -4,7 +4,7 @@ import { expect, test } from "bun:test";
 import { readFileSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { z } from "zod";
-import { constrainable } from "../../src/chat/grammar/output-schema.ts";
+import { unicodePattern } from "../../src/chat/grammar/dialects.ts";
 import { checkRequest } from "../../src/chat/request.ts";
 import { checkOptions } from "../../src/llm/options.ts";
 import { readJsonFile } from "../../src/util/json-file.ts";
@@ -25,7 +25,7 @@ test.each([
   ["characters in a tool's name", 256, (n) => asking({ tools: [tool("f".repeat(n))] })],
   ["stop strings", 64, (n) => asking({ stop: Array(n).fill("a") })],
   ["characters in a stop string", 1024, (n) => asking({ stop: ["a".repeat(n)] })],
-  ["characters in a pattern", 1024, (n) => constrainable({ pattern: "a".repeat(n) })],
+  ["characters in a pattern", 8192, (n) => unicodePattern("a".repeat(n))],
   ["slots", 64, (slots) => checkOptions({ slots })],
   ["waiting requests", 65_536, (queue) => checkOptions({ queue })],
   [

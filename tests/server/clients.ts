@@ -104,7 +104,7 @@ async function messages({ anthropic }, question, stream) {
   const body = {
     model: "any",
     messages,
-    tools: tools?.map(({ name, parameters }) => ({ name, input_schema: parameters })),
+    tools: tools?.map(({ name, parameters, strict }) => ({ name, input_schema: parameters, strict })),
     tool_choice: choice?.name
       ? { type: "tool", ...choice }
       : choice && { type: choice.replace("required", "any") },

@@ -35,14 +35,15 @@ export function schedulerOn(engine, { entries = 0, ...options } = {}) {
   return new EngineCore(engine, { ...defaults, now: () => 0, ...options });
 }
 
-/** Submits a job, and returns a record of what its guide hears. `rules` may give `allows` and `take`. */
-export function submit(scheduler, job, { allows = () => true, take = () => "go" } = {}) {
+/** Submits a job, and returns a record of what its guide hears. `rules` may give `allows`, `take` and `delay`. */
+export function submit(scheduler, job, { allows = () => true, take = () => "go", delay = () => 0 } = {}) {
+  let asked = 0;
   const seen = { tokens: [], choices: [], cached: undefined, outcome: undefined, counts: undefined, ends: 0 };
   const { cancel } = scheduler.submit(job, {
     begin: (cached) => {
       seen.cached = cached;
     },
-    allows: (token) => allows(token, seen.tokens.length),
+    allows: (token) => (asked++ < delay(seen.tokens.length) ? undefined : allows(token, seen.tokens.length)),
     allowed: () => {
       const mask = new Int32Array(32);
       for (let token = 0; token < 1024; token++)
@@ -50,6 +51,7 @@ export function submit(scheduler, job, { allows = () => true, take = () => "go" 
       return mask;
     },
     take: (choice) => {
+      asked = 0;
       const verdict = take(choice.token, seen.tokens.length);
       seen.choices.push(choice);
       seen.tokens.push(...(Array.isArray(verdict) ? verdict : [choice.token]));

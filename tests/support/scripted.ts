@@ -147,7 +147,7 @@ export class ScriptedRunner implements EngineLoop {
       run.due = performance.now() + (this.options.stepMs ?? 0);
       try {
         const tokens = TOKENS_A_STEP[this.options.delivery ?? "token"];
-        for (let i = 0; i < tokens && this.running.has(run); i++) this.advance(run);
+        for (let i = 0; i < tokens && this.running.has(run) && this.advance(run); i++);
       } catch (error) {
         this.end(run, error as Error);
       }
@@ -180,10 +180,12 @@ export class ScriptedRunner implements EngineLoop {
     return Math.max(0, ...reusable);
   }
 
-  private advance(run: Run): void {
+  /** False if the guide needs more time. */
+  private advance(run: Run): boolean {
     const { job, guide, output } = run;
     run.firstToken ??= performance.now();
     const token = this.draw(run);
+    if (token === undefined) return false;
     const top = Array.from({ length: job.logprobs ?? 0 }, (_, i) => ({
       token: i ? 96 + i : token,
       logprob: -0.25 - i,
@@ -193,16 +195,19 @@ export class ScriptedRunner implements EngineLoop {
     if (typeof verdict !== "string") this.resume(run, token, verdict);
     if (verdict === "stop") this.end(run, "stopped");
     else if (output.length >= job.maxTokens) this.end(run, "length");
+    return true;
   }
 
-  private draw(run: Run): number {
+  private draw(run: Run): number | undefined {
     if (!run.ahead?.length) {
       const { script } = this;
       const sofar = () => this.prompts[run.index] + this.tokenizer.decode(run.output);
       run.ahead = this.tokensOf(`${typeof script === "string" ? script : script(sofar())}<|im_end|>`);
     }
+    const allowed = run.guide.allows(run.ahead.at(-1) as number);
+    if (allowed === undefined) return undefined;
     const wanted = run.ahead.pop() as number;
-    if (run.guide.allows(wanted)) return wanted;
+    if (allowed) return wanted;
     const mask = run.guide.allowed();
     const has = (token: number) => (mask[token >> 5] >>> token) & 1;
     if (has(wanted)) throw new Error(`The guide refused the token ${wanted}, which its mask allows.`);

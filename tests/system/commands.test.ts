@@ -58,6 +58,20 @@ systemSuite("the commands", () => {
     expect(promptOf("--raw", "12345")).toBe(5);
   });
 
+  test("generate holds an answer to a wrapped schema, a regex or choices, and fails if it is cut", () => {
+    const file = join(temporaryDirectory(), "schema.json");
+    const named = { name: "answer", strict: true, schema: { const: "yes" } };
+    for (const wrapped of [named, { type: "json_schema", json_schema: named }]) {
+      writeFileSync(file, JSON.stringify(wrapped));
+      const whole = generate(["--effort=none", `--schema=${file}`, "?"]);
+      expect(whole).toMatchObject({ status: 0, stdout: '"yes"\n' });
+    }
+    const cut = generate(["--effort=none", '--schema={"type":"array","minItems":99}', "?"]);
+    expect([cut.status, cut.stderr]).toEqual([1, expect.stringContaining("incomplete")]);
+    expect(generate(["--raw", "--regex=\\d{3}", "?"]).stdout).toMatch(/^\d{3}\n?$/);
+    expect(generate(["--effort=none", "--choice=yes", "--choice=no", "?"]).stdout).toMatch(/^(yes|no)\n?$/);
+  });
+
   test.each([
     [[], "There is no prompt"],
     [["--raw", "--system=a", "Hi"], "--system needs the chat template"],

@@ -43,14 +43,19 @@ export class Answer {
     return this.stops.met;
   }
 
+  get callStart(): string {
+    return this.reader?.callStart ?? "";
+  }
+
   /** Whether nothing more is wanted. */
   get done(): boolean {
     return this.stops.met !== undefined || (this.rules.calls === "one" && this.calls > 0);
   }
 
-  /** From here on, call markup is text. */
+  /** From here on, call markup and blank lines are text. */
   takeAsText(): void {
     this.reader = undefined;
+    this.atStart = false;
   }
 
   push(text: string, logprob?: ChosenLogprob): void {

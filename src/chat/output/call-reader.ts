@@ -23,6 +23,7 @@ export interface CallSink {
 
 /** How often text may be read again after a value's possible end. Each time costs a pass over the rest. */
 const MOST_REREADS = 64;
+const LONGEST_START = 512;
 
 interface Call {
   /** Undefined for a tool that was not declared, or is not known yet. */
@@ -57,6 +58,14 @@ export class CallReader {
 
   get hasDrafts(): boolean {
     return this.drafts.length > 0;
+  }
+
+  /** The start of the call that is being read, or that may be beginning, as it was written. */
+  get callStart(): string {
+    const { call, held } = this;
+    if (!call)
+      return held.startsWith(marked("<tool_call>")) && this.quotation.setting !== "quoted" ? spelt(held) : "";
+    return call.source.length < LONGEST_START ? spelt(call.source + held.slice(0, LONGEST_START)) : "";
   }
 
   /** Takes the text of one token. */

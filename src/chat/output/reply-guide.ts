@@ -1,18 +1,27 @@
 import type { Decision, LogitsProcessor, RequestCounts, SampledToken } from "../../engine/request.ts";
-import { ToolNames } from "../prompt/tool-names.ts";
 import type { Rules } from "../rules.ts";
 import type { ChosenLogprob, FinishReason, TokenLogprob } from "../types.ts";
 import type { Vocabulary } from "../vocabulary.ts";
 import { Answer, type Emit } from "./answer.ts";
 import { Thought } from "./thought.ts";
 
-/** Limits which tokens may come next. */
+/** Limits which tokens may come next. Undefined means that it does not know yet. */
 export interface Constraint extends Disposable {
-  allows(token: number): boolean;
+  allows(token: number): boolean | undefined;
   /** A new array, as `LogitsProcessor.allowed` gives it. */
-  allowed(): Int32Array;
-  /** False once the constraint has no more to say. */
-  take(token: number): boolean;
+  allowed(): Int32Array | undefined;
+  take(token: number): void;
+}
+
+export interface CallConstraint extends Constraint {
+  /** Takes `CallReader.callStart` after each token. */
+  see(callStart: string): void;
+}
+
+export interface Constraints {
+  /** Holds all of an answer that does not begin with a call. */
+  readonly answer?: Constraint;
+  readonly calls?: CallConstraint;
 }
 
 const STREAM = { stream: true };
@@ -32,13 +41,14 @@ export class ReplyGuide implements LogitsProcessor {
   /** The call that the answer must begin with, until it is forced. */
   private owedCall: readonly number[] | undefined;
   private finished: FinishReason | undefined;
+  private constraint: Constraint | undefined;
 
-  /** `constraint` holds the answer to a schema. The guide disposes of it. */
+  /** The guide disposes of the `constraints`. */
   constructor(
     private readonly rules: Rules,
     private readonly vocabulary: Vocabulary,
     private readonly emit: Emit,
-    private constraint?: Constraint,
+    private readonly constraints: Constraints = {},
   ) {
     this.thought = new Thought(rules, emit);
     this.answer = new Answer(rules, emit);
@@ -48,21 +58,32 @@ export class ReplyGuide implements LogitsProcessor {
     this.thinking = rules.opening === "thinking";
     this.mayThink = rules.opening === "either";
     this.owedCall = rules.forcedCall;
+    this.constraint = constraints.answer ?? constraints.calls;
   }
 
   begin(cached: number): void {
     this.emit({ type: "start", prompt: this.rules.promptTokens, cached });
   }
 
-  allows(token: number): boolean {
+  allows(token: number): boolean | undefined {
     if (this.thinking || this.owedCall) return true;
-    return this.ruling(token) ?? this.constraint?.allows(token) ?? true;
+    const { constraint } = this;
+    const ruling = this.ruling(token);
+    if (!constraint || ruling === true) return ruling ?? true;
+    // A refusal is followed by a call to `allowed`, so it must wait for the mask.
+    return ruling === false ? constraint.allowed() && false : constraint.allows(token);
   }
 
   allowed(): Int32Array {
     if (this.thinking || this.owedCall) return this.vocabulary.mask(() => true);
     const mask = this.constraint?.allowed() ?? this.vocabulary.mask(() => true);
-    for (const token of [...this.vocabulary.stopTokens, this.thinkStart, this.thinkEnd, this.callStart]) {
+    for (const token of [
+      ...this.vocabulary.stopTokens,
+      this.thinkStart,
+      this.thinkEnd,
+      this.callStart,
+      this.rules.callOpening[0],
+    ]) {
       const ruling = token < 0 ? undefined : this.ruling(token);
       if (ruling === true) mask[token >> 5] |= 1 << token;
       if (ruling === false) mask[token >> 5] &= ~(1 << token);
@@ -75,21 +96,22 @@ export class ReplyGuide implements LogitsProcessor {
     this.thinking = this.mayThink && choice.token === this.thinkStart;
     this.mayThink = false;
     if (this.thinking) return "go";
+    if (this.choosesCall(choice.token)) this.owedCall ??= this.rules.callOpening;
     if (this.owedCall) return this.forceCall();
     if (this.vocabulary.stopTokens.includes(choice.token)) {
-      this.constrain(undefined);
+      this.constraint = undefined;
       return this.rules.ignoreEnd ? "go" : this.finish(true);
     }
-    this.follow(choice.token);
     const { begun } = this.answer;
+    if (this.holdsAnswer && !begun) this.answer.takeAsText();
     const text = this.textOf(choice.token);
     if (!begun && text.trim() !== "") this.thought.release();
-    this.answer.push(text, this.logprobOf(choice));
+    this.follow(choice.token, text, this.logprobOf(choice));
     return this.answer.done ? this.finish(true) : "go";
   }
 
   end(outcome: Parameters<LogitsProcessor["end"]>[0], counts: RequestCounts): void {
-    this.constrain(undefined);
+    for (const each of Object.values(this.constraints)) each?.[Symbol.dispose]();
     if (outcome !== "stopped" && outcome !== "length") return;
     if (!this.finished) this.finish(false);
     const { stop } = this.answer;
@@ -106,15 +128,21 @@ export class ReplyGuide implements LogitsProcessor {
     });
   }
 
+  private get holdsAnswer(): boolean {
+    return this.constraint !== undefined && this.constraint === this.constraints.answer;
+  }
+
   /** What the reply's own rules say of a token in the answer, if anything. They come before the constraint. */
   private ruling(token: number): boolean | undefined {
     const { rules } = this;
     if (token === this.callStart && rules.calls === "none") return false;
     if (this.answer.begun || rules.opening === "text") return undefined;
-    if (token === this.callStart) return rules.tools.size > 0 || undefined;
+    if (this.choosesCall(token)) return true;
     if (token === this.thinkStart) return this.mayThink;
     if (token === this.thinkEnd) return false;
-    return this.vocabulary.stopTokens.includes(token) ? rules.ignoreEnd || this.thought.hasCalls : undefined;
+    if (!this.vocabulary.stopTokens.includes(token)) return undefined;
+    // A pattern may allow an empty answer.
+    return this.thought.hasCalls || (this.holdsAnswer ? undefined : rules.ignoreEnd);
   }
 
   private think(token: number): Decision {
@@ -132,30 +160,36 @@ export class ReplyGuide implements LogitsProcessor {
     if (ended && thought.hasCalls) return this.finish(true);
     if (!thought.hasCalls) thought.release();
     if (token !== this.thinkEnd) return [...rules.closeThinking, ...this.forceCall()];
-    if (!this.owedCall && !this.constraint) return "go";
+    if (!this.owedCall && !this.holdsAnswer) return "go";
     return [...rules.closeThinking.slice(rules.closeThinking.indexOf(token)), ...this.forceCall()];
   }
 
   private forceCall(): readonly number[] {
-    const { owedCall, rules } = this;
+    const { owedCall } = this;
     if (!owedCall) return [];
     this.owedCall = undefined;
-    for (const token of owedCall) this.answer.push(this.textOf(token));
-    this.constrain(rules.tools.size > 1 ? new ToolNames(rules.tools.keys(), this.vocabulary) : undefined);
+    this.constraint = this.constraints.calls;
+    this.thought.release();
+    for (const token of owedCall) this.follow(token, this.textOf(token));
     return owedCall;
   }
 
   /** With both tools and a schema, the answer's first token says which of the two it is. */
-  private follow(token: number): void {
-    if (!this.constraint) return;
-    const { begun } = this.answer;
-    if (!begun && token !== this.callStart) this.answer.takeAsText();
-    if ((!begun && token === this.callStart) || !this.constraint.take(token)) this.constrain(undefined);
+  private choosesCall(token: number): boolean {
+    const { tools, opening, callOpening } = this.rules;
+    return (
+      token === callOpening[0] &&
+      tools.size > 0 &&
+      this.holdsAnswer &&
+      !this.answer.begun &&
+      opening !== "text"
+    );
   }
 
-  private constrain(next: Constraint | undefined): void {
-    this.constraint?.[Symbol.dispose]();
-    this.constraint = next;
+  private follow(token: number, text: string, logprob?: ChosenLogprob): void {
+    this.constraint?.take(token);
+    this.answer.push(text, logprob);
+    this.constraints.calls?.see(this.answer.callStart);
   }
 
   private finish(ended: boolean): "stop" {

@@ -2,7 +2,8 @@ import { LRUCache } from "lru-cache";
 import type { Image } from "../../model/vision/image.ts";
 import { EngineError, PromptTooLong } from "../../util/errors.ts";
 import { readChatTemplate, readSamplingFile } from "../../weights/text-files.ts";
-import { constrainable } from "../grammar/output-schema.ts";
+import { compileGrammar } from "../grammar/schema-threads.ts";
+import { answerSpec, CALL_OPENINGS, heldTools, instructionOf } from "../grammar/specs.ts";
 import { ImageCache } from "../images/read.ts";
 import { parameterTypes } from "../output/tool-schema.ts";
 import { badRequest, checkRequest } from "../request.ts";
@@ -19,8 +20,6 @@ export interface PrompterOptions extends VocabularyOptions {
   readonly context: number;
   readonly vision: boolean;
 }
-
-const SCHEMA_INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this schema:";
 
 const CACHE_BYTES = 32e6;
 /** A refusal gives the exact length of a prompt that is over by no more than this. */
@@ -55,7 +54,7 @@ export class Prompter {
     const { context } = this.options;
     const { cacheSalt } = request;
     const prompt = new PromptBuilder(this.tokenizer, context + EXACT_EXCESS, context, cacheSalt, signal);
-    const { branchPoints, rules } = await this.write(request, prompt);
+    const { branchPoints, rules, begun } = await this.write(request, prompt);
     const { tokens, images } = prompt;
     if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
     const thinks = "prompt" in request || rules.opening === "thinking" || rules.opening === "either";
@@ -71,12 +70,16 @@ export class Prompter {
       },
       rules: {
         ...rules,
+        ...(await this.grammars(request, begun)),
         promptTokens: tokens.length,
         cacheSalt,
-        stop: (request.stop ?? []).filter((stop) => stop !== "").map((stop) => stop.toWellFormed()),
+        stop: ((!request.schema && request.stop) || [])
+          .filter((stop) => stop !== "")
+          .map((stop) => stop.toWellFormed()),
         ignoreEnd: request.ignoreEnd ?? false,
         closeThinking: this.tokenizer.encode(CLOSE_THOUGHT),
         callFormat: this.template.callFormat,
+        callOpening: this.tokenizer.encode(CALL_OPENINGS[this.template.callFormat]),
         callTokens: this.tokenizer.markers.has("<tool_call>"),
       },
     };
@@ -101,6 +104,18 @@ export class Prompter {
     }
   }
 
+  private async grammars(
+    request: ModelRequest,
+    begun?: string,
+  ): Promise<Pick<Rules, "answerGrammar" | "callGrammar">> {
+    const [answer, tools] = [answerSpec(request, begun), heldTools(request)];
+    const { cacheSalt } = request;
+    return {
+      answerGrammar: answer && { ...(await compileGrammar(answer, cacheSalt)), begun: answer.begun },
+      callGrammar: tools && (await compileGrammar({ form: this.template.callFormat, tools }, cacheSalt)),
+    };
+  }
+
   private write(request: ModelRequest, prompt: PromptBuilder): Promise<Written> {
     return "prompt" in request ? this.writeCompletion(request, prompt) : this.writeChat(request, prompt);
   }
@@ -121,13 +136,9 @@ export class Prompter {
     const history = historyOf(request.messages, tools, this.template.thinks);
     const turns = [...history.turns];
     const begun = request.continueLast ? unfinishedTurn(turns.pop()) : undefined;
-    const schema = request.schema && {
-      json: constrainable(request.schema),
-      begun: begun?.text.trimStart() ?? "",
-    };
-    const rules = { ...this.toolRules(request), thinkingBudget, schema };
+    const rules = { ...this.toolRules(request), thinkingBudget };
 
-    const asked = request.schema && `${SCHEMA_INSTRUCTION}\n${JSON.stringify(request.schema)}`;
+    const asked = instructionOf(request);
     const head = { system: asked ? paragraphs(history.system ?? "", asked) : history.system, tools, effort };
     const keys = turns.map(keyOf);
     let unread = keys.reduce((sum, key) => sum + key.length, 0);
@@ -151,7 +162,11 @@ export class Prompter {
     }
     const branchPoints = [...headPoints, lastUser, prompt.tokens.length];
     prompt.add(await prompt.encode(opener, unguarded));
-    return { branchPoints, rules: { ...rules, opening } };
+    return {
+      branchPoints,
+      rules: { ...rules, opening },
+      begun: opening === "text" ? begun?.text : undefined,
+    };
   }
 
   /** Returns where the tools end, if system text follows them, and where the head ends. */
@@ -225,8 +240,9 @@ export class Prompter {
         `The tool choice asks for ${wanted}, which the request does not declare. Add it to the tools.`,
       );
     }
-    const name = rules.tools.size === 1 ? `=${offered[0].name}>\n` : "";
-    return { ...rules, forcedCall: this.tokenizer.encode(`<tool_call>\n<function${name}`) };
+    const { callFormat } = this.template;
+    const name = callFormat === "xml" && rules.tools.size === 1 ? `=${offered[0].name}>\n` : "";
+    return { ...rules, forcedCall: this.tokenizer.encode(CALL_OPENINGS[callFormat] + name) };
   }
 }
 
@@ -234,7 +250,9 @@ type ToolRules = Pick<Rules, "tools" | "calls" | "forcedCall">;
 
 interface Written {
   readonly branchPoints: readonly number[];
-  readonly rules: ToolRules & Pick<Rules, "opening" | "thinkingBudget" | "schema">;
+  readonly rules: ToolRules & Pick<Rules, "opening" | "thinkingBudget">;
+  /** The text of an answer that is continued. */
+  readonly begun?: string;
 }
 
 function noVision(): Error {

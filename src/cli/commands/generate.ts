@@ -11,7 +11,7 @@ import { exitOnClosedPipe, lengthNote, showReply } from "../terminal/reply-view.
 
 /** Programs often start another with a pipe that they neither write to nor close. */
 const SILENT_INPUT_SECONDS = 3;
-const CHAT_ONLY = ["system", "image", "effort", "thinking-budget", "schema"] as const;
+const CHAT_ONLY = ["system", "image", "effort", "thinking-budget"] as const;
 
 async function hasInput(): Promise<boolean> {
   try {
@@ -67,10 +67,10 @@ export default defineCommand({
           : "Give it as an argument, on stdin or with --prompt-file.";
       throw new EngineError("bad_argument", `There is no prompt. ${remedy}`);
     }
-    const { maxTokens, sampling, stop } = settings;
+    const { maxTokens, sampling, stop, schema, regex, choices } = settings;
     const system = args.system ? [{ role: "system", content: args.system } as const] : [];
     const request: ModelRequest = args.raw
-      ? { maxTokens, sampling, stop, prompt }
+      ? { maxTokens, sampling, stop, schema, regex, choices, prompt }
       : { ...settings, messages: [...system, { role: "user", content: contentOf(images, prompt) }] };
 
     await using model = await openModel(
@@ -80,6 +80,8 @@ export default defineCommand({
     const { events } = await model.reply(request);
     const shown = await showReply(events, { answer: process.stdout, aside: process.stderr });
     const note = lengthNote(shown, model.info.context);
+    if (note && (schema || regex !== undefined || choices))
+      throw new EngineError("invalid_answer", `${note} The answer is incomplete: allow more tokens.`);
     if (note) process.stderr.write(`${note}\n`);
   },
 });

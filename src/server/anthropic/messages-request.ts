@@ -4,6 +4,7 @@ import { z } from "zod";
 import type { ChatRequest, Part } from "../../chat/types.ts";
 import type { Api, Setting } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
+import { Constraints, constraintOptions } from "../api/constraints.ts";
 import {
   AnyObject,
   Common,
@@ -83,6 +84,7 @@ const WireTool = typedAs(
       name: z.string().min(1),
       description: Text,
       input_schema: AnyObject,
+      strict: Flag,
       input_examples: optional(z.array(AnyObject)),
     }),
   ),
@@ -100,6 +102,7 @@ const Edit = orOther(
 
 export const MessagesBody = Common.extend({
   ...Thinking.shape,
+  ...Constraints.shape,
   messages: z.array(WireMessage).min(1),
   system: optional(blocksOf(TextBlock)),
   max_tokens: optional(z.int().min(0)),
@@ -138,14 +141,14 @@ export const messages: Api = (json, setting) => {
     // Anthropic's own tools come without a schema, which only its models know.
     tools: body.tools?.flatMap((tool) =>
       tool.type === "custom"
-        ? { name: tool.name, description: describe(tool), parameters: tool.input_schema }
+        ? { name: tool.name, description: describe(tool), parameters: tool.input_schema, strict: tool.strict }
         : [],
     ),
     toolChoice: choice && (choice.type === "tool" ? { name: choice.name } : CHOICES[choice.type]),
     parallelToolCalls: !choice?.disable_parallel_tool_use,
     ...thinking,
     preserveThinking: thinking.preserveThinking ?? keepsThinking(body.context_management?.edits),
-    schema: (body.output_config?.format ?? body.output_format)?.schema,
+    ...constraintOptions(body, (body.output_config?.format ?? body.output_format)?.schema),
     ...(warming && { maxTokens: 1 }),
   };
   const hidden = warming ? "everything" : hidesThinking(body) ? "thinking" : "nothing";

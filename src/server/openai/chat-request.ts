@@ -4,9 +4,9 @@ import { z } from "zod";
 import type { ChatRequest, Content, Message, ToolCall } from "../../chat/types.ts";
 import type { Api, Setting } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
+import { Constraints, constraintOptions } from "../api/constraints.ts";
 import {
   Alternatives,
-  AnyObject,
   checkSomeToolIsLeft,
   Flag,
   optional,
@@ -23,14 +23,7 @@ import { Failure } from "../http/failure.ts";
 import { ChatChoice } from "./chat-reply.ts";
 import { CHAT, ChoicesBody, ChoicesWriter, checkChoices } from "./choices.ts";
 import { Freeform, freeformTool } from "./freeform.ts";
-import {
-  ANY_JSON_OBJECT,
-  FunctionTool,
-  functionTool,
-  PastArguments,
-  pastArguments,
-  ToolMode,
-} from "./openai.ts";
+import { FunctionTool, functionTool, PastArguments, pastArguments, ToolMode } from "./openai.ts";
 
 const WirePart = orOther(
   z.object({ type: z.literal("text"), text: z.string() }),
@@ -85,6 +78,7 @@ const Named = z.union([
 
 export const ChatBody = ChoicesBody.extend({
   ...Thinking.shape,
+  ...Constraints.shape,
   messages: z.array(WireMessage).min(1),
   tools: optional(z.array(WireTool)),
   tool_choice: optional(
@@ -96,13 +90,6 @@ export const ChatBody = ChoicesBody.extend({
   ),
   parallel_tool_calls: Flag,
   verbosity: Verbosity,
-  response_format: optional(
-    z.discriminatedUnion("type", [
-      z.object({ type: z.literal("text") }),
-      z.object({ type: z.literal("json_object"), schema: optional(AnyObject) }),
-      z.object({ type: z.literal("json_schema"), json_schema: z.object({ schema: optional(AnyObject) }) }),
-    ]),
-  ),
   logprobs: Flag,
   top_logprobs: Alternatives,
   continue_final_message: Flag,
@@ -114,7 +101,7 @@ type WireMessage = z.output<typeof WireMessage>;
 
 export const chatCompletions: Api = (json, setting) => {
   const body = checkBody(ChatBody, json);
-  const { n = 1, response_format: format } = body;
+  const { n = 1 } = body;
   checkChoices(n, setting.limits);
   checkSomeToolIsLeft(body.tools);
   const continueLast = body.continue_final_message ?? body.messages.at(-1)?.prefix;
@@ -123,8 +110,6 @@ export const chatCompletions: Api = (json, setting) => {
     throw new Failure(400, message, "add_generation_prompt");
   }
   const withLogprobs = body.logprobs ?? Boolean(body.top_logprobs);
-  const schema =
-    format?.type === "json_schema" ? format.json_schema : format?.type === "json_object" && format;
   const request: ChatRequest = {
     messages: [
       ...verbosityNote(body.verbosity),
@@ -134,7 +119,7 @@ export const chatCompletions: Api = (json, setting) => {
     ...toolsOf(body),
     parallelToolCalls: body.parallel_tool_calls,
     ...thinkingOptions(body),
-    schema: schema ? (schema.schema ?? ANY_JSON_OBJECT) : undefined,
+    ...constraintOptions(body),
     logprobs: withLogprobs ? (body.top_logprobs ?? 0) : undefined,
   };
   const requests = Array.from({ length: n }, (_, i) => ({ ...request, ...replyOptions(body, i) }));

@@ -3,6 +3,7 @@
 import { z } from "zod";
 import type { Api } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
+import { Constraints, constraintOptions } from "../api/constraints.ts";
 import { Alternatives, optional, replyOptions, TOKEN_LIMITS, unsupported } from "../api/fields.ts";
 import { ChoicesBody, ChoicesWriter, checkChoices, PLAIN } from "./choices.ts";
 import { TextChoice } from "./completions-reply.ts";
@@ -12,6 +13,7 @@ const LAST = { abort: true };
 const Prompt = z.union([z.string(), z.array(z.int(LAST).min(0, LAST)).min(1, LAST)]);
 
 export const CompletionsBody = ChoicesBody.extend({
+  ...Constraints.shape,
   prompt: z.union([Prompt.transform((prompt) => [prompt]), z.array(Prompt).min(1)]),
   logprobs: Alternatives,
   echo: unsupported("Only new tokens and their log-probabilities are returned"),
@@ -29,6 +31,7 @@ export const completions: Api = (json, { model, limits }) => {
   const requests = body.prompt.flatMap((prompt) =>
     Array.from({ length: n }, (_, i) => ({
       ...replyOptions(body, i),
+      ...constraintOptions(body),
       prompt,
       maxTokens,
       logprobs,

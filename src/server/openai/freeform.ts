@@ -1,6 +1,7 @@
 // OpenAI's custom tools take free text. The model knows only functions, so it sees one with a single string.
 
 import { z } from "zod";
+import { wholeMatch } from "../../chat/grammar/dialects.ts";
 import type { Tool } from "../../chat/types.ts";
 import { optional, Text } from "../api/fields.ts";
 
@@ -15,8 +16,10 @@ export const Freeform = z.object({
 export function freeformTool({ name, description, format }: z.output<typeof Freeform>): Tool {
   const { syntax, definition } = format?.grammar ?? format ?? {};
   const form = definition ? `, which must follow this ${syntax ?? "formal"} grammar:\n${definition}` : ".";
-  const input = { type: "string", description: `The tool's raw input${form}` };
-  return { name, description, parameters: { type: "object", properties: { input }, required: ["input"] } };
+  const pattern = syntax === "regex" && definition ? wholeMatch(definition) : undefined;
+  const input = { type: "string", description: `The tool's raw input${form}`, pattern };
+  const parameters = { type: "object", properties: { input }, required: ["input"] };
+  return { name, description, parameters, strict: pattern !== undefined };
 }
 
 /** Takes the text out of `{"input":"..."}` while that is still arriving. */

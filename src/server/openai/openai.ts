@@ -3,7 +3,7 @@
 import { z } from "zod";
 import { parseExact } from "../../chat/exact-json.ts";
 import type { ChosenLogprob, JsonObject, TokenLogprob, Tool } from "../../chat/types.ts";
-import { AnyObject, optional, Text } from "../api/fields.ts";
+import { AnyObject, Flag, optional, Text } from "../api/fields.ts";
 import { parseBounded } from "../http/body.ts";
 import type { Limits } from "../http/limits.ts";
 
@@ -11,10 +11,11 @@ export const FunctionTool = z.object({
   name: z.string().min(1),
   description: Text,
   parameters: optional(AnyObject),
+  strict: Flag,
 });
 
-export function functionTool({ name, description, parameters }: z.output<typeof FunctionTool>): Tool {
-  return { name, description, parameters };
+export function functionTool({ name, description, parameters, strict }: z.output<typeof FunctionTool>): Tool {
+  return { name, description, parameters, strict };
 }
 
 export const ToolMode = z.enum(["auto", "none", "required"]);
@@ -32,8 +33,6 @@ export function pastArguments(given: z.output<typeof PastArguments>, limits: Lim
     return { arguments: given };
   }
 }
-
-export const ANY_JSON_OBJECT = { type: "object" };
 
 /** JSON has no -Infinity, and OpenAI writes -9999 for it. */
 export function finite(logprob: number): number {

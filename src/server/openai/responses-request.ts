@@ -4,6 +4,7 @@ import { z } from "zod";
 import type { ChatRequest, Part } from "../../chat/types.ts";
 import type { Api, Setting } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
+import { ANY_JSON_OBJECT, Constraints, constraintOptions } from "../api/constraints.ts";
 import {
   Alternatives,
   AnyObject,
@@ -25,7 +26,7 @@ import { unseal } from "../api/sealed.ts";
 import { hidesThinking, Reasoning, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Turns } from "../api/turns.ts";
 import { Failure } from "../http/failure.ts";
-import { ANY_JSON_OBJECT, PastArguments, pastArguments } from "./openai.ts";
+import { PastArguments, pastArguments } from "./openai.ts";
 import { ResponseWriter } from "./responses-reply.ts";
 import { flatName, Toolbox, WireTool, WireToolChoice } from "./responses-tools.ts";
 
@@ -83,6 +84,7 @@ const Item = typedAs(
 
 export const ResponsesBody = Common.extend({
   ...Thinking.shape,
+  ...Constraints.shape,
   previous_response_id: unsupported(STATELESS),
   conversation: unsupported(STATELESS),
   prompt: unsupported(STATELESS),
@@ -136,6 +138,7 @@ export const responses: Api = (json, setting) => {
   }
 
   if (toolbox.empty) checkSomeToolIsLeft(body.tools);
+  const schema = format?.type === "json_schema" ? format.schema : undefined;
   const logprobs = include.includes("message.output_text.logprobs") ? 0 : undefined;
   const request: ChatRequest = {
     ...replyOptions(body),
@@ -143,12 +146,7 @@ export const responses: Api = (json, setting) => {
     ...toolbox.offer(body.tool_choice),
     parallelToolCalls: body.parallel_tool_calls,
     ...thinkingOptions(body, effort),
-    schema:
-      format?.type === "json_object"
-        ? ANY_JSON_OBJECT
-        : format?.type === "json_schema"
-          ? format.schema
-          : undefined,
+    ...constraintOptions(body, format?.type === "json_object" ? ANY_JSON_OBJECT : schema),
     logprobs: body.top_logprobs || logprobs,
   };
   const given = json as Record<string, unknown>;
