@@ -1,16 +1,16 @@
 // Writes what tools/reference/compare_transformers.py reads: the logits after every position of a random
 // prompt and of its greedy continuation, at both precisions. `fast` is fed the tokens that `exact` chose.
 
-import { appendFileSync, mkdirSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
 import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
 import { round } from "../src/engine/speculative/round.ts";
 import { seededPrompts } from "../src/eval/speed.ts";
-import { PRECISIONS } from "../src/graph/tensor.ts";
+import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
 import { bytesOf } from "../src/util/files.ts";
+import { textFile, writeFolder } from "../src/util/output-folder.ts";
+import { runWithProgress } from "../src/util/progress.ts";
 import { openCheckpoint } from "../src/weights/checkpoint.ts";
 import { buildLibraries } from "./native/build.ts";
 import { runTool } from "./run-tool.ts";
@@ -32,8 +32,7 @@ await runTool(
       const steps = parseCount("--steps", args.steps);
       const generated: number[] = [];
       await buildLibraries();
-      mkdirSync(output, { recursive: true });
-      for (const precision of PRECISIONS) {
+      const logitsAt = (precision: Precision): Uint8Array[] => {
         using backend = openBackend({ backend: args.backend as BackendChoice, precision });
         console.log(`${backend.name}: ${backend.device}, ${precision}`);
         const engine = new Engine(backend, pack);
@@ -44,11 +43,18 @@ await runTool(
           const stream = { sequence, anchor: generated[step] };
           rows.push(...round(engine, [{ stream, draft: 0 }], { logits: true })[0].predictions);
         }
-        const path = join(output, `${precision}.f32`);
-        writeFileSync(path, "");
-        for (const { logits } of rows) appendFileSync(path, bytesOf(logits as Float32Array));
-      }
-      writeFileSync(join(output, "tokens.json"), JSON.stringify({ prompt, generated }));
+        return rows.map(({ logits }) => bytesOf(logits as Float32Array));
+      };
+      const bytes = 4 * pack.geometry.vocab * (prompt.length + steps);
+      const dumps = PRECISIONS.map((precision) => {
+        const rows = logitsAt(precision);
+        return { name: `${precision}.f32`, bytes, chunks: () => rows };
+      });
+      const files = [...dumps, textFile("tokens.json", JSON.stringify({ prompt, generated }))];
+      await runWithProgress(
+        "dump-logits",
+        writeFolder({ output, command: "dump-logits", elsewhere: "name another folder", files }),
+      );
       console.log(`${new Set(generated).size} distinct tokens in ${steps}`);
     },
   }),

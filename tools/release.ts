@@ -1,6 +1,6 @@
 // Packs the built executables for this platform: bun tools/release.ts FOLDER
 
-import { cpSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { cpSync, existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { z } from "zod";
 import { name, version } from "../package.json";
@@ -8,6 +8,7 @@ import { asksForHelp } from "../src/cli/options.ts";
 import { messageOf } from "../src/util/errors.ts";
 import { sha256 } from "../src/util/hashes.ts";
 import { readJsonFile } from "../src/util/json-file.ts";
+import { CHECKSUM_FILE, checkReplaceable, type FileKind, replaceFile } from "../src/util/replace-file.ts";
 import { scratchFolder } from "../src/util/scratch.ts";
 import { RELEASE_DIRECTORY } from "./build.ts";
 import { ROOT } from "./native/target.ts";
@@ -39,6 +40,14 @@ function licenceOf(dependency: string): string {
 export function packRelease(output: string): string {
   const stem = `${name}-${version}-${process.platform}-${process.arch}`;
   const archive = `${stem}.tar.gz`;
+  const path = resolve(output, archive);
+  const checksum = `${path}.sha256`;
+  const lineOf = (content: Buffer): string => `${sha256(content)}  ${archive}\n`;
+  const ours = (content: Buffer): boolean =>
+    existsSync(checksum) && readFileSync(checksum, "utf8") === lineOf(content);
+  const archiveKind: FileKind = { name: "a release archive", elsewhere: "name another folder", ours };
+  checkReplaceable(checksum, CHECKSUM_FILE);
+  checkReplaceable(path, archiveKind);
   using scratch = scratchFolder(output);
   const folder = join(scratch.path, stem);
   mkdirSync(folder);
@@ -54,9 +63,9 @@ export function packRelease(output: string): string {
   );
   const { success, stderr } = Bun.spawnSync(["tar", "-czf", archive, stem], { cwd: scratch.path });
   if (!success) throw new Error(`tar failed: ${stderr}`);
-  const path = resolve(output, archive);
-  renameSync(join(scratch.path, archive), path);
-  writeFileSync(`${path}.sha256`, `${sha256(readFileSync(path))}  ${archive}\n`);
+  const content = readFileSync(join(scratch.path, archive));
+  replaceFile(path, content, archiveKind);
+  replaceFile(checksum, lineOf(content), CHECKSUM_FILE);
   return path;
 }
 

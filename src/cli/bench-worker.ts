@@ -1,4 +1,4 @@
-#!/usr/bin/env bun
+#!/usr/bin/env -S bun --no-env-file --config=/dev/null
 // The `bench-worker` entry point.
 
 import { runWorker } from "./track/worker/worker.ts";

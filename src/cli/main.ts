@@ -1,4 +1,4 @@
-#!/usr/bin/env bun
+#!/usr/bin/env -S bun --no-env-file --config=/dev/null
 // The `mlxfast` entry point.
 
 import { type CommandDef, defineCommand, runCommand } from "citty";
@@ -6,7 +6,7 @@ import { description, version } from "../../package.json";
 import { messageOf } from "../util/errors.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
 import { overviewOf } from "./overview.ts";
-import { forTerminal } from "./terminal/reply-view.ts";
+import { forTerminal, handleOutputErrors } from "./terminal/reply-view.ts";
 import { isScript } from "./track/script.ts";
 import { resident, runtimeWorker } from "./track/worker/commands.ts";
 
@@ -81,4 +81,5 @@ async function main([name = "help", ...rest]: readonly string[]): Promise<void> 
   }
 }
 
+handleOutputErrors(PROGRAM);
 await main(process.argv.slice(2)).catch((error) => fail(messageOf(error), FAILED));

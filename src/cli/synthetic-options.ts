@@ -1,6 +1,5 @@
 // What lets a measuring command run with no model.
 
-import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import type { ArgsDef } from "citty";
@@ -9,6 +8,7 @@ import { synthJob } from "../synthetic/pack.ts";
 import { GEOMETRIES, type SyntheticSize } from "../synthetic/sizes.ts";
 import { EngineError } from "../util/errors.ts";
 import { runWithProgress } from "../util/progress.ts";
+import { scratchFolder } from "../util/scratch.ts";
 import { parseChoice } from "./options.ts";
 
 export const SIZES = Object.keys(GEOMETRIES) as SyntheticSize[];
@@ -41,12 +41,12 @@ export function finallyDo(owner: DisposableStack, work: () => void): void {
 
 /** Writes a pack, and a drafter if `drafter` is a mode, which last as long as `owner`. */
 export async function synthesize(size: SyntheticSize, drafter: string | undefined, owner: DisposableStack) {
-  const scratch = mkdtempSync(join(tmpdir(), "mlxfast-bench-"));
-  finallyDo(owner, () => rmSync(scratch, { recursive: true, force: true }));
-  const path = join(scratch, size);
+  const scratch = scratchFolder(tmpdir());
+  finallyDo(owner, () => scratch[Symbol.dispose]());
+  const path = join(scratch.path, size);
   await runWithProgress("synth", synthJob({ size, seed: 1, output: path }));
   if (drafter !== "mtp" && drafter !== "dflash") return { path, name: size, drafter };
-  const output = join(scratch, drafter);
+  const output = join(scratch.path, drafter);
   await runWithProgress("synth", synthDrafterJob({ size, seed: 1, mode: drafter, output }));
   return { path, name: size, drafter: output };
 }

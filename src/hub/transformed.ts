@@ -4,7 +4,7 @@ import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { fingerprint, isDirectory, realPath } from "../util/files.ts";
 import { sha256 } from "../util/hashes.ts";
-import { BYSTANDERS, FOLDER_RECEIPT, FOLDER_RECEIPT_KIND } from "../util/output-folder.ts";
+import { BYSTANDERS, checkFolder, FOLDER_RECEIPT, FOLDER_RECEIPT_KIND } from "../util/output-folder.ts";
 import { runWithProgress } from "../util/progress.ts";
 import { replaceFile } from "../util/replace-file.ts";
 import { WEIGHTS_VERSION } from "../weights/metadata.ts";
@@ -43,6 +43,16 @@ export function weightsDiskNeed(target: Model, weights: string): DiskNeed {
     bytes: isCurrent(target, weights) ? 0 : totalBytes(target.files),
     variable: "MLXFAST_WEIGHTS_PATH",
   };
+}
+
+/** Makes the transform's refusals before setup has changed anything, if the target is already at hand. */
+export async function checkWeights(target: Model, weights: string): Promise<void> {
+  const atHand = target.files.every(({ path }) => existsSync(join(target.directory, path)));
+  if (!atHand || isCurrent(target, weights)) return;
+  await runWithProgress(
+    "transform",
+    transformJob({ reference: target.directory, output: weights }, checkFolder),
+  );
 }
 
 export async function ensureWeights(

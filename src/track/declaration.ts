@@ -20,17 +20,17 @@ export interface Declaration {
   readonly drafting?: Drafting;
 }
 
+const Spec = z.strictObject({
+  decoder: z.enum(["mtp", "dflash"]).default("mtp"),
+  enabled: z.boolean().default(false),
+  num_speculative_tokens: z.int().default(0),
+});
+
 const Fields = z.looseObject({
   source: z.string().default("pinned"),
   max_bytes: z.int().optional(),
   bytes: z.int().default(0),
-  spec: z
-    .strictObject({
-      decoder: z.enum(["mtp", "dflash"]).default("mtp"),
-      enabled: z.boolean().default(false),
-      num_speculative_tokens: z.int().default(0),
-    })
-    .prefault({}),
+  spec: Spec.prefault({}),
 });
 
 /** Why a run of the track cannot draft so, if it cannot. */
@@ -40,9 +40,29 @@ export function draftingFault(track: Track, { mode, depth }: Drafting): string |
   if (!depths.includes(depth)) return `the track permits the ${mode} depths ${depths.join(", ")}`;
 }
 
+/** The track lets other keys be, so one that was meant to count would leave the run serial without a word. */
+function misplaced(key: string, value: unknown): string | undefined {
+  const bare = (name: string): string => name.toLowerCase().replace(/[^a-z]/g, "");
+  const among = (shape: object, name: string): string | undefined =>
+    Object.keys(shape).find((known) => bare(known) === bare(name));
+  const twin = among(Fields.shape, key);
+  if (twin) return twin === key ? undefined : `it has no effect unless it is spelt "${twin}"`;
+  if (among(Spec.shape, key.replace(/^spec/i, "")) || /^(draft|mtp|dflash)?(depth|len)$/.test(bare(key))) {
+    return `it has no effect here. "spec" is an object that holds ${Object.keys(Spec.shape).join(", ")}`;
+  }
+  const inner = Object.keys(typeof value === "object" ? (value ?? {}) : {}).find(
+    (name) => bare(name) === "spec" || among(Spec.shape, name),
+  );
+  return inner && `its ${quote(inner)} has no effect, since only the top level's "spec" is read`;
+}
+
 function* faults(fields: z.infer<typeof Fields>, track: Track): Generator<[key: string, fault: string]> {
   const { decoder, enabled, num_speculative_tokens: depth } = fields.spec;
   const { source, bytes, max_bytes: most = MAX_BYTES[decoder] } = fields;
+  for (const [key, value] of Object.entries(fields)) {
+    const fault = misplaced(key, value);
+    if (fault) yield [key, fault];
+  }
   if (source !== "pinned") {
     const fault = RETIRED_SOURCES.includes(source) ? "would bring its own weights" : "is unknown";
     yield ["source", `${quote(source)} ${fault}, and the track takes only "pinned"`];

@@ -38,18 +38,35 @@ function onStopSignals(listener: (signal: (typeof STOP_SIGNALS)[number]) => void
 /** Runs a program on our own streams and passes stop signals on to it. Returns its status as a shell would. */
 export async function runInForeground(
   command: readonly string[],
-  { cwd, env = process.env, stdout = "inherit" }: Place & { readonly stdout?: "inherit" | 2 } = {},
+  { cwd, env = process.env }: Place = {},
 ): Promise<number> {
   let child: Bun.Subprocess;
   // Listening starts first, since the program may prompt a signal as soon as it runs.
   using _forwarding = onStopSignals((signal) => child.kill(signal));
   try {
-    child = Bun.spawn([...command], { cwd, env, stdio: ["inherit", stdout, "inherit"] });
+    child = Bun.spawn([...command], { cwd, env, stdio: ["inherit", "inherit", "inherit"] });
   } catch (cause) {
     const message = `Cannot start ${command[0]}: ${messageOf(cause)}. Check that it exists and is executable.`;
     throw new EngineError("bad_argument", message, { cause });
   }
   return await child.exited;
+}
+
+/**
+ * Runs a shell script in a session of its own. Its input ends when this process closes it or dies, even of kill -9,
+ * so whatever follows a `read` in it is sure to run. `words` start at $0.
+ */
+export function startKeeper(
+  script: string,
+  words: readonly string[],
+  { cwd, env = process.env, stderr = "inherit" }: Place & { readonly stderr?: "inherit" | "ignore" },
+): Bun.Subprocess<"pipe", "pipe", "inherit" | "ignore"> {
+  return Bun.spawn(["/bin/sh", "-c", script, ...words], {
+    cwd,
+    env,
+    stdio: ["pipe", "pipe", stderr],
+    detached: true,
+  });
 }
 
 /** A short program's output, trimmed. Undefined if it cannot start, fails or hangs. */

@@ -8,6 +8,7 @@ import { EngineError } from "../util/errors.ts";
 import { sha256 } from "../util/hashes.ts";
 import { parseJson, readJsonFile } from "../util/json-file.ts";
 import type { DrafterMode } from "../weights/drafters/types.ts";
+import { Fixture } from "./fixture.ts";
 
 export const LOCAL_MODES = ["local-iterate", "local-submit"] as const;
 export type LocalMode = (typeof LOCAL_MODES)[number];
@@ -15,56 +16,10 @@ export type Mode = LocalMode | "official";
 
 export const MANIFEST_FILE = "benchmark.json";
 
-const Count = z.int().positive();
-const Positive = z.number().positive();
-
 const Manifest = z.object({ trackId: z.string().min(1), contractPath: z.string().min(1) });
 
-const Pin = z.object({
-  sha256: z.string().regex(/^[0-9a-f]{64}$/, "a sha256 is 64 lowercase hex digits"),
-  bytes: Count,
-});
-const PoolEntry = Pin.extend({ r2_path: z.string().endsWith(".json") });
-export type PoolEntry = z.infer<typeof PoolEntry>;
-
-const Model = z.object({ upstream_model_id: z.string(), upstream_revision: z.string() });
-const Drafter = Model.extend({ staging_path: z.string().min(1), permitted_draft_depths: z.array(Count) });
-
-const Fixture = z.object({
-  schema_version: z.literal(1),
-  track_id: z.string(),
-  seed_tokens: Count,
-  correctness_steps: Count,
-  benchmark_decode_steps: Count,
-  local_submit_benchmark_decode_steps: Count,
-  vocab_size: Count,
-  golden_model_type: z.string(),
-  allowed_modes: z.array(z.string()),
-  target: Model,
-  mtp_head: Drafter,
-  dflash_drafter: Drafter,
-
-  official_scoring_enabled: z.boolean(),
-  official_pairs: Count,
-  official_prefill_warmup_runs: z.int().nonnegative(),
-  baseline_reference_commit: z.string(),
-  prefill_speedup_floor: Positive,
-  decode_speedup_floor: Positive,
-  prefill_band_up_tolerance: Positive,
-  decode_band_up_tolerance: Positive,
-  scored_exponents: z.object({ prefill_gain_exponent: Positive, decode_gain_exponent: Positive }),
-  decode_window_includes_seed: z.boolean().default(false),
-  timed_token_tolerance_per_thousand: z.int().nonnegative().default(0),
-  timed_token_near_tie_relative_gap: z.number().nonnegative().default(0),
-
-  live_goldens: z.array(z.string()),
-  timed_prompt_pool: z.array(PoolEntry),
-  hidden_correctness_golden: Pin.optional(),
-  live_golden_speculative: z.record(z.string(), z.record(z.string(), PoolEntry)).default({}),
-});
-
 /** What the judge needs of the track fixture, with the file's path and hash. */
-export type Track = z.infer<typeof Fixture> & { readonly path: string; readonly sha256: string };
+export type Track = Fixture & { readonly path: string; readonly sha256: string };
 
 export function readFixture(path: string): Track {
   return { ...readJsonFile(path, Fixture, "bad_argument"), path, sha256: sha256(readFileSync(path)) };
@@ -115,11 +70,19 @@ export function drafterOf(track: Track, mode: DrafterMode): Track["mtp_head"] {
 
 /** Where the track's fixture says that one of its models is published. */
 export function publishedIn(track: Track, name: ModelName): Published {
-  const pinned = name === "target" ? track.target : drafterOf(track, name);
+  const drafter = name === "target" ? undefined : drafterOf(track, name);
+  if (drafter && drafter.source !== "separate_pinned_export") {
+    throw new EngineError(
+      "bad_argument",
+      `The ${name} drafter of ${track.path} has the source ${drafter.source}, which setup does not implement. ` +
+        `Put the drafter in ${drafter.staging_path} yourself, and set up the other parts with --only.`,
+    );
+  }
+  const pinned = drafter ?? track.target;
   return {
     repository: pinned.upstream_model_id,
     revision: pinned.upstream_revision,
-    stagingPath: name === "target" ? undefined : drafterOf(track, name).staging_path,
+    stagingPath: drafter?.staging_path,
   };
 }
 

@@ -55,6 +55,13 @@ export function realPath(path: string): string {
     : join(realPath(dirname(absolute)), basename(absolute));
 }
 
+/** Whether two paths lead to one file, through links of either kind. */
+export function isSameFile(first: string, second: string): boolean {
+  if (!existsSync(first) || !existsSync(second)) return false;
+  const [a, b] = [first, second].map((path) => statSync(path, { bigint: true }));
+  return a.dev === b.dev && a.ino === b.ino;
+}
+
 /** Whether the real path `inner` is `outer` or lies below it. */
 export function isWithin(inner: string, outer: string): boolean {
   return (inner + sep).startsWith(outer.endsWith(sep) ? outer : outer + sep);
@@ -182,13 +189,13 @@ export function writing<T>(path: string, work: () => T): T {
   }
 }
 
-/** Creates a file exclusively and writes it through to the disk, yielding the size of each chunk as it goes. */
-export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Generator<number> {
+/** Creates a file exclusively and writes it through to the disk, yielding each chunk once it is written. */
+export function* writeChunks(path: string, chunks: Iterable<Uint8Array>): Generator<Uint8Array> {
   const descriptor = openSync(path, "wx");
   try {
     for (const chunk of chunks) {
       for (let done = 0; done < chunk.length; ) done += writeSync(descriptor, chunk, done);
-      yield chunk.length;
+      yield chunk;
     }
     fsyncSync(descriptor);
   } finally {

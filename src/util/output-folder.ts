@@ -20,9 +20,10 @@ import {
   isPresent,
   isWithin,
   realPath,
+  writeChunks,
   writeNewFile,
 } from "./files.ts";
-import { hashFileJob } from "./hashes.ts";
+import { hashFileJob, hashJob } from "./hashes.ts";
 import type { Job } from "./job.ts";
 import { type FileKind, isOurs } from "./replace-file.ts";
 import { scratchFolder } from "./scratch.ts";
@@ -34,28 +35,38 @@ import { scratchFolder } from "./scratch.ts";
 export const FOLDER_RECEIPT = ".benchmark-source.sha256";
 export const FOLDER_RECEIPT_KIND: FileKind = {
   name: "a list of hashes",
-  ours: /^(# mlxfast \w+\n)?([0-9a-f]{64}( {2}.+)?\n?)+$/,
+  ours: /^(# mlxfast [\w-]+\n)?([0-9a-f]{64}( {2}.+)?\n?)+$/,
 };
 
 /** Files that may lie in a weights folder, and are no part of the model. */
 export const BYSTANDERS: readonly string[] = [".gitkeep", FOLDER_RECEIPT, ".DS_Store"];
 
+export interface FolderFile {
+  /** Relative to the folder. */
+  readonly name: string;
+  readonly bytes: number;
+  /** May be called twice. Each chunk is used before the next is asked for. */
+  chunks(): Iterable<Uint8Array>;
+}
+
 export interface FolderPlan {
   readonly output: string;
-  /** The command that is writing, for messages. */
+  /** The command that is writing, for the receipt and for messages. */
   readonly command: string;
   /** How to send the output elsewhere. */
   readonly elsewhere?: string;
-  /** The free space needed. */
-  readonly bytes: number;
-  /** The files that `fill` writes. */
-  readonly files: readonly string[];
-  /** Writes the content into the empty `directory`. */
-  fill(directory: string): Job<void>;
+  readonly files: readonly FolderFile[];
+  /** Runs once all is written and before anything is replaced, and may throw. */
+  confirm?(): void;
   /** Why the folder must stay even if mlxfast wrote all of it, if it must. */
   objection?(directory: string): Job<string | undefined>;
-  /** For a folder with no receipt: the hashes of what an earlier run would have written there, by name. */
-  reconstruct?(directory: string): Job<ReadonlyMap<string, string>>;
+  /** For a folder with no receipt: the files that an earlier run may have written there. */
+  forerunners?(directory: string): readonly FolderFile[];
+}
+
+export function textFile(name: string, text: string): FolderFile {
+  const content = Buffer.from(text);
+  return { name, bytes: content.length, chunks: () => [content] };
 }
 
 function refuse(output: string, plan: FolderPlan, fault: string): never {
@@ -67,40 +78,81 @@ function refuse(output: string, plan: FolderPlan, fault: string): never {
 export function* writeFolder(plan: FolderPlan): Job<void> {
   try {
     const output = realPath(plan.output);
-    checkPlace(output, plan);
-    const earlier =
-      readReceipt(output, plan) ??
-      (plan.reconstruct ? yield* plan.reconstruct(output) : new Map<string, string>());
-    const names = [...earlier.keys(), ...plan.files];
-    const state = (): string =>
-      presentIn(output, names)
-        .map((name) => fingerprint(join(output, name)))
-        .join();
-    const before = state();
-    const doubtful = yield* unaccountedFiles(output, plan, earlier);
-
-    using scratch = scratchFolder(dirname(output), plan.bytes);
+    const isUnchanged = yield* checkFolder(plan);
+    const total = plan.files.reduce((sum, { bytes }) => sum + bytes, 0);
+    using scratch = scratchFolder(dirname(output), total);
     const fresh = join(scratch.path, "new");
-    mkdirSync(fresh);
-    yield* plan.fill(fresh);
-    const written = new Map<string, string>();
-    for (const name of plan.files.toSorted()) written.set(name, yield* hashFileJob(join(fresh, name)));
-    const lines = [...written].map(([name, hash]) => `${hash}  ${name}\n`);
-    writeNewFile(join(fresh, FOLDER_RECEIPT), [Buffer.from(receiptHeading(plan) + lines.join(""))]);
-
-    // Nothing is lost with a file that is about to be written again, byte for byte.
-    const [changed] = [...doubtful].find(([name, hash]) => written.get(name) !== hash) ?? [];
-    if (changed)
-      refuse(
-        output,
-        plan,
-        `holds ${changed}, which is not as \`mlxfast ${plan.command}\` wrote it and will not be replaced`,
-      );
-    if (state() !== before) refuse(output, plan, "was changed while its replacement was being written");
+    let [done, receipt] = [0, receiptHeading(plan)];
+    for (const { name, chunks } of plan.files) {
+      const hasher = new Bun.CryptoHasher("sha256");
+      mkdirSync(dirname(join(fresh, name)), { recursive: true });
+      for (const chunk of writeChunks(join(fresh, name), chunks())) {
+        hasher.update(chunk);
+        done += chunk.length;
+        yield { done, total };
+      }
+      receipt += `${hasher.digest("hex")}  ${name}\n`;
+    }
+    writeNewFile(join(fresh, FOLDER_RECEIPT), [Buffer.from(receipt)]);
+    plan.confirm?.();
+    if (!isUnchanged()) refuse(output, plan, "was changed while its replacement was being written");
     swap(fresh, output, join(scratch.path, "old"));
   } catch (error) {
     throw asWriteFailure(plan.output, error);
   }
+}
+
+/**
+ * Refuses unless each file in the output is as an earlier run left it, or equals the one that is to replace it.
+ * Changes nothing. The result tells whether the output is still as it was checked.
+ */
+export function* checkFolder(plan: FolderPlan): Job<() => boolean> {
+  const output = realPath(plan.output);
+  checkPlace(output, plan);
+  const receipt = readReceipt(output, plan);
+  const candidates = [...plan.files, ...(receipt ? [] : (plan.forerunners?.(output) ?? []))];
+  const known = [...(receipt?.keys() ?? []), ...candidates.map(({ name }) => name)];
+  const present = presentIn(output, known);
+  const state = (): string =>
+    presentIn(output, known)
+      .map((name) => fingerprint(join(output, name)))
+      .join();
+  const before = state();
+
+  const foreign = present.filter((name) => !known.includes(name) || !lstatSync(join(output, name)).isFile());
+  if (foreign.length > 0) {
+    const rest = foreign.length > 1 ? ` and ${foreign.length - 1} more` : "";
+    refuse(
+      output,
+      plan,
+      `holds ${foreign[0]}${rest}, which \`mlxfast ${plan.command}\` did not write and will not delete`,
+    );
+  }
+  const objection = present.length > 0 && plan.objection && (yield* plan.objection(output));
+  if (objection) refuse(output, plan, objection);
+  for (const name of present) {
+    const namesakes = candidates.filter((file) => file.name === name);
+    if (yield* isAccountedFor(join(output, name), receipt?.get(name), namesakes)) continue;
+    refuse(
+      output,
+      plan,
+      `holds ${name}, which is not as \`mlxfast ${plan.command}\` wrote it and will not be replaced`,
+    );
+  }
+  return () => state() === before;
+}
+
+function* isAccountedFor(
+  path: string,
+  recorded: string | undefined,
+  candidates: readonly FolderFile[],
+): Job<boolean> {
+  const hash = yield* hashFileJob(path);
+  if (hash === recorded) return true;
+  for (const { bytes, chunks } of candidates) {
+    if (bytes === statSync(path).size && hash === (yield* hashJob(chunks(), bytes))) return true;
+  }
+  return false;
 }
 
 /** What `directory` holds, bystanders aside. Only subfolders on the way to one of `files` are entered. */
@@ -139,30 +191,6 @@ function checkPlace(output: string, plan: FolderPlan): void {
   if (statSync(output).dev !== statSync(dirname(output)).dev) {
     refuse(output, plan, "is a mount point, which cannot be replaced, though a folder inside it can");
   }
-}
-
-/** The files that are not as an earlier run left them, with their hashes. Refuses any that will not be written again. */
-function* unaccountedFiles(
-  output: string,
-  plan: FolderPlan,
-  earlier: ReadonlyMap<string, string>,
-): Job<Map<string, string>> {
-  const known = [...earlier.keys(), ...plan.files];
-  const present = presentIn(output, known);
-  const foreign = present.filter((name) => !known.includes(name) || !lstatSync(join(output, name)).isFile());
-  if (foreign.length > 0) {
-    const rest = foreign.length > 1 ? ` and ${foreign.length - 1} more` : "";
-    const fault = `holds ${foreign[0]}${rest}, which \`mlxfast ${plan.command}\` did not write and will not delete`;
-    refuse(output, plan, fault);
-  }
-  const objection = present.length > 0 && plan.objection && (yield* plan.objection(output));
-  if (objection) refuse(output, plan, objection);
-  const doubtful = new Map<string, string>();
-  for (const name of present) {
-    const hash = yield* hashFileJob(join(output, name));
-    if (hash !== earlier.get(name)) doubtful.set(name, hash);
-  }
-  return doubtful;
 }
 
 function swap(fresh: string, output: string, aside: string): void {

@@ -1,6 +1,16 @@
 // The one way to write and remove single files. Only what mlxfast wrote, and nobody has changed since, is ever lost.
 
-import { chmodSync, existsSync, readFileSync, renameSync, rmSync, statSync, symlinkSync } from "node:fs";
+import {
+  chmodSync,
+  existsSync,
+  lstatSync,
+  readFileSync,
+  renameSync,
+  rmSync,
+  statSync,
+  symlinkSync,
+  truncateSync,
+} from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { refuseArgument } from "./errors.ts";
 import { isPresent, realPath, writeNewFile, writing } from "./files.ts";
@@ -30,10 +40,17 @@ export interface ReplaceOptions {
   check?(scratch: string): void;
 }
 
+/** One line of `sha256sum`. */
+export const CHECKSUM_FILE: FileKind = { name: "a checksum", ours: /^[0-9a-f]{64}( {2}.+)?\n?$/ };
 const RECEIPT: FileKind = { name: "a receipt", ours: /^mlxfast 1( [0-9a-f]{64})+\n$/ };
 
 function receiptOf(file: string): string {
   return join(dirname(file), `.${basename(file)}.mlxfast`);
+}
+
+/** Vouches for `contents` at `path`. By default for what is there, which another program has just written for us. */
+export function writeReceipt(path: string, contents: readonly Uint8Array[] = [readFileSync(path)]): void {
+  replaceFile(receiptOf(realPath(path)), `mlxfast 1 ${contents.map(sha256).join(" ")}\n`, RECEIPT);
 }
 
 export function isOurs(path: string, { ours, receipt }: FileKind): boolean {
@@ -78,20 +95,19 @@ export function replaceFile(
       // Equal bytes do not make another's file ours.
       if (!kind.receipt || (same && !isOurs(file, kind))) return;
       // The receipt goes first and names both contents, so that a kill between the two steps disowns neither.
-      const hashes = [bytes, ...(before ? [readFileSync(file)] : [])].map(sha256);
-      replaceFile(receiptOf(file), `mlxfast 1 ${hashes.join(" ")}\n`, RECEIPT);
+      writeReceipt(file, [bytes, ...(before ? [readFileSync(file)] : [])]);
     });
-    if (kind.receipt && before && isOurs(file, kind))
-      replaceFile(receiptOf(file), `mlxfast 1 ${sha256(bytes)}\n`, RECEIPT);
+    if (kind.receipt && before && isOurs(file, kind)) writeReceipt(file, [bytes]);
   });
 }
 
-/** Removes the file if it is ours, and leaves anything else. Returns whether it did. */
+/** Removes the file if it is ours, and leaves anything else. A link stays, and its file is emptied. Returns whether it did. */
 export function removeFile(path: string, kind: FileKind): boolean {
   return writing(path, () => {
     if (!isOurs(path, kind)) return false;
     if (kind.receipt) removeFile(receiptOf(realPath(path)), RECEIPT);
-    rmSync(path, { force: true });
+    if (lstatSync(path).isSymbolicLink()) truncateSync(path);
+    else rmSync(path, { force: true });
     return true;
   });
 }

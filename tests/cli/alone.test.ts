@@ -78,6 +78,8 @@ async function installAndRun(source) {
   expect(added).toMatchObject({ status: 0 });
   const options = { cwd, env: { NVCC: "none" } };
   const bin = (name) => join(cwd, "node_modules/.bin", name);
+  writeFileSync(join(cwd, ".env"), "BENCH_WORKER_DRAFTER=absent\n");
+  writeFileSync(join(cwd, "bunfig.toml"), 'preload = ["./absent.ts"]\n');
   expectSyntheticPass(bin("mlxfast"), options);
   expectTokens(bin("bench-worker"), options);
   expect(run([bin("mlxfast-swift"), "fly"], options).stderr).toStartWith("mlxfast-swift: ");

@@ -9,7 +9,7 @@ import { MLXFAST, run, WORKER } from "./support.ts";
 
 const PROMPT_TOKENS = 24;
 const FIXTURE = "fixtures/bonsai2_27b_mlx_v1_track.json";
-const SCORE = "score.local-iterate.json";
+const SCORE = "score.synthetic.local-iterate.json";
 
 /** A tree with the track's files, in which prompts are short so that runs are quick. */
 function checkout() {
@@ -64,7 +64,7 @@ describe("after a synthetic run", () => {
     const digest = sha256(result.stdout);
     expect(tree.read(SCORE)).toBe(result.stdout);
     expect(tree.read(`${SCORE}.sha256`)).toBe(`${digest}  ${SCORE}\n`);
-    const integrity = JSON.parse(tree.read("benchmark-integrity.local-iterate.json"));
+    const integrity = JSON.parse(tree.read("benchmark-integrity.synthetic.local-iterate.json"));
     expect(integrity).toMatchObject({ score_sha256: digest, weights_hash: score.metrics.weights_hash });
     expect(existsSync(join(tree.cwd, "weights"))).toBe(false);
   });
@@ -94,15 +94,15 @@ describe("after a synthetic run", () => {
   });
 
   test("local-submit times its own length, at the precision given, beside a baseline", () => {
-    tree.write("score.baseline.json", score);
+    tree.write("score.synthetic.baseline.json", score);
     const { status, stderr } = tree.benchmark(["--local-submit", "--synthetic=tiny", "--precision", "fast"]);
     expect(status).toBe(0);
-    expect(JSON.parse(tree.read("score.json")).metrics).toMatchObject({
+    expect(JSON.parse(tree.read("score.synthetic.json")).metrics).toMatchObject({
       spec_rounds: 150,
       engine_precision: "fast",
     });
     expect(stderr).toMatch(/mlxfast-worker: Running on cpu.* at fast precision/);
-    expect(stderr).toMatch(/decode [\d.]+x as fast as score.baseline.json/);
+    expect(stderr).toMatch(/decode [\d.]+x as fast as score.synthetic.baseline.json/);
   });
 
   test("without --synthetic, a reference is transformed into weights/ and a pinned golden is used", () => {
@@ -122,7 +122,7 @@ describe("after a synthetic run", () => {
 
     const refused = other.benchmark([], { ...env, MLXFAST_CORRECTNESS_GOLDEN_BYTES: "7" });
     expect(refused).toMatchObject({ status: 1, stderr: expect.stringContaining("its pin says 7") });
-    expect(existsSync(join(other.cwd, SCORE))).toBe(false);
+    expect(JSON.parse(other.read("score.local-iterate.json")).passed).toBe(true);
 
     const broken = other.benchmark([], { ...env, BENCH_WORKER_MTP_BITS: "3" });
     expect(broken).toMatchObject({
@@ -158,7 +158,7 @@ test.each([
   [["--weights", "w"], {}, "MLXFAST_WEIGHTS_PATH"],
   [["--golden", "g"], {}, "MLXFAST_CORRECTNESS_GOLDEN_PATH"],
   [["--score-path", "s"], {}, "MLXFAST_SCORE_PATH"],
-  [["--synthetic=huge"], {}, "tiny, 27b"],
+  [["--synthetic=huge"], {}, "Choose one of tiny"],
   [["--backend", "tpu"], {}, '--backend is "tpu"'],
   [[], { MLXFAST_QWEN_MTP_TRACK_ID: "other" }, "bonsai2-27b-mlx-v1"],
   [[], { MLXFAST_SCORE_PATH: "fixtures" }, "not a regular file"],

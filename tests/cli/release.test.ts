@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { copyFileSync, readdirSync, realpathSync, statSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { buildRelease } from "../../tools/build.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
@@ -37,6 +37,18 @@ test("the executables ignore .env and bunfig.toml in the working directory", () 
   expect(generate(WORKER, cwd).tokens).toHaveLength(4);
   const { status, stderr } = run([MLXFAST, "transform"], { cwd });
   expect(status).toBe(1);
+  expect(stderr).not.toContain("from-dotenv");
+});
+
+test.each(["mlxfast", "mlxfast-swift", "bench-worker"])("so does the package's %s", (name) => {
+  const cwd = temporaryDirectory();
+  writeFileSync(join(cwd, ".env"), "BENCH_WORKER_THREADS=from-dotenv\n");
+  writeFileSync(join(cwd, "bunfig.toml"), 'preload = ["./preload.ts"]\n');
+  writeFileSync(join(cwd, "preload.ts"), "process.exit(9);\n");
+  const words = [...(name === "bench-worker" ? [] : ["runtime-worker"]), "--weights", "absent"];
+  const env = { BENCH_WORKER_LIBRARY_DIR: dirname(WORKER) };
+  const { status, stderr } = run([join(ROOT, `tools/bin/${name}.ts`), ...words], { cwd, env });
+  expect([status, stderr]).toEqual([2, expect.stringContaining("absent")]);
   expect(stderr).not.toContain("from-dotenv");
 });
 

@@ -2,7 +2,7 @@ import { afterEach, beforeEach, describe, expect, test } from "bun:test";
 import { existsSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
-import { readTuning, tuningPath, writeTuning } from "../../src/backends/metal/tuning-file.ts";
+import { readTuning, removeTuning, tuningPath, writeTuning } from "../../src/backends/metal/tuning-file.ts";
 import { defaultChoice, FAMILIES, variantsOf } from "../../src/backends/metal/variants.ts";
 import { pickVariant, timeInTurn } from "../../src/eval/tune.ts";
 import { TUNE_SHAPES } from "../../src/eval/tune-work.ts";
@@ -10,6 +10,7 @@ import { ternaryBytes } from "../../src/graph/traffic.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { snapshot } from "../support/snapshot.ts";
 import { EVERY_VARIANT, emulatorSuite, openEmulator, run, slowSuite } from "./support.ts";
 
 let folder: string;
@@ -70,16 +71,37 @@ describe("the tuning file", () => {
     return readTuning(device, true);
   }
 
-  test("is read back by its own GPU alone, and leaves nothing beside it", () => {
+  test("is read back by its own GPU alone, and has only its receipt beside it", () => {
     writeTuning(device, choice);
     expect(readTuning(device, true)).toEqual({ choice, notes: [] });
     expect(readTuning({ ...device, name: "Apple M5" }, true)).toEqual({ choice: {}, notes: [] });
-    expect(readdirSync(folder)).toEqual(["apple-m5-max.json"]);
+    expect(readdirSync(folder).sort()).toEqual([".apple-m5-max.json.mlxfast", "apple-m5-max.json"]);
   });
 
-  test("is kept when another takes its place, even one that this release cannot read", () => {
-    writeFileSync(writeTuning(device, choice).path, "later");
-    expect(readFileSync(writeTuning(device, choice).previous, "utf8")).toBe("later");
+  test("is kept when another takes its place, also if the first release wrote it", () => {
+    mkdirSync(folder);
+    writeFileSync(tuningPath(device), JSON.stringify(SAMPLE));
+    expect(JSON.parse(readFileSync(writeTuning(device, choice).previous, "utf8"))).toEqual(SAMPLE);
+    expect(JSON.parse(readFileSync(writeTuning(device, choice).previous, "utf8")).choice).toEqual(choice);
+  });
+
+  test.each([
+    ["another's file", (path) => writeFileSync(path, "mine")],
+    [
+      "a link to another's file",
+      (path) => {
+        writeFileSync(`${path}.mine`, "mine");
+        symlinkSync(`${path}.mine`, path);
+      },
+    ],
+    ["an edited tuning", (path) => writeFileSync(path, JSON.stringify({ ...stored(), system: "mine" }))],
+  ])("neither replaces nor removes %s", (_name, obstruct) => {
+    mkdirSync(folder);
+    obstruct(tuningPath(device));
+    const before = snapshot(folder);
+    expect(() => writeTuning(device, choice)).toThrow("will not be replaced");
+    expect(() => removeTuning(device)).toThrow("will not be replaced");
+    expect(snapshot(folder)).toEqual(before);
   });
 
   test("may have been saved again as UTF-16 with CRLF", () => {
@@ -223,9 +245,12 @@ slowSuite("mlxfast tune", () => {
     const doctor = mlxfast(["doctor", "--backend", "metal", "--quick", "--precision", "exact"], "tensor-ops");
     expect(doctor.status).toBe(0);
     expect(doctor.stdout).not.toContain("stored tuning");
+    const stored = readFileSync(path());
     writeFileSync(path(), "real");
     expect(mlxfast(TUNE).stdout).toContain("stays as it is");
     expect(readFileSync(path(), "utf8")).toBe("real");
+    expect(mlxfast([...TUNE, "--reset"]).status).toBe(1);
+    writeFileSync(path(), stored);
     expect(mlxfast([...TUNE, "--reset"]).stdout).toContain(`Removed ${path()}`);
     expect(existsSync(path())).toBe(false);
     expect(mlxfast([...TUNE, "--reset"]).stdout).toContain("There is no");

@@ -116,7 +116,17 @@ async function stamping() {
 
 test("a stamped tree has the new identity and pins, is unarmed, and passes the lint", async () => {
   const { root, run } = await stamping();
+  const kept = {
+    "latin-1.txt": Buffer.from(`é ${FIXTURE.track_id}`, "latin1"),
+    "tests/surface/samples/score.json": Buffer.from(FIXTURE.track_id),
+  };
+  for (const [name, content] of Object.entries(kept)) await Bun.write(join(root, name), content);
+  symlinkSync("latin-1.txt", join(root, "link"));
+  git(root, "add", ".");
+  git(root, "commit", "-qm", "More");
   expect(await run(TRACK, "--hash-non-lfs")).toMatchObject({ status: 0 });
+  for (const [name, content] of Object.entries(kept)) expect(readFileSync(join(root, name))).toEqual(content);
+  expect(git(root, "status", "--porcelain", "link")).toBe("");
   const text = (path) => readFileSync(join(root, path), "utf8");
   expect(readManifest(root)).toMatchObject({
     name: "cudafast-fern15-8b",
@@ -133,7 +143,9 @@ test("a stamped tree has the new identity and pins, is unarmed, and passes the l
   expect(
     existsSync(join(root, "src/track", /"(\.\.\/\.\.\/fixtures.*?)"/.exec(text("src/track/track.ts"))[1])),
   ).toBe(true);
-  expect(git(root, "grep", "-lF", FIXTURE.track_id)).toBe("src/track/admin/captures.ts");
+  expect(git(root, "grep", "-lF", FIXTURE.track_id, "--", ":!CHANGELOG.md", ":!tests", ":!latin-1.txt")).toBe(
+    "src/track/admin/captures.ts",
+  );
   expect(git(root, "diff", "--summary")).not.toContain("mode change");
   expect(await mlxfast(["lint-manifest"], { cwd: root })).toMatchObject({ status: 0 });
 });
@@ -144,6 +156,13 @@ test("a refused stamp changes nothing", async () => {
   expect(await run(TRACK)).toMatchObject(refused("no sha256 for config.json. Pass --hash-non-lfs"));
   expect(await run("Fern")).toMatchObject(refused('--track-id is "Fern"'));
   expect(await run(FIXTURE.track_id)).toMatchObject(refused("already names"));
+  const ignored = "fixtures/fern1_5_8b_cuda_v2_track.json";
+  writeFileSync(join(root, ".git/info/exclude"), ignored);
+  for (const obstruct of [(path) => writeFileSync(path, "mine"), (path) => symlinkSync("../NOTICE", path)]) {
+    obstruct(join(root, ignored));
+    expect(await run(TRACK, "--hash-non-lfs")).toMatchObject(refused("will not be replaced"));
+    await Bun.file(join(root, ignored)).delete();
+  }
   expect(git(root, "status", "--porcelain")).toBe("");
   writeFileSync(join(root, "draft.txt"), "");
   expect(await run(TRACK, "--hash-non-lfs")).toMatchObject(refused("uncommitted changes"));

@@ -1,7 +1,10 @@
 // The long file work that commands run behind a progress bar, run straight to its end.
 
+import { rmSync } from "node:fs";
 import { synthDrafterJob } from "../../src/synthetic/drafter.ts";
 import { synthJob } from "../../src/synthetic/pack.ts";
+import { writeNewFile } from "../../src/util/files.ts";
+import { encodeSafetensors } from "../../src/weights/safetensors/writer.ts";
 import { transformJob } from "../../src/weights/transform/transform.ts";
 import { verifyJob } from "../../src/weights/transform/verify.ts";
 
@@ -10,7 +13,7 @@ export function runJob(job, onProgress = undefined) {
   for (let step = job.next(); ; step = job.next()) {
     if (step.done) return step.value;
     try {
-      if (!step.value.stage) onProgress?.(step.value.done, step.value.total);
+      onProgress?.(step.value.done, step.value.total);
     } catch (error) {
       job.throw(error);
       throw error;
@@ -22,3 +25,8 @@ export const transform = (options) => runJob(transformJob(options), options.onPr
 export const verifyTransform = (options) => runJob(verifyJob(options));
 export const writeSyntheticPack = (options) => runJob(synthJob(options), options.onProgress);
 export const writeSyntheticDrafter = (options) => runJob(synthDrafterJob(options), options.onProgress);
+
+export function saveSafetensors(path, tensors, options = {}) {
+  rmSync(path, { force: true });
+  writeNewFile(path, encodeSafetensors(tensors, options).chunks());
+}

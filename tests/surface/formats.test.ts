@@ -11,6 +11,7 @@ import { readParityCase } from "../../src/track/judge/parity.ts";
 import { SCORE_VERSION } from "../../src/track/judge/score.ts";
 import { readBaseline } from "../../src/track/judge/summary.ts";
 import { bandFault, CALIBRATION_VERSION, readCalibration } from "../../src/track/ranked/calibration.ts";
+import { builtInTrack } from "../../src/track/track.ts";
 import { checkWeightsVersion, METADATA, WEIGHTS_VERSION } from "../../src/weights/metadata.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { tableOf } from "./page.ts";
@@ -75,10 +76,11 @@ test("golden 1 opens whole", () => {
   expect(openGolden(pathOf("golden-1.json"))).toEqual(sample("golden-1.json"));
 });
 
-test.each([1, 2])("calibration %d opens whole", (version) => {
+test.each([1, 2, 3])("calibration %d opens whole", (version) => {
   const calibration = openCalibration(pathOf(`calibration-${version}.json`));
-  expect(calibration).toEqual(sample("calibration-2.json"));
-  const faultAt = (prefill, decode) => bandFault(calibration.prompts[0], { prefill, decode });
+  expect(calibration).toEqual(sample(`calibration-${Math.max(version, 2)}.json`));
+  const faultAt = (prefill, decode) =>
+    bandFault(builtInTrack(), calibration, calibration.prompts[0], { prefill, decode, decodeWithSeed: 1 });
   expect(faultAt(0.00209, 0.0203)).toBeUndefined();
   expect(faultAt(0.00211, 0.0203)).toContain("prefill took");
   expect(faultAt(0.00209, 0.0205)).toContain("decode took");
@@ -115,7 +117,7 @@ test("pins 1 are found, and vouch for each file with no word to the hub", async 
   }
   expect(await open("{}", "model")).toBe(true);
   await expect(open("[]", "model")).rejects.toThrow("config.json");
-  await expect(open("{}", "MODEL")).rejects.toThrow(encodeURI("modèle.gguf"));
+  await expect(open("{}", "MODEL")).rejects.toThrow("modèle.gguf");
 });
 
 test("thinking 1 opens whole", () => {

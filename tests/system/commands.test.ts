@@ -83,15 +83,26 @@ systemSuite("the commands", () => {
     expect(generate(args)).toMatchObject({ status: 1, stdout: "", stderr: expect.stringContaining(reason) });
   });
 
-  test("generate ends quietly when its reader does, and does not wait for ever on a silent pipe", async () => {
+  test("generate ends quietly when its reader does", () => {
     const command = [MLXFAST, "generate", ...MODEL, ...GREEDY, "--backend=cpu", "Hi"];
     const piped = run(["bash", "-o", "pipefail", "-c", '"$@" | head -c 1', "-", ...command]);
     expect(piped.status).toBe(0);
     expect(piped.stderr).toEndWith("the text means nothing.\n");
-    const child = Bun.spawn([...command, "--max-tokens=2"], { stdio: ["pipe", "ignore", "pipe"] });
+  });
+
+  test("generate waits for a silent pipe, reads it after a file, and outlives the reader of its stderr", async () => {
+    const { stdout } = generate([...GREEDY, "Hi\n\nfile\n\npipe"]);
+    const file = join(temporaryDirectory(), "prompt.txt");
+    writeFileSync(file, "file");
+    const words = [...MODEL, ...GREEDY, "--max-tokens=12", "--backend=cpu", "--prompt-file", file, "Hi"];
+    const child = Bun.spawn([MLXFAST, "generate", ...words], { stdio: ["pipe", "pipe", "pipe"] });
     children.push(child);
-    expect(await child.stderr.text()).toMatch(/was silent.*\[2 tokens/s);
-    expect(await child.exited).toBe(0);
+    const notices = child.stderr.getReader();
+    expect(`${Buffer.from((await notices.read()).value)}`).toContain("Waiting for standard input");
+    await notices.cancel();
+    child.stdin.write("pipe");
+    await child.stdin.end();
+    expect([await child.stdout.text(), await child.exited]).toEqual([stdout, 0]);
   });
 
   test("a model is fetched by its hub name, and then runs offline", async () => {

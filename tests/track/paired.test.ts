@@ -1,6 +1,7 @@
-import { describe, expect, test } from "bun:test";
+import { describe, expect, spyOn, test } from "bun:test";
+import { compositeOf } from "../../src/track/judge/composite.ts";
 import { judgePaired } from "../../src/track/ranked/paired.ts";
-import { fullGolden, mockWorker, on, steadyBand, TRACK } from "./support.ts";
+import { calibrationOf, fullGolden, mockWorker, on, steadyBand, TRACK } from "./support.ts";
 
 const FIRST_DECODED = 3002;
 const DRAFTING = { mode: "mtp", depth: 3 };
@@ -101,15 +102,66 @@ test.each([
     { floors: true, track: { prefill_speedup_floor: 0, decode_speedup_floor: 1e9 } },
     "decode gain",
   ],
-  ["a slow control", { calibration: { prompts: [steadyBand("b", 1e-15)] } }, "OUTSIDE-BAND: on b"],
+  ["a slow control", { calibration: calibrationOf("", [steadyBand("b", 1e-15)]) }, "OUTSIDE-BAND: on b"],
 ])("%s fails the run", async (_name, options, reason) => {
   expect(await run(options)).toMatchObject({ timing: "failed", error: expect.stringContaining(reason) });
 });
 
 test("a control that is faster than its band passes", async () => {
-  expect(await run({ calibration: { prompts: [steadyBand("a", 1e6)] } })).toMatchObject({
+  expect(await run({ calibration: calibrationOf("", [steadyBand("a", 1e6)]) })).toMatchObject({
     timing: "passed",
     withinBand: true,
+  });
+});
+
+describe("on a clock that only the workers move", () => {
+  /** Each request takes 1 ms, but the candidate's take what `cost(kind, pair, id)` says. */
+  async function timed(track, cost) {
+    let [now, pair] = [0, -1];
+    using _clock = spyOn(performance, "now").mockImplementation(() => now);
+    const candidate = (_reply, { kind, id }) => {
+      if (kind === "hello") pair++;
+      now += cost(kind, pair, id) ?? 1;
+    };
+    return await run({ floors: true, track, candidate, control: () => void now++ });
+  }
+  const decodeGains =
+    (...gains) =>
+    (kind, pair) =>
+      kind === "free_decode_run" ? 1 / gains[pair] : 1;
+
+  test("the mean counts every pair, and holds each to the floors", async () => {
+    const mean = { official_pair_combine: "mean" };
+    const { pairs } = await timed(mean, decodeGains(1, 16, 81));
+    expect(compositeOf({ ...TRACK, ...mean }, pairs)).toBeCloseTo((1 + 8 + 27) / 3);
+    expect(compositeOf(TRACK, pairs)).toBeCloseTo(8);
+    expect((await timed({}, decodeGains(0.5, 2, 2))).timing).toBe("passed");
+    expect((await timed(mean, decodeGains(0.5, 2, 2))).error).toContain("decode gain is 0.500");
+  });
+
+  test("any pair over a ceiling fails, and one at it does not", async () => {
+    expect((await timed({ decode_speedup_ceiling: 4 }, decodeGains(1, 1, 4))).timing).toBe("passed");
+    expect((await timed({ decode_speedup_ceiling: 4 }, decodeGains(1, 1, 8))).error).toContain(
+      "ABOVE-CEILING",
+    );
+  });
+
+  test("a seed that takes too long beside the prefill fails", async () => {
+    const slowSeed = (kind) => (kind === "free_decode_begin" ? 2 : 1);
+    expect((await timed({ seed_window_max_ratio: 2 }, slowSeed)).timing).toBe("passed");
+    expect((await timed({ seed_window_max_ratio: 1.7 }, slowSeed)).error).toContain(
+      "SEED-WINDOW-ABOVE-LIMIT",
+    );
+  });
+
+  test.each([
+    [3, 0.5],
+    [4, 0.75],
+  ])("%d timed prefills count by their median", async (official_prefill_timed_runs, milliseconds) => {
+    const { measured } = await timed({ official_prefill_timed_runs }, (kind, _pair, id) =>
+      kind === "prefill" ? { 7: 64, 8: 0.25, 9: 0.5 }[id] : 1,
+    );
+    expect(1000 * measured.prefillSeconds).toBe(milliseconds);
   });
 });
 
@@ -155,6 +207,12 @@ describe("a stream that leaves its golden", () => {
 
   test("has a gap of 0.005 at least, however small the top logit", async () => {
     expect((await run({ candidate: straying(1), control: tied(0.0049, 0.1) })).timing).toBe("passed");
+  });
+
+  test("need not be a near tie if the fixture has a tolerance but no gap", async () => {
+    const track = { timed_token_near_tie_relative_gap: undefined };
+    expect((await run({ candidate: straying(12, 3), track })).timing).toBe("passed");
+    expect((await run({ candidate: straying(13, 3), track })).error).toContain("OVER-TOLERANCE");
   });
 
   test("fails at once if the fixture has no tolerance", async () => {

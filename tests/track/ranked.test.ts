@@ -8,11 +8,11 @@ import { hashWeights } from "../../src/track/hashes.ts";
 import { syntheticProvenance } from "../../src/track/judge/synthetic.ts";
 import { readCalibration } from "../../src/track/ranked/calibration.ts";
 import { sha256 } from "../../src/util/hashes.ts";
-import { MLXFAST, type run, WORKER } from "../cli/support.ts";
+import { MLXFAST, run, WORKER } from "../cli/support.ts";
 import { runJob } from "../support/file-jobs.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { calibrationOf, steadyBand, TRACK, writeScript } from "./support.ts";
-import { commitAll, git, isRunning, makeTree, poolEntry } from "./trees.ts";
+import { commitAll, git, isRunning, makeTree, poolEntry, STEPS } from "./trees.ts";
 
 const MEASURE = "bonsai2-27b-measure-and-score";
 const GOLDEN = ".build/synthetic/tiny/local-iterate.golden.json";
@@ -122,14 +122,16 @@ describe("the ranked entry point", () => {
         },
       },
     });
-    expect(readFileSync(box.reference.at(".build/resident/resident.log"), "utf8")).toContain("Listening");
+    expect(existsSync(box.reference.at(".build/resident"))).toBe(false);
     expect(readdirSync(box.scratch)).toEqual([]);
   });
 
   test("--official stops at a control leg outside its band, with no score", () => {
     const box = rankedBox(1e-12);
-    const { status, stdout } = box.benchmark(["--official"], { MLXFAST_CORRECTNESS_GOLDEN_PATH: box.live });
-    expect(status).toBe(1);
+    const { status, stdout, stderr } = box.benchmark(["--official"], {
+      MLXFAST_CORRECTNESS_GOLDEN_PATH: box.live,
+    });
+    expect([status, stderr]).toEqual([1, expect.stringMatching(/resident.log ends:.*Listening/s)]);
     expect(JSON.parse(stdout)).toMatchObject({
       ...{ score: null, passed: false },
       metrics: {
@@ -169,6 +171,7 @@ describe("the ranked entry point", () => {
     ["is for the box box, not other", () => ({ RUNNER_NAME: "other" })],
     ["official_scoring_enabled false", (box) => box.amend({ official_scoring_enabled: false })],
     [`not ${"0".repeat(40)}`, (box) => box.amend({ baseline_reference_commit: "0".repeat(40) })],
+    ["NOT-A-MULTIPLE-OF-GOLDENS", (box) => box.amend({ live_goldens: ["live", "other"] })],
     ["but its pin says", (box) => writeFileSync(box.live, "{}")],
     [
       "pins no live for mtp2",
@@ -201,6 +204,7 @@ describe("benchd", () => {
     writeScript(
       path,
       `echo "$MLXFAST_QWEN_MTP_TRACK_ID $BENCH_WORKER_DRAFTER $*" > called
+      test -d "$RESIDENT_UP_LOG_DIR" && touch logs
       MLXFAST_GPU_LOCK_TIMEOUT_S=1 "${MLXFAST}" gpu-lock -- true 2>/dev/null || touch locked
       while [ $# -gt 0 ]; do case $1 in --score-path | --out) echo '${JSON.stringify(result)}' | tee "$2" ;; esac; shift; done
       exit ${status}`,
@@ -239,11 +243,11 @@ describe("benchd", () => {
     );
   });
 
-  test("gets a ranked run under the GPU lock, and its status 2 becomes 1", () => {
+  test("gets a ranked run under the GPU lock, with the calibration's box and a folder for logs, and its status 2 becomes 1", () => {
     const box = rankedBox();
     const called = install(box, {}, 2);
     box.write("mtp-head.manifest.json", DFLASH);
-    expect(box.script(MEASURE, [], { RUNNER_NAME: "box" }).status).toBe(1);
+    expect(box.script(MEASURE).status).toBe(1);
     const pinned = (name) =>
       `--${name} ${box.live} --${name}-sha256 ${box.pin.sha256} --${name}-bytes ${box.pin.bytes}`;
     expect(called().join(" ")).toBe(
@@ -251,7 +255,7 @@ describe("benchd", () => {
         `--candidate-spec {"mode":"dflash","dflash":{"depth":5}} --baseline-workspace ${box.reference.root} ` +
         `--baseline-calibration ${box.at("calibration.json")} --box box`,
     );
-    expect(existsSync(box.at("locked"))).toBe(true);
+    expect(["locked", "logs"].map((name) => existsSync(box.at(name)))).toEqual([true, true]);
   });
 
   test("gets a calibration", () => {
@@ -292,18 +296,31 @@ describe("benchd", () => {
   });
 });
 
-test("calibrate-box.sh writes a calibration that a run accepts, or none if the passes vary", () => {
-  const box = rankedBox();
-  const { status, stderr } = box.script("calibrate-box", ["m5", box.at("c.json")], {
-    MLXFAST_CALIBRATION_PASSES: "2",
-  });
-  expect(stderr).toContain("Pass 2 of 2, live");
-  // Which of the two happens depends on how steady this machine is.
-  if (status === 0) {
+describe("calibrate-box", () => {
+  function calibrate(box, growth) {
+    const [clock, main] = ["../support/counted-clock.ts", "../../src/cli/main.ts"].map((path) =>
+      join(import.meta.dir, path),
+    );
+    const env = { ...box.env, MLXFAST_CALIBRATION_PASSES: "2", CLOCK_GROWTH: `${growth}` };
+    return run([process.execPath, "--preload", clock, main, "calibrate-box", "m5", "c.json"], {
+      cwd: box.root,
+      env,
+    });
+  }
+
+  test("writes a calibration that a run accepts, and keeps it when later passes vary", () => {
+    const box = rankedBox();
+    expect(calibrate(box, 1)).toMatchObject({ status: 0 });
     const subject = { trackId: TRACK.track_id, commit: box.commit, box: "m5", prompts: ["live"] };
-    expect(readCalibration(box.at("c.json"), subject).prompts[0].passes).toBe(2);
-  } else
-    expect([stderr, existsSync(box.at("c.json"))]).toEqual([expect.stringContaining("varies by"), false]);
+    const calibration = readCalibration(box.at("c.json"), subject);
+    expect(calibration).toMatchObject({
+      version: 3,
+      benchd_source_commit: expect.stringMatching(/^[0-9a-f]{40}$/),
+      prompts: [{ passes: 2, decode_cv: 0, decode_seconds_per_token_mean: expect.closeTo(0.001 / STEPS, 9) }],
+    });
+    expect(calibrate(box, 1.01)).toMatchObject({ status: 1, stderr: expect.stringContaining("varies by") });
+    expect(box.read("c.json")).toEqual(calibration);
+  });
 });
 
 describe("ranked-box-preflight.sh", () => {

@@ -2,7 +2,7 @@ import { expect, test } from "bun:test";
 import { existsSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { takeGpuLock } from "../../src/track/gpu-lock.ts";
-import { sandboxProfile } from "../../src/track/ranked/resident-up.ts";
+import { hiddenPaths, sandboxProfile } from "../../src/track/ranked/resident-up.ts";
 import { MLXFAST, repliesOf, run, WORKER } from "../cli/support.ts";
 import { tinyDrafterDirectory } from "../support/packs.ts";
 import { TRACK, writeScript } from "./support.ts";
@@ -24,7 +24,7 @@ const hello = (tree) => [WORKER, "--weights", tree.at("weights"), "--speculative
 function expectNothingLeft(tree, pid) {
   expect(isRunning(pid)).toBe(false);
   expect(readdirSync(tree.scratch)).toEqual([]);
-  expect(readdirSync(tree.at(".build/resident")).sort()).toEqual(["resident.log", "tmp"]);
+  expect(readdirSync(tree.at(".build/resident")).sort()).toEqual(["resident.log"]);
 }
 
 test("--boot leaves its own tree's resident running, with the declared drafter, until --stop", async () => {
@@ -169,6 +169,22 @@ test("a path cannot add rules to the sandbox profile", () => {
   expect(() => sandboxProfile("/a", "/s\n", "/t")).toThrow("REFUSED (sandbox-profile)");
 });
 
+test("the sandbox hides the goldens, the calibration and, from all but the control leg, the reference tree", () => {
+  const env = {
+    MLXFAST_QWEN38_GOLDEN_DIR: "/goldens",
+    MLXFAST_BASELINE_CALIBRATION: "/c.json",
+    MLXFAST_BASELINE_WORKSPACE: "/reference",
+  };
+  const denied = (root) =>
+    [
+      ...sandboxProfile("/a", "/s", "/t", hiddenPaths(root, env)).matchAll(
+        /deny file-read\* \(subpath "(.*)"/g,
+      ),
+    ].map(([, path]) => path);
+  expect(denied("/candidate")).toEqual(["/goldens", "/c.json", "/reference"]);
+  expect(denied("/reference")).toEqual(["/goldens", "/c.json"]);
+});
+
 test("the GPU lock has one holder, who is waited for only so long", async () => {
   const tree = makeTree();
   const locked = () =>
@@ -193,6 +209,8 @@ test("spec-declaration.sh prints each part of a declaration, and refuses a broke
   tree.write(DECLARATION, { spec: { decoder: "dflash", enabled: true, num_speculative_tokens: 12 } });
   expect(parts()).toBe("1\ndflash\n12\ndflash12\n");
   expect(tree.script("spec-declaration", ["depth"]).status).toBe(2);
+  const absent = tree.script("spec-declaration", ["validate"], { SPEC_DECLARATION_MANIFEST: "absent" });
+  expect(absent).toMatchObject({ status: 1, stderr: expect.stringContaining("names absent") });
 
   tree.write("other.json", { spec: { enabled: true, num_speculative_tokens: 2 } });
   tree.write("contract.json", { ...tree.read(FIXTURE), allowed_modes: ["serial"] });

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { ScoreFiles } from "../../src/track/judge/score.ts";
+import { ScoreFiles } from "../../src/track/judge/score-files.ts";
 import { summarize } from "../../src/track/judge/summary.ts";
 
 function summary(spec_accepted_total, synthetic) {

@@ -107,7 +107,7 @@ export function steadyBand(prompt, seconds) {
 }
 
 export function calibrationOf(reference_commit, prompts) {
-  const header = { version: 2, track_id: TRACK.track_id, box: "box", benchd_source_commit: "c".repeat(40) };
+  const header = { version: 3, track_id: TRACK.track_id, box: "box", benchd_source_commit: "c".repeat(40) };
   return { ...header, reference_commit, captured_at: "2099-01-01T00:00:00Z", prompts };
 }
 

@@ -5,9 +5,9 @@ import { rowTerms, rowWords } from "../../src/weights/dense.ts";
 import type { DenseSource, DrafterMode } from "../../src/weights/drafters/types.ts";
 import { dequantize } from "../../src/weights/quantize.ts";
 import type { Dtype } from "../../src/weights/safetensors/file.ts";
-import { type TensorToWrite, writeSafetensors } from "../../src/weights/safetensors/writer.ts";
+import type { TensorToWrite } from "../../src/weights/safetensors/writer.ts";
 import type { Geometry } from "../../src/weights/types.ts";
-import { runJob, writeSyntheticDrafter } from "../support/file-jobs.ts";
+import { saveSafetensors, writeSyntheticDrafter } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { loadTensors, SMALL } from "./support.ts";
 
@@ -46,8 +46,7 @@ export function tensorsOf(directory: string): TensorToWrite[] {
 
 export function save(path: string, tensors: TensorToWrite[]): void {
   mkdirSync(dirname(path), { recursive: true });
-  rmSync(path, { force: true });
-  runJob(writeSafetensors(path, tensors));
+  saveSafetensors(path, tensors);
 }
 
 /** Replaces each tensor of a drafter with what `change` gives, and drops the index. */

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { closeSync, openSync, rmSync, truncateSync, writeFileSync, writeSync } from "node:fs";
+import { closeSync, openSync, truncateSync, writeFileSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { bytesOf } from "../../src/util/files.ts";
@@ -11,17 +11,13 @@ import {
   MAX_HEADER_BYTES,
   SafetensorsFile,
 } from "../../src/weights/safetensors/file.ts";
-import { type TensorToWrite, writeSafetensors } from "../../src/weights/safetensors/writer.ts";
+import type { TensorToWrite } from "../../src/weights/safetensors/writer.ts";
 import { takenOrRefused } from "../support/damage.ts";
-import { runJob } from "../support/file-jobs.ts";
+import { saveSafetensors } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { expectRefusal } from "./support.ts";
 
 const path = join(temporaryDirectory(), "test.safetensors");
-const freshPath = (): string => {
-  rmSync(path, { force: true });
-  return path;
-};
 const open = (): SafetensorsFile => new SafetensorsFile(path);
 
 function container(header: unknown, dataBytes: number): Buffer {
@@ -53,7 +49,7 @@ describe("writing and reading", () => {
       fc.string({ unit: "grapheme" }),
     );
     const property = fc.property(anyTensors, anyMetadata, fc.nat(31), (tensors, metadata, skew) => {
-      runJob(writeSafetensors(freshPath(), tensors, { metadata, skew }));
+      saveSafetensors(path, tensors, { metadata, skew });
       using file = open();
       expect(file.metadata).toEqual(metadata);
       expect(file.tensors.size).toBe(tensors.length);
@@ -69,7 +65,7 @@ describe("writing and reading", () => {
 
   test("a file cut short anywhere is refused", () => {
     const property = fc.property(anyTensors, fc.nat(), (tensors, cut) => {
-      runJob(writeSafetensors(freshPath(), tensors));
+      saveSafetensors(path, tensors);
       truncateSync(path, cut % Bun.file(path).size);
       expectRefusal(open, "bad_checkpoint", path);
     });
@@ -113,8 +109,8 @@ describe("writing and reading", () => {
 
   test("the writer refuses a repeated name and data of the wrong length", () => {
     const tensor: TensorToWrite = { name: "a", dtype: "F32", shape: [2], chunks: () => [new Uint8Array(4)] };
-    expect(() => runJob(writeSafetensors(freshPath(), [tensor, tensor]))).toThrow("already in use");
-    expect(() => runJob(writeSafetensors(freshPath(), [tensor]))).toThrow("gave 4 bytes");
+    expect(() => saveSafetensors(path, [tensor, tensor])).toThrow("already in use");
+    expect(() => saveSafetensors(path, [tensor])).toThrow("gave 4 bytes");
   });
 
   test("reads stay inside a tensor, its type and an open file", () => {

@@ -20,9 +20,9 @@ import { sha256 } from "../../src/util/hashes.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { isRotated, parametersOf } from "../../src/weights/inventory.ts";
 import { type Metadata, SafetensorsFile } from "../../src/weights/safetensors/file.ts";
-import { type TensorToWrite, writeSafetensors } from "../../src/weights/safetensors/writer.ts";
+import type { TensorToWrite } from "../../src/weights/safetensors/writer.ts";
 import { type Geometry, GROUP, type TernarySource } from "../../src/weights/types.ts";
-import { runJob, writeSyntheticPack } from "../support/file-jobs.ts";
+import { saveSafetensors, writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 
 /** About the smallest model that the format allows, with one layer of each kind. */
@@ -89,7 +89,7 @@ export function rewriteModel(
   metadata?: Metadata,
 ): void {
   const path = join(pack, "model.safetensors");
-  runJob(writeSafetensors(`${path}.new`, change(loadTensors(path)), { metadata }));
+  saveSafetensors(`${path}.new`, change(loadTensors(path)), { metadata });
   renameSync(`${path}.new`, path);
 }
 
@@ -132,11 +132,9 @@ export function shard(pack: string): string {
   const tensors = loadTensors(join(pack, "model.safetensors"));
   rmSync(join(pack, "model.safetensors"));
   for (const [index, name] of SHARDS.entries()) {
-    runJob(
-      writeSafetensors(
-        join(pack, name),
-        tensors.filter((_, i) => i % 2 === index),
-      ),
+    saveSafetensors(
+      join(pack, name),
+      tensors.filter((_, i) => i % 2 === index),
     );
   }
   const weightMap = Object.fromEntries(tensors.map(({ name }, i) => [name, SHARDS[i % 2]]));

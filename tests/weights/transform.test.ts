@@ -105,11 +105,12 @@ describe("transform", () => {
       expect(fileHash(join(second, name))).toBe(fileHash(join(first, name)));
   });
 
-  test("reports progress that rises to the size of the file", () => {
+  test("reports progress that rises to the size of the files", () => {
     const output = newOutput();
     const calls: number[][] = [];
     transform({ reference: smallPack(), output, onProgress: (done, total) => calls.push([done, total]) });
-    const { size } = Bun.file(join(output, "model.safetensors"));
+    const names = readdirSync(output).filter((name) => !name.startsWith("."));
+    const size = names.reduce((sum, name) => sum + Bun.file(join(output, name)).size, 0);
     expect(calls).toEqual(calls.toSorted((a, b) => a[0] - b[0]));
     expect(calls.at(-1)).toEqual([size, size]);
   });

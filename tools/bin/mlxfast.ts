@@ -1,4 +1,4 @@
-#!/usr/bin/env bun
+#!/usr/bin/env -S bun --no-env-file --config=/dev/null
 import { buildOnFirstRun } from "./first-run.ts";
 
 await buildOnFirstRun();

@@ -1,12 +1,13 @@
 // Where `mlxfast tune` keeps its choice: one small file for each kind of GPU.
 
-import { copyFileSync, existsSync, mkdirSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync, statSync } from "node:fs";
 import { homedir } from "node:os";
-import { dirname, join } from "node:path";
+import { join } from "node:path";
 import { z } from "zod";
-import { EngineError, messageOf } from "../../util/errors.ts";
+import { messageOf } from "../../util/errors.ts";
 import { systemCode } from "../../util/files.ts";
-import { quote, readJsonFile, sortedJson } from "../../util/json-file.ts";
+import { isJsonOf, quote, readJsonFile, sortedJson } from "../../util/json-file.ts";
+import { checkReplaceable, type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
 import { type Choice, FAMILIES, type Family, variantsOf } from "./variants.ts";
 
 const FORMAT = "mlxfast-metal-tuning";
@@ -28,6 +29,13 @@ const Contents = z.object({
   choice: z.record(z.string(), z.unknown()),
 });
 type Contents = z.infer<typeof Contents>;
+
+const TUNING_FILE: FileKind = {
+  name: "a tuning",
+  elsewhere: "set BENCH_WORKER_TUNING_DIR to another folder",
+  ours: (content) => isJsonOf(Header, content),
+  receipt: true,
+};
 
 export interface Tuning {
   /** The entries that this GPU offers. They have yet to pass their checks. */
@@ -97,53 +105,44 @@ export function readTuning(device: Tuned, tensorOps: boolean): Tuning {
   try {
     path = tuningPath(device);
     const status = statSync(path);
+    if (status.isFile() && status.size === 0) return NO_TUNING;
     found = status.isFile() && status.size <= MAX_BYTES ? parse(path, device) : "is not a tuning file";
   } catch (error) {
     if (systemCode(error) === "ENOENT") return NO_TUNING;
     found = `cannot be read (${systemCode(error) ?? messageOf(error)})`;
   }
   if (typeof found !== "string") return usable(path, found, device, tensorOps);
-  const remedy = "Run `mlxfast tune` again, or `mlxfast tune --reset`.";
+  const remedy = "Remove it, and run `mlxfast tune` again.";
   return { choice: {}, notes: [["the stored tuning", `${path} ${found}. ${remedy}`]] };
 }
 
-function changing<T>(path: string, change: () => T): T {
-  try {
-    return change();
-  } catch (cause) {
-    const remedy = "Set BENCH_WORKER_TUNING_DIR to a folder that you can write.";
-    throw new EngineError("io_failure", `Cannot change ${path}: ${messageOf(cause)}. ${remedy}`, { cause });
-  }
+/** Refuses a place where a new choice could not be stored. Returns the paths of the file and of its forerunner. */
+export function checkTuningPlace(device: Pick<Tuned, "name">): [path: string, previous: string] {
+  const path = tuningPath(device);
+  checkReplaceable(path, TUNING_FILE);
+  if (existsSync(path)) checkReplaceable(`${path}.previous`, TUNING_FILE);
+  return [path, `${path}.previous`];
 }
 
-/** Replaces the file in one step, so that no reader sees a part of it. Any earlier one is kept as `previous`. */
+/** Any earlier file is kept as `previous`. */
 export function writeTuning(
   { name, system, sourceHash }: Tuned,
   choice: Choice,
 ): { path: string; previous?: string } {
-  const path = tuningPath({ name });
-  const previous = existsSync(path) ? `${path}.previous` : undefined;
-  const partial = `${path}.${process.pid}.partial`;
-  const text = sortedJson({ format: FORMAT, version: TUNING_VERSION, name, system, sourceHash, choice });
-  changing(path, () => {
-    mkdirSync(dirname(path), { recursive: true });
-    try {
-      writeFileSync(partial, text, { flush: true });
-      if (previous) copyFileSync(path, previous);
-      renameSync(partial, path);
-    } finally {
-      rmSync(partial, { force: true });
-    }
-  });
-  return { path, previous };
+  const [path, previous] = checkTuningPlace({ name });
+  const earlier = existsSync(path);
+  if (earlier) replaceFile(previous, readFileSync(path), TUNING_FILE);
+  replaceFile(
+    path,
+    sortedJson({ format: FORMAT, version: TUNING_VERSION, name, system, sourceHash, choice }),
+    TUNING_FILE,
+  );
+  return { path, previous: earlier ? previous : undefined };
 }
 
 /** Whether there was a file to remove. */
 export function removeTuning(device: Tuned): boolean {
   const path = tuningPath(device);
-  return changing(path, () => {
-    const present = statSync(path, { throwIfNoEntry: false }) !== undefined;
-    rmSync(path, { force: true });
-    return present;
-  });
+  checkReplaceable(path, TUNING_FILE);
+  return removeFile(path, TUNING_FILE);
 }

@@ -1,37 +1,33 @@
-import { once } from "node:events";
 import { defineCommand } from "citty";
 import type { ModelRequest } from "../../chat/types.ts";
 import { openModel } from "../../llm/open.ts";
 import { EngineError } from "../../util/errors.ts";
+import { isSameFile } from "../../util/files.ts";
 import { modelArgs, modelOptions } from "../model-options.ts";
 import { valuesOf } from "../options.ts";
 import { replyArgs, replySettings } from "../reply-options.ts";
 import { attachImage, contentOf, readPrompt } from "../terminal/prompt-input.ts";
 import { exitOnClosedPipe, lengthNote, showReply } from "../terminal/reply-view.ts";
 
-/** Programs often start another with a pipe that they neither write to nor close. */
-const SILENT_INPUT_SECONDS = 3;
+/** Programs often start another with a pipe that they neither write to nor close, so a long wait is explained. */
+const QUIET_WAIT_SECONDS = 3;
 const CHAT_ONLY = ["system", "image", "effort", "thinking-budget"] as const;
 
-async function hasInput(): Promise<boolean> {
-  try {
-    await once(process.stdin, "readable", { signal: AbortSignal.timeout(1000 * SILENT_INPUT_SECONDS) });
-    return true;
-  } catch {
-    process.stdin.destroy();
-    process.stderr.write(
-      `Standard input was silent for ${SILENT_INPUT_SECONDS} s, and is left out. To wait for it, pass --prompt-file -.\n`,
-    );
-    return false;
-  }
+async function readPipe(): Promise<string> {
+  const notice = "Waiting for standard input to end. If nothing is to come from it, add < /dev/null.\n";
+  const timer = setTimeout(() => process.stderr.write(notice), 1000 * QUIET_WAIT_SECONDS);
+  return readPrompt("-").finally(() => clearTimeout(timer));
 }
 
-/** The argument, and after it the file or whatever is piped in. */
+/** The arguments, then the file, then whatever is piped in. */
 async function promptOf(words: readonly string[], file: string | undefined): Promise<string> {
-  const argument = words.join(" ");
-  const piped = !file && !process.stdin.isTTY && (argument === "" || (await hasInput()));
-  const rest = file || piped ? await readPrompt(file ?? "-") : "";
-  return [argument, rest].filter((text) => text !== "").join("\n\n");
+  const fileIsInput = file === "-" || (file !== undefined && isSameFile(file, "/dev/stdin"));
+  const parts = [
+    words.join(" "),
+    file ? await readPrompt(fileIsInput ? "-" : file) : "",
+    fileIsInput || process.stdin.isTTY ? "" : await readPipe(),
+  ];
+  return parts.filter((text) => text !== "").join("\n\n");
 }
 
 export default defineCommand({

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { defineCommand } from "citty";
 import { MetalBackend } from "../../backends/metal/backend.ts";
-import { removeTuning, tuningPath, writeTuning } from "../../backends/metal/tuning-file.ts";
+import { checkTuningPlace, removeTuning, tuningPath, writeTuning } from "../../backends/metal/tuning-file.ts";
 import { FAMILIES, type Family } from "../../backends/metal/variants.ts";
 import { openBackend } from "../../backends/open.ts";
 import { type Outcome, tuneFamily } from "../../eval/tune.ts";
@@ -63,6 +63,7 @@ export default defineCommand({
       return;
     }
 
+    if (size !== "tiny") checkTuningPlace(backend.metal);
     say(`Tuning ${backend.metal.name} at the ${size} shapes. Keep other programs off the GPU meanwhile.\n`);
     using rig = new Rig(backend, "tune");
     const workOf = loadWork(rig, TUNE_SHAPES[size]);

@@ -72,13 +72,19 @@ export function lengthNote({ finish }: Shown, context: number): string | undefin
   return `The reply was cut short by ${full ? `the context of ${context} tokens` : "--max-tokens"}.`;
 }
 
-/** A reader that has had enough, such as `head`, is no failure. */
+/** A lost result is a failure, unless its reader has left. A lost message is none, and the work goes on. */
+export function handleOutputErrors(program: string): void {
+  process.stderr.on("error", () => {});
+  process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+    if (error.code === "EPIPE") return;
+    process.stderr.write(
+      `${program}: Cannot write the output: ${error.message}. Send it somewhere with room.\n`,
+    );
+    process.exit(1);
+  });
+}
+
+/** A reader that has had enough of the answer, such as `head`, ends the work. */
 export function exitOnClosedPipe(): void {
-  for (const stream of [process.stdout, process.stderr]) {
-    stream.on("error", (error: NodeJS.ErrnoException) => {
-      if (error.code !== "EPIPE")
-        process.stderr.write(`mlxfast: Cannot write the output: ${error.message}\n`);
-      process.exit(error.code === "EPIPE" ? 0 : 1);
-    });
-  }
+  process.stdout.on("error", () => process.exit(0));
 }

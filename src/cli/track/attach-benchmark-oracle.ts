@@ -1,10 +1,12 @@
 import { defineCommand } from "citty";
 import { z } from "zod";
-import { writeGolden } from "../../track/admin/golden-file.ts";
+import { GOLDEN_FILE, writeGolden } from "../../track/admin/golden-file.ts";
 import { currentTrack } from "../../track/admin/ready.ts";
 import { goldenRules, readGolden, windowTokens } from "../../track/golden.ts";
-import { EngineError } from "../../util/errors.ts";
+import { EngineError, refuseArgument } from "../../util/errors.ts";
+import { isSameFile } from "../../util/files.ts";
 import { readJsonFile } from "../../util/json-file.ts";
+import { isOurs } from "../../util/replace-file.ts";
 
 const Named = z.object({ model_provenance: z.object({ repository: z.string(), revision: z.string() }) });
 
@@ -39,7 +41,15 @@ export default defineCommand({
     const { golden } = readGolden(path, rules);
     const output = args.output ?? path;
     const benchmark = windowTokens({ ...golden, benchmark: undefined });
-    const pin = writeGolden(output, { ...golden, benchmark }, rules);
+    const inPlace = isSameFile(path, output);
+    if (inPlace && golden.benchmark && !Bun.deepEquals(golden.benchmark, benchmark)) {
+      refuseArgument(
+        `${path} already has another benchmark block, which would be lost. Remove that block, or pass --output.`,
+      );
+    }
+    // Adding to a golden loses nothing of it, whoever recorded it, and does not make it ours.
+    const kind = inPlace && !isOurs(path, GOLDEN_FILE) ? { name: "a golden", ours: () => true } : GOLDEN_FILE;
+    const pin = writeGolden(output, { ...golden, benchmark }, rules, kind);
     process.stdout.write(`golden: ${output}\nsha256: ${pin.sha256}\nbytes: ${pin.bytes}\n`);
   },
 });

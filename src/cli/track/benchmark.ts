@@ -5,7 +5,7 @@ import { draftingFault } from "../../track/declaration.ts";
 import { type Benchd, findBenchd } from "../../track/judge/benchd.ts";
 import { gatherInputs } from "../../track/judge/inputs.ts";
 import { type Pairing, promptOf } from "../../track/judge/plan.ts";
-import { ScoreFiles } from "../../track/judge/score.ts";
+import { ScoreFiles } from "../../track/judge/score-files.ts";
 import { startWorker } from "../../track/judge/worker-process.ts";
 import { localPairing, officialPairing } from "../../track/ranked/ranked.ts";
 import {
@@ -141,8 +141,8 @@ export default defineCommand({
     const pairing = choosePairing(given, mode, track);
     const engine = findWorker(env);
     const benchd = chooseBenchd(given, pairing, engine);
-    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH);
-    files.clear();
+    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH, synthetic !== undefined);
+    files.check();
 
     const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
     const { weights, drafter, golden, recordedFrom } = await gatherInputs({

@@ -1,4 +1,4 @@
-import { mkdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { takeGpuLock } from "../../track/gpu-lock.ts";
 import { type Benchd, findBenchd, flags, runBenchd } from "../../track/judge/benchd.ts";
@@ -9,9 +9,15 @@ import type { PromptFiles } from "../../track/judge/plan.ts";
 import { readPairedGolden } from "../../track/judge/run.ts";
 import { paceOf } from "../../track/judge/window.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
-import { headCommit } from "../../track/processes.ts";
-import { type Band, bandOf, type Calibration } from "../../track/ranked/calibration.ts";
-import { treeLeg } from "../../track/ranked/legs.ts";
+import {
+  type Band,
+  bandOf,
+  CALIBRATION_FILE,
+  CALIBRATION_VERSION,
+  type Calibration,
+  NO_BENCHD,
+} from "../../track/ranked/calibration.ts";
+import { treeLeg, withResidentLogs } from "../../track/ranked/legs.ts";
 import { measureControl } from "../../track/ranked/paired.ts";
 import {
   baselineTree,
@@ -22,8 +28,11 @@ import {
 } from "../../track/ranked/ranked.ts";
 import { countSetting } from "../../track/settings.ts";
 import { checkTrackId, decodeSteps, readTrack, type Track } from "../../track/track.ts";
+import type { Environment } from "../../util/environment.ts";
+import { realPath, writing } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
+import { checkReplaceable, replaceFile, writeReceipt } from "../../util/replace-file.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 const DEFAULT_PASSES = 4;
@@ -37,7 +46,11 @@ interface Job {
   readonly output: string;
 }
 
-function withBenchd(benchd: Benchd, { track, tree, prompts, passes, box, output }: Job): Promise<boolean> {
+async function withBenchd(
+  benchd: Benchd,
+  { track, tree, prompts, passes, box, output }: Job,
+  env: Environment,
+): Promise<boolean> {
   const words = [
     "calibrate-baseline",
     ...flags({
@@ -49,15 +62,20 @@ function withBenchd(benchd: Benchd, { track, tree, prompts, passes, box, output 
     ...prompts.flatMap(({ name, control }) => flags({ golden: control.path, prompt: name })),
     ...flags({ passes, box, track: track.track_id, "reference-commit": track.baseline_reference_commit }),
     ...flags({
-      "benchd-source-commit": process.env.MLXFAST_BENCHD_SOURCE_COMMIT || benchd.sourceCommit,
-      out: output,
+      "benchd-source-commit": env.MLXFAST_BENCHD_SOURCE_COMMIT || benchd.sourceCommit,
+      out: realPath(output),
     }),
   ];
-  return runBenchd(benchd, words, track, process.env);
+  writing(output, () => mkdirSync(dirname(output), { recursive: true }));
+  const passed = await runBenchd(benchd, words, track, env);
+  if (passed) writeReceipt(output);
+  return passed;
 }
 
-async function withBuiltInJudge({ track, tree, prompts, passes, box, output }: Job): Promise<void> {
-  const { env } = process;
+async function withBuiltInJudge(
+  { track, tree, prompts, passes, box, output }: Job,
+  env: Environment,
+): Promise<boolean> {
   const { rules, synthetic } = await identifyWeights(
     join(tree, "weights"),
     track,
@@ -80,16 +98,16 @@ async function withBuiltInJudge({ track, tree, prompts, passes, box, output }: J
     bands.push(bandOf(track, name, paces));
   }
   const calibration: Calibration = {
-    version: 2,
+    version: CALIBRATION_VERSION,
     track_id: track.track_id,
     box,
     reference_commit: track.baseline_reference_commit,
     captured_at: new Date().toISOString(),
-    benchd_source_commit: `built-in judge at ${headCommit(".") ?? "an unknown commit"}`,
+    benchd_source_commit: NO_BENCHD,
     prompts: bands,
   };
-  writeFileSync(`${output}.partial`, sortedJson(calibration));
-  renameSync(`${output}.partial`, output);
+  replaceFile(output, sortedJson(calibration), CALIBRATION_FILE);
+  return true;
 }
 
 export default defineScript({
@@ -107,6 +125,7 @@ export default defineScript({
     if (words.length !== 2 || !box || !words[1])
       throw new UsageError("Give this runner's name and a file to write.");
     const output = resolve(words[1]);
+    checkReplaceable(output, CALIBRATION_FILE);
     process.chdir(root);
     const track = readTrack(".");
     checkTrackId(track, env);
@@ -122,11 +141,11 @@ export default defineScript({
     };
     for (const { control } of job.prompts) checkPin(control);
     const benchd = findBenchd(env);
-    mkdirSync(dirname(output), { recursive: true });
 
     using _lock = await takeGpuLock(env, say);
-    if (!benchd) await withBuiltInJudge(job);
-    else if (!(await withBenchd(benchd, job))) return 1;
+    const measure = (env: Environment): Promise<boolean> =>
+      benchd ? withBenchd(benchd, job, env) : withBuiltInJudge(job, env);
+    if (!(await withResidentLogs(env, say, measure))) return 1;
     process.stdout.write(readFileSync(output));
     say(`Wrote ${output}. Name it in MLXFAST_BASELINE_CALIBRATION.`);
     return 0;

@@ -6,11 +6,15 @@ import { type Benchd, handOver } from "../../track/judge/benchd.ts";
 import { identifyWeights, type WeightsIdentity } from "../../track/judge/inputs.ts";
 import type { Plan } from "../../track/judge/plan.ts";
 import { runPlan } from "../../track/judge/run.ts";
-import { type ScoreFiles, scoreOf } from "../../track/judge/score.ts";
+import { scoreOf } from "../../track/judge/score.ts";
+import type { ScoreFiles } from "../../track/judge/score-files.ts";
 import { Shown, summarize } from "../../track/judge/summary.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
+import { withResidentLogs } from "../../track/ranked/legs.ts";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
+import { fingerprint } from "../../util/files.ts";
+import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
 import { type DeviceArgs, deviceOptions, WORKER_PRECISION } from "../device-options.ts";
 import { IS_COMPILED, SELF } from "../self.ts";
@@ -43,26 +47,38 @@ export function withDevice(args: DeviceArgs): Environment {
   };
 }
 
+/** Only a score that benchd wrote in this run is shown. */
+async function withBenchd(benchd: Benchd, plan: Plan, files: ScoreFiles): Promise<boolean> {
+  const before = fingerprint(files.path);
+  files.makeFolder();
+  const passed = await handOver(benchd, plan, files.path, say);
+  const { data } = Shown.safeParse(
+    await Bun.file(files.path)
+      .json()
+      .catch(() => undefined),
+  );
+  if (data && fingerprint(files.path) !== before) say(`\n${summarize(data, plan.mode, files)}`);
+  return passed;
+}
+
+async function withBuiltInJudge(plan: Plan, files: ScoreFiles, weights?: WeightsIdentity): Promise<boolean> {
+  const { track, mode } = plan;
+  const identity = weights ?? (await identifyWeights(plan.weights, track, mode, runWithProgress));
+  const score = scoreOf(await runPlan(plan, identity, say), performance.now() / 1000);
+  // The result is printed first, so that it is not lost if its file cannot be written.
+  process.stdout.write(sortedJson(score));
+  files.write(score);
+  say(`\n${summarize(score, mode, files)}`);
+  return score.passed;
+}
+
 /** Prints the score on stdout and a summary on stderr. Returns the exit status. */
 export async function judgeAndReport(
   plan: Plan,
   files: ScoreFiles,
   { benchd, weights }: { readonly benchd?: Benchd; readonly weights?: WeightsIdentity },
 ): Promise<number> {
-  const { track, mode } = plan;
-  if (benchd) {
-    const passed = await handOver(benchd, plan, files.path, say);
-    const { data } = Shown.safeParse(
-      await Bun.file(files.path)
-        .json()
-        .catch(() => undefined),
-    );
-    if (data) say(`\n${summarize(data, mode, files)}`);
-    return passed ? 0 : 1;
-  }
-  const identity = weights ?? (await identifyWeights(plan.weights, track, mode, runWithProgress));
-  const score = scoreOf(await runPlan(plan, identity, say), performance.now() / 1000);
-  process.stdout.write(files.write(score));
-  say(`\n${summarize(score, mode, files)}`);
-  return score.passed ? 0 : 1;
+  const judge = (env: Environment): Promise<boolean> =>
+    benchd ? withBenchd(benchd, { ...plan, env }, files) : withBuiltInJudge({ ...plan, env }, files, weights);
+  return (await (plan.pairing?.reference ? withResidentLogs(plan.env, say, judge) : judge(plan.env))) ? 0 : 1;
 }

@@ -3,7 +3,7 @@ import { DECLARATION_FILE, readDeclaration } from "../../track/declaration.ts";
 import { goldenRules } from "../../track/golden.ts";
 import { type Benchd, findBenchd, flags, goldenFlags, runBenchd } from "../../track/judge/benchd.ts";
 import { readPairedGolden } from "../../track/judge/run.ts";
-import { ScoreFiles } from "../../track/judge/score.ts";
+import { ScoreFiles } from "../../track/judge/score-files.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
 import {
   checkArmed,
@@ -64,7 +64,7 @@ export default defineScript({
     if (words.length > 0) return preflight(track, drafting, benchd);
 
     const files = new ScoreFiles("official", env.MLXFAST_SCORE_PATH);
-    files.clear();
+    files.check();
     const pairing = officialPairing(track, env);
     const folder = goldenFolder(env);
     const prompts = livePrompts(track, folder, drafting);

@@ -2,7 +2,7 @@ import { defineCommand } from "citty";
 import { openTokenizer } from "../../chat/prompt/tokenizer.ts";
 import { Engine } from "../../engine/engine.ts";
 import { freeRun } from "../../engine/speculative/round.ts";
-import { parseTokenIds, writeGolden } from "../../track/admin/golden-file.ts";
+import { checkGoldenPlace, parseTokenIds, writeGolden } from "../../track/admin/golden-file.ts";
 import { currentTrack } from "../../track/admin/ready.ts";
 import { type GoldenRules, goldenRules } from "../../track/golden.ts";
 import { hashWeights } from "../../track/hashes.ts";
@@ -81,6 +81,7 @@ export default defineCommand({
     const steps = args.steps === undefined ? most.caseTokens : parseCount("--steps", args.steps);
     if (steps < least.caseTokens)
       refuseArgument(`--steps is ${steps}, but a golden needs ${least.caseTokens}. Give more.`);
+    checkGoldenPlace(args.output, [args["prompt-file"], args["tokens-file"]]);
     const weights = args.weights ?? defaultWeights(process.env);
     using pack = openCheckpoint(weights);
     const model_provenance = pack.synthetic

@@ -1,4 +1,3 @@
-import { writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { type ArgsDef, type ParsedArgs, parseArgs } from "citty";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
@@ -14,11 +13,17 @@ import {
   refuse,
   refusing,
 } from "../../track/ranked/resident-up.ts";
+import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { MAX_DEPTH } from "../../weights/drafters/types.ts";
 import { parseChoice, parseCount, strictOptions } from "../options.ts";
 import { defineScript, say } from "./script.ts";
 
 const REFUSED = 2;
+const SOCKET_OUT: FileKind = {
+  name: "a socket's path",
+  elsewhere: "pass another --socket-out",
+  ours: /^\/.*\.sock\n$/,
+};
 const FLAG = { type: "boolean" } as const;
 const VALUE = { type: "string", required: true } as const;
 
@@ -36,6 +41,7 @@ async function boot(words: readonly string[], root: string): Promise<number> {
     if (text !== "0") throw new Error(`--draft-len is "${text}". Give 0 with --spec serial.`);
     return { spec, draftLength: 0 };
   });
+  refusing("bad-argument", () => checkReplaceable(given["socket-out"], SOCKET_OUT));
   const socket = defaultSocket(process.env);
   const tree = {
     root,
@@ -44,11 +50,12 @@ async function boot(words: readonly string[], root: string): Promise<number> {
     drafter: declaredDrafter(root),
   };
   await using onFailure = new AsyncDisposableStack();
+  const resident = await bringUp({ ...tree, socket, spec, draftLength }, process.env);
   onFailure.defer(() => forgetResident(root, process.env));
-  const resident = onFailure.use(await bringUp({ ...tree, socket, spec, draftLength }, process.env));
-  writeFileSync(given["socket-out"], `${socket}\n`);
+  onFailure.use(resident);
+  replaceFile(given["socket-out"], `${socket}\n`, SOCKET_OUT);
+  await resident.detach();
   onFailure.move();
-  resident.release();
   say(`resident-up.sh: process ${resident.pid} is serving at ${socket}`);
   return 0;
 }
@@ -73,8 +80,9 @@ async function wrap(words: readonly string[], command: readonly string[], root: 
   const engine = resolve(env.MLXFAST_ENGINE_BIN || join(root, WORKER_PATH));
   const request = { root, engine, weights: resolve(given.weights), drafter: wrappedDrafter(root), socket };
   await using running = new AsyncDisposableStack();
+  const resident = await bringUp({ ...request, spec: "serial", draftLength: 0 }, env);
   running.defer(() => forgetResident(root, env));
-  const resident = running.use(await bringUp({ ...request, spec: "serial", draftLength: 0 }, env));
+  running.use(resident);
   const status = runInForeground(command, {
     env: {
       ...env,

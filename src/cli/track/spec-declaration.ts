@@ -2,6 +2,8 @@ import { join } from "node:path";
 import { DECLARATION_FILE, type Declaration, readDeclaration } from "../../track/declaration.ts";
 import { locateTrack, readFixture } from "../../track/track.ts";
 import { draftingName } from "../../track/worker/spec.ts";
+import { refuseArgument } from "../../util/errors.ts";
+import { isPresent } from "../../util/files.ts";
 import { defineScript, UsageError } from "./script.ts";
 
 const BAD_VERB = 2;
@@ -28,6 +30,11 @@ export default defineScript({
       throw new UsageError(`"${words.join(" ")}" is not a verb.`, BAD_VERB);
     }
     const { SPEC_DECLARATION_MANIFEST: manifest, SPEC_DECLARATION_CONTRACT: contract } = process.env;
+    if (manifest && !isPresent(manifest)) {
+      refuseArgument(
+        `SPEC_DECLARATION_MANIFEST names ${manifest}, which does not exist. Correct it or unset it.`,
+      );
+    }
     const track = readFixture(contract || locateTrack(root).path);
     process.stdout.write(VERBS[words[0]](readDeclaration(manifest || join(root, DECLARATION_FILE), track)));
     return 0;

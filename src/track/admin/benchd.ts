@@ -13,7 +13,7 @@ import { sha256 } from "../../util/hashes.ts";
 import { isJsonOf, parseJson } from "../../util/json-file.ts";
 import { type FileKind, replaceFile } from "../../util/replace-file.ts";
 
-const CHANNEL = "https://raw.githubusercontent.com/Layr-Labs/mlxfast-bench";
+const CHANNEL = "https://raw.githubusercontent.com/Layr-Labs/benchd";
 const [BINARY, MANIFEST] = ["benchd", "benchd.manifest.json"];
 const MAX_MANIFEST_BYTES = 1e6;
 const EXECUTABLE = 0o755;

@@ -10,7 +10,8 @@ import type { Environment } from "../../util/environment.ts";
 import { EngineError, messageOf, refuseArgument } from "../../util/errors.ts";
 import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { scratchFolder } from "../../util/scratch.ts";
-import type { PoolEntry, Track } from "../track.ts";
+import type { PoolEntry } from "../fixture.ts";
+import type { Track } from "../track.ts";
 
 const KEYS = "R2_ACCESS_KEY_ID and R2_SECRET_ACCESS_KEY";
 const LOOPBACK = ["localhost", "127.0.0.1", "[::1]"];

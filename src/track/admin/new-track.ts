@@ -104,6 +104,7 @@ export async function stampTrack(
     baseline_reference_commit: `${trackId.toUpperCase().replaceAll(".", "-")}-PENDING-ORGANIZER`,
     mlx_swift_lm_revision: plan.forkSha,
     target: { ...target, upstream_model_id: checkpoint.repository, upstream_revision: checkpoint.revision },
+    live_golden: undefined,
     live_goldens: [],
     timed_prompt_pool: [],
     live_golden_speculative: {},

@@ -6,7 +6,7 @@ import { TransferError } from "../../hub/http.ts";
 import { locateModel, type Model, type ModelName } from "../../hub/models.ts";
 import { diskNeedOf, planProvision, type SetupContext, setupContext } from "../../hub/provision.ts";
 import { flag } from "../../hub/settings.ts";
-import { ensureWeights, modelFilesIn, weightsDiskNeed } from "../../hub/transformed.ts";
+import { checkWeights, ensureWeights, modelFilesIn, weightsDiskNeed } from "../../hub/transformed.ts";
 import type { Environment } from "../../util/environment.ts";
 import { defaultWeights } from "../../weights/reference.ts";
 import { builtInTrack, type LocalMode, MANIFEST_FILE, publishedIn, readTrack, type Track } from "../track.ts";
@@ -34,6 +34,7 @@ export async function setUp(
   ]);
   const provisions = new Map<Model, () => Promise<void>>();
   for (const model of models.values()) provisions.set(model, await planProvision(model, context));
+  if (target) await checkWeights(target, weights);
   try {
     for (const [model, provision] of provisions) {
       await provision();

@@ -10,6 +10,7 @@ import { sha256 } from "../../util/hashes.ts";
 import { readJsonFile } from "../../util/json-file.ts";
 import { gpuLockPath, takeGpuLock } from "../gpu-lock.ts";
 import { runInForeground } from "../processes.ts";
+import { boxOf } from "../ranked/calibration.ts";
 import type { Track } from "../track.ts";
 import { specOf } from "../worker/spec.ts";
 import type { GoldenFile, Plan } from "./plan.ts";
@@ -76,7 +77,7 @@ function iterateArguments(plan: Plan, scorePath: string): string[] {
       "candidate-spec": drafting?.mode === "dflash" ? JSON.stringify(specOf(drafting)) : undefined,
       "baseline-workspace": pairing?.reference,
       "baseline-calibration": pairing?.calibration,
-      box: pairing && env.RUNNER_NAME,
+      box: pairing?.calibration && (env.RUNNER_NAME || boxOf(pairing.calibration)),
     }),
     ...(mode === "official" ? [] : [gate]),
     ...(strict ? ["--strict"] : []),

@@ -1,6 +1,6 @@
 // Finds, fetches or makes the weights, the drafter and the golden of a run.
 
-import { existsSync, readdirSync, writeFileSync } from "node:fs";
+import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import type { Pin } from "../../hub/pins.ts";
 import type { SyntheticSize } from "../../synthetic/sizes.ts";
@@ -9,6 +9,7 @@ import { EngineError } from "../../util/errors.ts";
 import { isDirectory } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { BYSTANDERS } from "../../util/output-folder.ts";
+import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { CONFIG_FILE } from "../../weights/config.ts";
 import type { DrafterMode } from "../../weights/drafters/types.ts";
@@ -27,6 +28,13 @@ import {
   syntheticWeights,
 } from "./synthetic.ts";
 import type { Transport } from "./worker-process.ts";
+
+const SYNTHETIC_GOLDEN: FileKind = {
+  name: "a synthetic golden",
+  elsewhere: "name it in MLXFAST_CORRECTNESS_GOLDEN_PATH to be judged against it",
+  ours: /"repository": "mlxfast\/synthetic"/,
+  receipt: true,
+};
 
 export interface InputRequest {
   /** Downloads and transforms whatever is missing. */
@@ -143,11 +151,12 @@ async function syntheticInputs(
   const drafter = request.drafter && (await syntheticDrafter(size, request.drafter, run));
   if (env.MLXFAST_CORRECTNESS_GOLDEN_PATH) return { weights, drafter, golden };
 
+  checkReplaceable(golden.path, SYNTHETIC_GOLDEN);
   const identity = await identifyWeights(weights, track, mode, run);
   request.say(`Recording ${identity.rules.caseTokens} tokens serially with this engine, as ${golden.path}`);
   await using worker = request.start(weights);
   const recorded = await recordGolden(worker, identity.rules, syntheticProvenance(identity.digest));
-  writeFileSync(golden.path, sortedJson(recorded));
+  replaceFile(golden.path, sortedJson(recorded), SYNTHETIC_GOLDEN);
   return { weights, drafter, golden, recordedFrom: identity };
 }
 

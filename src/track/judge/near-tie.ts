@@ -32,6 +32,8 @@ export async function replay(
     if (trace.token === actual) continue;
     const mismatch = { name: "timed stream", step, expected: trace.token, actual };
     mismatches.push(mismatch);
+    // With no gap in the fixture, any other token only counts against the tolerance.
+    if (maxGap === undefined) continue;
     const place = standing(trace, actual, vocab);
     const gap = (place?.distance ?? Number.NaN) / Math.max(1, Math.abs(trace.top_logits[0].logit));
     if (place?.rank === 2 && gap <= maxGap) continue;

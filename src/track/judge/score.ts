@@ -1,14 +1,7 @@
-import { lstatSync, mkdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
-import { basename, dirname, join } from "node:path";
-import { EngineError } from "../../util/errors.ts";
-import { asWriteFailure } from "../../util/files.ts";
-import { sha256 } from "../../util/hashes.ts";
-import { sortedJson } from "../../util/json-file.ts";
 import { hashHarness } from "../hashes.ts";
 import { headCommit } from "../processes.ts";
 import type { PairedVerdict } from "../ranked/paired.ts";
-import type { Mode } from "../track.ts";
-import { clearsFloor } from "./composite.ts";
+import { clearsFloor, compositeOf } from "./composite.ts";
 import type { WeightsIdentity } from "./inputs.ts";
 import type { Verdict } from "./judge.ts";
 import type { GateRecord } from "./machine.ts";
@@ -96,7 +89,7 @@ function pairedMetrics({ plan, weights, verdict, goldenHashes, control }: Judged
     baseline_reference_commit: control?.commit ?? null,
     baseline_band_passed: verdict.withinBand ?? null,
     ...paceMetrics("baseline_", scored?.control),
-    composite: gains?.composite ?? null,
+    composite: gains ? compositeOf(track, pairs) : null,
     prefill_speedup: gains?.prefill ?? null,
     decode_speedup: gains?.decode ?? null,
     decode_with_seed_speedup: gains?.decodeWithSeed ?? null,
@@ -165,63 +158,4 @@ export function scoreOf(run: JudgedRun, wallSeconds: number) {
       peak_ram_gb: coarse(verdict.peakRamGb),
     },
   };
-}
-
-/** The score, its checksum and the integrity record, which lie side by side. */
-export class ScoreFiles {
-  readonly path: string;
-  private readonly checksumPath: string;
-  private readonly integrityPath: string;
-
-  constructor(mode: Mode, path?: string) {
-    const infix = mode === "local-iterate" ? ".local-iterate" : "";
-    this.path = path || `score${infix}.json`;
-    this.checksumPath = `${this.path}.sha256`;
-    this.integrityPath = join(dirname(this.path), `benchmark-integrity${infix}.json`);
-  }
-
-  get baselinePath(): string {
-    return `${this.path.replace(/\.json$/, "")}.baseline.json`;
-  }
-
-  /** Removes an earlier result, so that a run which stops early cannot leave a pass behind. */
-  clear(): void {
-    this.writing(() => {
-      mkdirSync(dirname(this.path), { recursive: true });
-      if (lstatSync(this.path, { throwIfNoEntry: false })?.isFile() === false) {
-        const message = `${this.path} is not a regular file, so the score cannot replace it. Set MLXFAST_SCORE_PATH to one.`;
-        throw new EngineError("bad_argument", message);
-      }
-      for (const path of [this.path, this.checksumPath, this.integrityPath]) rmSync(path, { force: true });
-    });
-  }
-
-  /** Returns the text of the score file. */
-  write(score: Score): string {
-    const text = sortedJson(score);
-    const { official, synthetic, commit, golden_hash, contract_sha256, harness_hash } = score.metrics;
-    const { weights_hash, weights_byte_count, weights_file_count } = score.metrics;
-    const integrity = {
-      format_version: SCORE_VERSION,
-      ...{ official, synthetic, commit, golden_hash, contract_sha256, harness_hash },
-      ...{ weights_hash, weights_byte_count, weights_file_count },
-      score_path: this.path,
-      score_sha256: sha256(text),
-    };
-    this.writing(() => {
-      writeFileSync(this.integrityPath, sortedJson(integrity));
-      writeFileSync(this.checksumPath, `${integrity.score_sha256}  ${basename(this.path)}\n`);
-      writeFileSync(`${this.path}.partial`, text);
-      renameSync(`${this.path}.partial`, this.path);
-    });
-    return text;
-  }
-
-  private writing(work: () => void): void {
-    try {
-      work();
-    } catch (error) {
-      throw asWriteFailure(this.path, error);
-    }
-  }
 }

@@ -7,7 +7,8 @@ import { messageOf } from "../../util/errors.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { checkJson, readJsonFile } from "../../util/json-file.ts";
 import type { Mode } from "../track.ts";
-import { SCORE_VERSION, type ScoreFiles } from "./score.ts";
+import { SCORE_VERSION } from "./score.ts";
+import type { ScoreFiles } from "./score-files.ts";
 
 const Seconds = z.number().positive();
 const Figure = z.number().nullish();

@@ -1,6 +1,5 @@
 // Weights and a golden for a benchmark that downloads nothing.
 
-import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { synthDrafterJob } from "../../synthetic/drafter.ts";
 import { synthJob } from "../../synthetic/pack.ts";
@@ -8,6 +7,7 @@ import { GEOMETRIES, type SyntheticSize } from "../../synthetic/sizes.ts";
 import { EngineError } from "../../util/errors.ts";
 import type { Job } from "../../util/job.ts";
 import { Random } from "../../util/random.ts";
+import { scratchFolder } from "../../util/scratch.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { openDrafter } from "../../weights/drafters/open.ts";
 import type { DrafterMode } from "../../weights/drafters/types.ts";
@@ -40,14 +40,14 @@ function opens<T extends Disposable>(open: () => T, fits: (opened: T) => boolean
 
 /** Writes a pack and transforms it, unless an earlier run left the result. Returns the weights folder. */
 export async function syntheticWeights(size: SyntheticSize, run: JobRunner): Promise<string> {
-  const [reference, weights] = ["reference", "weights"].map((name) => join(syntheticFolder(size), name));
+  const weights = join(syntheticFolder(size), "weights");
   const fits = (pack: Checkpoint): boolean =>
     pack.synthetic && Bun.deepEquals(pack.geometry, GEOMETRIES[size]);
   if (opens(() => openCheckpoint(weights), fits)) return weights;
-  for (const folder of [reference, weights]) rmSync(folder, { recursive: true, force: true });
+  using scratch = scratchFolder(syntheticFolder(size));
+  const reference = join(scratch.path, "reference");
   await run("synth", synthJob({ size, seed: SEED, output: reference }));
-  await run("transform", transformJob({ reference, output: weights }));
-  rmSync(reference, { recursive: true });
+  await run("transform", transformJob({ reference, output: weights, anyModel: true }));
   return weights;
 }
 
@@ -65,7 +65,6 @@ export async function syntheticDrafter(
     )
   )
     return output;
-  rmSync(output, { recursive: true, force: true });
   await run(`synth ${mode}`, synthDrafterJob({ size, seed: SEED, mode, output }));
   return output;
 }

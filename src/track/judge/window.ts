@@ -6,8 +6,10 @@ import { firstMismatch, type Mismatch } from "./gates.ts";
 export interface WindowOptions {
   readonly decodeSteps: number;
   readonly drafting?: Drafting;
-  /** Untimed prefills before the timed one. */
+  /** Untimed prefills before the timed ones. */
   readonly warmPrefills?: number;
+  /** The median of these counts. The default is 1. */
+  readonly timedPrefills?: number;
   /** Awaited before each of the two timed phases. */
   settle?(): Promise<void>;
 }
@@ -18,7 +20,7 @@ export interface Measured {
   readonly prefillSeconds: number;
   readonly seedSeconds: number;
   readonly decodeSeconds: number;
-  /** The answer to each prefill, the timed one last. */
+  /** The answer to each prefill, the timed ones last. */
   readonly prefillTokens: readonly number[];
   readonly seedToken: number;
   readonly run: RunReply;
@@ -42,7 +44,7 @@ export function paceOf({ promptTokens, prefillSeconds, seedSeconds, decodeSecond
 export async function measureWindow(
   client: Client,
   { prefill_prompt_tokens: prompt_tokens, decode_seed_tokens: seed_tokens }: WindowTokens,
-  { decodeSteps, drafting, warmPrefills = 0, settle }: WindowOptions,
+  { decodeSteps, drafting, warmPrefills = 0, timedPrefills = 1, settle }: WindowOptions,
 ): Promise<Measured> {
   const prefillTokens: number[] = [];
   const prefill = async (): Promise<void> => {
@@ -50,9 +52,13 @@ export async function measureWindow(
   };
   await settle?.();
   for (let i = 0; i < warmPrefills; i++) await prefill();
-  const prefillStart = performance.now();
-  await prefill();
-  const prefillEnd = performance.now();
+  const prefillMs: number[] = [];
+  for (let i = 0; i < timedPrefills; i++) {
+    const start = performance.now();
+    await prefill();
+    prefillMs.push(performance.now() - start);
+  }
+  prefillMs.sort((a, b) => a - b);
   await client.closePhase(0);
 
   await settle?.();
@@ -64,7 +70,7 @@ export async function measureWindow(
   await client.closePhase(run.acceptance_lengths.length + 1);
   return {
     promptTokens: prompt_tokens.length,
-    prefillSeconds: (prefillEnd - prefillStart) / 1000,
+    prefillSeconds: (prefillMs[(timedPrefills - 1) >> 1] + prefillMs[timedPrefills >> 1]) / 2000,
     seedSeconds: (seedEnd - seedStart) / 1000,
     decodeSeconds: (decodeEnd - seedEnd) / 1000,
     prefillTokens,

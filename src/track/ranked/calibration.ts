@@ -5,16 +5,20 @@ import { Commit } from "../../hub/pins.ts";
 import { EngineError } from "../../util/errors.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { checkJson, readJsonFile } from "../../util/json-file.ts";
-import { AXES, type Axis } from "../judge/composite.ts";
+import type { FileKind } from "../../util/replace-file.ts";
+import { AXES, type Axis, rankedPace } from "../judge/composite.ts";
+import type { Pace } from "../judge/window.ts";
 import type { Track } from "../track.ts";
 
-export const CALIBRATION_VERSION = 2;
+export const CALIBRATION_VERSION = 3;
+/** Stands where benchd names its commit, when the built-in judge did the measuring. */
+export const NO_BENCHD = "0".repeat(40);
 const MAX_VARIATION = 0.01;
 
 const Mean = z.number().positive();
 const Variation = z.number().min(0).max(MAX_VARIATION);
-const Low = z.number().positive().lt(1);
-const High = z.number().gt(1);
+const Low = z.number().positive().max(1);
+const High = z.number().min(1);
 
 const Band = z.strictObject({
   prompt: z.string().min(1),
@@ -40,7 +44,7 @@ const Header = z.strictObject({
 });
 
 const Current = Header.extend({
-  version: z.literal(CALIBRATION_VERSION),
+  version: z.literal([2, CALIBRATION_VERSION]),
   prompts: z
     .array(Band)
     .min(1)
@@ -55,10 +59,16 @@ export type Calibration = z.infer<typeof Current>;
 const First = Header.extend({ version: z.literal(1), ...Band.shape }).transform(
   (flat): Calibration => ({
     ...Header.strip().parse(flat),
-    version: CALIBRATION_VERSION,
+    version: 2,
     prompts: [Band.strip().parse(flat)],
   }),
 );
+
+export const CALIBRATION_FILE: FileKind = {
+  name: "a calibration",
+  elsewhere: "name another file",
+  receipt: true,
+};
 
 /** What a calibration must have been measured for. */
 export interface Subject {
@@ -86,10 +96,22 @@ export function readCalibration(path: string, { trackId, commit, box, prompts }:
   return file;
 }
 
-/** Only a slow control leg is a fault, since only that flatters the candidate. */
-export function bandFault(band: Band, pace: Record<Axis, number>): string | undefined {
+/** For a judge that checks the file itself. */
+export function boxOf(path: string): string {
+  return readJsonFile(path, z.object({ box: Header.shape.box }), "bad_argument").box;
+}
+
+/**
+ * Only a slow control leg is a fault, since only that flatters the candidate. Up to version 2 a file sets its own band,
+ * and if benchd wrote it, its decode time includes the seed. From version 3 the fixture sets both.
+ */
+export function bandFault(track: Track, file: Calibration, band: Band, measured: Pace): string | undefined {
+  const early = file.version < 3;
+  const withSeed = early && !file.benchd_source_commit.startsWith("built-in judge");
+  const pace = withSeed ? { ...measured, decode: measured.decodeWithSeed } : rankedPace(track, measured);
   for (const axis of AXES) {
-    const most = band[`${axis}_seconds_per_token_mean`] * band[`${axis}_band_high`];
+    const high = early ? band[`${axis}_band_high`] : 1 + track[`${axis}_band_up_tolerance`];
+    const most = band[`${axis}_seconds_per_token_mean`] * high;
     if (pace[axis] <= most) continue;
     const [taken, allowed] = [pace[axis], most].map((seconds) => (1000 * seconds).toPrecision(4));
     return (
@@ -119,9 +141,9 @@ export function bandOf(track: Track, prompt: string, passes: readonly Record<Axi
     decode_seconds_per_token_mean: decode.mean,
     prefill_cv: prefill.variation,
     decode_cv: decode.variation,
-    prefill_band_low: 1 - track.prefill_band_up_tolerance,
+    prefill_band_low: 1 - track.prefill_band_down_tolerance,
     prefill_band_high: 1 + track.prefill_band_up_tolerance,
-    decode_band_low: 1 - track.decode_band_up_tolerance,
+    decode_band_low: 1 - track.decode_band_down_tolerance,
     decode_band_high: 1 + track.decode_band_up_tolerance,
   };
 }

@@ -1,8 +1,10 @@
 // The two ways to bring up a leg of a paired run.
 
-import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
+import type { Environment } from "../../util/environment.ts";
+import { visibleEntries } from "../../util/files.ts";
+import { scratchFolder } from "../../util/scratch.ts";
 import { gpuLockPath } from "../gpu-lock.ts";
 import { violation } from "../judge/client.ts";
 import {
@@ -12,14 +14,34 @@ import {
   type WorkerLaunch,
   workerEnvironment,
 } from "../judge/worker-process.ts";
-import { beforeInterrupt, runInForeground } from "../processes.ts";
+import { beforeInterrupt, startKeeper } from "../processes.ts";
 import { countSetting } from "../settings.ts";
+import { readLines } from "../worker/lines.ts";
 import type { Drafting } from "../worker/spec.ts";
 import type { Leg } from "./paired.ts";
-import { defaultSocket, HEALTH_TIMEOUT_SECONDS, startResident } from "./resident-process.ts";
+import {
+  defaultSocket,
+  HEALTH_TIMEOUT_SECONDS,
+  logTail,
+  signalGroup,
+  startResident,
+} from "./resident-process.ts";
 
 export const RESIDENT_SCRIPT = "tools/resident-up.sh";
 const OWN_LOG = ".build/resident/leg.log";
+const MAX_ANSWER_BYTES = 4096;
+
+/** Boots with the script $0, prints the status and the socket, and stops that resident when its input ends. */
+const BOOT_THEN_STOP = `
+  trap : INT TERM HUP PIPE
+  answer=$1; shift
+  "$0" --boot "$@" --socket-out "$answer" </dev/null >&2
+  status=$?
+  socket=$(head -n 1 "$answer" 2>/dev/null)
+  printf '%s %s\\n' "$status" "$socket" 2>/dev/null
+  [ -n "$socket" ] || exit
+  read -r _
+  exec "$0" --stop --socket "$socket" >&2`;
 
 /** Takes over `owner`, which ends the resident. */
 function attachTo(socket: string, launch: WorkerLaunch, owner: AsyncDisposableStack): Transport {
@@ -55,39 +77,44 @@ export function treeLeg(
   { env, log }: Pick<WorkerLaunch, "env" | "log">,
 ): Leg {
   const script = resolve(tree, RESIDENT_SCRIPT);
-  const call = (...words: string[]): Promise<number> =>
-    runInForeground([script, ...words], {
-      cwd: tree,
-      env: { ...env, RESIDENT_UP_LOCK_PATH: resolve(gpuLockPath(env)) },
-      stdout: 2,
-    });
   const spec = ["--spec", drafting?.mode ?? "serial", "--draft-len", `${drafting?.depth ?? 0}`];
-  const boot = async (): Promise<string> => {
-    const scratch = mkdtempSync(join(tmpdir(), "mlxfast-leg-"));
-    try {
-      const answer = join(scratch, "socket");
-      const status = await call("--boot", ...spec, "--socket-out", answer);
-      if (status !== 0)
-        violation(`${script} --boot exited with status ${status}. See its messages on stderr.`);
-      const [socket] = existsSync(answer) ? readFileSync(answer, "utf8").split("\n") : [];
-      return socket || violation(`${script} --boot wrote no socket path to its --socket-out file.`);
-    } finally {
-      rmSync(scratch, { recursive: true, force: true });
-    }
-  };
+  const place = { cwd: tree, env: { ...env, RESIDENT_UP_LOCK_PATH: resolve(gpuLockPath(env)) } };
   return async () => {
-    const socket = await boot();
-    let stopping: Promise<number> | undefined;
-    const stop = async (): Promise<void> => {
-      stopping ??= call("--stop", "--socket", socket);
-      await stopping;
-    };
+    using scratch = scratchFolder(tmpdir());
     await using owner = new AsyncDisposableStack();
+    let booting = true;
+    const stop = async (): Promise<void> => {
+      if (booting) signalGroup(keeper.pid, "SIGTERM");
+      await keeper.stdin.end();
+      await keeper.exited;
+    };
+    owner.use(beforeInterrupt(() => stop().finally(() => scratch[Symbol.dispose]())));
+    const keeper = startKeeper(BOOT_THEN_STOP, [script, join(scratch.path, "socket"), ...spec], place);
     owner.defer(stop);
-    owner.use(beforeInterrupt(stop));
-    // Again, so that an ordinary stop is still under the guard.
-    owner.defer(stop);
+    const { value: answer } = await readLines(keeper.stdout, MAX_ANSWER_BYTES).next();
+    booting = false;
+    const [, status, socket] = /^(\d+) (.*)$/.exec(String(answer)) ?? [];
+    if (status !== "0")
+      violation(`${script} --boot exited with status ${status}. See its messages on stderr.`);
+    if (!socket) violation(`${script} --boot wrote no socket path to its --socket-out file.`);
     const launch = { engine: resolve(tree, WORKER_PATH), weights: resolve(tree, "weights"), env, log };
     return attachTo(socket, launch, owner);
   };
+}
+
+/**
+ * A ranked job may not write to the reference tree, so unless a folder is named, both legs keep their state in a
+ * temporary one. The end of each log in it is shown if `run` does not pass.
+ */
+export async function withResidentLogs(
+  env: Environment,
+  say: (line: string) => void,
+  run: (env: Environment) => Promise<boolean>,
+): Promise<boolean> {
+  if (env.RESIDENT_UP_LOG_DIR) return run(env);
+  using scratch = scratchFolder(tmpdir());
+  const passed = await run({ ...env, RESIDENT_UP_LOG_DIR: scratch.path });
+  const logs = passed ? [] : visibleEntries(scratch.path).filter((name) => name.endsWith(".log"));
+  for (const name of logs) say(logTail(join(scratch.path, name)));
+  return passed;
 }

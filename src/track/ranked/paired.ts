@@ -2,7 +2,15 @@
 
 import { type Golden, type WindowTokens, windowTokens } from "../golden.ts";
 import { Client, violation } from "../judge/client.ts";
-import { floorFault, type Gains, gainsOf, lowerMedian, rankedPace } from "../judge/composite.ts";
+import {
+  ceilingFault,
+  countedPairs,
+  floorFault,
+  type Gains,
+  gainsOf,
+  lowerMedian,
+  seedFault,
+} from "../judge/composite.ts";
 import { firstMismatch, type Mismatch } from "../judge/gates.ts";
 import {
   describeMismatch,
@@ -44,7 +52,7 @@ export interface PairedOptions extends Omit<JudgeOptions, "strict" | "warmPrefil
   /** Checked on a fresh candidate, unless it is the scored pair's golden. */
   readonly hidden?: Golden;
   readonly calibration?: Calibration;
-  /** Whether a gain under its floor fails the run. */
+  /** Whether a gain under its floor or over its ceiling fails the run. */
   readonly floors: boolean;
 }
 
@@ -72,7 +80,10 @@ async function measureLeg(
   options: WindowOptions,
 ): Promise<Measured> {
   await measureWindow(client, tokens, { ...options, settle: undefined, warmPrefills: 0 });
-  return measureWindow(client, tokens, { ...options, warmPrefills: track.official_prefill_warmup_runs });
+  const { official_prefill_warmup_runs: warmPrefills, official_prefill_timed_runs: timedPrefills } = track;
+  const measured = await measureWindow(client, tokens, { ...options, warmPrefills, timedPrefills });
+  const fault = seedFault(track, measured);
+  return fault ? violation(fault) : measured;
 }
 
 /** A serial leg, which must match its golden exactly. */
@@ -105,8 +116,8 @@ async function runPair(index: number, options: PairedOptions, verdict: PairedVer
   onStage?.(`${label}: the control leg`);
   const control = await measureControl(options.control, prompt.control, track, options);
   const band = calibration?.prompts.find((band) => band.prompt === prompt.name);
-  if (band) {
-    const fault = bandFault(band, rankedPace(track, paceOf(control)));
+  if (calibration && band) {
+    const fault = bandFault(track, calibration, band, paceOf(control));
     verdict.withinBand = !fault;
     if (fault) violation(fault);
   }
@@ -168,6 +179,20 @@ async function checkStreams(options: PairedOptions, verdict: PairedVerdict): Pro
   }
 }
 
+/** The pair that fails becomes the one that is reported. */
+function checkGains(track: Track, verdict: PairedVerdict): void {
+  const faults = [
+    ...verdict.pairs.map((pair) => ({ pair, fault: ceilingFault(track, pair.gains) })),
+    ...countedPairs(track, verdict.pairs).map((pair) => ({ pair, fault: floorFault(track, pair.gains) })),
+  ];
+  for (const { pair, fault } of faults) {
+    if (!fault) continue;
+    verdict.scored = pair;
+    verdict.measured = pair.candidate;
+    violation(fault);
+  }
+}
+
 /** The first failure ends the run. */
 export async function judgePaired(options: PairedOptions): Promise<PairedVerdict> {
   const { track } = options;
@@ -177,8 +202,7 @@ export async function judgePaired(options: PairedOptions): Promise<PairedVerdict
     if (!verdict.error) await checkHidden(options, verdict);
     if (verdict.error) return verdict;
     await checkStreams(options, verdict);
-    const fault = options.floors && floorFault(track, lowerMedian(verdict.pairs).gains);
-    if (fault) violation(fault);
+    if (options.floors) checkGains(track, verdict);
     verdict.timing = "passed";
   } catch (error) {
     recordFailure(verdict, error);

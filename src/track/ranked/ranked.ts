@@ -8,11 +8,12 @@ import { refuseArgument } from "../../util/errors.ts";
 import { realPath } from "../../util/files.ts";
 import { sha256 } from "../../util/hashes.ts";
 import { CONFIG_FILE } from "../../weights/config.ts";
+import type { PoolEntry } from "../fixture.ts";
 import type { GoldenFile, Pairing, PromptFiles } from "../judge/plan.ts";
 import { WORKER_PATH } from "../judge/worker-process.ts";
 import { headCommit, outputOf } from "../processes.ts";
 import { requiredSetting } from "../settings.ts";
-import type { PoolEntry, Track } from "../track.ts";
+import type { Track } from "../track.ts";
 import { type Drafting, draftingName } from "../worker/spec.ts";
 import { RESIDENT_SCRIPT } from "./legs.ts";
 
@@ -66,6 +67,12 @@ export function checkPin({ path, pin }: GoldenFile): void {
 export function livePrompts(track: Track, folder: string, drafting?: Drafting): PromptFiles[] {
   const unpinned = (what: string): never => refuseArgument(`${track.path} pins no ${what}. Add its pin.`);
   if (track.live_goldens.length === 0) unpinned("live golden");
+  if (track.official_pairs % track.live_goldens.length !== 0) {
+    refuseArgument(
+      `OFFICIAL-PAIRS-NOT-A-MULTIPLE-OF-GOLDENS: ${track.path} shares ${track.official_pairs} pairs among ` +
+        `${track.live_goldens.length} live goldens. Give each the same number.`,
+    );
+  }
   return track.live_goldens.map((name) => {
     const serial =
       track.timed_prompt_pool.find(({ r2_path }) => basename(r2_path) === `${name}.golden.json`) ??

@@ -1,22 +1,14 @@
 // Starts and stops a resident, in a process group of its own.
 
-import {
-  appendFileSync,
-  closeSync,
-  existsSync,
-  lstatSync,
-  mkdirSync,
-  openSync,
-  readFileSync,
-  rmSync,
-  writeFileSync,
-} from "node:fs";
+import { closeSync, existsSync, openSync, readFileSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { dirname, resolve } from "node:path";
+import { resolve } from "node:path";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { systemCode } from "../../util/files.ts";
-import { beforeInterrupt, commandLineOf } from "../processes.ts";
+import { checkReplaceable, type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
+import { beforeInterrupt, commandLineOf, startKeeper } from "../processes.ts";
+import { PID_FILE, removeSocket } from "../worker/resident.ts";
 import { connectResident } from "../worker/socket.ts";
 import type { Greeting } from "../worker/wire.ts";
 import { SPECULATIVE_PROTOCOL } from "../worker/wire.ts";
@@ -27,6 +19,16 @@ const POLL_MS = 50;
 /** From SIGTERM to SIGKILL. */
 const GRACE_MS = 10_000;
 const LOG_TAIL_LINES = 10;
+
+export const READY_FILE: FileKind = { name: "a resident's ready mark", ours: /^\w+ \d+ \d+\n$/ };
+const LOG_FILE: FileKind = {
+  name: "a resident's log",
+  elsewhere: "set RESIDENT_UP_LOG_DIR to another folder",
+  ours: /^bench-worker: /,
+};
+
+/** Ends the process group $0, and removes the files that follow, if our end of the pipe closes. */
+const END_WITH_OWNER = 'read -r _; kill -s TERM -- "-$0"; rm -f -- "$@"';
 
 export interface ResidentLaunch {
   /** The worker's executable, with any arguments that come before its own. */
@@ -41,12 +43,14 @@ export interface ResidentLaunch {
   readonly timeoutSeconds: number;
 }
 
-/** Disposing it stops the resident. So does a stop signal to this process, until `release`. */
+/** Disposing it stops the resident. So does the end of this process, however it comes. */
 export interface Resident extends AsyncDisposable {
   readonly pid: number;
   readonly hello: Greeting;
-  /** Leaves it to the caller to stop the resident. */
+  /** Leaves it to the caller to answer stop signals. */
   release(): void;
+  /** Lets the resident outlive this process. */
+  detach(): Promise<void>;
 }
 
 export function defaultSocket(env: Environment): string {
@@ -66,7 +70,7 @@ function isResident(pid: number, socket: string): boolean {
   return line.includes(" resident ") && line.includes(` --socket ${socket}`);
 }
 
-function signalGroup(pid: number, signal: NodeJS.Signals): void {
+export function signalGroup(pid: number, signal: NodeJS.Signals): void {
   try {
     process.kill(-pid, signal);
   } catch (error) {
@@ -83,15 +87,26 @@ export async function stopResident(socket: string): Promise<void> {
     const deadline = performance.now() + GRACE_MS;
     while (isResident(pid, socket) && performance.now() < deadline) await Bun.sleep(POLL_MS);
   }
-  if (lstatSync(socket, { throwIfNoEntry: false })?.isSocket()) rmSync(socket, { force: true });
-  for (const suffix of [".pid", ".ready"]) rmSync(socket + suffix, { force: true });
+  removeSocket(socket);
+  removeFile(`${socket}.pid`, PID_FILE);
+  removeFile(`${socket}.ready`, READY_FILE);
+}
+
+export function checkResidentFiles({ socket, log }: Pick<ResidentLaunch, "socket" | "log">): void {
+  checkReplaceable(`${socket}.pid`, PID_FILE);
+  checkReplaceable(`${socket}.ready`, READY_FILE);
+  checkReplaceable(log, LOG_FILE);
+}
+
+export function logTail(log: string): string {
+  return `${log} ends:\n${readFileSync(log, "utf8").trimEnd().split("\n").slice(-LOG_TAIL_LINES).join("\n")}`;
 }
 
 function spawn({ engine, weights, drafter, socket, log, env }: ResidentLaunch): Bun.Subprocess {
   const options = ["--weights", weights, ...(drafter ? ["--drafter", drafter] : [])];
   const serving = ["--speculative-protocol", SPECULATIVE_PROTOCOL, "--socket", socket];
-  mkdirSync(dirname(log), { recursive: true });
-  const output = openSync(log, "w");
+  replaceFile(log, `bench-worker: Starting a resident at ${socket}\n`, LOG_FILE);
+  const output = openSync(log, "a");
   try {
     return Bun.spawn([...engine, "resident", ...options, ...serving], {
       env: { ...env, BENCH_WORKER_RESIDENT_SOCKET: undefined },
@@ -116,8 +131,7 @@ async function untilHealthy(
   { socket, log, timeoutSeconds }: ResidentLaunch,
 ): Promise<Greeting> {
   const fail = (fault: string): never => {
-    const tail = readFileSync(log, "utf8").trimEnd().split("\n").slice(-LOG_TAIL_LINES).join("\n");
-    throw new EngineError("worker_failure", `The resident ${fault}. ${log} ends:\n${tail}`);
+    throw new EngineError("worker_failure", `The resident ${fault}. ${logTail(log)}`);
   };
   let probing: Promise<Greeting | undefined> | undefined;
   for (const deadline = performance.now() + 1000 * timeoutSeconds; performance.now() < deadline; ) {
@@ -139,21 +153,33 @@ async function untilHealthy(
 /** Returns once the resident has said hello. If it never does, nothing is left of it but its log. */
 export async function startResident(launch: ResidentLaunch): Promise<Resident> {
   const { socket } = launch;
+  checkResidentFiles(launch);
   const guard = beforeInterrupt(() => stopResident(socket));
   await using onFailure = new AsyncDisposableStack();
   onFailure.use(guard);
-  onFailure.defer(() => stopResident(socket));
+  onFailure.defer(() => void removeFile(`${socket}.pid`, PID_FILE));
   // Fails, if it is going to, before there is a process to lose track of.
-  writeFileSync(`${socket}.pid`, "");
+  replaceFile(`${socket}.pid`, "", PID_FILE);
   const child = spawn(launch);
   child.unref();
-  appendFileSync(`${socket}.pid`, `${child.pid}\n`);
+  const keeper = startKeeper(END_WITH_OWNER, [`${child.pid}`, `${socket}.pid`, `${socket}.ready`], {
+    stderr: "ignore",
+  });
+  const dismiss = async (): Promise<void> => {
+    keeper.kill("SIGKILL");
+    await keeper.exited;
+  };
+  onFailure.defer(dismiss);
+  replaceFile(`${socket}.pid`, `${child.pid}\n`, PID_FILE);
+  // The keeper stays until the resident has gone.
+  onFailure.defer(() => stopResident(socket));
   const hello = await untilHealthy(child, launch);
   const running = onFailure.move();
   return {
     pid: child.pid,
     hello,
     release: () => guard[Symbol.dispose](),
+    detach: () => dismiss().then(() => guard[Symbol.dispose]()),
     [Symbol.asyncDispose]: () => running.disposeAsync(),
   };
 }

@@ -1,12 +1,14 @@
 // What tools/resident-up.sh checks and records around a resident.
 
-import { accessSync, constants, existsSync, lstatSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
-import { dirname, join, resolve } from "node:path";
+import { randomUUID } from "node:crypto";
+import { accessSync, constants, existsSync, lstatSync, mkdirSync, readFileSync, rmSync } from "node:fs";
+import { basename, dirname, join, resolve } from "node:path";
 import type { Environment } from "../../util/environment.ts";
 import { messageOf } from "../../util/errors.ts";
 import { lockState } from "../../util/file-lock.ts";
-import { isDirectory, realPath } from "../../util/files.ts";
+import { isDirectory, isWithin, realPath, writing } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
+import { checkReplaceable, type FileKind, isOurs, removeFile, replaceFile } from "../../util/replace-file.ts";
 import { CONFIG_FILE } from "../../weights/config.ts";
 import type { DrafterMode } from "../../weights/drafters/types.ts";
 import { DECLARATION_FILE, readDeclaration } from "../declaration.ts";
@@ -14,8 +16,16 @@ import { gpuLockPath } from "../gpu-lock.ts";
 import { outputOf } from "../processes.ts";
 import { countSetting } from "../settings.ts";
 import { drafterOf, locateTrack, readTrack } from "../track.ts";
+import { PID_FILE } from "../worker/resident.ts";
 import { checkSocketPath, isListening } from "../worker/socket.ts";
-import { HEALTH_TIMEOUT_SECONDS, livingResident, type Resident, startResident } from "./resident-process.ts";
+import {
+  checkResidentFiles,
+  HEALTH_TIMEOUT_SECONDS,
+  livingResident,
+  READY_FILE,
+  type Resident,
+  startResident,
+} from "./resident-process.ts";
 
 const SANDBOX_EXEC = "/usr/bin/sandbox-exec";
 const STATE_FILES = {
@@ -23,6 +33,20 @@ const STATE_FILES = {
   group: "resident.pgid",
   identity: "resident-identity.json",
 } as const;
+
+/** The reference tree's own script leaves one too, in the folder that both legs share. */
+const IDENTITY_FILE: FileKind = {
+  name: "a resident's identity",
+  ours: /^\{(?=.*"(resident_)?socket": ")(?=.*"hello": \{)/s,
+};
+const SCRATCH_NAME = /"scratch": "(tmp-[0-9a-f]{8})"/;
+/** What a submission's code may not read, since the answers and the control are there. */
+const HIDDEN = [
+  "MLXFAST_QWEN38_GOLDEN_DIR",
+  "MLXFAST_CORRECTNESS_GOLDEN_PATH",
+  "MLXFAST_PRIVATE_DIR",
+  "MLXFAST_BASELINE_CALIBRATION",
+];
 
 /** The message has the name that the track's tools look for. */
 export class Refusal extends Error {
@@ -72,6 +96,15 @@ function stateFolder(root: string, env: Environment): string {
   return resolve(env.RESIDENT_UP_LOG_DIR || join(root, ".build/resident"));
 }
 
+function stateFiles(folder: string): [path: string, kind: FileKind][] {
+  const { pid, group, identity } = STATE_FILES;
+  return [
+    [join(folder, pid), PID_FILE],
+    [join(folder, group), PID_FILE],
+    [join(folder, identity), IDENTITY_FILE],
+  ];
+}
+
 export function identityFile(root: string, env: Environment): string {
   return join(stateFolder(root, env), STATE_FILES.identity);
 }
@@ -116,9 +149,21 @@ function checkBox(env: Environment): void {
   }
 }
 
-/** No fork, no other program, no network but the socket, and no writes but to it and to `scratch`. */
-export function sandboxProfile(engine: string, socket: string, scratch: string): string {
-  const [program, address, folder] = [engine, socket, scratch].map((path) => {
+/** The control leg runs in the reference tree, and so must read it. */
+export function hiddenPaths(root: string, env: Environment): string[] {
+  const reference = env.MLXFAST_BASELINE_WORKSPACE;
+  const foreign = reference && !isWithin(realPath(root), realPath(reference)) ? [reference] : [];
+  return [...HIDDEN.flatMap((name) => env[name] || []), ...foreign];
+}
+
+/** No fork, no other program, no network but the socket, no writes but to it and to `scratch`, no reads of `hidden`. */
+export function sandboxProfile(
+  engine: string,
+  socket: string,
+  scratch: string,
+  hidden: readonly string[] = [],
+): string {
+  const [program, address, folder, ...unread] = [engine, socket, scratch, ...hidden].map((path) => {
     if (/\p{Cc}/u.test(path))
       refuse("sandbox-profile", `The path ${JSON.stringify(path)} has a control character. Rename it.`);
     return JSON.stringify(realPath(path));
@@ -133,6 +178,7 @@ export function sandboxProfile(engine: string, socket: string, scratch: string):
     `(allow network-bind network-inbound network-outbound (literal ${address}))`,
     "(deny file-write*)",
     `(allow file-write* (literal "/dev/null") (literal ${address}) (subpath ${folder}))`,
+    ...unread.map((path) => `(deny file-read* (subpath ${path}))`),
   ].join("\n");
 }
 
@@ -159,8 +205,11 @@ export async function bringUp(request: ResidentRequest, env: Environment): Promi
   checkFiles(request);
   checkBox(env);
   const folder = stateFolder(root, env);
-  const scratch = join(folder, "tmp");
-  const sandbox = wantsSandbox(env) ? [SANDBOX_EXEC, "-p", sandboxProfile(engine, socket, scratch)] : [];
+  const scratch = join(folder, `tmp-${randomUUID().slice(0, 8)}`);
+  const log = join(folder, "resident.log");
+  const sandbox = wantsSandbox(env)
+    ? [SANDBOX_EXEC, "-p", sandboxProfile(engine, socket, scratch, hiddenPaths(root, env))]
+    : [];
   const other = livingResident(join(folder, STATE_FILES.pid)) ?? livingResident(`${socket}.pid`, socket);
   if (other || (await isListening(socket))) {
     const which = other ? `The resident with the process id ${other}` : `A resident at ${socket}`;
@@ -170,10 +219,18 @@ export async function bringUp(request: ResidentRequest, env: Environment): Promi
     );
   }
 
-  rmSync(scratch, { recursive: true, force: true });
-  mkdirSync(scratch, { recursive: true, mode: 0o700 });
-  const log = join(folder, "resident.log");
+  refusing("bad-argument", () => {
+    for (const [path, kind] of stateFiles(folder)) checkReplaceable(path, kind);
+    checkResidentFiles({ socket, log });
+  });
+
+  forgetResident(root, env);
+  writing(scratch, () => {
+    mkdirSync(folder, { recursive: true });
+    mkdirSync(scratch, { mode: 0o700 });
+  });
   await using onFailure = new AsyncDisposableStack();
+  onFailure.defer(() => rmSync(scratch, { recursive: true, force: true }));
   const resident = onFailure.use(
     await startResident({
       engine: [...sandbox, realPath(engine)],
@@ -182,17 +239,31 @@ export async function bringUp(request: ResidentRequest, env: Environment): Promi
     }),
   );
   const { pid, hello } = resident;
-  for (const name of [STATE_FILES.pid, STATE_FILES.group]) writeFileSync(join(folder, name), `${pid}\n`);
-  const identity = { version: 1, pid, socket, engine, weights, drafter, log, hello };
-  writeFileSync(identityFile(root, env), sortedJson(identity));
-  writeFileSync(`${socket}.ready`, `${spec} ${draftLength} ${pid}\n`);
+  for (const name of [STATE_FILES.pid, STATE_FILES.group])
+    replaceFile(join(folder, name), `${pid}\n`, PID_FILE);
+  const identity = {
+    version: 1,
+    pid,
+    socket,
+    engine,
+    weights,
+    drafter,
+    log,
+    scratch: basename(scratch),
+    hello,
+  };
+  replaceFile(identityFile(root, env), sortedJson(identity), IDENTITY_FILE);
+  replaceFile(`${socket}.ready`, `${spec} ${draftLength} ${pid}\n`, READY_FILE);
   onFailure.move();
   return resident;
 }
 
-/** Removes the record of a resident that has ended. Its log stays. */
+/** Removes the record and the scratch folder of a resident that has ended. Its log stays. */
 export function forgetResident(root: string, env: Environment): void {
   const folder = stateFolder(root, env);
   if (livingResident(join(folder, STATE_FILES.pid))) return;
-  for (const name of Object.values(STATE_FILES)) rmSync(join(folder, name), { force: true });
+  const identity = identityFile(root, env);
+  const scratch = isOurs(identity, IDENTITY_FILE) && SCRATCH_NAME.exec(readFileSync(identity, "utf8"))?.[1];
+  if (scratch) rmSync(join(folder, scratch), { recursive: true, force: true });
+  for (const [path, kind] of stateFiles(folder)) removeFile(path, kind);
 }

@@ -1,13 +1,14 @@
 // Serves one loaded engine on a Unix socket, to one client after another.
 
 import { once } from "node:events";
-import { lstatSync, rmSync, writeFileSync } from "node:fs";
+import { lstatSync, rmSync } from "node:fs";
 import { createServer, type Socket } from "node:net";
 import { uptime } from "node:os";
 import { dirname, resolve } from "node:path";
 import type { Engine } from "../../engine/engine.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
-import { asWriteFailure, isDirectory } from "../../util/files.ts";
+import { isDirectory } from "../../util/files.ts";
+import { type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
 import type { ConnectionOptions } from "./connection.ts";
 import { serve } from "./serve.ts";
 import { isListening, untilClosed } from "./socket.ts";
@@ -16,6 +17,8 @@ import { NO_ID } from "./wire.ts";
 /** How long a newcomer waits for the client before it, which may be a probe that is just leaving. */
 const PATIENCE_MS = 500;
 const OWNER_ONLY = 0o077;
+
+export const PID_FILE: FileKind = { name: "a process id", ours: /^\d+\n$/ };
 
 const BUSY = {
   id: NO_ID,
@@ -27,6 +30,10 @@ export interface ResidentOptions extends ConnectionOptions {
   readonly socket: string;
   readonly pidfile?: string;
   readonly weights: string;
+}
+
+export function removeSocket(path: string): void {
+  if (lstatSync(path, { throwIfNoEntry: false })?.isSocket()) rmSync(path, { force: true });
 }
 
 /** Removes a socket that a killed resident left. Anything else at the path is refused. */
@@ -84,15 +91,11 @@ export async function listen(engine: Engine, options: ResidentOptions): Promise<
   running.defer(() => {
     server.close();
     for (const socket of sockets) socket.destroy();
-    rmSync(path, { force: true });
+    removeSocket(path);
   });
   if (pidfile) {
-    try {
-      writeFileSync(pidfile, `${process.pid}\n`);
-    } catch (error) {
-      throw asWriteFailure(pidfile, error);
-    }
-    running.defer(() => rmSync(pidfile, { force: true }));
+    replaceFile(pidfile, `${process.pid}\n`, PID_FILE);
+    running.defer(() => removeFile(pidfile, PID_FILE));
   }
   return running.move();
 }

@@ -1,5 +1,3 @@
-import { writeChunks } from "../../util/files.ts";
-import type { Job } from "../../util/job.ts";
 import { byteLength, describeForm, type Metadata, type TensorSpec } from "./file.ts";
 
 /** The data starts at a multiple of this, plus the skew. */
@@ -14,20 +12,6 @@ export interface WriteOptions {
   readonly metadata?: Metadata;
   /** Bytes by which to misalign the data, as MLX's unpadded headers do. */
   readonly skew?: number;
-}
-
-/** Streams `tensors` into a file. */
-export function* writeSafetensors(
-  path: string,
-  tensors: readonly TensorToWrite[],
-  options: WriteOptions = {},
-): Job<void> {
-  const { bytes: total, chunks } = encodeSafetensors(tensors, options);
-  let done = 0;
-  for (const written of writeChunks(path, chunks())) {
-    done += written;
-    yield { done, total };
-  }
 }
 
 /**

@@ -1,10 +1,10 @@
-import { existsSync, mkdirSync } from "node:fs";
-import { dirname, join, resolve } from "node:path";
+import { existsSync } from "node:fs";
+import { join, resolve } from "node:path";
 import { EngineError } from "../../util/errors.ts";
-import { CHUNK_BYTES, fingerprint, isWithin, realPath, writeNewFile } from "../../util/files.ts";
+import { CHUNK_BYTES, fingerprint, isWithin, realPath } from "../../util/files.ts";
 import type { Job } from "../../util/job.ts";
 import { sortedJson } from "../../util/json-file.ts";
-import { writeFolder } from "../../util/output-folder.ts";
+import { type FolderFile, type FolderPlan, textFile, writeFolder } from "../../util/output-folder.ts";
 import { openStoredCheckpoint } from "../checkpoint.ts";
 import { CONFIG_FILE, type PackConfig, QUANTIZATION } from "../config.ts";
 import { type PackContent, storedContent } from "../content.ts";
@@ -14,11 +14,13 @@ import { METADATA, MODEL_FILE, WEIGHTS_VERSION } from "../metadata.ts";
 import { findPack } from "../reference.ts";
 import { byteLength, type Metadata, SafetensorsFile } from "../safetensors/file.ts";
 import { INDEX_FILE, indexJson } from "../safetensors/shards.ts";
-import { type TensorToWrite, writeSafetensors } from "../safetensors/writer.ts";
+import { encodeSafetensors, type TensorToWrite } from "../safetensors/writer.ts";
 
 export interface TransformOptions {
   readonly reference: string;
   readonly output: string;
+  /** Whether an unchanged transform of another model may be replaced, as it may in a cache. */
+  readonly anyModel?: boolean;
 }
 
 /** Paths are absolute. */
@@ -32,26 +34,30 @@ export interface TransformReport {
   readonly index: string;
 }
 
-/** Checks a pack and copies its text model into a weights folder, aligned and in the MLX pack's layout. */
-export function* transformJob(options: TransformOptions): Job<TransformReport> {
+/**
+ * Checks a pack and copies its text model into a weights folder, aligned and in the MLX pack's layout. With
+ * `checkFolder` to carry it out, it makes the same refusals and writes nothing.
+ */
+export function* transformJob(
+  options: TransformOptions,
+  carryOut: (plan: FolderPlan) => Job<unknown> = writeFolder,
+): Job<TransformReport> {
   const reference = findPack(options.reference);
   const output = resolve(options.output);
   checkApart(realPath(options.reference), realPath(output));
 
   using pack = openStoredCheckpoint(reference);
   using content = pack instanceof GgufCheckpoint ? ggufContent(pack) : storedContent(pack);
-  const { sources, sideFiles, tensors } = content;
+  const { sources, tensors } = content;
   const before = sources.map(fingerprint);
 
-  yield* writeFolder({
+  yield* carryOut({
     output,
     command: "transform",
     elsewhere: "name another folder with --output or MLXFAST_WEIGHTS_PATH",
-    bytes: [...sideFiles.map(({ bytes }) => bytes), ...tensors.map(byteLength)].reduce((a, b) => a + b),
-    files: filesOf(content),
-    objection: (directory) => otherModel(directory, tensors),
-    *fill(directory) {
-      yield* writeWeights(directory, pack.config, content);
+    files: filesOf(pack.config, content),
+    objection: options.anyModel ? undefined : (directory) => otherModel(directory, tensors),
+    confirm() {
       const changed = sources.find((path, i) => fingerprint(path) !== before[i]);
       if (changed !== undefined) {
         throw new EngineError(
@@ -63,10 +69,6 @@ export function* transformJob(options: TransformOptions): Job<TransformReport> {
   });
   const [config, index] = [CONFIG_FILE, INDEX_FILE].map((name) => join(output, name));
   return { reference, output, tensors: tensors.length, shards: 1, config, index };
-}
-
-function filesOf({ sideFiles }: PackContent): string[] {
-  return [CONFIG_FILE, INDEX_FILE, MODEL_FILE, ...sideFiles.map(({ name }) => name)];
 }
 
 /** The metadata's list is separated by slashes, so the head goes by the name of its folder. */
@@ -105,30 +107,26 @@ function crc32(chunks: Iterable<Uint8Array>): number {
   return sum;
 }
 
-function* writeWeights(directory: string, { json, geometry }: PackConfig, content: PackContent): Job<void> {
-  const write = (name: string, chunks: Iterable<Uint8Array>): void => {
-    mkdirSync(dirname(join(directory, name)), { recursive: true });
-    writeNewFile(join(directory, name), chunks);
-  };
-  for (const { name, chunks } of content.sideFiles) write(name, chunks());
+function filesOf({ json, geometry }: PackConfig, content: PackContent): FolderFile[] {
   const config =
     geometry.format === "half"
       ? json
       : { ...json, quantization: QUANTIZATION, quantization_config: undefined };
-  write(CONFIG_FILE, [Buffer.from(sortedJson(config))]);
-  write(INDEX_FILE, [Buffer.from(indexJson(content.tensors))]);
-  yield* writeSafetensors(join(directory, MODEL_FILE), content.tensors, {
-    metadata: outputMetadata(content),
-  });
+  const files = [
+    ...content.sideFiles,
+    textFile(CONFIG_FILE, sortedJson(config)),
+    textFile(INDEX_FILE, indexJson(content.tensors)),
+  ];
+  const metadata = outputMetadata([...files.map(({ name }) => name), MODEL_FILE], content);
+  return [...files, { name: MODEL_FILE, ...encodeSafetensors(content.tensors, { metadata }) }];
 }
 
 /** Holds no path or time, so that the same pack always gives the same bytes. */
-function outputMetadata(content: PackContent): Metadata {
-  const { seed } = content;
+function outputMetadata(names: readonly string[], { seed }: PackContent): Metadata {
   return {
     format: "mlx",
     [METADATA.weightsVersion]: String(WEIGHTS_VERSION),
-    [METADATA.files]: filesOf(content).map(listedName).sort().join("/"),
+    [METADATA.files]: names.map(listedName).sort().join("/"),
     ...(seed === undefined ? {} : { [METADATA.syntheticSeed]: seed }),
   };
 }

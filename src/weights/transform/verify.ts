@@ -52,9 +52,9 @@ export function* verifyJob(options: VerifyOptions): Job<VerifyReport> {
     using scratch = scratchFolder(parent);
     const expected = join(scratch.path, "weights");
     let copied = 0;
-    for (const step of transformJob({ reference, output: expected })) {
-      if (!step.stage) copied = step.done;
-      yield step.stage ? step : { done: copied, total: step.total + bytes };
+    for (const { done, total } of transformJob({ reference, output: expected })) {
+      copied = done;
+      yield { done, total: total + bytes };
     }
     checkNames(weights, names, regularFilesOf(expected));
 

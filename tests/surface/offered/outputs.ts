@@ -3,7 +3,7 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { runCommand } from "citty";
-import { ScoreFiles } from "../../../src/track/judge/score.ts";
+import { ScoreFiles } from "../../../src/track/judge/score-files.ts";
 import { WEIGHTS_VERSION } from "../../../src/weights/metadata.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../../support/packs.ts";
 import { shapeOf, typeOfValue } from "../shape.ts";

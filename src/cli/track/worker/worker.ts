@@ -4,10 +4,11 @@ import type { Engine } from "../../../engine/engine.ts";
 import { agrees, parityReport, readParityCase, traceParity } from "../../../track/judge/parity.ts";
 import { attach } from "../../../track/worker/attach.ts";
 import { runnerIdentity, runnerManifest } from "../../../track/worker/manifest.ts";
-import { listen, vacate } from "../../../track/worker/resident.ts";
+import { listen, PID_FILE, vacate } from "../../../track/worker/resident.ts";
 import { type Channel, serve } from "../../../track/worker/serve.ts";
 import { warmDepths, warmUp } from "../../../track/worker/warm-up.ts";
 import { messageOf } from "../../../util/errors.ts";
+import { checkReplaceable } from "../../../util/replace-file.ts";
 import { readConfig } from "../../../weights/config.ts";
 import { deviceOptions, openDevice, WORKER_PRECISION } from "../../device-options.ts";
 import { asksForHelp, usageOf } from "../../options.ts";
@@ -51,6 +52,7 @@ async function serveStandardStreams(options: OptionsOf<"runtime-worker">): Promi
 }
 
 async function reside(options: OptionsOf<"resident">): Promise<number> {
+  if (options.pidfile) checkReplaceable(options.pidfile, PID_FILE);
   await vacate(options.socket);
   const cold = /^(0|false|no|off)$/i.test(process.env.BENCH_WORKER_RESIDENT_WARM?.trim() ?? "");
   using owner = new DisposableStack();
