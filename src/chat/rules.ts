@@ -28,6 +28,8 @@ export interface Rules {
   readonly closeThinking: readonly number[];
   /** By name. With none, nothing is read as a call. */
   readonly tools: ReadonlyMap<string, ParameterTypes>;
+  /** The text of an answer that is continued, which may have left a quotation open. */
+  readonly begun?: string;
   readonly callFormat: CallFormat;
   /** Whether the vocabulary has `<tool_call>` as a token. */
   readonly callTokens: boolean;

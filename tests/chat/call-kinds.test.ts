@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { scriptedModel } from "../support/scripted.ts";
 import { IDEAS, KINDS, tools } from "./call-cases.ts";
-import { eventsOf, joined, jsonCall, markup, replyTo } from "./support.ts";
+import { assistant, eventsOf, joined, jsonCall, markup, replyTo, user } from "./support.ts";
 
 let script = "";
 const models = [{}, { bytes: true }].map((options) =>
@@ -20,6 +20,17 @@ test.each(IDEAS)("the thought %j makes no call", async (idea) => {
   const reply = await replyTo((prompt) => (prompt.endsWith("<think>\n") ? idea : "I will not."), { tools });
   const thinking = idea.replace("\n</think>", "").replaceAll("\uFDEF", "");
   expect(reply).toMatchObject({ thinking, calls: [], reason: "end" });
+});
+
+test("a quotation that the prompt left open goes on", async () => {
+  const call = markup("now");
+  const continuing = (begun, text) =>
+    replyTo(text, { tools, continueLast: true, messages: [user("?"), assistant(begun)] });
+  expect(await continuing("So:\n```xml\n", `${call}\n\`\`\``)).toMatchObject({
+    text: `${call}\n\`\`\``,
+    calls: [],
+  });
+  expect((await continuing("So:\n```\nls\n", `\`\`\`\n${call}`)).calls).toEqual([["now", {}]]);
 });
 
 test("thinking goes on streaming after an idea for a call", async () => {

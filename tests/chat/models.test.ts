@@ -90,7 +90,9 @@ describe("a template with neither thinking nor tools", () => {
       { role: "tool", content: "3" },
     ];
     const text = await promptOf("plain", { messages, tools: [tool("add", { to: {} })] });
-    expect(text).toMatch(/system\n.*\n\{"name": "add", "parameters": .*<tool_call>.*\n\nRule<\|im_end\|>/s);
+    expect(text).toMatch(
+      /system\nRule\n\n.*\n\{"name": "add", "parameters": .*<\/tool_call><\|im_end\|>\n<\|im_start\|>user\n\?/s,
+    );
     expect(text).toContain(
       'assistant\n<tool_call>\n{"name": "add", "arguments": {"to": [1, "a\\nb"]}}\n</tool_call><',
     );

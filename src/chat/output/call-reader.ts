@@ -51,10 +51,13 @@ export class CallReader {
 
   /** In a thought, every call is a draft. */
   constructor(
-    private readonly rules: Pick<Rules, "tools" | "callTokens">,
+    private readonly rules: Pick<Rules, "tools" | "callTokens" | "begun" | "forcedCall">,
     private readonly sink: CallSink,
     private readonly inThought = false,
-  ) {}
+  ) {
+    // A call that is forced is no quotation, whatever it follows.
+    if (!rules.forcedCall) this.quotation.push(rules.begun ?? "");
+  }
 
   get hasDrafts(): boolean {
     return this.drafts.length > 0;

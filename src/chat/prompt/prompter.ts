@@ -71,6 +71,7 @@ export class Prompter {
       rules: {
         ...rules,
         ...(await this.grammars(request, begun)),
+        begun,
         promptTokens: tokens.length,
         cacheSalt,
         stop: ((!request.schema && request.stop) || [])

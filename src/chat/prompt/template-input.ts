@@ -27,10 +27,11 @@ const PYTHON_SCALARS = new Map<unknown, string>([
 
 const TOOLS_INTRODUCTION =
   "You can call the tools below. Each line describes one, with a JSON schema of its arguments.";
+/** A small model copies whatever follows the example, so that ends the system turn. */
 const CALL_INSTRUCTION = [
+  "A tool's result will come back between <tool_response> tags. If you need no tool, just answer.",
   "To call a tool, write its name and arguments as JSON between these tags, and then end your turn:",
   '<tool_call>\n{"name": "the name of the tool", "arguments": {"a parameter": "its value"}}\n</tool_call>',
-  "Its result will come back between <tool_response> tags. If you need no tool, just answer.",
 ].join("\n");
 
 /** Rendered text, once its markers are found, as the caller wrote it. */
@@ -57,10 +58,10 @@ export function headVariables(
   const described = tools.length > 0 && calls === undefined;
   const content = described
     ? [
+        ...(system ? [system, ""] : []),
         TOOLS_INTRODUCTION,
         ...functions.map(spacedJson),
         CALL_INSTRUCTION,
-        ...(system ? ["", system] : []),
       ].join("\n")
     : system;
   const messages = content === undefined ? [] : [{ role: "system", content: guard(content) }];
