@@ -1,9 +1,10 @@
 // The library. What is exported here, and nothing else in src/, is kept stable.
 
+import { z } from "zod";
 import type { ModelRequest, ReplyEvent } from "./chat/types.ts";
 import { type Answer, collect } from "./llm/answer.ts";
 import { type RunInfo as ModelInfo, openModel } from "./llm/open.ts";
-import type { ModelOptions } from "./llm/options.ts";
+import { checkArgument, type ModelOptions } from "./llm/options.ts";
 
 export type {
   ChatRequest,
@@ -30,6 +31,11 @@ export interface Model extends AsyncDisposable {
   /** Leaving the loop stops the reply. */
   stream(request: ModelRequest, options?: CallOptions): AsyncIterable<ReplyEvent>;
   countTokens(request: ModelRequest): Promise<number>;
+  /** The ids that a request with this `prompt` would have. A special token that is written out becomes its id. */
+  tokenize(text: string): Promise<number[]>;
+  detokenize(tokens: readonly number[]): Promise<string>;
+  /** The same as disposing it. Running replies fail. */
+  close(): Promise<void>;
 }
 
 /** Downloads the model on first use, picks whatever `options` leaves open, and loads it. */
@@ -44,11 +50,16 @@ export async function loadModel(options: ModelOptions = {}): Promise<Model> {
     signal?.throwIfAborted();
   }
 
+  const Tokens = z.array(z.int().nonnegative().lt(model.vocab));
+  const close = async (): Promise<void> => model[Symbol.asyncDispose]();
   return {
     info: model.info,
     stream,
     generate: (request, call) => collect(stream(request, call)),
     countTokens: (request) => model.countTokens(request),
-    [Symbol.asyncDispose]: async () => model[Symbol.asyncDispose](),
+    tokenize: async (text) => model.tokenizer.encode(checkArgument("text", text, z.string())),
+    detokenize: async (tokens) => model.tokenizer.decode(checkArgument("tokens", tokens, Tokens)),
+    close,
+    [Symbol.asyncDispose]: close,
   };
 }

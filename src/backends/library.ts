@@ -1,6 +1,7 @@
 // bun:ffi bindings for dylib/abi.h.
 
 import { dlopen } from "bun:ffi";
+import { basename } from "node:path";
 import { z } from "zod";
 import type { HostArray } from "../graph/backend.ts";
 import { EngineError, messageOf } from "../util/errors.ts";
@@ -81,7 +82,11 @@ function load(path: string): Symbols {
   try {
     symbols = dlopen(path, SYMBOLS).symbols;
   } catch (cause) {
-    const message = `${path} does not load (${messageOf(cause)}). Run \`bun run build\`.`;
+    // Bun unpacks a library from inside an executable into TMPDIR.
+    const remedy = path.startsWith("/$bunfs/")
+      ? `Set TMPDIR to a folder that is writable and not mounted noexec, or put ${basename(path)} beside the program.`
+      : "Check that its disk is not mounted noexec, and run `bun run build`.";
+    const message = `${path} does not load (${messageOf(cause)}). ${remedy}`;
     throw new EngineError("backend_unavailable", message, { cause });
   }
   const version = symbols.mf_abi_version();

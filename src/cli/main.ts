@@ -4,6 +4,7 @@
 import { type CommandDef, defineCommand, runCommand } from "citty";
 import { description, version } from "../../package.json";
 import { messageOf } from "../util/errors.ts";
+import { suggestion } from "../util/suggest.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
 import { overviewOf } from "./overview.ts";
 import { forTerminal, handleOutputErrors } from "./terminal/reply-view.ts";
@@ -30,6 +31,7 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   chat: lazy(() => import("./commands/chat.ts")),
   "checkpoint-shards": lazy(() => import("./track/checkpoint-shards.ts")),
   "calibrate-box": lazy(() => import("./track/calibrate-box.ts")),
+  default: lazy(() => import("./commands/default.ts")),
   doctor: lazy(() => import("./commands/doctor.ts")),
   "fetch-benchd": lazy(() => import("./track/fetch-benchd.ts")),
   "fetch-goldens": lazy(() => import("./track/fetch-goldens.ts")),
@@ -37,14 +39,17 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   "gpu-lock": lazy(() => import("./track/gpu-lock.ts")),
   inspect: lazy(() => import("./commands/inspect.ts")),
   "lint-manifest": lazy(() => import("./track/lint-manifest.ts")),
+  list: lazy(() => import("./commands/list.ts")),
   "mtp-verify": lazy(() => import("./track/worker/mtp-verify.ts")),
   "new-track": lazy(() => import("./track/new-track.ts")),
   perplexity: lazy(() => import("./commands/perplexity.ts")),
+  pull: lazy(() => import("./commands/pull.ts")),
   "record-golden": lazy(() => import("./track/record-golden.ts")),
   "measure-and-score": lazy(() => import("./track/measure-and-score.ts")),
   "ranked-box-preflight": lazy(() => import("./track/ranked-box-preflight.ts")),
   resident: async () => resident,
   "resident-up": lazy(() => import("./track/resident-up.ts")),
+  rm: lazy(() => import("./commands/rm.ts")),
   "runtime-worker": async () => runtimeWorker,
   serve: lazy(() => import("./commands/serve.ts")),
   setup: lazy(() => import("./track/setup.ts")),
@@ -71,7 +76,11 @@ async function main([name = "help", ...rest]: readonly string[]): Promise<void> 
   } else if (name === "help" || asksForHelp([name])) {
     process.stdout.write(await overviewOf(COMMANDS));
   } else if (!Object.hasOwn(COMMANDS, name)) {
-    fail(`"${name}" is not a command. Try chat, generate or serve, or --help for the rest.`, UNKNOWN_COMMAND);
+    const hint = suggestion(name, Object.keys(COMMANDS));
+    fail(
+      `"${name}" is not a command.${hint} Try chat, generate or serve, or --help for the rest.`,
+      UNKNOWN_COMMAND,
+    );
   } else {
     const command = await COMMANDS[name]();
     const definitions = (command.args ?? {}) as Record<string, OptionDef>;

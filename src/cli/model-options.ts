@@ -19,8 +19,14 @@ export const modelArgs = {
   model: {
     type: "string",
     valueHint: "NAME",
+    alias: "m",
     description:
-      "A folder, a GGUF or q27 file, or the hub's owner/name[@revision][:file] (default: Ternary Bonsai 2 27B, an 8.6 GB download)",
+      "A name such as bonsai-2:4b, a folder, a GGUF, or the hub's owner/name (default: a Bonsai that suits this machine)",
+  },
+  mmproj: {
+    type: "string",
+    valueHint: "FILE",
+    description: "A GGUF's vision tower (default: the one beside it)",
   },
   drafter: {
     type: "string",
@@ -36,6 +42,7 @@ export const modelArgs = {
   "drafter-bits": { type: "string", valueHint: "4|8", description: "Quantise the drafter as it loads" },
   context: {
     type: "string",
+    alias: ["c", "ctx-size"],
     valueHint: "N",
     description: "The most tokens of a prompt and its reply (default: all that fit)",
   },
@@ -44,6 +51,12 @@ export const modelArgs = {
   ...deviceArgs,
   ...layoutArgs,
 } as const satisfies ArgsDef;
+
+/** Figures are compared across machines, so their model does not depend on the machine. */
+export const measuredModelArg = {
+  ...modelArgs.model,
+  description: modelArgs.model.description.replace(/default: .*/, "default: bonsai-2:27b)"),
+} as const;
 
 export type ModelArgs = DeviceArgs & {
   readonly [Name in keyof typeof modelArgs]?: Name extends "text-only" ? boolean : string;
@@ -63,6 +76,7 @@ export function modelOptions(args: ModelArgs): ModelOptions {
   const { backend, precision, threads } = deviceOptions(args, "fast");
   return {
     model: args.model,
+    mmproj: args.mmproj,
     drafter: args.drafter,
     depth: given(args.depth, (text) => (text === "auto" ? undefined : parseCount("--depth", text, DEEPEST))),
     drafterBits: given(args["drafter-bits"], (text) => parseBits("--drafter-bits", text)),

@@ -1,12 +1,19 @@
 import { stripVTControlCharacters } from "node:util";
 import { type ArgDef, type CommandDef, renderUsage } from "citty";
 import { refuseArgument } from "../util/errors.ts";
+import { suggestion } from "../util/suggest.ts";
 
 export type OptionDef = ArgDef & {
   /** The value of a string option that is given bare. Without this, a value is required. */
   readonly bare?: string;
   readonly repeatable?: boolean;
 };
+
+/** The other flags for an option, as they are typed. */
+export function aliasesOf(definition: OptionDef): string[] {
+  const aliases = "alias" in definition ? [definition.alias ?? []].flat() : [];
+  return aliases.map((alias) => (alias.length === 1 ? `-${alias}` : `--${alias}`));
+}
 
 /**
  * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments unless one
@@ -24,22 +31,30 @@ export function strictOptions(
   const known = Object.keys(definitions).flatMap((name) =>
     definitions[name].type === "positional" ? [] : [`--${name}`],
   );
+  const names = new Map(
+    known.flatMap((flag) =>
+      [flag, ...aliasesOf(definitions[flag.slice(2)])].map((each) => [each, flag.slice(2)]),
+    ),
+  );
   const takesWords = known.length < Object.keys(definitions).length;
   for (let word = rest.shift(); word !== undefined; word = rest.shift()) {
     if (takesWords && (word === "--" || !/^--?[a-z][\w-]*(=|$)/i.test(word))) {
       words.push(...(word === "--" ? rest.splice(0) : [word]));
       continue;
     }
-    const [, name = "", inline] = /^--([^=]+)(?:=(.*))?$/s.exec(word) ?? [];
-    if (!known.includes(`--${name}`)) {
-      refuseArgument(`"${word}" is not an option here. The options are ${known.join(", ")}.`);
+    const [, flag = "", inline] = /^(-[^=]+)(?:=(.*))?$/s.exec(word) ?? [];
+    const name = names.get(flag);
+    if (name === undefined) {
+      const hint = suggestion(flag.replace(/^-(?=\w\w)/, "--").replaceAll("_", "-"), known);
+      const rest = known.length > 0 ? ` The options are ${known.join(", ")}.` : "";
+      refuseArgument(`"${word}" is not an option here.${hint}${rest}`);
     }
     const { type, bare, repeatable, valueHint = "VALUE" } = definitions[name];
     if (seen.has(name) && !repeatable) refuseArgument(`--${name} is given twice. Give it once.`);
     seen.add(name);
     if (type === "boolean") {
       if (inline !== undefined) refuseArgument(`--${name} takes no value. Leave out "=${inline}".`);
-      options.push(word);
+      options.push(`--${name}`);
       continue;
     }
     const value = inline ?? (rest.length === 0 || rest[0].startsWith("--") ? bare : rest.shift());
@@ -106,8 +121,18 @@ export function asksForHelp(rawArgs: readonly string[]): boolean {
   return optionsIn(rawArgs).some((word) => word === "--help" || word === "-h");
 }
 
+/** citty writes one dash before any alias. */
+function withLongAliases(command: CommandDef): CommandDef {
+  const entries = Object.entries((command.args ?? {}) as Record<string, OptionDef>);
+  const args = entries.map(([name, option]) => [
+    name,
+    { ...option, alias: aliasesOf(option).map((flag) => flag.slice(1)) },
+  ]);
+  return { ...command, args: Object.fromEntries(args) };
+}
+
 /** citty's usage text, in colour only for a terminal. */
 export async function usageOf(command: CommandDef, parent?: CommandDef): Promise<string> {
-  const usage = (await renderUsage(command, parent)).replaceAll("(Default: ", "(default: ");
+  const usage = (await renderUsage(withLongAliases(command), parent)).replaceAll("(Default: ", "(default: ");
   return `${(process.stdout.isTTY ? usage : stripVTControlCharacters(usage)).replace(/ +$/gm, "").trimEnd()}\n`;
 }

@@ -6,7 +6,7 @@ import { description, version } from "../../package.json";
 /** In the order in which people need them. */
 const GROUPS = {
   "Use the model": ["chat", "generate", "serve"],
-  "Models and files": ["setup", "inspect", "synth", "transform"],
+  "Models and files": ["list", "pull", "rm", "default", "setup", "inspect", "synth", "transform"],
   "Measure and check": ["bench", "bench-serve", "benchmark", "perplexity", "doctor", "tune"],
 };
 const PLUMBING = "The benchmark's plumbing, mostly run by the scripts in tools/";

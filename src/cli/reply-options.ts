@@ -23,18 +23,19 @@ const SAMPLING = {
   seed: "seed",
 } as const satisfies Record<string, keyof Sampling>;
 
-const numeric = (description: string) => ({ type: "string", valueHint: "N", description }) as const;
+const numeric = (description: string, ...alias: string[]) =>
+  ({ type: "string", valueHint: "N", description, alias }) as const;
 
 /** The options that `generate` and `chat` share. */
 export const replyArgs = {
-  system: { type: "string", valueHint: "TEXT", description: "A system message" },
+  system: { type: "string", valueHint: "TEXT", alias: "system-prompt", description: "A system message" },
   image: {
     type: "string",
     valueHint: "FILE",
     repeatable: true,
     description: "A PNG, JPEG or WebP file; repeatable",
   },
-  "max-tokens": numeric("The most tokens of a reply, thinking included (default: all that fit)"),
+  "max-tokens": numeric("The most tokens of a reply, thinking included (default: all that fit)", "n"),
   effort: {
     type: "string",
     valueHint: "LEVEL",
@@ -50,13 +51,13 @@ export const replyArgs = {
     description: "The answer is one of these; repeatable",
   },
   stop: { type: "string", valueHint: "TEXT", repeatable: true, description: "Ends the answer; repeatable" },
-  temperature: numeric("0 is greedy. This and the next six default to the model card's"),
+  temperature: numeric("0 is greedy. This and the next six default to the model card's", "temp"),
   "top-k": numeric("Draw from this many tokens"),
   "top-p": numeric("Draw from this share of the probability"),
   "min-p": numeric("Drop tokens below this share of the likeliest"),
   "presence-penalty": numeric("Taken once from a token that was generated"),
   "frequency-penalty": numeric("Taken for each time that it was generated"),
-  "repetition-penalty": numeric("Divides the logit of a token that has occurred"),
+  "repetition-penalty": numeric("Divides the logit of a token that has occurred", "repeat-penalty"),
   seed: numeric("The same seed gives the same text (default: random)"),
 } as const satisfies Record<string, OptionDef>;
 

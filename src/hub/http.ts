@@ -1,10 +1,14 @@
 // GET requests, with redirects that keep credentials at home, and retries.
+//
+// ofetch's own retry and timeout end when the headers arrive, and its timeout is off beside a signal. A download
+// fails in its body, so the watchdog and the retries here cover the headers and the body alike.
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { ofetch } from "ofetch";
 import { version } from "../../package.json";
 import { EngineError, messageOf } from "../util/errors.ts";
 import type { DownloadSettings } from "./settings.ts";
+import { diagnose } from "./unreachable.ts";
 
 const MAX_REDIRECTS = 10;
 const MAX_ATTEMPTS = 8;
@@ -13,12 +17,16 @@ const MAX_UNANSWERED_ATTEMPTS = 3;
 const MAX_BACKOFF_SECONDS = 30;
 const MAX_RETRY_AFTER_SECONDS = 600;
 
+export const GATED = "The model is gated. Accept its terms on its page, and set HF_TOKEN.";
+
 export type Say = (line: string) => void;
 
 export interface Source {
   readonly url: string;
   /** Headers that go to the origin of `url`, and to no other. */
   readonly credentials?: Readonly<Record<string, string>>;
+  /** Whether a request whose credentials get a 401 is made again without them. */
+  readonly mayBePublic?: boolean;
   /** What to do about a 401 or 403. */
   readonly accessRemedy?: string;
   /** Stands for a secret `url` in messages. */
@@ -71,9 +79,7 @@ export function nameOf({ url, alias }: Source): string {
 
 function refusal(source: Source, { status, headers }: Response): TransferError {
   const answer = `${nameOf(source)} answered HTTP ${status}.`;
-  if (headers.get("x-error-code") === "GatedRepo") {
-    return new TransferError(`${answer} The model is gated. Accept its terms on its page, and set HF_TOKEN.`);
-  }
+  if (headers.get("x-error-code") === "GatedRepo") return new TransferError(`${answer} ${GATED}`);
   if (status === 401 || status === 403) {
     return new TransferError(`${answer} ${source.accessRemedy ?? "Check that this network may reach it."}`);
   }
@@ -121,13 +127,16 @@ export async function get<T>(
   let url = new URL(source.url);
   const lost = (cause: unknown, unanswered: boolean): TransferError => {
     const reason = connection.signal.reason ?? (cause as Error).cause ?? cause;
-    const detail = source.alias ? "" : ` (${(reason as { code?: string }).code ?? messageOf(reason)})`;
+    const code = String((reason as { code?: string }).code ?? messageOf(reason));
+    const detail = source.alias ? "" : ` (${code})`;
+    if (!unanswered) {
+      const message = `${nameOf(source)} broke off${detail}. Check the network and run this again.`;
+      return new TransferError(message, { transient: true });
+    }
+    const { fault, remedy, transient } = diagnose(url, code, process.env);
     // After a redirect, the host that a firewall must let through is not the one that was asked.
-    const fault = unanswered
-      ? `${source.alias ?? url.origin} cannot be reached, so this machine may be offline`
-      : `${nameOf(source)} broke off`;
-    const message = `${fault}${detail}. Check the network and run this again.`;
-    return new TransferError(message, { transient: true, unanswered });
+    const message = `${source.alias ?? url.origin} ${fault}${detail}. ${remedy}`;
+    return new TransferError(message, { transient, unanswered });
   };
   async function* bodyOf(response: Response): AsyncGenerator<Uint8Array> {
     try {
@@ -142,6 +151,7 @@ export async function get<T>(
 
   try {
     const home = url.origin;
+    let { credentials } = source;
     for (let hop = 0; hop <= MAX_REDIRECTS; hop++) {
       const response = await ofetch
         .raw(url.href, {
@@ -149,7 +159,7 @@ export async function get<T>(
             "user-agent": `mlxfast/${version}`,
             "accept-encoding": "identity",
             ...(range ? { range } : {}),
-            ...(url.origin === home ? source.credentials : {}),
+            ...(url.origin === home ? credentials : {}),
           },
           redirect: "manual",
           responseType: "stream",
@@ -161,6 +171,11 @@ export async function get<T>(
       const { status, headers } = response;
       if (status === 206) least = Math.max(1, minBytesPerSecond * stallSeconds);
       if (response.ok) return await consume({ status, headers, body: bodyOf(response) });
+      // The hub refuses an expired token even where it needs none.
+      if (status === 401 && source.mayBePublic && url.origin === home && credentials?.authorization) {
+        credentials = undefined;
+        continue;
+      }
       const location = headers.get("location");
       const next = status < 400 && location ? URL.parse(location, url.href) : null;
       if (!next) throw refusal(source, response);
@@ -222,6 +237,25 @@ export function getBytes(
     return { content: Buffer.concat(chunks), headers };
   };
   return withRetries(() => get(source, options.settings, collect), options);
+}
+
+/** Bytes `start` to `end` of a file. A server that ignores Range is read no further than that. */
+export function getRange(source: Source, start: number, end: number, options: RetryOptions): Promise<Buffer> {
+  const collect = async ({ status, body }: Reply): Promise<Buffer> => {
+    const skipped = status === 206 ? 0 : start;
+    const wanted = skipped + end - start;
+    const chunks: Uint8Array[] = [];
+    let bytes = 0;
+    for await (const chunk of body) {
+      chunks.push(chunk);
+      bytes += chunk.length;
+      if (bytes >= wanted) return Buffer.concat(chunks).subarray(skipped, wanted);
+    }
+    throw new TransferError(`${nameOf(source)} ended before byte ${end}. Try again.`, { transient: true });
+  };
+  // This cannot resume, so a slow connection is kept.
+  const settings = { ...options.settings, minBytesPerSecond: 0 };
+  return withRetries(() => get(source, settings, collect, { range: `bytes=${start}-${end - 1}` }), options);
 }
 
 /** The result from the first source that serves it. If none does, the error gives each one's failure. */

@@ -1,95 +1,38 @@
 // Any model on the hub, by name, kept in the Hugging Face cache.
 
 import { existsSync, readFileSync } from "node:fs";
-import { basename, dirname, join, resolve } from "node:path";
+import { basename, join, resolve } from "node:path";
 import { EngineError } from "../util/errors.ts";
-import { isDirectory } from "../util/files.ts";
-import { sha256 } from "../util/hashes.ts";
 import { replaceFile } from "../util/replace-file.ts";
-import { CONFIG_FILE } from "../weights/config.ts";
-import { snapshotOf } from "../weights/hub-cache.ts";
+import { repositoryFolder } from "../weights/hub-cache.ts";
 import { checkDisks } from "./disk.ts";
-import { below, get, TransferError } from "./http.ts";
-import { commitOf, listFiles, pinFiles } from "./hub-tree.ts";
+import { below, TransferError } from "./http.ts";
+import { chooseFiles, DEFAULT_REVISION, type HubName, isGguf, isPackWeights } from "./hub-name.ts";
+import {
+  commitOf,
+  fetchListed,
+  type HubFile,
+  listFiles,
+  matchesListing,
+  pinFiles,
+  refuseGated,
+  sourceOf,
+} from "./hub-tree.ts";
 import { hubOf, type Model, placeOf, readPins } from "./models.ts";
-import { Commit, formatPins, type PinnedFile, RelativePath } from "./pins.ts";
+import { Commit, formatPins, type PinnedFile, sizeOf } from "./pins.ts";
+import { preview, type Vetting } from "./preview.ts";
 import { diskNeedOf, fetchModel, type SetupContext } from "./provision.ts";
+import { type DownloadRecord, recordFor } from "./records.ts";
 import { downloadSettings } from "./settings.ts";
+import { filesIn } from "./stored.ts";
 
-const HUB_NAME = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([\w./-]+))?(?::(.+))?$/;
-const PROBE_SECONDS = 5;
-const DEFAULT_REVISION = "main";
-const PACK_FILE = /^(mtp\/)?[^/]+\.(json|jinja|safetensors)$/;
-/** The GGUF type that loads without being unpacked, with a drafter if it comes with one. */
-const PREFERRED = ["PQ2_0-MTP", "PQ2_0", ""];
-
-/** `owner/name`, then `@revision` and `:file` if wanted. */
-export interface HubName {
-  readonly repository: string;
-  readonly revision?: string;
-  /** A GGUF file's path, or a part of it that no other has. */
-  readonly file?: string;
-}
-
-export function parseHubName(text: string): HubName | undefined {
-  const [, repository, revision, file] = HUB_NAME.exec(text) ?? [];
-  if (!repository || (revision && !RelativePath.safeParse(revision).success)) return undefined;
-  return { repository, revision, file };
-}
-
-/** Whether the engine could read this file of a pack. */
-export function isPackFile({ path }: { readonly path: string }): boolean {
-  return PACK_FILE.test(path);
-}
-
-const isGguf = (path: string): boolean => /\.gguf$/i.test(path);
-const isProjector = (path: string): boolean => /mmproj/i.test(basename(path));
-
-/** The paths that end in `part` as a whole word, and those that hold it anywhere. */
-function matching(paths: readonly string[], part: string): string[][] {
-  const escaped = RegExp.escape(part);
-  return [`(^|[^a-z0-9])${escaped}(\\.gguf)?$`, escaped].map((pattern) =>
-    paths.filter((path) => new RegExp(pattern, "i").test(path)),
-  );
-}
-
-function chooseGguf({ repository, file }: HubName, paths: readonly string[]): string {
-  const models = paths.filter((path) => isGguf(path) && !isProjector(path));
-  if (models.length === 0) {
-    const missing = file ? "GGUF file" : `${CONFIG_FILE} with safetensors, and no GGUF file`;
-    throw new EngineError("bad_checkpoint", `${repository} has no ${missing}. Check the name.`);
-  }
-  const [chosen] =
-    (file ? [file] : PREFERRED)
-      .flatMap((part) => matching(models, part))
-      .find(({ length }) => length === 1) ?? [];
-  if (chosen) return chosen;
-  const absent = file && matching(models, file).flat().length === 0;
-  const fault = absent ? `no GGUF file that matches "${file}"` : "several GGUF files";
-  const choices = models.map((path) => `${repository}:${path}`).join(", ");
-  throw new EngineError("bad_argument", `${repository} has ${fault}. Choose one of ${choices}.`);
-}
-
-/** A pack's files, or else one GGUF and then any vision towers beside it. */
-function chooseFiles(name: HubName, paths: readonly string[]): string[] {
-  const isPack = paths.includes(CONFIG_FILE) && paths.some((path) => /^[^/]+\.safetensors$/.test(path));
-  if (isPack && !name.file) return paths.filter((path) => isPackFile({ path }));
-  const model = chooseGguf(name, paths);
-  const towers = paths.filter(
-    (path) => isGguf(path) && isProjector(path) && dirname(path) === dirname(model),
-  );
-  const tower = towers.find((path) => /[^b]f16/i.test(path)) ?? towers[0];
-  return tower ? [model, tower] : [model];
-}
-
-function entryOf(snapshot: string, [first]: readonly string[]): string {
-  return isGguf(first) ? join(snapshot, first) : snapshot;
-}
-
-/** One short attempt, for a download that nobody should have to wait for in vain. */
-export function checkReachable({ bases, files }: Model, { env }: SetupContext): Promise<void> {
-  const settings = { ...downloadSettings(env), stallSeconds: PROBE_SECONDS };
-  return get(below(bases[0], files[0].path), settings, async () => {});
+export interface FetchOptions {
+  /** Sees the model before its weights are fetched. */
+  readonly vetting?: Vetting;
+  /** By path, the sha256 that a file must have, whatever the hub says. */
+  readonly known?: Readonly<Record<string, string>>;
+  /** Asks the hub where a branch is now. */
+  readonly refresh?: boolean;
 }
 
 /** Makes the model's folder right, after checking that the disk has room. */
@@ -98,75 +41,143 @@ export async function fetchChecked(model: Model, context: SetupContext): Promise
   await fetchModel(model, context);
 }
 
+/** One name at one commit. */
+class Snapshot {
+  private readonly folder: string;
+  private readonly record: DownloadRecord;
+  private readonly smallFiles = new Map<string, Uint8Array>();
+
+  constructor(
+    private readonly name: HubName & { readonly revision: string },
+    private readonly context: SetupContext,
+    private readonly options: FetchOptions,
+  ) {
+    this.folder = resolve(repositoryFolder(context.env, name.repository), "snapshots", name.revision);
+    this.record = recordFor(this.folder, name.file);
+  }
+
+  async fetch(): Promise<string> {
+    let pins: PinnedFile[];
+    try {
+      pins = existsSync(this.record.pins) ? this.checkKnown(readPins(this.record.pins)) : await this.pin();
+    } catch (error) {
+      return this.asItLies(error);
+    }
+    await fetchChecked(this.modelOf(pins), this.context);
+    return this.entryOf(pins[0].path);
+  }
+
+  private entryOf(first: string): string {
+    return isGguf(first) ? join(this.folder, first) : this.folder;
+  }
+
+  private modelOf(files: readonly PinnedFile[]): Model {
+    const { repository, revision } = this.name;
+    return {
+      label: basename(repository),
+      repository,
+      files,
+      bases: [below(hubOf(this.context.env), `${repository}/resolve/${revision}`)],
+      ...placeOf(this.folder, "HF_HOME"),
+      stamp: this.record.stamp,
+      minFreeBytes: 0,
+    };
+  }
+
+  /** Nothing is written to the cache until the model has passed. */
+  private async pin(): Promise<PinnedFile[]> {
+    const { name, options } = this;
+    const { env, say } = this.context;
+    const listed = new Map((await listFiles(name, env, say)).map((file) => [file.path, file]));
+    const files = chooseFiles(name, [...listed.keys()]).flatMap((path) => listed.get(path) ?? []);
+    refuseGated(name, files);
+    const contentOf = (file: HubFile): Promise<Uint8Array> => this.contentOf(file);
+    if (options.vetting) {
+      const remote = { repository: name.repository, settings: downloadSettings(env), say, contentOf };
+      await preview(files, { ...remote, sourceOf: ({ path }) => sourceOf(name, path, env) }, options.vetting);
+    }
+    const pins = this.checkKnown(await pinFiles(files, contentOf));
+    for (const { path, sha256 } of pins) {
+      const content = this.smallFiles.get(path);
+      const blob = join(this.folder, "../../blobs", sha256);
+      if (content && !existsSync(blob)) remember(blob, content);
+    }
+    remember(this.record.pins, formatPins(name.repository, name.revision, pins));
+    return pins;
+  }
+
+  /** A small file is fetched once, or not at all if another program has fetched it. */
+  private async contentOf(file: HubFile): Promise<Uint8Array> {
+    const path = join(this.folder, file.path);
+    const present = sizeOf(path) === file.size ? readFileSync(path) : undefined;
+    if (present && matchesListing(present, file)) return present;
+    const { env, say } = this.context;
+    const content = this.smallFiles.get(file.path) ?? (await fetchListed(this.name, file, env, say));
+    this.smallFiles.set(file.path, content);
+    return content;
+  }
+
+  private checkKnown(pins: PinnedFile[]): PinnedFile[] {
+    const { repository } = this.name;
+    for (const [path, sha256] of Object.entries(this.options.known ?? {})) {
+      const listed = pins.find((pin) => pin.path === path)?.sha256;
+      if (listed === sha256) continue;
+      throw new EngineError(
+        "bad_checkpoint",
+        `${repository} lists ${listed ? `the sha256 ${listed} for` : "no"} ${path}, but the catalogue pins ` +
+          `${sha256}. Check HF_ENDPOINT or, to trust the hub, name the model as ${repository}.`,
+      );
+    }
+    return pins;
+  }
+
+  /** With no word from the hub, another program's download is held only to the hashes that are known. */
+  private async asItLies(error: unknown): Promise<string> {
+    const present = filesIn(this.folder);
+    if (!(error instanceof TransferError && present.some((path) => isGguf(path) || isPackWeights(path))))
+      throw error;
+    const chosen = chooseFiles(this.name, present);
+    const pins = Object.entries(this.options.known ?? {})
+      .filter(([path]) => chosen.includes(path))
+      .map(([path, sha256]) => ({ path, sha256, bytes: sizeOf(join(this.folder, path)) ?? 0 }));
+    await fetchModel(this.modelOf(pins), this.context);
+    if (pins.length < chosen.length)
+      this.context.say(
+        `${error.message}\nUsing the copy in the Hugging Face cache, which could not be verified.`,
+      );
+    return this.entryOf(chosen[0]);
+  }
+}
+
+/** The commit that the cache has for a branch or a tag. */
+export function cachedCommit(folder: string, revision: string): string | undefined {
+  const reference = join(folder, "refs", revision);
+  return sizeOf(reference) ? Commit.safeParse(readFileSync(reference, "utf8").trim()).data : undefined;
+}
+
 /**
  * Returns a pack's folder or a GGUF's path. A name that was fetched before needs no network, and stays at the
- * commit that the cache has for it. `vet` sees a pack's config.json before its weights are fetched.
+ * commit that the cache has for it.
  */
 export async function fetchHubModel(
   name: HubName,
   context: SetupContext,
-  vet?: (directory: string) => void,
+  options: FetchOptions = {},
 ): Promise<string> {
   const { env, say } = context;
   const { repository, revision = DEFAULT_REVISION } = name;
-  const snapshotAt = (commit: string): string => resolve(snapshotOf(env, repository, commit));
-  const reference = join(snapshotAt("any"), "../../refs", revision);
-  const isCommit = Commit.safeParse(revision).success;
-  const cached = existsSync(reference)
-    ? Commit.safeParse(readFileSync(reference, "utf8").trim()).data
-    : undefined;
-  let commit = isCommit ? revision : cached;
-
-  // Each choice of file has its own pins, and its own stamp.
-  const record = (at: string, kind: string): string =>
-    join(snapshotAt(at), `.mlxfast-v1-${sha256(name.file ?? "").slice(0, 12)}.${kind}`);
-  const modelOf = (at: string, files: readonly PinnedFile[]): Model => ({
-    label: basename(repository),
-    repository,
-    files,
-    bases: [below(hubOf(env), `${repository}/resolve/${at}`)],
-    ...placeOf(snapshotAt(at), "HF_HOME"),
-    stamp: record(at, "verified"),
-    minFreeBytes: 0,
-  });
-
-  let pins = commit && existsSync(record(commit, "pins")) ? readPins(record(commit, "pins")) : undefined;
-  if (!commit || !pins) {
-    try {
-      commit ??= await commitOf({ repository, revision }, env, say);
-      const checkpoint = { repository, revision: commit };
-      const listed = await listFiles(checkpoint, env, say);
-      const chosen = chooseFiles(
-        name,
-        listed.map(({ path }) => path),
-      );
-      const files = chosen.flatMap((wanted) => listed.filter(({ path }) => path === wanted));
-      pins = await pinFiles(checkpoint, files, env, say);
-    } catch (error) {
-      const snapshot = commit && snapshotAt(commit);
-      if (!(error instanceof TransferError && snapshot && isDirectory(snapshot))) throw error;
-      const present = [...new Bun.Glob("**/*").scanSync({ cwd: snapshot, onlyFiles: false })].sort();
-      if (!present.some((path) => /\.(safetensors|gguf)$/i.test(path))) throw error;
-      say(`${error.message}\nUsing the copy in the Hugging Face cache, which could not be verified.`);
-      return entryOf(snapshot, chooseFiles(name, present));
-    }
-    const config = pins.filter(({ path }) => path === CONFIG_FILE);
-    if (vet && config.length > 0) {
-      await fetchModel(modelOf(commit, config), context);
-      vet(snapshotAt(commit));
-    }
-    remember(record(commit, "pins"), formatPins(repository, commit, pins));
-    if (!isCommit && !cached) remember(reference, commit);
-  }
-  await fetchChecked(modelOf(commit, pins), context);
-  return entryOf(
-    snapshotAt(commit),
-    pins.map(({ path }) => path),
-  );
+  const folder = repositoryFolder(env, repository);
+  const cached = Commit.safeParse(revision).data ?? cachedCommit(folder, revision);
+  const isSettled = cached === revision || (cached && !options.refresh);
+  const commit = isSettled ? cached : await commitOf({ repository, revision }, env, say);
+  const path = await new Snapshot({ ...name, revision: commit }, context, options).fetch();
+  // A branch moves only when its new files are whole, so an update that fails leaves the model usable.
+  if (commit !== cached) remember(join(folder, "refs", revision), commit);
+  return path;
 }
 
 /** A cache that cannot be written to may still hold the model. The hub is then asked each time. */
-function remember(path: string, content: string): void {
+function remember(path: string, content: string | Uint8Array): void {
   try {
     replaceFile(path, content, {
       name: "a record of a download",

@@ -5,19 +5,23 @@ import type { Environment } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 import { sha256 } from "../util/hashes.ts";
 import { parseJson } from "../util/json-file.ts";
-import { below, getBytes, movedTo, nameOf, type Say, type Source } from "./http.ts";
+import { below, GATED, getBytes, movedTo, nameOf, type Say, type Source, TransferError } from "./http.ts";
 import { hubOf } from "./models.ts";
-import { Commit, type PinnedFile, RelativePath, Sha256 } from "./pins.ts";
+import { Commit, gitHash, type PinnedFile, RelativePath, Sha256 } from "./pins.ts";
 import { address, downloadSettings } from "./settings.ts";
 
 const MAX_PAGE_BYTES = 64e6;
+/** What a gated repository lists in place of a hash, for those who have not been let in. */
+const MASKED = /^\*+$/;
 const NEVER_LOADED = /(^|\/)(\.gitattributes|license(\.md|\.txt)?|notice)$|\.(png|jpe?g|gif|svg|webp)$/i;
 
 const Entry = z.object({
   type: z.string(),
   path: RelativePath,
   size: z.int().nonnegative().default(0),
-  lfs: z.object({ oid: Sha256, size: z.int().nonnegative() }).nullish(),
+  /** Git's hash of a small file. */
+  oid: z.string().optional(),
+  lfs: z.object({ oid: z.union([Sha256, z.string().regex(MASKED)]), size: z.int().nonnegative() }).nullish(),
 });
 
 export type HubFile = z.infer<typeof Entry>;
@@ -73,24 +77,47 @@ export async function listFiles(
   return entries.filter(({ type }) => type === "file").sort((a, b) => (a.path < b.path ? -1 : 1));
 }
 
-/** The hub lists a sha256 for large files only. The others are downloaded and hashed. */
-export async function pinFiles(
-  { repository, revision }: Revision,
-  files: readonly HubFile[],
+export function sourceOf({ repository, revision }: Revision, path: string, env: Environment): Source {
+  return below(endpoint(env, "HF_RESOLVE_BASE_URL"), `${repository}/resolve/${revision}/${path}`);
+}
+
+export function refuseGated({ repository }: Revision, files: readonly HubFile[]): void {
+  if (files.some(({ lfs }) => lfs && MASKED.test(lfs.oid)))
+    throw new TransferError(`${repository} hides its files' hashes. ${GATED}`);
+}
+
+export function matchesListing(content: Uint8Array, { oid }: HubFile): boolean {
+  return gitHash(content) === oid;
+}
+
+/** A small file, held to the listing's size and Git hash. */
+export async function fetchListed(
+  checkpoint: Revision,
+  file: HubFile,
   env: Environment,
   say: Say,
+): Promise<Buffer> {
+  const { path, size } = file;
+  const source = sourceOf(checkpoint, path, env);
+  const { content } = await getBytes(source, size, { settings: downloadSettings(env), say });
+  if (content.length !== size)
+    refuse(`${path} has ${content.length} bytes, not the listed ${size}. Try again.`);
+  if (!file.lfs && file.oid && !matchesListing(content, file))
+    refuse(
+      `${nameOf(source)} differs from the hash that the hub lists for it. Try again, or check HF_ENDPOINT.`,
+    );
+  return content;
+}
+
+/** The hub lists a sha256 for large files only. The others are hashed as `contentOf` gives them. */
+export async function pinFiles(
+  files: readonly HubFile[],
+  contentOf: (file: HubFile) => Promise<Uint8Array>,
 ): Promise<PinnedFile[]> {
-  const base = below(endpoint(env, "HF_RESOLVE_BASE_URL"), `${repository}/resolve/${revision}`);
   const pins: PinnedFile[] = [];
-  for (const { path, size, lfs } of files) {
-    if (lfs) {
-      pins.push({ path, bytes: lfs.size, sha256: lfs.oid });
-      continue;
-    }
-    const { content } = await getBytes(below(base, path), size, { settings: downloadSettings(env), say });
-    if (content.length !== size)
-      refuse(`${path} has ${content.length} bytes, not the listed ${size}. Try again.`);
-    pins.push({ path, bytes: size, sha256: sha256(content) });
+  for (const file of files) {
+    const { path, size, lfs } = file;
+    pins.push({ path, bytes: lfs?.size ?? size, sha256: lfs?.oid ?? sha256(await contentOf(file)) });
   }
   return pins;
 }
@@ -109,5 +136,6 @@ export async function pinCheckpoint(
   if (small.length > 0 && !hashSmall) {
     refuse(`The hub lists no sha256 for ${small.join(", ")}. Pass --hash-non-lfs to download and hash them.`);
   }
-  return pinFiles(checkpoint, wanted, env, say);
+  refuseGated(checkpoint, wanted);
+  return pinFiles(wanted, (file) => fetchListed(checkpoint, file, env, say));
 }

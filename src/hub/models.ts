@@ -30,13 +30,13 @@ export interface Published {
   readonly stagingPath?: string;
 }
 
-const PUBLISHED: Readonly<Record<ModelName, Published>> = {
+export const PUBLISHED: Readonly<Record<ModelName, Published>> = {
   target: { repository: TARGET_REPOSITORY, revision: TARGET_REVISION },
   mtp: { repository: "EigenLabs/Qwen3.8-27B-MTP-4bit", revision: "329261c5e0b3f9c233485e682cb3b67b88c20a55" },
   dflash: { repository: "z-lab/Qwen3.8-27B-DFlash2", revision: "50307d4c4cde6860d4eee73e2547cd786fe8e8a4" },
 };
 
-const VERIFIED_STAMP = ".mlxfast-reference-cache.lock";
+export const VERIFIED_STAMP = ".mlxfast-reference-cache.lock";
 
 export interface Model {
   readonly label: string;
@@ -77,6 +77,7 @@ export function hubOf(env: Environment): Source {
   return {
     url: address(env, "HF_ENDPOINT", "https://huggingface.co"),
     credentials: bearer(token),
+    mayBePublic: true,
     // To a stranger the hub answers 401 for a repository that does not exist, too.
     accessRemedy: token
       ? "Check that HF_TOKEN, or the token of `hf auth login`, is valid and may read this repository."
@@ -98,7 +99,7 @@ function targetBases(env: Environment, hub: Source): Source[] {
   const accessRemedy = "Check MLXFAST_REFERENCE_AUTH_HEADER.";
   const fallback = address(env, "MLXFAST_REFERENCE_FALLBACK_BASE_URL");
   return [
-    name ? { ...first, credentials: { [name]: value }, accessRemedy } : first,
+    name ? { ...first, credentials: { [name]: value }, mayBePublic: false, accessRemedy } : first,
     ...(fallback ? [movedTo(hub, fallback)] : []),
   ];
 }

@@ -28,7 +28,7 @@ function pieceBytes(bytes: number): number {
 }
 
 /** Named for the content, so that one left under another pin is never taken up. */
-function partialPath(destination: string, { sha256 }: Pin): string {
+export function partialPath(destination: string, { sha256 }: Pin): string {
   return `${dirname(destination)}/.${sha256}.mlxfast-partial`;
 }
 

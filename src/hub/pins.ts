@@ -70,6 +70,11 @@ export async function hashFile(path: string, bytes: number): Promise<string> {
   return hasher.digest("hex");
 }
 
+/** The name of a small file in Git, and so in the hub's listing and in huggingface_hub's cache. */
+export function gitHash(content: Uint8Array): string {
+  return new Bun.CryptoHasher("sha1").update(`blob ${content.length}\0`).update(content).digest("hex");
+}
+
 /** Undefined unless `path` leads to a regular file. */
 export function sizeOf(path: string): number | undefined {
   const status = statSync(path, { throwIfNoEntry: false });

@@ -2,11 +2,11 @@
 
 import { drafterShapeOf, type ModelShape } from "../engine/memory/footprint.ts";
 import { type Demand, type MemoryPlan, planMemory, SHORT_CONTEXT } from "../engine/memory/plan.ts";
+import { BONSAIS, type Bonsai, type DrafterRelease } from "../hub/catalogue.ts";
 import { TransferError } from "../hub/http.ts";
-import { checkReachable, fetchChecked } from "../hub/hub-model.ts";
-import type { ModelName } from "../hub/models.ts";
-import { totalBytes } from "../hub/pins.ts";
-import { absentFiles, type SetupContext } from "../hub/provision.ts";
+import type { Vetting } from "../hub/preview.ts";
+import type { SetupContext } from "../hub/provision.ts";
+import { checkReachable, fetchRelease, isDownloaded } from "../hub/release.ts";
 import { LOOKUP_DEPTH } from "../model/drafters/lookup.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
 import { EngineError, refuseArgument } from "../util/errors.ts";
@@ -15,10 +15,8 @@ import { findOwnDrafter, openDrafter } from "../weights/drafters/open.ts";
 import { type DrafterMode, MAX_DEPTH } from "../weights/drafters/types.ts";
 import type { Checkpoint } from "../weights/types.ts";
 import type { OpenedDevice } from "./loading.ts";
-import { locate, pinnedModel } from "./locate.ts";
+import { locate } from "./locate.ts";
 import { layoutOf, type ModelOptions } from "./options.ts";
-
-type PinnedMode = Exclude<ModelName, "target">;
 
 export interface Choice {
   readonly drafter?: { readonly path: string; readonly mode: DrafterMode };
@@ -42,15 +40,16 @@ function reasonOf(error: unknown): string {
   throw error;
 }
 
-/** The pinned drafters were trained for the real model. Random weights of its shape would load them too. */
-function suitsPinnedDrafters({ synthetic, geometry }: Checkpoint): boolean {
+/** The catalogue's drafters were trained for the real models. Random weights of their shapes would load them too. */
+function draftersFor({ synthetic, geometry }: Checkpoint): Bonsai["drafters"] {
   const shapeOf = ({ vocab, hidden, intermediate, layers }: Checkpoint["geometry"]) => [
     vocab,
     hidden,
     intermediate,
     layers,
   ];
-  return !synthetic && Bun.deepEquals(shapeOf(geometry), shapeOf(GEOMETRIES["27b"]));
+  const bonsai = BONSAIS.find(({ size }) => Bun.deepEquals(shapeOf(geometry), shapeOf(GEOMETRIES[size])));
+  return bonsai && !synthetic ? bonsai.drafters : ["own"];
 }
 
 class Chooser {
@@ -71,9 +70,9 @@ class Chooser {
       refuseArgument("With --drafter none there are no drafts. Leave out --depth.");
     if (drafter === "none") return this.without(0);
     if (drafter === "lookup") return this.without();
-    if (drafter === "dflash") return this.with(await this.pinned(drafter));
-    if (drafter === "mtp") return this.with(findOwnDrafter(path) ?? (await this.pinned(drafter)));
-    return this.with(await locate("--drafter", drafter, context));
+    if (drafter === "dflash") return this.with(await this.named(drafter));
+    if (drafter === "mtp") return this.with(findOwnDrafter(path) ?? (await this.named(drafter)));
+    return this.with((await locate("--drafter", drafter, context, this.vetting())).path);
   }
 
   private plan(shape: ModelShape): MemoryPlan {
@@ -83,6 +82,9 @@ class Chooser {
   private visionFor(text: ModelShape): ModelShape["vision"] {
     const { pack, options, context } = this.situation;
     if (options.textOnly) return undefined;
+    // A tower that was named is used, or the run fails.
+    if (options.mmproj)
+      return pack.vision?.().geometry ?? refuseArgument("This model takes no images. Leave out --mmproj.");
     const plain = this.plan(text);
     let reason = "The vision tower does not fit beside the context. A short --context may make room.";
     try {
@@ -112,35 +114,51 @@ class Chooser {
     return { drafter: { path, mode }, maxTentative: MAX_DEPTH[mode], vision: !!this.model.vision, plan };
   }
 
-  private async pinned(mode: PinnedMode): Promise<string> {
-    const { pack, context } = this.situation;
-    if (!suitsPinnedDrafters(pack)) {
-      refuseArgument(
-        `The pinned ${mode} drafter is for Ternary Bonsai 2 27B. Name one for this model: --drafter PATH.`,
-      );
-    }
-    const model = pinnedModel(mode, context);
-    await fetchChecked(model, context);
-    return model.directory;
+  private vetting(check: (choice: Choice) => void = () => {}): Vetting {
+    return { opensSafetensors: true, check: (path) => check(this.with(path)) };
   }
 
-  /** Like `pinned`, but nothing is downloaded that would then be passed over. */
-  private async pinnedIfUseful(mode: PinnedMode): Promise<string> {
+  /** The model's drafters in order of trial. Of two of one kind, one that is downloaded comes first. */
+  private candidates(): Bonsai["drafters"] {
+    const { pack, device, context } = this.situation;
+    const listed = draftersFor(pack);
+    const kinds = listed.map((drafter) => (drafter === "own" ? drafter : drafter.mode));
+    // An MTP head's narrow rounds were the faster on a Mac, in spite of their lower acceptance.
+    const order = device.backend === "cuda" ? kinds : ["own", ...kinds];
+    const rankOf = (drafter: DrafterRelease | "own"): number =>
+      drafter === "own"
+        ? order.indexOf(drafter)
+        : order.indexOf(drafter.mode) + (isDownloaded(drafter, context.env) ? 0 : 0.5);
+    return listed.toSorted((a, b) => rankOf(a) - rankOf(b));
+  }
+
+  private named(mode: DrafterMode): Promise<string> {
+    const release = this.candidates().find(
+      (each): each is DrafterRelease => each !== "own" && each.mode === mode,
+    );
+    if (release) return fetchRelease(release, this.situation.context, this.vetting());
+    return refuseArgument(`No ${mode} drafter is known for this model. Name one: --drafter PATH.`);
+  }
+
+  /** Nothing is downloaded that would then be passed over. */
+  private async ifUseful(release: DrafterRelease): Promise<string> {
     const { device, demand, context } = this.situation;
+    const { name, mode, bytes } = release;
     if (mode === "dflash" && device.backend === "cpu")
       refuseArgument("On a CPU its wide rounds cost more than they save.");
-    const model = pinnedModel(mode, context);
-    if (absentFiles(model).length > 0) {
-      if (this.unreachable) refuseArgument("It has not been downloaded.");
-      const rest = { ...device, freeBytes: device.freeBytes - totalBytes(model.files) };
-      this.checkRoom(mode, planMemory(this.model, rest, demand));
-      await checkReachable(model, context).catch((error) => {
-        this.unreachable = error instanceof TransferError && error.facts.unanswered === true;
-        throw error;
-      });
-      context.say(`Fetching ${model.label}, once. To go without, pass --drafter lookup.`);
-    }
-    return this.pinned(mode);
+    if (isDownloaded(release, context.env)) return fetchRelease(release, context);
+    if (this.unreachable) refuseArgument("It has not been downloaded.");
+    this.checkRoom(mode, planMemory(this.model, { ...device, freeBytes: device.freeBytes - bytes }, demand));
+    await checkReachable(release, context.env).catch((error) => {
+      this.unreachable = error instanceof TransferError && error.facts.unanswered === true;
+      throw error;
+    });
+    context.say(`Fetching the drafter ${name}, once. To go without, pass --drafter lookup.`);
+    return fetchRelease(
+      release,
+      context,
+      this.vetting(({ plan }) => this.checkRoom(mode, plan)),
+    );
   }
 
   /** Re-quantising DFlash 2 adds many seconds to each start, so `auto` would rather take an MTP head. */
@@ -154,18 +172,15 @@ class Chooser {
   }
 
   private async automatic(): Promise<Choice> {
-    const { path, pack, context } = this.situation;
+    const { path, context } = this.situation;
     const fallback = this.without();
-    const candidates: [string, () => string | undefined | Promise<string>][] = [
-      ["the model's own MTP head", () => findOwnDrafter(path)],
-    ];
-    if (suitsPinnedDrafters(pack)) {
-      candidates.push(["DFlash 2", () => this.pinnedIfUseful("dflash")]);
-      candidates.push(["the pinned MTP head", () => this.pinnedIfUseful("mtp")]);
-    }
-    for (const [name, find] of candidates) {
+    // Drafters of one kind are alike in size and cost, so one that is not worth its room speaks for the rest.
+    const rejected = new Set<DrafterMode>();
+    for (const candidate of this.candidates()) {
+      if (candidate !== "own" && rejected.has(candidate.mode)) continue;
+      const name = candidate === "own" ? "the model's own MTP head" : candidate.name;
       try {
-        const found = await find();
+        const found = candidate === "own" ? findOwnDrafter(path) : await this.ifUseful(candidate);
         const choice = found === undefined ? undefined : this.with(found);
         if (!choice?.drafter) continue;
         this.checkRoom(choice.drafter.mode, choice.plan);
@@ -173,10 +188,10 @@ class Chooser {
       } catch (error) {
         const { code } = error as EngineError;
         const tooLarge = code === "out_of_memory" || code === "context_too_large";
+        if (candidate !== "own" && (tooLarge || code === "bad_argument")) rejected.add(candidate.mode);
         context.say(`Passed over ${name}: ${tooLarge ? "It does not fit in memory." : reasonOf(error)}`);
       }
     }
-    if (candidates.length === 1) context.say("Passed over the pinned drafters: They are for another model.");
     return fallback;
   }
 }

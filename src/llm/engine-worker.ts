@@ -1,8 +1,8 @@
 // The entry of the engine's thread. Calls into a native library block, so they are all made here.
 
+import type { NativeBackend } from "../backends/native-backend.ts";
 import { loopHost, type ReplyHost } from "../chat/host.ts";
 import { Replier } from "../chat/replier.ts";
-import type { Backend } from "../graph/backend.ts";
 import { EngineError } from "../util/errors.ts";
 import { loadCore, openDevice } from "./loading.ts";
 import { type Call, type EngineCalls, flatten, type Notice } from "./messages.ts";
@@ -10,7 +10,7 @@ import { type Call, type EngineCalls, flatten, type Notice } from "./messages.ts
 declare const self: Worker;
 
 const owned = new AsyncDisposableStack();
-let backend: Backend;
+let backend: NativeBackend;
 let host: ReplyHost;
 
 const send = (notice: Notice): void => self.postMessage(notice);
@@ -34,6 +34,7 @@ const calls: EngineCalls = {
     backend = owned.use(opened.backend);
     return opened.device;
   },
+  readBandwidth: (bytes) => backend.readBandwidth(bytes),
   loadModel(loading, vocabulary) {
     const replier = owned.use(new Replier(loading.model, vocabulary));
     host = owned.use(loopHost(loadCore(backend, loading, owned), replier));

@@ -2,6 +2,7 @@
 
 import { totalmem } from "node:os";
 import { availableMemory, constrainedMemory } from "node:process";
+import type { NativeBackend } from "../backends/native-backend.ts";
 import { type BackendOptions, openBackend } from "../backends/open.ts";
 import { EngineCore } from "../engine/core.ts";
 import { Engine } from "../engine/engine.ts";
@@ -26,6 +27,7 @@ export interface OpenedDevice extends Device {
 /** Plain data, so it can cross to the engine's thread. */
 export interface Loading {
   readonly model: string;
+  readonly mmproj?: string;
   readonly drafter?: string;
   readonly plan: MemoryPlan;
   readonly maxTentative: number;
@@ -40,7 +42,7 @@ function freeHostBytes(): number {
   return Math.min(availableMemory(), (constrainedMemory() || Infinity) - process.memoryUsage.rss());
 }
 
-export function openDevice(request: DeviceRequest): { backend: Backend; device: OpenedDevice } {
+export function openDevice(request: DeviceRequest): { backend: NativeBackend; device: OpenedDevice } {
   const passedOver: OpenedDevice["passedOver"][number][] = [];
   const backend = openBackend({
     ...request,
@@ -62,7 +64,7 @@ export function openDevice(request: DeviceRequest): { backend: Backend; device: 
 /** The model's files stay open on `owner`, since the vision tower is read when the first image comes. */
 export function loadCore(backend: Backend, loading: Loading, owner: AsyncDisposableStack): EngineCore {
   const { plan, maxTentative, depth, lookup } = loading;
-  const pack = owner.use(openCheckpoint(loading.model));
+  const pack = owner.use(openCheckpoint(loading.model, loading.mmproj));
   using drafter = loading.drafter === undefined ? undefined : openDrafter(loading.drafter, pack.geometry);
   const { slots, kvBytes, drafterBits, context, cacheBytes } = plan;
   const engine = new Engine(backend, pack, {

@@ -8,6 +8,7 @@ import type { DeviceRequest, Loading, OpenedDevice } from "./loading.ts";
 /** The engine thread's methods. `open` and `loadModel` come first, once each, and `close` last. */
 export interface EngineCalls {
   open(request: DeviceRequest): OpenedDevice;
+  readBandwidth(bytes: number): number;
   loadModel(loading: Loading, vocabulary: VocabularyOptions): void;
   start(id: number, prepared: Prepared): Promise<void>;
   cancel(id: number): void;

@@ -1,17 +1,20 @@
+import { resolve } from "node:path";
 import { chatModel } from "../chat/model.ts";
 import { Prompter } from "../chat/prompt/prompter.ts";
+import type { Tokenizer } from "../chat/prompt/tokenizer.ts";
 import type { ChatModel, ModelInfo } from "../chat/types.ts";
 import { type Layout, layoutNote } from "../engine/memory/layout.ts";
 import { type Demand, type MemoryPlan, ROOMY_CONTEXT } from "../engine/memory/plan.ts";
 import type { SetupContext } from "../hub/provision.ts";
 import { setupContext } from "../hub/provision.ts";
-import type { EngineError } from "../util/errors.ts";
-import { formatBytes } from "../util/files.ts";
+import { type EngineError, refuseArgument } from "../util/errors.ts";
+import { formatBytes, isPresent } from "../util/files.ts";
 import { openCheckpoint } from "../weights/checkpoint.ts";
+import { findBlockFile } from "../weights/gguf/open.ts";
 import { type Choice, choose } from "./choose.ts";
+import { chooseModel } from "./default-model.ts";
 import { EngineThread } from "./engine-thread.ts";
 import type { OpenedDevice } from "./loading.ts";
-import { locateTarget } from "./locate.ts";
 import { checkOptions, layoutOf, type ModelOptions } from "./options.ts";
 
 export const DEFAULT_QUEUE = 64;
@@ -28,6 +31,8 @@ export type RunInfo = ModelInfo & Layout;
 
 export interface OpenModel extends ChatModel {
   readonly info: RunInfo;
+  readonly tokenizer: Tokenizer;
+  readonly vocab: number;
   /** Resolves if the engine's thread dies, after which every request fails. */
   readonly crashed: Promise<EngineError>;
 }
@@ -49,6 +54,14 @@ async function openDevice(
     say("Falling back to the CPU, which is far slower than a GPU. Pass --backend cpu to choose it.");
   }
   return { ...device, freeBytes: Math.min(device.freeBytes, memoryBytes) };
+}
+
+function namedTower(mmproj: string, model: string): string {
+  if (findBlockFile(model) === undefined)
+    refuseArgument(`--mmproj goes with a GGUF, and ${model} is not one. Leave it out.`);
+  if (!isPresent(resolve(mmproj)))
+    refuseArgument(`There is no ${resolve(mmproj)}. Give --mmproj a GGUF file.`);
+  return resolve(mmproj);
 }
 
 function drafterName({ drafter, plan, maxTentative }: Choice): string {
@@ -78,14 +91,17 @@ export async function openModel(
   await using onFailure = new AsyncDisposableStack();
   const thread = onFailure.use(new EngineThread());
   const device = await openDevice(thread, options, context);
-  const { path, name } = await locateTarget(options.model, context);
-  using pack = openCheckpoint(path);
   const demand = {
     ...USES[use],
     context: options.context,
     slots: options.slots,
     cacheBytes: options.cacheBytes,
   };
+  const readBandwidth = (bytes: number): Promise<number> => thread.call("readBandwidth", bytes);
+  const located = await chooseModel({ device, demand, options, readBandwidth }, context);
+  const { path, name } = located;
+  const mmproj = options.mmproj ? namedTower(options.mmproj, path) : located.mmproj;
+  using pack = openCheckpoint(path, mmproj);
   const choice = await choose({ path, pack, device, demand, options, context });
   const { plan, vision, maxTentative } = choice;
   const info: RunInfo = {
@@ -115,6 +131,7 @@ export async function openModel(
   const vocabulary = { stopTokens: pack.stopTokens, vocab: pack.geometry.vocab };
   const loading = {
     model: path,
+    mmproj,
     drafter: choice.drafter?.path,
     plan,
     maxTentative,
@@ -129,5 +146,11 @@ export async function openModel(
     Promise.try(() => new Prompter(path, { ...vocabulary, context: plan.context, vision })),
   ]);
   onFailure.move();
-  return { ...chatModel(prompter, thread, info), info, crashed: thread.crashed };
+  return {
+    ...chatModel(prompter, thread, info),
+    info,
+    tokenizer: prompter.tokenizer,
+    vocab: vocabulary.vocab,
+    crashed: thread.crashed,
+  };
 }

@@ -12,8 +12,13 @@ export const DEEPEST = Math.max(...Object.values(MAX_DEPTH));
 
 /** Whatever is left out is chosen to suit the device. */
 export interface ModelOptions {
-  /** A folder, a .gguf file, or `owner/name[@revision][:file]` on the hub. The default is the pinned pack. */
+  /**
+   * A name such as `bonsai-2:4b`, a folder, a .gguf file, or `owner/name[@revision][:file]` on the hub. The default
+   * is a Bonsai that is downloaded, or else the best for this machine.
+   */
   readonly model?: string;
+  /** The file of a GGUF's vision tower, if it does not lie beside the model. */
+  readonly mmproj?: string;
   /** `auto`, `none`, `lookup`, `mtp`, `dflash`, or a drafter named as a model is. */
   readonly drafter?: string;
   /** Drafts in a round. By default it adapts. */
@@ -48,6 +53,7 @@ const Count = z.int().positive();
 const Options = z
   .strictObject({
     model: z.string().min(1),
+    mmproj: z.string().min(1),
     drafter: z.string().min(1),
     depth: Count.max(DEEPEST),
     drafterBits: z.literal([4, 8]),
@@ -73,9 +79,14 @@ export function layoutOf({
   return { weights, kvBits };
 }
 
+/** `name` is what a caller of the library knows the value as. */
+export function checkArgument<T>(name: string, value: unknown, schema: z.ZodType<T>): T {
+  const result = schema.safeParse(value);
+  if (result.success) return result.data;
+  const [{ path, message }] = result.error.issues;
+  throw new EngineError("bad_argument", `${[name, ...path].join(".")}: ${message}.`);
+}
+
 export function checkOptions(options: ModelOptions): ModelOptions {
-  const { data, error } = Options.safeParse(options);
-  if (data) return data;
-  const [{ path, message }] = error.issues;
-  throw new EngineError("bad_argument", `${["options", ...path].join(".")}: ${message}.`);
+  return checkArgument("options", options, Options);
 }

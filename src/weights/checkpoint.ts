@@ -18,17 +18,20 @@ import type { VisionSource } from "./vision-types.ts";
 
 /**
  * Opens a downloaded pack, a transformed weights folder, a GGUF or q27 file or a folder with one such model, and
- * checks all but the weights' values.
+ * checks all but the weights' values. `mmproj` is a GGUF's vision tower, in place of one that lies beside it.
  */
-export function openCheckpoint(path: string): Checkpoint {
-  return openStoredCheckpoint(path);
+export function openCheckpoint(path: string, mmproj?: string): Checkpoint {
+  return openStoredCheckpoint(path, mmproj);
 }
 
 /** As `openCheckpoint`, for code that looks at the files. */
-export function openStoredCheckpoint(path: string): StoredCheckpoint | GgufCheckpoint | StoredHalves {
+export function openStoredCheckpoint(
+  path: string,
+  mmproj?: string,
+): StoredCheckpoint | GgufCheckpoint | StoredHalves {
   const directory = resolve(path);
   const file = findBlockFile(directory);
-  if (file !== undefined) return new GgufCheckpoint(file);
+  if (file !== undefined) return new GgufCheckpoint(file, mmproj);
   if (!isDirectory(directory)) {
     throw new EngineError(
       "bad_checkpoint",

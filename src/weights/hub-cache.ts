@@ -13,14 +13,22 @@ export function hubHome(env: Environment): string {
 }
 
 /**
- * Where the Hugging Face cache keeps a revision of a model. The track's scripts know neither XDG_CACHE_HOME nor
- * HUGGINGFACE_HUB_CACHE, so a model that they have fetched is left where it is.
+ * The Hugging Face cache, after the place where the track's scripts look for it. They know neither XDG_CACHE_HOME
+ * nor HUGGINGFACE_HUB_CACHE, so a model that they have fetched is left where it is.
  */
+export function hubCaches(env: Environment): [tracks: string, own: string] {
+  const cacheOf = (place: Environment): string =>
+    expandHome(place, place.HF_HUB_CACHE || place.HUGGINGFACE_HUB_CACHE || join(hubHome(place), "hub"));
+  return [cacheOf({ ...env, XDG_CACHE_HOME: "", HUGGINGFACE_HUB_CACHE: "" }), cacheOf(env)];
+}
+
+export function repositoryFolder(env: Environment, repository: string): string {
+  const [tracks, own] = hubCaches(env).map((cache) =>
+    join(cache, `models--${repository.replaceAll("/", "--")}`),
+  );
+  return isDirectory(tracks) ? tracks : own;
+}
+
 export function snapshotOf(env: Environment, repository: string, revision: string): string {
-  const folderIn = (place: Environment): string => {
-    const cache = place.HF_HUB_CACHE || place.HUGGINGFACE_HUB_CACHE || join(hubHome(place), "hub");
-    return join(expandHome(place, cache), `models--${repository.replaceAll("/", "--")}`);
-  };
-  const tracks = folderIn({ ...env, XDG_CACHE_HOME: "", HUGGINGFACE_HUB_CACHE: "" });
-  return join(isDirectory(tracks) ? tracks : folderIn(env), "snapshots", revision);
+  return join(repositoryFolder(env, repository), "snapshots", revision);
 }

@@ -7,7 +7,7 @@ import { builtInTrack } from "../../src/track/track.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { filesOf, loopbackServers, writePins } from "../setup/support.ts";
 import { temporaryDirectory, tinyDrafterDirectory, tinyPackDirectory } from "../support/packs.ts";
-import { contextFor, hubWith } from "./support.ts";
+import { contextFor, hubWith, writeFiles } from "./support.ts";
 
 const serve = loopbackServers();
 const tiny = openCheckpoint(tinyPackDirectory());
@@ -47,7 +47,6 @@ test.each([
   const hub = await serve(hubWith({}));
   const chosen = await choice({ pack, context: contextFor(hub.url) });
   expect([chosen.drafter, chosen.maxTentative]).toEqual([undefined, 7]);
-  expect(chosen.said).toContain("for another model");
   await expect(choice({ pack, drafter: "dflash", context: contextFor(hub.url) })).rejects.toThrow(
     "--drafter PATH",
   );
@@ -57,15 +56,15 @@ test.each([
 test("offline, auto falls back to lookup and says why, and a named drafter is an error", async () => {
   const { drafter, said } = await choice({ pack: REAL });
   expect(drafter).toBeUndefined();
-  expect(said).toMatch(/Passed over DFlash 2: HF_HUB_OFFLINE[\s\S]*Passed over the pinned MTP head/);
+  expect(said).toMatch(/Passed over bonsai-2:27b-dflash: HF_HUB_OFFLINE[\s\S]*Passed over qwen3.8:27b-mtp/);
   await expect(choice({ pack: REAL, drafter: "mtp" })).rejects.toThrow("HF_HUB_OFFLINE");
 });
 
 test.each([
-  [{ gigabytes: 12.3 }, "Passed over DFlash 2: It"],
-  [{ backend: "cpu" }, "Passed over DFlash 2: On a CPU"],
+  [{ gigabytes: 12.3 }, "Passed over bonsai-2:27b-dflash: It"],
+  [{ backend: "cpu" }, "Passed over bonsai-2:27b-dflash: On a CPU"],
 ])(
-  "with %j DFlash 2 is not downloaded, and a head that does not fit the model is passed over",
+  "with %j DFlash 2 is not downloaded, and a head that does not fit the model is refused from its config",
   async (device, reason) => {
     const files = filesOf(tinyDrafterDirectory("mtp"));
     const hub = await serve(hubWith({ [builtInTrack().mtp_head.upstream_model_id]: files }));
@@ -74,9 +73,45 @@ test.each([
     const { drafter, said } = await choice({ pack: REAL, ...device, context: contextFor(hub.url, env) });
     expect(said).toContain(reason);
     expect(hub.requests.filter(({ path }) => /dflash/i.test(path))).toEqual([]);
-    expect(readdirSync(directory)).toContain("model.safetensors");
-    expect(said).toMatch(/Passed over the pinned MTP head: .*2048/);
+    expect(readdirSync(directory)).toEqual([]);
+    expect(said).toMatch(/Passed over qwen3.8:27b-mtp: .*2048/);
     expect(drafter).toBeUndefined();
+  },
+);
+
+test.each([
+  ["4b", "cuda", ["bonsai-2:4b-dflash", "the model's own MTP head"]],
+  ["9b", "metal", ["the model's own MTP head", "bonsai-2:9b-dflash"]],
+  ["27b", "cuda", ["the model's own MTP head", "bonsai-2:27b-dflash", "qwen3.8:27b-mtp"]],
+])("the drafters of the %s are tried in their order on %s", async (size, backend, order) => {
+  const path = writeFiles(temporaryDirectory(), { "mtp/mtp.safetensors": "damaged" });
+  const { said } = await choice({ path, backend, pack: { geometry: GEOMETRIES[size], synthetic: false } });
+  const tried = [...said.matchAll(/Passed over (.*?): [A-Z/]/g)].map(([, name]) => name);
+  expect(tried.filter((name) => name !== "qwen3.8:27b-dflash")).toEqual(order);
+});
+
+test("the DFlash 2 that setup fetched is tried before a better one is downloaded", async () => {
+  const files = filesOf(tinyDrafterDirectory("dflash"));
+  const env = {
+    MLXFAST_DFLASH_DRAFTER_MANIFEST_PATH: writePins(files),
+    MLXFAST_DFLASH_DRAFTER_DIR: writeFiles(temporaryDirectory(), files),
+  };
+  const { said } = await choice({ pack: REAL, context: contextFor(undefined, env) });
+  expect(/Passed over (\S+):/.exec(said)[1]).toBe("qwen3.8:27b-dflash");
+});
+
+test.each(["mtp", "dflash"])(
+  "a named %s drafter is downloaded only if its headers suit the model",
+  async (mode) => {
+    const files = filesOf(tinyDrafterDirectory(mode));
+    const hub = await serve(hubWith({ "a/drafter": files, "a/model": filesOf(tinyPackDirectory()) }));
+    const context = contextFor(hub.url);
+    await expect(choice({ pack: REAL, drafter: "a/drafter", context })).rejects.toThrow(
+      "a/drafter/config.json",
+    );
+    await expect(choice({ drafter: "a/model", context })).rejects.toThrow("a/model holds no drafter");
+    expect(readdirSync(context.env.HF_HOME)).toEqual([]);
+    expect((await choice({ drafter: "a/drafter", context })).drafter.mode).toBe(mode);
   },
 );
 

@@ -113,6 +113,39 @@ test.each([
   expect(error).toMatchObject({ code, message: expect.stringContaining(reason) });
 });
 
+test("tokenize gives the ids of a prompt, and detokenize the text again", async () => {
+  const text = "Où?<|im_end|> 😀";
+  const tokens = await model.tokenize(text);
+  expect(await model.detokenize(tokens)).toBe(text);
+  const settings = { maxTokens: 3, ignoreEnd: true, sampling: { temperature: 0 } };
+  const fromText = await model.generate({ ...settings, prompt: text });
+  expect(await model.generate({ ...settings, prompt: tokens })).toMatchObject({
+    content: fromText.content,
+    usage: { prompt: fromText.usage.prompt },
+  });
+  await expect(model.detokenize([1024])).rejects.toThrow("tokens.0");
+  await expect(model.tokenize(7)).rejects.toMatchObject({ code: "bad_argument" });
+});
+
+test("generate returns the logprobs that a stream has, and such an answer can be sent back", async () => {
+  const request = ask("Hello", { logprobs: 2 });
+  const answer = await model.generate(request);
+  const events = await Array.fromAsync(model.stream(request));
+  expect(answer.logprobs).toEqual(events.flatMap(({ logprobs = [] }) => logprobs));
+  expect(answer.logprobs.map(({ top }) => top.length)).toEqual(Array(6).fill(2));
+  const next = await model.generate({
+    ...ask(""),
+    messages: [...request.messages, answer, ...request.messages],
+  });
+  expect(next).not.toHaveProperty("logprobs");
+});
+
+test("close frees the model, and may be called again", async () => {
+  const other = await loadModel({ ...OPTIONS, context: 64, textOnly: true });
+  await Promise.all([other.close(), other.close()]);
+  await expect(other.generate(ask("Hi"))).rejects.toMatchObject({ code: "worker_failure" });
+});
+
 test("disposing fails the running reply and any later one, and can be repeated", async () => {
   const events = model.stream(ask("Hi", { maxTokens: 400 }))[Symbol.asyncIterator]();
   await events.next();

@@ -5,6 +5,7 @@ import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { readTuning, TUNING_VERSION } from "../../src/backends/metal/tuning-file.ts";
 import { fetchHubModel } from "../../src/hub/hub-model.ts";
+import { modelSetting } from "../../src/llm/user-settings.ts";
 import { seal, unseal } from "../../src/server/api/sealed.ts";
 import { GOLDEN_VERSION, readGolden } from "../../src/track/golden.ts";
 import { readParityCase } from "../../src/track/judge/parity.ts";
@@ -102,6 +103,12 @@ test("score 1 opens as a baseline, with its version or, as benchd writes it, wit
     written({ metrics: { ...metrics, format_version: undefined } }).path,
   ])
     expect(readBaseline(path)).toEqual({ prefill_seconds_per_token, decode_seconds_per_token, weights_hash });
+});
+
+test("settings 1 name the default model", async () => {
+  const env = { XDG_CONFIG_HOME: temporaryDirectory() };
+  await Bun.write(join(env.XDG_CONFIG_HOME, "mlxfast/settings.json"), Bun.file(pathOf("settings-1.json")));
+  expect(modelSetting(env).model).toBe("bonsai-2:4b");
 });
 
 test("pins 1 are found, and vouch for each file with no word to the hub", async () => {

@@ -28,7 +28,7 @@ const MOST_COUNTED = 2 ** 20;
 
 /** Turns requests into jobs. */
 export class Prompter {
-  private readonly tokenizer: Tokenizer;
+  readonly tokenizer: Tokenizer;
   private readonly template: ChatTemplate;
   private readonly sampling: SamplingDefaults;
   /** The tokens of each turn, with one pad for each image. */

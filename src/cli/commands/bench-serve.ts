@@ -14,7 +14,7 @@ import { EngineError } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions, openDevice } from "../device-options.ts";
 import { layoutArgs, layoutOptions } from "../layout-options.ts";
-import { modelArgs } from "../model-options.ts";
+import { measuredModelArg } from "../model-options.ts";
 import { parseCount } from "../options.ts";
 import { SELF } from "../self.ts";
 import { finallyDo, synthesize, syntheticArgs, syntheticSize } from "../synthetic-options.ts";
@@ -78,7 +78,7 @@ async function startSelf(args: readonly string[], pattern: RegExp, owner: Dispos
 export default defineCommand({
   meta: { name: "bench-serve", description: "Measure the server's speed through HTTP" },
   args: {
-    model: modelArgs.model,
+    model: measuredModelArg,
     ...syntheticArgs,
     drafter: {
       type: "string",

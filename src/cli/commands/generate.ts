@@ -1,13 +1,14 @@
 import { defineCommand } from "citty";
-import type { ModelRequest } from "../../chat/types.ts";
+import type { FinishReason, ModelRequest, Usage } from "../../chat/types.ts";
 import { openModel } from "../../llm/open.ts";
 import { EngineError } from "../../util/errors.ts";
 import { isSameFile } from "../../util/files.ts";
+import type { Screen } from "../../util/meter.ts";
 import { modelArgs, modelOptions } from "../model-options.ts";
 import { valuesOf } from "../options.ts";
 import { replyArgs, replySettings } from "../reply-options.ts";
 import { attachImage, contentOf, readPrompt } from "../terminal/prompt-input.ts";
-import { exitOnClosedPipe, lengthNote, showReply } from "../terminal/reply-view.ts";
+import { exitOnClosedPipe, forTerminal, lengthNote, type Shown, showReply } from "../terminal/reply-view.ts";
 
 /** Programs often start another with a pipe that they neither write to nor close, so a long wait is explained. */
 const QUIET_WAIT_SECONDS = 3;
@@ -30,20 +31,54 @@ async function promptOf(words: readonly string[], file: string | undefined): Pro
   return parts.filter((text) => text !== "").join("\n\n");
 }
 
+export interface GenerateReport {
+  readonly version: 1;
+  readonly model: string;
+  readonly content: string;
+  readonly reasoning: string;
+  readonly finish: FinishReason;
+  readonly usage: Usage;
+}
+
+const UNSEEN: Screen = { write() {} };
+
+function printJson(model: string, { content, reasoning, finish }: Shown): void {
+  if (!finish) throw new Error("A reply ended without finishing.");
+  const report: GenerateReport = {
+    version: 1,
+    model,
+    content,
+    reasoning,
+    finish: finish.reason,
+    usage: finish.usage,
+  };
+  const text = JSON.stringify(report);
+  process.stdout.write(`${process.stdout.isTTY ? forTerminal(text) : text}\n`);
+}
+
 export default defineCommand({
   meta: { name: "generate", description: "Answer one prompt. Only the answer goes to stdout" },
   args: {
-    prompt: {
+    PROMPT: {
       type: "positional",
       required: false,
       description: "The text to answer. Anything that is piped in follows it",
     },
+    prompt: {
+      type: "string",
+      valueHint: "TEXT",
+      alias: "p",
+      description: "The same, as an option; - is stdin",
+    },
     "prompt-file": {
       type: "string",
+      alias: "f",
       valueHint: "FILE",
       description: "Text that follows the prompt; - is stdin",
     },
     raw: { type: "boolean", description: "Continue the prompt as it is, with no chat template" },
+    json: { type: "boolean", description: "Print the answer, thinking, finish reason and usage as JSON" },
+    quiet: { type: "boolean", alias: "q", description: "Leave out progress, choices, thinking and figures" },
     ...replyArgs,
     ...modelArgs,
   },
@@ -54,7 +89,13 @@ export default defineCommand({
     if (clash)
       throw new EngineError("bad_argument", `--${clash} needs the chat template. Leave out it or --raw.`);
     const images = await Promise.all(valuesOf(rawArgs, "image").map(attachImage));
-    const prompt = await promptOf(args._, args["prompt-file"]);
+    if (args.prompt !== undefined && args._.length > 0)
+      throw new EngineError(
+        "bad_argument",
+        `--prompt is given, and so is "${args._[0]}". Put quotes around the prompt.`,
+      );
+    const words = args.prompt === undefined || args.prompt === "-" ? args._ : [args.prompt];
+    const prompt = await promptOf(words, args["prompt-file"] ?? (args.prompt === "-" ? "-" : undefined));
     if (prompt.trim() === "" && images.length === 0) {
       const file = args["prompt-file"];
       const remedy =
@@ -70,11 +111,19 @@ export default defineCommand({
       : { ...settings, messages: [...system, { role: "user", content: contentOf(images, prompt) }] };
 
     await using model = await openModel(
-      { ...options, textOnly: options.textOnly || images.length === 0 },
+      {
+        ...options,
+        textOnly: options.textOnly || images.length === 0,
+        log: args.quiet ? () => {} : undefined,
+      },
       "once",
     );
     const { events } = await model.reply(request);
-    const shown = await showReply(events, { answer: process.stdout, aside: process.stderr });
+    const shown = await showReply(events, {
+      answer: args.json ? UNSEEN : process.stdout,
+      aside: args.quiet ? UNSEEN : process.stderr,
+    });
+    if (args.json) printJson(model.info.name, shown);
     const note = lengthNote(shown, model.info.context);
     if (note && (schema || regex !== undefined || choices))
       throw new EngineError("invalid_answer", `${note} The answer is incomplete: allow more tokens.`);

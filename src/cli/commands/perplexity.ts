@@ -15,7 +15,7 @@ import { locateTarget } from "../../llm/locate.ts";
 import { EngineError, refuseArgument } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { deviceArgs, deviceOptions, openDevice } from "../device-options.ts";
-import { modelArgs } from "../model-options.ts";
+import { measuredModelArg } from "../model-options.ts";
 import { given, parseChoice, parseCount } from "../options.ts";
 import { synthesize, syntheticArgs, syntheticSize } from "../synthetic-options.ts";
 import { readPrompt } from "../terminal/prompt-input.ts";
@@ -58,7 +58,7 @@ export default defineCommand({
       required: false,
       description: "A text file, or - for standard input (Required)",
     },
-    model: modelArgs.model,
+    model: measuredModelArg,
     ...syntheticArgs,
     backend: deviceArgs.backend,
     threads: deviceArgs.threads,

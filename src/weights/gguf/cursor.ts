@@ -10,6 +10,15 @@ export const MAX_NAME_BYTES = 256;
 export const MAX_DIMENSIONS = 4;
 const FIRST_READ_BYTES = 1 << 16;
 
+export class TruncatedHeader extends EngineError {
+  constructor({ path, size }: InputFile) {
+    super(
+      "bad_checkpoint",
+      `${path} is truncated: it ends inside its header, after ${size} bytes. Download it again.`,
+    );
+  }
+}
+
 /** Reads a little-endian header from the start of a file, fetching more of it as it goes. */
 export class Cursor {
   position = 0;
@@ -77,12 +86,7 @@ export class Cursor {
     const { input, position } = this;
     if (position > MAX_HEADER_BYTES)
       throw this.damaged(`its header runs to byte ${position}, over the limit of ${MAX_HEADER_BYTES}`);
-    if (position > input.size) {
-      throw new EngineError(
-        "bad_checkpoint",
-        `${input.path} is truncated: it ends inside its header, after ${input.size} bytes. Download it again.`,
-      );
-    }
+    if (position > input.size) throw new TruncatedHeader(input);
     this.bytes = input.read(
       0,
       Math.min(Math.max(4 * position, FIRST_READ_BYTES), MAX_HEADER_BYTES, input.size),

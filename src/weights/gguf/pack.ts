@@ -36,7 +36,10 @@ export class GgufCheckpoint implements TernaryCheckpoint {
   private readonly vectors = new Map<string, BlockTensor<FloatType>>();
   private readonly files: DisposableStack;
 
-  constructor(readonly directory: string) {
+  constructor(
+    readonly directory: string,
+    mmproj?: string,
+  ) {
     using stack = new DisposableStack();
     this.file = stack.use(openBlockFile(directory));
     requireTernaryModel(this.file);
@@ -48,7 +51,8 @@ export class GgufCheckpoint implements TernaryCheckpoint {
       ? checkRotation(directory, this.file.metadata, this.geometry, (module) => targetName(tensorOf(module)))
       : new Map();
     this.takeTensors();
-    const visionFile = this.geometry.architecture === "qwen3_5" ? findVisionFile(directory) : undefined;
+    const visionFile =
+      this.geometry.architecture === "qwen3_5" ? (mmproj ?? findVisionFile(directory)) : undefined;
     this.visionFile = visionFile;
     if (visionFile)
       this.vision = () => visionOf(this.files.use(openBlockFile(visionFile)), this.geometry.hidden);

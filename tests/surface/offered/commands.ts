@@ -2,6 +2,7 @@
 
 import manifest from "../../../package.json";
 import { deviceArgs } from "../../../src/cli/device-options.ts";
+import { aliasesOf } from "../../../src/cli/options.ts";
 import { isScript } from "../../../src/cli/track/script.ts";
 import { workerCommand } from "../../../src/cli/track/worker/options.ts";
 import { locateModel, MODEL_NAMES } from "../../../src/hub/models.ts";
@@ -23,7 +24,7 @@ function formOf({ args = {} }, command) {
   let operands = 0;
   for (const [name, arg] of Object.entries(args)) {
     if (arg.description?.startsWith("Refused")) continue;
-    const { type, valueHint, alias = [], required = type === "positional" } = arg;
+    const { type, valueHint, required = type === "positional" } = arg;
     const kinds = { positional: [name.toUpperCase()], boolean: ["switch"] }[type];
     const words = [
       ...(kinds ?? choicesIn(valueHint) ?? ["string"]),
@@ -32,7 +33,7 @@ function formOf({ args = {} }, command) {
       ...(arg.default === undefined || FREE_DEFAULTS.test(command) ? [] : [`default ${arg.default}`]),
     ];
     fields[type === "positional" ? `#${++operands}` : `--${name}`] = words;
-    for (const short of [alias].flat()) fields[`-${short}`] = words;
+    for (const alias of aliasesOf(arg)) fields[alias] = words;
   }
   return { fields };
 }

@@ -5,6 +5,8 @@ import { openTypes } from "./types.ts";
 const REPORTS = {
   bench: ["src/eval/speed-report.ts", "SpeedReport"],
   "bench-serve": ["src/eval/serve-report.ts", "ServeReport"],
+  generate: ["src/cli/commands/generate.ts", "GenerateReport"],
+  list: ["src/cli/commands/list.ts", "ModelList"],
   perplexity: ["src/eval/quality-report.ts", "QualityReport"],
   benchmark: ["src/track/judge/score.ts", "Score"],
 };

@@ -1,0 +1,54 @@
+// Tells whether the engine can use a model's files, from their configs and headers alone.
+
+import { join } from "node:path";
+import type { Vetting } from "../hub/preview.ts";
+import { isDirectory } from "../util/files.ts";
+import { readModelJson } from "../util/json-file.ts";
+import { openCheckpoint } from "../weights/checkpoint.ts";
+import { CONFIG_FILE, readConfig } from "../weights/config.ts";
+import { isDflashConfig, MTP_MODEL_TYPE } from "../weights/drafters/config.ts";
+import { openGgufDrafter } from "../weights/gguf/drafter.ts";
+import { openBlockFile, roleOf } from "../weights/gguf/open.ts";
+import { readTokenizerFiles } from "../weights/text-files.ts";
+import type { Geometry } from "../weights/types.ts";
+
+/** Throws if a model of this geometry cannot be run here. */
+export type Admit = (geometry: Geometry) => void;
+
+/** `path` is a pack's folder or a GGUF. Refuses whatever is not a model that the engine runs. */
+export function geometryAt(path: string): Geometry {
+  if (isDirectory(path)) return readConfig(path).geometry;
+  using checkpoint = openCheckpoint(path);
+  return checkpoint.geometry;
+}
+
+function vetModel(path: string): Geometry {
+  const geometry = geometryAt(path);
+  readTokenizerFiles(path);
+  return geometry;
+}
+
+export function modelVetting(admit: Admit = () => {}): Vetting {
+  return { check: (path) => admit(vetModel(path)) };
+}
+
+/** For a download whose use and device are not yet known. */
+export const ANY_KIND: Vetting = { check: (path) => void (isDrafter(path) || vetModel(path)) };
+
+function isDrafter(path: string): boolean {
+  if (isDirectory(path)) {
+    const config = readModelJson(join(path, CONFIG_FILE));
+    return isDflashConfig(config) || config.model_type === MTP_MODEL_TYPE;
+  }
+  using file = openBlockFile(path);
+  if (!["dflash", "mtp"].includes(roleOf(file))) return false;
+  using _readable = openGgufDrafter(path);
+  return true;
+}
+
+/** Refuses what is neither. Whether a drafter suits a model is known only when they meet. */
+export function kindAt(path: string): "model" | "drafter" {
+  if (isDrafter(path)) return "drafter";
+  geometryAt(path);
+  return "model";
+}
