@@ -60,7 +60,7 @@ static void norm_and_rope(const AttentionParams* p, const float* x, const float*
 
 static void store_entry(void* tile, Format f, size_t t, const float* restrict x) {
   if (!f.coded) {
-    for (size_t i = 0; i < f.size; i++) ((uint16_t*)tile)[t * f.size + i] = to_half(x[i]);
+    for (size_t i = 0; i < f.size; i += LANES) store_halves((uint16_t*)tile + t * f.size + i, x + i);
     return;
   }
   for (size_t at = t * f.size; at < (t + 1) * f.size; at += KV_GROUP, x += KV_GROUP) {
@@ -115,7 +115,9 @@ static void attention_prepare(const void* params, const Task* task) {
 INLINE void score_keys(const float* queries, int heads, Format f, const Visible* block,
                        float scores[][KV_BLOCK]) {
   const size_t size = f.size, bytes = value_bytes(f);
-  for (size_t first = block->begin / TILE_WIDTH * TILE_WIDTH; first < block->end; first += TILE_WIDTH) {
+  const size_t begin = block->begin / LANES * LANES, end = (block->end + LANES - 1) / LANES * LANES;
+  Floats products[HEADS_AT_ONCE][KV_BLOCK];
+  for (size_t first = begin; first < end; first += TILE_WIDTH) {
     Floats sums[HEADS_AT_ONCE][TILE_WIDTH] = {0};
     ROLLED for (size_t i = 0; i < size; i += LANES) {
       // The values are read next, and in an order that hardware does not foresee.
@@ -124,13 +126,17 @@ INLINE void score_keys(const float* queries, int heads, Format f, const Visible*
       UNROLL for (int h = 0; h < heads; h++) query[h] = in_register(load(queries + h * size + i));
       UNROLL for (int t = 0; t < TILE_WIDTH; t++) {
         const Floats key = load_entry(block, f, KEYS, first + t, i);
-        UNROLL for (int h = 0; h < heads; h++) sums[h][t] = mul_add(query[h], key, sums[h][t]);
+        UNROLL for (int h = 0; h < heads; h++) sums[h][t] = in_order(mul_add(query[h], key, sums[h][t]));
       }
     }
     UNROLL for (int h = 0; h < heads; h++) {
-      const Floats four =
-          sum_lanes_of_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]) * (1 / sqrtf((float)size));
-      memcpy(scores[h] + first, &four, TILE_WIDTH * sizeof(float));
+      UNROLL for (int t = 0; t < TILE_WIDTH; t++) products[h][first + t] = sums[h][t];
+    }
+  }
+  // In a loop of their own, the long chains of shuffles overlap.
+  for (size_t first = begin; first < end; first += LANES) {
+    UNROLL for (int h = 0; h < heads; h++) {
+      store(scores[h] + first, sum_lanes_of_each(products[h] + first) * (1 / sqrtf((float)size)));
     }
   }
 }
@@ -172,7 +178,8 @@ INLINE void attend_block(const float* queries, int heads, Format f, const Visibl
       prefetch(next_keys, (first * KV_BLOCK + t * run) * bytes, run * bytes);
       UNROLL for (int i = 0; i < TILE_WIDTH; i++) {
         const Floats value = load_entry(block, f, VALUES, t, first + i * LANES);
-        UNROLL for (int h = 0; h < heads; h++) sums[h][i] = mul_add(splat(weights[h][t]), value, sums[h][i]);
+        UNROLL for (int h = 0; h < heads; h++) sums[h][i] =
+            in_order(mul_add(splat(weights[h][t]), value, sums[h][i]));
       }
     }
     UNROLL for (int h = 0; h < heads; h++) {

@@ -123,4 +123,17 @@ INLINE uint16_t to_half(float x) {
   return (uint16_t)(half | (bits >> 16 & 0x8000));
 }
 
+// to_half of LANES floats.
+INLINE void store_halves(uint16_t* to, const float* from) {
+#if defined(VARIANT_avx512vnni)
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(load(from), _MM_FROUND_TO_NEAREST_INT));
+#elif defined(VARIANT_avx2)
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(load(from), _MM_FROUND_TO_NEAREST_INT));
+#elif defined(VARIANT_neon)
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(load(from))));
+#else
+  for (int i = 0; i < LANES; i++) to[i] = to_half(from[i]);
+#endif
+}
+
 #endif

@@ -63,7 +63,7 @@ INLINE void multiply_strip(Across sums[KEYS_AT_ONCE], const float* scalars, size
     UNROLL for (int v = 0; v < QUERY_VECTORS; v++) x[v] = in_register(vectors[i][v]);
     UNROLL for (int n = 0; n < KEYS_AT_ONCE; n++) {
       const Floats scalar = splat(scalars[n * across + i * along]);
-      UNROLL for (int v = 0; v < QUERY_VECTORS; v++) sums[n][v] = mul_add(scalar, x[v], sums[n][v]);
+      UNROLL for (int v = 0; v < QUERY_VECTORS; v++) sums[n][v] = in_order(mul_add(scalar, x[v], sums[n][v]));
     }
   }
 }

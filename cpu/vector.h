@@ -89,6 +89,14 @@ INLINE Floats in_register(Floats v) {
   return v;
 }
 
+// Stops the compiler from starting later work before `v` is done, in a loop that has no register to spare.
+INLINE Floats in_order(Floats v) {
+#if defined(__x86_64__) && defined(__clang__)
+  __asm__ volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Stops the compiler from regrouping a sum, or from turning a multiplication into shifts.
 INLINE Shorts pinned(Shorts v) { return (Shorts)in_register((Floats)v); }
 
@@ -165,15 +173,18 @@ INLINE float sum_lanes(Floats v) {
   return v[0];
 }
 
-// The first four lanes are sum_lanes of each vector, to the bit, in under half the instructions.
-INLINE Floats sum_lanes_of_four(Floats a, Floats b, Floats c, Floats d) {
-  exchange_lanes(&a, &c, LANES / 2);
-  exchange_lanes(&b, &d, LANES / 2);
-  a += c, b += d;
-  exchange_lanes(&a, &b, LANES / 4);
-  a += b;
-  UNROLL for (int span = LANES / 8; span > 0; span /= 2) a += swap_lanes(a, span);
-  return pick_lanes(a, a, (LANE_INDEX & 3) * (LANES / 4));
+// Lane i is sum_lanes(each[i]), to the bit, for under half the instructions.
+INLINE Floats sum_lanes_of_each(const Floats each[LANES]) {
+  Floats v[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) v[i] = each[i];
+  UNROLL for (int span = LANES / 2; span > 0; span /= 2) {
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      if (i >= span) continue;
+      exchange_lanes(v + i, v + i + span, span);
+      v[i] += v[i + span];
+    }
+  }
+  return v[0];
 }
 
 #endif

@@ -41,6 +41,7 @@ function isValue(binding: Binding): binding is Value {
 
 /** A back end made of a native library and the lowering for its kernels. */
 export class NativeBackend implements Backend {
+  checkAttention?: Backend["checkAttention"];
   readonly device: string;
   readonly prefillRows: number;
   readonly weights: WeightLayout;

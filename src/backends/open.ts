@@ -1,4 +1,4 @@
-import { quickSelfTest } from "../graph/conformance/self-test.ts";
+import { headChecks, quickChecks, requirePassed } from "../graph/conformance/self-test.ts";
 import type { KvBits } from "../graph/ops.ts";
 import type { Precision, WeightLayout } from "../graph/tensor.ts";
 import { EngineError } from "../util/errors.ts";
@@ -22,8 +22,6 @@ export interface BackendOptions {
   readonly weights?: WeightLayout;
   /** The KV cache that the self-test must cover beside F16. The engine's own option chooses the cache. */
   readonly kvBits?: KvBits;
-  /** The attention head size that the self-test must cover. The default is that of Qwen3.5. */
-  readonly headDim?: number;
   /** CPU threads. The default is the library's choice. */
   readonly threads?: number;
   /** Asks the library for a kernel variant by name, in place of the best that the hardware runs. */
@@ -49,7 +47,6 @@ function openDevice(
     precision,
     weights = "2bit",
     kvBits = 16,
-    headDim,
     threads = 0,
     kernels = "",
     selfTest = device === "metal",
@@ -71,9 +68,9 @@ function openDevice(
         );
   using onFailure = new DisposableStack();
   onFailure.use(backend);
-  if (backend instanceof MetalBackend)
-    backend.chooseKernels({ selfTest, kvBits, headDim, tuned, onPassedOver });
-  else if (selfTest) quickSelfTest(backend, kvBits, headDim);
+  if (backend instanceof MetalBackend) backend.chooseKernels({ selfTest, kvBits, tuned, onPassedOver });
+  else if (selfTest) requirePassed(backend, quickChecks(kvBits));
+  if (selfTest) backend.checkAttention = (headDim) => requirePassed(backend, headChecks(kvBits, headDim));
   onFailure.move();
   return backend;
 }

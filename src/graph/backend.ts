@@ -66,6 +66,8 @@ export interface Backend extends Disposable {
   readonly prefillRows: number;
   /** The row count, at least `rows`, that a program for this many rows should be recorded with. */
   bucket(rows: number, phase: Phase): number;
+  /** Present on a device that is self-tested. Refuses it if its attention is wrong at this head size. */
+  checkAttention?(headDim: number): void;
   allocate(bytes: number): DeviceBuffer;
   write(to: Region, data: HostArray): void;
   read<T extends HostArray>(from: Region, into: T): T;

@@ -3,7 +3,7 @@ import { fusedMerge, fusionChecks } from "../../src/backends/metal/checks.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/graph/conformance/case.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
-import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
+import { examine, headChecks, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EVERY_VARIANT, openEmulator, slowSuite, unusedKernels } from "./support.ts";
 
@@ -40,10 +40,7 @@ slowSuite("trits and 8-bit KV", () => {
           expect(
             backend.faultOf({ ...backend.choice, attention }, ["attention"], bits, headDim),
           ).toBeUndefined();
-      const checks = [
-        ...quickChecks(8, headDim).filter((entry) => entry.headDim),
-        fusedMerge(5, 16, 1024, headDim),
-      ];
+      const checks = [...headChecks(8, headDim), fusedMerge(5, 16, 1024, headDim)];
       expect(checks.map((entry) => examine(entry, backend)).filter(({ passed }) => !passed)).toEqual([]);
     });
     expect(unused.filter((name) => name.includes(`_head${headDim}`))).toEqual([]);

@@ -29,8 +29,6 @@ export interface KernelOptions {
   readonly tuned: boolean;
   /** The cache to check attention with. Checking 8 bits compiles its kernels. */
   readonly kvBits?: KvBits;
-  /** Likewise its head size. */
-  readonly headDim?: number;
   readonly onPassedOver?: (what: string, reason: string) => void;
 }
 
@@ -97,10 +95,10 @@ export class MetalBackend extends NativeBackend {
    * Takes each stored entry that passes its checks, and for the rest the defaults: with tensor ops if those pass,
    * else without. All but the last have their variants checked even where no self-test is asked for.
    */
-  chooseKernels({ selfTest, tuned, kvBits = 16, headDim, onPassedOver = () => {} }: KernelOptions): void {
-    const whole = selfTest ? [...quickChecks(kvBits, headDim), ...fusionChecks(kvBits)] : [];
+  chooseKernels({ selfTest, tuned, kvBits = 16, onPassedOver = () => {} }: KernelOptions): void {
+    const whole = selfTest ? [...quickChecks(kvBits), ...fusionChecks(kvBits)] : [];
     const faultOf = (choice: Choice, families = FAMILIES) =>
-      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits, headDim);
+      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits);
     let { noTensorOps } = this.metal;
     const soundDefaults = (): Choice => {
       if (!noTensorOps) {

@@ -48,11 +48,21 @@ const DENSE_PREFILL: Case = {
 
 export const ALL_CHECKS: readonly Case[] = [...CASES, SHARED_NORM, DENSE_PREFILL];
 
+function isQuick({ large, kvBits: needed }: Case, kvBits: KvBits): boolean {
+  return !large && (needed !== 8 || kvBits === 8);
+}
+
 /** What a device passes before it is used. Matmuls are checked in whichever layout it was opened with. */
-export function quickChecks(kvBits: KvBits, headDim = QWEN3_5_HEAD): readonly Case[] {
+export function quickChecks(kvBits: KvBits): readonly Case[] {
   return ALL_CHECKS.filter(
-    (entry) => !entry.large && (entry.kvBits !== 8 || kvBits === 8) && (entry.headDim ?? headDim) === headDim,
+    (entry) => isQuick(entry, kvBits) && (entry.headDim ?? QWEN3_5_HEAD) === QWEN3_5_HEAD,
   );
+}
+
+/** What it passes besides before it runs a model with attention heads of this size. */
+export function headChecks(kvBits: KvBits, headDim: number): readonly Case[] {
+  if (headDim === QWEN3_5_HEAD) return [];
+  return ALL_CHECKS.filter((entry) => isQuick(entry, kvBits) && entry.headDim === headDim);
 }
 
 export interface Finding {
@@ -75,8 +85,8 @@ export function examine(entry: Case, backend: Backend): Finding {
 }
 
 /** Refuses a device whose kernels give wrong answers on small inputs. */
-export function quickSelfTest(backend: Backend, kvBits: KvBits = 16, headDim?: number): void {
-  for (const entry of quickChecks(kvBits, headDim)) {
+export function requirePassed(backend: Backend, checks: readonly Case[]): void {
+  for (const entry of checks) {
     const { name, passed, detail } = examine(entry, backend);
     if (passed) continue;
     throw new EngineError(
