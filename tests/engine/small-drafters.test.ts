@@ -6,7 +6,7 @@ import { join, resolve } from "node:path";
 import { openBackend } from "../../src/backends/open.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
-import { fixedDepth } from "../../src/engine/speculative/policies.ts";
+import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
 import { freeRun, round } from "../../src/engine/speculative/round.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { BF16_ERROR } from "../../src/graph/conformance/case.ts";
