@@ -4,6 +4,7 @@ import { z } from "zod";
 import type { ModelRequest, ReplyEvent } from "./chat/types.ts";
 import { type Answer, collect } from "./llm/answer.ts";
 import { type RunInfo as ModelInfo, openModel } from "./llm/open.ts";
+import { rethrowWithOptionNames } from "./llm/option-names.ts";
 import { checkArgument, type ModelOptions } from "./llm/options.ts";
 
 export type {
@@ -42,10 +43,10 @@ export interface Model extends AsyncDisposable {
 export async function loadModel(options: ModelOptions = {}): Promise<Model> {
   const { ensureKernels } = await import("../tools/bin/first-run.ts");
   await ensureKernels(options.log);
-  const model = await openModel(options);
+  const model = await openModel(options).catch(rethrowWithOptionNames);
 
   async function* stream(request: ModelRequest, { signal }: CallOptions = {}): AsyncGenerator<ReplyEvent> {
-    const { events } = await model.reply(request, signal);
+    const { events } = await model.reply(request, signal).catch(rethrowWithOptionNames);
     for await (const batch of events) yield* batch;
     signal?.throwIfAborted();
   }

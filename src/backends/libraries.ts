@@ -13,10 +13,15 @@ export const BUILD_DIRECTORY = resolve(import.meta.dir, "../../.build/native");
 /** Libraries inside a compiled binary. Its entry point fills this in before anything else runs. */
 export const embeddedLibraries = new Map<DeviceName, string>();
 
+/** An installed package has no build script, and builds on its first run. */
+export const REBUILD = BUILD_DIRECTORY.includes("/node_modules/")
+  ? `delete ${BUILD_DIRECTORY}, which the next run builds again`
+  : "run `bun run build`";
+
 const HOW_TO_BUILD: Record<DeviceName, string> = {
-  metal: "On a Mac with Apple silicon, run `xcode-select --install` and then `bun run build`.",
-  cuda: "Put nvcc on PATH and run `bun run build`.",
-  cpu: "Run `bun run build`.",
+  metal: `On a Mac with Apple silicon, run \`xcode-select --install\` and then ${REBUILD}.`,
+  cuda: `Put nvcc on PATH and ${REBUILD}.`,
+  cpu: `To get one, ${REBUILD}.`,
 };
 
 export function libraryFileName(device: DeviceName): string {

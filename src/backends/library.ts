@@ -6,6 +6,7 @@ import { z } from "zod";
 import type { HostArray } from "../graph/backend.ts";
 import { EngineError, messageOf } from "../util/errors.ts";
 import type { Launch } from "./launch.ts";
+import { REBUILD } from "./libraries.ts";
 
 const ABI_VERSION = 1;
 const OUT_OF_MEMORY = 2;
@@ -85,13 +86,13 @@ function load(path: string): Symbols {
     // Bun unpacks a library from inside an executable into TMPDIR.
     const remedy = path.startsWith("/$bunfs/")
       ? `Set TMPDIR to a folder that is writable and not mounted noexec, or put ${basename(path)} beside the program.`
-      : "Check that its disk is not mounted noexec, and run `bun run build`.";
+      : `Check that its disk is not mounted noexec, and ${REBUILD}.`;
     const message = `${path} does not load (${messageOf(cause)}). ${remedy}`;
     throw new EngineError("backend_unavailable", message, { cause });
   }
   const version = symbols.mf_abi_version();
   if (version !== ABI_VERSION) {
-    const message = `${path} has ABI version ${version}, not ${ABI_VERSION}. Run \`bun run build\`.`;
+    const message = `${path} has ABI version ${version}, not ${ABI_VERSION}. To mend that, ${REBUILD}.`;
     throw new EngineError("backend_unavailable", message);
   }
   return symbols;

@@ -6,10 +6,10 @@ import { hubCaches, repositoryFolder } from "../weights/hub-cache.ts";
 import { CATALOGUE } from "./catalogue.ts";
 import { cachedCommit } from "./hub-model.ts";
 import { DEFAULT_REVISION, formatHubName, isPackFile } from "./hub-name.ts";
-import { locateModel, MODEL_NAMES, PUBLISHED, readPins } from "./models.ts";
+import { locateModel, MODEL_NAMES, PUBLISHED } from "./models.ts";
 import { resumableBytes } from "./partial-file.ts";
 import { type PinnedFile, sizeOf } from "./pins.ts";
-import { recordsIn } from "./records.ts";
+import { pinsOf, recordsIn } from "./records.ts";
 import { bytesIn, editionsAmong, filesIn, foldersIn, type StoredModel } from "./stored.ts";
 
 export interface CachedModel extends StoredModel {
@@ -29,7 +29,7 @@ function pinsIn(snapshot: string, repository: string, env: Environment): PinnedF
     .flatMap(({ directory, files }) =>
       directory === snapshot ? files.filter(({ path }) => isPackFile(path)) : [],
     );
-  const recorded = recordsIn(snapshot).flatMap(({ pins }) => readPins(pins));
+  const recorded = recordsIn(snapshot).flatMap(({ pins }) => pinsOf(pins));
   return [...new Map([...tracks, ...recorded].map((pin) => [pin.path, pin])).values()];
 }
 

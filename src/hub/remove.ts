@@ -12,12 +12,12 @@ import { releaseNamed } from "./catalogue.ts";
 import { matching, parseHubName } from "./hub-name.ts";
 import { lmStudioModels } from "./lm-studio.ts";
 import { lockSetup } from "./lock.ts";
-import { placeOf, readPins, VERIFIED_STAMP } from "./models.ts";
+import { placeOf, VERIFIED_STAMP } from "./models.ts";
 import { ollamaModels } from "./ollama.ts";
 import { partialPath, resumableBytes } from "./partial-file.ts";
 import { gitHash, sizeOf } from "./pins.ts";
 import type { SetupContext } from "./provision.ts";
-import { recordsIn } from "./records.ts";
+import { type DownloadRecord, pinsOf, recordFor, recordsIn } from "./records.ts";
 import { entriesOf, foldersIn } from "./stored.ts";
 
 /** A file up to this size may have been edited by hand, so it is hashed before it is deleted. */
@@ -146,10 +146,10 @@ function removeFiles(model: CachedModel, others: readonly CachedModel[]): Remova
     rmSync(blob, { force: true });
   }
 
-  for (const { pins, stamp } of recordsIn(snapshot)) {
-    if (readPins(pins).some(({ path }) => own.includes(path)))
-      for (const path of [pins, stamp]) rmSync(path, { force: true });
-  }
+  const isOwn = ({ pins }: DownloadRecord): boolean => pinsOf(pins).some(({ path }) => own.includes(path));
+  // With no hub, a copy gets a stamp and no pins.
+  for (const { pins, stamp } of [...recordsIn(snapshot).filter(isOwn), recordFor(snapshot, model.file)])
+    for (const path of [pins, stamp]) rmSync(path, { force: true });
   if (!model.file) rmSync(join(snapshot, VERIFIED_STAMP), { force: true });
   if (pruneEmpty(snapshot)) forgetCommit(folder, model);
   return { freedBytes, kept, sharedBytes };

@@ -15,6 +15,7 @@ import { type Choice, choose } from "./choose.ts";
 import { chooseModel } from "./default-model.ts";
 import { EngineThread } from "./engine-thread.ts";
 import type { OpenedDevice } from "./loading.ts";
+import { withOptionNames } from "./option-names.ts";
 import { checkOptions, layoutOf, type ModelOptions } from "./options.ts";
 
 export const DEFAULT_QUEUE = 64;
@@ -37,9 +38,11 @@ export interface OpenModel extends ChatModel {
   readonly crashed: Promise<EngineError>;
 }
 
-function contextFor({ log }: ModelOptions): SetupContext {
-  if (!log) return setupContext(process.env);
-  return { env: process.env, say: log, screen: { write: (text) => log(text.trimEnd()) } };
+function contextFor({ log }: ModelOptions, use: keyof typeof USES): SetupContext {
+  const { say, ...rest } = log
+    ? { env: process.env, say: log, screen: { write: (text: string) => log(text.trimEnd()) } }
+    : setupContext(process.env);
+  return { ...rest, say: use === "library" ? (line) => say(withOptionNames(line)) : say };
 }
 
 async function openDevice(
@@ -87,7 +90,7 @@ export async function openModel(
   use: keyof typeof USES = "library",
 ): Promise<OpenModel> {
   const options = checkOptions(given);
-  const context = contextFor(options);
+  const context = contextFor(options, use);
   await using onFailure = new AsyncDisposableStack();
   const thread = onFailure.use(new EngineThread());
   const device = await openDevice(thread, options, context);

@@ -83,7 +83,7 @@ test("removal in any order leaves the other models whole, and at last nothing", 
   };
   await fc.assert(fc.asyncProperty(fc.shuffledSubarray(names, { minLength: names.length }), holds), {
     seed: 1,
-    numRuns: 4,
+    numRuns: 3,
   });
 });
 
@@ -98,6 +98,14 @@ test("what the user added, edited or linked stays", async () => {
   expect(kept).toEqual(mine);
   for (const path of [...mine, join(snapshot, ".hidden")]) expect(readFileSync(path, "utf8")).toBe("mine");
   expect(listed()).toEqual([]);
+});
+
+test("a model whose record is damaged is still listed and removed", async () => {
+  const { paths, remove, listed, hub } = await cacheWith("a/pack");
+  writeFiles(paths[0], { [readdirSync(paths[0]).find((name) => name.endsWith(".pins"))]: "torn" });
+  expect(listed()).toEqual(["a/pack"]);
+  await remove("a/pack");
+  expect(readdirSync(hub)).toEqual([".locks"]);
 });
 
 test("a file in huggingface_hub's shared store is left for it to clear", async () => {

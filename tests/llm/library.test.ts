@@ -105,7 +105,7 @@ test.each([
   [{ contxt: 5 }, "bad_argument", "contxt"],
   [{ slots: 0 }, "bad_argument", "options.slots"],
   [{ memoryBytes: 1e6 }, "out_of_memory", "1.0 MB free"],
-  [{ memoryBytes: 4e8, context: 262144 }, "context_too_large", "pass --context"],
+  [{ memoryBytes: 4e8, context: 262144 }, "context_too_large", "pass `context: "],
   [{ backend: process.platform === "darwin" ? "cuda" : "metal" }, "backend_unavailable", "library"],
 ])("loading with %j is refused", async (options, code, reason) => {
   const error = await loadModel({ ...OPTIONS, ...options }).catch((caught) => caught);
