@@ -10,6 +10,7 @@ import {
   renameSync,
   rmSync,
   symlinkSync,
+  utimesSync,
   writeFileSync,
 } from "node:fs";
 import { basename, join, relative } from "node:path";
@@ -88,14 +89,15 @@ function linkFromRoot(name: string): void {
 
 /** Brings .build/release up to date. Returns whether anything had to be compiled. */
 export async function buildRelease(required: readonly DeviceName[] = []): Promise<boolean> {
+  const began = new Date(Date.now() + 1);
   const libraries = await buildLibraries({ required });
   const missing = required.find((device) => !libraries.has(device));
   if (missing) throw new Error(`There is no ${missing} library to build. Leave out --require ${missing}.`);
 
   const wanted = fingerprint(libraries);
-  const matmuls = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), ALIAS, STAMP];
+  const outputs = [...[...libraries.keys()].map(libraryFileName), ...Object.keys(ENTRIES), ALIAS, STAMP];
   const stale =
-    matmuls.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
+    outputs.some((name) => !existsSync(join(RELEASE_DIRECTORY, name))) ||
     readFileSync(join(RELEASE_DIRECTORY, STAMP), "utf8") !== wanted;
   if (stale) {
     mkdirSync(RELEASE_DIRECTORY, { recursive: true });
@@ -108,11 +110,13 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
         rmSync(join(RELEASE_DIRECTORY, libraryFileName(device)), { force: true });
       }
       // Renaming leaves a running worker its old files.
-      for (const name of matmuls) renameSync(join(scratch, name), join(RELEASE_DIRECTORY, name));
+      for (const name of outputs) renameSync(join(scratch, name), join(RELEASE_DIRECTORY, name));
     } finally {
       rmSync(scratch, { recursive: true, force: true });
     }
   }
+  // The executable compares its sources' times with the stamp's, and a source may be touched without being changed.
+  utimesSync(join(RELEASE_DIRECTORY, STAMP), began, began);
   for (const name of Object.keys(ENTRIES)) linkFromRoot(name);
   return stale;
 }

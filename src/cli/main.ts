@@ -7,6 +7,7 @@ import { messageOf } from "../util/errors.ts";
 import { suggestion } from "../util/suggest.ts";
 import { asksForHelp, type OptionDef, strictOptions, usageOf } from "./options.ts";
 import { overviewOf } from "./overview.ts";
+import { refuseStaleBuild } from "./stale-build.ts";
 import { forTerminal, handleOutputErrors } from "./terminal/reply-view.ts";
 import { isScript } from "./track/script.ts";
 import { resident, runtimeWorker } from "./track/worker/commands.ts";
@@ -61,6 +62,9 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   "verify-transform": lazy(() => import("./track/verify-transform.ts")),
 };
 
+/** The commands whose result is a verdict on the build. */
+const MEASURING = ["bench", "bench-serve", "benchmark", "doctor", "measure-and-score", "perplexity", "tune"];
+
 const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description } });
 
 function fail(reason: string, status: number): void {
@@ -82,6 +86,7 @@ async function main([name = "help", ...rest]: readonly string[]): Promise<void> 
       UNKNOWN_COMMAND,
     );
   } else {
+    if (MEASURING.includes(name) && !asksForHelp(rest)) refuseStaleBuild();
     const command = await COMMANDS[name]();
     const definitions = (command.args ?? {}) as Record<string, OptionDef>;
     if (isScript(command)) process.exitCode = await command.main(rest);

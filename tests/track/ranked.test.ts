@@ -186,8 +186,7 @@ describe("the ranked entry point", () => {
     });
   });
 
-  test("--preflight-only passes with no goldens, and checks any that are staged", () => {
-    expect(makeTree().script(MEASURE, ["--preflight-only"])).toMatchObject({ status: 0 });
+  test("--preflight-only checks any goldens that are staged", () => {
     const box = rankedBox();
     writeFileSync(box.live, "{}");
     expect(box.script(MEASURE, ["--preflight-only"])).toMatchObject({

@@ -1,5 +1,6 @@
 import { existsSync } from "node:fs";
 import { defineCommand, type ParsedArgs } from "citty";
+import { GEOMETRIES } from "../../synthetic/sizes.ts";
 import { ensureReady } from "../../track/admin/ready.ts";
 import { draftingFault } from "../../track/declaration.ts";
 import { type Benchd, findBenchd } from "../../track/judge/benchd.ts";
@@ -23,7 +24,7 @@ import { MAX_DEPTH } from "../../weights/drafters/types.ts";
 import { workerDeviceArgs } from "../device-options.ts";
 import { parseChoice, parseCount } from "../options.ts";
 import { SIZES } from "../synthetic-options.ts";
-import { findWorker, judgeAndReport, withDevice } from "./judging.ts";
+import { checkKernels, findWorker, judgeAndReport, withDevice } from "./judging.ts";
 import { say } from "./script.ts";
 
 const MODES = ["local-iterate", "local-submit", "official"] as const;
@@ -143,6 +144,8 @@ export default defineCommand({
     const benchd = chooseBenchd(given, pairing, engine);
     const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH, synthetic !== undefined);
     files.check();
+    if (synthetic && !env.MLXFAST_CORRECTNESS_GOLDEN_PATH)
+      checkKernels(given, GEOMETRIES[synthetic].attention.headDim);
 
     const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
     const { weights, drafter, golden, recordedFrom } = await gatherInputs({

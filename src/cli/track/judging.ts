@@ -2,6 +2,9 @@
 
 import { existsSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
+import { openBackend } from "../../backends/open.ts";
+import { projectionCase } from "../../graph/conformance/linear.ts";
+import { examine, headChecks, quickChecks } from "../../graph/conformance/self-test.ts";
 import { type Benchd, handOver } from "../../track/judge/benchd.ts";
 import { identifyWeights, type WeightsIdentity } from "../../track/judge/inputs.ts";
 import type { Plan } from "../../track/judge/plan.ts";
@@ -16,9 +19,13 @@ import { EngineError } from "../../util/errors.ts";
 import { fingerprint } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
+import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import { type DeviceArgs, deviceOptions, WORKER_PRECISION } from "../device-options.ts";
 import { IS_COMPILED, SELF } from "../self.ts";
 import { say } from "./script.ts";
+
+/** The quick checks are too narrow to reach the kernels that a real prompt is read with. */
+const WIDE_PREFILL = projectionCase({ phase: "prefill", rows: 64, inputs: 1024, outputs: [1024] });
 
 export function requireWorker(path: string): string[] {
   if (existsSync(path)) return [resolve(path)];
@@ -45,6 +52,22 @@ export function withDevice(args: DeviceArgs): Environment {
     BENCH_WORKER_PRECISION: precision,
     BENCH_WORKER_THREADS: threads?.toString(),
   };
+}
+
+/** A golden that this engine records shares its faults, so its kernels are first held to the plain reference. */
+export function checkKernels(args: DeviceArgs, headDim = QWEN3_5_HEAD): void {
+  using backend = openBackend(deviceOptions(args, WORKER_PRECISION));
+  const checks = [...quickChecks(16), ...headChecks(16, headDim), WIDE_PREFILL];
+  for (const entry of checks) {
+    const { name, passed, detail } = examine(entry, backend);
+    if (passed) continue;
+    throw new EngineError(
+      "device_failure",
+      `The ${backend.name} kernels differ from the plain reference in "${name}" (${detail}). ` +
+        `\`mlxfast doctor --backend ${backend.name}\` lists every check.`,
+    );
+  }
+  say(`The ${backend.name} kernels agree with the plain reference in ${checks.length} checks.`);
 }
 
 /** Only a score that benchd wrote in this run is shown. */

@@ -4,6 +4,21 @@ import { manifestFaults, readManifest } from "../../track/admin/manifest.ts";
 import { MANIFEST_FILE } from "../../track/track.ts";
 import { EngineError } from "../../util/errors.ts";
 
+/** Throws with every fault, or says how much of the budget is used. */
+export function lintTree(base?: string): string {
+  const manifest = readManifest(".");
+  const surface = measureSurface(".", manifest, base);
+  const faults = [...manifestFaults(".", manifest), ...surface.faults];
+  if (faults.length > 0) {
+    throw new EngineError(
+      "bad_argument",
+      [`The tree does not meet ${MANIFEST_FILE}. Correct these:`, ...faults].join("\n  "),
+    );
+  }
+  const { maxTotalBytes } = manifest.editableSurfaceByteBudget;
+  return `${surface.files} editable files hold ${surface.bytes} of ${maxTotalBytes} bytes`;
+}
+
 export default defineCommand({
   meta: {
     name: "lint-manifest",
@@ -17,18 +32,6 @@ export default defineCommand({
     },
   },
   run({ args }): void {
-    const manifest = readManifest(".");
-    const surface = measureSurface(".", manifest, args.base);
-    const faults = [...manifestFaults(".", manifest), ...surface.faults];
-    if (faults.length > 0) {
-      throw new EngineError(
-        "bad_argument",
-        [`The tree does not meet ${MANIFEST_FILE}. Correct these:`, ...faults].join("\n  "),
-      );
-    }
-    const { maxTotalBytes } = manifest.editableSurfaceByteBudget;
-    process.stdout.write(
-      `ok: ${surface.files} editable files hold ${surface.bytes} of ${maxTotalBytes} bytes\n`,
-    );
+    process.stdout.write(`ok: ${lintTree(args.base)}\n`);
   },
 });

@@ -13,9 +13,10 @@ import {
   livePrompts,
   officialPairing,
 } from "../../track/ranked/ranked.ts";
-import { checkTrackId, readTrack, type Track } from "../../track/track.ts";
+import { checkTrackId, MANIFEST_FILE, readTrack, type Track } from "../../track/track.ts";
 import { type Drafting, draftingName } from "../../track/worker/spec.ts";
-import { judgeAndReport, requireWorker, withDevice } from "./judging.ts";
+import { checkKernels, judgeAndReport, requireWorker, withDevice } from "./judging.ts";
+import { lintTree } from "./lint-manifest.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 /** Loads no model, and passes on a machine with no goldens. */
@@ -37,6 +38,8 @@ async function preflight(
     if (!benchd) readPairedGolden(file, goldenRules(track, "official"), "official");
     else if (!(await runBenchd(benchd, words, track, process.env))) return 1;
   }
+  say(`The tree meets ${MANIFEST_FILE}: ${lintTree()}.`);
+  checkKernels({});
   say(
     `Scoring is armed, the declaration is ${draftingName(drafting)}, and ${staged.length} staged goldens are valid.`,
   );
@@ -49,7 +52,8 @@ export default defineScript({
   usage: ["tools/bonsai2-27b-measure-and-score.sh [--preflight-only]"],
   notes: [
     "It needs $MLXFAST_QWEN38_GOLDEN_DIR, $MLXFAST_BASELINE_WORKSPACE and $MLXFAST_BASELINE_CALIBRATION.",
-    "--preflight-only checks the declaration and any staged goldens, and loads no model. See docs/ranked.md.",
+    "--preflight-only checks the declaration, any staged goldens, the manifest and the kernels, and loads no model.",
+    "See docs/ranked.md.",
   ],
   prefix: "bonsai2-27b-measure-and-score.sh:",
   async run(words, root) {
