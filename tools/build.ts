@@ -72,6 +72,9 @@ async function compile(scratch: string, libraries: Libraries): Promise<void> {
     const { success, logs } = await Bun.build({
       entrypoints,
       compile: { outfile: join(scratch, name), autoloadDotenv: false, autoloadBunfig: false },
+      // Parsing the source would add a tenth of a second to every start.
+      bytecode: true,
+      format: "esm",
       throw: false,
     });
     if (!success)
