@@ -51,6 +51,24 @@ test.each([
   expect(reply).toMatchObject({ text, reason: "end" });
 });
 
+const setOf = (items) => ({ type: "array", items, uniqueItems: true });
+
+test.each([
+  [setOf(STRING), '["a", "]\\"", "a"s", "]\\""t"]', ["a", ']"', "as", ']"t']],
+  [setOf(INTEGER), "[12, 1, 12,3]", [12, 1, 123]],
+  [setOf({ ...INTEGER, minimum: 1, maximum: 6 }), "[1,16]", [1, 6]],
+  [setOf({}), '[{"a":[1]}, { "a": [1] },"b":2}]', [{ a: [1] }, { a: [1], b: 2 }]],
+  [{ items: setOf(STRING) }, '[["a"],["a","a"b"]]', [["a"], ["a", "ab"]]],
+  [
+    object({ a: STRING, b: setOf(STRING), c: {} }),
+    '{"a":"[1,1]","b":[],"c":[1,1]}',
+    { a: "[1,1]", b: [], c: [1, 1] },
+  ],
+])("set %# cannot repeat an item", async (schema, script, value) => {
+  const { text } = joined(await eventsOf(scriptedModel(script, { bytes: true }), { ...PLAIN, schema }));
+  expect(JSON.parse(text)).toEqual(value);
+});
+
 test("with tools too, the reply is a call or the JSON", async () => {
   const request = { schema: PET, tools: [tool("f")] };
   expect(await replyTo(`</think>${markup("f")}`, request)).toMatchObject({
@@ -74,6 +92,7 @@ test.each([
   [{ schema: { dependentRequired: { a: ["b"] } } }, '{"a":1,"b":1}', '{"a":1}', "#/dependent"],
   [{ schema: JSON.parse('{"if":{"minimum":5},"then":{"multipleOf":5}}') }, "3", "7", "#/then"],
   [{ schema: { properties: { age: INTEGER } } }, '{"\\u0061ge":1}', '{"\\u0061ge":""}', "#/properties/age"],
+  [{ schema: setOf({ pattern: "^[ab]$" }) }, '["a","b"]', '["a","a"]', "#/uniqueItems"],
   [{ regex: "(a|b)\\1" }, "aa", "ab", "#/pattern"],
   [{ regex: "a(,b)?;?c", stop: [";"] }, "ac", "a;c", "A stop string cut"],
 ])("what the grammar of %j lets through is validated", async (request, good, bad, cause) => {

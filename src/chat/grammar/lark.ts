@@ -1,6 +1,8 @@
 import { unusable } from "./unusable.ts";
 
 export const MOST_RULES = 50_000;
+/** A token that no model has. A grammar takes it just after the `[` of a set, so trying it tells where one begins. */
+export const SET_PROBE = "<set>";
 
 /** A grammar in llguidance's dialect of Lark. Terminals are regular, and may use `&` (and) and `~` (not). */
 export class Lark {

@@ -3,6 +3,7 @@
 // its only imports are a clock and random bytes.
 
 import { messageOf } from "../../util/errors.ts";
+import { SET_PROBE } from "./lark.ts";
 import { unusable } from "./unusable.ts";
 
 /** The name under which tools/build.ts puts the wasm in the executable. */
@@ -15,9 +16,20 @@ const SPECIAL = Uint8Array.of(0xff, 0x3c, 0x3e);
 /** Tokens that match one of these are allowed as a group where the grammar takes all such text. */
 const SLICES = [String.raw`[^"\\\x00-\x1F\x7F]{1,10}`, String.raw`[^"\\\x00-\x1F\x7F]+`];
 /** Byte offsets in `LlgConstraintInit`, on wasm32. */
-const INIT = { size: 64, logLevel: 8, itemsInRow: 16, precompute: 52, verboseErrors: 53 };
+const INIT = {
+  size: 64,
+  logLevel: 8,
+  itemsInRow: 16,
+  stepFuel: 32,
+  stepItems: 40,
+  precompute: 52,
+  verboseErrors: 53,
+};
 /** The parser's state holds an item for each property that may come next. */
 const MOST_ITEMS_IN_ROW = 20_000;
+/** Ten times the defaults, which are meant for a thread that others wait on. */
+const STEP_FUEL = 2_000_000n;
+const STEP_ITEMS = 500_000;
 const MESSAGE_BYTES = 1024;
 
 type Exports = Record<string, (...args: number[]) => number> & { readonly memory: WebAssembly.Memory };
@@ -53,6 +65,7 @@ export function workedMs(): number {
 /** One instance, with its own memory. Tokens are indices into the vocabulary, and `end` is one past them. */
 export class Llguidance {
   readonly end: number;
+  readonly setProbe: number;
   /** A trap leaves the heap in an unknown state, so the instance and its matchers must be replaced. */
   broken = false;
   private readonly exports: Exports;
@@ -62,24 +75,31 @@ export class Llguidance {
   private readonly maskWords: number;
 
   /** `vocabulary` has each token's bytes, and none for a token that stands for no text. */
-  constructor(module: WebAssembly.Module, vocabulary: readonly Uint8Array[]) {
+  constructor(
+    module: WebAssembly.Module,
+    readonly vocabulary: readonly Uint8Array[],
+  ) {
     const imports: Record<string, Record<string, (...args: number[]) => unknown>> = {};
     for (const { module: from, name } of WebAssembly.Module.imports(module)) {
       imports[from] = { ...imports[from], [name]: this.importOf(name) };
     }
     this.exports = new WebAssembly.Instance(module, imports).exports as Exports;
     this.end = vocabulary.length;
-    this.maskWords = Math.ceil((this.end + 1) / 32);
+    this.setProbe = this.end + 1;
+    this.maskWords = Math.ceil((this.end + 2) / 32);
     this.maskAt = this.put(new Uint32Array(this.maskWords));
     this.tokenizer = this.newTokenizer([
       ...vocabulary.map((bytes) => (bytes.length ? bytes : SPECIAL)),
       SPECIAL,
+      Buffer.from(`\xff${SET_PROBE}`, "latin1"),
     ]);
     this.init = this.put(new Uint8Array(INIT.size));
     this.call("llg_constraint_init_set_defaults", this.init, this.tokenizer);
     const init = new DataView(this.exports.memory.buffer, this.init);
     init.setUint32(INIT.logLevel, 0, true);
     init.setUint32(INIT.itemsInRow, MOST_ITEMS_IN_ROW, true);
+    init.setBigUint64(INIT.stepFuel, STEP_FUEL, true);
+    init.setUint32(INIT.stepItems, STEP_ITEMS, true);
     init.setUint8(INIT.precompute, 0);
     init.setUint8(INIT.verboseErrors, 0);
   }
@@ -126,7 +146,9 @@ export class Llguidance {
   /** A bit for each token that may come next. The view lasts until the next call. */
   mask(matcher: number): Int32Array {
     this.on(matcher, "llg_matcher_compute_mask_into", this.maskAt, 4 * this.maskWords);
-    return new Int32Array(this.exports.memory.buffer, this.maskAt, this.maskWords);
+    const mask = new Int32Array(this.exports.memory.buffer, this.maskAt, this.maskWords);
+    mask[this.setProbe >> 5] &= ~(1 << this.setProbe);
+    return mask;
   }
 
   /** Longest tokens first, which serves the matcher as well as the model's own tokens would. */

@@ -109,6 +109,11 @@ export class Matcher implements Constraint {
     this.thread = this.connect();
   }
 
+  /** Whether it belongs on the second thread. The engine then hardly waits for its answers. */
+  get slow(): boolean {
+    return this.behindMs > SLOW_MS;
+  }
+
   start(from: string): void {
     [this.released, this.from, this.taken, this.sent, this.asked] = [false, from, [], 0, undefined];
     this.post({ from });
@@ -132,7 +137,7 @@ export class Matcher implements Constraint {
   take(token: number): void {
     if (!this.released) this.taken.push(token);
     this.asked = undefined;
-    if (this.behindMs > SLOW_MS && this.thread !== this.matchers.thread(true)) this.move();
+    if (this.slow && this.thread !== this.matchers.thread(true)) this.move();
   }
 
   [Symbol.dispose](): void {
@@ -146,7 +151,8 @@ export class Matcher implements Constraint {
     if (asked.status) return asked.status;
     const { shared, serial } = this;
     const seen = Atomics.load(shared, SHARED.serial);
-    if (seen !== serial) Atomics.wait(shared, SHARED.serial, seen, fresh ? FIRST_WAIT_MS : LATER_WAIT_MS);
+    if (seen !== serial)
+      Atomics.wait(shared, SHARED.serial, seen, fresh && !this.slow ? FIRST_WAIT_MS : LATER_WAIT_MS);
     if (this.thread.failure) throw this.thread.failure;
     if (Atomics.load(shared, SHARED.serial) !== serial) return undefined;
 
@@ -158,7 +164,7 @@ export class Matcher implements Constraint {
     if (status === STATUS.lost) this.move();
     else asked.status = status;
     this.released = status === STATUS.released;
-    if (this.behindMs <= SLOW_MS)
+    if (!this.slow)
       this.behindMs = Math.max(0, this.behindMs - ALLOWANCE_MS) + shared[SHARED.microseconds] / 1000;
     return this.answer(token);
   }
@@ -174,7 +180,7 @@ export class Matcher implements Constraint {
     const { matchers, grammar, releases } = this;
     const words = SHARED.data + Math.max(LEAST_DATA_WORDS, matchers.vocabulary.maskWords + 1);
     this.shared = new Int32Array(new SharedArrayBuffer(4 * words));
-    this.thread = matchers.thread(this.behindMs > SLOW_MS);
+    this.thread = matchers.thread(this.slow);
     this.post({ open: { lark: grammar.lark, releases, shared: this.shared } });
     return this.thread;
   }

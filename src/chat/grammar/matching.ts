@@ -2,14 +2,17 @@
 
 import { messageOf } from "../../util/errors.ts";
 import { byteOf } from "../../weights/byte-level.ts";
+import { SET_PROBE } from "./lark.ts";
 import { Llguidance, wasmModule, workedMs } from "./llguidance.ts";
 import { type Question, SHARED, STATUS, type VocabularyMessage } from "./matchers.ts";
+import { SetGuard } from "./sets.ts";
 import { unusable } from "./unusable.ts";
 
 type Entry = NonNullable<Question["open"]> & {
   /** The instance that holds `matcher`. */
   readonly engine: Llguidance;
   matcher?: number;
+  sets?: SetGuard;
   released?: boolean;
   error?: unknown;
 };
@@ -27,24 +30,36 @@ export async function matcherServer({
     const { engine } = entry;
     entry.matcher ??= engine.open(entry.lark);
     const { matcher } = entry;
+    const consume = (tokens: readonly number[]): void => {
+      for (const token of entry.released ? [] : tokens) {
+        entry.sets?.take(token);
+        engine.consume(matcher, [token]);
+      }
+    };
     if (from !== undefined) {
       engine.reset(matcher);
+      if (entry.lark.includes(SET_PROBE)) entry.sets = new SetGuard(engine, matcher);
       const begun = engine.tokenize(Buffer.from(from));
       // A call whose opening token has already left the grammar is left to validation.
       entry.released = entry.releases && engine.validate(matcher, begun) < begun.length;
-      if (!entry.released) engine.consume(matcher, begun);
+      consume(begun);
     }
-    if (!entry.released) engine.consume(matcher, taken);
+    consume(taken);
     entry.released ||= entry.releases && engine.isComplete(matcher);
     return matcher;
   }
 
-  function answer({ engine, shared, released }: Entry, matcher: number, token: number): number {
+  function answer({ engine, shared, sets, released }: Entry, matcher: number, token: number): number {
     if (released) return STATUS.released;
-    if (token >= 0 && engine.validate(matcher, [stopTokens.includes(token) ? engine.end : token]) === 1)
+    if (
+      token >= 0 &&
+      !sets?.bars(token) &&
+      engine.validate(matcher, [stopTokens.includes(token) ? engine.end : token]) === 1
+    )
       return STATUS.allowed;
     const mask = shared.subarray(SHARED.data);
     mask.set(engine.mask(matcher));
+    sets?.narrow(mask);
     const ends = (mask[engine.end >> 5] >>> engine.end) & 1;
     mask[engine.end >> 5] &= ~(1 << engine.end);
     for (const stop of stopTokens) mask[stop >> 5] |= ends << stop;
@@ -86,7 +101,7 @@ export async function matcherServer({
   };
 }
 
-function bytesOf(spellings: string): Uint8Array[] {
+export function bytesOf(spellings: string): Uint8Array[] {
   const bytes = new Uint8Array(spellings.length);
   const tokens: Uint8Array[] = [];
   for (let at = 0, start = 0; at <= spellings.length; at++) {

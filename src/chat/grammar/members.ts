@@ -4,7 +4,10 @@
 import { either, type Lark } from "./lark.ts";
 
 export interface Members {
-  /** The terminals around and between members. `lead` comes before the first, in place of a comma. */
+  /**
+   * The terminals around and between members. `lead` comes before the first, in place of a comma.
+   * llguidance crashes on an empty `comma`.
+   */
   readonly marks: {
     readonly open: string;
     readonly comma: string;

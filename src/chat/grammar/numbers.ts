@@ -4,6 +4,13 @@
 import { either, type Lark } from "./lark.ts";
 import type { Node } from "./schema.ts";
 
+/** Numbers with no sign. `holds` tells whether the two ends are among them. */
+interface Sizes {
+  readonly from: number;
+  readonly to: number;
+  holds(size: number): boolean;
+}
+
 const INTEGER = "/-?(0|[1-9][0-9]*)/";
 const NUMBER = String.raw`/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/`;
 /** Bounds are cut to these many digits on either side of the point. Beyond them an exponent is needed. */
@@ -11,7 +18,12 @@ const MOST_DIGITS = 40;
 /** llguidance counts in 64 bits. */
 const LARGEST_MULTIPLE = 9e18;
 const EXPONENTS = Array.from({ length: 308 + 324 }, (_, i) => i - 323);
-const DIGITS = [1, 2, 3, 4, 5, 6, 7, 8, 9];
+/** For each leading digit and each exponent, the least and the greatest number that is written with them. */
+const DECADES = [1, 2, 3, 4, 5, 6, 7, 8, 9].map((digit) => ({
+  digit,
+  least: EXPONENTS.map((exponent) => Number(`${digit}e${exponent}`)),
+  greatest: EXPONENTS.map((exponent) => Number(`${digit}.9999999999999999e${exponent}`)),
+}));
 
 /** The numbers that all of `nodes` accept. */
 export function numberRule(lark: Lark, nodes: readonly Node[], integer: boolean): string | undefined {
@@ -19,50 +31,64 @@ export function numberRule(lark: Lark, nodes: readonly Node[], integer: boolean)
   const [above, below] = [Math.max(...given("exclusiveMinimum")), Math.min(...given("exclusiveMaximum"))];
   const [low, high] = [Math.max(above, ...given("minimum")), Math.min(below, ...given("maximum"))];
   const holds = (value: number): boolean => value >= low && value <= high && value > above && value < below;
-  const multiples = given("multipleOf").map((multipleOf) => ({ multipleOf }));
-  if (multiples.length === 0 && !Number.isFinite(low) && !Number.isFinite(high))
+  const steps = given("multipleOf");
+  if (steps.length === 0 && !Number.isFinite(low) && !Number.isFinite(high))
     return integer ? INTEGER : NUMBER;
-  const samples = integer
-    ? [Math.ceil(low), Math.ceil(low) + 1, Math.floor(high), Math.floor(high) - 1]
-    : [low, high, (low + high) / 2];
-  if (Number.isFinite(low + high) && !samples.some(holds)) return undefined;
+  // A step of 0.01 only bounds the decimal places.
+  const places = Math.min(
+    integer ? 0 : Infinity,
+    ...steps.filter(isPlace).map((step) => Math.round(-Math.log10(step))),
+  );
+  const others = steps.filter((step) => !isPlace(step));
+  const grid = Math.max(10 ** -places, ...others);
 
-  if (multiples.length === 0) {
-    const [positive, negative] = [1, -1].map((sign) =>
-      magnitudes(lark, integer, sign > 0 ? [low, high] : [-high, -low], (size) => holds(sign * size)),
-    );
-    return lark.terminal(
-      either([positive, low < 0 && negative && `"-" ${negative}`, !integer && scientific(holds)]) as string,
-    );
-  }
-  const range = {
-    type: integer ? "integer" : "number",
-    ...(low > -Infinity && {
-      [low === above ? "exclusiveMinimum" : "minimum"]: Math.max(low, -LARGEST_MULTIPLE),
-    }),
-    ...(high < Infinity && {
-      [high === below ? "exclusiveMaximum" : "maximum"]: Math.min(high, LARGEST_MULTIPLE),
-    }),
-  };
-  // With no spaces to skip, its lexeme joins those of the grammar around it.
-  const options = { whitespace_flexible: false };
-  return lark.rule(`%json ${JSON.stringify({ allOf: [range, ...multiples], "x-guidance": options })}`);
+  const signed = [1, -1].map((sign) => {
+    const [from, to] = sign > 0 ? [Math.max(low, 0), high] : [Math.max(-high, 0), -low];
+    const sizes = { from, to, holds: (size: number) => holds(sign * size) };
+    if (!samplesOf(sizes, grid).some((size) => size >= 0 && (sign > 0 || size > 0) && sizes.holds(size)))
+      return undefined;
+    const digits = others.length > 0 ? multiples(lark, sizes, integer, steps) : decimals(lark, sizes, places);
+    return sign > 0 ? digits : `"-" ${digits}`;
+  });
+  const body = either([...signed, grid === 0 && scientific(holds)]);
+  return body && (others.length > 0 ? lark.rule(body) : lark.terminal(body));
 }
 
-/** The decimals with no sign from `low` to `high`. `holds` says whether the ends are among them. */
-function magnitudes(
+/** If any size on the grid holds, one of these does. Rounding takes 3 * 0.1 back to 0.3. */
+function samplesOf({ from, to }: Sizes, grid: number): number[] {
+  if (grid === 0) return [from, to, (from + to) / 2, 2 * from + 1];
+  const nearest = [-1, 0, 1].map((n) => (Math.ceil(from / grid) + n) * grid);
+  return Number.isInteger(grid) ? nearest : nearest.map((size) => Number(size.toPrecision(15)));
+}
+
+function isPlace(step: number): boolean {
+  return step <= 1 && step.toExponential().startsWith("1e");
+}
+
+/** llguidance's multiples have no sign. With no spaces to skip, their lexeme joins those of the grammar around it. */
+function multiples(
   lark: Lark,
+  { from, to, holds }: Sizes,
   integer: boolean,
-  [low, high]: readonly number[],
-  holds: (size: number) => boolean,
-): string | undefined {
-  if (high < 0) return undefined;
-  const [from, to] = [Math.max(low, 0), Math.min(high, 10 ** MOST_DIGITS)].map((bound) =>
+  steps: readonly number[],
+): string {
+  const schema = {
+    type: integer ? "integer" : "number",
+    [holds(from) ? "minimum" : "exclusiveMinimum"]: from,
+    ...(to < LARGEST_MULTIPLE && { [holds(to) ? "maximum" : "exclusiveMaximum"]: to }),
+    allOf: steps.map((multipleOf) => ({ multipleOf })),
+    "x-guidance": { whitespace_flexible: false },
+  };
+  return lark.rule(`%json ${JSON.stringify(schema)}`);
+}
+
+function decimals(lark: Lark, { from, to, holds }: Sizes, places: number): string {
+  const [low, high] = [from, Math.min(to, 10 ** MOST_DIGITS)].map((bound) =>
     Math.abs(bound).toLocaleString("en", { useGrouping: false, maximumFractionDigits: MOST_DIGITS }),
   );
-  const form = `/(0|[1-9][0-9]*)${integer ? "" : "([.][0-9]+)?"}/`;
-  const ceiling = high < Infinity ? ` & ~/${greaterThan(to, !holds(Number(to)))}/` : "";
-  return lark.terminal(`${form} & /${greaterThan(from, holds(Number(from)))}/${ceiling}`);
+  const fraction = places === 0 ? "" : `([.][0-9]{1,${places < Infinity ? places : ""}})?`;
+  const ceiling = to < Infinity ? ` & ~/${greaterThan(high, !holds(Number(high)))}/` : "";
+  return lark.terminal(`/(0|[1-9][0-9]*)${fraction}/ & /${greaterThan(low, holds(Number(low)))}/${ceiling}`);
 }
 
 /** A decimal is greater than `bound` if its whole part is longer, or if it is greater at the first digit to differ. */
@@ -85,10 +111,10 @@ function greaterThan(bound: string, orEqual: boolean): string {
 function scientific(holds: (value: number) => boolean): string | undefined {
   const mantissas = new Map<string, string[]>();
   for (const sign of ["", "-"]) {
-    for (const digit of DIGITS) {
-      const at = (mantissa: string) => (exponent: number) => holds(Number(`${sign}${mantissa}e${exponent}`));
-      const exact = EXPONENTS.filter(at(`${digit}`));
-      const throughout = exact.filter(at(`${digit}.9999999999999999`));
+    for (const { digit, least, greatest } of DECADES) {
+      const fits = (size: number): boolean => holds(sign ? -size : size);
+      const exact = EXPONENTS.filter((_, i) => fits(least[i]));
+      const throughout = EXPONENTS.filter((_, i) => fits(least[i]) && fits(greatest[i]));
       mantissas.getOrInsert(exponentsOf(exact), []).push(String.raw`${sign}${digit}(\.0{1,16})?`);
       mantissas.getOrInsert(exponentsOf(throughout), []).push(String.raw`${sign}${digit}\.[0-9]{1,16}`);
     }

@@ -72,6 +72,18 @@ export function constantsOf(schema: Schema, shape: Shape): unknown[] | undefined
   return listed?.filter((value) => shape.every((node) => !schema.faultOf(value, node)));
 }
 
+/** A shape of integers with a list of them, if its bounds hold about `most` at most. */
+export function withFewListed(shape: Shape, most: number): Shape {
+  const low = Math.floor(
+    Math.max(...(shape.flatMap((node) => node.minimum ?? node.exclusiveMinimum ?? []) as number[])),
+  );
+  const high = Math.min(
+    ...(shape.flatMap((node) => node.maximum ?? node.exclusiveMaximum ?? []) as number[]),
+  );
+  if (typesOf(shape).join() !== "integer" || high - low > most) return shape;
+  return [...shape, { enum: Array.from({ length: high - low + 1 }, (_, i) => low + i) }];
+}
+
 /** The tightest of the shape's bounds on a count. */
 export function boundsOf(shape: Shape, of: "Items" | "Properties"): [least: number, most: number] {
   return [

@@ -3,12 +3,12 @@
 // such as `not` and `if`, is left to validation. Undefined stands for a rule that no value fits.
 
 import { isObject } from "../request.ts";
-import { either, type Lark, literal, repeated } from "./lark.ts";
+import { either, type Lark, literal, repeated, SET_PROBE } from "./lark.ts";
 import { type Members, membersRule } from "./members.ts";
 import { numberRule } from "./numbers.ts";
 import { keysOf } from "./objects.ts";
 import type { Node, Schema, Subschema } from "./schema.ts";
-import { boundsOf, constantsOf, type Shape, shapesOf, typesOf } from "./shapes.ts";
+import { boundsOf, constantsOf, type Shape, shapesOf, typesOf, withFewListed } from "./shapes.ts";
 import { Strings } from "./strings.ts";
 
 /** Spaces are bounded, so that a model cannot fill its reply with them. */
@@ -144,8 +144,11 @@ export class Values {
     const most = Math.min(bound, items.includes(undefined) ? items.indexOf(undefined) : bound);
     if (least > most) return undefined;
 
-    if (shape.some(({ uniqueItems }) => uniqueItems) && !shape.some(({ prefixItems }) => prefixItems)) {
-      const lists = shapesOf(this.schema, itemAt(0)).map((each) => constantsOf(this.schema, each));
+    const isSet = shape.some(({ uniqueItems }) => uniqueItems);
+    if (isSet && !shape.some(({ prefixItems }) => prefixItems)) {
+      const lists = shapesOf(this.schema, itemAt(0)).map((each) =>
+        constantsOf(this.schema, withFewListed(each, LARGEST_SET)),
+      );
       const optional = [
         ...new Set(lists.flatMap((list) => list?.map((value) => this.constant(value, false)) ?? [])),
       ];
@@ -157,7 +160,7 @@ export class Values {
       most > listed ? repeated(`(${comma} ${items[listed]})`, Math.max(0, least - listed), further) : "";
     for (let i = Math.min(listed, most) - 1; i >= 0; i--)
       rest = `${this.lark.rule(`${i > 0 ? comma : ""} ${items[i]} ${rest}`)}${i < least ? "" : "?"}`;
-    return `${open} ${rest} ${close}`;
+    return `${open} ${rest} ${close}${isSet ? ` | ${open} ${SET_PROBE}` : ""}`;
   }
 
   /** A whole number may end in `.0` where `fractions` are allowed too, lest 1.0 turn into 1.5. */
