@@ -90,6 +90,15 @@ test("a call that slips past the grammar is validated", async () => {
   });
 });
 
+test.each(["json", "plain"])("JSON calls are held under the template %p", async (template) => {
+  const script = `<tool_call>\n{"name": "pay", "arguments": {"cents": -5, "currency": "EUR"}}\n</tool_call>`;
+  for (const request of [{}, { toolChoice: "required" }, { schema: STRING }]) {
+    const model = scriptedModel(script, { template, bytes: true });
+    const events = await eventsOf(model, { effort: "none", maxTokens: 200, tools: [pay, loose], ...request });
+    expect(joined(events)).toMatchObject({ text: "", calls: [["pay", GOOD]], reason: "tools" });
+  }
+});
+
 test("a schema that cannot be used names its tool", async () => {
   const tools = [pay, { name: "odd", parameters: { type: "array" }, strict: true }];
   await expect(replyTo("", { tools })).rejects.toThrow(/tool odd: .*No arguments fit/);

@@ -227,6 +227,7 @@ export class ScriptedRunner implements EngineLoop {
     if (said.includes("</think>")) rest = /<\/think>\s*(.*)/s.exec(rest)?.[1] ?? "";
     if (said.endsWith("<function"))
       rest = /<function(=.*)/s.exec(rest)?.[1] ?? "=\n</function>\n</tool_call><|im_end|>";
+    else if (said.endsWith('{"name')) rest = /\{"name(.*)/s.exec(rest)?.[1] ?? "<|im_end|>";
     else if (said.includes("<function="))
       rest = /<function=.*?>\n(.*)/s.exec(rest)?.[1] ?? "</function>\n</tool_call><|im_end|>";
     run.ahead = this.tokensOf(rest);
