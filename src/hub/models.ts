@@ -26,6 +26,10 @@ const MODELS = {
 export interface Published {
   readonly repository: string;
   readonly revision: string;
+  /** The file of its pins, which is read unless they are the built-in ones. */
+  readonly pinsPath?: string;
+  /** The folder of the repository that holds it. */
+  readonly folder?: string;
   /** Where a checkout expects the model. By default it is under `reference_weights`, by the repository's name. */
   readonly stagingPath?: string;
 }
@@ -113,25 +117,26 @@ export function locateModel(name: ModelName, env: Environment, pinned = PUBLISHE
   const isTarget = name === "target";
   const repository = env[isTarget ? `${prefix}_MODEL_REPO` : `${prefix}_REPO`] || pinned.repository;
   const revision = env[`${prefix}_REVISION`] || pinned.revision;
-  const hub = below(hubOf(env), `${repository}/resolve/${revision}`);
-  const manifest = env[`${prefix}_MANIFEST_PATH`];
+  const hub = below(hubOf(env), join(repository, "resolve", revision, pinned.folder ?? ""));
+  const isBuiltIn =
+    pinned.repository === PUBLISHED[name].repository && pinned.revision === PUBLISHED[name].revision;
+  const manifest = env[`${prefix}_MANIFEST_PATH`] || (isBuiltIn ? undefined : pinned.pinsPath);
 
   const link =
     (isTarget && env.MLXFAST_REFERENCE_COMPAT_LINK) ||
     pinned.stagingPath ||
     join("reference_weights", basename(pinned.repository));
   const staged = lstatSync(link, { throwIfNoEntry: false })?.isDirectory() ? link : undefined;
-  const directory = resolve(
-    isTarget
-      ? defaultReference(env)
-      : env[`${prefix}_DIR`] || (staged ?? snapshotOf(env, repository, revision)),
-  );
+  const named = isTarget ? defaultReference(env, pinned) : env[`${prefix}_DIR`] || staged;
+  const root = resolve(named ?? snapshotOf(env, repository, revision));
+  const directory = named ? root : join(root, pinned.folder ?? "");
   return {
     label,
     repository,
     files: manifest ? readPins(manifest) : parsePins(pins, `The built-in pins of ${label}`),
     bases: isTarget ? targetBases(env, hub) : [hub],
-    ...placeOf(directory, `${prefix}_DIR`),
+    ...placeOf(root, `${prefix}_DIR`),
+    directory,
     link,
     localCopy: isTarget ? undefined : env[`${prefix}_REFERENCE_DIR`] || undefined,
     stamp: (isTarget && env.MLXFAST_REFERENCE_CACHE_LOCK_PATH) || join(directory, VERIFIED_STAMP),

@@ -68,7 +68,7 @@ export class PartialFile implements Disposable {
     this.piece = pieceBytes(pin.bytes);
     this.filled = readJournal(this.path, pin.bytes);
     mkdirSync(dirname(destination), { recursive: true });
-    this.descriptor = openSync(this.path, constants.O_RDWR | constants.O_CREAT, 0o644);
+    this.descriptor = openSync(this.path, constants.O_RDWR | constants.O_CREAT | constants.O_NOFOLLOW, 0o644);
   }
 
   get stored(): number {

@@ -17,7 +17,7 @@ import { fileMatches, type PinnedFile, sizeOf, totalBytes } from "./pins.ts";
 import { downloadSettings } from "./settings.ts";
 
 const STAMP: FileKind = { name: "a stamp", ours: /^([0-9a-f]{64} (\d+ \d+ -?\d+|missing) .+\n)+$/ };
-const SNAPSHOT = /\/models--[^/]+\/snapshots\/[^/]+$/;
+const SNAPSHOT = /\/models--[^/]+\/snapshots\/[^/]+/;
 
 export interface SetupContext {
   readonly env: Environment;

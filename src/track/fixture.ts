@@ -2,6 +2,7 @@
 
 import { basename, join } from "node:path";
 import { z } from "zod";
+import { RelativePath } from "../hub/pins.ts";
 
 const Count = z.int().positive();
 const Positive = z.number().positive();
@@ -15,18 +16,20 @@ const PoolEntry = Pin.extend({ r2_path: z.string().endsWith(".json") });
 export type PoolEntry = z.infer<typeof PoolEntry>;
 
 /** The other keys of a model describe its files, which are pinned by hash. */
-const Model = z.object({ upstream_model_id: z.string(), upstream_revision: z.string() });
+const Model = z.object({
+  upstream_model_id: z.string(),
+  upstream_revision: z.string(),
+  manifest_path: RelativePath,
+});
 const Drafter = Model.extend({
   source: z.string().default("separate_pinned_export"),
-  upstream_folder: z.string().default(""),
+  upstream_folder: RelativePath.optional(),
   staging_path: z.string().min(1).optional(),
   permitted_draft_depths: z.array(Count),
-}).transform((drafter) => ({
-  ...drafter,
-  staging_path:
-    drafter.staging_path ??
-    join("reference_weights", basename(drafter.upstream_model_id), drafter.upstream_folder),
-}));
+}).transform(({ staging_path, ...drafter }) => {
+  const name = [basename(drafter.upstream_model_id), drafter.upstream_folder].filter(Boolean).join("-");
+  return { ...drafter, staging_path: staging_path ?? join("reference_weights", name) };
+});
 
 /** A key of which one value is implemented. */
 function only<const Value extends boolean | number>(value: Value): z.ZodOptional<z.ZodLiteral<Value>> {

@@ -68,20 +68,23 @@ export function drafterOf(track: Track, mode: DrafterMode): Track["mtp_head"] {
   return { mtp: track.mtp_head, dflash: track.dflash_drafter }[mode];
 }
 
+/** Why the engine cannot draft with one of the track's drafters as the track means it, if it cannot. */
+export function drafterFault(track: Track, mode: DrafterMode): string | undefined {
+  const { source } = drafterOf(track, mode);
+  if (source === "separate_pinned_export" || source === "target_repository_folder") return undefined;
+  // A GGUF's 8-bit groups of 32 would be rounded again on loading, which the 9B track forbids.
+  return `mlxfast does not implement the source of the track's ${mode} drafter, ${source}`;
+}
+
 /** Where the track's fixture says that one of its models is published. */
 export function publishedIn(track: Track, name: ModelName): Published {
   const drafter = name === "target" ? undefined : drafterOf(track, name);
-  if (drafter && drafter.source !== "separate_pinned_export") {
-    throw new EngineError(
-      "bad_argument",
-      `The ${name} drafter of ${track.path} has the source ${drafter.source}, which setup does not implement. ` +
-        `Put the drafter in ${drafter.staging_path} yourself, and set up the other parts with --only.`,
-    );
-  }
   const pinned = drafter ?? track.target;
   return {
     repository: pinned.upstream_model_id,
     revision: pinned.upstream_revision,
+    pinsPath: pinned.manifest_path,
+    folder: drafter?.upstream_folder,
     stagingPath: drafter?.staging_path,
   };
 }

@@ -1,7 +1,7 @@
 // Where the published pack, and the weights made from it, are found.
 
 import { lstatSync } from "node:fs";
-import { join, resolve } from "node:path";
+import { basename, join, resolve } from "node:path";
 import type { Environment } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 import { isDirectory, realPath, visibleEntries } from "../util/files.ts";
@@ -12,17 +12,20 @@ import { snapshotOf } from "./hub-cache.ts";
 export const TARGET_REPOSITORY = "prism-ml/Ternary-Bonsai-2-27B-mlx-2bit";
 export const TARGET_REVISION = "3f926b415992eaa2ae9dd7b573706494d6bbf787";
 
-const LOCAL_REFERENCE = "reference_weights/Ternary-Bonsai-2-27B-mlx-2bit";
 /** Enough to reach `models--org--name/snapshots/revision` from the root of a Hugging Face cache. */
 const SEARCH_DEPTH = 3;
 
 /** Where the downloaded pack is expected. A variable that is set but empty counts as unset. */
-export function defaultReference(env: Environment): string {
+export function defaultReference(
+  env: Environment,
+  pinned = { repository: TARGET_REPOSITORY, revision: TARGET_REVISION },
+): string {
+  const local = join("reference_weights", basename(pinned.repository));
   if (env.MLXFAST_REFERENCE_DIR) return env.MLXFAST_REFERENCE_DIR;
-  if (lstatSync(LOCAL_REFERENCE, { throwIfNoEntry: false })?.isDirectory()) return LOCAL_REFERENCE;
+  if (lstatSync(local, { throwIfNoEntry: false })?.isDirectory()) return local;
   if (env.MLXFAST_REFERENCE_CACHE_DIR) return env.MLXFAST_REFERENCE_CACHE_DIR;
-  const repository = env.MLXFAST_REFERENCE_MODEL_REPO || TARGET_REPOSITORY;
-  return snapshotOf(env, repository, env.MLXFAST_REFERENCE_REVISION || TARGET_REVISION);
+  const repository = env.MLXFAST_REFERENCE_MODEL_REPO || pinned.repository;
+  return snapshotOf(env, repository, env.MLXFAST_REFERENCE_REVISION || pinned.revision);
 }
 
 export function defaultWeights(env: Environment): string {

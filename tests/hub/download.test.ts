@@ -2,7 +2,15 @@
 
 import { expect, test } from "bun:test";
 import { randomBytes } from "node:crypto";
-import { existsSync, mkdirSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from "node:fs";
+import {
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  readlinkSync,
+  symlinkSync,
+  writeFileSync,
+} from "node:fs";
 import { dirname, join } from "node:path";
 import { sha256 } from "../../src/util/hashes.ts";
 import { MLXFAST } from "../cli/support.ts";
@@ -216,6 +224,16 @@ test("a file that was changed on disk is kept, and fetched again once it is remo
   await Bun.file(blob).delete();
   s.expectComplete(await s.run());
   expect(s.hub.requests).toEqual(s.bigRequests());
+});
+
+test("a link where a partial file goes is not written through", async () => {
+  const s = await scene();
+  const mine = join(s.cwd, "mine");
+  writeFileSync(mine, "mine");
+  mkdirSync(join(s.cache, "blobs"), { recursive: true });
+  symlinkSync(mine, join(s.cache, "blobs", `.${sha256(FILES[BIG])}.mlxfast-partial`));
+  s.expectFailure(await s.run(), /Cannot write/);
+  expect(readFileSync(mine, "utf8")).toBe("mine");
 });
 
 test("a second setup waits for the first, and takes over its download after kill -9", async () => {

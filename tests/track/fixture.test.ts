@@ -1,9 +1,10 @@
 import { expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { publishedIn, readFixture } from "../../src/track/track.ts";
+import { draftingFault } from "../../src/track/declaration.ts";
+import { readFixture } from "../../src/track/track.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-import { TRACK } from "./support.ts";
+import { ROOT, TRACK } from "./support.ts";
 
 const OURS = JSON.parse(readFileSync(TRACK.path, "utf8"));
 
@@ -45,9 +46,9 @@ test("the track's first form, with one live golden and no staging paths, is read
   });
 });
 
-test("setup refuses a drafter whose source it does not implement", () => {
-  const track = read({ dflash_drafter: { ...OURS.dflash_drafter, source: "converted_from_pinned_gguf" } });
-  expect(() => publishedIn(track, "dflash")).toThrow(
-    "converted_from_pinned_gguf, which setup does not implement",
-  );
+test("the 9B track drafts with its MTP head to depth 6, and not with a drafter that would be rounded again", () => {
+  const track = readFixture(join(ROOT, "fixtures/bonsai2_9b_mlx_v1_track.json"));
+  expect(draftingFault(track, { mode: "mtp", depth: 6 })).toBeUndefined();
+  expect(draftingFault(track, { mode: "mtp", depth: 7 })).toContain("depths 1, 2, 3, 4, 5, 6");
+  expect(draftingFault(track, { mode: "dflash", depth: 7 })).toContain("converted_from_pinned_gguf");
 });

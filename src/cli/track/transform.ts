@@ -1,6 +1,7 @@
 import { defineCommand } from "citty";
+import { trackReference } from "../../track/admin/ready.ts";
 import { runWithProgress } from "../../util/progress.ts";
-import { defaultReference, defaultWeights } from "../../weights/reference.ts";
+import { defaultWeights } from "../../weights/reference.ts";
 import { transformJob } from "../../weights/transform/transform.ts";
 
 export default defineCommand({
@@ -21,7 +22,7 @@ export default defineCommand({
     },
   },
   async run({ args }): Promise<void> {
-    const reference = args.reference ?? defaultReference(process.env);
+    const reference = args.reference ?? trackReference(process.env);
     const output = args.output ?? defaultWeights(process.env);
     const report = await runWithProgress("transform", transformJob({ reference, output }));
     process.stdout.write(

@@ -1,8 +1,9 @@
 import { defineCommand } from "citty";
+import { trackReference } from "../../track/admin/ready.ts";
 import { EngineError } from "../../util/errors.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
-import { defaultReference, defaultWeights } from "../../weights/reference.ts";
+import { defaultWeights } from "../../weights/reference.ts";
 import { DEFAULT_MAX_WEIGHTS_BYTES, verifyJob } from "../../weights/transform/verify.ts";
 
 export default defineCommand({
@@ -41,7 +42,7 @@ export default defineCommand({
           )
         : parseLimit("--max-bytes", args["max-bytes"]);
     const job = verifyJob({
-      reference: args.reference ?? defaultReference(process.env),
+      reference: args.reference ?? trackReference(process.env),
       weights: args.weights ?? defaultWeights(process.env),
       tmpParent: args["tmp-parent"],
       maxBytes,

@@ -1,14 +1,14 @@
 // Gives a copy of this repository the identity of another track.
 
 import { isUtf8 } from "node:buffer";
-import { lstatSync, readFileSync } from "node:fs";
+import { existsSync, lstatSync, readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { z } from "zod";
 import type { Say } from "../../hub/http.ts";
 import { pinCheckpoint, type Revision } from "../../hub/hub-tree.ts";
 import { formatPins, RelativePath } from "../../hub/pins.ts";
 import type { Environment } from "../../util/environment.ts";
-import { EngineError } from "../../util/errors.ts";
+import { EngineError, refuseArgument } from "../../util/errors.ts";
 import { readJsonFile } from "../../util/json-file.ts";
 import { checkReplaceable, type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
 import { MANIFEST_FILE } from "../track.ts";
@@ -65,6 +65,11 @@ export async function stampTrack(
   }
   const [, model, platform] = TRACK_ID.exec(trackId) ?? [];
   const contractPath = `fixtures/${trackId.replace(/[.-]/g, "_")}_track.json`;
+  if (existsSync(join(root, contractPath)) && git(root, "ls-files", contractPath) !== "") {
+    refuseArgument(
+      `This tree already has ${contractPath}. Name it and ${trackId} in ${MANIFEST_FILE}, or choose another id.`,
+    );
+  }
   const names = {
     [old.trackId]: trackId,
     [basename(old.contractPath)]: basename(contractPath),
@@ -83,7 +88,6 @@ export async function stampTrack(
     },
     [DEFAULT_REFERENCE]: {
       [target.upstream_model_id]: checkpoint.repository,
-      [basename(target.upstream_model_id)]: basename(checkpoint.repository),
       [target.upstream_revision]: checkpoint.revision,
     },
   };

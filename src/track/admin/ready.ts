@@ -3,18 +3,23 @@
 import { existsSync } from "node:fs";
 import { checkDisks } from "../../hub/disk.ts";
 import { TransferError } from "../../hub/http.ts";
-import { locateModel, type Model, type ModelName } from "../../hub/models.ts";
+import { locateModel, type ModelName } from "../../hub/models.ts";
 import { diskNeedOf, planProvision, type SetupContext, setupContext } from "../../hub/provision.ts";
 import { flag } from "../../hub/settings.ts";
 import { checkWeights, ensureWeights, modelFilesIn, weightsDiskNeed } from "../../hub/transformed.ts";
 import type { Environment } from "../../util/environment.ts";
-import { defaultWeights } from "../../weights/reference.ts";
+import { defaultReference, defaultWeights } from "../../weights/reference.ts";
 import { builtInTrack, type LocalMode, MANIFEST_FILE, publishedIn, readTrack, type Track } from "../track.ts";
 import { ensureCapture } from "./captures.ts";
 
 /** The checkout's track, or outside a checkout the one that this program was built with. */
 export function currentTrack(): Track {
   return existsSync(MANIFEST_FILE) ? readTrack(".") : builtInTrack();
+}
+
+/** Where the download of the current track's target is expected. */
+export function trackReference(env: Environment): string {
+  return env.MLXFAST_REFERENCE_DIR || defaultReference(env, publishedIn(currentTrack(), "target"));
 }
 
 /** Checks the disks and the models' folders for the whole plan before anything is fetched. Returns where each model is. */
@@ -32,14 +37,13 @@ export async function setUp(
     ...[...models.values()].map(diskNeedOf),
     ...(target ? [weightsDiskNeed(target, weights)] : []),
   ]);
-  const provisions = new Map<Model, () => Promise<void>>();
-  for (const model of models.values()) provisions.set(model, await planProvision(model, context));
+  const provisions: (() => Promise<void>)[] = [];
+  for (const model of models.values()) provisions.push(await planProvision(model, context));
   if (target) await checkWeights(target, weights);
   try {
-    for (const [model, provision] of provisions) {
-      await provision();
-      if (model === target) await ensureWeights(model, weights, context);
-    }
+    for (const provision of provisions) await provision();
+    // A head that lies in the target's folder is part of what the transform copies.
+    if (target) await ensureWeights(target, weights, context);
     for (const mode of plan.captures) await ensureCapture(track, mode, context);
   } catch (error) {
     if (!(error instanceof TransferError)) throw error;
