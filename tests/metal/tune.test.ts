@@ -168,7 +168,7 @@ describe("the tuning file", () => {
 
   test("that cannot be replaced leaves no partial file", () => {
     mkdirSync(tuningPath(device), { recursive: true });
-    expect(() => writeTuning(device, choice)).toThrow("Cannot change");
+    expect(() => writeTuning(device, choice)).toThrow("is not a regular file");
     expect(readdirSync(folder)).toEqual(["apple-m5-max.json"]);
   });
 });

@@ -4,7 +4,7 @@ import { existsSync, readFileSync, statSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { z } from "zod";
-import { messageOf } from "../../util/errors.ts";
+import { EngineError, messageOf } from "../../util/errors.ts";
 import { systemCode } from "../../util/files.ts";
 import { isJsonOf, quote, readJsonFile, sortedJson } from "../../util/json-file.ts";
 import { checkReplaceable, type FileKind, removeFile, replaceFile } from "../../util/replace-file.ts";
@@ -116,12 +116,23 @@ export function readTuning(device: Tuned, tensorOps: boolean): Tuning {
   return { choice: {}, notes: [["the stored tuning", `${path} ${found}. ${remedy}`]] };
 }
 
+/** The user never names this path, so a failure says how to move it. */
+function changing<T>(change: () => T): T {
+  try {
+    return change();
+  } catch (cause) {
+    if (!(cause instanceof EngineError && cause.code === "io_failure")) throw cause;
+    throw new EngineError("io_failure", `${cause.message} Set BENCH_WORKER_TUNING_DIR to it.`, { cause });
+  }
+}
+
 /** Refuses a place where a new choice could not be stored. Returns the paths of the file and of its forerunner. */
 export function checkTuningPlace(device: Pick<Tuned, "name">): [path: string, previous: string] {
   const path = tuningPath(device);
-  checkReplaceable(path, TUNING_FILE);
-  if (existsSync(path)) checkReplaceable(`${path}.previous`, TUNING_FILE);
-  return [path, `${path}.previous`];
+  const previous = `${path}.previous`;
+  for (const file of existsSync(path) ? [path, previous] : [path])
+    changing(() => checkReplaceable(file, TUNING_FILE));
+  return [path, previous];
 }
 
 /** Any earlier file is kept as `previous`. */
@@ -131,12 +142,11 @@ export function writeTuning(
 ): { path: string; previous?: string } {
   const [path, previous] = checkTuningPlace({ name });
   const earlier = existsSync(path);
-  if (earlier) replaceFile(previous, readFileSync(path), TUNING_FILE);
-  replaceFile(
-    path,
-    sortedJson({ format: FORMAT, version: TUNING_VERSION, name, system, sourceHash, choice }),
-    TUNING_FILE,
-  );
+  const text = sortedJson({ format: FORMAT, version: TUNING_VERSION, name, system, sourceHash, choice });
+  changing(() => {
+    if (earlier) replaceFile(previous, readFileSync(path), TUNING_FILE);
+    replaceFile(path, text, TUNING_FILE);
+  });
   return { path, previous: earlier ? previous : undefined };
 }
 
