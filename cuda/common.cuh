@@ -87,6 +87,9 @@ MF_DEVICE float dot4(float4 a, float4 b, float sum = 0.0f) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
+// 1.5 x 2^23. Added to a small number, it leaves that number rounded in the low byte.
+constexpr float ROUNDER = 12582912.0f;
+
 MF_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 MF_DEVICE float silu(float x) { return x * sigmoid(x); }
 MF_DEVICE float4 silu(float4 v) { return {silu(v.x), silu(v.y), silu(v.z), silu(v.w)}; }
@@ -110,6 +113,14 @@ MF_DEVICE uint32_t dynamicSharedBytes() {
 
 // The same value, which the compiler must now keep in a register and not fetch again from the arguments.
 MF_DEVICE int pinned(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// The same pointer into global memory, from which the compiler must now count, and not from the arguments.
+template <typename T>
+MF_DEVICE T* pinnedGlobal(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 // The same pointer into shared memory, which the compiler must now keep in a register. Otherwise it works
 // the address out again in every turn of a loop, from special registers that are slow to read.

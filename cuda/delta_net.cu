@@ -1,21 +1,15 @@
-// delta_net: convolution, normalisation and the gated delta rule, for decoding and prefill alike.
+// delta_net: convolution, normalisation and the gated delta rule, for decoding.
 //
 // Work    The rows of a state matrix are independent. A block takes DELTA_SLICE of them from each of up to
 //         three value heads that share a key head. Four warps keep them in registers, 16 columns of a row
 //         of each head a thread, and scan a batch of steps while three more prepare the next batch in shared
 //         memory. The state is loaded, and journalled rows are replayed, before the new inputs exist.
-// Bound   Decode: latency, and 128 KB of state a head. Prefill: the scan's 4 operations an entry a step.
+// Bound   Latency, and 128 KB of state a head.
 
-#include "common.cuh"
+#include "delta_net.cuh"
 
 namespace delta_net {
 
-constexpr int HISTORY = CONV_TAPS - 1;
-constexpr int BATCH = 8;
-constexpr int MAX_HEADS = 3;
-constexpr int SCANNERS = 8 * DELTA_SLICE;
-constexpr int SLICES = DELTA_HEAD / DELTA_SLICE;
-enum Part { QUERY, KEY, VALUE, PARTS };
 static_assert(DELTA_THREADS == SCANNERS + 32 * PARTS);
 
 struct Batch {
@@ -27,58 +21,6 @@ struct Batch {
 // Passed once a batch: it is ready, and the one before it has been scanned.
 MF_DEVICE void handOver() { asm volatile("barrier.sync 1, %0;" ::"n"(int(DELTA_THREADS)) : "memory"); }
 
-// One place in every row of a Timeline.
-struct Column {
-  const float *old, *fresh;
-  int oldStride, freshStride;
-  int firstStored, firstNew;  // Rows before a sequence's start are zero.
-
-  template <typename T>
-  MF_DEVICE T at(int row, int offset = 0) const {
-    const bool isOld = row < firstNew;
-    const float* from = (isOld ? old : fresh) + (row * (isOld ? oldStride : freshStride) + offset);
-    return row < firstStored ? T{} : *reinterpret_cast<const T*>(from);
-  }
-};
-
-// A segment's raw inputs in order: HISTORY rows, the rows to replay, then the new rows. Step i reads rows i
-// to i + HISTORY.
-struct Timeline {
-  const DeltaNetParams& p;
-  SegmentRecord segment;
-
-  MF_DEVICE int convWidth() const { return (2 * p.keyHeads + p.valueHeads) * DELTA_HEAD; }
-  MF_DEVICE int firstNew() const { return HISTORY + segment.replay; }
-  MF_DEVICE int steps() const { return segment.replay + segment.rows; }
-  MF_DEVICE int settled() const { return segment.replay + segment.commit; }
-  MF_DEVICE int heads() const { return p.valueHeads * SLICES / gridDim.x; }
-  MF_DEVICE int firstHead() const { return blockIdx.x / SLICES * heads(); }
-
-  // A batch ends where the new rows begin, and where the state is stored.
-  MF_DEVICE int batchFrom(int first) const {
-    return min(BATCH, (first < segment.replay ? segment.replay
-                       : first < settled()    ? settled()
-                                              : steps()) -
-                          first);
-  }
-
-  MF_DEVICE float* journal(int bank, int row) const {
-    return p.journal + (size_t(2 * segment.slot + bank) * p.journalRows + row) * p.journalWidth;
-  }
-
-  MF_DEVICE Column channel(int at) const { return columnOf(at, p.qkv + at, p.qkvStride); }
-  MF_DEVICE Column gate(int at) const { return columnOf(convWidth() + at, p.gates + at, 2 * p.valueHeads); }
-
-  MF_DEVICE Column columnOf(int at, const float* fresh, int stride) const {
-    return {journal(segment.bank, 0) + at,
-            fresh + ptrdiff_t(segment.firstRow - firstNew()) * stride,
-            int(p.journalWidth),
-            stride,
-            segment.start == 0 ? firstNew() : 0,
-            firstNew()};
-  }
-};
-
 // One warp for each Part, four channels a lane. The VALUE warp also makes the gates, a (step, head) a lane.
 struct Preparer {
   const Timeline& timeline;
@@ -88,15 +30,11 @@ struct Preparer {
   float decayRate, decayBias;
 
   MF_DEVICE Preparer(const Timeline& timeline, int part) : timeline(timeline), part(part) {
-    const DeltaNetParams& p = timeline.p;
-    const int firstHead = timeline.firstHead(), lastHead = firstHead + timeline.heads() - 1, lane = laneId();
-    const int gateHead = min(firstHead + lane % 4, lastHead);
-    const int channel =
-        part == VALUE ? (2 * p.keyHeads + min(firstHead + lane / 4, lastHead)) * DELTA_HEAD +
-                            blockIdx.x % SLICES * DELTA_SLICE + 4 * (lane % 4)
-                      : (part * p.keyHeads + firstHead / (p.valueHeads / p.keyHeads)) * DELTA_HEAD + 4 * lane;
-#pragma unroll
-    for (int i = 0; i < 4; i++) taps[i] = load4(p.conv + CONV_TAPS * (channel + i));
+    const DeltaScanParams& p = timeline.p;
+    const int lane = laneId(), gateHead = headOf(timeline, lane % 4);
+    const int channel = part == VALUE ? valueChannelOf(timeline, lane)
+                                      : (part * p.keyHeads + timeline.keyHead()) * DELTA_HEAD + 4 * lane;
+    loadTaps(taps, p, channel);
     channels = timeline.channel(channel);
     gates = timeline.gate(gateHead);
     decayRate = p.decayRate[gateHead];
@@ -108,7 +46,7 @@ struct Preparer {
 
   MF_DEVICE void run(Batch (&batches)[2]) const {
     for (int first = 0, turn = 0; first < timeline.steps(); turn ^= 1) {
-      const int count = timeline.batchFrom(first);
+      const int count = timeline.batchFrom(first, BATCH);
       if (first == timeline.segment.replay) awaitInputs();
       if (count == 1) {
         prepare<1>(batches[turn], first, count);
@@ -124,48 +62,27 @@ struct Preparer {
   MF_DEVICE void prepare(Batch& batch, int first, int count) const {
     const int lane = laneId(), gateRow = HISTORY + first + min(lane / 4, count - 1);
     const float a = gates.at<float>(gateRow), b = gates.at<float>(gateRow, timeline.p.valueHeads);
-    float4 rows[HISTORY + STEPS];
-#pragma unroll
-    for (int i = 0; i < HISTORY + STEPS; i++)
-      rows[i] = channels.at<float4>(first + min(i, HISTORY + count - 1));
-
-    float lengths[STEPS];
-#pragma unroll
-    for (int i = 0; i < STEPS; i++) {
-      const float4* m = rows + i;
-      rows[i] = silu(float4{
-          dot4(taps[0], {m[0].x, m[1].x, m[2].x, m[3].x}), dot4(taps[1], {m[0].y, m[1].y, m[2].y, m[3].y}),
-          dot4(taps[2], {m[0].z, m[1].z, m[2].z, m[3].z}), dot4(taps[3], {m[0].w, m[1].w, m[2].w, m[3].w})});
-      lengths[i] = dot4(rows[i], rows[i]);
-    }
+    float4 rows[STEPS];
+    convolve(rows, channels, taps, first, count);
     if (part != VALUE) {
-      sumEachOverLanes<32>(lengths);
+      normalise(rows, part, timeline.p.lengthEpsilon);
 #pragma unroll
-      for (int i = 0; i < STEPS; i++) {
-        const float length = (lengths[i] + timeline.p.lengthEpsilon) * (part == QUERY ? DELTA_HEAD : 1);
-        store4(batch.vectors[part][i] + 4 * lane, rows[i] * rsqrtf(length));
-      }
+      for (int i = 0; i < STEPS; i++) store4(batch.vectors[part][i] + 4 * lane, rows[i]);
       return;
     }
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
       if (lane < 4 * MAX_HEADS) store4(batch.values[i] + 4 * lane, rows[i]);
     }
-    const float x = a + decayBias, softplus = fmaxf(x, 0.0f) + log1pf(__expf(-fabsf(x)));
-    if (lane % 4 < MAX_HEADS) batch.gates[lane / 4][lane % 4] = {expf(decayRate * softplus), sigmoid(b)};
+    if (lane % 4 < MAX_HEADS) batch.gates[lane / 4][lane % 4] = gatesOf(a + decayBias, b, decayRate);
   }
 };
 
-// One row of each head's matrix. Lane j of the eight that share them has four columns from each 4 j + 32 i.
+// One row of each head's matrix, which eight neighbouring lanes share.
 struct Rows {
   float4 s[MAX_HEADS][4];
 
   MF_DEVICE static int columnAt(int i) { return 4 * (threadIdx.x % 8) + 32 * i; }
-
-  // This lane's share of a row's matmul with one of the batch's vectors.
-  MF_DEVICE float dot(int head, const float4 (&v)[4]) const {
-    return dot4(s[head][1], v[1], dot4(s[head][0], v[0])) + dot4(s[head][3], v[3], dot4(s[head][2], v[2]));
-  }
 
   // Folds in `count` steps. Lane j of the eight gets the outputs of step j. A step's outputs are summed along
   // with the next step's matmuls, so each step waits for one round of shuffles. The loop is not unrolled,
@@ -182,7 +99,7 @@ struct Rows {
       float sums[2 * MAX_HEADS];
 #pragma unroll
       for (int head = 0; head < MAX_HEADS; head++)
-        sums[head] = dot(head, k), sums[MAX_HEADS + head] = shares[head];
+        sums[head] = shareOfDot(s[head], k), sums[MAX_HEADS + head] = shares[head];
       sumEachOverLanes<8>(sums);
 #pragma unroll
       for (int i = 0; i < 4; i++) q[i] = load4(batch.vectors[QUERY][step] + columnAt(i));
@@ -198,7 +115,7 @@ struct Rows {
 #pragma unroll
       for (int i = 0; i < 4; i++) k[i] = load4(batch.vectors[KEY][(step + 1) % BATCH] + columnAt(i));
 #pragma unroll
-      for (int head = 0; head < MAX_HEADS; head++) shares[head] = dot(head, q);
+      for (int head = 0; head < MAX_HEADS; head++) shares[head] = shareOfDot(s[head], q);
     }
     sumEachOverLanes<8>(shares);
 #pragma unroll
@@ -208,59 +125,26 @@ struct Rows {
   }
 };
 
-// Copies this block's share of what the next pass needs into the other journal, one channel a thread.
-MF_DEVICE void writeJournal(const Timeline& timeline) {
+MF_DEVICE void scanBatches(const Timeline& timeline, const Batch* batches) {
+  const DeltaScanParams& p = timeline.p;
   const SegmentRecord& segment = timeline.segment;
-  const int first = timeline.settled(), rows = HISTORY + segment.rows - segment.commit;
-  const int channels = timeline.convWidth();
-  for (int at = blockIdx.x * SCANNERS + threadIdx.x; at < channels + 2 * timeline.p.valueHeads;
-       at += gridDim.x * SCANNERS) {
-    const Column from = at < channels ? timeline.channel(at) : timeline.gate(at - channels);
-    float* to = timeline.journal(1 - segment.bank, 0) + at;
-    constexpr int AT_ONCE = 4;
-    for (int row = 0; row < rows; row += AT_ONCE) {
-      float values[AT_ONCE];
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) values[i] = from.at<float>(first + min(row + i, rows - 1));
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) {
-        if (row + i < rows) to[(row + i) * from.oldStride] = values[i];
-      }
-    }
-  }
-}
-
-MF_DEVICE void scan(const Timeline& timeline, const Batch* batches) {
-  const DeltaNetParams& p = timeline.p;
-  const SegmentRecord& segment = timeline.segment;
-  // With fewer than MAX_HEADS heads, the spare rows are scanned too, but touch no global memory.
   const int heads = timeline.heads(), width = p.valueHeads * DELTA_HEAD;
   const int valueRow =
       timeline.firstHead() * DELTA_HEAD + blockIdx.x % SLICES * DELTA_SLICE + threadIdx.x / 8;
-  float* stored = p.matrices + (size_t(segment.slot) * width + valueRow) * DELTA_HEAD + Rows::columnAt(0);
-  const auto storedAt = [&](int i) { return stored + i / 4 * DELTA_HEAD * DELTA_HEAD + i % 4 * 32; };
+  const StoredRows stored(timeline, threadIdx.x / 8, Rows::columnAt(0));
   float* out =
       p.out + (ptrdiff_t(segment.firstRow) + int(threadIdx.x % 8) - segment.replay) * width + valueRow;
 
   Rows rows;
-#pragma unroll
-  for (int i = 0; i < 4 * MAX_HEADS; i++) {
-    rows.s[i / 4][i % 4] =
-        i / 4 < heads && segment.start != segment.replay ? load4(storedAt(i)) : splat4(0.0f);
-  }
+  stored.load(rows.s);
   for (int first = 0, turn = 0;; turn ^= 1) {
     if (first == segment.replay) {
       awaitInputs();
-      writeJournal(timeline);
+      writeJournal(timeline, blockIdx.x, gridDim.x);
     }
-    if (first == timeline.settled() && first > 0) {
-#pragma unroll
-      for (int i = 0; i < 4 * MAX_HEADS; i++) {
-        if (i / 4 < heads) store4(storedAt(i), rows.s[i / 4][i % 4]);
-      }
-    }
+    if (first == timeline.settled() && first > 0) stored.store(rows.s);
     if (first == timeline.steps()) return;
-    const int count = timeline.batchFrom(first);
+    const int count = timeline.batchFrom(first, BATCH);
     handOver();
     float outputs[MAX_HEADS] = {};
     rows.scan(batches[turn], count, outputs);
@@ -274,7 +158,7 @@ MF_DEVICE void scan(const Timeline& timeline, const Batch* batches) {
 }
 
 // Few enough registers to wait on a multiprocessor beside a decode matmul.
-__global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaNetParams p) {
+__global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaScanParams p) {
   __shared__ Batch batches[2];
   startNext();
   const Timeline timeline{p, p.segments[blockIdx.y]};
@@ -283,7 +167,7 @@ __global__ void __maxnreg__(128) kernel(const __grid_constant__ DeltaNetParams p
   if (part >= 0) {
     Preparer(timeline, part).run(batches);
   } else {
-    scan(timeline, pinned(batches));
+    scanBatches(timeline, pinned(batches));
   }
 }
 

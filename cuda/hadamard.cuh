@@ -37,6 +37,11 @@ MF_DEVICE float4 acrossChunks(int mine, Chunk chunk) {
   return sum;
 }
 
+// The prologue of that name without its gain. A warp holds one head.
+MF_DEVICE float4 gatedHeadNorm(float4 v, float4 gate, float epsilon) {
+  return v * silu(gate) * rsqrtf(sumLanes(dot4(v, v)) / DELTA_HEAD + epsilon);
+}
+
 // The seven stages within a group.
 MF_DEVICE float4 transformGroup(float4 v) {
   const float a = v.x + v.y, b = v.x - v.y, c = v.z + v.w, d = v.z - v.w;
@@ -69,6 +74,17 @@ MF_DEVICE float4 transformInBlock(float4 v) {
   }
 }
 
+// The stage between groups that are `span` apart.
+MF_DEVICE void mixGroups(float4 (&v)[CHUNK_GROUPS], int span) {
+#pragma unroll
+  for (int i = 0; i < CHUNK_GROUPS; i++) {
+    if (i & span) continue;
+    const float4 first = v[i];
+    v[i] = fma4(v[i + span], 1.0f, first);
+    v[i + span] = fma4(v[i + span], -1.0f, first);
+  }
+}
+
 // One warp transforms one chunk, with the least work. Where a Hadamard block spans chunks, the thread block
 // has one warp for each of them, and all call this together.
 template <int BLOCK>
@@ -77,15 +93,7 @@ MF_DEVICE void transformInWarp(float4 (&v)[CHUNK_GROUPS]) {
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = transformGroup(v[i]);
 #pragma unroll
-    for (int span = 1; span < MIXED_GROUPS<BLOCK>; span *= 2) {
-#pragma unroll
-      for (int i = 0; i < CHUNK_GROUPS; i++) {
-        if (i & span) continue;
-        const float4 first = v[i];
-        v[i] = fma4(v[i + span], 1.0f, first);
-        v[i + span] = fma4(v[i + span], -1.0f, first);
-      }
-    }
+    for (int span = 1; span < MIXED_GROUPS<BLOCK>; span *= 2) mixGroups(v, span);
   }
   if constexpr (BLOCK > K_TILE) {
     __shared__ float4 chunks[BLOCK_CHUNKS<BLOCK>][CHUNK_GROUPS][32];

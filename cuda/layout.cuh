@@ -92,3 +92,11 @@ static_assert(COLUMN_BYTES == K_TILE + 4 * CHUNK_GROUPS);
 // 16-byte piece 2 (s % 4), and inputs 1 and 3 are word t of the next piece. This is where a piece lies.
 constexpr int SLAB_ROW_BYTES = 128;
 MF_DEVICE int swizzledPiece(int row, int piece) { return row * SLAB_ROW_BYTES + 16 * (piece ^ row % 8); }
+
+// For a matmul with folded scales they are int8 [group][row][128 bytes], with the same swizzle, then each
+// row's step in F32. Word t of piece s has inputs 2 h and 2 h + 1 of quads (s & ~2, t) and (s | 2, t), taken
+// in turn, where h is bit 1 of s.
+MF_DEVICE float* stepsOf(const void* activations, int rows, int inputs) {
+  return reinterpret_cast<float*>(const_cast<char*>(static_cast<const char*>(activations)) +
+                                  size_t(rows) * inputs);
+}

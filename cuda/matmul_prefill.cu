@@ -6,9 +6,9 @@
 // Sums    F32, over the inputs in order, whatever the tile.
 // Bound   Tensor cores: 2 operations a weight for each row.
 
-#include "layout.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
+#include "prefill_tile.cuh"
 
 namespace matmul_prefill {
 
@@ -27,14 +27,9 @@ MF_DEVICE uint32_t widen(uint32_t word, int field, half2 scale) {
   return asWord(__hmul2(level, scale));
 }
 
-struct Weights {
-  uint4 codes;
-  half2 scales;
-};
-
 // sums += one group of weights times the two slabs of activations at `slabs`.
 template <int TOKENS>
-MF_DEVICE void addGroup(float (&sums)[TOKENS / 2], Weights w, uint32_t slabs, FillBarrier& filled,
+MF_DEVICE void addGroup(float (&sums)[TOKENS / 2], GroupWeights w, uint32_t slabs, FillBarrier& filled,
                         uint32_t parity) {
   const half2 upper = __low2half2(w.scales), lower = __high2half2(w.scales);
   uint32_t a[STEPS][4];
@@ -70,33 +65,6 @@ MF_DEVICE void addGroup(float (&sums)[TOKENS / 2], Weights w, uint32_t slabs, Fi
 #endif
 }
 
-template <int TOKENS>
-MF_DEVICE void storeTile(const MatmulParams& p, float (&sums)[TOKENS / 2], int tile, int firstRow) {
-  const int g = laneId() / 4, first = firstRow + 2 * (laneId() % 4);
-  const auto rowOf = [&](int i) { return first + 8 * (i / 4) + i % 2; };
-  if (p.paired) {
-    const int width = p.outputs / 2, output = 8 * tile + g;
-#pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++) {
-      if (i % 4 < 2 && output < width && rowOf(i) < p.rows) {
-        p.out[size_t(rowOf(i)) * width + output] = silu(sums[i]) * sums[i + 2];
-      }
-    }
-    return;
-  }
-  const auto outputOf = [&](int i) { return TILE_ROWS * tile + g + 8 * (i % 4 / 2); };
-  const auto isLive = [&](int i) { return outputOf(i) < p.outputs && rowOf(i) < p.rows; };
-  const auto indexOf = [&](int i) { return size_t(rowOf(i)) * p.outputs + outputOf(i); };
-  if (p.hasResidual) {
-#pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++) sums[i] += isLive(i) ? p.residual[indexOf(i)] : 0.0f;
-  }
-#pragma unroll
-  for (int i = 0; i < TOKENS / 2; i++) {
-    if (isLive(i)) p.out[indexOf(i)] = sums[i];
-  }
-}
-
 template <typename R, int GROUPS, int TOKENS>
 __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(MatmulParams p) {
   constexpr int SLAB_BYTES = TOKENS * SLAB_ROW_BYTES;
@@ -108,18 +76,7 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(MatmulParams p) {
   char* stages = memory + (-sharedAddress(memory) & 1023);
   const int warp = warpId(), groups = p.inputs / GROUP;
   const int tile = blockIdx.y * 4 * GROUPS + warp, firstRow = blockIdx.x * TOKENS;
-  const int lastTile = (p.outputs - 1) / TILE_ROWS;
-  const R* records = static_cast<const R*>(p.weights) + size_t(min(tile, lastTile)) * (groups / CHUNK_GROUPS);
-  const auto weightsOf = [&](uint32_t group) {
-    const R& record = records[group / CHUNK_GROUPS];
-    return Weights{R::stored(record.laneAt(group % CHUNK_GROUPS, laneId())),
-                   record.scales[group % CHUNK_GROUPS][laneId() / 4]};
-  };
-
-  const auto prefetchRecord = [&](int chunk) {
-    prefetch(reinterpret_cast<const char*>(records + chunk) + min(128 * laneId(), int(sizeof(R)) - 1));
-    prefetch(records[chunk].scales[laneId() % CHUNK_GROUPS]);
-  };
+  const TileRecords<R> records(p, tile);
 
   const auto fill = [&](int group) {
     const int stage = group % PREFILL_STAGES, lap = group / PREFILL_STAGES;
@@ -136,8 +93,8 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(MatmulParams p) {
     __syncwarp();
   };
 
-  prefetchRecord(0);
-  Weights next = weightsOf(0);
+  records.prefetchChunk(0);
+  GroupWeights next = records.read(0);
   ring.init(4 * GROUPS);
   awaitInputs();
   if (warp == 0) {
@@ -147,9 +104,10 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(MatmulParams p) {
   float sums[TOKENS / 2] = {};
   Cursor cursor;
   for (int group = 0; group < groups; group++, cursor.advance(PREFILL_STAGES)) {
-    const Weights current{R::codesOf(next.codes), next.scales};
-    next = weightsOf(min(group + 1, groups - 1));
-    if (group % CHUNK_GROUPS == 0 && group + CHUNK_GROUPS < groups) prefetchRecord(group / CHUNK_GROUPS + 1);
+    const GroupWeights current{R::codesOf(next.codes), next.scales};
+    next = records.read(min(group + 1, groups - 1));
+    if (group % CHUNK_GROUPS == 0 && group + CHUNK_GROUPS < groups)
+      records.prefetchChunk(group / CHUNK_GROUPS + 1);
     if (warp == 0 && group + AHEAD < groups) fill(group + AHEAD);
     const uint32_t slabs = sharedAddress(stages) + 2 * cursor.stage * SLAB_BYTES;
     addGroup<TOKENS>(sums, current, slabs, ring.filled[cursor.stage], cursor.parity);

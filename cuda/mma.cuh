@@ -33,6 +33,14 @@ MF_DEVICE void mmaBrains(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// d += a b, for a [16, 8] and b [8, 8] in F32, of which only 11 leading bits count.
+MF_DEVICE void mmaFloats(float4& d, const uint32_t (&a)[4], float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
 // Four 8 x 8 F16 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSE = false>
 MF_DEVICE uint4 loadMatrices(uint32_t address) {

@@ -29,7 +29,7 @@ struct Input {
   MF_DEVICE float4 read(const RotateColumnsParams& p, int offset = 0) const {
     const float4 v = load4(x + offset);
     if (PROLOGUE != PROLOGUE_GATED_HEAD_NORM) return v;
-    return v * silu(load4(gate + offset)) * rsqrtf(sumLanes(dot4(v, v)) / DELTA_HEAD + p.epsilon);
+    return gatedHeadNorm(v, load4(gate + offset), p.epsilon);
   }
 };
 

@@ -47,6 +47,11 @@ export function extended({ bindings, scalars }: Bound, ...more: number[]): Bound
   return { bindings, scalars: [...scalars, ...more] };
 }
 
+/** The same for more buffers at the end of its buffers. */
+export function withBuffers({ bindings, scalars }: Bound, ...more: Binding[]): Bound {
+  return { bindings: [...bindings, ...more], scalars };
+}
+
 export function launch(kernel: string, bound: Bound, shape: Shape): Launch {
   return { kernel, ...bound, ...shape };
 }

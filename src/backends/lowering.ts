@@ -1,14 +1,22 @@
 import type { Op } from "../graph/ops.ts";
-import type { Phase, Rotated, WeightLayout } from "../graph/tensor.ts";
+import type { Matrix, Phase, Region, Rotated, WeightLayout } from "../graph/tensor.ts";
 import type { Bound, Launch, Lowered, Shape } from "./launch.ts";
 
 export interface LoweringOptions {
   readonly weights: WeightLayout;
 }
 
+/** How a device finds out whether a loaded matrix is `foldable`. */
+export interface Survey {
+  /** What it keeps of each row, after the weights in the matrix's buffer. */
+  readonly rowBytes: number;
+  /** Sets the word at `refused` unless the matrix is foldable. */
+  launch(matrix: Matrix, refused: Region): Launch;
+}
+
 /** All that differs between devices on this side of the ABI: layouts, kernel choice and launch sizes. */
 export interface Lowering {
-  /** A matrix is padded with zero rows to a multiple of this, which is even. Its size stays `ternaryBytes`. */
+  /** A matrix is padded with zero rows to a multiple of this, which is even. Its weights take `ternaryBytes`. */
   readonly rowTile: number;
   /** Its rows are padded with zero weights to a multiple of this many inputs. */
   readonly inputTile: number;
@@ -19,6 +27,7 @@ export interface Lowering {
   repackShape(rows: number, inputs: number): Shape;
   /** The launch that moves `rows` rows of BF16 or F16 weights into the device's layout. */
   repackHalves(bound: Bound, rows: number, inputs: number): Launch;
+  readonly survey?: Survey;
   /** The launch size of the `probe` kernel. */
   probeShape(kibibytes: number): Shape;
   /** One entry for each op, in the order in which their launches run. */

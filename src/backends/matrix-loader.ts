@@ -4,7 +4,7 @@ import { ternaryBytes } from "../graph/traffic.ts";
 import { EngineError } from "../util/errors.ts";
 import { GROUP, type TernarySource } from "../weights/types.ts";
 import { bind, type Launch, launch, roundUp } from "./launch.ts";
-import type { Lowering } from "./lowering.ts";
+import type { Lowering, Survey } from "./lowering.ts";
 import { PARAMS } from "./params.ts";
 
 /** Weights in one piece: 8 MiB of codes. Loading never holds more than this twice. */
@@ -33,7 +33,7 @@ export class MatrixLoader {
   constructor(
     private readonly backend: Backend,
     private readonly lowering: Lowering,
-    private readonly run: (repack: Launch) => void,
+    private readonly run: (only: Launch) => void,
   ) {}
 
   load(source: MatrixSource): Matrix {
@@ -47,7 +47,9 @@ export class MatrixLoader {
     const padded = roundUp(outputs, lowering.rowTile);
     const layout = backend.weights;
     using onFailure = new DisposableStack();
-    const buffer = onFailure.use(backend.allocate(ternaryBytes(padded, inputs, layout)));
+    const { survey } = lowering;
+    const surveyBytes = survey ? padded * survey.rowBytes + 4 : 0;
+    const buffer = onFailure.use(backend.allocate(ternaryBytes(padded, inputs, layout) + surveyBytes));
     const pieceRows = Math.floor(PIECE_WEIGHTS / inputs / lowering.rowTile) * lowering.rowTile;
     for (let first = 0; first < padded; first += pieceRows) {
       const rows = Math.min(pieceRows, padded - first);
@@ -78,8 +80,17 @@ export class MatrixLoader {
         launch(layout === "trits" ? "repack_trits" : "repack", bound, lowering.repackShape(rows, inputs)),
       );
     }
+    const matrix = { buffer, layout, outputs, inputs: width, paired };
+    const foldable = survey !== undefined && this.passes(survey, matrix);
     onFailure.move();
-    return { buffer, layout, outputs, inputs: width, paired };
+    return { ...matrix, foldable };
+  }
+
+  /** The verdict is the last word of the matrix's buffer. */
+  private passes(survey: Survey, matrix: Matrix): boolean {
+    const refused = { buffer: matrix.buffer, offset: matrix.buffer.bytes - 4 };
+    this.run(survey.launch(matrix, refused));
+    return this.backend.read(refused, new Uint32Array(1))[0] === 0;
   }
 
   /** Reads `count` rows of the parts, taken end to end, to row `at` of the piece. Rows past them are zero. */

@@ -67,7 +67,7 @@ export class NativeBackend implements Backend {
     const facts = native.facts();
     this.device = `${facts.name} (${facts.kernels})`;
     this.prefillRows = lowering.prefillRows;
-    const run = (repack: Launch): void => this.once(repack, (program) => native.run(program));
+    const run = (only: Launch): void => this.once(only, (program) => native.run(program));
     this.loader = new MatrixLoader(this, lowering, run);
     this.halfLoader = new HalfLoader(this, lowering, run);
   }

@@ -37,7 +37,7 @@ export interface Norm {
 export interface Rotation {
   /** Divides the width. */
   readonly block: HadamardBlock;
-  /** F32 [width]. Absent exactly when `block` is 1. */
+  /** F32 [width], each 1 or -1. Absent exactly when `block` is 1. */
   readonly signs?: DeviceBuffer;
 }
 

@@ -62,6 +62,8 @@ export interface Matrix {
   readonly outputs: number;
   readonly inputs: number;
   readonly paired: boolean;
+  /** Whether prefill may run in int8 here: no code is 3, and no row's scales spread too far. */
+  readonly foldable?: boolean;
 }
 
 /**

@@ -1,5 +1,6 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
+import { foldedLaunches, foldedTiles } from "../../src/backends/cuda/folded.ts";
 import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
 import { PREFILL_TILES } from "../../src/backends/cuda/matmuls.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
@@ -26,7 +27,7 @@ setDefaultTimeout(600_000);
 describe("lowering", () => {
   test.each(Object.entries(CARDS))("every matmul fits the shared memory of an %s", (_, card) => {
     for (const precision of PRECISIONS) {
-      const lowering = cudaLowering({ name: "", kernels: "", ...card }, precision, { weights: "2bit" });
+      const lowering = cudaLowering({ name: "", ...card }, precision, { weights: "2bit" });
       const g = new Graph();
       for (const [inputs, block] of [
         [1024, 1024],
@@ -41,11 +42,46 @@ describe("lowering", () => {
           g.matmul(g.rotate(tensor(rows, inputs), { block }, "decode"), matrix);
           for (const bits of [4, 8, 16]) g.denseMatmul(tensor(rows, inputs), { ...matrix, bits });
           g.matmul(g.rotate(tensor(16 * rows, inputs), { block }, "prefill"), matrix);
+          g.matmul(g.rotate(tensor(16 * rows, inputs), { block: 1024 }, "prefill"), {
+            ...matrix,
+            foldable: true,
+          });
         }
       }
       const sizes = lowering.lower(g.ops).flatMap(({ launches }) => launches.map((l) => l.sharedBytes ?? 0));
       expect(Math.max(...sizes)).toBeLessThanOrEqual(card.sharedBytes - 1024);
     }
+  });
+});
+
+describe("int8 prefill", () => {
+  function kernelsOf({
+    precision = "fast",
+    block = 1024,
+    inputs = 2048,
+    phase = "prefill",
+    foldable = [true],
+  }) {
+    const g = new Graph();
+    const x = g.rotate(tensor(64, inputs), { block }, phase);
+    for (const verdict of foldable) g.matmul(x, { outputs: 64, inputs, layout: "2bit", foldable: verdict });
+    const lowered = cudaLowering(CARDS.H100, precision, { weights: "2bit" }).lower(g.ops);
+    return lowered.map(({ launches }) => launches[0].kernel.includes("folded"));
+  }
+
+  test("is taken by a rotation and its matmul together", () => {
+    expect(kernelsOf({})).toEqual([true, true]);
+  });
+
+  test.each([
+    { precision: "exact" },
+    { block: 1 },
+    { phase: "decode" },
+    { inputs: 21 * 1024 },
+    { foldable: [false] },
+    { foldable: [true, false] },
+  ])("is not taken with %j", (change) => {
+    expect(kernelsOf(change)).not.toContain(true);
   });
 });
 
@@ -80,6 +116,76 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a card", () => {
       return entry.run(new Rig(backend, entry.name));
     });
     for (const result of results) expect(result).toEqual(results[0]);
+  });
+
+  test.each(["residual", "paired"])(
+    "every int8 tile and split is right with a %s epilogue, and gives the same bits",
+    (epilogue) => {
+      const outputs = epilogue === "paired" ? [348, 348] : [700];
+      const entry = projectionCase({
+        phase: "prefill",
+        rows: 300,
+        inputs: 3072,
+        outputs,
+        epilogue,
+        foldable: true,
+      });
+      using probe = new NativeDevice(findLibrary("cuda"), 0, "");
+      // With two multiprocessors, each block has several jobs.
+      const card = { multiprocessors: 2, sharedBytes: probe.facts().sharedBytes };
+      const results = foldedTiles(card).flatMap((tile) =>
+        [1, 2, 5].map((splits) => {
+          const native = new NativeDevice(findLibrary("cuda"), 0, "");
+          const lowering = cudaLowering(native.facts(), "fast", { weights: "2bit" });
+          const forced = ({ op, launches }) => ({
+            op,
+            launches: op.kind === "matmul" ? foldedLaunches(op, card, tile, splits) : launches,
+          });
+          const lower = (ops) => lowering.lower(ops).map(forced);
+          using backend = new NativeBackend("cuda", "fast", native, { ...lowering, lower });
+          expect(checkCase(entry, backend).passed).toBe(true);
+          return Bun.hash(entry.run(new Rig(backend, entry.name))[0]);
+        }),
+      );
+      expect(new Set(results).size).toBe(1);
+    },
+  );
+
+  test.each([
+    ["scales six times apart", true, { scale: -6 }],
+    ["a zero scale", true, { scale: 0 }],
+    ["a larger scale", false, { scale: 6.01 }],
+    ["a smaller scale", false, { scale: 0.16 }],
+    ["an infinite scale", false, { scale: Number.POSITIVE_INFINITY }],
+    ["a NaN scale", false, { scale: Number.NaN }],
+    ["code 3", false, { code: 3 }],
+  ])("a matrix with %s in one row is foldable: %p", (_, foldable, { scale = 1, code = 2 }) => {
+    using backend = open({}, undefined, "fast");
+    for (const row of [0, 11, 34]) {
+      const source = new Rig(backend, "survey").ternary(35, 1536, true);
+      new Float16Array(source.scales.buffer).fill(1).fill(scale, 12 * row + 11, 12 * row + 12);
+      source.codes[96 * row + 5 + row] = code << 30;
+      expect(backend.loadMatrix({ stacked: [source] }).foldable).toBe(foldable);
+    }
+  });
+
+  test.each([16, 8])("a long prompt gives the same bits however it is cut, with %d-bit KV", (kvBits) => {
+    using backend = open({}, undefined, "fast");
+    using pack = openCheckpoint(widePack());
+    const engine = new Engine(backend, pack, { kvBits });
+    const random = new Random(1, "cuts");
+    const prompt = Array.from({ length: 2500 }, () => random.below(1024));
+    const results = Array.from({ length: 40 }, (_, turn) => {
+      using sequence = engine.open();
+      let logits = new Float32Array();
+      for (let at = 0; at < prompt.length; ) {
+        const piece = prompt.slice(at, turn === 0 ? undefined : at + 1 + random.below(30 * turn));
+        ({ logits } = engine.prefill(sequence, piece, { logits: true }));
+        at += piece.length;
+      }
+      return Bun.hash(logits);
+    });
+    expect(new Set(results).size).toBe(1);
   });
 
   test.each([1, 7, 40])("a smaller card gives the same bits for %d rows", (rows) => {

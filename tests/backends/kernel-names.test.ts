@@ -32,12 +32,12 @@ const heads = { ...attention, gated: true, queryNorm: norm, keyNorm: norm, rope:
 const qkvWidth = 2 * (attention.heads + attention.kvHeads) * attention.headDim;
 
 /** One layer of each kind, with the 27B model's shapes and no data. */
-function modelOf(layout, block) {
+function modelOf(layout, block, foldable) {
   const rotation = { block };
   const outputsOf = { q_proj: qkvWidth, in_proj_qkv: 16384 };
   const linear = (outputs, paired) => ({
     format: "ternary",
-    matrix: { outputs, inputs: hidden, paired, layout },
+    matrix: { outputs, inputs: hidden, paired, layout, foldable },
     rotation,
   });
   const load = {
@@ -62,7 +62,13 @@ function opsOf(phase, rows, layout) {
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
     for (const block of HADAMARD_BLOCKS)
-      backbone(g, modelOf(layout, block), { recurrent: () => ({}), cache: () => ({ bits }) }, step);
+      for (const foldable of phase === "prefill" ? [false, true] : [false])
+        backbone(
+          g,
+          modelOf(layout, block, foldable),
+          { recurrent: () => ({ journalRows: 3 }), cache: () => ({ bits }) },
+          step,
+        );
     for (const headDim of ATTENTION_HEADS)
       g.norm(g.attention(step, tensor(rows, qkvWidth), { ...heads, headDim }, { bits }), norm);
   }
@@ -92,7 +98,7 @@ function launched(lowerings) {
   );
   for (const weights of WEIGHT_LAYOUTS) {
     const all = PRECISIONS.flatMap((precision) => lowerings(precision, { weights }));
-    using backend = new NativeBackend("", "exact", device, all[0], { weights });
+    using backend = new NativeBackend("", "exact", device, all[all.length - 1], { weights });
     backend.loadMatrix({ stacked: [{ outputs: 1, inputs: 1024, readRows: () => {} }] });
     backend.readBandwidth(1024);
     for (const lowering of all) note([lowering.repackHalves({}, 32, hidden)]);

@@ -31,7 +31,9 @@ onEachBackend((options) => {
   test("weights that use code 3 are refused as trits, and leave nothing allocated", () => {
     using backend = openBackend({ ...options, weights: "trits" });
     const source = new Rig(backend, "code 3").ternary(64, 1024);
-    expect(backend.loadMatrix({ stacked: [source] }).buffer.bytes).toBe(64 * 8 * 28);
+    // For int8 prefill, CUDA also keeps each row's largest scale, and a verdict on them.
+    const surveyed = options.backend === "cuda" && options.precision === "fast" ? 64 * 2 + 4 : 0;
+    expect(backend.loadMatrix({ stacked: [source] }).buffer.bytes).toBe(64 * 8 * 28 + surveyed);
     const { allocated } = backend.memory();
     source.codes[source.codes.length - 1] |= 3 << 30;
     expect(() => backend.loadMatrix({ stacked: [source] })).toThrow("--weights 2bit");

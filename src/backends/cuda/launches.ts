@@ -8,6 +8,7 @@ import {
   type DeltaNetOp,
   KV_BLOCK,
   kvTileBytes,
+  type NormProjectOp,
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
@@ -29,26 +30,56 @@ import {
   bindSample,
   bindTopK,
 } from "../arguments.ts";
-import { ceilDiv, extended, type Launch, launch, roundUp } from "../launch.ts";
+import { ceilDiv, extended, type Launch, launch, roundUp, withBuffers } from "../launch.ts";
 import { denseMatmul } from "./dense.ts";
 import { halfMatmul, TILE_BLOCK } from "./half.ts";
 import { aloneBytes, type Card, chunksOf, prefillMatmul, rotate } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 
-const { DELTA_SLICE, DELTA_THREADS, DENSE_OUTPUTS, DENSE_ROWS, DENSE_STAGES } = CUDA_CONSTANTS;
+const { DELTA_BATCH, DELTA_SLICE, DELTA_STAGE_BYTES, DELTA_THREADS } = CUDA_CONSTANTS;
+const { HOPPER_PAIRS, PROJECT_OUTPUTS, PROJECT_ROWS, PROJECT_SLICE } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_EXTRA } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
 const { LINEAR_TILE, PATCH_QUERIES, PATCH_STRIDE, ROW_THREADS } = CUDA_CONSTANTS;
 
-function deltaNet(op: DeltaNetOp, card: Card): Launch {
-  const { keyHeads, valueHeads } = op.weights;
-  const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
-  const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), op.step.segmentCount] as const;
-  const sharedBytes = op.step.phase === "prefill" ? aloneBytes(card) : 0;
-  return launch("delta_net", bindDeltaNet(op), { grid, threads: DELTA_THREADS, sharedBytes });
+function normProject(op: NormProjectOp): Launch[] {
+  const { rows, width } = op.out;
+  const slices = ceilDiv(op.x.width, PROJECT_SLICE);
+  const bound = withBuffers(bindNormProject(op), tensor(slices * rows, roundUp(width, 8) + 8));
+  const sharedBytes = 4 * (PROJECT_ROWS + PROJECT_OUTPUTS) * (PROJECT_SLICE + 4);
+  const grid = [ceilDiv(width, PROJECT_OUTPUTS), ceilDiv(rows, PROJECT_ROWS), slices] as const;
+  return [
+    launch("norm_project_slices", bound, { grid, threads: 256, sharedBytes }),
+    launch("norm_project_finish", bound, { grid: [ceilDiv(rows * width, 64)], threads: 256 }),
+  ];
 }
 
-function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
+function deltaNet(op: DeltaNetOp, card: Card): Launch[] {
+  const { keyHeads, valueHeads } = op.weights;
+  const { phase, segmentCount } = op.step;
+  const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
+  const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), segmentCount] as const;
+  if (phase === "decode") {
+    const bound = extended(withBuffers(bindDeltaNet(op), undefined), 0);
+    return [launch("delta_net", bound, { grid, threads: DELTA_THREADS })];
+  }
+  const capacity = op.qkv.rows + segmentCount * op.state.journalRows;
+  const bound = extended(
+    withBuffers(bindDeltaNet(op), tensor(keyHeads * capacity, 2 * DELTA_HEAD)),
+    capacity,
+  );
+  const batches = ceilDiv(op.qkv.rows + op.state.journalRows, DELTA_BATCH);
+  const sharedBytes = Math.max(2 * DELTA_STAGE_BYTES, aloneBytes(card));
+  return [
+    launch("delta_net_prepare", bound, {
+      grid: [ceilDiv(2 * keyHeads, 4), batches, segmentCount],
+      threads: 128,
+    }),
+    launch("delta_net_scan", bound, { grid, threads: 256, sharedBytes }),
+  ];
+}
+
+function attention(op: AttentionOp | WindowAttentionOp, card: Card): Launch[] {
   const { heads, kvHeads, headDim: head } = op.weights;
   const { rows } = op.qkv;
   const name = op.kind === "attention" ? "attention" : "window";
@@ -75,6 +106,16 @@ function attention(op: AttentionOp | WindowAttentionOp): Launch[] {
     threads: 128,
   });
   if (heads === 0) return [store];
+  if (card.hopper && !split && op.kind === "attention" && head === 256) {
+    const runs = ceilDiv((rows * heads) / kvHeads, HOPPER_PAIRS) + op.step.segmentCount - 1;
+    // Two tiles of queries, and two stages each of keys and values.
+    const shape = {
+      grid: [2, kvHeads, runs] as const,
+      threads: 384,
+      sharedBytes: 6 * KV_BLOCK * 2 * head + 1024,
+    };
+    return [store, launch(narrow ? "attention_hopper_kv8" : "attention_hopper", bound, shape)];
+  }
   const attend = launch(`${name}_${split ? "split" : "whole"}${suffix}`, bound, {
     grid: [splits, kvHeads, ceilDiv(rows, rowsPerBlock) + op.step.segmentCount - 1],
     threads: 2 * QUERY_TILE,
@@ -138,22 +179,13 @@ export function lowerOp(op: Op, card: Card): Launch[] {
       return [launch("half_embed", bindHalfEmbed(op), { grid: [op.out.rows], threads: ROW_THREADS })];
     case "halfMatmul":
       return halfMatmul(op);
-    case "normProject": {
-      const grid = [ceilDiv(op.out.width, DENSE_OUTPUTS), ceilDiv(op.out.rows, DENSE_ROWS)] as const;
-      const sharedBytes = Math.max(DENSE_STAGES * (DENSE_ROWS + DENSE_OUTPUTS + 1) * 512, aloneBytes(card));
-      return [
-        launch("norm_project", bindNormProject(op), {
-          grid,
-          threads: DENSE_ROWS * DENSE_OUTPUTS,
-          sharedBytes,
-        }),
-      ];
-    }
+    case "normProject":
+      return normProject(op);
     case "deltaNet":
-      return [deltaNet(op, card)];
+      return deltaNet(op, card);
     case "attention":
     case "windowAttention":
-      return attention(op);
+      return attention(op, card);
     case "denseMatmul":
       return [denseMatmul(op, card)];
     case "norm":

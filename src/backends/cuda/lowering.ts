@@ -4,6 +4,7 @@ import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
 import { type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
+import { foldedInputs, foldedMatmul, foldedRotate, SURVEY } from "./folded.ts";
 import { lowerOp } from "./launches.ts";
 import {
   type Card,
@@ -39,6 +40,11 @@ function lower(ops: readonly Op[], card: Card): Lowered[] {
     done.set(job.op, [decodeMatmul(job, jobs[i + 1], card)]);
     if (job.side) done.set(job.side, []);
   }
+  const folded = foldedInputs(ops, card);
+  for (const op of ops) {
+    if (op.kind === "rotate" && folded.has(op.out)) done.set(op, [foldedRotate(op, card)]);
+    if (op.kind === "matmul" && folded.has(op.x)) done.set(op, foldedMatmul(op, card));
+  }
   return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, card) }));
 }
 
@@ -52,6 +58,7 @@ export function cudaLowering(
   const card: Card = {
     multiprocessors: facts.units,
     sharedBytes,
+    hopper: facts.kernels === "sm_90a",
     trits: weights === "trits",
     precision,
     prefillTiles,
@@ -64,6 +71,7 @@ export function cudaLowering(
     rotatedBytes: (x) => rotatedBytes(x, card),
     repackShape: (rows, inputs) => ({ grid: [inputs / K_TILE, rows / TILE_ROWS], threads: 256 }),
     repackHalves: (bound, rows) => launch("half_repack", bound, { grid: [rows], threads: ROW_THREADS }),
+    survey: precision === "fast" ? SURVEY : undefined,
     probeShape: () => ({ grid: [4 * card.multiprocessors], threads: 512 }),
     lower: (ops) => lower(ops, card),
   };

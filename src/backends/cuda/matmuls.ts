@@ -40,6 +40,8 @@ export interface Card {
   readonly multiprocessors: number;
   /** The most shared memory that one block can have, which is about a multiprocessor's. */
   readonly sharedBytes: number;
+  /** Whether the `sm_90a` kernels run. */
+  readonly hopper: boolean;
   readonly trits: boolean;
   readonly precision: Precision;
   readonly prefillTiles: readonly PrefillTile[];

@@ -13,15 +13,22 @@ export const CUDA_CONSTANTS = {
   DECODE_MAX_STAGES: 8,
   PARTIAL_STRIDE: 52,
   PREFILL_STAGES: 5,
-  DENSE_ROWS: 16,
-  DENSE_OUTPUTS: 24,
-  DENSE_STAGES: 4,
+  /** How many times its smallest scale a row's largest may be, for int8 prefill. docs/quality.md has the cost. */
+  MAX_SPREAD: 6,
+  FOLDED_MAX_STAGES: 8,
+  FOLDED_MAX_SPLITS: 8,
+  PROJECT_ROWS: 64,
+  PROJECT_OUTPUTS: 96,
+  PROJECT_SLICE: 128,
   AFFINE_ROW_BYTES: 176,
   STREAM_TILES: 6,
   STREAM_STAGE_BYTES: 32768,
   STREAM_MAX_STAGES: 6,
   DELTA_SLICE: 16,
   DELTA_THREADS: 224,
+  DELTA_BATCH: 8,
+  DELTA_STAGE_BYTES: 46080,
+  HOPPER_PAIRS: 128,
   KEY_TILE: 32,
   QUERY_TILE: 64,
   KV_PADDING: 8,
@@ -45,6 +52,25 @@ export const CUDA_PARAMS = {
   RotateColumns: {
     buffers: PARAMS.Rotate.buffers,
     scalars: { ...PARAMS.Rotate.scalars, columns: "uint32_t" },
+  },
+  /** `largest` gets each row's largest scale, and `refused` a 1 unless the scales can be folded. */
+  Survey: {
+    buffers: { weights: "const void", largest: "uint32_t", refused: "uint32_t" },
+    scalars: { inputs: "uint32_t", outputs: "uint32_t" },
+  },
+  /** The sums of more than one split meet in `partials`. */
+  FoldedMatmul: {
+    buffers: { ...PARAMS.Matmul.buffers, largest: "const uint32_t", partials: "void" },
+    scalars: { ...PARAMS.Matmul.scalars, splits: "uint32_t", stages: "uint32_t" },
+  },
+  SlicedProject: {
+    buffers: { ...PARAMS.NormProject.buffers, partials: "float" },
+    scalars: PARAMS.NormProject.scalars,
+  },
+  /** Prefill prepares each key head's queries and keys in `vectors`, which has room for `capacity` steps. */
+  DeltaScan: {
+    buffers: { ...PARAMS.DeltaNet.buffers, vectors: "void" },
+    scalars: { ...PARAMS.DeltaNet.scalars, capacity: "uint32_t" },
   },
   Attend: {
     buffers: PARAMS.Attention.buffers,

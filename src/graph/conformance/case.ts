@@ -102,11 +102,20 @@ export class Rig implements Disposable {
     return { buffer: this.buffer(Int32Array.of(-1, ...values)), offset: 4 };
   }
 
-  /** Every code that the layout holds occurs, and scales have both signs: no kernel may assume more. */
-  ternary(outputs: number, inputs: number): TernarySource & { codes: Uint32Array; scales: Uint16Array } {
+  /**
+   * Every code that the layout holds occurs, and scales have both signs: no kernel may assume more. Only
+   * `foldable` weights are like a trained model's, with three levels and scales within a factor of five.
+   */
+  ternary(
+    outputs: number,
+    inputs: number,
+    foldable = false,
+  ): TernarySource & { codes: Uint32Array; scales: Uint16Array } {
     const codes = this.random.fillTrits(new Uint32Array((outputs * inputs) / 16));
-    if (this.codeThree) for (let i = 0; i < codes.length; i += 7) codes[i] |= 3 << (2 * (i % 16));
-    const scale = (): number => this.random.uniform(-1.5, 1.5) / Math.sqrt(inputs / 2);
+    if (this.codeThree && !foldable)
+      for (let i = 0; i < codes.length; i += 7) codes[i] |= 3 << (2 * (i % 16));
+    const spread = (share: number): number => (foldable ? 0.8 * share + (share < 0 ? -0.3 : 0.3) : share);
+    const scale = (): number => spread(this.random.uniform(-1.5, 1.5)) / Math.sqrt(inputs / 2);
     const scales = new Uint16Array(Float16Array.from({ length: (outputs * inputs) / GROUP }, scale).buffer);
     const readRows: TernarySource["readRows"] = (first, count, toCodes, toScales) => {
       const [begin, end] = [first * inputs, (first + count) * inputs];

@@ -133,4 +133,15 @@ export const DELTA_NET_CASES: readonly Case[] = [
       return [[concat(chunks), pass("prefill", [{ slot: 1, rows: 36 }])[0]]];
     },
   },
+  {
+    name: "delta net: a prefill that replays rows gives the bits of one that finds them committed",
+    pairs: (rig) => {
+      const { pass, stored } = deltaNet(rig, 1, 3);
+      const [replaying, committed] = [1, 6].map((commit, slot) => {
+        pass("decode", [{ slot, rows: 6, commit }]);
+        return concat([...pass("prefill", [{ slot, rows: 19 }]), stored(slot)]);
+      });
+      return [[replaying, committed]];
+    },
+  },
 ];

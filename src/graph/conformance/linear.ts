@@ -15,12 +15,14 @@ export interface ProjectionShape {
   readonly outputs: readonly number[];
   readonly prologue?: Prologue["kind"];
   readonly epilogue?: "residual" | "paired";
+  /** Weights that a device may multiply in int8 when it prefills. */
+  readonly foldable?: boolean;
 }
 
 /** Rotation and matmul together, since the form between them is the back end's own. */
 function projection(rig: Rig, shape: ProjectionShape): (begin: number, end: number) => Float32Array {
   const { phase, rows, inputs, epilogue } = shape;
-  const parts = shape.outputs.map((outputs) => rig.ternary(outputs, inputs));
+  const parts = shape.outputs.map((outputs) => rig.ternary(outputs, inputs, shape.foldable));
   const matrix = rig.backend.loadMatrix(
     epilogue === "paired" ? { gate: parts[0], up: parts[1] } : { stacked: parts },
   );
@@ -54,13 +56,15 @@ function blockName(block: HadamardBlock | undefined): string {
   return block === undefined ? "" : block === 1 ? "unrotated" : `blocks of ${block}`;
 }
 
-function describe({ phase, rows, inputs, block, outputs, prologue, epilogue }: ProjectionShape): string {
+function describe(shape: ProjectionShape): string {
+  const { phase, rows, inputs, block, outputs, prologue, epilogue, foldable } = shape;
   return [
     `${phase} matmul`,
     `${rows} x ${inputs} -> ${outputs.join("+")}`,
     blockName(block),
     prologue,
     epilogue,
+    foldable && "foldable",
   ]
     .filter(Boolean)
     .join(", ");
@@ -128,7 +132,7 @@ const OTHER_BASES: readonly (readonly [HadamardBlock, number])[] = [
   [4096, 8192],
 ];
 
-const PROJECTIONS: readonly ProjectionShape[] = [
+const ANY_WEIGHTS: readonly ProjectionShape[] = [
   { phase: "decode", rows: 1, inputs: 1024, outputs: [64] },
   { phase: "decode", rows: 1, inputs: 2048, outputs: [50, 27], prologue: "norm" },
   { phase: "decode", rows: 3, inputs: 1024, outputs: [72, 72], prologue: "norm", epilogue: "paired" },
@@ -176,6 +180,11 @@ const PROJECTIONS: readonly ProjectionShape[] = [
       { phase, rows: 9, inputs, block, outputs: [33], prologue: "gatedHeadNorm" },
     ]),
   ),
+];
+
+const PROJECTIONS: readonly ProjectionShape[] = [
+  ...ANY_WEIGHTS,
+  ...ANY_WEIGHTS.filter(({ phase }) => phase === "prefill").map((shape) => ({ ...shape, foldable: true })),
 ];
 
 const NORM_PROJECTIONS: readonly [Phase, number, number, number, HadamardBlock?][] = [
@@ -270,6 +279,11 @@ export const LINEAR_CASES: readonly Case[] = [
   ),
   widthIdentity(
     { phase: "prefill", rows: 200, inputs: 2048, outputs: [80], prologue: "norm" },
+    [1, 7, 65],
+    true,
+  ),
+  widthIdentity(
+    { phase: "prefill", rows: 200, inputs: 2048, outputs: [80], prologue: "norm", foldable: true },
     [1, 7, 65],
     true,
   ),
