@@ -56,17 +56,25 @@ function embeddingModule(libraries: Libraries): string {
   return [`import { embeddedLibraries } from ${registry};`, ...lines].join("\n");
 }
 
+/** The entry of the grammars' threads, with llguidance inside it. It must lie beside an executable's main module. */
+export async function writeGrammarEntry(folder: string): Promise<string> {
+  const entry = join(folder, basename(GRAMMAR_WORKER));
+  writeFileSync(join(folder, `${EMBEDDED_WASM}.wasm`), await wasmBytes());
+  const source = JSON.stringify(join(ROOT, GRAMMAR_WORKER));
+  writeFileSync(entry, `import "./${EMBEDDED_WASM}.wasm" with { type: "file" };\nimport ${source};\n`);
+  return entry;
+}
+
 /** Writes the executables and a copy of each library into the empty `scratch`. */
 async function compile(scratch: string, libraries: Libraries): Promise<void> {
   writeFileSync(join(scratch, "libraries.ts"), embeddingModule(libraries));
-  writeFileSync(join(scratch, `${EMBEDDED_WASM}.wasm`), await wasmBytes());
+  const grammars = await writeGrammarEntry(scratch);
   for (const [name, sources] of Object.entries(ENTRIES)) {
     // Side by side, a thread's entry is found from inside the executable by its name in the source.
     const entrypoints = sources.map((source, index) => {
       const entry = join(scratch, index === 0 ? `${name}.ts` : basename(source));
-      const assets =
-        source === GRAMMAR_WORKER ? `"./${EMBEDDED_WASM}.wasm" with { type: "file" }` : '"./libraries.ts"';
-      writeFileSync(entry, `import ${assets};\nimport ${JSON.stringify(join(ROOT, source))};\n`);
+      if (source === GRAMMAR_WORKER) return grammars;
+      writeFileSync(entry, `import "./libraries.ts";\nimport ${JSON.stringify(join(ROOT, source))};\n`);
       return entry;
     });
     const { success, logs } = await Bun.build({

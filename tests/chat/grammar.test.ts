@@ -138,7 +138,7 @@ const CASES = [
     '{"a":""}',
   ],
   [{ $id: "urn:x", items: { $ref: "urn:n" }, $defs: { n: { $id: "urn:n", ...INTEGER } } }, "[1]", '[""]'],
-  [{}, [`[${" ".repeat(100)}1]`], [`[${" \n".repeat(100)}1]`]],
+  [{}, [`[${" ".repeat(60)}1]`], [`[${" \n".repeat(100)}1]`]],
 ];
 const listed = (answers) => (typeof answers === "string" ? answers.split(" ") : answers);
 

@@ -1,6 +1,7 @@
 // Servers as programs of their own, for the system suites.
 
 import { join } from "node:path";
+import { writeGrammarEntry } from "../../tools/build.ts";
 import { temporaryDirectory } from "./packs.ts";
 
 let compiled: string | undefined;
@@ -8,8 +9,10 @@ let compiled: string | undefined;
 /** scripted-server.ts as an executable, built once per test process. */
 export async function scriptedServerPath(): Promise<string> {
   if (!compiled) {
-    const outfile = join(temporaryDirectory(), "scripted-server");
-    await Bun.build({ entrypoints: [join(import.meta.dir, "scripted-server.ts")], compile: { outfile } });
+    const folder = temporaryDirectory();
+    const [main, outfile] = ["main.ts", "scripted-server"].map((name) => join(folder, name));
+    await Bun.write(main, `import ${JSON.stringify(join(import.meta.dir, "scripted-server.ts"))};`);
+    await Bun.build({ entrypoints: [main, await writeGrammarEntry(folder)], compile: { outfile } });
     compiled = outfile;
   }
   return compiled;

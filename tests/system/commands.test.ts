@@ -139,11 +139,12 @@ systemSuite("the commands", () => {
     }
     const program = `import { loadModel } from "mlxfast";
       const model = await loadModel({ model: process.argv[2], backend: "cpu" });
-      console.log((await model.generate({ prompt: "Once", maxTokens: 5, ignoreEnd: true })).usage.generated);`;
+      console.log((await model.generate({ prompt: "Once", maxTokens: 5, ignoreEnd: true })).usage.generated);
+      console.log((await model.generate({ prompt: "Once", choices: ["more"] })).content);`;
     writeFileSync(join(cwd, "main.ts"), program);
     const env = { BENCH_WORKER_LIBRARY_DIR: BUILD_DIRECTORY };
     const result = run([process.execPath, "--no-install", "main.ts", tinyPackDirectory()], { cwd, env });
-    expect(result).toMatchObject({ status: 0, stdout: "5\n" });
+    expect(result).toMatchObject({ status: 0, stdout: "5\nmore\n" });
   });
 
   test("chat, in a terminal: Ctrl-C stops a reply, a paste is one message, and the up arrow recalls", async () => {

@@ -76,11 +76,13 @@ systemSuite("the official packages", () => {
     }
     const begun = await anthropic.messages.create({
       messages,
-      max_tokens: 60,
-      tools: [{ name: "f", input_schema: { type: "object" } }],
+      max_tokens: 120,
+      tools: [
+        { name: "f", input_schema: { type: "object", properties: { a: { const: 1 } }, required: ["a"] } },
+      ],
       tool_choice: { type: "tool", name: "f" },
     });
-    expect(begun.content[0]).toMatchObject({ type: "tool_use", name: "f" });
+    expect(begun.content[0]).toMatchObject({ type: "tool_use", name: "f", input: { a: 1 } });
 
     const Verdict = z.object({ colour: z.enum(["red", "blue"]), sure: z.boolean() });
     const common = { enable_thinking: false, ...extra };
@@ -104,7 +106,7 @@ systemSuite("the official packages", () => {
     const format = zodOutputFormat(z.object({ sure: z.boolean() }));
     const message = await anthropic.messages.parse({
       messages,
-      max_tokens: 200,
+      max_tokens: 400,
       output_config: { format },
       ...extra,
     });

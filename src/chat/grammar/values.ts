@@ -12,10 +12,10 @@ import { boundsOf, constantsOf, type Shape, shapesOf, typesOf, withFewListed } f
 import { Strings } from "./strings.ts";
 
 /** Spaces are bounded, so that a model cannot fill its reply with them. */
-const GAP = String.raw`[ \t\r\n]{0,128}`;
-const OBJECT = { open: String.raw`/\{${GAP}/`, comma: `/${GAP},${GAP}/`, close: String.raw`/${GAP}\}/` };
+const GAP = String.raw`[ \t\r\n]{0,64}`;
+const OBJECT = { open: String.raw`/\{${GAP}/`, comma: `/ ?,${GAP}/`, close: String.raw`/${GAP}\}/` };
 const ARRAY = { ...OBJECT, open: String.raw`/\[${GAP}/`, close: String.raw`/${GAP}\]/` };
-const COLON = `/${GAP}:${GAP}/`;
+const COLON = `/ ?:${GAP}/`;
 const QUOTE = literal('"');
 const NOTHING = "/a/ & /b/";
 /** A higher bound on an array's length is left to validation. */
