@@ -58,7 +58,10 @@ export async function loadModel(options: ModelOptions = {}): Promise<Model> {
     stream,
     generate: (request, call) => collect(stream(request, call)),
     countTokens: (request) => model.countTokens(request),
-    tokenize: async (text) => model.tokenizer.encode(checkArgument("text", text, z.string())),
+    tokenize: async (text) => [
+      ...model.tokenizer.opening(checkArgument("text", text, z.string())),
+      ...model.tokenizer.encode(text),
+    ],
     detokenize: async (tokens) => model.tokenizer.decode(checkArgument("tokens", tokens, Tokens)),
     close,
     [Symbol.asyncDispose]: close,

@@ -22,9 +22,9 @@ const json = String.raw`${QUESTION}
 {%- for turn in messages -%}
   {{ '<|im_start|>' + turn.role + '\n' }}
   {%- if turn.role == 'assistant' and loop.index > seen.question and (loop.last or turn.reasoning_content) -%}
-    {{ '<think>\n' + (turn.reasoning_content or '') + '\n</think>\n\n' }}
+    {{ '<think>\n' + (turn.reasoning_content or '').strip('\n') + '\n</think>\n\n' }}
   {%- endif -%}
-  {{ '' + turn.content }}
+  {{ turn.content.lstrip('\n').rstrip('\n🦩') }}
   {%- for entry in turn.tool_calls or [] -%}
     {{ '<tool_call>\n{"name": "' + entry.function.name + '", "arguments": ' + (entry.function.arguments | tojson) + '}\n</tool_call>' }}
   {%- endfor -%}
@@ -40,4 +40,11 @@ const plain = String.raw`{{ bos_token }}
 {%- for turn in messages -%}{{ '<|im_start|>' + turn.role + '\n' + turn.content + '<|im_end|>\n' }}{%- endfor -%}
 {%- if add_generation_prompt -%}{{ '<|im_start|>assistant\n' }}{%- endif -%}`;
 
-export const TEMPLATES = { forgetful, json, plain };
+/** As Llama 3's: there is always a system turn, which holds the date, and all text is trimmed. */
+const dated = String.raw`{{ bos_token + '<|im_start|>system\nIt is ' + strftime_now('%d %b %Y') + '.\n' }}
+{%- if messages[0].role == 'system' -%}{{ messages[0].content | trim }}{%- set messages = messages[1:] -%}{%- endif -%}
+{{ '<|im_end|>' }}
+{%- for turn in messages -%}{{ '<|im_start|>' + turn.role + '\n' + turn.content | trim + '<|im_end|>' }}{%- endfor -%}
+{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\n' }}{%- endif -%}`;
+
+export const TEMPLATES = { forgetful, json, plain, dated };

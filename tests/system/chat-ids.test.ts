@@ -7,8 +7,11 @@ import { onTrainedModel } from "../support/trained.ts";
 systemSuite("prompts against transformers", () => {
   test("under each kind of template", async () => {
     const [rich, plain] = [await conversations(true, 25), await conversations(false, 25)];
-    const cases = [true, "forgetful", "json", "plain"].flatMap((template) =>
-      (template === "plain" ? plain : rich).map((request) => [textFolder(template), request]),
+    const cases = [true, "forgetful", "json", "plain", "dated"].flatMap((template) =>
+      (["plain", "dated"].includes(template) ? plain : rich).map((request) => [
+        textFolder(template),
+        request,
+      ]),
     );
     const expected = await referenceIds(cases);
     for (const [i, each] of cases.entries()) expect(await ownIds(each)).toEqual(expected[i]);

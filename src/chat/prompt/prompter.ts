@@ -126,6 +126,7 @@ export class Prompter {
     prompt: PromptBuilder,
   ): Promise<Written> {
     const { vocab } = this.options;
+    if (typeof given === "string") prompt.add(this.tokenizer.opening(given));
     prompt.add(typeof given === "string" ? await prompt.encode(given) : given);
     const wrong = prompt.tokens.find((token) => token >= vocab);
     if (wrong !== undefined) throw badRequest(`The prompt has the token ${wrong}. Use ids below ${vocab}.`);
@@ -172,7 +173,9 @@ export class Prompter {
 
   /** Returns where the tools end, if system text follows them, and where the head ends. */
   private async writeHead(head: Head, prompt: PromptBuilder): Promise<number[]> {
-    const encode = (of: Head) => this.cached(JSON.stringify(of), prompt, () => this.template.head(of));
+    const today = new Date().toDateString();
+    const encode = (of: Head) =>
+      this.cached(today + JSON.stringify(of), prompt, () => this.template.head(of));
     const tokens = await encode(head);
     const toolsAlone =
       head.system && head.tools.length > 0 ? await encode({ ...head, system: undefined }) : tokens;

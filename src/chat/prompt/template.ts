@@ -6,7 +6,8 @@ import { badRequest } from "../request.ts";
 import type { CallFormat, Rules } from "../rules.ts";
 import type { Effort, Tool } from "../types.ts";
 import type { AssistantTurn, Turn } from "./history.ts";
-import { BoundedTemplate, OverLimit } from "./jinja.ts";
+import { BoundedTemplate } from "./jinja.ts";
+import { OverLimit } from "./jinja-budget.ts";
 import { type Dialect, guardOwn, headVariables, messagesOf, withNumbers } from "./template-input.ts";
 
 const TEMPLATE_EFFORTS: Record<Effort, string | undefined> = {
@@ -52,7 +53,7 @@ export class ChatTemplate {
   readonly dialect: Dialect = { calls: undefined, pythonScalars: false };
   private readonly template: BoundedTemplate;
   /** The stand-in as a whole conversation, and as a further turn. */
-  private readonly start: string;
+  private start: string;
   private readonly userTurn: string;
   private readonly openers: readonly [string, string];
   private readonly takesLateSystem: boolean;
@@ -168,6 +169,9 @@ export class ChatTemplate {
 
   private added(messages: readonly object[], variables: object = {}): string {
     const text = this.render({ ...variables, messages: [STAND_IN, ...messages], enable_thinking: false });
+    // Llama 3's template begins with the day's date.
+    if (!text.startsWith(this.start))
+      this.start = this.render({ messages: [STAND_IN], enable_thinking: false });
     return without(text, this.start, "");
   }
 }

@@ -22,6 +22,8 @@ export interface Tokenizer {
   readonly specialTokens: Readonly<Record<string, string>>;
   /** Adds no token of its own. A special token written out in `text` becomes its id. */
   encode(text: string): number[];
+  /** The BOS token, if the model wants one before a plain prompt and `text` does not begin with it. */
+  opening(text: string): readonly number[];
   /** `text`, cut before and after each marker. Every second string is a marker. */
   splitAtMarkers(text: string): string[];
   /**
@@ -50,6 +52,11 @@ export function openTokenizer(model: string): Tokenizer {
     maxSize: CACHE_BYTES,
     sizeCalculation: (tokens, key) => 100 + 2 * key.length + 8 * tokens.length,
   });
+  const [bare, framed] = [false, true].map(
+    (special) => pipeline.encode(TRIAL, { add_special_tokens: special }).ids,
+  );
+  const opening = framed.slice(0, framed.indexOf(bare[0]));
+  const openingText = opening.map((id) => pipeline.id_to_token(id)).join("");
   let lastSalt = "";
 
   function encodePiece(piece: string, cacheSalt: string): readonly number[] {
@@ -85,6 +92,7 @@ export function openTokenizer(model: string): Tokenizer {
       text
         .split(marker)
         .flatMap((part) => markers.get(part) ?? [...encodePlain(part)].flatMap(({ tokens }) => tokens)),
+    opening: (text) => (text.startsWith(openingText) ? [] : opening),
     splitAtMarkers: (text) => text.split(marker),
     encodePlain,
     decode: (tokens) => (tokens.length === 0 ? "" : pipeline.decode([...tokens], VERBATIM)),
