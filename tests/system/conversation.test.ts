@@ -1,0 +1,62 @@
+// The official SDKs talk with a trained model through `serve`.
+
+import { afterAll, beforeAll, expect, test } from "bun:test";
+import { join } from "node:path";
+import { zodOutputFormat } from "@anthropic-ai/sdk/helpers/zod";
+import { zodResponseFormat } from "openai/helpers/zod";
+import { z } from "zod";
+import { clientsFor, WAYS } from "../server/clients.ts";
+import "../support/backends.ts";
+import { launch } from "../support/programs.ts";
+import { systemSuite } from "../support/system.ts";
+import { onTrainedModel } from "../support/trained.ts";
+
+const MAIN = join(import.meta.dir, "../../src/cli/main.ts");
+/** The later questions make sense only with the turns before them. */
+const TALK = [
+  ["What is the capital of France?", /Paris/],
+  ["And of Italy?", /Rome/],
+  ["Which language is spoken there?", /Italian/],
+];
+const Person = z.object({ name: z.string(), age: z.int(), city: z.string() });
+const ABOUT = [
+  { role: "user", content: "Maria is 34 years old and lives in Lisbon. Give her name, age and city." },
+];
+const MARIA = { name: "Maria", age: 34, city: "Lisbon" };
+
+systemSuite("a conversation", () =>
+  onTrainedModel("with the trained model", (folder) => {
+    let server: Awaited<ReturnType<typeof launch>>;
+    let clients: ReturnType<typeof clientsFor>;
+    beforeAll(async () => {
+      const flags = ["--port", "0", "--backend", "cpu", "--context", "2048"];
+      server = await launch([process.execPath, MAIN, "serve", "--model", folder, ...flags]);
+      clients = clientsFor(server.url);
+    });
+    afterAll(() => server.kill());
+
+    test.each(WAYS.map((way) => [way.name, way]))("follows its turns on %s", async (_, way) => {
+      const messages = [];
+      for (const [question, answer] of TALK) {
+        messages.push({ role: "user", content: question });
+        const { text } = await way.ask(clients, { messages, maxTokens: 24, extra: { temperature: 0 } });
+        expect(text).toMatch(answer);
+        messages.push({ role: "assistant", content: text });
+      }
+    });
+
+    test("fills a schema with the facts that it was given", async () => {
+      const asked = { model: "any", messages: ABOUT, max_tokens: 60, temperature: 0 };
+      const chat = await clients.openai.chat.completions.parse({
+        ...asked,
+        response_format: zodResponseFormat(Person, "person"),
+      });
+      expect(chat.choices[0].message.parsed).toEqual(MARIA);
+      const message = await clients.anthropic.messages.parse({
+        ...asked,
+        output_config: { format: zodOutputFormat(Person) },
+      });
+      expect(message.parsed_output).toEqual(MARIA);
+    });
+  }),
+);
