@@ -7,7 +7,8 @@ import { LONGEST_JOB_MS } from "../src/chat/grammar/schema-threads.ts";
 import { MAX_CHUNKS, MAX_SCANS } from "../src/chat/images/container.ts";
 import { MAX_ASPECT_RATIO, MAX_IMAGE_PIXELS } from "../src/chat/images/decode.ts";
 import { MAX_IMAGE_BYTES } from "../src/chat/images/read.ts";
-import { MAX_OUTPUT_LENGTH, MAX_SOURCE_LENGTH, RENDER_MS } from "../src/chat/prompt/jinja.ts";
+import { MAX_SOURCE_LENGTH, RENDER_MS } from "../src/chat/prompt/jinja.ts";
+import { ALL_VALUES, ONE_VALUE } from "../src/chat/prompt/jinja-budget.ts";
 import { LIMITS as chat } from "../src/chat/request.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../src/llm/options.ts";
 import { MAX_MODEL_NAME } from "../src/server/api/fields.ts";
@@ -40,7 +41,7 @@ const SECTIONS = {
     ...[MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_HEADER_BYTES, MAX_TENSORS, MAX_KEYS, MAX_ARRAY_ENTRIES],
     ...[MAX_NAME_BYTES, MAX_DIMENSIONS, MAX_LINE_BYTES],
   ],
-  "Chat templates": [MAX_SOURCE_LENGTH, RENDER_MS, MAX_OUTPUT_LENGTH],
+  "Chat templates": [MAX_SOURCE_LENGTH, RENDER_MS, ONE_VALUE.base, ALL_VALUES.base],
   Models: [
     ...[MAX_LAYERS, MAX_POSITIONS, MAX_MATRIX_WEIGHTS, CUDA_CONSTANTS.QUERY_TILE, MAX_BLOCKS],
     ...[drafter.MAX_LAYERS, drafter.MAX_WINDOW, drafter.MAX_CANDIDATES, MAX_SLOTS, MAX_QUEUE],

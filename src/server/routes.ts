@@ -1,5 +1,5 @@
 import { type Context, Hono, type MiddlewareHandler } from "hono";
-import type { ChatModel, Status } from "../chat/types.ts";
+import type { ChatModel, ModelRequest, Status } from "../chat/types.ts";
 import { messageOf } from "../util/errors.ts";
 import { quote } from "../util/json-file.ts";
 import { messages } from "./anthropic/messages-request.ts";
@@ -82,10 +82,13 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
       attachments,
     });
     await attachments.fetch(signal);
-    const requests = translation.requests.map((request) => ({
-      ...request,
-      cacheSalt: c.var.user + (request.cacheSalt ?? ""),
-    }));
+    const requests: ModelRequest[] = [];
+    for (const given of translation.requests) {
+      const request = { ...given, cacheSalt: c.var.user + (given.cacheSalt ?? "") };
+      const shortened =
+        "messages" in request && translation.shorten?.(request, (each) => model.countTokens(each, signal));
+      requests.push((await shortened) || request);
+    }
     return { ...translation, requests };
   }
 

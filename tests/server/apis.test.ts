@@ -157,10 +157,9 @@ describe("responses", () => {
     {
       type: "custom",
       name: "patch",
-      format: { type: "grammar", syntax: "lark", definition: "start: hunk+" },
+      format: { type: "grammar", syntax: "lark", definition: 'start: hunk+\nhunk: /[^\\n]+/ | "\\n"' },
     },
-    { type: "web_search" },
-    { type: "invented_next_year", options: 1 },
+    { type: "web_search", external_web_access: false },
   ];
 
   test("a request as Codex sends it, and its output handed back", async () => {
@@ -257,7 +256,7 @@ describe("messages", () => {
     answer = callText("f", {});
     const tools = [
       { name: "f", input_schema: { type: "object" } },
-      { type: "web_search_20250305", name: "web_search" },
+      { type: "tool_search_tool_regex_20251119", name: "tool_search_tool_regex" },
     ];
     const body = { ...base, tools, thinking: { type: "adaptive", display: "omitted" } };
     const { content } = await anthropic.messages.stream(body).finalMessage();

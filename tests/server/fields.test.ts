@@ -178,7 +178,10 @@ test.each([
   [PLAIN, { tools: [function_] }, "tools"],
   [RESPONSES, { n: 2 }, "n is"],
   [RESPONSES, { reasoning: { mode: "pro" } }, "reasoning.mode"],
-  [RESPONSES, { tools: [{ type: "web_search" }] }, "web_search"],
+  [RESPONSES, { tools: [function_, { type: "web_search" }] }, "web_search"],
+  [CHAT, { tools: [{ function: function_ }, { type: "code_interpreter" }] }, "code_interpreter"],
+  [MESSAGES, { tools: [{ name: "f", input_schema: {} }, { type: "bash_20250124" }] }, "bash_20250124"],
+  [MESSAGES, { context_management: { edits: [{ type: "clear_all" }] } }, "context_management.edits"],
   [RESPONSES, { input: [...question, { type: "compaction_trigger" }] }, "compaction_trigger"],
   [MESSAGES, { logprobs: true }, "logprobs"],
   [MESSAGES, { tools: [{ type: "web_search_20250305", name: "web_search" }] }, "web_search_20250305"],
@@ -233,12 +236,11 @@ describe("an image that cannot be read", () => {
   });
 });
 
-/** They concern billing, storage, caching and speed, or what to do with a prompt that is otherwise refused. */
-const NO_EFFECT =
-  `access_programs background_options betas billing_policy cache_control context_management diagnostics
+/** They concern billing, storage, caching and speed. */
+const NO_EFFECT = `access_programs background_options betas billing_policy cache_control diagnostics
   fallback_credit_token fallbacks image inference_geo max_tool_calls metadata prediction prompt_cache_key
   prompt_cache_options prompt_cache_retention safety_identifier server_timeout_minutes service_tier speed
-  storage_routing store stream_options truncation user user_profile_id workspace_id`.split(/\s+/);
+  storage_routing store stream_options user user_profile_id workspace_id`.split(/\s+/);
 
 test.each([
   ["openai/resources/chat/completions/completions", "ChatCompletionCreateParamsBase", ChatBody],

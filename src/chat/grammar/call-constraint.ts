@@ -9,8 +9,8 @@ const OPENED: Readonly<Record<CallFormat, RegExp>> = {
   json: /^<tool_call>\s*\{\s*"name(.*)/s,
 };
 /** An XML value has no escapes. Once it holds tags like a call's own, only the reader can tell where it ends. */
-const LOOKALIKE = /<tool_call>|<function=|<parameter[ >]/;
-const LOOKALIKE_LENGTH = "<tool_call>".length;
+const LOOKALIKE = /<tool_call>|<function=|<parameter[ >]|<\/function>\n<\/tool_call>/;
+const LOOKALIKE_LENGTH = "</function>\n</tool_call>".length;
 
 /** Leaves an answer free, but for each call from its opening to its end. */
 export class HeldCalls implements CallConstraint {

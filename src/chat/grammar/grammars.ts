@@ -4,7 +4,7 @@ import type { CallFormat } from "../rules.ts";
 import { either, Lark, literal } from "./lark.ts";
 import { Schema, type Subschema } from "./schema.ts";
 import { shapesOf, typesOf, withImpliedType } from "./shapes.ts";
-import type { AnswerSpec, CallSpec } from "./specs.ts";
+import { type AnswerSpec, type CallSpec, LARK_KEYWORD } from "./specs.ts";
 import { Strings } from "./strings.ts";
 import { unusable } from "./unusable.ts";
 import { type Notation, Values } from "./values.ts";
@@ -74,11 +74,14 @@ function xmlNotation(lark: Lark, schema: Schema, values: Values): Notation {
       const json = either(shapes.map((shape) => values.otherThanStrings(shape)));
       // The lexer never backs up, so bare text and its closing tag are one terminal. Models sometimes leave out
       // the newline before the tag.
-      const value = either([
-        text && lark.terminal(`((${text}) & ~${holdsEnd} & ~${endsTag}) ${end}`),
-        text && lark.terminal(`((${text}) & ~${holdsEnd} & ~${endsLine}) ${inlineEnd}`),
-        json && `${lark.rule(json)} (${end} | ${inlineEnd})`,
-      ]);
+      const own = shapes.flat().find((node) => typeof node[LARK_KEYWORD] === "string")?.[LARK_KEYWORD];
+      const value = own
+        ? `${lark.rule(`%lark {\n${own}\n}`)} ${end}`
+        : either([
+            text && lark.terminal(`((${text}) & ~${holdsEnd} & ~${endsTag}) ${end}`),
+            text && lark.terminal(`((${text}) & ~${holdsEnd} & ~${endsLine}) ${inlineEnd}`),
+            json && `${lark.rule(json)} (${end} | ${inlineEnd})`,
+          ]);
       const name = key.startsWith('"') ? key : `${key} & ${KEY}`;
       return value && `${lark.terminal(`(${name}) ">\\n"`)} ${lark.rule(value)}`;
     },

@@ -21,6 +21,9 @@ export interface CallSpec {
   readonly tools: readonly { readonly name: string; readonly schema?: string }[];
 }
 
+/** A keyword of our own, for a string argument of a tool: a Lark grammar that all of it must match. */
+export const LARK_KEYWORD = "x-lark";
+
 /** A call's grammar takes over after this. In the usual tokens it ends where a token does. */
 export const CALL_OPENINGS: Readonly<Record<CallFormat, string>> = {
   xml: "<tool_call>\n<function",

@@ -3,8 +3,8 @@
 /** What an item of a list or a dictionary counts for, beside its text. A step of the program counts the same. */
 export const ITEM_SIZE = 64;
 /** The limits are a fixed allowance, and a multiple of what the template is given. */
-const ONE_VALUE = { base: 2 ** 21, multiple: 8, most: 2 ** 26 };
-const ALL_VALUES = { base: 2 ** 25, multiple: 128, most: 2 ** 29 };
+export const ONE_VALUE = { base: 2 ** 21, multiple: 8, most: 2 ** 26 };
+export const ALL_VALUES = { base: 2 ** 25, multiple: 128, most: 2 ** 29 };
 
 export interface Value {
   readonly type: string;

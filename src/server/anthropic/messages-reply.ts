@@ -34,6 +34,8 @@ function wireUsage({
 }
 
 export class MessageWriter implements Writer {
+  /** The context edits that were applied. */
+  readonly edits: object[] = [];
   private readonly id = newId("msg_");
   private readonly content: Block[] = [];
   /** The open block, and its text so far. */
@@ -41,7 +43,7 @@ export class MessageWriter implements Writer {
   private text = "";
   private started = false;
   private ending: object = { stop_reason: null, stop_sequence: null, stop_details: null, container: null };
-  private counts: { usage?: object; timings?: object } = {};
+  private counts: { usage?: object; timings?: object; context_management?: object } = {};
 
   /** Hidden thinking travels only in its signature. */
   constructor(
@@ -102,7 +104,11 @@ export class MessageWriter implements Writer {
           stop_reason: this.stopReason(event.reason, event.usage),
           stop_sequence: event.stop ?? null,
         };
-        this.counts = { usage: wireUsage(event.usage), timings: timingsOf(event.usage) };
+        this.counts = {
+          usage: wireUsage(event.usage),
+          timings: timingsOf(event.usage),
+          ...(this.edits.length > 0 && { context_management: { applied_edits: this.edits } }),
+        };
         return this.end() + namedFrame("message_delta", { delta: this.ending, ...this.counts });
     }
   }

@@ -8,7 +8,6 @@ import { Constraints, constraintOptions } from "../api/constraints.ts";
 import {
   AnyObject,
   Common,
-  checkSomeToolIsLeft,
   EffortName,
   Flag,
   optional,
@@ -19,9 +18,11 @@ import {
   unsupported,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
+import { refuseProviderTools } from "../api/provider-tools.ts";
 import { unseal } from "../api/sealed.ts";
 import { hidesThinking, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Turns } from "../api/turns.ts";
+import { applyEdits, Edits } from "./context-edits.ts";
 import { MessageWriter } from "./messages-reply.ts";
 
 /** A string is short for one text block. */
@@ -92,14 +93,6 @@ const WireTool = typedAs(
 
 const Format = optional(z.object({ type: z.literal("json_schema"), schema: AnyObject }));
 
-/** The other edits only shorten a long history, which the client's own compaction does too. */
-const Edit = orOther(
-  z.object({
-    type: z.literal("clear_thinking_20251015"),
-    keep: optional(z.union([z.object({ type: z.string(), value: optional(z.int()) }), z.literal("all")])),
-  }),
-);
-
 export const MessagesBody = Common.extend({
   ...Thinking.shape,
   ...Constraints.shape,
@@ -116,7 +109,7 @@ export const MessagesBody = Common.extend({
   output_config: optional(
     z.object({ effort: EffortName, format: Format, task_budget: unsupported("Use max_tokens") }),
   ),
-  context_management: optional(z.object({ edits: optional(z.array(Edit)) })),
+  context_management: optional(z.object({ edits: optional(Edits) })),
   output_format: Format,
 });
 
@@ -125,7 +118,7 @@ const CHOICES = { auto: "auto", any: "required", none: "none" } as const;
 export const messages: Api = (json, setting) => {
   const body = checkBody(MessagesBody, json);
   const { tool_choice: choice } = body;
-  checkSomeToolIsLeft(body.tools);
+  refuseProviderTools(json, body.tools);
   const turns = new Turns();
   for (const { text } of body.system ?? []) turns.add({ role: "system", content: text });
   for (const message of body.messages) addMessage(turns, message, setting);
@@ -138,7 +131,6 @@ export const messages: Api = (json, setting) => {
     ...replyOptions(body),
     messages: turns.messages,
     continueLast: last?.role === "assistant" && !last.toolCalls?.length,
-    // Anthropic's own tools come without a schema, which only its models know.
     tools: body.tools?.flatMap((tool) =>
       tool.type === "custom"
         ? { name: tool.name, description: describe(tool), parameters: tool.input_schema, strict: tool.strict }
@@ -147,7 +139,6 @@ export const messages: Api = (json, setting) => {
     toolChoice: choice && (choice.type === "tool" ? { name: choice.name } : CHOICES[choice.type]),
     parallelToolCalls: !choice?.disable_parallel_tool_use,
     ...thinking,
-    preserveThinking: thinking.preserveThinking ?? keepsThinking(body.context_management?.edits),
     ...constraintOptions(body, (body.output_config?.format ?? body.output_format)?.schema),
     ...(warming && { maxTokens: 1 }),
   };
@@ -156,7 +147,8 @@ export const messages: Api = (json, setting) => {
     context: setting.context,
     maxTokens: request.maxTokens,
   });
-  return { requests: [request], promptField: "messages", stream: body.stream === true, writer };
+  const shorten = applyEdits(body.context_management?.edits ?? [], (edit) => writer.edits.push(edit));
+  return { requests: [request], shorten, promptField: "messages", stream: body.stream === true, writer };
 };
 
 function describe({
@@ -168,14 +160,6 @@ function describe({
 }): string | undefined {
   const lines = examples.map((example) => `Example arguments: ${JSON.stringify(example)}`);
   return lines.length === 0 ? description : [description ?? "", ...lines].join("\n").trim();
-}
-
-/** Thoughts are kept for the present turn or for all, so a count of turns above one keeps all. */
-function keepsThinking(edits: readonly z.output<typeof Edit>[] = []): boolean | undefined {
-  const edit = edits.find((each) => each.type === "clear_thinking_20251015");
-  if (!edit) return undefined;
-  const { keep } = edit;
-  return keep === "all" || keep?.type === "all" || (keep?.value ?? 1) > 1;
 }
 
 function addMessage(

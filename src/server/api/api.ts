@@ -2,6 +2,7 @@ import type { ModelRequest, ReplyEvent } from "../../chat/types.ts";
 import type { Attachments } from "../http/attachments.ts";
 import type { Failure } from "../http/failure.ts";
 import type { Limits } from "../http/limits.ts";
+import type { Shorten } from "./shorten.ts";
 
 export interface Setting {
   /** The name to answer with if the client gave none. */
@@ -27,6 +28,8 @@ export interface Writer {
 
 export interface Translation {
   readonly requests: readonly ModelRequest[];
+  /** Edits the history of a chat, once its attachments are read. */
+  readonly shorten?: Shorten;
   /** The field to blame for a prompt that is too long. */
   readonly promptField: string;
   readonly stream: boolean;

@@ -2,7 +2,6 @@
 
 import { z } from "zod";
 import { EFFORTS, type Message, type ReplyOptions } from "../../chat/types.ts";
-import { quote } from "../../util/json-file.ts";
 import { Failure } from "../http/failure.ts";
 
 export function optional<T extends z.ZodType>(schema: T) {
@@ -127,11 +126,4 @@ const VERBOSITY_NOTES = {
 export function verbosityNote(level: z.output<typeof Verbosity>): Message[] {
   const content = level && VERBOSITY_NOTES[level];
   return content ? [{ role: "system", content }] : [];
-}
-
-/** Leaving out tools that a provider would run is no help to a request that has no others. */
-export function checkSomeToolIsLeft(declared: readonly { type: string; kind?: string }[] = []): void {
-  if (declared.length === 0 || declared.some(({ type }) => type !== "other")) return;
-  const message = `The tool ${quote(declared[0].kind)} is one that a provider runs, and this server runs none. Declare it as a function, and run it in the client.`;
-  throw new Failure(400, message, "tools");
 }

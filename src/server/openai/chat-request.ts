@@ -7,7 +7,6 @@ import { checkBody } from "../api/check-body.ts";
 import { Constraints, constraintOptions } from "../api/constraints.ts";
 import {
   Alternatives,
-  checkSomeToolIsLeft,
   Flag,
   optional,
   orOther,
@@ -18,6 +17,7 @@ import {
   verbosityNote,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
+import { refuseProviderTools } from "../api/provider-tools.ts";
 import { hidesThinking, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Failure } from "../http/failure.ts";
 import { ChatChoice } from "./chat-reply.ts";
@@ -103,7 +103,7 @@ export const chatCompletions: Api = (json, setting) => {
   const body = checkBody(ChatBody, json);
   const { n = 1 } = body;
   checkChoices(n, setting.limits);
-  checkSomeToolIsLeft(body.tools);
+  refuseProviderTools(json, body.tools);
   const continueLast = body.continue_final_message ?? body.messages.at(-1)?.prefix;
   if (body.add_generation_prompt === false && !continueLast) {
     const message = "add_generation_prompt is false. That is supported only with continue_final_message.";

@@ -2,10 +2,11 @@
 
 import { z } from "zod";
 import { wholeMatch } from "../../chat/grammar/dialects.ts";
+import { LARK_KEYWORD } from "../../chat/grammar/specs.ts";
 import type { Tool } from "../../chat/types.ts";
 import { optional, Text } from "../api/fields.ts";
 
-const Grammar = z.object({ syntax: Text, definition: Text });
+const Grammar = z.object({ syntax: optional(z.enum(["lark", "regex"])), definition: Text });
 
 export const Freeform = z.object({
   name: z.string().min(1),
@@ -15,11 +16,12 @@ export const Freeform = z.object({
 
 export function freeformTool({ name, description, format }: z.output<typeof Freeform>): Tool {
   const { syntax, definition } = format?.grammar ?? format ?? {};
-  const form = definition ? `, which must follow this ${syntax ?? "formal"} grammar:\n${definition}` : ".";
   const pattern = syntax === "regex" && definition ? wholeMatch(definition) : undefined;
-  const input = { type: "string", description: `The tool's raw input${form}`, pattern };
+  const lark = syntax === "regex" ? undefined : definition;
+  const form = lark ? ", which must follow this Lark grammar." : ".";
+  const input = { type: "string", description: `The tool's raw input${form}`, pattern, [LARK_KEYWORD]: lark };
   const parameters = { type: "object", properties: { input }, required: ["input"] };
-  return { name, description, parameters, strict: pattern !== undefined };
+  return { name, description, parameters, strict: Boolean(definition) };
 }
 
 /** Takes the text out of `{"input":"..."}` while that is still arriving. */

@@ -117,7 +117,6 @@ export class ResponseWriter implements Writer {
       previous_response_id: null,
       background: false,
       store: false,
-      truncation: "disabled",
       usage: usage && wireUsage(usage),
       timings: usage && timingsOf(usage),
     };

@@ -9,7 +9,6 @@ import {
   Alternatives,
   AnyObject,
   Common,
-  checkSomeToolIsLeft,
   EffortName,
   Flag,
   optional,
@@ -22,7 +21,9 @@ import {
   verbosityNote,
 } from "../api/fields.ts";
 import { textPart, unreadablePart } from "../api/parts.ts";
+import { refuseProviderTools } from "../api/provider-tools.ts";
 import { unseal } from "../api/sealed.ts";
+import { checkNoCompaction, type Shorten, withoutOldest } from "../api/shorten.ts";
 import { hidesThinking, Reasoning, Thinking, thinkingOptions } from "../api/thinking.ts";
 import { Turns } from "../api/turns.ts";
 import { Failure } from "../http/failure.ts";
@@ -99,6 +100,10 @@ export const ResponsesBody = Common.extend({
   text: optional(TextOptions),
   include: optional(z.array(z.string())),
   top_logprobs: Alternatives,
+  truncation: optional(z.enum(["auto", "disabled"])),
+  context_management: optional(
+    z.array(z.object({ type: z.literal("compaction"), compact_threshold: optional(z.int()) })).max(16),
+  ),
 });
 
 /** The settings that a response repeats, with their defaults. */
@@ -114,6 +119,7 @@ const ECHOED = {
   tools: [],
   top_logprobs: 0,
   top_p: null,
+  truncation: "disabled",
 };
 
 export const responses: Api = (json, setting) => {
@@ -137,7 +143,7 @@ export const responses: Api = (json, setting) => {
     }
   }
 
-  if (toolbox.empty) checkSomeToolIsLeft(body.tools);
+  refuseProviderTools(json, body.tools);
   const schema = format?.type === "json_schema" ? format.schema : undefined;
   const logprobs = include.includes("message.output_text.logprobs") ? 0 : undefined;
   const request: ChatRequest = {
@@ -159,7 +165,12 @@ export const responses: Api = (json, setting) => {
     hidesThinking: hidesThinking(body),
     summarise: (reasoning?.summary ?? reasoning?.generate_summary ?? "none") !== "none",
   });
-  return { requests: [request], promptField: "input", stream: body.stream === true, writer };
+  const shorten: Shorten = async (whole, count) => {
+    for (const { compact_threshold: trigger = setting.context - 1 } of body.context_management ?? [])
+      checkNoCompaction(await count(whole), trigger);
+    return body.truncation === "auto" ? withoutOldest(whole, count, setting.context) : whole;
+  };
+  return { requests: [request], shorten, promptField: "input", stream: body.stream === true, writer };
 };
 
 function addItem(turns: Turns, item: z.output<typeof Item>, setting: Setting): void {

@@ -43,13 +43,9 @@ export function flatName({ name, namespace }: Declared): string {
   return namespace ? `${namespace.replace(/__$/, "")}__${name}` : name;
 }
 
-/** The tools that the client runs. Hosted ones, such as web search, are left out: nothing here could run them. */
+/** The tools that the client runs. */
 export class Toolbox {
   private readonly entries = new Map<string, Declared & { tool: Tool }>();
-
-  get empty(): boolean {
-    return this.entries.size === 0;
-  }
 
   /** What a namespace is `about` is said once, with its first tool. */
   add(tools: readonly z.output<typeof WireTool>[], namespace?: string, about?: string): void {
