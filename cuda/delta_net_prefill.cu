@@ -121,7 +121,7 @@ MF_DEVICE void serve(const Timeline& timeline, Stage* stages, Ring<2>& ring) {
       }
       done += scanned;
     }
-    if (count > 0) filled.arriveWarp();
+    if (count > 0) filled.arrive();
     first += count;
   }
 }
@@ -205,8 +205,10 @@ __global__ void __launch_bounds__(2 * SCANNERS, 1) scan(const __grid_constant__ 
   const Timeline timeline{p, p.segments[blockIdx.y]};
   if (timeline.segment.rows == 0) return leaveIdle();
   Stage* stages = reinterpret_cast<Stage*>(memory);
+  // Every thread arrives for itself, since racecheck cannot follow one lane's arrival for its warp.
   if (threadIdx.x < 2) {
-    ring.filled[threadIdx.x].init(FillBarrier::FILLERS + WARPS), ring.drained[threadIdx.x].init(WARPS);
+    ring.filled[threadIdx.x].init(FillBarrier::FILLERS + SCANNERS);
+    ring.drained[threadIdx.x].init(SCANNERS);
     fenceCopies();
   }
   __syncthreads();
@@ -220,7 +222,7 @@ __global__ void __launch_bounds__(2 * SCANNERS, 1) scan(const __grid_constant__ 
     const int count = timeline.batchFrom(first, STAGE_STEPS);
     ring.filled[turn % 2].wait(turn / 2 % 2);
     scanner.scan(stages[turn % 2], count);
-    ring.drained[turn % 2].arriveWarp();
+    ring.drained[turn % 2].arrive();
     first += count;
     if (first == timeline.settled()) stored.store(scanner.s);
   }
