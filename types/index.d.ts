@@ -25,6 +25,9 @@ interface RequestCounts {
   /** Drafts that were proposed, and that were accepted. */
   readonly drafted: number;
   readonly accepted: number;
+  /** Those of them that were prompt lookup's. The rest were the drafter's. */
+  readonly lookupDrafted: number;
+  readonly lookupAccepted: number;
   /** Milliseconds from leaving the queue to the first token, and from that to the last. */
   readonly prefillMs: number;
   readonly decodeMs: number;

@@ -49,7 +49,7 @@ export class EngineCore implements EngineLoop {
     const { depth, lookup, cacheBytes, images, now = () => performance.now() } = options;
     const maxDepth = depth === 0 ? 0 : (engine.drafter?.maxDepth ?? 0);
     const lookupDepth = lookup ? Math.min(LOOKUP_DEPTH, engine.maxTentative) : 0;
-    const proposer = new Proposer({ depth, maxDepth, lookupDepth });
+    const proposer = new Proposer({ depth, maxDepth, lookupDepth, backend: engine.backend.name });
     const budget = new PrefillBudget(engine.backend);
     this.context = Math.min(options.context, engine.geometry.maxPositions, engine.kv.maxTokens);
     this.now = now;
@@ -161,9 +161,8 @@ function shapesOf(budget: PrefillBudget, proposer: Proposer, slots: number, foll
   ]);
   for (let streams = slots; streams > 0; streams--) {
     const widths = proposer.depths(streams).map((depth) => ({ rows: depth + 1, drafted: depth > 0 }));
-    if (proposer.lookupDepth(streams) > 0)
-      widths.push({ rows: proposer.lookupDepth(streams) + 1, drafted: false });
-    for (const width of widths.reverse())
+    widths.push(...proposer.widths(streams).map((width) => ({ rows: width + 1, drafted: false })));
+    for (const width of widths.sort((a, b) => b.rows - a.rows))
       for (const sampled of streams > 1 ? [true] : [true, false])
         shapes.push({ phase: "decode", predicted: "all", streams, followed, sampled, ...width });
   }

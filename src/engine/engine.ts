@@ -11,7 +11,7 @@ import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
 import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
-import { BACKLOG_ROWS } from "./speculative/backlog.ts";
+import { BACKLOG_ROWS, CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 export const DEFAULT_CONTEXT = 4096;
 export const DEFAULT_KV_BYTES = 8 * 2 ** 30;
@@ -71,10 +71,9 @@ interface Part {
   readonly drafted?: boolean;
 }
 
-function whenObserved(phase: Phase, segments: readonly Segment[]): Observed {
-  const plain =
-    phase === "decode" && segments.every(({ tokens, commit }) => tokens.length === 1 && commit === 1);
-  return plain ? "later" : "now";
+/** The drafter takes in a decode step's rows at once only if it drafted them, and so is likely to draft again. */
+function whenObserved(phase: Phase, drafted: boolean): Observed {
+  return phase === "decode" && !drafted ? "later" : "now";
 }
 
 /**
@@ -191,6 +190,14 @@ export class Engine {
     });
   }
 
+  /** What the drafter alone expects after a sequence and its `anchor`. The sequence stays as it is. */
+  draft(sequence: Sequence, anchor: number, depth: number, readout: Readout = {}): number[] {
+    const { segment } = this.partOf({ sequence, tokens: [anchor], draft: depth });
+    this.admit(sequence, segment.tokens, readout);
+    this.catchUp(sequence, readout);
+    return this.passes.draft(segment, readout);
+  }
+
   /** Reads tokens and predicts nothing: a prompt's by prefill, or up to 64 generated ones as decoding would. */
   read(sequence: Sequence, tokens: readonly number[], phase: Phase): void {
     if (phase === "prefill") {
@@ -220,13 +227,14 @@ export class Engine {
     for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
       const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
       const segments = new Array<Segment>(streams).fill(segment);
-      const observed = followed ? whenObserved(phase, segments) : "never";
+      const observed = followed ? whenObserved(phase, drafted === true) : "never";
       const samples = sampled ? [] : undefined;
       this.passes.prepare(
         { phase, predicted, observed, samples, segments, drafted: drafted ? segments : [] },
         {},
       );
-      if (observed === "later") this.passes.prepareCatchUp();
+      if (observed === "later") for (const rows of CATCH_UP_ROWS) this.passes.prepareCatchUp(rows);
+      if (drafted && streams === 1) this.passes.prepareDraft(rows - 1);
     }
   }
 
@@ -236,10 +244,10 @@ export class Engine {
   }
 
   /** Has the drafter take in the sequence's rows that wait in the backlog. */
-  catchUp(sequence: Sequence): void {
+  catchUp(sequence: Sequence, readout: Readout = {}): void {
     const rows = sequence.unobserved;
     if (rows === 0) return;
-    this.passes.catchUp(moved(sequence.segment(new Array(rows).fill(0), 0), sequence.length - rows));
+    this.passes.catchUp(moved(sequence.segment(new Array(rows).fill(0), 0), sequence.length - rows), readout);
     sequence.unobserved = 0;
   }
 
@@ -303,25 +311,26 @@ export class Engine {
       overlay,
       segments: parts.map(({ segment }) => segment),
       drafted: parts.filter(({ drafted }) => drafted).map(({ segment }) => segment),
-      observed: this.prepareDrafter(phase, parts),
+      observed: this.prepareDrafter(phase, parts, readout),
     };
     const predictions = this.passes.run(pass, readout);
     for (const { sequence, segment } of parts) {
       sequence.advance(segment);
-      if (pass.observed === "later" && sequence.drafted) sequence.unobserved++;
+      if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
     }
     return predictions;
   }
 
-  /** Plain steps go to the backlog. Before any other pass, or when that is full, the drafter catches up. */
-  private prepareDrafter(phase: Phase, parts: readonly Part[]): Observed {
+  /** The drafter catches up before a pass that it observes, and before the backlog would overflow. */
+  private prepareDrafter(phase: Phase, parts: readonly Part[], readout: Readout): Observed {
     if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
     const observed = whenObserved(
       phase,
-      parts.map(({ segment }) => segment),
+      parts.some(({ drafted }) => drafted),
     );
-    for (const { sequence } of parts) {
-      if (observed === "now" || sequence.unobserved === BACKLOG_ROWS) this.catchUp(sequence);
+    for (const { sequence, segment } of parts) {
+      const overflows = sequence.unobserved + segment.tokens.length > BACKLOG_ROWS;
+      if (observed === "now" || overflows) this.catchUp(sequence, readout);
     }
     return observed;
   }

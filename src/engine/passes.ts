@@ -4,12 +4,13 @@ import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { encodeSampleRecords, SAMPLE_WORDS, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput, Step, StepShape } from "../graph/step.ts";
 import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
-import type { Draft, DraftPass, Segment } from "../model/drafters/drafter.ts";
+import type { Draft, Drafter, DraftPass, Segment } from "../model/drafters/drafter.ts";
 import { backbone, head } from "../model/model.ts";
 import { EngineError } from "../util/errors.ts";
 import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./image-rows.ts";
 import { type Draw, GREEDY } from "./sampler.ts";
+import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 const MAX_PROGRAMS = 64;
 /** Far more than the steps, indices and sample records of the widest pass take. */
@@ -79,6 +80,7 @@ interface Recorded {
   readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
   readonly trace?: Draft["trace"];
   readonly features?: Tensor;
+  readonly drafts?: Tensor;
 }
 
 interface Redraw {
@@ -90,6 +92,11 @@ interface Redraw {
 
 function rowsIn(segments: readonly SegmentInput[]): number {
   return segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
+}
+
+/** What the drafter's own programs are told. The target does not run. */
+function drafterPass(segment: Segment): Pass {
+  return { phase: "decode", predicted: "none", observed: "now", segments: [segment], drafted: [segment] };
 }
 
 /**
@@ -134,12 +141,10 @@ export class Passes {
   run(pass: Pass, readout: Readout): Prediction[] {
     const { segments, predicted, overlay } = pass;
     const { plan, recorded } = this.prepare(pass, readout);
-    const { program, feed, result, trace, features } = recorded;
+    const { program, result, trace, features } = recorded;
     this.last = recorded;
     if (features && overlay) program.write(features, overlay.features);
-    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
-    if (readout.onProfile) readout.onProfile(program.profile());
-    else program.run();
+    this.launch(recorded, pass, readout);
 
     const read = (x: Tensor, rows: number): Float32Array => program.read(x, new Float32Array(rows * x.width));
     if (trace)
@@ -175,26 +180,35 @@ export class Passes {
     return program.read(drawn, new Int32Array(1))[0];
   }
 
-  prepareCatchUp(): Recorded {
-    return this.programFor("catch up", () => {
+  /** The program in which the drafter runs alone, for one sequence. */
+  prepareDraft(depth: number): Recorded {
+    return this.programFor(`draft ${depth}`, () => {
       const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
-      this.model.backlog?.catchUp(g, feed);
+      const drafts = g.output((this.model.drafter as Drafter).propose(g, feed, 1, depth).tokens);
+      return { program: this.backend.compile(g), feed, drafts };
+    });
+  }
+
+  /** The drafter's guesses at all but the first of a segment's tokens. */
+  draft(segment: Segment, readout: Readout): number[] {
+    const depth = segment.tokens.length - 1;
+    const recorded = this.prepareDraft(depth);
+    this.launch(recorded, drafterPass(segment), readout);
+    return [...recorded.program.read(recorded.drafts as Tensor, new Int32Array(depth))];
+  }
+
+  prepareCatchUp(rows: number): Recorded {
+    return this.programFor(`catch up ${rows}`, () => {
+      const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
+      this.model.backlog?.catchUp(g, feed, rows);
       return { program: this.backend.compile(g), feed };
     });
   }
 
   /** Has the drafter take in a segment's rows from the backlog. */
-  catchUp(segment: Segment): void {
-    const { program, feed } = this.prepareCatchUp();
-    const pass: Pass = {
-      phase: "decode",
-      predicted: "none",
-      observed: "now",
-      segments: [segment],
-      drafted: [],
-    };
-    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
-    program.run();
+  catchUp(segment: Segment, readout: Readout): void {
+    const rows = CATCH_UP_ROWS.find((rows) => rows >= segment.tokens.length) as number;
+    this.launch(this.prepareCatchUp(rows), drafterPass(segment), readout);
   }
 
   /** Drops every program, because a buffer that they refer to is going away. */
@@ -203,6 +217,12 @@ export class Passes {
     this.recorded.clear();
     this.redraw?.program[Symbol.dispose]();
     this.redraw = undefined;
+  }
+
+  private launch({ program, feed }: Recorded, pass: Pass, { onProfile }: Readout): void {
+    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
+    if (onProfile) onProfile(program.profile());
+    else program.run();
   }
 
   private programFor(key: string, record: () => Recorded): Recorded {

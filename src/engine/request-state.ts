@@ -1,4 +1,4 @@
-import { PromptLookup } from "../model/drafters/lookup.ts";
+import { type Guess, NO_GUESS, PromptLookup } from "../model/drafters/lookup.ts";
 import { messageOf } from "../util/errors.ts";
 import {
   addSharedPoint,
@@ -11,10 +11,10 @@ import {
 import type { ImageFeatures } from "./image-features.ts";
 import type { Decision, EngineRequest, LogitsProcessor, Outcome, RequestCounts } from "./request.ts";
 import type { Sequence } from "./sequence.ts";
-import type { Proposable } from "./speculative/proposer.ts";
+import type { Attribution, Proposable } from "./speculative/proposer.ts";
 
 /** Lookup indexes a long prompt over several steps, so that none is held up. */
-const INDEXED_A_STEP = 1024;
+const INDEXED_A_STEP = 2048;
 
 /** One request on its way through the engine. It touches no device. */
 export class RequestState implements Proposable {
@@ -31,8 +31,8 @@ export class RequestState implements Proposable {
   /** A sampled token that its processor has refused or has yet to check. It joins no batch meanwhile. */
   unsettled: { readonly token: number; readonly logits: Float32Array; readonly refused: boolean } | undefined;
   private readonly tokens: number[];
-  private readonly lookup = new PromptLookup();
-  private readonly totals = { cached: 0, drafted: 0, accepted: 0 };
+  private readonly lookup: PromptLookup;
+  private readonly totals = { cached: 0, drafted: 0, accepted: 0, lookupDrafted: 0, lookupAccepted: 0 };
   private readonly times: { begun?: number; first?: number; last?: number } = {};
   /** A running request that is prefilling the start of this one's prompt, and where it will take a snapshot. */
   private awaited: { readonly leader: RequestState; readonly point: SnapshotPoint } | undefined;
@@ -46,6 +46,7 @@ export class RequestState implements Proposable {
   ) {
     const { prompt, images = [], branchPoints = [], cacheSalt } = given;
     this.tokens = [...prompt];
+    this.lookup = new PromptLookup([], prompt.length);
     this.history = {
       tokens: this.tokens,
       promptLength: prompt.length,
@@ -96,10 +97,14 @@ export class RequestState implements Proposable {
     return true;
   }
 
-  guess(count: number): readonly number[] {
+  get mayCopy(): boolean {
+    return this.lookup.mayCopy;
+  }
+
+  guess(count: number, drafts?: readonly number[]): Guess {
     const { lookup, tokens } = this;
     lookup.append(tokens.slice(lookup.length, lookup.length + INDEXED_A_STEP));
-    return lookup.length < tokens.length ? [] : lookup.guess(count);
+    return lookup.length < tokens.length ? NO_GUESS : lookup.guess(count, drafts);
   }
 
   /** The processor hears only of the first time that the request gets a slot. */
@@ -122,9 +127,11 @@ export class RequestState implements Proposable {
     if (this.left === 0) this.outcome ??= "length";
   }
 
-  countDrafts(proposed: number, accepted: number): void {
-    this.totals.drafted += proposed;
-    this.totals.accepted += accepted;
+  countDrafts({ drafter, lookup }: Attribution): void {
+    this.totals.drafted += drafter.proposed + lookup.proposed;
+    this.totals.accepted += drafter.accepted + lookup.accepted;
+    this.totals.lookupDrafted += lookup.proposed;
+    this.totals.lookupAccepted += lookup.accepted;
   }
 
   /** Work whose failure is this request's alone. */

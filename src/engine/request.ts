@@ -48,6 +48,9 @@ export interface RequestCounts {
   /** Drafts that were proposed, and that were accepted. */
   readonly drafted: number;
   readonly accepted: number;
+  /** Those of them that were prompt lookup's. The rest were the drafter's. */
+  readonly lookupDrafted: number;
+  readonly lookupAccepted: number;
   /** Milliseconds from leaving the queue to the first token, and from that to the last. */
   readonly prefillMs: number;
   readonly decodeMs: number;
@@ -58,6 +61,8 @@ export const NO_COUNTS: RequestCounts = {
   generated: 0,
   drafted: 0,
   accepted: 0,
+  lookupDrafted: 0,
+  lookupAccepted: 0,
   prefillMs: 0,
   decodeMs: 0,
 };

@@ -2,7 +2,7 @@ import { EngineError, isOutOfMemory } from "../util/errors.ts";
 import type { Batch, BatchResult, Runner } from "./batch.ts";
 import type { PrefillBudget } from "./prefill-budget.ts";
 import type { RequestState } from "./request-state.ts";
-import type { Proposer } from "./speculative/proposer.ts";
+import { type Proposer, widthOf } from "./speculative/proposer.ts";
 
 /** Of this many chunks, one goes to the oldest prompt, and the rest to whichever is nearest to being of use. */
 const OLDEST_EVERY = 4;
@@ -41,9 +41,8 @@ export class Scheduler {
     this.budget.record(batch, result, this.othersDecode);
     const { acceptance, ms } = result;
     if (!acceptance) return;
-    this.proposer.learn(acceptance, ms);
-    for (const [i, { drafts, accepted }] of acceptance.entries())
-      if (!this.proposer.wasPadding(i)) batch.requests[i].countDrafts(drafts.length, accepted);
+    for (const [i, sources] of this.proposer.learn(acceptance, ms).entries())
+      batch.requests[i].countDrafts(sources);
   }
 
   /** After running out of memory, the next step tries with a smaller cache, fewer requests or fewer rows. */
@@ -125,8 +124,7 @@ export class Scheduler {
         (request) => depth < request.maxRows && this.runner.reserve(request, request.length + depth),
       );
     const drafts = this.proposer.propose(requests, (depth) => (fits(depth) ? depth : 0));
-    const rows = 1 + (typeof drafts[0] === "number" ? drafts[0] : drafts[0].length);
-    return { kind: "decode", requests, rows, drafts };
+    return { kind: "decode", requests, rows: 1 + widthOf(drafts[0]), drafts };
   }
 
   /** Takes KV from the cache, and then from the youngest requests. False if this one had to give way itself. */

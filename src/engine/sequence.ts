@@ -51,6 +51,7 @@ export class Sequence implements Disposable {
       const message = `A sequence can be cut to ${this.settled} to ${this.tokens} tokens here, not ${length}.`;
       throw new EngineError("bad_request", message);
     }
+    this.unobserved = Math.max(0, this.unobserved - (this.tokens - length));
     this.tokens = length;
   }
 

@@ -110,8 +110,10 @@ class Chooser {
     const { depth = 1, drafterBits } = options;
     if (depth > MAX_DEPTH[mode])
       refuseArgument(`The ${mode} drafter takes a --depth of 1 to ${MAX_DEPTH[mode]}.`);
-    const plan = this.plan({ ...this.model, drafter: drafterShapeOf(opened, pack.geometry), drafterBits });
-    return { drafter: { path, mode }, maxTentative: MAX_DEPTH[mode], vision: !!this.model.vision, plan };
+    const maxTentative = Math.max(MAX_DEPTH[mode], LOOKUP_DEPTH);
+    const drafter = drafterShapeOf(opened, pack.geometry);
+    const plan = this.plan({ ...this.model, drafter, drafterBits, maxTentative });
+    return { drafter: { path, mode }, maxTentative, vision: !!this.model.vision, plan };
   }
 
   private vetting(check: (choice: Choice) => void = () => {}): Vetting {

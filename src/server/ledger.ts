@@ -1,13 +1,12 @@
 import type { Usage } from "../chat/types.ts";
+import { describeAcceptance } from "../model/drafters/acceptance.ts";
 import { timingsOf } from "./api/timings.ts";
 import type { Exchange, Outcome } from "./http/exchange.ts";
 import { Failure } from "./http/failure.ts";
 import { Metrics } from "./metrics.ts";
 
 function describeUsage(usage: Usage): string {
-  const drafts = usage.drafted
-    ? `, ${Math.round((100 * usage.accepted) / usage.drafted)}% of drafts kept`
-    : "";
+  const drafts = usage.drafted ? `, ${describeAcceptance(usage)}` : "";
   const speed = timingsOf(usage).predicted_per_second.toFixed(1);
   return `${usage.prompt} in (${usage.cached} cached), ${usage.generated} out at ${speed} tok/s${drafts}`;
 }

@@ -10,8 +10,10 @@ const TOTALS: readonly (readonly [keyof Usage, string, string])[] = [
   ["cached", "cached_tokens_total", "Prompt tokens that came from the prefix cache."],
   ["generated", "generated_tokens_total", "Generated tokens, thinking included."],
   ["reasoning", "reasoning_tokens_total", "Tokens of thinking."],
-  ["drafted", "draft_tokens_total", "Tokens that the drafter proposed."],
+  ["drafted", "draft_tokens_total", "Tokens that the drafter or prompt lookup proposed."],
   ["accepted", "accepted_draft_tokens_total", "Proposed tokens that were accepted."],
+  ["lookupDrafted", "lookup_draft_tokens_total", "Tokens that prompt lookup proposed."],
+  ["lookupAccepted", "accepted_lookup_draft_tokens_total", "Prompt lookup's tokens that were accepted."],
   ["prefillMs", "prefill_seconds_total", "Time from leaving the queue to the first token."],
   ["decodeMs", "decode_seconds_total", "Time from the first token to the last."],
 ];

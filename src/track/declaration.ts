@@ -30,6 +30,8 @@ const Fields = z.looseObject({
   source: z.string().default("pinned"),
   max_bytes: z.int().optional(),
   bytes: z.int().default(0),
+  /** Ours, among the keys that the track lets be: a depth past the decoder's deepest means that one. */
+  fit_depth: z.boolean().default(false),
   spec: Spec.prefault({}),
 });
 
@@ -58,8 +60,15 @@ function misplaced(key: string, value: unknown): string | undefined {
   return inner && `its ${quote(inner)} has no effect, since only the top level's "spec" is read`;
 }
 
+function depthOf({ spec, fit_depth }: z.infer<typeof Fields>, track: Track): number {
+  const { decoder, num_speculative_tokens: depth } = spec;
+  if (!fit_depth || depth > MAX_DEPTH.dflash || !track.allowed_modes.includes(decoder)) return depth;
+  return Math.min(depth, Math.max(...drafterOf(track, decoder).permitted_draft_depths));
+}
+
 function* faults(fields: z.infer<typeof Fields>, track: Track): Generator<[key: string, fault: string]> {
-  const { decoder, enabled, num_speculative_tokens: depth } = fields.spec;
+  const { decoder, enabled } = fields.spec;
+  const depth = depthOf(fields, track);
   const { source, bytes, max_bytes: most = MAX_BYTES[decoder] } = fields;
   for (const [key, value] of Object.entries(fields)) {
     const fault = misplaced(key, value);
@@ -91,6 +100,7 @@ export function readDeclaration(path: string, track: Track): Declaration {
       context.addIssue({ code: "custom", path: key.split("."), message });
     }
   });
-  const { decoder, enabled, num_speculative_tokens: depth } = readJsonFile(path, schema, "bad_argument").spec;
+  const fields = readJsonFile(path, schema, "bad_argument");
+  const [{ decoder, enabled }, depth] = [fields.spec, depthOf(fields, track)];
   return enabled && depth > 0 ? { decoder, drafting: { mode: decoder, depth } } : { decoder };
 }

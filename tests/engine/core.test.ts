@@ -158,7 +158,7 @@ test("after a warm-up, ordinary traffic records no program, and the pool stays w
   const toy = toyScheduler({ chance: 0.7, blocks: 200 }, { entries: 8, lookup: true });
   toy.scheduler.warmUp();
   const [recorded, { pool }] = [toy.recordings, toy.engine.kv.cache(1)];
-  expect(recorded).toBeLessThanOrEqual(64);
+  expect(recorded).toBeLessThanOrEqual(96);
   expect(toy.passes).toEqual([]);
   for (let i = 0; i < 20; i++)
     submit(toy.scheduler, { ...job(i, 1 + 97 * i, 20 * i + 1), sampling: i % 2 ? {} : undefined });

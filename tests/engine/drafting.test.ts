@@ -55,23 +55,34 @@ onEachBackend((options) => {
     });
 
     test("drafts depend on the text alone, not on how it was reached or who shares the pass", () => {
+      let drafts: readonly number[] | undefined;
       const hiddenOf = (turns) => {
         let hidden: Float32Array | undefined;
-        round(engine, turns, { onDraft: (trace) => (hidden = trace.at(-1).hidden) });
+        [{ drafts }] = round(engine, turns, { onDraft: (trace) => (hidden = trace.at(-1).hidden) });
         return hidden;
       };
       using open = new DisposableStack();
       const [stepped, other] = [PROMPT, text(2, 3)].map((prompt) => begin(engine, prompt, { drafted: true }));
       for (const { sequence } of [stepped, other]) open.use(sequence);
       const first = stepped.anchor;
-      const later = [3, 0, [5, 6], ...new Array(BACKLOG_ROWS + 3).fill(0)].flatMap(
+      const later = [3, 0, [5, 6], 0, 0].flatMap(
         (draft) => round(engine, [{ stream: stepped, draft }])[0].tokens,
       );
+      // The backlog overflows, and then holds a round whose last drafts were taken back.
+      for (let nth = 0; later.length < BACKLOG_ROWS + 8; nth++) {
+        const tokens = [stepped.anchor, ...text(nth, 7)];
+        engine.decode([{ sequence: stepped.sequence, tokens, tentative: 7 }]);
+        stepped.sequence.truncate(stepped.sequence.length - 1);
+        later.push(...tokens.slice(1));
+        stepped.anchor = tokens[7];
+      }
       const fresh = begin(engine, [...PROMPT, first, ...later.slice(0, -1)], { drafted: true });
       open.use(fresh.sequence);
       fresh.anchor = stepped.anchor;
 
+      const apart = engine.draft(fresh.sequence, fresh.anchor, 2);
       const alone = hiddenOf([{ stream: fresh, draft: 2 }]);
+      expect(drafts).toEqual(apart);
       const shared = hiddenOf([other, stepped].map((stream) => ({ stream, draft: 2 }))).subarray(
         alone.length,
       );

@@ -1,51 +1,97 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { fixedDepth, Proposer } from "../../src/engine/speculative/proposer.ts";
+import { totalOf } from "../../src/engine/speculative/round.ts";
 import { acceptanceWarning } from "../../src/model/drafters/acceptance.ts";
-import { MIN_MATCH, PromptLookup } from "../../src/model/drafters/lookup.ts";
+import { LOOKUP_DEPTH, NO_GUESS, PromptLookup } from "../../src/model/drafters/lookup.ts";
 import { Random } from "../../src/util/random.ts";
 import { text } from "../support/engine.ts";
+import { sharedPath } from "../support/packs.ts";
+import { replay, STEP_COST } from "../support/replay.ts";
 
-function guess(tokens, most) {
-  const lookup = new PromptLookup();
-  lookup.append(tokens);
-  return lookup.guess(most);
-}
+const guess = (tokens, count) => new PromptLookup(tokens, 0).guess(count);
+const distinct = (from, length) => Array.from({ length }, (_, i) => from + i);
+const lookupAlone = (backend) => new Proposer({ depth: 0, maxDepth: 0, lookupDepth: LOOKUP_DEPTH, backend });
 
 describe("prompt lookup", () => {
-  test("a long enough repeat goes on as the original did, and a shorter one gives nothing", () => {
-    const property = fc.property(
-      fc.nat(),
-      fc.nat(50),
-      fc.integer({ min: 1, max: 30 }),
-      (seed, from, length) => {
-        const source = text(seed, 100);
-        const wanted = length >= MIN_MATCH ? source.slice(from + length, from + length + 5) : [];
-        expect(guess([...source, -1, ...source.slice(from, from + length)], 5)).toEqual(wanted);
-      },
-    );
+  test("a repeat goes on as the original did, and is the surer the longer it is", () => {
+    const source = distinct(0, 100);
+    const after = (from, length) =>
+      new PromptLookup([...source, -1, ...source.slice(from, from + length)]).guess(5);
+    const property = fc.property(fc.nat(50), fc.integer({ min: 1, max: 15 }), (from, length) => {
+      expect(after(from, length).tokens).toEqual(source.slice(from + length, from + length + 5));
+      expect(after(from, 2 * length).chances[0]).toBeGreaterThan(after(from, length).chances[0]);
+    });
     fc.assert(property, { seed: 1 });
+    expect(after(0, 0)).toEqual(NO_GUESS);
   });
 
-  test("equal matches are followed while they agree, and a longer match outranks them", () => {
-    const phrase = text(1, MIN_MATCH);
-    const twice = [-1, ...phrase, 1, 2, 3, -2, ...phrase, 1, 2, 4];
-    expect(guess([...twice, -3, ...phrase], 3)).toEqual([1, 2]);
-    expect(guess([...twice, -1, ...phrase], 3)).toEqual([1, 2, 3]);
+  test("equal matches vote, with less chance where they differ, and a longer match outranks them", () => {
+    const phrase = distinct(100, 8);
+    const thrice = [-1, ...phrase, 1, 2, 3, -2, ...phrase, 1, 2, 4, -3, ...phrase, 1, 2, 4];
+    const { tokens, chances } = guess([...thrice, -4, ...phrase], 3);
+    expect(tokens).toEqual([1, 2, 4]);
+    expect(chances[2]).toBeLessThan(chances[1]);
+    expect(guess([...thrice, -1, ...phrase], 3).tokens).toEqual([1, 2, 3]);
   });
 
   test("a short period is continued past the end of the text", () => {
-    expect(guess([7, 8, 9, 7, 8, 9, 7, 8, 9, 7, 8, 9], 7)).toEqual([7, 8, 9, 7, 8, 9, 7]);
+    expect(guess([7, 8, 9, 7, 8, 9], 7).tokens).toEqual([7, 8, 9, 7, 8, 9, 7]);
   });
 
-  test("it takes over a round within the depth, and hands back when the text departs", () => {
-    const source = text(2, 40);
-    const lookup = new PromptLookup([...source, ...source.slice(0, 10)]);
-    const next = (room) => fixedDepth(4).propose([lookup], (depth) => Math.min(depth, room))[0];
-    expect(next(3)).toBe(3);
-    expect(next(99)).toEqual(source.slice(10, 14));
-    lookup.append([source[10], -1]);
-    expect(next(99)).toBe(4);
+  test("a reply that opens as a passage of the prompt fills 16 rows at once, even beside a drafter", () => {
+    const source = distinct(10, 40);
+    const lookup = new PromptLookup([1, ...source, 1, source[0]], 42);
+    expect(fixedDepth(15).propose([lookup], (depth) => depth)).toEqual([source.slice(1, 16)]);
+    expect(fixedDepth(4).propose([lookup], (depth) => depth)).toEqual([source.slice(1, 5)]);
+    expect(fixedDepth(15).propose([lookup], (depth) => Math.min(depth, 3))).toEqual([source.slice(1, 4)]);
+  });
+
+  test("after an edit, the drafter finds the way back to the source and lookup continues its drafts", () => {
+    const source = distinct(10, 200);
+    const reply = source.map((token, i) => (i % 20 === 19 ? 1000 + i : token));
+    const drafter = (at, depth) =>
+      Array.from({ length: depth }, (_, i) => (i < 5 ? (reply[at + i] ?? 0) : -1));
+    const { rounds } = replay(fixedDepth(15), source, reply, { drafter });
+    const both = rounds.filter(({ drafter, lookup }) => drafter.accepted > 0 && lookup.accepted > 0);
+    expect(both.length).toBeGreaterThan(3);
+    expect(both[1]).toMatchObject({
+      tokens: 16,
+      drafter: { proposed: 5, accepted: 5 },
+      lookup: { proposed: 10, accepted: 10 },
+    });
+  });
+
+  test("what lookup gets right is not put down to a broken drafter", () => {
+    const source = distinct(10, 200);
+    const drafter = (_, depth) => new Array(depth).fill(-1);
+    const { rounds } = replay(fixedDepth(15), source, [...source, ...distinct(1000, 20)], { drafter });
+    expect(totalOf(rounds, "lookup").accepted).toBeGreaterThan(170);
+    expect(totalOf(rounds, "drafter").rounds).toBeGreaterThan(15);
+    expect(totalOf(rounds, "drafter").accepted).toBe(0);
+  });
+
+  test.each([
+    ["cuda", STEP_COST.gpu],
+    ["cpu", STEP_COST.cpu],
+  ])("on %s, text whose matches are all chance is no slower, to 1%%", (backend, cost) => {
+    for (const vocab of [8, 50, 1000]) {
+      const [prompt, reply] = [1, 2].map((seed) => text(seed, 2000).map((token) => token % vocab));
+      expect(replay(lookupAlone(backend), prompt, reply, { cost }).time).toBeLessThan(1.01 * reply.length);
+    }
+  });
+
+  const capture = sharedPath("data/captures/public-local-submit.golden.json");
+  test.skipIf(!capture).each([
+    [128, 9],
+    [1023, 480],
+  ])("alone, it takes the public capture's %d tokens in at most %d rounds", async (count, most) => {
+    const [{ prompt_tokens, expected_tokens }] = (await Bun.file(capture).json()).cases;
+    const reply = expected_tokens.slice(0, count + 1);
+    expect(replay(lookupAlone("cuda"), prompt_tokens, reply).rounds.length).toBeLessThanOrEqual(most);
+    expect(replay(lookupAlone("cpu"), prompt_tokens, reply, { cost: STEP_COST.cpu }).time).toBeLessThan(
+      count,
+    );
   });
 });
 
@@ -56,7 +102,7 @@ describe("adaptive depth, on a simulated clock", () => {
     const recorded = new Set();
     let [emitted, time] = [0, 0];
     while (emitted < tokens) {
-      const [depth] = policy.propose([{ length: 1, guess: () => [] }], (wanted) => wanted);
+      const [depth] = policy.propose([{ length: 1, guess: () => NO_GUESS }], (wanted) => wanted);
       let accepted = 0;
       while (accepted < depth && random.uniform() < chance) accepted++;
       const took = cost(depth) + (recorded.has(depth) ? 0 : 4);

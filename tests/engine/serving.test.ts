@@ -30,9 +30,10 @@ function serial(engine, { prompt, maxTokens, sampling }) {
 
 /** Makes prompt lookup guess `reply`, so that whole drafts stand. */
 function guessing(reply) {
-  return spyOn(PromptLookup.prototype, "guess").mockImplementation(function (count) {
-    const done = this.length - PROMPT.length;
-    return Array.from({ length: count }, (_, i) => reply[done + i] ?? 0);
+  return spyOn(PromptLookup.prototype, "guess").mockImplementation(function (count, drafts = []) {
+    const done = this.length - PROMPT.length + drafts.length;
+    const tokens = Array.from({ length: count }, (_, i) => reply[done + i] ?? 0);
+    return { tokens, chances: tokens.map(() => 1) };
   });
 }
 
@@ -45,6 +46,7 @@ function withoutRoom() {
 
 /** A job's choices, and what the drafter's head read in its first round. */
 function traced(engine, scheduler, job) {
+  using _noLookup = spyOn(Proposer.prototype, "widths").mockReturnValue([]);
   const decode = engine.decode.bind(engine);
   let hidden: Float32Array | undefined;
   using _spy = spyOn(engine, "decode").mockImplementation((windows) =>

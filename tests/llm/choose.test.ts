@@ -35,7 +35,7 @@ test("auto takes the model's own head", async () => {
   expect((await choice({ path })).drafter).toEqual({ mode: "mtp", path: join(path, "mtp") });
   expect((await choice({ path, drafter: "mtp" })).drafter.mode).toBe("mtp");
   expect(await choice({ path, depth: 12 })).toMatchObject({
-    maxTentative: 7,
+    maxTentative: 12,
     said: expect.stringContaining("1 to 7"),
   });
 });
@@ -46,7 +46,7 @@ test.each([
 ])("the pinned drafters are not fetched for %s", async (_, pack) => {
   const hub = await serve(hubWith({}));
   const chosen = await choice({ pack, context: contextFor(hub.url) });
-  expect([chosen.drafter, chosen.maxTentative]).toEqual([undefined, 7]);
+  expect([chosen.drafter, chosen.maxTentative]).toEqual([undefined, 15]);
   await expect(choice({ pack, drafter: "dflash", context: contextFor(hub.url) })).rejects.toThrow(
     "--drafter PATH",
   );

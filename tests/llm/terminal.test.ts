@@ -45,7 +45,16 @@ test("thinking and figures are shown apart from the answer", async () => {
   await it.take("2+2?");
   expect(it.shown.answer).toBe("Four\n");
   expect(it.shown.aside).toMatch(/^Thinking: Let me see\n\n\[\d+ tokens \(\d+ thinking\).*prompt \d+/);
-  const usage = { generated: 101, reasoning: 0, prompt: 500, cached: 400, drafted: 80, accepted: 60 };
+  const usage = {
+    generated: 101,
+    reasoning: 0,
+    prompt: 500,
+    cached: 400,
+    drafted: 80,
+    accepted: 60,
+    lookupDrafted: 0,
+    lookupAccepted: 0,
+  };
   expect(formatFigures({ ...usage, prefillMs: 50, decodeMs: 400 })).toBe(
     "101 tokens at 250.0 tok/s; 75% of 80 drafts accepted; prompt 500 (400 cached) in 0.05 s",
   );

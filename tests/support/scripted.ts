@@ -258,6 +258,8 @@ export class ScriptedRunner implements EngineLoop {
       generated: output.length,
       drafted: 0,
       accepted: 0,
+      lookupDrafted: 0,
+      lookupAccepted: 0,
       prefillMs: firstToken - begun,
       decodeMs: now - firstToken,
     };

@@ -36,6 +36,7 @@ export const DEVICES = {
     cost: (phase, rows, depth) => (phase === "prefill" ? 4 + 0.09 * rows : 3.2 + 0.2 * rows + 0.2 * depth),
   },
   cpu: {
+    name: "cpu",
     prefillRows: 256,
     bucket: (rows) => rows,
     cost: (_phase, rows, depth) => 90 + 90 * rows + 20 * depth,
@@ -169,6 +170,15 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
       });
       predictions = { none: [], last: rows.slice(-1), all: rows }[pass.predicted];
       return [...predictions];
+    }
+
+    draft(segment) {
+      this.prepareDraft(segment.tokens.length - 1);
+      const kept = [matrices, journal].map(({ words }) => words.slice());
+      const rows = runSegment(segment, true);
+      for (const [i, { words }] of [matrices, journal].entries()) words.set(kept[i]);
+      toy.clock += device.cost("decode", 1, rows.length - 1) - device.cost("decode", 1, 0);
+      return rows.slice(1).map(({ input }) => input);
     }
 
     catchUp() {

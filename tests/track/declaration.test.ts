@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { symlinkSync, writeFileSync } from "node:fs";
+import { readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { DECLARATION_FILE, readDeclaration } from "../../src/track/declaration.ts";
 import { builtInTrack } from "../../src/track/track.ts";
@@ -22,6 +22,13 @@ const spec = (decoder, num_speculative_tokens, enabled = true) => ({
 test("this tree's declaration is sound, and the built-in fixture is this tree's", () => {
   expect(readDeclaration(join(ROOT, DECLARATION_FILE), TRACK).decoder).toBeOneOf(["mtp", "dflash"]);
   expect({ ...builtInTrack(), path: TRACK.path }).toEqual(TRACK);
+});
+
+test("the shipped declaration fills 16 rows, and changing its decoder is enough", () => {
+  const shipped = readFileSync(join(ROOT, DECLARATION_FILE), "utf8");
+  expect(read(shipped).drafting).toEqual({ mode: "dflash", depth: 15 });
+  expect(read(shipped.replace('"dflash"', '"mtp"')).drafting).toEqual({ mode: "mtp", depth: 7 });
+  expect(() => read({ fit_depth: true, ...spec("mtp", 150) })).toThrow("150 is outside");
 });
 
 test.each([

@@ -58,7 +58,10 @@ describe.each(["mtp", "dflash"])("with the %s drafter", (mode) => {
         ...{ committed_total: COUNT, accepted_total: COUNT - rounds, work: rounds + 1 },
       });
       expect(sum(result.acceptance_lengths)).toBe(COUNT);
-      expect(result.drafted_total).toBeOneOf([depth * rounds, depth * (rounds - 1)]);
+      const { drafter_rounds = rounds, lookup_drafted = 0 } = result.depth_clamp_reasons ?? {};
+      if (lookup_drafted === 0)
+        expect(result.drafted_total).toBeOneOf([depth * rounds, depth * (rounds - 1)]);
+      expect(result.drafted_total).toBeWithin(depth * (drafter_rounds - 1), depth * rounds + 1);
     }
     expect(record).not.toHaveBeenCalled();
   });
@@ -77,9 +80,12 @@ describe.each(["mtp", "dflash"])("with the %s drafter", (mode) => {
       token: 18,
     }));
     using decode = spyOn(engine, "decode");
-    const { drafted_total } = freeRun(specOf(mode, 3), [...passage, 18, 21, 22, 23, 24, 25, ...passage], [2]);
+    const prompt = [...passage, 18, 21, 22, 23, 24, 25, ...passage];
+    const { drafted_total, depth_clamp_reasons } = freeRun(specOf(mode, 3), prompt, [2]);
     expect(decode.mock.calls[0][0][0].tokens).toEqual([18, 21, 22, 23]);
     expect(drafted_total).toBe(3);
+    expect(depth_clamp_reasons).toEqual({ drafter_rounds: 0, lookup_drafted: 3, lookup_accepted: 0 });
+    expect(freeRun({ mode: "serial" }, prompt, [2]).drafted_total).toBe(0);
   });
 
   test("a spec with no depth is told the one that was picked", () => {

@@ -1,6 +1,7 @@
 // Shows a reply as it comes: the answer on one stream, and thinking and figures on another.
 
 import type { ReplyEvent, Usage } from "../../chat/types.ts";
+import { describeAcceptance } from "../../model/drafters/acceptance.ts";
 import type { Screen } from "../../util/meter.ts";
 
 const CONTROL_PICTURES = 0x2400;
@@ -25,12 +26,12 @@ export function faint(screen: Screen, text: string): string {
 }
 
 export function formatFigures(usage: Usage): string {
-  const { generated, reasoning, prompt, cached, drafted, accepted, prefillMs, decodeMs } = usage;
+  const { generated, reasoning, prompt, cached, prefillMs, decodeMs } = usage;
   const rate =
     generated > 1 && decodeMs > 0 ? ` at ${((1000 * (generated - 1)) / decodeMs).toFixed(1)} tok/s` : "";
   return [
     `${generated} ${generated === 1 ? "token" : "tokens"}${reasoning > 0 ? ` (${reasoning} thinking)` : ""}${rate}`,
-    drafted > 0 ? `${Math.round((100 * accepted) / drafted)}% of ${drafted} drafts accepted` : "no drafts",
+    describeAcceptance(usage),
     `prompt ${prompt}${cached > 0 ? ` (${cached} cached)` : ""} in ${(prefillMs / 1000).toFixed(2)} s`,
   ].join("; ");
 }

@@ -1,8 +1,13 @@
-import { RollingMinimum } from "../rolling-minimum.ts";
+import type { StepCosts } from "./step-costs.ts";
 
 /** How one sequence's drafts fared in one step. */
 export interface Acceptance {
   readonly drafts: readonly number[];
+  readonly accepted: number;
+}
+
+export interface DraftCount {
+  readonly proposed: number;
   readonly accepted: number;
 }
 
@@ -19,21 +24,26 @@ const LONGEST_WAIT = 256;
  * draft is taken to be accepted with the same chance, given that those before it were.
  */
 export class AdaptiveDepth {
-  private readonly depths: number[];
-  private readonly times = new Map<number, RollingMinimum>();
-  private accepted = 1;
-  private verified = 2;
+  /** It starts at about what is published for these drafters. */
+  private accepted = 2.1;
+  private verified = 3;
   private wait = FIRST_WAIT;
   private plainSteps = 0;
+  private retrying = false;
 
-  constructor(maxDepth: number, depths = DEPTHS) {
-    this.depths = depths.filter((depth) => depth <= maxDepth);
+  constructor(
+    private readonly depths: readonly number[],
+    private readonly costs: StepCosts,
+  ) {}
+
+  get chance(): number {
+    return this.accepted / this.verified;
   }
 
   next(most: number): number {
     const depths = this.depths.filter((depth) => depth <= most);
     if (this.costOf(0) === undefined) return 0;
-    const chance = this.accepted / this.verified;
+    const { chance } = this;
     let [best, bestRate, cost] = [0, 0, 0];
     for (const depth of depths) {
       // An untimed depth is assumed to cost no more than the one below it, and is the deepest that is tried.
@@ -44,33 +54,28 @@ export class AdaptiveDepth {
       if (measured === undefined) break;
     }
     if (best > 0) this.wait = FIRST_WAIT;
-    if (best > 0 || this.plainSteps < this.wait || depths.length < 2) return best;
-    this.wait = Math.min(2 * this.wait, LONGEST_WAIT);
-    return depths[1];
+    this.retrying = best === 0 && this.plainSteps >= this.wait && depths.length > 1;
+    return this.retrying ? depths[1] : best;
   }
 
-  /** Hears how a step went for each of its sequences, and how long it took. */
-  learn(results: readonly Acceptance[], milliseconds: number): void {
-    const [{ drafts }] = results;
-    const times = this.times.get(drafts.length) ?? new RollingMinimum();
-    times.add(milliseconds);
-    this.times.set(drafts.length, times);
-    if (drafts.length === 0) {
+  /** Hears how the drafter did for each sequence of a step. */
+  learn(counts: readonly DraftCount[]): void {
+    if (counts[0].proposed === 0) {
       this.plainSteps++;
       return;
     }
+    if (this.retrying) this.wait = Math.min(2 * this.wait, LONGEST_WAIT);
     const memory = MEMORY ** (1 + this.plainSteps / 4);
     this.accepted *= memory;
     this.verified *= memory;
-    for (const { accepted } of results) {
+    for (const { proposed, accepted } of counts) {
       this.accepted += accepted;
-      this.verified += Math.min(accepted + 1, drafts.length);
+      this.verified += Math.min(accepted + 1, proposed);
     }
     this.plainSteps = 0;
   }
 
   private costOf(depth: number): number | undefined {
-    const times = this.times.get(depth);
-    return times && times.count >= 2 ? times.value : undefined;
+    return this.costs.measured({ width: depth, depth });
   }
 }

@@ -3,14 +3,16 @@ import type { Feed } from "../../graph/feed.ts";
 import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
 import type { Rows } from "../../graph/ops.ts";
 import type { SegmentInput } from "../../graph/step.ts";
-import type { DeviceBuffer, Region, Tensor } from "../../graph/tensor.ts";
+import { type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "../../graph/tensor.ts";
 import { type Drafter, type DraftPass, indexPerRow } from "../../model/drafters/drafter.ts";
 
-/** Plain steps that a sequence may take before its drafter must catch up. */
-export const BACKLOG_ROWS = 16;
+/** Tokens that a sequence may add without its drafter before that must catch up. */
+export const BACKLOG_ROWS = MAX_DECODE_ROWS;
+/** The rows of the programs that catch up. On a CPU padding costs as much as real rows. */
+export const CATCH_UP_ROWS = [4, 16, BACKLOG_ROWS];
 
 /**
- * What the drafter would have read of plain decode steps. Taking in one row costs a pass over some of its
+ * What the drafter would have read of plain steps and lookup's. Taking in one row costs a pass over some of its
  * weights, and so does taking in many, so the rows wait here. A stream that is not drafting then loses
  * almost nothing, and can start again at any time.
  */
@@ -37,8 +39,8 @@ export class Backlog {
   }
 
   /** Records the ops by which the drafter takes in one segment of rows that were set aside. */
-  catchUp(g: Graph, feed: Feed<DraftPass>): void {
-    const rowCount = this.backend.bucket(BACKLOG_ROWS, "decode");
+  catchUp(g: Graph, feed: Feed<DraftPass>, rows: number): void {
+    const rowCount = this.backend.bucket(rows, "decode");
     const step = feed.step({ phase: "decode", rowCount, segmentCount: 1 }, ({ segments }) => segments);
     const places = this.places(feed, rowCount);
     const seen = this.drafter.reads.map((_, entry) => {

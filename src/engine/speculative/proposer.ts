@@ -1,52 +1,88 @@
-// Chooses each step's drafts: the drafter's, prompt lookup's, or none. No choice here changes the text.
+// Chooses each step's drafts: the drafter's, prompt lookup's, the one continued by the other, or none. No choice
+// here changes the text.
 
+import type { Backend } from "../../graph/backend.ts";
 import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
-import { RollingMinimum } from "../rolling-minimum.ts";
-import { type Acceptance, AdaptiveDepth, DEPTHS } from "./adaptive-depth.ts";
+import type { Guess } from "../../model/drafters/lookup.ts";
+import { type Acceptance, AdaptiveDepth, DEPTHS, type DraftCount } from "./adaptive-depth.ts";
+import { ROW_COST, StepCosts, type StepKind } from "./step-costs.ts";
+
+/** The drafter makes `depth` drafts, and the host revises them to at most `most` before they are verified. */
+export interface Continued {
+  readonly depth: number;
+  readonly most: number;
+  revise(drafts: readonly number[]): readonly number[];
+}
 
 /** Guesses at a sequence's next tokens, or how many the engine's drafter is to make. Plain decoding is 0. */
-export type Drafts = readonly number[] | number;
+export type Drafts = readonly number[] | number | Continued;
+
+export function widthOf(drafts: Drafts): number {
+  return typeof drafts === "number" ? drafts : "revise" in drafts ? drafts.most : drafts.length;
+}
 
 export interface ProposerOptions {
   readonly depth: "auto" | number;
   /** The drafter's greatest depth, or 0 without one. */
   readonly maxDepth: number;
-  /** How many tokens prompt lookup guesses. The default is 0, which does without it. */
+  /** The most tokens that prompt lookup guesses. The default is 0, which does without it. */
   readonly lookupDepth?: number;
-  /** Lookup takes every step for which it has guesses, and not only those in which it has been faster. */
-  readonly alwaysLookUp?: boolean;
+  /** The back end's name, which says what rows cost until steps are timed. The default is a GPU. */
+  readonly backend?: Backend["name"];
+  /** Ignores the clock, so that one text always takes the same rounds. */
+  readonly repeatable?: boolean;
 }
 
+/** A sequence, as its `PromptLookup` sees it. */
 export interface Proposable {
-  /** Tokens so far. */
   readonly length: number;
-  /** Up to `count` tokens that prompt lookup expects next. */
-  guess(count: number): readonly number[];
+  readonly mayCopy: boolean;
+  guess(count: number, drafts?: readonly number[]): Guess;
+}
+
+/** One sequence's drafts in one step, by their source. Padding is neither's. */
+export interface Attribution {
+  readonly drafter: DraftCount;
+  readonly lookup: DraftCount;
 }
 
 /** What has been measured for one batch size, at one order of context length. */
 interface Measurements {
   readonly depth: AdaptiveDepth;
-  /** Tokens a millisecond, in the steps that lookup did not take. */
+  readonly costs: StepCosts;
+  /** Tokens for the cost of a plain step, lately. */
   rate: number;
-  readonly lookupMs: RollingMinimum;
+}
+
+/** The step that is under way. */
+interface Step {
+  readonly measured: Measurements;
+  /** The drafter's, or 0 if it does not run. */
+  readonly depth: number;
+  /** For each sequence, how many of its last drafts are lookup's. Undefined if lookup has no part in the step. */
+  lookedUp?: readonly number[];
 }
 
 /** Steps cost about the same while all contexts together are shorter than this. */
 const SHORT_CONTEXT = 8192;
-/** Lookup's acceptance rate starts at this, and drifts back to it while lookup is not tried. */
-const LOOKUP_PRIOR = 0.75;
-const DRIFT = 0.02;
-const SMOOTHING = 0.2;
+const SMOOTHING = 0.1;
+/** Lookup overrules a drafter only where it is surer than the drafter usually is, and than this. */
+const OVERRULES = 0.65;
+/** Chances are estimates, so a step that would only break even is not taken. */
+const MARGIN = 0.05;
+const PLAIN: StepKind = { width: 0, depth: 0 };
 
 const deepestFor = (batchSize: number): number => Math.floor(MAX_DECODE_ROWS / batchSize) - 1;
+
+/** The tokens that a step should emit: the drafts up to the first wrong one, and then the model's own. */
+function expectedTokens(chances: readonly number[], width: number): number {
+  return chances.slice(0, width).reduceRight((after, chance) => 1 + chance * after, 1);
+}
 
 /** All the sequences of a batch get the same number of drafts, which keeps the number of programs small. */
 export class Proposer {
   private readonly measurements = new Map<number, Measurements>();
-  private lookupAcceptance = LOOKUP_PRIOR;
-  /** What `propose` last chose by. A sequence for which lookup had no guess has none here. */
-  private last!: { measured: Measurements; guesses?: readonly (readonly number[] | undefined)[] };
+  private step!: Step;
 
   constructor(private readonly options: ProposerOptions) {}
 
@@ -60,74 +96,114 @@ export class Proposer {
       : [...new Set([0, 1, 3, 7].map((d) => Math.min(d, most)))];
   }
 
-  lookupDepth(batchSize: number): number {
-    return Math.min(this.options.lookupDepth ?? 0, deepestFor(batchSize));
+  /** How many drafts the host may give each sequence of a batch of this size, rising. */
+  widths(batchSize: number): number[] {
+    const most = Math.min(this.options.lookupDepth ?? 0, deepestFor(batchSize));
+    const widths = batchSize === 1 ? [...DEPTHS, ...this.depths(1), most] : [3, most];
+    return [...new Set(widths)].filter((width) => width > 0 && width <= most).sort((a, b) => a - b);
   }
 
   /** `fit` says how many of `depth` drafts every sequence has room for. */
   propose(batch: readonly Proposable[], fit: (depth: number) => number): Drafts[] {
     const measured = this.measurementsOf(batch);
-    const width = this.lookupDepth(batch.length);
-    const guesses = width > 0 ? this.lookUp(batch, measured, width) : undefined;
-    if (guesses && fit(width) === width) {
-      this.last = { measured, guesses };
-      return guesses.map((guess) => guess ?? new Array(width).fill(0));
-    }
-    this.last = { measured };
-    const { depth, maxDepth } = this.options;
+    const { depth: given, maxDepth } = this.options;
     const most = Math.min(maxDepth, deepestFor(batch.length));
-    const wanted = most === 0 ? 0 : depth === "auto" ? measured.depth.next(most) : Math.min(depth, most);
-    return new Array(batch.length).fill(wanted > 0 ? fit(wanted) : 0);
-  }
+    const wanted = most === 0 ? 0 : given === "auto" ? measured.depth.next(most) : Math.min(given, most);
+    const depth = wanted > 0 ? fit(wanted) : 0;
+    const widths = this.widths(batch.length).filter((width) => fit(width) === width);
+    const longest = widths.at(-1) ?? 0;
+    this.step = { measured, depth };
+    if (longest === 0) return new Array(batch.length).fill(depth);
 
-  /** Whether the last drafts of the batch's `index`th sequence were only padding. */
-  wasPadding(index: number): boolean {
-    const { guesses } = this.last;
-    return guesses !== undefined && guesses[index] === undefined;
+    const guesses = batch.map((sequence) => sequence.guess(longest));
+    const looked = widths.map((width) => ({ width, depth: 0, chances: guesses.map((g) => g.chances) }));
+    const drafted = new Array(batch.length).fill(new Array(depth).fill(measured.depth.chance));
+    const usual = { width: depth, depth, chances: drafted };
+    const best = guesses.some(({ tokens }) => tokens.length > 0) ? this.best([usual, ...looked]) : usual;
+    if (best !== usual) {
+      const lookedUp = guesses.map(({ tokens }) => Math.min(tokens.length, best.width));
+      this.step = { measured, depth: 0, lookedUp };
+      return guesses.map(({ tokens }) => Array.from({ length: best.width }, (_, i) => tokens[i] ?? 0));
+    }
+    // Revising costs a second wait for the device, so it is kept for text that is likely to be copied.
+    if (batch.length === 1 && batch[0].mayCopy && widths.includes(depth))
+      return [{ depth, most: longest, revise: (drafts) => this.continued(batch[0], drafts, widths) }];
+    return new Array(batch.length).fill(depth);
   }
 
   /** Hears how the last proposal went for each sequence, and how long its step took. */
-  learn(results: readonly Acceptance[], milliseconds: number): void {
-    const { measured, guesses } = this.last;
-    if (guesses) {
-      measured.lookupMs.add(milliseconds);
-      for (const [i, { accepted, drafts }] of results.entries())
-        if (guesses[i])
-          this.lookupAcceptance += SMOOTHING * (accepted / drafts.length - this.lookupAcceptance);
-      return;
-    }
-    measured.depth.learn(results, milliseconds);
+  learn(results: readonly Acceptance[], milliseconds: number): Attribution[] {
+    const { measured, depth, lookedUp } = this.step;
+    const sources = results.map(({ drafts, accepted }, i): Attribution => {
+      const looked = lookedUp?.[i] ?? 0;
+      const proposed = depth > 0 ? drafts.length - looked : 0;
+      const drafter = { proposed, accepted: Math.min(accepted, proposed) };
+      return {
+        drafter,
+        lookup: { proposed: looked, accepted: Math.min(accepted - drafter.accepted, looked) },
+      };
+    });
+    const kind = { width: results[0].drafts.length, depth };
+    if (!this.options.repeatable && milliseconds > 0) measured.costs.add(kind, milliseconds);
+    if (depth > 0 || !lookedUp) measured.depth.learn(sources.map(({ drafter }) => drafter));
     const tokens = results.reduce((sum, { accepted }) => sum + accepted + 1, 0);
-    if (milliseconds > 0) measured.rate += SMOOTHING * (tokens / milliseconds - measured.rate);
+    measured.rate += SMOOTHING * (tokens / this.costOf(kind) - measured.rate);
+    return sources;
   }
 
-  /** The whole guesses, if a step with them should give more tokens for its time than the usual one. */
-  private lookUp(batch: readonly Proposable[], { rate, lookupMs }: Measurements, width: number) {
-    const guesses = batch
-      .map((each) => each.guess(width))
-      .map((guess) => (guess.length === width ? guess : undefined));
-    const found = guesses.filter(Boolean).length;
-    if (found === 0) return undefined;
-    if (this.options.alwaysLookUp || lookupMs.count < 2)
-      return 2 * found >= batch.length ? guesses : undefined;
-    if (batch.length + found * width * this.lookupAcceptance > rate * (lookupMs.value as number))
-      return guesses;
-    this.lookupAcceptance += DRIFT * (LOOKUP_PRIOR - this.lookupAcceptance);
-    return undefined;
+  /** The drafter's tokens until they have followed some passage for a while, and from there on that passage. */
+  private continued(sequence: Proposable, drafts: readonly number[], widths: number[]): readonly number[] {
+    const { chance } = this.step.measured.depth;
+    const most = widths[widths.length - 1];
+    for (let kept = 1; kept <= Math.min(drafts.length, most - 1); kept++) {
+      const head = drafts.slice(0, kept);
+      const next = sequence.guess(1, head);
+      if (!(next.chances[0] > Math.max(chance, OVERRULES)) || next.tokens[0] === drafts[kept]) continue;
+      const guess = sequence.guess(most - kept, head);
+      const chances = [[...head.map(() => chance), ...guess.chances]];
+      const { width } = this.best(
+        widths
+          .filter((width) => width >= drafts.length)
+          .map((width) => ({ width, depth: drafts.length, chances })),
+      );
+      this.step.lookedUp = [width - kept];
+      return [...head, ...guess.tokens].slice(0, width);
+    }
+    return drafts;
+  }
+
+  /**
+   * The step that gains most over what its time would give at the going rate: the recent one, or the first
+   * candidate's if that is higher. So a row is added while its draft's chance is worth the row's cost.
+   */
+  private best<Candidate extends StepKind & { chances: readonly (readonly number[])[] }>(
+    candidates: readonly Candidate[],
+  ): Candidate {
+    const outcomes = candidates.map((candidate) => ({
+      tokens: candidate.chances.reduce((sum, chances) => sum + expectedTokens(chances, candidate.width), 0),
+      cost: this.costOf(candidate),
+    }));
+    const rate = Math.max(this.step.measured.rate, outcomes[0].tokens / outcomes[0].cost);
+    const gains = outcomes.map(({ tokens, cost }, i) => tokens - rate * cost * (i > 0 ? 1 + MARGIN : 1));
+    return candidates[gains.indexOf(Math.max(...gains))];
+  }
+
+  private costOf(kind: StepKind): number {
+    const { costs } = this.step.measured;
+    return costs.of(kind) / costs.of(PLAIN);
   }
 
   private measurementsOf(batch: readonly Proposable[]): Measurements {
     const context = batch.reduce((sum, { length }) => sum + length, 0);
     const key = MAX_DECODE_ROWS * Math.floor(Math.log2(1 + context / SHORT_CONTEXT)) + batch.length;
-    return this.measurements.getOrInsertComputed(key, () => ({
-      depth: new AdaptiveDepth(this.options.maxDepth, this.depths(batch.length)),
-      rate: 0,
-      lookupMs: new RollingMinimum(),
-    }));
+    return this.measurements.getOrInsertComputed(key, () => {
+      const costs = new StepCosts(batch.length, this.options.backend === "cpu" ? ROW_COST.cpu : ROW_COST.gpu);
+      return { depth: new AdaptiveDepth(this.depths(batch.length), costs), costs, rate: 0 };
+    });
   }
 }
 
-/** Proposes `depth` drafts in every step, whatever the clock says: lookup's if it has that many. */
-export function fixedDepth(depth: number): Proposer {
-  return new Proposer({ depth, maxDepth: depth, lookupDepth: depth, alwaysLookUp: true });
+/** The drafter always makes `depth` drafts, and lookup at most as many, whatever the clock says. */
+export function fixedDepth(depth: number, backend?: Backend["name"]): Proposer {
+  return new Proposer({ depth, maxDepth: depth, lookupDepth: depth, backend, repeatable: true });
 }

@@ -1,11 +1,11 @@
 // Speculative decoding (Leviathan et al., 2023), with a draft accepted only where it equals the sampled token.
 
-import type { PromptLookup } from "../../model/drafters/lookup.ts";
+import { NO_GUESS, type PromptLookup } from "../../model/drafters/lookup.ts";
 import type { Engine } from "../engine.ts";
 import type { Prediction, Readout } from "../passes.ts";
 import type { Sequence } from "../sequence.ts";
-import type { Acceptance } from "./adaptive-depth.ts";
-import { type Drafts, fixedDepth, type Proposer } from "./proposer.ts";
+import type { Acceptance, DraftCount } from "./adaptive-depth.ts";
+import { type Attribution, type Drafts, fixedDepth, type Proposer } from "./proposer.ts";
 
 /** A sequence that is generating. */
 export interface Stream {
@@ -36,15 +36,23 @@ export interface Round extends Verified, Acceptance {
   readonly tokens: readonly number[];
 }
 
+export interface FreeRound extends Round, Attribution {}
+
 /** One forward over every stream's last token and drafts. Each result must go to `accept` before the next. */
 export function verify(engine: Engine, turns: readonly Turn[], readout?: Readout): Verified[] {
-  const windows = turns.map(({ stream: { sequence, anchor }, draft }) =>
-    typeof draft === "number"
-      ? { sequence, tokens: [anchor], draft }
-      : { sequence, tokens: [anchor, ...draft], tentative: draft.length },
+  const given = turns.map(({ stream: { sequence, anchor }, draft }) =>
+    typeof draft === "object" && "revise" in draft
+      ? draft.revise(engine.draft(sequence, anchor, draft.depth, readout))
+      : draft,
   );
+  const windows = turns.map(({ stream: { sequence, anchor } }, i) => {
+    const draft = given[i];
+    return typeof draft === "number"
+      ? { sequence, tokens: [anchor], draft }
+      : { sequence, tokens: [anchor, ...draft], tentative: draft.length };
+  });
   return engine.decode(windows, readout).map((predictions, i) => {
-    const { draft } = turns[i];
+    const draft = given[i];
     const drafts =
       typeof draft === "number" ? predictions.slice(1).map(({ input }) => input as number) : draft;
     return { drafts, predictions };
@@ -84,22 +92,36 @@ export function freeRun(
   stream: Stream,
   count: number,
   proposer: Proposer = fixedDepth(0),
-): Round[] {
+  readout?: Readout,
+): FreeRound[] {
   const { sequence, lookup } = stream;
   engine.reserve(sequence, count);
-  const rounds: Round[] = [];
+  const rounds: FreeRound[] = [];
   for (let left = count; left > 0; ) {
     // A round near the end keeps its depth and is cut, since another depth is another program to record.
     const room = left === 1 ? 0 : engine.room(sequence) - 1;
-    const proposable = { length: sequence.length, guess: (depth: number) => lookup?.guess(depth) ?? [] };
+    const proposable = lookup ?? { length: sequence.length, mayCopy: false, guess: () => NO_GUESS };
     const [draft] = proposer.propose([proposable], (depth) => Math.min(depth, room));
     const began = performance.now();
-    const [result] = round(engine, [{ stream, draft, limit: left }]);
-    proposer.learn([result], performance.now() - began);
+    const [result] = round(engine, [{ stream, draft, limit: left }], readout);
+    const [sources] = proposer.learn([result], performance.now() - began);
     lookup?.append(result.tokens);
-    rounds.push(result);
+    rounds.push({ ...result, ...sources });
     left -= result.tokens.length;
     if (stream.stopTokens?.includes(stream.anchor)) break;
   }
   return rounds;
+}
+
+/** How one source of drafts did over a run. */
+export function totalOf(
+  rounds: readonly Attribution[],
+  source: keyof Attribution,
+): DraftCount & { readonly rounds: number } {
+  const counts = rounds.map((round) => round[source]).filter(({ proposed }) => proposed > 0);
+  return {
+    rounds: counts.length,
+    proposed: counts.reduce((sum, { proposed }) => sum + proposed, 0),
+    accepted: counts.reduce((sum, { accepted }) => sum + accepted, 0),
+  };
 }

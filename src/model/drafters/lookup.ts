@@ -1,17 +1,95 @@
-/** Shorter matches are mostly chance, and a wrong guess wastes a wide pass. */
-export const MIN_MATCH = 8;
-/** The most tokens that it guesses in one of the scheduler's rounds. */
-export const LOOKUP_DEPTH = 7;
-const LONGEST_MATCH = 64;
-const MOST_OCCURRENCES = 16;
+// Prompt lookup decoding (Saxena, 2023): where the text repeats itself, it probably goes on as it did before.
 
-/** Drafts without weights: when the text repeats itself, it probably goes on as it did before. */
+/** The most tokens that it guesses for a request. With the last token they fill 16 rows. */
+export const LOOKUP_DEPTH = 15;
+
+/** The n-grams that are indexed. The longer ones find a long match among many short ones. */
+const ORDERS = [8, 4, 2, 1];
+const MOST_OCCURRENCES = 16;
+const LONGEST_MATCH = 32;
+
+/** How often the token after a match of at least `length` is right: if all such matches agree on it, and if not. */
+const PRIORS = [
+  { length: 1, agreed: 0.2, disputed: 0.15 },
+  { length: 2, agreed: 0.4, disputed: 0.3 },
+  { length: 3, agreed: 0.55, disputed: 0.4 },
+  { length: 4, agreed: 0.7, disputed: 0.45 },
+  { length: 8, agreed: 0.85, disputed: 0.5 },
+  { length: 16, agreed: 0.92, disputed: 0.5 },
+  { length: LONGEST_MATCH, agreed: 0.96, disputed: 0.5 },
+];
+/** A prior counts as this many tokens of the reply, and each token discounts those before it. */
+const PRIOR_WEIGHT = 8;
+const MEMORY = 0.985;
+/** A match of this length is a copy and not a stock phrase. */
+const COPY = 16;
+/** An edit usually rejoins its source within this many tokens. */
+const EDIT = 32;
+
+export interface Guess {
+  readonly tokens: readonly number[];
+  /** For each token, the chance that it is right if those before it are. */
+  readonly chances: readonly number[];
+}
+
+export const NO_GUESS: Guess = { tokens: [], chances: [] };
+
+/** The longest earlier occurrences of the text's end, latest first, as the positions that follow them. */
+interface Matches {
+  readonly length: number;
+  readonly ends: readonly number[];
+}
+
+type Text = (position: number) => number;
+
+class HitRate {
+  private hits = 0;
+  private trials = 0;
+
+  constructor(private readonly prior: number) {}
+
+  get value(): number {
+    return (this.hits + PRIOR_WEIGHT * this.prior) / (this.trials + PRIOR_WEIGHT);
+  }
+
+  add(hit: boolean): void {
+    this.hits = MEMORY * this.hits + Number(hit);
+    this.trials = MEMORY * this.trials + 1;
+  }
+}
+
+function hashBefore(at: Text, end: number, order: number): number {
+  let hash = 0;
+  for (let i = end - order; i < end; i++) hash = (Math.imul(hash, 1000003) + at(i)) | 0;
+  return hash;
+}
+
+/** The commonest, and of those the first. */
+function majority(tokens: readonly number[]): number {
+  const votes = tokens.map((token) => tokens.filter((other) => other === token).length);
+  return tokens[votes.indexOf(Math.max(...votes))];
+}
+
+/**
+ * Guesses from one sequence's own text, and says how sure it is. Every token of the reply shows whether lookup
+ * would have guessed it, so the chances follow the text even while no guess is verified.
+ */
 export class PromptLookup {
   private readonly text: number[] = [];
-  /** Where each run of MIN_MATCH tokens has ended, by its hash. */
-  private readonly ends = new Map<number, number[]>();
+  /** Hash chains: where each n-gram last ended, and for each end the one before it. */
+  private readonly chains = ORDERS.map((order) => ({
+    order,
+    last: new Map<number, number>(),
+    previous: [] as number[],
+  }));
+  private readonly rates = PRIORS.map(({ agreed, disputed }) => [new HitRate(disputed), new HitRate(agreed)]);
+  private lastCopied: number;
 
-  constructor(text: readonly number[] = []) {
+  constructor(
+    text: readonly number[] = [],
+    private readonly promptLength = text.length,
+  ) {
+    this.lastCopied = promptLength;
     this.append(text);
   }
 
@@ -19,52 +97,73 @@ export class PromptLookup {
     return this.text.length;
   }
 
+  /** Whether the reply has only begun, or was lately a copy. */
+  get mayCopy(): boolean {
+    return this.text.length - this.lastCopied < EDIT;
+  }
+
   append(tokens: readonly number[]): void {
+    const { text } = this;
+    const at: Text = (position) => text[position];
     for (const token of tokens) {
-      if (this.text.length >= MIN_MATCH) {
-        const key = this.tailHash();
-        const ends = this.ends.get(key) ?? [];
-        if (ends.push(this.text.length) > MOST_OCCURRENCES) ends.shift();
-        this.ends.set(key, ends);
+      const end = text.length;
+      if (end >= this.promptLength) this.score(this.matches(at, end), token);
+      for (const { order, last, previous } of this.chains) {
+        const key = hashBefore(at, end, order);
+        previous.push(last.get(key) ?? 0);
+        if (end >= order) last.set(key, end);
       }
-      this.text.push(token);
+      text.push(token);
     }
   }
 
-  /** Up to `most` tokens that followed the longest earlier match, as far as all such matches agree. */
-  guess(most: number): number[] {
+  /** The `count` tokens that would follow the text and then `drafts`, or none if nothing matches. */
+  guess(count: number, drafts: readonly number[] = []): Guess {
     const { text } = this;
-    if (text.length < MIN_MATCH) return [];
-    const matches = (this.ends.get(this.tailHash()) ?? []).map((end) => ({
-      end,
-      length: this.matchLength(end),
-    }));
-    const longest = Math.max(MIN_MATCH, ...matches.map(({ length }) => length));
-    const ends = matches.filter(({ length }) => length === longest).map(({ end }) => end);
-    const draft: number[] = [];
-    // A match may run on into the draft itself, as it does in text with a short period.
-    const at = (index: number): number => text[index] ?? draft[index - text.length];
-    while (ends.length > 0 && draft.length < most) {
-      const token = at(ends[0] + draft.length);
-      if (ends.some((end) => at(end + draft.length) !== token)) break;
-      draft.push(token);
+    const ahead = [...drafts];
+    // A match may run on into the guess itself, as it does in text with a short period.
+    const at: Text = (position) => (position < text.length ? text[position] : ahead[position - text.length]);
+    let { length, ends } = this.matches(at, text.length + drafts.length);
+    // A reply that opens as one passage of the prompt does is either a copy of it or goes wrong at once.
+    const opens = text.length + drafts.length <= this.promptLength + 1 && ends.length === 1 && length >= 2;
+    const chances: number[] = [];
+    while (ends.length > 0 && chances.length < count) {
+      const { token, rate, agreeing } = this.vote(at, { length, ends });
+      ahead.push(token);
+      chances.push(rate.value);
+      ends = agreeing.map((end) => end + 1);
+      length = Math.max(length + 1, opens ? COPY : 0);
     }
-    return draft;
+    return { tokens: ahead.slice(drafts.length), chances };
   }
 
-  private tailHash(): number {
-    const { text } = this;
-    let hash = 0;
-    for (let i = text.length - MIN_MATCH; i < text.length; i++)
-      hash = (Math.imul(hash, 1000003) + text[i]) | 0;
-    return hash;
+  private score(matches: Matches, actual: number): void {
+    if (matches.ends.length === 0) return;
+    const { token, rate } = this.vote((position) => this.text[position], matches);
+    rate.add(token === actual);
+    if (matches.length >= COPY) this.lastCopied = this.text.length;
   }
 
-  private matchLength(end: number): number {
-    const { text } = this;
-    let length = 0;
-    while (length < Math.min(end, LONGEST_MATCH) && text[end - 1 - length] === text[text.length - 1 - length])
-      length++;
-    return length;
+  private vote(at: Text, { length, ends }: Matches): { token: number; rate: HitRate; agreeing: number[] } {
+    const token = majority(ends.map(at));
+    const agreeing = ends.filter((end) => at(end) === token);
+    const rates = this.rates[PRIORS.findLastIndex((prior) => prior.length <= length)];
+    return { token, rate: rates[Number(agreeing.length === ends.length)], agreeing };
+  }
+
+  private matches(at: Text, tail: number): Matches {
+    for (const { order, last, previous } of this.chains) {
+      let [longest, ends] = [order, [] as number[]];
+      let end = last.get(hashBefore(at, tail, order)) ?? 0;
+      for (let tried = 0; end > 0 && tried < MOST_OCCURRENCES; tried++, end = previous[end]) {
+        let length = 0;
+        while (length < Math.min(end, LONGEST_MATCH) && at(end - 1 - length) === at(tail - 1 - length))
+          length++;
+        if (length > longest) [longest, ends] = [length, []];
+        if (length === longest) ends.push(end);
+      }
+      if (ends.length > 0) return { length: longest, ends };
+    }
+    return { length: 0, ends: [] };
   }
 }

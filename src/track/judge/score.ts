@@ -57,6 +57,7 @@ function timingMetrics({ plan: { drafting }, verdict: { measured } }: JudgedRun)
     spec_drafted_total: drafted,
     spec_accepted_total: run?.accepted_total ?? 0,
     spec_acceptance_rate: run && drafted > 0 ? coarse(run.accepted_total / drafted) : null,
+    ...(run?.depth_clamp_reasons && { depth_clamp_reasons: run.depth_clamp_reasons }),
     acceptance_lengths: run?.acceptance_lengths ?? [],
   };
 }

@@ -2,7 +2,7 @@
 
 import { existsSync } from "node:fs";
 import { z } from "zod";
-import { acceptanceWarning } from "../../model/drafters/acceptance.ts";
+import { acceptanceWarning, describeAcceptance } from "../../model/drafters/acceptance.ts";
 import { messageOf } from "../../util/errors.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { checkJson, readJsonFile } from "../../util/json-file.ts";
@@ -38,6 +38,7 @@ export const Shown = z.object({
     spec_rounds: Figure,
     spec_drafted_total: Figure,
     spec_accepted_total: Figure,
+    depth_clamp_reasons: z.record(z.string(), z.number()).nullish(),
     baseline_source: Text,
     baseline_tree: Text,
     prefill_speedup: Figure,
@@ -112,9 +113,16 @@ function* draftRows(metrics: Metrics): Generator<Row> {
   const { spec_drafted_total: drafted, spec_rounds: rounds, effective_spec_mode: mode } = metrics;
   if (!drafted || !rounds) return;
   const accepted = metrics.spec_accepted_total ?? 0;
-  const share = `${Math.round((100 * accepted) / drafted)}%`;
-  yield ["acceptance", `${accepted} of ${drafted} drafts (${share}) in ${rounds} rounds`];
-  const warning = (mode === "mtp" || mode === "dflash") && acceptanceWarning(mode, rounds, accepted);
+  const {
+    drafter_rounds: drafterRounds = rounds,
+    lookup_drafted: lookupDrafted = 0,
+    lookup_accepted: lookupAccepted = 0,
+  } = metrics.depth_clamp_reasons ?? {};
+  const shares = describeAcceptance({ drafted, accepted, lookupDrafted, lookupAccepted });
+  yield ["acceptance", `${shares}, in ${rounds} rounds`];
+  const warning =
+    (mode === "mtp" || mode === "dflash") &&
+    acceptanceWarning(mode, drafterRounds, accepted - lookupAccepted);
   if (metrics.synthetic) {
     yield ["", "a property of the weight generator, as is the decode speed: neither is a result"];
   } else if (warning) yield ["warning", warning];

@@ -2,7 +2,7 @@ import type { Engine } from "../../engine/engine.ts";
 import type { Prediction, Readout } from "../../engine/passes.ts";
 import type { Sequence } from "../../engine/sequence.ts";
 import { fixedDepth, type Proposer } from "../../engine/speculative/proposer.ts";
-import { freeRun, type Stream } from "../../engine/speculative/round.ts";
+import { freeRun, type Stream, totalOf } from "../../engine/speculative/round.ts";
 import { PromptLookup } from "../../model/drafters/lookup.ts";
 import { messageOf, refuseRequest } from "../../util/errors.ts";
 import { TO_FIRST_FAULT } from "../../util/json-file.ts";
@@ -210,8 +210,10 @@ export class Connection implements Disposable {
     using onFailure = new DisposableStack();
     const sequence = onFailure.use(this.engine.open({ drafted: drafting !== undefined }));
     const anchor = this.engine.prefill(sequence, seed).token;
-    const lookup = drafting && new PromptLookup([...seed, anchor]);
-    this.running = { sequence, anchor, lookup, proposer: fixedDepth(drafting?.depth ?? 0) };
+    // A serial run is the track's control, so it never looks up.
+    const lookup = drafting && new PromptLookup([...seed, anchor], seed.length);
+    const proposer = fixedDepth(drafting?.depth ?? 0, this.engine.backend.name);
+    this.running = { sequence, anchor, lookup, proposer };
     onFailure.move();
     return this.count(1, { seed_token: anchor, effective_spec: specOf(drafting) });
   }
@@ -220,12 +222,21 @@ export class Connection implements Disposable {
     const stream = this.running ?? refuseRequest("No free run is open. Send free_decode_begin first.");
     const rounds = freeRun(this.engine, stream, count, stream.proposer);
     const tokens = rounds.flatMap((round) => round.tokens);
+    const lookup = totalOf(rounds, "lookup");
     return this.count(rounds.length, {
       tokens,
       acceptance_lengths: rounds.map((round) => round.tokens.length),
       committed_total: tokens.length,
       drafted_total: rounds.reduce((sum, { drafts }) => sum + drafts.length, 0),
       accepted_total: rounds.reduce((sum, { accepted }) => sum + accepted, 0),
+      // This is the reply's one open map. It says how much of the totals was not the drafter's.
+      ...(lookup.rounds > 0 && {
+        depth_clamp_reasons: {
+          drafter_rounds: totalOf(rounds, "drafter").rounds,
+          lookup_drafted: lookup.proposed,
+          lookup_accepted: lookup.accepted,
+        },
+      }),
     });
   }
 

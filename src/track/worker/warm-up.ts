@@ -7,6 +7,10 @@ import { Connection } from "./connection.ts";
 import { type Drafting, specOf } from "./spec.ts";
 import type { Request } from "./wire.ts";
 
+/** A whole round, the drafter alone, and the target alone. */
+const PROGRAMS_A_DEPTH = 3;
+const OTHER_PROGRAMS = 48;
+
 /** It shrinks if the context or the KV budget cannot hold it and `extra` more tokens. */
 function promptOf(engine: Engine, tokens: number, extra: number): number[] {
   using sequence = engine.open();
@@ -33,11 +37,15 @@ export function warmUp(engine: Engine, promptTokens: number, steps: number): voi
   if (engine.drafter) runThrough(engine, seed, steps, { mode: engine.drafter.mode, depth: 1 });
 }
 
-/** A round at every depth, once drafted and once looked up. Only a request says which depth will be timed. */
+/** Records the programs for a round of every width, and runs each. Only a request says which depth will be timed. */
 export function warmDepths(engine: Engine): void {
   if (!engine.drafter) return;
-  for (let depth = 0; depth <= engine.drafter.maxDepth; depth++) {
-    for (const draft of [depth, new Array<number>(depth).fill(0)]) {
+  const { maxDepth } = engine.drafter;
+  engine.keepPrograms(PROGRAMS_A_DEPTH * maxDepth + OTHER_PROGRAMS);
+  engine.prepare([{ phase: "decode", predicted: "all", streams: 1, rows: 1, followed: true }]);
+  for (let depth = 0; depth <= maxDepth; depth++) {
+    const continued = { depth, most: depth, revise: (drafts: readonly number[]) => drafts };
+    for (const draft of depth > 0 ? [depth, continued] : [0]) {
       using sequence = engine.open({ drafted: true });
       if (engine.room(sequence) < depth + 2) return;
       round(engine, [{ stream: { sequence, anchor: engine.prefill(sequence, [0]).token }, draft }]);
