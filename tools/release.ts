@@ -31,7 +31,8 @@ function licenceOf(dependency: string): string {
   const file = readdirSync(folder).find((entry) => /^licen[cs]e/i.test(entry));
   if (!file && JSON.parse(readFileSync(join(folder, "package.json"), "utf8")).license === "Apache-2.0")
     return `${dependency}\n\nIts package names the Apache License 2.0, which is in LICENSE.\n\n`;
-  if (dependency === "@cfworker/json-schema") return `${dependency}\n\nNOTICE gives its MIT licence.\n\n`;
+  if (["@cfworker/json-schema", "@earendil-works/pi-tui"].includes(dependency))
+    return `${dependency}\n\nNOTICE gives its MIT licence.\n\n`;
   if (!file) throw new Error(`${dependency} ships no licence file. Find its terms before releasing it.`);
   return `==== ${dependency} ====\n\n${readFileSync(join(folder, file), "utf8")}\n`;
 }

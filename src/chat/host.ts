@@ -23,6 +23,7 @@ export interface Update {
   readonly id: number;
   readonly events: readonly ReplyEvent[];
   readonly counts: RequestCounts;
+  readonly prefilled: number;
   readonly failure?: Failure;
 }
 
@@ -59,6 +60,8 @@ interface OpenReply {
   readonly batch: EventBatch;
   /** Missing until the loop has taken it. */
   request?: RequestHandle;
+  /** As last reported. */
+  prefilled: number;
 }
 
 /** Steps `loop` on this thread while it has work. Disposing cancels the replies and leaves the loop open. */
@@ -82,21 +85,24 @@ export function loopHost(loop: EngineLoop, replier: Replier): ReplyHost {
   /** A `fault` of the loop itself fails every request that it has. */
   function report(fault?: unknown): void {
     const updates: Update[] = [];
-    for (const [id, { batch, request }] of open) {
+    for (const [id, reply] of open) {
+      const { batch, request } = reply;
       if (!request) continue;
       const error = request.outcome ?? fault;
       if (fault) request.cancel();
       if (error) open.delete(id);
       const failure = !error || typeof error === "string" ? undefined : failureOf(error);
-      if (failure || !batch.empty)
-        updates.push({ id, events: batch.take(), counts: request.counts, failure });
+      const { prefilled } = request;
+      if (failure || !batch.empty || prefilled !== reply.prefilled)
+        updates.push({ id, events: batch.take(), counts: request.counts, prefilled, failure });
+      reply.prefilled = prefilled;
     }
     listener?.report({ updates, load: loop.load() });
   }
 
   async function start(id: number, { job, rules }: Prepared): Promise<void> {
     if (disposed) throw new EngineError(CLOSED.code, CLOSED.message);
-    const reply: OpenReply = { batch: new EventBatch() };
+    const reply: OpenReply = { batch: new EventBatch(), prefilled: 0 };
     open.set(id, reply);
     let processor: LogitsProcessor | undefined;
     try {

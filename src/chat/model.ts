@@ -12,7 +12,10 @@ const INTERRUPTED: Failure = { code: "worker_failure", message: "The model was c
 class Relay implements Reply {
   events: Reply["events"] = this.read();
   usage: Usage | undefined;
+  prefilled = 0;
   private readonly batch = new EventBatch();
+  /** Whether the prefill has moved on since the reader last heard. */
+  private advanced = false;
   private closed = false;
   private failure: Failure | undefined;
   private wake: (() => void) | undefined;
@@ -24,7 +27,9 @@ class Relay implements Reply {
     return this.usage?.generated ?? 0;
   }
 
-  put({ events = [], counts = this.usage ?? NO_COUNTS, failure }: Partial<Update>): void {
+  put({ events = [], counts = this.usage ?? NO_COUNTS, prefilled, failure }: Partial<Update>): void {
+    this.advanced ||= counts.generated === 0 && prefilled !== undefined && prefilled > this.prefilled;
+    this.prefilled = prefilled ?? this.prefilled;
     for (const event of events) {
       this.batch.add(event);
       const prompt = event.type === "start" ? event.prompt : (this.usage?.prompt ?? 0);
@@ -45,8 +50,10 @@ class Relay implements Reply {
   private async *read(): AsyncGenerator<readonly ReplyEvent[]> {
     try {
       while (!this.closed || !this.batch.empty) {
-        if (this.batch.empty) await this.arrival();
-        else yield this.batch.take();
+        const ready = this.advanced || !this.batch.empty;
+        this.advanced = false;
+        if (ready) yield this.batch.take();
+        else await this.arrival();
       }
       if (this.failure) throw new EngineError(this.failure.code, this.failure.message);
     } finally {

@@ -132,7 +132,12 @@ export interface Reply {
   readonly generated: number;
   /** Likewise, and missing until the reply has left the queue. */
   readonly usage: Usage | undefined;
-  /** Each array is what was ready. A failure is thrown. Leaving the loop early cancels the reply. */
+  /** The prompt tokens that are computed so far, cached ones included. */
+  readonly prefilled: number;
+  /**
+   * Each array is what was ready, and is empty if only `prefilled` has grown. A failure is thrown. Leaving the loop
+   * early cancels the reply.
+   */
   readonly events: AsyncIterable<readonly ReplyEvent[]>;
 }
 

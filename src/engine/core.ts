@@ -74,6 +74,9 @@ export class EngineCore implements EngineLoop {
       get counts() {
         return request.counts;
       },
+      get prefilled() {
+        return Math.min(request.sequence?.length ?? 0, given.prompt.length);
+      },
       get outcome() {
         return request.outcome;
       },

@@ -100,6 +100,8 @@ export interface Load {
 /** A request that the engine has taken, as it stands between steps. */
 export interface RequestHandle {
   readonly counts: RequestCounts;
+  /** The prompt tokens that are computed, cached ones included. */
+  readonly prefilled: number;
   /** Set once its processor has been told of the end. */
   readonly outcome: Outcome | undefined;
   cancel(): void;

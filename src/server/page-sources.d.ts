@@ -1,4 +1,4 @@
-declare module "*?text" {
-  const text: string;
-  export default text;
+declare module "*?file" {
+  const path: string;
+  export default path;
 }

@@ -92,8 +92,10 @@ export function routes(model: ChatModel, rules: Rules, ledger: Ledger) {
     return { ...translation, requests };
   }
 
-  app.use(identify, checkHost(rules.hosts), checkOrigin(rules.origins));
+  app.use(identify);
+  // The page's files are the same for everyone, and behind a proxy the page must load to show why the API refuses it.
   app.route("/", pageRoutes());
+  app.use(checkHost(rules.hosts), checkOrigin(rules.origins));
   app.get("/health", (c) => {
     ledger.checkOpen();
     const { silentMs } = statusOf(model);

@@ -104,6 +104,25 @@ describe("chat completions", () => {
     expect(counts.at(-1)).toBe(runner.outputs.at(-1).length);
   });
 
+  test("a stream can report its prefill, and does so only when asked", async () => {
+    await using slow = serving("Hm.</think>Yes.", { model: { prefillMs: 120 } });
+    const progressOf = async (path, body) =>
+      framesOf(await (await slow.post(path, { ...body, stream: true })).text()).flatMap(
+        ({ prompt_progress }) => prompt_progress ?? [],
+      );
+    const [chat, plain, unasked] = await Promise.all([
+      progressOf("/v1/chat/completions", { messages, return_progress: true }),
+      progressOf("/v1/completions", { prompt: "One two three four", return_progress: true }),
+      progressOf("/v1/chat/completions", { messages }),
+    ]);
+    expect(unasked).toEqual([]);
+    for (const reports of [chat, plain]) {
+      const done = reports.map(({ processed }) => processed);
+      expect(done).toEqual(done.toSorted((a, b) => a - b));
+      expect(done.at(-1)).toBeWithin(1, reports[0].total + 1);
+    }
+  });
+
   test("a history with a broken call still renders", async () => {
     const call = { id: "c", function: { name: "f", arguments: '{"cut": "sho' } };
     const history = [

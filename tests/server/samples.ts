@@ -19,7 +19,7 @@ const g = { type: "custom", name: "g" };
 const REQUESTS = {
   "/v1/chat/completions": [
     { messages, stream_options: { include_usage: true } },
-    { logprobs: true, top_logprobs: 1, n: 2, timings_per_token: true },
+    { logprobs: true, top_logprobs: 1, n: 2, timings_per_token: true, return_progress: true },
     { max_tokens: 3, stream_options: undefined },
     { tools: [{ function: f }, { type: "custom", custom: g }] },
     { tools: [{ function: f }], enable_thinking: false, parallel_tool_calls: false },

@@ -119,9 +119,15 @@ export class ScriptedRunner implements EngineLoop {
     this.outputs.push(run.output);
     this.queued.add(run);
     const [counts, outcome] = [() => this.countsOf(run), () => this.outcomes[run.index]];
+    // The prompt is computed in quarters, evenly over `prefillMs`.
+    const quarters = () => Math.floor((4 * (performance.now() - run.begun)) / (this.options.prefillMs ?? 0));
+    const prefilled = () => (run.begun ? Math.floor((job.prompt.length * Math.min(quarters(), 4)) / 4) : 0);
     return {
       get counts() {
         return counts();
+      },
+      get prefilled() {
+        return prefilled();
       },
       get outcome() {
         return outcome();

@@ -1,4 +1,4 @@
-import type { ModelRequest, ReplyEvent } from "../../chat/types.ts";
+import type { ModelRequest, Reply, ReplyEvent } from "../../chat/types.ts";
 import type { Attachments } from "../http/attachments.ts";
 import type { Failure } from "../http/failure.ts";
 import type { Limits } from "../http/limits.ts";
@@ -16,8 +16,10 @@ export interface Setting {
 /** Turns a reply into one API's stream. Each method gives the text to send, which may be empty. */
 export interface Writer {
   open(): string;
-  /** `choice` is the index of the request that the event answers, and `generated` its tokens so far. */
-  write(event: ReplyEvent, choice: number, generated: number): string;
+  /** `choice` is the index of the request that the event answers, and `reply` is that request's. */
+  write(event: ReplyEvent, choice: number, reply: Reply): string;
+  /** Called when more of a reply's prompt has been computed, until its first token. */
+  progress?(choice: number, reply: Reply): string;
   keepAlive(): string;
   /** The stream ends with one of these two. */
   close(): string;

@@ -96,11 +96,11 @@ export class Exchange {
     const relayOne = async (reply: Reply, choice: number) => {
       for await (const batch of reply.events) {
         if (this.signal.aborted) return;
-        let text = "";
+        let text = batch.length === 0 ? (writer.progress?.(choice, reply) ?? "") : "";
         for (const event of batch) {
           if (event.type !== "start") this.firstTokenMs ??= performance.now() - this.arrival;
           if (event.type === "finish") finished++;
-          text += writer.write(event, choice, reply.generated);
+          text += writer.write(event, choice, reply);
         }
         if (text) await send?.(text);
       }

@@ -1,7 +1,7 @@
 // The envelope of chat completions and of plain ones: a list of choices, and their usage.
 
 import { z } from "zod";
-import type { ReplyEvent, Usage } from "../../chat/types.ts";
+import type { Reply, ReplyEvent, Usage } from "../../chat/types.ts";
 import { COMMENT, frame, newId, unixTime, type Writer } from "../api/api.ts";
 import { Common, Flag, optional } from "../api/fields.ts";
 import { timingsOf } from "../api/timings.ts";
@@ -11,6 +11,7 @@ import type { Limits } from "../http/limits.ts";
 export const ChoicesBody = Common.extend({
   n: optional(z.int().min(1)),
   timings_per_token: Flag,
+  return_progress: Flag,
   stream_options: optional(z.object({ include_usage: Flag })),
 });
 
@@ -31,6 +32,8 @@ export const PLAIN = { id: "cmpl-", chunk: "text_completion", whole: "text_compl
 export class ChoicesWriter implements Writer {
   private readonly head: object;
   private readonly usages: Usage[] = [];
+  /** When the first reply left the queue. */
+  private began: number | undefined;
 
   constructor(
     private readonly names: typeof CHAT,
@@ -55,14 +58,22 @@ export class ChoicesWriter implements Writer {
     return COMMENT;
   }
 
-  write(event: ReplyEvent, index: number, generated: number): string {
+  write(event: ReplyEvent, index: number, reply: Reply): string {
     const fields = this.choices[index].take(event);
     if (!fields) return "";
     const choices = [{ index, logprobs: null, finish_reason: null, ...fields }];
-    const timings = this.body.timings_per_token ? { predicted_n: generated } : undefined;
-    if (event.type !== "finish") return frame({ ...this.head, choices, timings });
+    const timings = this.body.timings_per_token && reply.usage ? timingsOf(reply.usage) : undefined;
+    const progress = event.type === "start" ? this.progressOf(reply) : undefined;
+    if (event.type !== "finish") return frame({ ...this.head, choices, timings, prompt_progress: progress });
     this.usages[index] = event.usage;
     return frame({ ...this.head, choices, timings: timingsOf(event.usage) });
+  }
+
+  progress(index: number, reply: Reply): string {
+    const progress = this.progressOf(reply);
+    const nothing = this.names === CHAT ? { delta: {} } : { text: "" };
+    const choices = [{ index, logprobs: null, finish_reason: null, ...nothing }];
+    return progress ? frame({ ...this.head, choices, prompt_progress: progress }) : "";
   }
 
   close(): string {
@@ -77,6 +88,14 @@ export class ChoicesWriter implements Writer {
   whole(): object {
     const choices = this.choices.map((choice, index) => ({ index, ...choice.whole() }));
     return { ...this.head, object: this.names.whole, choices, ...this.totals() };
+  }
+
+  /** Under llama.cpp's names. */
+  private progressOf({ usage, prefilled }: Reply) {
+    if (!this.body.return_progress || !usage) return undefined;
+    this.began ??= performance.now();
+    const elapsed = performance.now() - this.began;
+    return { total: usage.prompt, cache: usage.cached, processed: prefilled, time_ms: Math.round(elapsed) };
   }
 
   /** A prompt counts once, however many choices continue it. */

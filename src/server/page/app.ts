@@ -1,153 +1,155 @@
-import { apiKey, fetchModel, type Message, Refusal, streamReply } from "./client.ts";
-import { byId, element } from "./dom.ts";
-import { Tray } from "./images.ts";
-import { ReplyView } from "./reply.ts";
+// Joins the page's parts, and keeps the open chat in step with the address.
 
-/** Painting lexes the whole answer, and shares the machine with the model. */
-const PAINT_MS = 50;
+import { exportAll, exportMarkdown, importAll } from "./archive.ts";
+import { apiKey, fetchModels, Refusal } from "./client.ts";
+import { Composer } from "./composer.ts";
+import { button, byId, notify } from "./dom.ts";
+import { startMonitor } from "./monitor.ts";
+import { offerRemedies } from "./remedies.ts";
+import { showModels } from "./settings.ts";
+import { focusSearch, leaveSidebar, refreshSidebar } from "./sidebar.ts";
+import { deleteChat, loadChat, saveChat } from "./store.ts";
+import { Thread, type ThreadListener } from "./thread.ts";
+import { Tree } from "./tree.ts";
 
-const log = byId("log");
-const scroller = byId("scroller");
-const notice = byId("notice");
-const composer = byId<HTMLFormElement>("composer");
-const input = byId<HTMLTextAreaElement>("text");
-const files = byId<HTMLInputElement>("files");
-const dialog = byId<HTMLDialogElement>("key-dialog");
-const tray = new Tray(byId("tray"));
+const keyDialog = byId<HTMLDialogElement>("key-dialog");
+/** Chats that were left in mid-reply, by id. They go on receiving it. */
+const background = new Map<string, Thread>();
+/** Tells other tabs that the list of chats has changed. */
+const tabs = new BroadcastChannel("mlxfast");
 
-let history: Message[] = [];
-let running: AbortController | undefined;
+const listener: ThreadListener = {
+  changed() {
+    for (const [id, { busy }] of background) if (!busy) background.delete(id);
+    showState();
+    tabs.postMessage(null);
+  },
+  failed(error, from, attempt) {
+    if (attempt && from === thread && !needsKey(error)) offerRemedies(error, from, attempt);
+    else report(error);
+  },
+};
+let thread = new Thread(new Tree(), listener);
+const composer = new Composer({
+  send: ({ text, files }) => thread.ask(text, files, () => composer.submit()),
+  stop: () => thread.stop(),
+});
+
+function needsKey(error: Error): boolean {
+  return error instanceof Refusal && error.status === 401;
+}
 
 function report(error: Error): void {
-  if (error instanceof Refusal && error.status === 401) {
-    byId("key-note").textContent = apiKey.get() ? "That key was refused." : "";
-    byId("key-button").hidden = false;
-    dialog.showModal();
-  } else notice.textContent = error.message;
+  if (!needsKey(error)) {
+    notify(error.message);
+    return;
+  }
+  byId("key-note").textContent = apiKey.get() ? "That key was refused." : "";
+  byId("key-button").hidden = false;
+  notify("This server needs its API key.", [button("Enter the key", () => keyDialog.showModal())]);
+  keyDialog.showModal();
 }
 
 async function connect(): Promise<void> {
-  const model = await fetchModel();
-  const drafter = model.drafter === "none" ? "no drafter" : `drafter ${model.drafter}`;
-  const context = `${model.context.toLocaleString("en")} tokens of context`;
-  byId("model").textContent = model.name;
-  const precision = `${model.precision} precision${model.kvBits === 8 ? ", 8-bit KV" : ""}`;
-  byId("facts").textContent = [model.device, precision, drafter, context].join(" · ");
-  byId("synthetic").hidden = !model.synthetic;
-  byId("attach").hidden = !model.vision;
-  dialog.close();
-  input.focus();
+  showModels(await fetchModels());
+  if (!keyDialog.open) return;
+  byId("key-note").textContent = "";
+  notify();
+  keyDialog.close();
+  byId("text").focus();
 }
 
-/** Makes a change, and follows it down unless the reader has scrolled away. */
-function following<T>(change: () => T): T {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
-  const result = change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  return result;
+function addressedChat(): string {
+  return decodeURIComponent(location.hash.slice(1));
 }
 
-function setRunning(controller: AbortController | undefined): void {
-  running = controller;
-  byId("send").hidden = controller !== undefined;
-  byId("stop").hidden = controller === undefined;
+function showState(): void {
+  const { id, title, leaf } = thread.tree.chat;
+  if (leaf && !location.hash) history.replaceState(null, "", `#${encodeURIComponent(id)}`);
+  document.title = title ? `${title} · mlxfast` : "mlxfast";
+  byId("chat-actions").hidden = !leaf;
+  composer.setBusy(thread.busy);
+  refreshSidebar();
 }
 
-async function receive(messages: Message[], view: ReplyView, signal: AbortSignal): Promise<void> {
-  let nextPaint: number | undefined;
-  try {
-    for await (const chunk of streamReply(messages, byId<HTMLSelectElement>("effort").value, signal)) {
-      view.take(chunk);
-      nextPaint ??= setTimeout(() => {
-        nextPaint = undefined;
-        following(() => view.paint());
-      }, PAINT_MS);
-    }
-  } finally {
-    clearTimeout(nextPaint);
+function show(next: Thread): void {
+  if (thread.busy) background.set(thread.tree.chat.id, thread);
+  thread = next;
+  byId("log").replaceChildren(thread.root);
+  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  showState();
+}
+
+async function openAddressed(): Promise<void> {
+  const id = addressedChat();
+  const stored = id && !background.has(id) ? await loadChat(id) : undefined;
+  if (id !== addressedChat()) return;
+  const next = background.get(id) ?? new Thread(new Tree(stored?.chat, stored?.messages), listener);
+  if (id && next.tree.chat.id !== id) {
+    history.replaceState(null, "", location.pathname);
+    notify("That chat is not stored in this browser.");
   }
+  show(next);
 }
 
-async function ask(text: string, images: string[]): Promise<void> {
-  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const question: Message = { role: "user", content: images.length > 0 ? parts : text };
-  const thumbnails = images.map((src) => element("img", { src, alt: "Attached image" }));
-  const bubble = element("div", { className: "user", dir: "auto" }, [...thumbnails, text]);
-  const view = new ReplyView();
-  const controller = new AbortController();
-  const chat = history;
-  log.append(bubble, view.root);
-  scroller.scrollTop = scroller.scrollHeight;
-
-  setRunning(controller);
-  const failure = await receive([...chat, question], view, controller.signal).catch((error: Error) => error);
-  setRunning(undefined);
-
-  const stopped = controller.signal.aborted;
-  const error = stopped ? undefined : failure;
-  const answer = following(() => view.finish({ stopped, error: error?.message }));
-  if (answer || !error) {
-    chat.push(question, ...(answer ? [answer] : []));
-    return;
-  }
-  // The message goes back to the box, to be mended and sent again.
-  bubble.remove();
-  view.root.remove();
-  input.value = [text, input.value].filter(Boolean).join("\n");
-  for (const url of images) tray.add(url);
-  report(error);
+function newChat(): void {
+  if (location.hash) history.pushState(null, "", location.pathname);
+  notify();
+  show(new Thread(new Tree(), listener));
+  leaveSidebar();
 }
 
-function attach(list: FileList | null | undefined, event: Event): void {
-  if (!list?.length) return;
+addEventListener("unhandledrejection", ({ reason }) => report(reason));
+addEventListener("hashchange", () => {
+  notify();
+  openAddressed();
+});
+addEventListener("keydown", (event) => {
+  const chord = `${event.shiftKey ? "shift+" : ""}${event.key?.toLowerCase()}`;
+  const action = (event.ctrlKey || event.metaKey) && { k: focusSearch, "shift+o": newChat }[chord];
+  if (!action) return;
   event.preventDefault();
-  notice.textContent = "";
-  if (byId("attach").hidden)
-    notice.textContent = "This model was loaded without vision, so it cannot read images.";
-  else tray.attach([...list]).catch(report);
-}
-
-composer.onsubmit = (event) => {
-  event.preventDefault();
-  if (running) return;
-  const text = input.value;
-  const images = tray.take();
-  if (!text.trim() && images.length === 0) return;
-  input.value = "";
-  notice.textContent = "";
-  ask(text, images);
+  action();
+});
+tabs.onmessage = refreshSidebar;
+byId("new").onclick = newChat;
+byId("rename").onclick = async () => {
+  const { chat } = thread.tree;
+  chat.title = prompt("The chat's name", chat.title)?.trim() || chat.title;
+  await saveChat(chat);
+  listener.changed();
 };
-input.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
-  // Enter also confirms a word in an input method.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  composer.requestSubmit();
+byId("delete").onclick = async () => {
+  const doomed = thread;
+  if (!confirm(`Delete "${doomed.tree.chat.title}"?`)) return;
+  await doomed.stop();
+  await deleteChat(doomed.tree.chat.id);
+  newChat();
+  listener.changed();
 };
-input.onpaste = (event) => {
-  // Office programs put an image of the text beside the text itself.
-  if (!event.clipboardData?.types.includes("text/rtf")) attach(event.clipboardData?.files, event);
+byId("export").onclick = () => exportMarkdown(thread.tree.chat, thread.tree.branch());
+byId("export-all").onclick = exportAll;
+const archive = byId<HTMLInputElement>("archive");
+byId("import").onclick = () => archive.click();
+archive.onchange = async () => {
+  const [file] = archive.files ?? [];
+  archive.value = "";
+  notify();
+  await importAll(file).catch((error: Error) => {
+    leaveSidebar();
+    throw error;
+  });
+  listener.changed();
 };
-document.ondragover = (event) => event.preventDefault();
-document.ondrop = (event) => attach(event.dataTransfer?.files, event);
-files.onchange = (event) => {
-  attach(files.files, event);
-  files.value = "";
-};
-byId("attach").onclick = () => files.click();
-byId("stop").onclick = () => running?.abort();
-byId("clear").onclick = () => {
-  running?.abort();
-  history = [];
-  log.replaceChildren();
-  notice.textContent = "";
-  input.focus();
-};
-byId("key-button").onclick = () => dialog.showModal();
+byId("key-button").onclick = () => keyDialog.showModal();
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
   apiKey.set(byId<HTMLInputElement>("key").value.trim());
-  connect().catch(report);
+  connect();
 };
 
-connect().catch(report);
+startMonitor(() => thread.tree.branch().at(-1)?.timings);
+show(thread);
+byId("text").focus();
+if (location.hash) openAddressed();
+connect();

@@ -1,31 +1,37 @@
 // The page's calls to the server, which are those of any OpenAI client.
 
 const KEY = "mlxfast.v1.key";
-
-export interface Message {
-  readonly role: "user" | "assistant";
-  readonly content: string | readonly object[];
-  readonly reasoning_content?: string;
-}
+/** nginx's default limit on a body, and the lowest that is common. */
+const LARGE_BODY = 2 ** 20;
 
 export interface Model {
-  readonly name: string;
-  readonly device: string;
-  readonly precision: string;
-  readonly kvBits?: number;
-  readonly drafter: string;
-  readonly context: number;
-  readonly synthetic: boolean;
-  readonly vision: boolean;
+  readonly id: string;
+  readonly mlxfast?: {
+    readonly device: string;
+    readonly precision: string;
+    readonly kvBits?: number;
+    readonly drafter: string;
+    readonly context: number;
+    readonly synthetic: boolean;
+    readonly vision: boolean;
+  };
 }
 
 export interface Timings {
   readonly cache_n: number;
   readonly prompt_n: number;
+  readonly prompt_per_second: number;
   readonly predicted_n: number;
   readonly predicted_per_second: number;
   readonly draft_n: number;
   readonly draft_n_accepted: number;
+}
+
+export interface Progress {
+  readonly total: number;
+  readonly cache: number;
+  readonly processed: number;
+  readonly time_ms: number;
 }
 
 export interface Chunk {
@@ -33,8 +39,8 @@ export interface Chunk {
     readonly delta: { readonly content?: string; readonly reasoning_content?: string };
     readonly finish_reason: string | null;
   }[];
-  /** Until the last chunk, only `predicted_n`. */
-  readonly timings: Timings;
+  readonly timings?: Timings;
+  readonly prompt_progress?: Progress;
 }
 
 /** The server's answer to a request that it did not take. */
@@ -42,6 +48,7 @@ export class Refusal extends Error {
   constructor(
     readonly status: number,
     message: string,
+    readonly code?: string,
   ) {
     super(message);
   }
@@ -60,26 +67,37 @@ async function call(path: string, init: RequestInit = {}): Promise<Response> {
     throw new Error("The server cannot be reached. Is it still running?", { cause });
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => undefined);
-  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+  const { error } = await response.json().catch(() => ({}));
+  throw new Refusal(
+    response.status,
+    error?.message ?? `The server answered ${response.status}.`,
+    error?.code,
+  );
 }
 
-export async function fetchModel(): Promise<Model> {
-  return (await (await call("v1/models")).json()).data[0].mlxfast;
+export async function fetchModels(): Promise<Model[]> {
+  return (await (await call("v1/models")).json()).data;
 }
 
-export async function* streamReply(
-  messages: readonly Message[],
-  effort: string,
-  signal: AbortSignal,
-): AsyncGenerator<Chunk> {
-  const body = JSON.stringify({
-    messages,
-    stream: true,
-    timings_per_token: true,
-    reasoning_effort: effort || undefined,
-  });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+/** Each series of /metrics by its name without the prefix, summed over its labels. */
+export async function fetchMetrics(): Promise<Record<string, number>> {
+  const metrics: Record<string, number> = {};
+  const text = await (await call("metrics")).text();
+  for (const [, name, value] of text.matchAll(/^mlxfast_(\w+)(?:\{.*\})? (\S+)$/gm))
+    metrics[name] = (metrics[name] ?? 0) + Number(value);
+  return metrics;
+}
+
+export async function* streamReply(request: object, signal: AbortSignal): AsyncGenerator<Chunk> {
+  const body = JSON.stringify({ ...request, stream: true, timings_per_token: true, return_progress: true });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal }).catch(
+    async (error) => {
+      if (error instanceof Refusal || signal.aborted || body.length < LARGE_BODY) throw error;
+      // A browser does not read a 413 that comes while it is still sending. So we ask whether the server is there.
+      await fetchModels();
+      throw new Refusal(413, "The server closed the connection while the request was being sent.");
+    },
+  );
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
