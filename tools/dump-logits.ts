@@ -5,7 +5,7 @@ import { defineCommand } from "citty";
 import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
 import { parseCount } from "../src/cli/options.ts";
 import { Engine } from "../src/engine/engine.ts";
-import { round } from "../src/engine/speculative/round.ts";
+import { speculativeStep } from "../src/engine/speculative/step.ts";
 import { seededPrompts } from "../src/eval/speed.ts";
 import { PRECISIONS, type Precision } from "../src/graph/tensor.ts";
 import { bytesOf } from "../src/util/files.ts";
@@ -40,8 +40,8 @@ await runTool(
         const rows = engine.score(sequence, prompt, { logits: true });
         for (let step = 0; step < steps; step++) {
           generated[step] ??= rows[rows.length - 1].token;
-          const stream = { sequence, anchor: generated[step] };
-          rows.push(...round(engine, [{ stream, draft: 0 }], { logits: true })[0].predictions);
+          const stream = { sequence, lastToken: generated[step] };
+          rows.push(...speculativeStep(engine, [{ stream, draft: 0 }], { logits: true })[0].predictions);
         }
         return rows.map(({ logits }) => bytesOf(logits as Float32Array));
       };

@@ -40,7 +40,7 @@ const messages: Message[] = Array.from({ length: 80 }, (_, i) => ({
   role: i % 2 ? "assistant" : "user",
   content: text.slice(800 * i, 800 * (i + 1)),
 }));
-const { job } = await time("A new history", () => prompter.prepare({ messages }));
+const { request: job } = await time("A new history", () => prompter.prepare({ messages }));
 const followUps = Array.from({ length: 50 }, (_, i) =>
   structuredClone([...messages, { ...messages[0], content: `${i}?` }]),
 );

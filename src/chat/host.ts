@@ -100,14 +100,14 @@ export function loopHost(loop: EngineLoop, replier: Replier): ReplyHost {
     listener?.report({ updates, load: loop.load() });
   }
 
-  async function start(id: number, { job, rules }: Prepared): Promise<void> {
+  async function start(id: number, { request, rules }: Prepared): Promise<void> {
     if (disposed) throw new EngineError(CLOSED.code, CLOSED.message);
     const reply: OpenReply = { batch: new EventBatch(), prefilled: 0 };
     open.set(id, reply);
     let processor: LogitsProcessor | undefined;
     try {
       processor = replier.guide(rules, (event) => reply.batch.add(event));
-      reply.request = loop.submit(job, processor);
+      reply.request = loop.submit(request, processor);
     } catch (error) {
       open.delete(id);
       processor?.end("cancelled", NO_COUNTS);

@@ -6,7 +6,7 @@ import { ReplyGuide } from "./output/reply-guide.ts";
 import type { Rules, VocabularyOptions } from "./rules.ts";
 import { Vocabulary } from "./vocabulary.ts";
 
-/** Makes the guides that turn jobs' tokens into events. */
+/** Makes the logits processors that turn replies' tokens into events. */
 export class Replier implements Disposable {
   private readonly vocabulary: Vocabulary;
   private readonly matchers: Matchers;

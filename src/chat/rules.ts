@@ -45,7 +45,7 @@ export interface Rules {
 }
 
 export interface Prepared {
-  readonly job: EngineRequest;
+  readonly request: EngineRequest;
   readonly rules: Rules;
 }
 

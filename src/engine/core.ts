@@ -2,7 +2,7 @@ import { MAX_TOP_K } from "../graph/ops.ts";
 import { LOOKUP_DEPTH } from "../model/drafters/lookup.ts";
 import type { ImageEncoder } from "../model/vision/image.ts";
 import { EngineError, PromptTooLong, refuseRequest } from "../util/errors.ts";
-import type { Engine, Shape } from "./engine.ts";
+import type { BatchShape, Engine } from "./engine.ts";
 import { checkImages } from "./image-rows.ts";
 import { PrefillBudget } from "./prefill-budget.ts";
 import type { EngineLoop, EngineRequest, Load, LogitsProcessor, RequestHandle } from "./request.ts";
@@ -38,7 +38,7 @@ export class EngineCore implements EngineLoop {
   private readonly scheduler: Scheduler;
   private readonly now: () => number;
   /** The largest first, so that all share its working memory. */
-  private readonly usualShapes: readonly Shape[];
+  private readonly usualShapes: readonly BatchShape[];
   /** A logits processor may be on the stack, so a cancel has to wait for the end of the step. */
   private stepping = false;
 
@@ -157,8 +157,8 @@ export class EngineCore implements EngineLoop {
   }
 }
 
-function shapesOf(budget: PrefillBudget, proposer: Proposer, slots: number, followed: boolean): Shape[] {
-  const shapes = budget.sizes().flatMap((rows): Shape[] => [
+function shapesOf(budget: PrefillBudget, proposer: Proposer, slots: number, followed: boolean): BatchShape[] {
+  const shapes = budget.sizes().flatMap((rows): BatchShape[] => [
     { phase: "prefill", streams: 1, rows, followed, predicted: "last", sampled: true },
     { phase: "prefill", streams: 1, rows, followed, predicted: "none" },
   ]);

@@ -8,7 +8,7 @@ import type { Checkpoint, Geometry } from "../weights/types.ts";
 import type { KvPool } from "./cache/kv-pool.ts";
 import { DeviceModel, defaultTentative } from "./device-model.ts";
 import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
-import { type Observed, Passes, type Predicted, type Prediction, type Readout } from "./passes.ts";
+import { type Observed, type Predicted, type Prediction, Programs, type Readout } from "./programs.ts";
 import { GREEDY, Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
 import { BACKLOG_ROWS, CATCH_UP_ROWS } from "./speculative/backlog.ts";
@@ -25,13 +25,13 @@ export interface EngineOptions {
   readonly kvBytes?: number;
   /** The default is 16. */
   readonly kvBits?: KvBits;
-  /** The most tokens of one window that can be taken back. The default is the drafter's greatest depth, or 0. */
+  /** The most tokens of one entry that can be taken back. The default is the drafter's greatest depth, or 0. */
   readonly maxTentative?: number;
   readonly drafter?: DrafterCheckpoint;
   /** Re-quantises the drafter's matrices as they load. */
   readonly drafterBits?: 4 | 8;
   /** What runs the forwards. A subclass can simulate the network. */
-  readonly Passes?: typeof Passes;
+  readonly Programs?: typeof Programs;
 }
 
 export interface SequenceOptions {
@@ -44,22 +44,22 @@ export interface SequenceOptions {
 }
 
 /** Tokens to append to a sequence in one decode pass. */
-export interface Window {
+export interface BatchEntry {
   readonly sequence: Sequence;
   readonly tokens: readonly number[];
   /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
   readonly tentative?: number;
-  /** How many tentative tokens the drafter adds after the window's one token. A pass has one such depth. */
+  /** How many tentative tokens the drafter adds after the entry's one token. A pass has one such depth. */
   readonly draft?: number;
 }
 
-/** A pass that is likely to come: `streams` windows of `rows` tokens each, the drafts included. */
-export interface Shape {
+/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included. */
+export interface BatchShape {
   readonly phase: Phase;
   readonly predicted: Predicted;
   readonly streams: number;
   readonly rows: number;
-  /** Whether the drafter follows the sequences, and whether it makes all but the first token of each window. */
+  /** Whether the drafter follows the sequences, and whether it makes all but the first token of each entry. */
   readonly followed: boolean;
   readonly drafted?: boolean;
   readonly sampled?: boolean;
@@ -88,7 +88,7 @@ export class Engine {
   readonly model: DeviceModel;
   readonly kv: KvPool;
   private readonly sequences: (Sequence | undefined)[];
-  private readonly passes: Passes;
+  private readonly programs: Programs;
 
   constructor(
     readonly backend: Backend,
@@ -110,10 +110,10 @@ export class Engine {
       backend,
       checkpoint,
       { ...sizes, maxTentative: this.maxTentative, drafter, drafterBits: options.drafterBits },
-      () => this.passes.forget(),
+      () => this.programs.forget(),
     );
     this.kv = this.model.kv;
-    this.passes = new (options.Passes ?? Passes)(backend, this.model);
+    this.programs = new (options.Programs ?? Programs)(backend, this.model);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
@@ -154,29 +154,29 @@ export class Engine {
     this.kv.reserve(sequence.slot, total);
   }
 
-  /** Reads a prompt, and predicts the token after it. */
+  /** Prefills a prompt, and predicts the token after it. */
   prefill(sequence: Sequence, tokens: readonly number[], readout: Readout = {}): Prediction {
     return this.prefillChunks(sequence, tokens, "last", readout)[0];
   }
 
-  /** Reads a prompt, and gives the argmax after each of its positions. */
+  /** Prefills a prompt, and gives the argmax after each of its positions. */
   score(sequence: Sequence, tokens: readonly number[], readout: Readout = {}): Prediction[] {
     return this.prefillChunks(sequence, tokens, "all", readout);
   }
 
   /**
-   * One pass over the weights for all the windows: a prediction after each token of each. A prediction is
-   * the same to the bit however tokens are divided among windows and passes.
+   * One pass over the weights for all the entries: a prediction after each token of each. A prediction is
+   * the same to the bit however tokens are divided among entries and passes.
    */
-  decode(windows: readonly Window[], readout: Readout = {}): Prediction[][] {
-    const parts = windows.map((window) => this.partOf(window));
+  decode(entries: readonly BatchEntry[], readout: Readout = {}): Prediction[][] {
+    const parts = entries.map((entry) => this.partOf(entry));
     const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
     if (rows < 1 || rows > MAX_DECODE_ROWS)
       refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
-    if (new Set(windows.map(({ sequence }) => sequence)).size < windows.length) {
-      refuseRequest("A pass takes one window from each sequence.");
+    if (new Set(entries.map(({ sequence }) => sequence)).size < entries.length) {
+      refuseRequest("A pass takes one entry from each sequence.");
     }
-    if (new Set(windows.flatMap(({ draft }) => draft || [])).size > 1)
+    if (new Set(entries.flatMap(({ draft }) => draft || [])).size > 1)
       refuseRequest("A pass drafts at one depth.");
     for (const { sequence, segment } of parts) this.admit(sequence, segment.tokens, readout);
 
@@ -190,16 +190,16 @@ export class Engine {
     });
   }
 
-  /** What the drafter alone expects after a sequence and its `anchor`. The sequence stays as it is. */
-  draft(sequence: Sequence, anchor: number, depth: number, readout: Readout = {}): number[] {
-    const { segment } = this.partOf({ sequence, tokens: [anchor], draft: depth });
+  /** What the drafter alone expects after a sequence and its `lastToken`. The sequence stays as it is. */
+  draft(sequence: Sequence, lastToken: number, depth: number, readout: Readout = {}): number[] {
+    const { segment } = this.partOf({ sequence, tokens: [lastToken], draft: depth });
     this.admit(sequence, segment.tokens, readout);
     this.catchUp(sequence, readout);
-    return this.passes.draft(segment, readout);
+    return this.programs.draft(segment, readout);
   }
 
-  /** Reads tokens and predicts nothing: a prompt's by prefill, or up to 64 generated ones as decoding would. */
-  read(sequence: Sequence, tokens: readonly number[], phase: Phase): void {
+  /** Computes tokens and predicts nothing: a prompt's by prefill, or up to 64 generated ones as decoding would. */
+  compute(sequence: Sequence, tokens: readonly number[], phase: Phase): void {
     if (phase === "prefill") {
       this.prefillChunks(sequence, tokens, "none", {});
       return;
@@ -212,42 +212,45 @@ export class Engine {
     sequence.sampler?.afterDecode(segment);
   }
 
-  /** The logits of one prediction of the last pass, counted over all its windows. Any other program spoils them. */
+  /** The logits of one prediction of the last pass, counted over all its entries. Any other program spoils them. */
   logits(row: number): Float32Array {
-    return this.passes.logits(row);
+    return this.programs.logits(row);
   }
 
-  /** Draws the token after a sequence's last again, with the same settings and noise, from other logits. */
-  redraw({ sampler, slot, length }: Sequence, logits: Float32Array): number {
-    return this.passes.draw(logits, sampler?.again(slot, length) ?? { record: GREEDY, tokens: [] });
+  /** Samples the token after a sequence's last again, with the same settings and noise, from other logits. */
+  resample({ sampler, slot, length }: Sequence, logits: Float32Array): number {
+    return this.programs.resample(logits, sampler?.again(slot, length) ?? { record: GREEDY, tokens: [] });
   }
 
   /** Records the programs for passes of these shapes, without running any. */
-  prepare(shapes: readonly Shape[]): void {
+  prepare(shapes: readonly BatchShape[]): void {
     for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
       const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
       const segments = new Array<Segment>(streams).fill(segment);
       const observed = followed ? whenObserved(phase, drafted === true) : "never";
       const samples = sampled ? [] : undefined;
-      this.passes.prepare(
+      this.programs.prepare(
         { phase, predicted, observed, samples, segments, drafted: drafted ? segments : [] },
         {},
       );
-      if (observed === "later") for (const rows of CATCH_UP_ROWS) this.passes.prepareCatchUp(rows);
-      if (drafted && streams === 1) this.passes.prepareDraft(rows - 1);
+      if (observed === "later") for (const rows of CATCH_UP_ROWS) this.programs.prepareCatchUp(rows);
+      if (drafted && streams === 1) this.programs.prepareDraft(rows - 1);
     }
   }
 
   /** Keeps at least this many recorded programs. */
   keepPrograms(count: number): void {
-    this.passes.capacity = Math.max(this.passes.capacity, count);
+    this.programs.capacity = Math.max(this.programs.capacity, count);
   }
 
   /** Has the drafter take in the sequence's rows that wait in the backlog. */
   catchUp(sequence: Sequence, readout: Readout = {}): void {
     const rows = sequence.unobserved;
     if (rows === 0) return;
-    this.passes.catchUp(moved(sequence.segment(new Array(rows).fill(0), 0), sequence.length - rows), readout);
+    this.programs.catchUp(
+      moved(sequence.segment(new Array(rows).fill(0), 0), sequence.length - rows),
+      readout,
+    );
     sequence.unobserved = 0;
   }
 
@@ -261,11 +264,11 @@ export class Engine {
     }
   }
 
-  private partOf({ sequence, tokens, tentative = 0, draft = 0 }: Window): Part {
+  private partOf({ sequence, tokens, tentative = 0, draft = 0 }: BatchEntry): Part {
     if (draft === 0) {
       const most = Math.min(this.maxTentative, tokens.length);
       if (!Number.isInteger(tentative) || tentative < 0 || tentative > most) {
-        refuseRequest(`This window can have 0 to ${most} tentative tokens, not ${tentative}.`);
+        refuseRequest(`This entry can have 0 to ${most} tentative tokens, not ${tentative}.`);
       }
       return { sequence, segment: sequence.segment(tokens, tentative) };
     }
@@ -286,9 +289,9 @@ export class Engine {
 
   private run(phase: Phase, parts: readonly Part[], predicted: Predicted, readout: Readout): Prediction[] {
     let firstRow = 0;
-    const draws = predicted === (phase === "decode" ? "all" : "last");
+    const predicts = predicted === (phase === "decode" ? "all" : "last");
     const samples =
-      draws && (readout.sampled || parts.some(({ sequence }) => sequence.sampler))
+      predicts && (readout.sampled || parts.some(({ sequence }) => sequence.sampler))
         ? parts.flatMap(({ sequence: { sampler }, segment }) => {
             const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
             const records = rows.map((i) => sampler?.record(phase, segment, firstRow, i) ?? GREEDY);
@@ -313,7 +316,7 @@ export class Engine {
       drafted: parts.filter(({ drafted }) => drafted).map(({ segment }) => segment),
       observed: this.prepareDrafter(phase, parts, readout),
     };
-    const predictions = this.passes.run(pass, readout);
+    const predictions = this.programs.run(pass, readout);
     for (const { sequence, segment } of parts) {
       sequence.advance(segment);
       if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;

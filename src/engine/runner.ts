@@ -7,10 +7,10 @@ import { snapshotPointsOf } from "./cache/prefixes.ts";
 import type { Engine } from "./engine.ts";
 import { ImageFeatures } from "./image-features.ts";
 import { withLogprobs } from "./logprobs.ts";
-import { faultIn } from "./passes.ts";
+import { faultIn } from "./programs.ts";
 import type { RequestState } from "./request-state.ts";
 import { isGreedy } from "./sampler.ts";
-import { accept, type Verified, verify } from "./speculative/round.ts";
+import { accept, type Verified, verify } from "./speculative/step.ts";
 
 export interface RunnerOptions {
   /** Whether the drafter follows the sequences. */
@@ -107,11 +107,11 @@ export class ModelRunner implements Runner {
   private forward(batch: Batch): Output {
     const { engine } = this;
     if (batch.kind === "decode") {
-      const turns = batch.requests.map(({ sequence, history: { tokens } }, i) => ({
-        stream: { sequence, anchor: tokens[tokens.length - 1] },
+      const inputs = batch.requests.map(({ sequence, history: { tokens } }, i) => ({
+        stream: { sequence, lastToken: tokens[tokens.length - 1] },
         draft: batch.drafts[i],
       }));
-      return { verified: verify(engine, turns, { sampled: turns.length > 1, marksFaults: true }) };
+      return { verified: verify(engine, inputs, { sampled: inputs.length > 1, marksFaults: true }) };
     }
     const [{ sequence, history, images, length }] = batch.requests;
     if (batch.kind === "encode")
@@ -121,7 +121,7 @@ export class ModelRunner implements Runner {
       return {
         verified: [{ drafts: [], predictions: [engine.prefill(sequence, tokens, { sampled: true })] }],
       };
-    engine.read(sequence, tokens, batch.kind === "prefill" ? "prefill" : "decode");
+    engine.compute(sequence, tokens, batch.kind === "prefill" ? "prefill" : "decode");
     return {};
   }
 
@@ -150,7 +150,7 @@ export class ModelRunner implements Runner {
     const allows = (token: number): boolean => ((mask[token >>> 5] >>> (token & 31)) & 1) === 1;
     const masked = new Float32Array(logits.length).fill(Number.NEGATIVE_INFINITY);
     for (let token = 0; token < logits.length; token++) if (allows(token)) masked[token] = logits[token];
-    const token = this.engine.redraw(request.sequence, masked);
+    const token = this.engine.resample(request.sequence, masked);
     if (!allows(token)) refuseRequest("The constraint allows no next token. Loosen the schema or grammar.");
     return token;
   }

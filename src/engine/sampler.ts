@@ -73,14 +73,14 @@ export const GREEDY: SampleRecord = {
 };
 
 /** The sample op's inputs for a lone row. */
-export interface Draw {
+export interface SampleInput {
   readonly record: SampleRecord;
   readonly tokens: readonly number[];
 }
 
 /**
- * One sequence's sampling. A row's noise depends on the seed and the row's position alone, and a draft stands
- * only where it equals the draw. So a seed gives the same text with any drafter or none.
+ * One sequence's sampling. A row's noise depends on the seed and the row's position alone, and a draft is accepted
+ * only where it equals the sample. So a seed gives the same text with any drafter or none.
  */
 export class Sampler {
   private readonly settings: Checked;
@@ -133,8 +133,8 @@ export class Sampler {
     this.uncounted = segment;
   }
 
-  /** What the last pass drew by after the sequence's first `length` tokens, and the tokens that this refers to. */
-  again(slot: number, length: number): Draw {
+  /** What the last pass sampled by after the sequence's first `length` tokens, and the tokens that this refers to. */
+  again(slot: number, length: number): SampleInput {
     const { uncounted } = this;
     if (!uncounted) return { record: this.record("prefill", { slot, start: length - 1 }, 0, 0), tokens: [] };
     return {

@@ -2,7 +2,7 @@
 
 import type { Engine } from "../engine/engine.ts";
 import { Proposer } from "../engine/speculative/proposer.ts";
-import { freeRun } from "../engine/speculative/round.ts";
+import { freeRun } from "../engine/speculative/step.ts";
 import { median, type SpeedOptions, seededPrompts, timed } from "./speed.ts";
 
 const DEPTHS = [1, 2, 3, 5, 7, 11, 15, 16];
@@ -37,7 +37,7 @@ export function measureDrafts(engine: Engine, options: SpeedOptions, step: numbe
     const sequence = engine.open({ drafted: true });
     const [milliseconds, { token }] = timed(() => engine.prefill(sequence, prompt));
     prefills.push(milliseconds);
-    return { sequence, anchor: token };
+    return { sequence, lastToken: token };
   };
 
   const timeRounds = (): DraftSpeed["rounds"] => {
@@ -46,7 +46,7 @@ export function measureDrafts(engine: Engine, options: SpeedOptions, step: numbe
     return DEPTHS.filter((depth) => depth <= maxDepth).map((depth) => {
       const times = Array.from({ length: roundsEach }, () => {
         const [milliseconds] = timed(() =>
-          engine.decode([{ sequence, tokens: [stream.anchor], draft: depth }]),
+          engine.decode([{ sequence, tokens: [stream.lastToken], draft: depth }]),
         );
         sequence.truncate(sequence.length - Math.ceil(depth / 2));
         return milliseconds;

@@ -1,7 +1,7 @@
 // What `mlxfast bench` measures.
 
 import type { Engine } from "../engine/engine.ts";
-import { round, type Stream } from "../engine/speculative/round.ts";
+import { type Generation, speculativeStep } from "../engine/speculative/step.ts";
 import type { OpTime } from "../graph/backend.ts";
 import type { Op } from "../graph/ops.ts";
 import { trafficOf } from "../graph/traffic.ts";
@@ -88,11 +88,11 @@ function begin(engine: Engine, options: SpeedOptions, owner: DisposableStack, pr
   const { promptTokens, steps } = options;
   const prompts = seededPrompts(engine.geometry.vocab, promptTokens, options.streams);
   const [milliseconds, streams] = timed(() =>
-    prompts.map((prompt, i): Stream => {
+    prompts.map((prompt, i): Generation => {
       const sequence = owner.use(engine.open());
       engine.reserve(sequence, promptTokens + steps);
       const onProfile = profile && i === 0 ? (times: OpTime[]) => profile.push(...times) : undefined;
-      return { sequence, anchor: engine.prefill(sequence, prompt, { onProfile }).token };
+      return { sequence, lastToken: engine.prefill(sequence, prompt, { onProfile }).token };
     }),
   );
   return { prefill: milliseconds / streams.length, turns: streams.map((stream) => ({ stream, draft: [] })) };
@@ -116,13 +116,13 @@ export function measureSpeed(engine: Engine, options: SpeedOptions): Speed {
   {
     using owner = new DisposableStack();
     const { turns } = begin(engine, options, owner, profiles.prefill);
-    round(engine, turns, { onProfile: (times) => profiles.decode.push(...times) });
+    speculativeStep(engine, turns, { onProfile: (times) => profiles.decode.push(...times) });
   }
   const runs = Array.from({ length: options.runs }, (): Run => {
     using owner = new DisposableStack();
     const { prefill, turns } = begin(engine, options, owner);
     const [total, tokens] = timed(() =>
-      Array.from({ length: options.steps }, () => round(engine, turns)[0].tokens[0]),
+      Array.from({ length: options.steps }, () => speculativeStep(engine, turns)[0].tokens[0]),
     );
     return { prefill, step: total / options.steps, tokens };
   });
@@ -139,7 +139,7 @@ export function measureOnce(engine: Engine, options: SpeedOptions): Speed {
   const { prefill, turns } = begin(engine, options, owner);
   const steps = Array.from({ length: options.steps }, (_, i) => {
     const onProfile = i === 0 ? (times: OpTime[]) => profiles.decode.push(...times) : undefined;
-    return timed(() => round(engine, turns, { onProfile })[0].tokens[0]);
+    return timed(() => speculativeStep(engine, turns, { onProfile })[0].tokens[0]);
   });
   const step = median(steps.slice(1).map(([milliseconds]) => milliseconds));
   return speedOf([{ prefill, step, tokens: steps.map(([, token]) => token) }], profiles, options);

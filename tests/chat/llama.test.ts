@@ -27,7 +27,7 @@ test("a prompt has one BOS token, unless it is given as ids", async () => {
   const prompter = prompterWith({
     post_processor: { type: "TemplateProcessing", single, pair: single, special_tokens },
   });
-  const ids = async (request) => (await prompter.prepare(request)).job.prompt;
+  const ids = async (request) => (await prompter.prepare(request)).request.prompt;
   expect(await ids({ prompt: "1" })).toEqual([BOS_ID, 49]);
   expect(await ids({ prompt: `${BOS}1` })).toEqual([BOS_ID, 49]);
   expect(await ids({ prompt: [49] })).toEqual([49]);
@@ -38,7 +38,9 @@ test("a template that writes the date goes on working after midnight", async () 
   setSystemTime(new Date(2030, 0, 1, 23));
   const prompter = prompterWith({});
   const text = async (content) =>
-    prompter.tokenizer.decode((await prompter.prepare({ messages: [{ role: "user", content }] })).job.prompt);
+    prompter.tokenizer.decode(
+      (await prompter.prepare({ messages: [{ role: "user", content }] })).request.prompt,
+    );
   expect(await text("One")).toContain("It is 01 Jan 2030");
   setSystemTime(new Date(2030, 0, 2, 1));
   expect(await text("Two")).toContain("It is 02 Jan 2030");

@@ -145,12 +145,12 @@ describe("sampling defaults", () => {
     ],
   ])("template %p, file %j, request %j", async (template, file, request, sampling) => {
     const subject = new Prompter(folderWith(template, { "generation_config.json": file }), OPTIONS);
-    const { job } = await subject.prepare({ ...ASK, ...request });
+    const { request: job } = await subject.prepare({ ...ASK, ...request });
     expect(job.sampling).toEqual({ ...sampling, seed: expect.any(Number) });
   });
 
   test("the seed is random unless it is given", async () => {
-    const seedOf = async (sampling) => (await prompter().prepare({ ...ASK, sampling })).job.sampling.seed;
+    const seedOf = async (sampling) => (await prompter().prepare({ ...ASK, sampling })).request.sampling.seed;
     expect(await seedOf({})).not.toBe(await seedOf({}));
     expect(await seedOf({ seed: 7 })).toBe(7);
   });

@@ -4,7 +4,7 @@ import { PromptTooLong } from "../../src/util/errors.ts";
 import { ASK, assistant, markup, prompter, system, tokenizer, tool, user } from "./support.ts";
 
 const subject = prompter();
-const jobOf = async (request) => (await subject.prepare(request)).job;
+const jobOf = async (request) => (await subject.prepare(request)).request;
 const textOf = async (messages, more = {}) =>
   tokenizer.decode((await jobOf({ messages, effort: "none", ...more })).prompt);
 const turn = (role, text) => `<|im_start|>${role}\n${text}<|im_end|>\n`;
@@ -100,7 +100,7 @@ describe("histories that the template refuses", () => {
   ])("a prompt that continues %j ends with exactly that", async (begun, opening) => {
     for (const effort of ["none", "medium"]) {
       const messages = [user("?"), assistant(begun)];
-      const { job, rules } = await subject.prepare({ messages, effort, continueLast: true });
+      const { request: job, rules } = await subject.prepare({ messages, effort, continueLast: true });
       expect(tokenizer.decode(job.prompt)).toBe(`${turn("user", "?")}<|im_start|>assistant\n${begun}`);
       expect(rules.opening).toBe(opening);
     }
@@ -231,7 +231,9 @@ test("what is prepared can cross to another thread", async () => {
 
 test("a prompt must leave room for one token, and can be counted regardless", async () => {
   const length = await subject.count(ASK);
-  expect((await prompter({ context: length + 1 }).prepare({ ...ASK, maxTokens: 9 })).job.maxTokens).toBe(1);
+  expect((await prompter({ context: length + 1 }).prepare({ ...ASK, maxTokens: 9 })).request.maxTokens).toBe(
+    1,
+  );
   const tight = prompter({ context: length });
   await expect(tight.prepare(ASK)).rejects.toMatchObject({ tokens: length, context: length });
   expect(await tight.count({ messages: [user(`Hi${"7".repeat(20_000)}`)] })).toBe(length + 20_000);
@@ -254,7 +256,7 @@ test("each image becomes its image's tokens", async () => {
     user([...parts("<|image_pad|>"), image(256, 256), image(512, 256)]),
     result("a", [image(256, 384)]),
   ];
-  const { prompt, images } = (await prompter({ vision: true }).prepare({ messages })).job;
+  const { prompt, images } = (await prompter({ vision: true }).prepare({ messages })).request;
   expect(images.map(({ rows, columns }) => [rows, columns])).toEqual([
     [8, 8],
     [8, 16],

@@ -8,7 +8,7 @@ import { textFolder } from "../support/scripted.ts";
 import { ASK, assistant, prompter, system, tokenizer, user } from "./support.ts";
 
 const casesPath = sharedPath("data/target/chat_template_cases.json");
-const textOf = async (request) => tokenizer.decode((await prompter().prepare(request)).job.prompt);
+const textOf = async (request) => tokenizer.decode((await prompter().prepare(request)).request.prompt);
 
 describe.skipIf(!casesPath)("the real template", () => {
   const cases = casesPath ? JSON.parse(readFileSync(casesPath, "utf8")) : [];
@@ -103,7 +103,7 @@ test.each([true, false])(
           tools: tools.map((each) => ({ type: "function", function: each })),
           add_generation_prompt: true,
         });
-        expect((await subject.prepare({ messages, tools })).job.prompt).toEqual(tokenizer.encode(whole));
+        expect((await subject.prepare({ messages, tools })).request.prompt).toEqual(tokenizer.encode(whole));
       },
     );
     await fc.assert(property, { seed: 1, numRuns: 40 });

@@ -4,14 +4,14 @@ import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { BACKLOG_ROWS } from "../../src/engine/speculative/backlog.ts";
 import { fixedDepth, Proposer } from "../../src/engine/speculative/proposer.ts";
-import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { kvBlockBytes } from "../../src/graph/ops.ts";
 import { PromptLookup } from "../../src/model/drafters/lookup.ts";
 import { DRAFTER_MODES, MAX_DEPTH } from "../../src/weights/drafters/types.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
-import { HOT } from "../support/jobs.ts";
+import { HOT } from "../support/requests.ts";
 
 const PROMPT = text(1, 9);
 const NUCLEUS = { ...HOT, topP: 0.95, repetitionPenalty: 1.1 };
@@ -20,7 +20,7 @@ const NUCLEUS = { ...HOT, topP: 0.95, repetitionPenalty: 1.1 };
 function generate(engine, count, proposer, options = {}, prompt = PROMPT) {
   const stream = begin(engine, prompt, options);
   using _sequence = stream.sequence;
-  stream.lookup = new PromptLookup([...prompt, stream.anchor]);
+  stream.lookup = new PromptLookup([...prompt, stream.lastToken]);
   const tokens = tokensOf(freeRun(engine, stream, count, proposer));
   return { tokens, after: nextLogits(engine, stream) };
 }
@@ -58,29 +58,29 @@ onEachBackend((options) => {
       let drafts: readonly number[] | undefined;
       const hiddenOf = (turns) => {
         let hidden: Float32Array | undefined;
-        [{ drafts }] = round(engine, turns, { onDraft: (trace) => (hidden = trace.at(-1).hidden) });
+        [{ drafts }] = speculativeStep(engine, turns, { onDraft: (trace) => (hidden = trace.at(-1).hidden) });
         return hidden;
       };
       using open = new DisposableStack();
       const [stepped, other] = [PROMPT, text(2, 3)].map((prompt) => begin(engine, prompt, { drafted: true }));
       for (const { sequence } of [stepped, other]) open.use(sequence);
-      const first = stepped.anchor;
+      const first = stepped.lastToken;
       const later = [3, 0, [5, 6], 0, 0].flatMap(
-        (draft) => round(engine, [{ stream: stepped, draft }])[0].tokens,
+        (draft) => speculativeStep(engine, [{ stream: stepped, draft }])[0].tokens,
       );
       // The backlog overflows, and then holds a round whose last drafts were taken back.
       for (let nth = 0; later.length < BACKLOG_ROWS + 8; nth++) {
-        const tokens = [stepped.anchor, ...text(nth, 7)];
+        const tokens = [stepped.lastToken, ...text(nth, 7)];
         engine.decode([{ sequence: stepped.sequence, tokens, tentative: 7 }]);
         stepped.sequence.truncate(stepped.sequence.length - 1);
         later.push(...tokens.slice(1));
-        stepped.anchor = tokens[7];
+        stepped.lastToken = tokens[7];
       }
       const fresh = begin(engine, [...PROMPT, first, ...later.slice(0, -1)], { drafted: true });
       open.use(fresh.sequence);
-      fresh.anchor = stepped.anchor;
+      fresh.lastToken = stepped.lastToken;
 
-      const apart = engine.draft(fresh.sequence, fresh.anchor, 2);
+      const apart = engine.draft(fresh.sequence, fresh.lastToken, 2);
       const alone = hiddenOf([{ stream: fresh, draft: 2 }]);
       expect(drafts).toEqual(apart);
       const shared = hiddenOf([other, stepped].map((stream) => ({ stream, draft: 2 }))).subarray(
@@ -97,7 +97,7 @@ onEachBackend((options) => {
       const serial = begin(engine, PROMPT, { sampling });
       const rows = Array.from(
         { length: 22 },
-        () => round(engine, [{ stream: serial, draft: 0 }], { logits: true })[0].predictions[0],
+        () => speculativeStep(engine, [{ stream: serial, draft: 0 }], { logits: true })[0].predictions[0],
       );
       serial.sequence[Symbol.dispose]();
       const truth = rows.map(({ token }) => token);
@@ -112,7 +112,7 @@ onEachBackend((options) => {
           const draft = ahead.slice(0, 6).map((token, at) => (at === right ? token ^ 1 : token));
           stream.stopTokens = ahead.slice(stop, stop + 1);
           const length = Math.min(right + 1, limit, ahead.indexOf(ahead[stop]) + 1 || 7);
-          expect(round(engine, [{ stream, draft, limit }])[0]).toMatchObject({
+          expect(speculativeStep(engine, [{ stream, draft, limit }])[0]).toMatchObject({
             tokens: ahead.slice(0, length),
             accepted: length - 1,
           });
@@ -136,8 +136,8 @@ describe("on the CPU", () => {
   test("a depth out of range, and a sequence that the drafter does not follow, are refused", () => {
     const engine = loadTiny(backend, { slots: 2 }, "mtp");
     const [drafted, plain] = [true, false].map((flag) => begin(engine, PROMPT, { drafted: flag }));
-    expect(() => round(engine, [{ stream: drafted, draft: 8 }])).toThrow("depth of 1 to 7, not 8");
-    expect(() => round(engine, [{ stream: plain, draft: 1 }])).toThrow("No drafter follows");
+    expect(() => speculativeStep(engine, [{ stream: drafted, draft: 8 }])).toThrow("depth of 1 to 7, not 8");
+    expect(() => speculativeStep(engine, [{ stream: plain, draft: 1 }])).toThrow("No drafter follows");
     expect(() => loadTiny(backend).open({ drafted: true })).toThrow("No drafter is loaded");
   });
 

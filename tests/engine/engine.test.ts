@@ -2,7 +2,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { onEachBackend } from "../support/backends.ts";
@@ -26,8 +26,8 @@ onEachBackend((options) => {
       using sequence = stream.sequence;
       const rows = [];
       for (let i = 0; i < 70; i++) {
-        rows.push(engine.decode([{ sequence, tokens: [stream.anchor] }], LOGITS)[0][0]);
-        stream.anchor = rows[i].token;
+        rows.push(engine.decode([{ sequence, tokens: [stream.lastToken] }], LOGITS)[0][0]);
+        stream.lastToken = rows[i].token;
       }
       return rows;
     });
@@ -47,7 +47,7 @@ onEachBackend((options) => {
           stream: streams[i],
           draft: truth(i, depth).map((token, at) => (at === right ? token ^ 1 : token)),
         }));
-        for (const [i, { tokens: emitted }] of round(engine, turns).entries()) {
+        for (const [i, { tokens: emitted }] of speculativeStep(engine, turns).entries()) {
           expect(emitted).toEqual(truth(i, Math.min(guesses[i].depth, guesses[i].right) + 1));
           streams[i].done += emitted.length;
         }
@@ -137,7 +137,7 @@ describe("refusals", () => {
     [
       "a sequence twice",
       (sequence) => engine.decode([1, 2].map((t) => ({ sequence, tokens: [t] }))),
-      /one window/,
+      /one entry/,
     ],
   ])("%s leaves the sequence as it was", (_, act, message) => {
     const [tried, untouched] = [begin(engine, [5, 6, 7]), begin(engine, [5, 6, 7])];

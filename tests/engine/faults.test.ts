@@ -2,20 +2,20 @@ import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text } from "../support/engine.ts";
-import { drain, run, schedulerOn, submit } from "../support/jobs.ts";
+import { coreOn, drain, run, submit } from "../support/requests.ts";
 
 test("a sequence whose logits are not finite fails alone", () => {
   using backend = openBackend({ backend: "cpu", precision: "fast" });
   const engine = loadTiny(backend, { slots: 2 });
   const spoil = (slot) =>
     backend.write(engine.model.stateOf(slot, 0, false)[0], new Float32Array(128).fill(Number.NaN));
-  const scheduler = schedulerOn(engine);
-  const jobs = [1, 2].map((seed) => ({ prompt: text(seed, 2), maxTokens: 8 }));
-  const alone = run(scheduler, jobs[1]);
-  const [spoilt, sound] = jobs.map((job) => submit(scheduler, job));
-  while (sound.tokens.length < 2) scheduler.step();
+  const core = coreOn(engine);
+  const requests = [1, 2].map((seed) => ({ prompt: text(seed, 2), maxTokens: 8 }));
+  const alone = run(core, requests[1]);
+  const [spoilt, sound] = requests.map((request) => submit(core, request));
+  while (sound.tokens.length < 2) core.step();
   spoil(0);
-  drain(scheduler);
+  drain(core);
   expect(spoilt.outcome.message).toContain("not finite");
   expect([sound.outcome, sound.tokens]).toEqual(["length", alone.tokens]);
 

@@ -2,19 +2,19 @@
 
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
-import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
 import { Rig } from "../../src/graph/conformance/case.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text, tokensOf } from "../support/engine.ts";
-import { drain, run, schedulerOn, submit } from "../support/jobs.ts";
+import { coreOn, drain, run, submit } from "../support/requests.ts";
 
 function logitsOf(options, kvBits) {
   using backend = openBackend(options);
   const engine = loadTiny(backend, { kvBits });
   using sequence = engine.open();
   const { token, logits } = engine.prefill(sequence, text(1, 5), { logits: true });
-  return [...logits, ...nextLogits(engine, { sequence, anchor: token })];
+  return [...logits, ...nextLogits(engine, { sequence, lastToken: token })];
 }
 
 onEachBackend((options) => {
@@ -43,23 +43,21 @@ onEachBackend((options) => {
   test("with 8-bit KV, drafted, batched, cached and serial output agree, while the pool grows", () => {
     using backend = openBackend(options);
     const engine = loadTiny(backend, { slots: 2, context: KV_BLOCK, kvBits: 8 }, "mtp");
-    const job = { prompt: text(2, KV_BLOCK - 3), maxTokens: 7, logprobs: 4, branchPoints: [40] };
-    const serial = run(schedulerOn(engine, { depth: 0 }), job);
+    const request = { prompt: text(2, KV_BLOCK - 3), maxTokens: 7, logprobs: 4, branchPoints: [40] };
+    const serial = run(coreOn(engine, { depth: 0 }), request);
 
-    const scheduler = schedulerOn(engine, { depth: 2, entries: 4 });
-    expect(run(scheduler, job).choices).toEqual(serial.choices);
-    const [again, other] = [job, { prompt: text(3, 2), maxTokens: 20 }].map((each) =>
-      submit(scheduler, each),
-    );
-    drain(scheduler);
+    const core = coreOn(engine, { depth: 2, entries: 4 });
+    expect(run(core, request).choices).toEqual(serial.choices);
+    const [again, other] = [request, { prompt: text(3, 2), maxTokens: 20 }].map((each) => submit(core, each));
+    drain(core);
     expect(again.cached).toBeGreaterThan(0);
     expect(again.choices).toEqual(serial.choices);
 
     const stream = begin(engine, text(3, 2));
-    const { anchor } = stream;
-    const [guessed] = round(engine, [{ stream, draft: other.tokens.slice(1, 5) }]);
+    const { lastToken } = stream;
+    const [guessed] = speculativeStep(engine, [{ stream, draft: other.tokens.slice(1, 5) }]);
     expect(guessed.accepted).toBe(4);
-    expect([anchor, ...guessed.tokens, ...tokensOf(freeRun(engine, stream, 3))]).toEqual(
+    expect([lastToken, ...guessed.tokens, ...tokensOf(freeRun(engine, stream, 3))]).toEqual(
       other.tokens.slice(0, 9),
     );
   });

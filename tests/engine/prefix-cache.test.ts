@@ -1,8 +1,8 @@
 import { expect, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
-import { drain, encoderOf, run, submit } from "../support/jobs.ts";
-import { toyEncoder, toyReply, toyScheduler, toyText } from "../support/toy-engine.ts";
+import { drain, encoderOf, run, submit } from "../support/requests.ts";
+import { toyCore, toyEncoder, toyReply, toyText } from "../support/toy-engine.ts";
 
 const SYSTEM = toyText(1, 3000);
 /** As a chat template has them: a prompt ends with both, and a past reply has only the first. */
@@ -18,20 +18,20 @@ function turn(history, message, system = SYSTEM) {
   };
 }
 
-/** Runs a job and holds it to a cold run. */
-function ask(toy, job, rules = undefined) {
+/** Runs a request and holds it to a cold run. */
+function ask(toy, request, rules = undefined) {
   const before = toy.passes.length;
-  const { tokens, cached } = run(toy.scheduler, job, rules);
-  expect(tokens).toEqual(toyReply(job, rules));
+  const { tokens, cached } = run(toy.core, request, rules);
+  expect(tokens).toEqual(toyReply(request, rules));
   const read = toy.passes
     .slice(before)
     .reduce((sum, { phase, rows }) => sum + (phase === "prefill" ? rows : 0), 0);
-  expect(read).toBe(job.prompt.length - cached);
-  return { tokens, cached, read, history: [...job.prompt, ...tokens].slice(SYSTEM.length) };
+  expect(read).toBe(request.prompt.length - cached);
+  return { tokens, cached, read, history: [...request.prompt, ...tokens].slice(SYSTEM.length) };
 }
 
 test("ask, follow up, regenerate, edit the last message, and open a new chat", () => {
-  const toy = toyScheduler({ chance: 0.8 }, { entries: 6 });
+  const toy = toyCore({ chance: 0.8 }, { entries: 6 });
   const first = ask(toy, turn([], toyText(10, 40)));
   expect(first.cached).toBe(0);
   const followUp = turn(first.history, toyText(11, 30));
@@ -45,14 +45,17 @@ test.each([
   ["reorders a call's keys", (reply) => [...THINK, ...reply.slice(0, 45), ...reply.slice(45).reverse()]],
   ["drops the reasoning", (reply) => reply.slice(30)],
 ])("in tool rounds where the client %s, only the last reply and the new text are read again", (_, echo) => {
-  const toy = toyScheduler({}, { entries: 8 });
-  let job = turn([], toyText(10, 40));
-  let { tokens } = ask(toy, job);
+  const toy = toyCore({}, { entries: 8 });
+  let request = turn([], toyText(10, 40));
+  let { tokens } = ask(toy, request);
   for (let round = 0; round < 6; round++) {
     ask(toy, turn([], toyText(20 + round, 40), toyText(30 + round, 200)));
     const past = echo(tokens);
-    job = turn([...job.prompt.slice(SYSTEM.length, -THINK.length), ...past], toyText(40 + round, 100));
-    const next = ask(toy, job);
+    request = turn(
+      [...request.prompt.slice(SYSTEM.length, -THINK.length), ...past],
+      toyText(40 + round, 100),
+    );
+    const next = ask(toy, request);
     expect(next.read).toBeLessThanOrEqual(past.length + 100 + 5);
     tokens = next.tokens;
   }
@@ -61,8 +64,8 @@ test.each([
 test.each([4, 6, 12])(
   "with %d entries, a long conversation keeps the end of the system turn, not only of its tools",
   (entries) => {
-    const toy = toyScheduler({}, { entries });
-    const withTools = (job) => ({ ...job, branchPoints: [2000, ...job.branchPoints] });
+    const toy = toyCore({}, { entries });
+    const withTools = (request) => ({ ...request, branchPoints: [2000, ...request.branchPoints] });
     let history = [];
     for (let i = 0; i < 8; i++) {
       const next = ask(toy, withTools(turn(history, toyText(10 + i, 40))));
@@ -73,8 +76,8 @@ test.each([4, 6, 12])(
   },
 );
 
-test("with no branch points, an identical prompt reads one token, and a fork is found by the second job", () => {
-  const toy = toyScheduler({}, { entries: 6 });
+test("with no branch points, an identical prompt reads one token, and a fork is found by the second request", () => {
+  const toy = toyCore({}, { entries: 6 });
   const raw = (seed) => ({ prompt: [...SYSTEM, seed, ...toyText(seed, 200)], maxTokens: 5 });
   ask(toy, raw(1));
   expect(ask(toy, raw(1)).read).toBe(1);
@@ -82,31 +85,31 @@ test("with no branch points, an identical prompt reads one token, and a fork is 
 });
 
 test("a stop in the middle of an accepted draft leaves nothing after it in the cached state", () => {
-  const toy = toyScheduler({ chance: 1 }, { entries: 6, depth: 7 });
-  const job = turn([], toyText(10, 40));
-  const stopped = ask(toy, job, { take: (_, at) => (at === 4 ? "stop" : "go") });
-  const onward = [...job.prompt, ...toyReply(job)];
+  const toy = toyCore({ chance: 1 }, { entries: 6, depth: 7 });
+  const request = turn([], toyText(10, 40));
+  const stopped = ask(toy, request, { take: (_, at) => (at === 4 ? "stop" : "go") });
+  const onward = [...request.prompt, ...toyReply(request)];
   expect(stopped.tokens).toHaveLength(5);
-  expect(ask(toy, { prompt: onward, maxTokens: 9 }).cached).toBe(job.prompt.length + 4);
+  expect(ask(toy, { prompt: onward, maxTokens: 9 }).cached).toBe(request.prompt.length + 4);
 });
 
-test("a retry resumes from the chunks that a cancelled job finished", () => {
-  const toy = toyScheduler({}, { entries: 4 });
-  const job = { prompt: toyText(5, 3500), maxTokens: 4 };
-  const { cancel } = submit(toy.scheduler, job);
-  for (let i = 0; i < 5; i++) toy.scheduler.step();
+test("a retry resumes from the chunks that a cancelled request finished", () => {
+  const toy = toyCore({}, { entries: 4 });
+  const request = { prompt: toyText(5, 3500), maxTokens: 4 };
+  const { cancel } = submit(toy.core, request);
+  for (let i = 0; i < 5; i++) toy.core.step();
   cancel();
   const finished = toy.passes.reduce((sum, { rows }) => sum + rows, 0);
   expect(finished).toBeGreaterThan(1000);
-  expect(ask(toy, job).cached).toBe(finished);
+  expect(ask(toy, request).cached).toBe(finished);
 });
 
 test("an edit in the middle of a long prompt starts from a sparse snapshot, and a follow-up records nothing", () => {
-  const toy = toyScheduler({}, { entries: 8 });
-  toy.scheduler.warmUp();
+  const toy = toyCore({}, { entries: 8 });
+  toy.core.warmUp();
   const prompt = toyText(5, 16_500);
   const { tokens } = ask(toy, { prompt, maxTokens: 4 });
-  expect(toy.scheduler.load().cacheEntries).toBeLessThanOrEqual(5);
+  expect(toy.core.load().cacheEntries).toBeLessThanOrEqual(5);
   const { recordings } = toy;
   const followUp = [...prompt, ...tokens, ...toyText(6, 20)];
   expect(ask(toy, { prompt: followUp, maxTokens: 1 }).read).toBe(21);
@@ -114,28 +117,28 @@ test("an edit in the middle of a long prompt starts from a sparse snapshot, and 
   expect(ask(toy, { prompt: [...prompt.slice(0, 9000), ...toyText(7, 50)], maxTokens: 4 }).cached).toBe(8192);
 });
 
-test("jobs that arrive together read their system prompt once", () => {
-  const toy = toyScheduler({}, { entries: 8 });
-  const jobs = [10, 11, 12, 13, 14, 15].map((seed) => turn([], [seed, ...toyText(seed, 40)]));
-  const seen = jobs.map((job) => submit(toy.scheduler, job));
-  drain(toy.scheduler);
+test("requests that arrive together read their system prompt once", () => {
+  const toy = toyCore({}, { entries: 8 });
+  const requests = [10, 11, 12, 13, 14, 15].map((seed) => turn([], [seed, ...toyText(seed, 40)]));
+  const seen = requests.map((request) => submit(toy.core, request));
+  drain(toy.core);
   expect(seen.map(({ cached }) => cached)).toEqual([0, 3000, 3000, 3000, 3000, 3000]);
-  expect(seen.map(({ tokens }) => tokens)).toEqual(jobs.map((job) => toyReply(job)));
+  expect(seen.map(({ tokens }) => tokens)).toEqual(requests.map((request) => toyReply(request)));
 });
 
-test("jobs with different salts share nothing, whether they come in turn or together", () => {
+test("requests with different salts share nothing, whether they come in turn or together", () => {
   const salted = (cacheSalt) => ({ ...turn([], toyText(10, 40)), cacheSalt });
   const salts = ["a", "b", undefined, "a"];
-  const toy = toyScheduler({}, { entries: 16 });
+  const toy = toyCore({}, { entries: 16 });
   expect(salts.map((salt) => ask(toy, salted(salt)).cached > 0)).toEqual([false, false, false, true]);
-  const { scheduler } = toyScheduler({}, { entries: 16 });
-  const seen = salts.map((salt) => submit(scheduler, salted(salt)));
-  drain(scheduler);
+  const { core } = toyCore({}, { entries: 16 });
+  const seen = salts.map((salt) => submit(core, salted(salt)));
+  drain(core);
   expect(seen.map(({ cached }) => cached > 0)).toEqual([false, false, false, true]);
 });
 
-test("over 50 conversations memory is flat, and the system prompt outlives any number of other jobs", () => {
-  const toy = toyScheduler({ chance: 0.8 }, { entries: 4 });
+test("over 50 conversations memory is flat, and the system prompt outlives any number of other requests", () => {
+  const toy = toyCore({ chance: 0.8 }, { entries: 4 });
   const sizes = [];
   for (let chat = 0; chat < 50; chat++) {
     const first = ask(toy, { ...turn([], [chat, ...toyText(100 + chat, 40)]), maxTokens: 5 });
@@ -143,7 +146,7 @@ test("over 50 conversations memory is flat, and the system prompt outlives any n
     expect(ask(toy, { ...turn(first.history, toyText(200 + chat, 30)), maxTokens: 5 }).read).toBe(36);
     for (let i = 0; i < (chat % 10 === 9 ? 6 : 0); i++)
       ask(toy, { prompt: toyText(300 + chat + i, 50), maxTokens: 5 });
-    sizes.push(toy.scheduler.load().deviceBytes);
+    sizes.push(toy.core.load().deviceBytes);
   }
   expect(new Set(sizes.slice(2)).size).toBe(1);
 });
@@ -151,7 +154,7 @@ test("over 50 conversations memory is flat, and the system prompt outlives any n
 test("two different images never share an entry, and a cached one is not encoded again", () => {
   const encoded = [];
   const images = encoderOf((image) => encoded.push(image.digest) && toyEncoder.encode(image));
-  const toy = toyScheduler({}, { entries: 12, images });
+  const toy = toyCore({}, { entries: 12, images });
   const at = (start, digest) => ({ start, rows: 20, columns: 30, digest });
   const showing = (...shown) => ({ ...turn([], toyText(10, 1400)), images: shown });
   ask(toy, showing(at(3010, "a"), at(3700, "b")));

@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { fixedDepth, Proposer } from "../../src/engine/speculative/proposer.ts";
-import { totalOf } from "../../src/engine/speculative/round.ts";
+import { totalOf } from "../../src/engine/speculative/step.ts";
 import { acceptanceWarning } from "../../src/model/drafters/acceptance.ts";
 import { LOOKUP_DEPTH, NO_GUESS, PromptLookup } from "../../src/model/drafters/lookup.ts";
 import { Random } from "../../src/util/random.ts";
@@ -67,7 +67,7 @@ describe("prompt lookup", () => {
     const drafter = (_, depth) => new Array(depth).fill(-1);
     const { rounds } = replay(fixedDepth(15), source, [...source, ...distinct(1000, 20)], { drafter });
     expect(totalOf(rounds, "lookup").accepted).toBeGreaterThan(170);
-    expect(totalOf(rounds, "drafter").rounds).toBeGreaterThan(15);
+    expect(totalOf(rounds, "drafter").steps).toBeGreaterThan(15);
     expect(totalOf(rounds, "drafter").accepted).toBe(0);
   });
 

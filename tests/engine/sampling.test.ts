@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/speculative/round.ts";
+import { speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import "../support/backends.ts";
 import { begin, loadTiny, text } from "../support/engine.ts";
@@ -19,9 +19,9 @@ test("penalties count the prompt and the kept output, as the formulas say", () =
   const prompt = text(2, 40);
   const stream = begin(engine, prompt, { drafted: true, sampling: settings });
   using _sequence = stream.sequence;
-  const output = [stream.anchor];
+  const output = [stream.lastToken];
   while (output.length < 30) {
-    const [{ tokens, predictions }] = round(engine, [{ stream, draft: 2 }], { logits: true });
+    const [{ tokens, predictions }] = speculativeStep(engine, [{ stream, draft: 2 }], { logits: true });
     for (const [row, token] of tokens.entries()) {
       const scores = Array.from(predictions[row].logits, (logit, id) => {
         const times = output.filter((other) => other === id).length;
@@ -54,12 +54,16 @@ test.each([1, 2, 7, 64])(
         sampling: { ...sampling, presencePenalty: sign * 100 },
       });
       using _sequence = stream.sequence;
-      expect(all.slice(-penaltyWindow).includes(stream.anchor)).toBe(sign < 0);
-      all.push(stream.anchor);
+      expect(all.slice(-penaltyWindow).includes(stream.lastToken)).toBe(sign < 0);
+      all.push(stream.lastToken);
       while (all.length < 60) {
-        const [{ tokens, predictions }] = round(engine, [{ stream, draft: [all.at(-1), all.at(-2)] }], {
-          logits: true,
-        });
+        const [{ tokens, predictions }] = speculativeStep(
+          engine,
+          [{ stream, draft: [all.at(-1), all.at(-2)] }],
+          {
+            logits: true,
+          },
+        );
         for (const [row, token] of tokens.entries()) {
           expect(token).toBe(best(predictions[row].logits, sign));
           all.push(token);

@@ -8,7 +8,7 @@ import { RequestState } from "../../src/engine/request-state.ts";
 import { Scheduler } from "../../src/engine/scheduler.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
 import { EngineError } from "../../src/util/errors.ts";
-import { encoderOf } from "../support/jobs.ts";
+import { encoderOf } from "../support/requests.ts";
 
 /** Its KV holds `kvTokens`, and its working memory `maxRows`. It accepts no draft, and a row takes 1 ms. */
 class CountingRunner {

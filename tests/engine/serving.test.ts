@@ -1,4 +1,4 @@
-// The scheduler on the tiny network. scheduler.test.ts and prefix-cache.test.ts hold its bookkeeping to more.
+// The engine core on the tiny network. core.test.ts and prefix-cache.test.ts hold its bookkeeping to more.
 
 import { afterAll, beforeAll, describe, expect, spyOn, test } from "bun:test";
 import * as fc from "fast-check";
@@ -8,7 +8,7 @@ import { ImageRows } from "../../src/engine/image-rows.ts";
 import { withLogprobs } from "../../src/engine/logprobs.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
 import { Proposer } from "../../src/engine/speculative/proposer.ts";
-import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
 import { PromptLookup } from "../../src/model/drafters/lookup.ts";
@@ -17,18 +17,18 @@ import { DRAFTER_MODES } from "../../src/weights/drafters/types.ts";
 import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { begin, loadTiny, text, tokensOf } from "../support/engine.ts";
-import { drain, HOT, noiseEncoder, run, schedulerOn, submit } from "../support/jobs.ts";
 import { tinyDrafterDirectory } from "../support/packs.ts";
+import { coreOn, drain, HOT, noiseEncoder, run, submit } from "../support/requests.ts";
 
 const PROMPT = text(1, 6);
 
 function serial(engine, { prompt, maxTokens, sampling }) {
   const stream = begin(engine, prompt, { sampling });
   using _sequence = stream.sequence;
-  return [stream.anchor, ...tokensOf(freeRun(engine, stream, maxTokens - 1))];
+  return [stream.lastToken, ...tokensOf(freeRun(engine, stream, maxTokens - 1))];
 }
 
-/** Makes prompt lookup guess `reply`, so that whole drafts stand. */
+/** Makes prompt lookup guess `reply`, so that whole drafts are accepted. */
 function guessing(reply) {
   return spyOn(PromptLookup.prototype, "guess").mockImplementation(function (count, drafts = []) {
     const done = this.length - PROMPT.length + drafts.length;
@@ -44,15 +44,15 @@ function withoutRoom() {
   });
 }
 
-/** A job's choices, and what the drafter's head read in its first round. */
-function traced(engine, scheduler, job) {
+/** A request's choices, and what the drafter's head read in its first round. */
+function traced(engine, core, request) {
   using _noLookup = spyOn(Proposer.prototype, "widths").mockReturnValue([]);
   const decode = engine.decode.bind(engine);
   let hidden: Float32Array | undefined;
   using _spy = spyOn(engine, "decode").mockImplementation((windows) =>
     decode(windows, { onDraft: (trace) => (hidden ??= trace.at(-1).hidden) }),
   );
-  const { cached, choices } = run(scheduler, { ...job, maxTokens: 3, logprobs: 8 });
+  const { cached, choices } = run(core, { ...request, maxTokens: 3, logprobs: 8 });
   return { cached, choices, hidden };
 }
 
@@ -83,29 +83,29 @@ onEachBackend((options) => {
           images: [{ ...image, features: () => noiseEncoder.encode(image) }],
         });
         if (!positions) sequence.images.positionAt = undefined;
-        const stream = { sequence, anchor: engine.prefill(sequence, PROMPT).token };
+        const stream = { sequence, lastToken: engine.prefill(sequence, PROMPT).token };
         const traces = [];
         for (const draft of [0, 2])
-          round(engine, [{ stream, draft }], { onDraft: (trace) => traces.push(trace) });
+          speculativeStep(engine, [{ stream, draft }], { onDraft: (trace) => traces.push(trace) });
         return traces;
       });
       expect(placed).toHaveLength(1);
       expect(placed).toEqual(asText);
     });
 
-    test("greedy and seeded jobs give their serial tokens among seven others", () => {
+    test("greedy and seeded requests give their serial tokens among seven others", () => {
       const engine = engines[mode];
-      const jobs = Array.from({ length: 8 }, (_, i) => ({
+      const requests = Array.from({ length: 8 }, (_, i) => ({
         prompt: text(i, 1 + (i % 3)),
         maxTokens: 11 - i,
         sampling: i % 2 ? { ...HOT, seed: i } : undefined,
       }));
-      const scheduler = schedulerOn(engine, { depth: mode === "mtp" ? 1 : "auto" });
-      const seen = jobs.map((job) => submit(scheduler, job));
+      const core = coreOn(engine, { depth: mode === "mtp" ? 1 : "auto" });
+      const seen = requests.map((request) => submit(core, request));
       let most = 0;
-      while (scheduler.step()) most = Math.max(most, scheduler.load().running);
+      while (core.step()) most = Math.max(most, core.load().running);
       expect(most).toBe(8);
-      for (const i of [0, 1, 6, 7]) expect(seen[i].tokens).toEqual(serial(engine, jobs[i]));
+      for (const i of [0, 1, 6, 7]) expect(seen[i].tokens).toEqual(serial(engine, requests[i]));
     });
 
     test("reused prefill gives a cold run's logits to the bit, and its drafts, at a block's edge and after an image", () => {
@@ -118,8 +118,8 @@ onEachBackend((options) => {
         branchPoints: [KV_BLOCK],
       }));
       const settings = { depth: 2, images: noiseEncoder };
-      const warm = schedulerOn(engine, { ...settings, entries: 6 });
-      const cold = traced(engine, schedulerOn(engine, settings), first);
+      const warm = coreOn(engine, { ...settings, entries: 6 });
+      const cold = traced(engine, coreOn(engine, settings), first);
       traced(engine, warm, second);
       run(warm, { prompt: text(5, 4), maxTokens: 1 });
       const again = traced(engine, warm, first);
@@ -128,28 +128,26 @@ onEachBackend((options) => {
     });
 
     test.each([0, 1])(
-      "a follow-up reads only what is new, and matches a cold run, after drafts that stood: %d",
+      "a follow-up reads only what is new, and matches a cold run, after accepted drafts: %d",
       (stood) => {
         const engine = engines[mode];
-        const job = {
+        const request = {
           prompt: PROMPT,
           maxTokens: 7,
           images: [{ start: 1, rows: 2, columns: 2, digest: "b" }],
         };
         const settings = { depth: 1, images: noiseEncoder };
-        const reply = run(schedulerOn(engine, { ...settings, depth: 0 }), job).tokens;
-        const warm = schedulerOn(engine, { ...settings, entries: 6, lookup: true });
+        const reply = run(coreOn(engine, { ...settings, depth: 0 }), request).tokens;
+        const warm = coreOn(engine, { ...settings, entries: 6, lookup: true });
         {
           // Without room for drafts the steps are plain, and wait in the backlog.
           using _drafts = stood ? guessing(reply) : withoutRoom();
-          const { counts } = run(warm, job, { take: (_, at) => (at === 4 ? "stop" : "go") });
+          const { counts } = run(warm, request, { take: (_, at) => (at === 4 ? "stop" : "go") });
           expect(counts.accepted).toBe(3 * stood);
         }
-        const followUp = { ...job, prompt: [...PROMPT, ...reply.slice(0, 5), 9, 8] };
+        const followUp = { ...request, prompt: [...PROMPT, ...reply.slice(0, 5), 9, 8] };
         run(warm, { prompt: text(5, 2), maxTokens: 10 });
-        const [ours, cold] = [warm, schedulerOn(engine, settings)].map((each) =>
-          traced(engine, each, followUp),
-        );
+        const [ours, cold] = [warm, coreOn(engine, settings)].map((each) => traced(engine, each, followUp));
         expect(ours.cached).toBe(PROMPT.length + 4);
         const worst = Math.max(
           ...cold.choices[0].top.map(({ logprob }, i) => Math.abs(logprob - ours.choices[0].top[i].logprob)),
@@ -163,19 +161,19 @@ onEachBackend((options) => {
   test.each([undefined, HOT])(
     "constraints, forced tokens and logprobs are the same with and without drafts",
     (sampling) => {
-      const job = { prompt: PROMPT, maxTokens: 12, sampling, logprobs: 2 };
+      const request = { prompt: PROMPT, maxTokens: 12, sampling, logprobs: 2 };
       const rules = {
         allows: (token, at) => at % 3 > 0 || token % 8 === 5,
         take: (_, at) => (at === 4 ? [7, 8] : "go"),
       };
-      const plain = run(schedulerOn(engines.mtp, { depth: 0 }), job, rules);
+      const plain = run(coreOn(engines.mtp, { depth: 0 }), request, rules);
       expect([0, 3, 6, 9].map((at) => plain.tokens[at] % 8)).toEqual([5, 5, 5, 5]);
       expect(plain.tokens.slice(4, 6)).toEqual([7, 8]);
 
       using _guesses = guessing(plain.tokens);
-      const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
-      const both = [1, 2].map(() => submit(scheduler, job, rules));
-      drain(scheduler);
+      const core = coreOn(engines.mtp, { depth: 0, lookup: true });
+      const both = [1, 2].map(() => submit(core, request, rules));
+      drain(core);
       for (const { choices, counts } of both) {
         expect(choices).toEqual(plain.choices);
         expect(counts.accepted).toBeGreaterThan(1);
@@ -183,48 +181,48 @@ onEachBackend((options) => {
     },
   );
 
-  test("a job whose guide is slow sits out while another runs, and then gets the same tokens", () => {
+  test("a request whose processor is slow sits out while another runs, and then gets the same tokens", () => {
     const sampling = { temperature: 3, frequencyPenalty: -14, seed: 3 };
-    const job = { prompt: PROMPT, maxTokens: 8, sampling, logprobs: 1 };
+    const request = { prompt: PROMPT, maxTokens: 8, sampling, logprobs: 1 };
     const allows = (token, at) => at % 3 > 0 || token % 8 === 5;
-    const plain = run(schedulerOn(engines.mtp, { depth: 0 }), job, { allows });
+    const plain = run(coreOn(engines.mtp, { depth: 0 }), request, { allows });
     using _guesses = guessing(plain.tokens);
-    const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
-    const other = submit(scheduler, job, { allows });
+    const core = coreOn(engines.mtp, { depth: 0, lookup: true });
+    const other = submit(core, request, { allows });
     const delay = (at) => (at === 2 && !other.outcome ? Number.POSITIVE_INFINITY : at % 2);
-    const slow = submit(scheduler, job, { allows, delay });
-    drain(scheduler);
+    const slow = submit(core, request, { allows, delay });
+    drain(core);
     expect([slow.choices, other.choices]).toEqual([plain.choices, plain.choices]);
   });
 
   test("a second draw has the first one's noise and penalties", () => {
-    const job = {
+    const request = {
       prompt: PROMPT,
       maxTokens: 12,
       sampling: { temperature: 3, frequencyPenalty: -14, seed: 3 },
     };
-    const free = serial(engines.mtp, job);
+    const free = serial(engines.mtp, request);
     expect(new Set(free).size).toBeLessThan(free.length);
-    const scheduler = schedulerOn(engines.mtp, { depth: 0, lookup: true });
+    const core = coreOn(engines.mtp, { depth: 0, lookup: true });
     using _guesses = guessing(free);
     const tokens = [];
     const take = ({ token }) => tokens.push(token) && "go";
     const everything = new Int32Array(32).fill(-1);
-    scheduler.submit(job, {
+    core.submit(request, {
       begin() {},
       allows: () => tokens.length % 4 > 0,
       allowed: () => everything,
       take,
       end() {},
     });
-    drain(scheduler);
+    drain(core);
     expect(tokens).toEqual(free);
   });
 
   test("penalties count a cached prompt", () => {
-    const job = { prompt: PROMPT, maxTokens: 5, sampling: { temperature: 0, repetitionPenalty: 0.01 } };
-    const scheduler = schedulerOn(engines.mtp, { depth: 0, entries: 2 });
-    const [cold, warm] = [1, 2].map(() => run(scheduler, job));
+    const request = { prompt: PROMPT, maxTokens: 5, sampling: { temperature: 0, repetitionPenalty: 0.01 } };
+    const core = coreOn(engines.mtp, { depth: 0, entries: 2 });
+    const [cold, warm] = [1, 2].map(() => run(core, request));
     expect(cold.tokens.some((token) => PROMPT.slice(0, -1).includes(token))).toBe(true);
     expect([warm.cached, warm.tokens]).toEqual([PROMPT.length - 1, cold.tokens]);
   });
@@ -263,9 +261,9 @@ onEachBackend((options) => {
       return backend.memory().allocated - before;
     });
     expect(large - small).toBe(slot + 128 * token);
-    const scheduler = schedulerOn(engine, { cacheBytes: snapshot });
-    run(scheduler, { prompt: [1, 2], maxTokens: 1 });
-    expect(scheduler.load()).toMatchObject({ cacheEntries: 1, cacheBytes: snapshot });
+    const core = coreOn(engine, { cacheBytes: snapshot });
+    run(core, { prompt: [1, 2], maxTokens: 1 });
+    expect(core.load()).toMatchObject({ cacheEntries: 1, cacheBytes: snapshot });
   });
 });
 

@@ -7,7 +7,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
-import { freeRun, round } from "../../src/engine/speculative/round.ts";
+import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { BF16_ERROR } from "../../src/graph/conformance/case.ts";
 import { relativeError } from "../../src/graph/conformance/suite.ts";
@@ -43,10 +43,10 @@ function load(backend, drafterPath, options = {}) {
 }
 
 function firstRound(engine, tokens, depth) {
-  const stream = { ...begin(engine, tokens.slice(0, -1), { drafted: true }), anchor: tokens.at(-1) };
+  const stream = { ...begin(engine, tokens.slice(0, -1), { drafted: true }), lastToken: tokens.at(-1) };
   using _sequence = stream.sequence;
   const traces = [];
-  const [{ drafts }] = round(engine, [{ stream, draft: depth }], {
+  const [{ drafts }] = speculativeStep(engine, [{ stream, draft: depth }], {
     onDraft: (trace) => traces.push(...trace),
   });
   return { drafts, ...traces[0] };

@@ -3,7 +3,7 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/speculative/round.ts";
+import { speculativeStep } from "../../src/engine/speculative/step.ts";
 import { TOKEN_PIXELS } from "../../src/model/vision/image.ts";
 import { loadVisionTower } from "../../src/model/vision/tower.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
@@ -88,7 +88,9 @@ test("a DFlash 2 drafter drafts tokens of the vocabulary, or is refused", async 
     using drafter = openDrafter(writeGguf(content, "dflash.gguf", folder), pack.geometry);
     using backend = cpu();
     const engine = new Engine(backend, pack, { drafter, context: 64 });
-    const [{ drafts }] = round(engine, [{ stream: begin(engine, [1, 2], { drafted: true }), draft: 3 }]);
+    const [{ drafts }] = speculativeStep(engine, [
+      { stream: begin(engine, [1, 2], { drafted: true }), draft: 3 },
+    ]);
     expect(drafts).toHaveLength(3);
     for (const token of drafts) expect(token).toBeWithin(0, SMALL.vocab);
   });

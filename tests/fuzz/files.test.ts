@@ -59,7 +59,7 @@ test.each(["mtp", "dflash"])("a damaged config of the %s drafter opens or is ref
 
 async function chat() {
   const options = { vocab: SMALL.vocab, stopTokens: [0] };
-  const { job } = await new Prompter(pack, { ...options, context: 4096, vision: false }).prepare({
+  const { request: job } = await new Prompter(pack, { ...options, context: 4096, vision: false }).prepare({
     tools: [{ name: "f", parameters: { type: "object" } }],
     messages: [
       { role: "user", content: "Héllo there" },

@@ -90,5 +90,5 @@ const prompters = new Map();
 export async function ownIds([folder, request]) {
   const options = { vocab: 2 ** 18, stopTokens: [], context: 2 ** 18, vision: false };
   const prompter = prompters.getOrInsertComputed(folder, () => new Prompter(folder, options));
-  return (await prompter.prepare(request)).job.prompt;
+  return (await prompter.prepare(request)).request.prompt;
 }

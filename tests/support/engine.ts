@@ -18,11 +18,11 @@ export function loadTiny(backend, options = {}, mode = undefined) {
 
 export function begin(engine, prompt, options = {}) {
   const sequence = engine.open(options);
-  return { sequence, anchor: engine.prefill(sequence, prompt).token };
+  return { sequence, lastToken: engine.prefill(sequence, prompt).token };
 }
 
-export function nextLogits(engine, { sequence, anchor }) {
-  return engine.decode([{ sequence, tokens: [anchor] }], { logits: true })[0][0].logits;
+export function nextLogits(engine, { sequence, lastToken }) {
+  return engine.decode([{ sequence, tokens: [lastToken] }], { logits: true })[0][0].logits;
 }
 
 export const tokensOf = (rounds) => rounds.flatMap(({ tokens }) => tokens);

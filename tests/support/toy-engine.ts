@@ -3,13 +3,13 @@
 // copies or frees wrongly is noticed, at a microsecond a token.
 
 import { Engine } from "../../src/engine/engine.ts";
-import { Passes } from "../../src/engine/passes.ts";
+import { Programs } from "../../src/engine/programs.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { mix } from "../../src/graph/sampling.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { EngineError } from "../../src/util/errors.ts";
 import { text } from "./engine.ts";
-import { encoderOf, schedulerOn } from "./jobs.ts";
+import { coreOn, encoderOf } from "./requests.ts";
 
 const TOY_VOCAB = 64;
 const HIDDEN = 128;
@@ -60,7 +60,7 @@ export const toyEncoder = encoderOf((image) =>
   ),
 );
 
-/** What a job's guide is to hear, worked out with no engine. The rules are those of `submit`. */
+/** What a request's processor is to hear, worked out with no engine. The rules are those of `submit`. */
 export function toyReply(
   { prompt, images = [], maxTokens },
   { allows = () => true, take = () => "go" } = {},
@@ -155,7 +155,7 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
   }
 
   let predictions = [];
-  class ToyPasses extends Passes {
+  class ToyPrograms extends Programs {
     run(pass, readout) {
       const { plan } = this.prepare(pass, readout);
       const rows = pass.segments.flatMap((segment) =>
@@ -192,7 +192,7 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
       );
     }
 
-    draw(scores) {
+    resample(scores) {
       predictions = [];
       return scores.indexOf(Math.max(...scores));
     }
@@ -204,15 +204,15 @@ function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...options } =
     maxTentative: 7,
     kvBytes,
     drafter,
-    Passes: ToyPasses,
+    Programs: ToyPrograms,
     ...options,
   });
   const { matrices, journal } = engine.model.recurrent(0);
   return Object.assign(toy, { engine });
 }
 
-export function toyScheduler(engineOptions = {}, options = {}) {
+export function toyCore(engineOptions = {}, options = {}) {
   const toy = toyEngine(engineOptions);
-  const scheduler = schedulerOn(toy.engine, { now: toy.now, images: toyEncoder, ...options });
-  return Object.assign(toy, { scheduler });
+  const core = coreOn(toy.engine, { now: toy.now, images: toyEncoder, ...options });
+  return Object.assign(toy, { core });
 }

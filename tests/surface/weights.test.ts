@@ -42,7 +42,7 @@ test("weights 1 bring their tokenizer, template, stop tokens and synthetic mark"
   using pack = openCheckpoint(weights);
   const { stopTokens, geometry, synthetic } = pack;
   const prompter = new Prompter(weights, { stopTokens, vocab: geometry.vocab, context: 1000, vision: false });
-  const { job } = await prompter.prepare({ messages: [{ role: "user", content: "Où?" }] });
+  const { request: job } = await prompter.prepare({ messages: [{ role: "user", content: "Où?" }] });
   const tokenizer = openTokenizer(weights);
   expect(tokenizer.decode(job.prompt)).toContain("<|im_start|>user\nOù?<|im_end|>\n<|im_start|>assistant\n");
   expect([tokenizer.decode(stopTokens), synthetic]).toEqual(["<|endoftext|><|im_end|>", true]);

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
-import { freeRun } from "../../src/engine/speculative/round.ts";
+import { freeRun } from "../../src/engine/speculative/step.ts";
 import { Random } from "../../src/util/random.ts";
 import { DRAFTER_MODES } from "../../src/weights/drafters/types.ts";
 import "../support/backends.ts";

@@ -10,9 +10,9 @@ import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { availableBackends } from "../support/backends.ts";
-import { writeSyntheticPack } from "../support/file-jobs.ts";
-import { drain, HOT, schedulerOn, submit } from "../support/jobs.ts";
+import { writeSyntheticPack } from "../support/file-requests.ts";
 import { temporaryDirectory } from "../support/packs.ts";
+import { coreOn, drain, HOT, submit } from "../support/requests.ts";
 import { systemSuite } from "../support/system.ts";
 import { save } from "../weights/drafter-support.ts";
 import { editJson, loadTensors, SMALL } from "../weights/support.ts";
@@ -50,25 +50,25 @@ function written(shape, options = {}) {
   return output;
 }
 
-/** Three jobs at once, with the first and last token ids. One runs into the end of the context. */
+/** Three requests at once, with the first and last token ids. One runs into the end of the context. */
 function tokensOn(device, path, mode, { weights, kvBits, ...extra } = {}) {
   using backend = openBackend({ backend: device, precision: "fast", weights });
   using pack = openCheckpoint(path);
   using drafter = mode && openDrafter(join(path, drafterFolder(mode)), pack.geometry);
   const engine = new Engine(backend, pack, { slots: 3, context: 64, drafter, kvBits });
   const images = pack.vision && new VisionTower(backend, pack.vision());
-  const scheduler = schedulerOn(engine, { depth: mode ? 3 : 0, entries: 2, images });
+  const core = coreOn(engine, { depth: mode ? 3 : 0, entries: 2, images });
   const prompt = (length) => Array.from({ length }, (_, i) => (i % 3 ? pack.geometry.vocab - 1 - i : 0));
-  const jobs = [
+  const requests = [
     { prompt: [pack.geometry.vocab - 1], maxTokens: 5, logprobs: 20 },
     { prompt: prompt(62), maxTokens: 5, sampling: { ...HOT, topK: 2 ** 31 - 1 }, ...extra },
     { prompt: prompt(CONTEXT - 3), maxTokens: 9 },
-  ].map((job) => submit(scheduler, job));
-  drain(scheduler);
-  expect(jobs.map(({ outcome, tokens }) => [outcome, tokens.length])).toEqual(
+  ].map((request) => submit(core, request));
+  drain(core);
+  expect(requests.map(({ outcome, tokens }) => [outcome, tokens.length])).toEqual(
     [5, 5, 3].map((n) => ["length", n]),
   );
-  return jobs.map(({ tokens }) => tokens);
+  return requests.map(({ tokens }) => tokens);
 }
 
 for (const device of availableBackends) {

@@ -6,7 +6,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
-import { freeRun } from "../../src/engine/speculative/round.ts";
+import { freeRun } from "../../src/engine/speculative/step.ts";
 import { GEOMETRIES } from "../../src/synthetic/sizes.ts";
 import { bytesOf } from "../../src/util/files.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";

@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/speculative/round.ts";
+import { speculativeStep } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import "../support/backends.ts";
 import { begin, loadTiny, text } from "../support/engine.ts";
@@ -26,16 +26,19 @@ function distribution(more) {
 }
 
 /** Of the first two tokens that `emit` gives for each seed. */
-function chiSquared(anchor, emit) {
+function chiSquared(lastToken, emit) {
   const seen = new Map();
   for (let seed = 0; seed < DRAWS; seed++) {
-    const stream = { ...begin(engine, PROMPT, { drafted: true, sampling: { ...SETTINGS, seed } }), anchor };
+    const stream = {
+      ...begin(engine, PROMPT, { drafted: true, sampling: { ...SETTINGS, seed } }),
+      lastToken,
+    };
     using _sequence = stream.sequence;
     const key = emit(stream).slice(0, 2).join();
     seen.set(key, (seen.get(key) ?? 0) + 1);
   }
-  const cells = distribution([anchor]).flatMap((first) =>
-    distribution([anchor, first.token]).map((second) => ({
+  const cells = distribution([lastToken]).flatMap((first) =>
+    distribution([lastToken, first.token]).map((second) => ({
       count: seen.get([first.token, second.token].join()) ?? 0,
       expected: DRAWS * first.chance * second.chance,
     })),
@@ -44,20 +47,22 @@ function chiSquared(anchor, emit) {
   return cells.reduce((sum, { count, expected }) => sum + (count - expected) ** 2 / expected, 0);
 }
 
-/** An anchor after which the drafter guesses a token that the target often draws, but not always. */
+/** A last token after which the drafter guesses a token that the target often draws, but not always. */
 function likelyGuess() {
-  for (let anchor = 0; ; anchor++) {
-    const stream = { ...begin(engine, PROMPT, { drafted: true }), anchor };
+  for (let lastToken = 0; ; lastToken++) {
+    const stream = { ...begin(engine, PROMPT, { drafted: true }), lastToken };
     using _sequence = stream.sequence;
-    const [guess] = round(engine, [{ stream, draft: 1 }])[0].drafts;
-    const chance = distribution([anchor]).find(({ token }) => token === guess)?.chance ?? 0;
-    if (chance > 0.3 && chance < 0.6) return { anchor, guess };
+    const [guess] = speculativeStep(engine, [{ stream, draft: 1 }])[0].drafts;
+    const chance = distribution([lastToken]).find(({ token }) => token === guess)?.chance ?? 0;
+    if (chance > 0.3 && chance < 0.6) return { lastToken, guess };
   }
 }
 
 function twoTokens(stream) {
-  const { tokens } = round(engine, [{ stream, draft: 1 }])[0];
-  return tokens.length > 1 ? tokens : [...tokens, ...round(engine, [{ stream, draft: 0 }])[0].tokens];
+  const { tokens } = speculativeStep(engine, [{ stream, draft: 1 }])[0];
+  return tokens.length > 1
+    ? tokens
+    : [...tokens, ...speculativeStep(engine, [{ stream, draft: 0 }])[0].tokens];
 }
 
 systemSuite("sampling", () => {
@@ -68,20 +73,20 @@ systemSuite("sampling", () => {
   afterAll(() => backend[Symbol.dispose]());
 
   test("tokens drawn with a drafter have the target's distribution", () => {
-    expect(chiSquared(likelyGuess().anchor, twoTokens)).toBeLessThan(CRITICAL);
+    expect(chiSquared(likelyGuess().lastToken, twoTokens)).toBeLessThan(CRITICAL);
   });
 
   test("the same test fails a rule that favours the draft", () => {
-    const { anchor, guess } = likelyGuess();
+    const { lastToken, guess } = likelyGuess();
     let refusals = 0;
     const lenient = (stream) => {
       const [first, second] = engine.decode([
-        { sequence: stream.sequence, tokens: [anchor, guess], tentative: 1 },
+        { sequence: stream.sequence, tokens: [lastToken, guess], tentative: 1 },
       ])[0];
       if (first.token === guess || ++refusals % 3 === 0) return [guess, second.token];
       stream.sequence.truncate(stream.sequence.length - 1);
       return [first.token, engine.decode([{ sequence: stream.sequence, tokens: [first.token] }])[0][0].token];
     };
-    expect(chiSquared(anchor, lenient)).toBeGreaterThan(CRITICAL);
+    expect(chiSquared(lastToken, lenient)).toBeGreaterThan(CRITICAL);
   });
 });

@@ -1,4 +1,4 @@
-// The slow scheduler cases, on the tiny network.
+// The slow core cases, on the tiny network.
 
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
@@ -8,7 +8,7 @@ import { kvBlockBytes } from "../../src/graph/ops.ts";
 import { LOGIT_LIMITS } from "../../tools/oracle/target.ts";
 import { availableBackends } from "../support/backends.ts";
 import { loadTiny, text } from "../support/engine.ts";
-import { expectNoLeak, HOT, noiseEncoder, run, schedulerOn, submit } from "../support/jobs.ts";
+import { coreOn, expectNoLeak, HOT, noiseEncoder, run, submit } from "../support/requests.ts";
 import { systemSuite } from "../support/system.ts";
 
 systemSuite("the scheduler", () => {
@@ -21,7 +21,7 @@ systemSuite("the scheduler", () => {
 
     test("after a 3,000-token system prompt, each kind of next request agrees with a cold run", () => {
       const engine = loadTiny(backend, {}, "dflash");
-      const [warm, cold] = [8, 0].map((entries) => schedulerOn(engine, { entries }));
+      const [warm, cold] = [8, 0].map((entries) => coreOn(engine, { entries }));
       const system = text(1, 3000);
       const turn = (before, seed) => ({
         prompt: [...before, ...text(seed, 20)],
@@ -32,22 +32,22 @@ systemSuite("the scheduler", () => {
       const first = turn(system, 2);
       const history = [...first.prompt, ...run(warm, first).tokens];
       const [followUp, edited, newChat] = [turn(history, 3), turn(history, 4), turn(system, 5)];
-      const seen = [followUp, followUp, edited, newChat].map((job) => run(warm, job));
+      const seen = [followUp, followUp, edited, newChat].map((request) => run(warm, request));
       expect(seen.map(({ cached }) => cached)).toEqual([3029, 3049, 3030, 3000]);
       expect(seen[1].choices).toEqual(seen[0].choices);
       expect(seen[3].choices).toEqual(run(cold, newChat).choices);
-      for (const [job, { choices }] of [
+      for (const [request, { choices }] of [
         [followUp, seen[0]],
         [edited, seen[2]],
       ]) {
-        const [{ top }] = run(cold, { ...job, maxTokens: 1 }).choices;
+        const [{ top }] = run(cold, { ...request, maxTokens: 1 }).choices;
         for (const [rank, { logprob }] of top.entries())
           expect(Math.abs(choices[0].top[rank].logprob - logprob)).toBeLessThan(LOGIT_LIMITS.fast);
       }
     });
 
     test.each(["mtp", "dflash"])(
-      "with %s, jobs that share prefixes and too little KV give the bits of cold runs",
+      "with %s, requests that share prefixes and too little KV give the bits of cold runs",
       (mode) => {
         const kvBytes = 4 * kvBlockBytes({ kvHeads: 2, headDim: 256 }) * (mode === "mtp" ? 2 : 1);
         const engine = loadTiny(backend, { slots: 3, context: 1, kvBytes }, mode);
@@ -64,27 +64,34 @@ systemSuite("the scheduler", () => {
         let preempted = 0;
         const plans = fc.array(planned, { minLength: 5, maxLength: 5 });
         const property = fc.property(plans, fc.nat(5), fc.constantFrom(0, 2), (plans, entries, depth) => {
-          const scheduler = schedulerOn(engine, { entries, depth, lookup: true, images });
+          const core = coreOn(engine, { entries, depth, lookup: true, images });
           const rules = { allows: (token) => token % 5 > 0, take: (_, at) => (at === 9 ? [1, 2, 3] : "go") };
           const made = [];
           const step = () => {
-            const busy = scheduler.step();
+            const busy = core.step();
             const begun = made.filter(({ seen }) => seen.cached !== undefined && !seen.outcome);
-            if (begun.length > scheduler.load().running) preempted++;
+            if (begun.length > core.load().running) preempted++;
             return busy;
           };
           for (const [i, { shared, own, maxTokens, sampling, digest, steps, cancels }] of plans.entries()) {
             const prompt = [...text(1, shared), ...text(10 + i, own)];
             const shown = digest && shared > 0 ? [{ start: 20, rows: 3, columns: 4, digest }] : [];
-            const job = { prompt, images: shown, branchPoints: [shared], maxTokens, sampling, logprobs: 1 };
-            made.push({ job, seen: submit(scheduler, job, rules) });
+            const request = {
+              prompt,
+              images: shown,
+              branchPoints: [shared],
+              maxTokens,
+              sampling,
+              logprobs: 1,
+            };
+            made.push({ request, seen: submit(core, request, rules) });
             for (let k = 0; k < steps; k++) step();
             made[cancels]?.seen.cancel();
           }
           while (step());
-          expectNoLeak({ engine, scheduler });
-          for (const { job, seen } of made) {
-            const { choices } = run(schedulerOn(engine, { depth: 0, images }), job, rules);
+          expectNoLeak({ engine, core });
+          for (const { request, seen } of made) {
+            const { choices } = run(coreOn(engine, { depth: 0, images }), request, rules);
             expect(seen.choices).toEqual(
               seen.outcome === "cancelled" ? choices.slice(0, seen.choices.length) : choices,
             );

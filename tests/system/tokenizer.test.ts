@@ -89,7 +89,7 @@ systemSuite("the tokenizer, with Qwen's vocabulary, against the Rust library", (
   });
 
   test("a chat's prompt", async () => {
-    const { job } = await new Prompter(folder, OPTIONS).prepare({ messages });
+    const { request: job } = await new Prompter(folder, OPTIONS).prepare({ messages });
     expect(job.prompt).toEqual(expected.get(sets.chat[0]));
   });
 

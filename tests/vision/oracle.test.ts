@@ -4,7 +4,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import { readImage } from "../../src/chat/images/read.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { fixedDepth } from "../../src/engine/speculative/proposer.ts";
-import { freeRun } from "../../src/engine/speculative/round.ts";
+import { freeRun } from "../../src/engine/speculative/step.ts";
 import type { Backend } from "../../src/graph/backend.ts";
 import { F32_ERROR } from "../../src/graph/conformance/case.ts";
 import { relativeError } from "../../src/graph/conformance/suite.ts";

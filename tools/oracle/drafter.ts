@@ -5,7 +5,7 @@
 import { join } from "node:path";
 import { z } from "zod";
 import type { Engine } from "../../src/engine/engine.ts";
-import { round } from "../../src/engine/speculative/round.ts";
+import { speculativeStep } from "../../src/engine/speculative/step.ts";
 import { concat } from "../../src/graph/conformance/case.ts";
 import { readJsonFile } from "../../src/util/json-file.ts";
 import { SafetensorsFile } from "../../src/weights/safetensors/file.ts";
@@ -52,13 +52,13 @@ export function checkDrafter(engine: Engine, recording: string): DrafterResult[]
   const { precision } = engine.backend;
   return cases.map(({ name, prompt, depth, rounds }) => {
     using sequence = engine.open({ drafted: true });
-    const stream = { sequence, anchor: engine.prefill(sequence, prompt).token };
+    const stream = { sequence, lastToken: engine.prefill(sequence, prompt).token };
     let [hiddenError, verifyError, rightRounds] = [0, 0, 0];
     for (const [index, wanted] of rounds.entries()) {
       const array = (part: string): Float32Array => arrays.floats(`${name}.round${index}.${part}`);
-      const [anchor, start] = [stream.anchor, sequence.length];
-      stream.anchor = wanted.anchor;
-      const [{ drafts, tokens, predictions }] = round(engine, [{ stream, draft: depth }], {
+      const [lastToken, start] = [stream.lastToken, sequence.length];
+      stream.lastToken = wanted.anchor;
+      const [{ drafts, tokens, predictions }] = speculativeStep(engine, [{ stream, draft: depth }], {
         logits: true,
         onDraft: (trace) => {
           const hidden = concat(trace.map((step) => step.hidden));
@@ -67,7 +67,7 @@ export function checkDrafter(engine: Engine, recording: string): DrafterResult[]
       });
       verifyError = Math.max(verifyError, largestDifference(predictions, array("verify_logits")));
       // 8-bit activations may change one of the target's tokens, and the target's oracle allows for that.
-      const sameText = anchor === wanted.anchor && Bun.deepEquals(tokens, wanted.emitted);
+      const sameText = lastToken === wanted.anchor && Bun.deepEquals(tokens, wanted.emitted);
       if (Bun.deepEquals(drafts, wanted.drafts) && (sameText || precision === "fast")) rightRounds++;
       if (sequence.length !== start + wanted.emitted.length) {
         sequence.truncate(Math.min(sequence.length, start + wanted.emitted.length));

@@ -26,7 +26,7 @@ const CACHE_BYTES = 32e6;
 const EXACT_EXCESS = 4096;
 const MOST_COUNTED = 2 ** 20;
 
-/** Turns requests into jobs. */
+/** Turns requests for text into requests for tokens. */
 export class Prompter {
   readonly tokenizer: Tokenizer;
   private readonly template: ChatTemplate;
@@ -59,7 +59,7 @@ export class Prompter {
     if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
     const thinks = "prompt" in request || rules.opening === "thinking" || rules.opening === "either";
     return {
-      job: {
+      request: {
         prompt: tokens,
         ...(images.length > 0 && { images }),
         branchPoints: [...new Set(branchPoints)].filter((point) => point > 0 && point < tokens.length),

@@ -1,7 +1,7 @@
 import { defineCommand } from "citty";
 import { openTokenizer } from "../../chat/prompt/tokenizer.ts";
 import { Engine } from "../../engine/engine.ts";
-import { freeRun } from "../../engine/speculative/round.ts";
+import { freeRun } from "../../engine/speculative/step.ts";
 import { checkGoldenPlace, parseTokenIds, writeGolden } from "../../track/admin/golden-file.ts";
 import { currentTrack } from "../../track/admin/ready.ts";
 import { type GoldenRules, goldenRules } from "../../track/golden.ts";
@@ -43,8 +43,8 @@ function readPrompt(args: PromptArgs, weights: string, { vocab, promptTokens }: 
 function continueGreedily(engine: Engine, prompt: readonly number[], count: number): number[] {
   using sequence = engine.open();
   engine.reserve(sequence, prompt.length + count - 1);
-  const anchor = engine.prefill(sequence, prompt).token;
-  return [anchor, ...freeRun(engine, { sequence, anchor }, count - 1).flatMap(({ tokens }) => tokens)];
+  const lastToken = engine.prefill(sequence, prompt).token;
+  return [lastToken, ...freeRun(engine, { sequence, lastToken }, count - 1).flatMap(({ tokens }) => tokens)];
 }
 
 export default defineCommand({

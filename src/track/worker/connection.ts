@@ -1,8 +1,8 @@
 import type { Engine } from "../../engine/engine.ts";
-import type { Prediction, Readout } from "../../engine/passes.ts";
+import type { Prediction, Readout } from "../../engine/programs.ts";
 import type { Sequence } from "../../engine/sequence.ts";
 import { fixedDepth, type Proposer } from "../../engine/speculative/proposer.ts";
-import { freeRun, type Stream, totalOf } from "../../engine/speculative/round.ts";
+import { freeRun, type Generation, totalOf } from "../../engine/speculative/step.ts";
 import { PromptLookup } from "../../model/drafters/lookup.ts";
 import { messageOf, refuseRequest } from "../../util/errors.ts";
 import { TO_FIRST_FAULT } from "../../util/json-file.ts";
@@ -44,7 +44,7 @@ export interface ConnectionOptions {
   readonly provenance?: Reply["head_provenance"];
 }
 
-interface FreeRun extends Stream {
+interface FreeRun extends Generation {
   readonly proposer: Proposer;
 }
 
@@ -200,7 +200,9 @@ export class Connection implements Disposable {
     using sequence = this.engine.open();
     this.engine.reserve(sequence, prompt.length + steps - 1);
     const first = this.engine.prefill(sequence, prompt).token;
-    const rest = freeRun(this.engine, { sequence, anchor: first }, steps - 1).flatMap(({ tokens }) => tokens);
+    const rest = freeRun(this.engine, { sequence, lastToken: first }, steps - 1).flatMap(
+      ({ tokens }) => tokens,
+    );
     return { tokens: [first, ...rest], peak_ram_gb: this.peakGigabytes() };
   }
 
@@ -209,13 +211,13 @@ export class Connection implements Disposable {
     this.running?.sequence[Symbol.dispose]();
     using onFailure = new DisposableStack();
     const sequence = onFailure.use(this.engine.open({ drafted: drafting !== undefined }));
-    const anchor = this.engine.prefill(sequence, seed).token;
+    const lastToken = this.engine.prefill(sequence, seed).token;
     // A serial run is the track's control, so it never looks up.
-    const lookup = drafting && new PromptLookup([...seed, anchor], seed.length);
+    const lookup = drafting && new PromptLookup([...seed, lastToken], seed.length);
     const proposer = fixedDepth(drafting?.depth ?? 0, this.engine.backend.name);
-    this.running = { sequence, anchor, lookup, proposer };
+    this.running = { sequence, lastToken, lookup, proposer };
     onFailure.move();
-    return this.count(1, { seed_token: anchor, effective_spec: specOf(drafting) });
+    return this.count(1, { seed_token: lastToken, effective_spec: specOf(drafting) });
   }
 
   private run(count: number): Answer {
@@ -230,9 +232,9 @@ export class Connection implements Disposable {
       drafted_total: rounds.reduce((sum, { drafts }) => sum + drafts.length, 0),
       accepted_total: rounds.reduce((sum, { accepted }) => sum + accepted, 0),
       // This is the reply's one open map. It says how much of the totals was not the drafter's.
-      ...(lookup.rounds > 0 && {
+      ...(lookup.steps > 0 && {
         depth_clamp_reasons: {
-          drafter_rounds: totalOf(rounds, "drafter").rounds,
+          drafter_rounds: totalOf(rounds, "drafter").steps,
           lookup_drafted: lookup.proposed,
           lookup_accepted: lookup.accepted,
         },

@@ -1,7 +1,7 @@
 // Throw-away work, so that programs are recorded and code is compiled before a clock starts.
 
 import type { Engine } from "../../engine/engine.ts";
-import { round } from "../../engine/speculative/round.ts";
+import { speculativeStep } from "../../engine/speculative/step.ts";
 import { EngineError } from "../../util/errors.ts";
 import { Connection } from "./connection.ts";
 import { type Drafting, specOf } from "./spec.ts";
@@ -48,7 +48,9 @@ export function warmDepths(engine: Engine): void {
     for (const draft of depth > 0 ? [depth, continued] : [0]) {
       using sequence = engine.open({ drafted: true });
       if (engine.room(sequence) < depth + 2) return;
-      round(engine, [{ stream: { sequence, anchor: engine.prefill(sequence, [0]).token }, draft }]);
+      speculativeStep(engine, [
+        { stream: { sequence, lastToken: engine.prefill(sequence, [0]).token }, draft },
+      ]);
     }
   }
 }

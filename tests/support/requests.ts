@@ -27,19 +27,19 @@ export const noiseEncoder = encoderOf(({ rows, columns, digest }) => {
   return Float32Array.from({ length: rows * columns * GEOMETRIES.tiny.hidden }, () => random.uniform() - 0.5);
 });
 
-/** A scheduler with room for `entries` checkpoints. Its clock stands still, so load changes none of its choices. */
-export function schedulerOn(engine, { entries = 0, ...options } = {}) {
+/** An engine core with room for `entries` snapshots. Its clock stands still, so load changes none of its choices. */
+export function coreOn(engine, { entries = 0, ...options } = {}) {
   const drafted = engine.drafter !== undefined && options.depth !== 0;
   const each = engine.model.stateOf(0, 0, drafted).reduce((sum, { bytes }) => sum + bytes, 0);
   const defaults = { context: 1e6, maxQueue: 16, cacheBytes: entries * each, depth: "auto", lookup: false };
   return new EngineCore(engine, { ...defaults, now: () => 0, ...options });
 }
 
-/** Submits a job, and returns a record of what its guide hears. `rules` may give `allows`, `take` and `delay`. */
-export function submit(scheduler, job, { allows = () => true, take = () => "go", delay = () => 0 } = {}) {
+/** Submits a request, and returns a record of what its processor hears. `rules` may give `allows`, `take` and `delay`. */
+export function submit(core, request, { allows = () => true, take = () => "go", delay = () => 0 } = {}) {
   let asked = 0;
   const seen = { tokens: [], choices: [], cached: undefined, outcome: undefined, counts: undefined, ends: 0 };
-  const { cancel } = scheduler.submit(job, {
+  const { cancel } = core.submit(request, {
     begin: (cached) => {
       seen.cached = cached;
     },
@@ -62,22 +62,21 @@ export function submit(scheduler, job, { allows = () => true, take = () => "go",
   return Object.assign(seen, { cancel });
 }
 
-export function drain(scheduler) {
-  for (let steps = 0; scheduler.step(); steps++)
-    if (steps > 100_000) throw new Error("The scheduler is stuck.");
+export function drain(core) {
+  for (let steps = 0; core.step(); steps++) if (steps > 100_000) throw new Error("The scheduler is stuck.");
 }
 
-export function run(scheduler, job, rules = undefined) {
-  const seen = submit(scheduler, job, rules);
-  drain(scheduler);
+export function run(core, request, rules = undefined) {
+  const seen = submit(core, request, rules);
+  drain(core);
   if (seen.outcome instanceof Error) throw seen.outcome;
   return seen;
 }
 
-/** Empties the cache of an idle scheduler, after which every slot and block must be free. */
-export function expectNoLeak({ engine, scheduler }) {
-  while (scheduler.runner.shrink());
-  expect(scheduler.load()).toMatchObject({ running: 0, queued: 0, cacheEntries: 0, kvTokens: 0 });
+/** Empties the cache of an idle core, after which every slot and block must be free. */
+export function expectNoLeak({ engine, core }) {
+  while (core.runner.shrink());
+  expect(core.load()).toMatchObject({ running: 0, queued: 0, cacheEntries: 0, kvTokens: 0 });
   using open = new DisposableStack();
   const [first] = Array.from({ length: engine.slots }, () => open.use(engine.open()));
   expect(engine.kv.couldHold(first.slot, engine.kv.maxTokens)).toBe(true);

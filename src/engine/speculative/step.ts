@@ -2,24 +2,24 @@
 
 import { NO_GUESS, type PromptLookup } from "../../model/drafters/lookup.ts";
 import type { Engine } from "../engine.ts";
-import type { Prediction, Readout } from "../passes.ts";
+import type { Prediction, Readout } from "../programs.ts";
 import type { Sequence } from "../sequence.ts";
 import type { Acceptance, DraftCount } from "./adaptive-depth.ts";
 import { type Attribution, type Drafts, fixedDepth, type Proposer } from "./proposer.ts";
 
 /** A sequence that is generating. */
-export interface Stream {
+export interface Generation {
   readonly sequence: Sequence;
   /** The last token emitted, which the model has not read yet. */
-  anchor: number;
-  /** Emitting one of these ends a round, and a free run. */
+  lastToken: number;
+  /** Emitting one of these ends a step, and a free run. */
   readonly stopTokens?: readonly number[];
   /** Holds all its tokens so far, if a free run is to draft from them. */
   readonly lookup?: PromptLookup;
 }
 
-export interface Turn {
-  readonly stream: Stream;
+export interface StepInput {
+  readonly stream: Generation;
   readonly draft: Drafts;
   /** The most tokens to emit, at least 1. */
   readonly limit?: number;
@@ -31,27 +31,27 @@ export interface Verified {
   readonly predictions: readonly Prediction[];
 }
 
-export interface Round extends Verified, Acceptance {
+export interface StepResult extends Verified, Acceptance {
   /** The accepted drafts, then the model's own next token. */
   readonly tokens: readonly number[];
 }
 
-export interface FreeRound extends Round, Attribution {}
+export interface FreeStep extends StepResult, Attribution {}
 
 /** One forward over every stream's last token and drafts. Each result must go to `accept` before the next. */
-export function verify(engine: Engine, turns: readonly Turn[], readout?: Readout): Verified[] {
-  const given = turns.map(({ stream: { sequence, anchor }, draft }) =>
+export function verify(engine: Engine, inputs: readonly StepInput[], readout?: Readout): Verified[] {
+  const given = inputs.map(({ stream: { sequence, lastToken }, draft }) =>
     typeof draft === "object" && "revise" in draft
-      ? draft.revise(engine.draft(sequence, anchor, draft.depth, readout))
+      ? draft.revise(engine.draft(sequence, lastToken, draft.depth, readout))
       : draft,
   );
-  const windows = turns.map(({ stream: { sequence, anchor } }, i) => {
+  const entries = inputs.map(({ stream: { sequence, lastToken } }, i) => {
     const draft = given[i];
     return typeof draft === "number"
-      ? { sequence, tokens: [anchor], draft }
-      : { sequence, tokens: [anchor, ...draft], tentative: draft.length };
+      ? { sequence, tokens: [lastToken], draft }
+      : { sequence, tokens: [lastToken, ...draft], tentative: draft.length };
   });
-  return engine.decode(windows, readout).map((predictions, i) => {
+  return engine.decode(entries, readout).map((predictions, i) => {
     const draft = given[i];
     const drafts =
       typeof draft === "number" ? predictions.slice(1).map(({ input }) => input as number) : draft;
@@ -74,53 +74,57 @@ export function accept(
 }
 
 /** `verify` and `accept`, for streams that take whatever the model chooses. */
-export function round(engine: Engine, turns: readonly Turn[], readout?: Readout): Round[] {
-  return verify(engine, turns, readout).map((verified, i) => {
-    const { stream, limit } = turns[i];
+export function speculativeStep(
+  engine: Engine,
+  inputs: readonly StepInput[],
+  readout?: Readout,
+): StepResult[] {
+  return verify(engine, inputs, readout).map((verified, i) => {
+    const { stream, limit } = inputs[i];
     const tokens: number[] = [];
     const accepted = accept(stream.sequence, verified, (token) => {
-      stream.anchor = token;
+      stream.lastToken = token;
       return tokens.push(token) !== limit && !stream.stopTokens?.includes(token);
     });
     return { ...verified, tokens, accepted };
   });
 }
 
-/** The rounds that emit a stream's next `count` tokens, or fewer if a stop token comes first. */
+/** The steps that emit a stream's next `count` tokens, or fewer if a stop token comes first. */
 export function freeRun(
   engine: Engine,
-  stream: Stream,
+  stream: Generation,
   count: number,
   proposer: Proposer = fixedDepth(0),
   readout?: Readout,
-): FreeRound[] {
+): FreeStep[] {
   const { sequence, lookup } = stream;
   engine.reserve(sequence, count);
-  const rounds: FreeRound[] = [];
+  const steps: FreeStep[] = [];
   for (let left = count; left > 0; ) {
-    // A round near the end keeps its depth and is cut, since another depth is another program to record.
+    // A step near the end keeps its depth and is cut, since another depth is another program to record.
     const room = left === 1 ? 0 : engine.room(sequence) - 1;
     const proposable = lookup ?? { length: sequence.length, mayCopy: false, guess: () => NO_GUESS };
     const [draft] = proposer.propose([proposable], (depth) => Math.min(depth, room));
     const began = performance.now();
-    const [result] = round(engine, [{ stream, draft, limit: left }], readout);
+    const [result] = speculativeStep(engine, [{ stream, draft, limit: left }], readout);
     const [sources] = proposer.learn([result], performance.now() - began);
     lookup?.append(result.tokens);
-    rounds.push({ ...result, ...sources });
+    steps.push({ ...result, ...sources });
     left -= result.tokens.length;
-    if (stream.stopTokens?.includes(stream.anchor)) break;
+    if (stream.stopTokens?.includes(stream.lastToken)) break;
   }
-  return rounds;
+  return steps;
 }
 
 /** How one source of drafts did over a run. */
 export function totalOf(
-  rounds: readonly Attribution[],
+  steps: readonly Attribution[],
   source: keyof Attribution,
-): DraftCount & { readonly rounds: number } {
-  const counts = rounds.map((round) => round[source]).filter(({ proposed }) => proposed > 0);
+): DraftCount & { readonly steps: number } {
+  const counts = steps.map((step) => step[source]).filter(({ proposed }) => proposed > 0);
   return {
-    rounds: counts.length,
+    steps: counts.length,
     proposed: counts.reduce((sum, { proposed }) => sum + proposed, 0),
     accepted: counts.reduce((sum, { accepted }) => sum + accepted, 0),
   };

@@ -9,7 +9,7 @@ import { backbone, head } from "../model/model.ts";
 import { EngineError } from "../util/errors.ts";
 import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./image-rows.ts";
-import { type Draw, GREEDY } from "./sampler.ts";
+import { GREEDY, type SampleInput } from "./sampler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 const MAX_PROGRAMS = 64;
@@ -24,7 +24,7 @@ export interface Readout {
   readonly topK?: number;
   /** The whole row of logits. */
   readonly logits?: boolean;
-  /** Draws greedy rows with the sample op too, so that one program serves any mix of sequences. */
+  /** Samples greedy rows with the sample op too, so that one program serves any mix of sequences. */
   readonly sampled?: boolean;
   /** Marks a row whose logits are not finite, where the whole pass would otherwise fail. */
   readonly marksFaults?: boolean;
@@ -35,7 +35,7 @@ export interface Readout {
 }
 
 export interface Prediction {
-  /** The draw, or for a greedy sequence the argmax, the lowest id on a tie. */
+  /** The sampled token, or for a greedy sequence the argmax, the lowest id on a tie. */
   readonly token: number;
   /** Of the raw logits. */
   readonly top: readonly { readonly token: number; readonly logit: number }[];
@@ -52,7 +52,7 @@ export type Predicted = "none" | "last" | "all";
 /** When the drafter takes a pass's rows in. `later` leaves them in the backlog. */
 export type Observed = "never" | "now" | "later";
 
-export interface Pass extends DraftPass {
+export interface Forward extends DraftPass {
   readonly phase: Phase;
   readonly predicted: Predicted;
   readonly observed: Observed;
@@ -62,7 +62,7 @@ export interface Pass extends DraftPass {
 }
 
 /** All that a program depends on. */
-interface Plan extends StepShape {
+interface ProgramKey extends StepShape {
   readonly predicted: Predicted;
   readonly observed: Observed;
   readonly sampled: boolean;
@@ -75,19 +75,19 @@ interface Plan extends StepShape {
 
 interface Recorded {
   readonly program: Program;
-  readonly feed: FeedLayout<Pass>;
-  /** A row of `answer` is k (token, logit) pairs, then the drawn pair if sampled, then the input if drafted. */
+  readonly feed: FeedLayout<Forward>;
+  /** A row of `answer` is k (token, logit) pairs, then the sampled pair if sampled, then the input if drafted. */
   readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
   readonly trace?: Draft["trace"];
   readonly features?: Tensor;
   readonly drafts?: Tensor;
 }
 
-interface Redraw {
+interface Resampling {
   readonly program: Program;
-  readonly feed: FeedLayout<Draw>;
+  readonly feed: FeedLayout<SampleInput>;
   readonly logits: Tensor;
-  readonly drawn: Tensor;
+  readonly sampledToken: Tensor;
 }
 
 function rowsIn(segments: readonly SegmentInput[]): number {
@@ -95,22 +95,22 @@ function rowsIn(segments: readonly SegmentInput[]): number {
 }
 
 /** What the drafter's own programs are told. The target does not run. */
-function drafterPass(segment: Segment): Pass {
+function drafterPass(segment: Segment): Forward {
   return { phase: "decode", predicted: "none", observed: "now", segments: [segment], drafted: [segment] };
 }
 
 /**
- * Runs passes, recording a program for each shape the first time that it is needed. A whole round, drafts
+ * Runs passes, recording a program for each shape the first time that it is needed. A whole step, drafts
  * included, is one copy to the device, one submit and one read.
  */
-export class Passes {
+export class Programs {
   /** How many programs are kept. */
   capacity = MAX_PROGRAMS;
   /** Least recently used first. */
   private readonly recorded = new Map<string, Recorded>();
   private readonly feedBuffer: DeviceBuffer;
   private last: Recorded | undefined;
-  private redraw: Redraw | undefined;
+  private resampling: Resampling | undefined;
 
   constructor(
     private readonly backend: Backend,
@@ -120,9 +120,9 @@ export class Passes {
   }
 
   /** The program for a pass, recorded if it has to be. */
-  prepare(pass: Pass, readout: Readout): { plan: Plan; recorded: Recorded } {
+  prepare(pass: Forward, readout: Readout): { plan: ProgramKey; recorded: Recorded } {
     const { phase, segments, predicted, drafted } = pass;
-    const plan: Plan = {
+    const plan: ProgramKey = {
       phase,
       rowCount: this.backend.bucket(rowsIn(segments), phase),
       segmentCount: 2 ** Math.ceil(Math.log2(segments.length)),
@@ -138,7 +138,7 @@ export class Passes {
     return { plan, recorded: this.programFor(Object.values(plan).join(), () => this.record(plan)) };
   }
 
-  run(pass: Pass, readout: Readout): Prediction[] {
+  run(pass: Forward, readout: Readout): Prediction[] {
     const { segments, predicted, overlay } = pass;
     const { plan, recorded } = this.prepare(pass, readout);
     const { program, result, trace, features } = recorded;
@@ -170,20 +170,20 @@ export class Passes {
     return program.read(result.logits, new Float32Array(result.logits.width), row);
   }
 
-  /** Draws from logits that the host gives. */
-  draw(scores: Float32Array, draw: Draw): number {
-    this.redraw ??= this.recordRedraw(scores.length);
-    const { program, feed, logits, drawn } = this.redraw;
-    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(draw));
+  /** Samples from logits that the host gives. */
+  resample(scores: Float32Array, input: SampleInput): number {
+    this.resampling ??= this.recordResampling(scores.length);
+    const { program, feed, logits, sampledToken } = this.resampling;
+    this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(input));
     program.write(logits, scores);
     program.run();
-    return program.read(drawn, new Int32Array(1))[0];
+    return program.read(sampledToken, new Int32Array(1))[0];
   }
 
   /** The program in which the drafter runs alone, for one sequence. */
   prepareDraft(depth: number): Recorded {
     return this.programFor(`draft ${depth}`, () => {
-      const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
+      const [g, feed] = [new Graph(), new FeedLayout<Forward>(this.feedBuffer)];
       const drafts = g.output((this.model.drafter as Drafter).propose(g, feed, 1, depth).tokens);
       return { program: this.backend.compile(g), feed, drafts };
     });
@@ -199,7 +199,7 @@ export class Passes {
 
   prepareCatchUp(rows: number): Recorded {
     return this.programFor(`catch up ${rows}`, () => {
-      const [g, feed] = [new Graph(), new FeedLayout<Pass>(this.feedBuffer)];
+      const [g, feed] = [new Graph(), new FeedLayout<Forward>(this.feedBuffer)];
       this.model.backlog?.catchUp(g, feed, rows);
       return { program: this.backend.compile(g), feed };
     });
@@ -215,11 +215,11 @@ export class Passes {
   forget(): void {
     for (const { program } of this.recorded.values()) program[Symbol.dispose]();
     this.recorded.clear();
-    this.redraw?.program[Symbol.dispose]();
-    this.redraw = undefined;
+    this.resampling?.program[Symbol.dispose]();
+    this.resampling = undefined;
   }
 
-  private launch({ program, feed }: Recorded, pass: Pass, { onProfile }: Readout): void {
+  private launch({ program, feed }: Recorded, pass: Forward, { onProfile }: Readout): void {
     this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
     if (onProfile) onProfile(program.profile());
     else program.run();
@@ -237,10 +237,10 @@ export class Passes {
     return entry;
   }
 
-  private record(plan: Plan): Recorded {
+  private record(plan: ProgramKey): Recorded {
     const { weights, drafter, backlog } = this.model;
     const g = new Graph();
-    const feed = new FeedLayout<Pass>(this.feedBuffer);
+    const feed = new FeedLayout<Forward>(this.feedBuffer);
     const step = feed.step(plan, ({ segments }) => segments);
 
     const draft = plan.depth > 0 ? drafter?.propose(g, feed, plan.streams, plan.depth) : undefined;
@@ -279,16 +279,22 @@ export class Passes {
     return { program: this.backend.compile(g), feed, result, trace, features };
   }
 
-  private recordRedraw(vocab: number): Redraw {
-    const [g, feed] = [new Graph(), new FeedLayout<Draw>(this.feedBuffer)];
+  private recordResampling(vocab: number): Resampling {
+    const [g, feed] = [new Graph(), new FeedLayout<SampleInput>(this.feedBuffer)];
     const logits = g.input(1, vocab);
     const records = feed.integers(SAMPLE_WORDS, ({ record }) => encodeSampleRecords([record]));
     const tokens = feed.integers(MAX_DECODE_ROWS, ({ tokens }) => tokens);
-    const drawn = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
-    return { program: this.backend.compile(g), feed, logits, drawn };
+    const sampledToken = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
+    return { program: this.backend.compile(g), feed, logits, sampledToken };
   }
 
-  private recordHead(g: Graph, feed: Feed<Pass>, plan: Plan, step: Step, h: Tensor): Recorded["result"] {
+  private recordHead(
+    g: Graph,
+    feed: Feed<Forward>,
+    plan: ProgramKey,
+    step: Step,
+    h: Tensor,
+  ): Recorded["result"] {
     const { weights, counts } = this.model;
     const logits =
       plan.predicted === "all"
@@ -323,7 +329,7 @@ export function faultIn(predictions: readonly Prediction[]): EngineError | undef
   return predictions.find(({ fault }) => fault)?.fault;
 }
 
-function predictionOf(answer: Float32Array, { k, sampled, depth }: Plan): Prediction {
+function predictionOf(answer: Float32Array, { k, sampled, depth }: ProgramKey): Prediction {
   const ids = new Int32Array(answer.buffer, answer.byteOffset);
   const top = Array.from({ length: k }, (_, rank) => ({ token: ids[2 * rank], logit: answer[2 * rank + 1] }));
   return {
