@@ -23,10 +23,14 @@ final class Device {
   init() throws {
     // Lets a long prefill dispatch finish while the display wants the GPU.
     setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1", 0)
-    guard let gpu = MTLCreateSystemDefaultDevice(), let queue = gpu.makeCommandQueue(),
+    // The GPU idles while this thread encodes, so it should not run on an efficiency core. A refusal costs only time.
+    _ = pthread_set_qos_class_self_np(QOS_CLASS_USER_INTERACTIVE, 0)
+    // The system's default device is nil outside a login session, as under SSH. Apple silicon has one GPU.
+    guard let gpu = MTLCopyAllDevices().first, let queue = gpu.makeCommandQueue(),
       let absent = gpu.makeBuffer(length: 256, options: .storageModeShared)
     else {
-      throw HostError("This process can reach no Metal device. Use --backend cpu.")
+      throw HostError(
+        "This process can reach no Metal device. Run it outside any sandbox or virtual machine, or use --backend cpu.")
     }
     self.gpu = gpu
     self.queue = queue
@@ -115,6 +119,7 @@ final class Device {
 
   func submit(_ handle: UInt64) throws {
     let dispatches = try program(handle)
+    residency?.request()
     var first = 0
     var long = 0
     for index in dispatches.indices {
@@ -141,6 +146,7 @@ final class Device {
 
   func profile(_ handle: UInt64, into milliseconds: UnsafeMutablePointer<Float>) throws {
     let dispatches = try program(handle)
+    residency?.request()
     for index in dispatches.indices {
       let commands = try commit(dispatches[index..<index + 1])
       try wait()
@@ -150,7 +156,6 @@ final class Device {
 
   /// The encoder is serial and the buffers are tracked, so each dispatch sees all that went before.
   private func commit(_ dispatches: ArraySlice<Launch>) throws -> any MTLCommandBuffer {
-    residency?.request()
     guard let commands = queue.makeCommandBuffer(), let encoder = commands.makeComputeCommandEncoder() else {
       throw HostError("\(gpu.name) gave no command buffer. Close other programs that use the GPU.")
     }

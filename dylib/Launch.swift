@@ -3,6 +3,7 @@ import Metal
 /// Matmuls and attention over a prompt or an image.
 private let longKernels = [
   "matmul_prefill", "tensor_prefill", "attention_prefill", "dense_prefill", "linear_tiles", "patch_attend",
+  "half_prefill",
 ]
 
 /// One launch with its names and handles resolved, so that encoding it looks nothing up.
@@ -26,7 +27,7 @@ struct Launch {
   ) throws {
     let name = elements(of: launch.kernel, as: UInt8.self).prefix { $0 != 0 }
     let kernel = String(decoding: name, as: UTF8.self)
-    let pipeline = try pipelines.named(kernel)
+    let pipeline = try pipelines.pipeline(kernel).get()
     // Metal may skip a dispatch with too many threads and report nothing.
     let most = pipeline.maxTotalThreadsPerThreadgroup
     guard Int(launch.threads) <= most else {

@@ -1,37 +1,46 @@
 import Foundation
 import Metal
 
-/// A kernel that does not build, for want of registers perhaps, fails only the programs that name it.
-typealias Built = [String: Result<any MTLComputePipelineState, HostError>]
-
-/// A GPU's kernels. Those of an option are compiled when a program first names one.
+/// A GPU's kernels. A library is compiled, and a pipeline built, when a program first names it.
 final class Pipelines {
   private let gpu: any MTLDevice
-  private(set) var built: Built
+  private var libraries: [String: Result<any MTLLibrary, HostError>] = [:]
+  /// A kernel that does not build, for want of registers perhaps, fails only the programs that name it.
+  private(set) var built: [String: Result<any MTLComputePipelineState, HostError>] = [:]
   /// Why there are no kernels on tensor ops, which is no reason to give up the GPU.
   private(set) var noTensorOps: String? = nil
 
   init(on gpu: any MTLDevice) throws {
     self.gpu = gpu
-    built = try simdgroupPipelines(kernelSources["simdgroup"]!, on: gpu)
-    do {
-      built.merge(try tensorPipelines(kernelSources["tensor"]!, on: gpu)) { first, _ in first }
-    } catch let refusal as HostError {
-      noTensorOps = refusal.message
+    // The smallest kernel shows whether this GPU can run any.
+    if case .failure(let problem) = pipeline("probe") {
+      let remedy =
+        gpu.supportsFamily(.apple7)
+        ? "Use --backend cpu, and report this message."
+        : "The kernels need an M1 or later, and no virtual machine. Use --backend cpu."
+      throw HostError("\(gpu.name) cannot run the Metal kernels: \(problem.message). \(remedy)")
     }
+    if case .failure(let refusal) = library("tensor") { noTensorOps = refusal.message }
   }
 
-  /// An option's kernels, and its libraries, end with its name.
-  func named(_ kernel: String) throws -> any MTLComputePipelineState {
-    if let pipeline = built[kernel] { return try pipeline.get() }
-    let tensor = kernel.hasPrefix("tensor_")
-    let option = kernel.split(separator: "_").last ?? ""
-    if let source = kernelSources["\(tensor ? "tensor" : "simdgroup")_\(option)"] {
-      let more = try tensor ? tensorPipelines(source, on: gpu) : simdgroupPipelines(source, on: gpu)
-      built.merge(more) { first, _ in first }
+  func pipeline(_ kernel: String) -> Result<any MTLComputePipelineState, HostError> {
+    if let known = built[kernel] { return known }
+    // An option's kernels, and its libraries, end with its name.
+    let base = kernel.hasPrefix("tensor_") ? "tensor" : "simdgroup"
+    let withOption = "\(base)_\(kernel.split(separator: "_").last ?? "")"
+    let result = library(kernelSources[withOption] == nil ? base : withOption).flatMap { library in
+      build(kernel, from: library, on: gpu)
     }
-    guard let pipeline = built[kernel] else { throw HostError("There is no Metal kernel named \(kernel).") }
-    return try pipeline.get()
+    built[kernel] = result
+    return result
+  }
+
+  private func library(_ name: String) -> Result<any MTLLibrary, HostError> {
+    if let known = libraries[name] { return known }
+    let source = kernelSources[name]!
+    let result = name.hasPrefix("tensor") ? compileTensorOps(source, on: gpu) : compile(source, as: .version3_0, on: gpu)
+    libraries[name] = result
+    return result
   }
 }
 
@@ -54,59 +63,47 @@ private func systemHasTensorOps() -> Bool {
   return !numbers.lexicographicallyPrecedes([25, 2])
 }
 
-/// Kernels that every GPU must run.
-private func simdgroupPipelines(_ source: String, on gpu: any MTLDevice) throws -> Built {
-  do {
-    return try compile(source, as: .version3_0, on: gpu)
-  } catch let problem as HostError {
-    let remedy =
-      gpu.supportsFamily(.apple7)
-      ? "Use --backend cpu, and report this message."
-      : "The kernels need an M1 or later, and no virtual machine. Use --backend cpu."
-    throw HostError("\(gpu.name) cannot run the Metal kernels: \(problem.message). \(remedy)")
+private func compileTensorOps(_ source: String, on gpu: any MTLDevice) -> Result<any MTLLibrary, HostError> {
+  guard hasTensorUnits(gpu) else {
+    return .failure(HostError("\(gpu.name) has no tensor units, which came with the M5."))
   }
-}
-
-private func tensorPipelines(_ source: String, on gpu: any MTLDevice) throws -> Built {
-  guard hasTensorUnits(gpu) else { throw HostError("\(gpu.name) has no tensor units, which came with the M5.") }
   guard systemHasTensorOps(), let metal4 = MTLLanguageVersion(rawValue: 4 << 16) else {
-    throw HostError("They need macOS 26.2 or later.")
+    return .failure(HostError("They need macOS 26.2 or later."))
   }
-  do {
-    return try compile(source, as: metal4, on: gpu)
-  } catch let problem as HostError {
-    throw HostError("The trial compile failed: \(problem.message). Please report this message.")
+  return compile(source, as: metal4, on: gpu).mapError { problem in
+    HostError("The trial compile failed: \(problem.message). Please report this message.")
   }
 }
 
 /// Compiles text that the build put in the library. The run-time compiler needs no Xcode.
-private func compile(_ source: String, as version: MTLLanguageVersion, on gpu: any MTLDevice) throws -> Built {
+private func compile(
+  _ source: String, as version: MTLLanguageVersion, on gpu: any MTLDevice
+) -> Result<any MTLLibrary, HostError> {
   let options = MTLCompileOptions()
   // The default version follows the SDK that Bun was linked with.
   options.languageVersion = version
   // Fast math would reorder the sums that make a row the same at every width.
   options.fastMathEnabled = false
-
-  let library: any MTLLibrary
   do {
-    library = try gpu.makeLibrary(source: source, options: options)
+    return .success(try gpu.makeLibrary(source: source, options: options))
   } catch {
-    throw HostError("they do not compile (\(error.localizedDescription))")
+    return .failure(HostError("they do not compile (\(error.localizedDescription))"))
   }
-  var pipelines: Built = [:]
-  for name in library.functionNames {
-    guard let function = library.makeFunction(name: name) else { throw HostError("\(name) is missing") }
-    let pipeline: any MTLComputePipelineState
-    do {
-      pipeline = try gpu.makeComputePipelineState(function: function)
-    } catch {
-      pipelines[name] = .failure(HostError("\(name) does not build (\(error.localizedDescription))"))
-      continue
-    }
+}
+
+private func build(
+  _ kernel: String, from library: any MTLLibrary, on gpu: any MTLDevice
+) -> Result<any MTLComputePipelineState, HostError> {
+  guard let function = library.makeFunction(name: kernel) else {
+    return .failure(HostError("There is no Metal kernel named \(kernel)."))
+  }
+  do {
+    let pipeline = try gpu.makeComputePipelineState(function: function)
     guard pipeline.threadExecutionWidth == 32 else {
-      throw HostError("its SIMD-groups have \(pipeline.threadExecutionWidth) threads, not 32")
+      return .failure(HostError("its SIMD-groups have \(pipeline.threadExecutionWidth) threads, not 32"))
     }
-    pipelines[name] = .success(pipeline)
+    return .success(pipeline)
+  } catch {
+    return .failure(HostError("\(kernel) does not build (\(error.localizedDescription))"))
   }
-  return pipelines
 }

@@ -65,12 +65,39 @@ struct Workspace {
   threadgroup uint4* entries;
 };
 
-// Queries past `count` are zero. A NaN among them would reach the others through `factors`.
+// Which queries a threadgroup has, and which cache entries they attend to.
+struct Span {
+  uint slot;
+  uint kv_head;
+  uint first_block;
+  uint block_stride;
+  // The first row sees cache indices from `oldest` up to `first_index`, each later row one more, and none
+  // sees past `last_index`.
+  uint oldest;
+  uint first_index;
+  uint last_index;
+  // Queries are counted through `heads` heads of each row in turn, and the first `skipped` are another's.
+  uint heads;
+  uint skipped;
+};
+
+// A query's row and head, counted from the span's first.
+INLINE uint2 place_of(Span span, uint query) {
+  return uint2((span.skipped + query) / span.heads, (span.skipped + query) % span.heads);
+}
+
+// Rows are `stride` apart. Queries past `count` are zero: a NaN among them would reach the others through
+// `factors`.
 template <uint HEAD, uint TILES>
-INLINE void stage_queries(Workspace work, device const half* first, uint stride, uint count, uint worker) {
-  for (uint i = worker; i < TILES * TILE * HEAD; i += ATTENTION_SIMDS * LANES) {
-    uint query = i / (TILE * HEAD) * TILE + i % TILE;
-    work.queries[i] = query < count ? first[query * stride + i / TILE % HEAD] : half(0.0f);
+INLINE void stage_queries(Workspace work, Span span, device const half* first, uint stride, uint count,
+                          uint worker) {
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    uint query = t * TILE + worker % TILE;
+    uint2 place = place_of(span, query);
+    for (uint i = worker; i < TILE * HEAD; i += ATTENTION_SIMDS * LANES) {
+      uint at = place.x * stride + place.y * HEAD + i / TILE;
+      work.queries[t * TILE * HEAD + i] = query < count ? first[at] : half(0.0f);
+    }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -229,18 +256,6 @@ INLINE void add_coded_values(Workspace work, thread simdgroup_float8x8* sums, de
   }
 }
 
-// Which cache entries a threadgroup attends to.
-struct Span {
-  uint slot;
-  uint kv_head;
-  uint first_block;
-  uint block_stride;
-  // Query i sees cache indices from `oldest` up to first_index + i, and none past last_index.
-  uint oldest;
-  uint first_index;
-  uint last_index;
-};
-
 // Leaves the SIMD-group's columns of the weighted values in `sums`, and in `running` the best score and the
 // total of query `worker / QUERY_LANES` of each tile.
 template <uint HEAD, uint TILES>
@@ -259,7 +274,7 @@ INLINE void attend(Workspace work, Span span, device const ushort* pool, device 
     threadgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (uint t = 0; t < TILES; t++) {
       uint at = (t * ATTENTION_SIMDS + simd_index) * LANES + lane;
-      uint index = min(span.first_index + at / QUERY_LANES, span.last_index);
+      uint index = min(span.first_index + place_of(span, at / QUERY_LANES).x, span.last_index);
       running[t] =
           share_scores(work, at, score_scale(HEAD), int(begin), int(index + 1) - int(base), running[t]);
     }

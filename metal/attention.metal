@@ -8,11 +8,12 @@
 //         attention_prefill_R gives a threadgroup R rows of one head, and every block.
 //         *_split gives it the heads of one row that share a KV head, and every `splits`-th visible block;
 //         *_merge joins the splits in order. So a decoded row's arithmetic depends on its position alone.
+//         attention_packed_Q fills its Q queries with those heads of several rows of one sequence, which then
+//         share each load of a key or a value. A key that only later rows see adds exactly zero to a row.
 //         attention_alone prepares and splits a pass of one row, and attention_merge_rotate also does the
 //         rotation that follows. Each saves a launch, and changes no bit.
 // Bound   At head size 256. Decoding: bandwidth, 1 KB for each cached token and KV head, against 4,096
-// multiply-adds; in a
-//         window half of each, and the rows of a block share the bytes.
+//         multiply-adds; in a window half of each, and the rows of a block share the bytes.
 //         Prefill: arithmetic, 512 multiply-adds for each query and key, and 32 more to rescale.
 // Oracle  The reference attention and windowAttention.
 
@@ -161,11 +162,11 @@ INLINE void attend_prompt(ATTENTION_PARAMETERS, Workspace work, uint3 group, uin
   uint first_index = uint(segment->start) + skipped;
   uint head = group.x;
   uint worker = simd_index * LANES + lane;
-  Span span = {uint(segment->slot), head / (p.heads / p.kvHeads), 0u, 1u, 0u,
-               first_index,         first_index + count - 1};
+  uint kv_head = head / (p.heads / p.kvHeads);
+  Span span = {uint(segment->slot), kv_head, 0u, 1u, 0u, first_index, first_index + count - 1, 1u, 0u};
 
   device const half* first = (device const half*)queries + (first_row * p.heads + head) * PAGED_HEAD;
-  stage_queries<PAGED_HEAD, QUERY_TILES>(work, first, p.heads * PAGED_HEAD, count, worker);
+  stage_queries<PAGED_HEAD, QUERY_TILES>(work, span, first, p.heads * PAGED_HEAD, count, worker);
   simdgroup_float8x8 sums[QUERY_TILES * VALUE_TILES];
   float2 running[QUERY_TILES];
   attend<PAGED_HEAD, QUERY_TILES>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
@@ -225,6 +226,31 @@ INLINE uint partial_offset(constant Scalars& p, uint row, uint head, uint split)
   return ((row * p.heads + head) * p.splits + split) * (p.headDim + PARTIAL_EXTRA);
 }
 
+// Attends with `count` staged queries, and stores their partials. `first` is the span's row, head and split.
+template <uint HEAD, uint TILES>
+INLINE void attend_partly(ATTENTION_PARAMETERS, Workspace work, Span span, uint3 first, uint count,
+                          uint simd_index, uint lane) {
+  simdgroup_float8x8 sums[TILES * HEAD / VALUE_STEP];
+  float2 running[TILES];
+  attend<HEAD, TILES>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
+
+  UNROLL for (uint t = 0; t < TILES; t++) {
+    uint query = t * TILE + (simd_index * LANES + lane) / QUERY_LANES;
+    uint2 place = place_of(span, query);
+    uint at = partial_offset(p, first.x + place.x, first.y + place.y, first.z);
+    if (lane % QUERY_LANES == 0 && query < count) *(device float2*)(partials + at + HEAD) = running[t];
+
+    query = t * TILE + lane / 4;
+    place = place_of(span, query);
+    at = partial_offset(p, first.x + place.x, first.y + place.y, first.z) + first_column<HEAD>(simd_index);
+    threadgroup float* scratch = (threadgroup float*)work.scores + simd_index * TILE * TILE;
+    UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
+      float2 pair = tile_pair(sums[t * (HEAD / VALUE_STEP) + n], scratch, lane);
+      if (query < count) *(device float2*)(partials + at + n * TILE + lane % 4 * 2) = pair;
+    }
+  }
+}
+
 // The grid is [rows, kvHeads * tiles of heads, splits], so rows that read the same blocks run together.
 // ALONE takes one row and one tile of heads. Only one threadgroup then reads a new entry, so it stores it
 // too.
@@ -243,7 +269,7 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
   uint count = min(sharing - skipped, uint(TILE));
   uint first_head = kv_head * sharing + skipped;
   uint worker = simd_index * LANES + lane;
-  Span span = {uint(record->slot), kv_head, first_block, p.splits, seen.x, seen.y, seen.y};
+  Span span = {uint(record->slot), kv_head, first_block, p.splits, seen.x, seen.y, seen.y, uint(TILE), 0u};
 
   if (ALONE) {
     // The last SIMD-group has the fewest queries.
@@ -261,22 +287,9 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
     threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
   } else {
     device const half* first = (device const half*)queries + (row * p.heads + first_head) * HEAD;
-    stage_queries<HEAD, 1>(work, first, HEAD, count, worker);
+    stage_queries<HEAD, 1>(work, span, first, p.heads * HEAD, count, worker);
   }
-  simdgroup_float8x8 sums[HEAD / VALUE_STEP];
-  float2 running[1];
-  attend<HEAD, 1>(work, span, pool, blockTable, p, sums, running, simd_index, lane);
-
-  if (worker % QUERY_LANES == 0 && worker / QUERY_LANES < count) {
-    device float* partial = partials + partial_offset(p, row, first_head + worker / QUERY_LANES, split);
-    *(device float2*)(partial + HEAD) = running[0];
-  }
-  UNROLL for (uint n = 0; n < HEAD / VALUE_STEP; n++) {
-    float2 pair = tile_pair(sums[n], (threadgroup float*)work.scores + simd_index * TILE * TILE, lane);
-    uint column = first_column<HEAD>(simd_index) + n * TILE + lane % 4 * 2;
-    if (lane / 4 < count)
-      *(device float2*)(partials + partial_offset(p, row, first_head + lane / 4, split) + column) = pair;
-  }
+  attend_partly<HEAD, 1>(ATTENTION_NAMES, work, span, uint3(row, first_head, split), count, simd_index, lane);
 }
 
 kernel void attention_split(ATTENTION_ARGUMENTS, POSITION) {
@@ -307,6 +320,55 @@ kernel void window_split(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
   Workspace work = {staged, scores, shares, factors, entries};
   attend_split<WINDOW_HEAD, false>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+// The grid is [queries of a KV head / (8 * TILES), kvHeads * segments, splits]. Attention is causal.
+template <uint TILES>
+INLINE void attend_packed(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint simd_index, uint lane) {
+  device const SegmentRecord* segment = segments + group.y / p.kvHeads;
+  // A row before cache index 0 is padding.
+  int padding = min(max(-segment->start, 0), segment->rows);
+  uint sharing = p.heads / p.kvHeads;
+  uint total = uint(segment->rows - padding) * sharing;
+  uint skipped = group.x * TILES * TILE;
+  if (skipped >= total) return;
+  uint count = min(total - skipped, TILES * TILE);
+  uint first_index = uint(segment->start + padding);
+  uint last_index = first_index + (skipped + count - 1) / sharing;
+  if (group.z * KV_BLOCK > last_index) return;
+  uint kv_head = group.y % p.kvHeads;
+  Span span = {uint(segment->slot), kv_head,    group.z, p.splits, 0u,
+               first_index,         last_index, sharing, skipped};
+
+  uint3 first = uint3(uint(segment->firstRow + padding), kv_head * sharing, group.z);
+  device const half* own = (device const half*)queries + (first.x * p.heads + first.y) * PAGED_HEAD;
+  stage_queries<PAGED_HEAD, TILES>(work, span, own, p.heads * PAGED_HEAD, count, simd_index * LANES + lane);
+  // A sequence that has one row in the batch does not pay for empty tiles.
+  if (count <= TILE) {
+    attend_partly<PAGED_HEAD, 1>(ATTENTION_NAMES, work, span, first, count, simd_index, lane);
+  } else {
+    attend_partly<PAGED_HEAD, TILES>(ATTENTION_NAMES, work, span, first, count, simd_index, lane);
+  }
+}
+
+kernel void attention_packed_16(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[16 * PAGED_HEAD];
+  threadgroup float4 scores[16 * QUERY_LANES];
+  threadgroup half4 shares[16 * QUERY_LANES];
+  threadgroup float factors[16 * TILE];
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
+  attend_packed<2>(ATTENTION_NAMES, work, group, simd_index, lane);
+}
+
+kernel void attention_packed_24(ATTENTION_ARGUMENTS, POSITION) {
+  threadgroup half staged[24 * PAGED_HEAD];
+  threadgroup float4 scores[24 * QUERY_LANES];
+  threadgroup half4 shares[24 * QUERY_LANES];
+  threadgroup float factors[24 * TILE];
+  threadgroup uint4 entries[ATTENTION_SIMDS * OWN_ENTRIES];
+  Workspace work = {staged, scores, shares, factors, entries};
+  attend_packed<3>(ATTENTION_NAMES, work, group, simd_index, lane);
 }
 
 // Stores and returns four columns of a head, all of whose SIMD-group has that head. There are at most LANES

@@ -19,15 +19,16 @@
 template <uint ROWS>
 INLINE void add_piece(thread float4* sums, thread uint4* slots, uint first_pair, thread const uint4* inputs) {
   UNROLL for (uint i = 0; i < PIECE / 2; i++) {
-    half2 a = biased_pair(slots[0], first_pair + i);
-    half2 b = biased_pair(slots[1], first_pair + i);
-    half2 c = biased_pair(slots[2], first_pair + i);
-    half2 d = biased_pair(slots[3], first_pair + i);
+    // Each pair is converted whole. Taking the halves out first makes LLVM mask them one at a time.
+    float2 a = float2(biased_pair(slots[0], first_pair + i));
+    float2 b = float2(biased_pair(slots[1], first_pair + i));
+    float2 c = float2(biased_pair(slots[2], first_pair + i));
+    float2 d = float2(biased_pair(slots[3], first_pair + i));
     UNROLL for (uint row = 0; row < ROWS; row++) {
       uint packed = inputs[row][i];
       float2 two = float2(as_type<half2>(packed));
-      sums[row] = fma(float4(half4(a.x, b.x, c.x, d.x)), float4(two.x), sums[row]);
-      sums[row] = fma(float4(half4(a.y, b.y, c.y, d.y)), float4(two.y), sums[row]);
+      sums[row] = fma(float4(a.x, b.x, c.x, d.x), float4(two.x), sums[row]);
+      sums[row] = fma(float4(a.y, b.y, c.y, d.y), float4(two.y), sums[row]);
     }
   }
 }

@@ -15,5 +15,7 @@ case "${1:-}" in
     ;;
 esac
 BENCH_WORKER_LIBRARY_DIR=$(bun "$(dirname "$0")/metal-emulator/build.ts")
-export BENCH_WORKER_LIBRARY_DIR
+# What is stored about the emulator stays beside it, and out of the user's cache.
+BENCH_WORKER_TUNING_DIR=${BENCH_WORKER_TUNING_DIR:-$BENCH_WORKER_LIBRARY_DIR/tuning}
+export BENCH_WORKER_LIBRARY_DIR BENCH_WORKER_TUNING_DIR
 exec "$@"

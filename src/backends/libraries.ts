@@ -1,9 +1,9 @@
 import { suffix } from "bun:ffi";
 import { existsSync } from "node:fs";
+import { cpus } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { EngineError } from "../util/errors.ts";
 
-/** In the order that `auto` tries them. */
 export const DEVICE_NAMES = ["metal", "cuda", "cpu"] as const;
 export type DeviceName = (typeof DEVICE_NAMES)[number];
 
@@ -19,10 +19,15 @@ export const REBUILD = BUILD_DIRECTORY.includes("/node_modules/")
   : "run `bun run build`";
 
 const HOW_TO_BUILD: Record<DeviceName, string> = {
-  metal: `On a Mac with Apple silicon, run \`xcode-select --install\` and then ${REBUILD}.`,
+  metal: `On a Mac with Apple silicon, run \`xcode-select --install\` and then ${REBUILD}, or use --backend cpu.`,
   cuda: `Put nvcc on PATH and ${REBUILD}.`,
   cpu: `To get one, ${REBUILD}.`,
 };
+
+/** Also true under Rosetta, where the architecture is x64. */
+export function isAppleSilicon(): boolean {
+  return process.platform === "darwin" && (process.arch === "arm64" || cpus()[0].model.includes("Apple"));
+}
 
 export function libraryFileName(device: DeviceName): string {
   return `libmlxfast-${device}.${suffix}`;

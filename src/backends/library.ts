@@ -78,16 +78,21 @@ function encodeLaunches(launches: readonly ResolvedLaunch[]): Uint8Array {
   return bytes;
 }
 
+function loadingRemedy(path: string): string {
+  // Bun unpacks a library from inside an executable into TMPDIR.
+  if (path.startsWith("/$bunfs/"))
+    return `Set TMPDIR to a folder that is writable and not mounted noexec, or put ${basename(path)} beside the program.`;
+  if (process.platform === "darwin")
+    return `If it was downloaded, run \`xattr -dr com.apple.quarantine ${Bun.$.escape(path)}\`. If it was built here, ${REBUILD}.`;
+  return `Check that its disk is not mounted noexec, and ${REBUILD}.`;
+}
+
 function load(path: string): Symbols {
   let symbols: Symbols;
   try {
     symbols = dlopen(path, SYMBOLS).symbols;
   } catch (cause) {
-    // Bun unpacks a library from inside an executable into TMPDIR.
-    const remedy = path.startsWith("/$bunfs/")
-      ? `Set TMPDIR to a folder that is writable and not mounted noexec, or put ${basename(path)} beside the program.`
-      : `Check that its disk is not mounted noexec, and ${REBUILD}.`;
-    const message = `${path} does not load (${messageOf(cause)}). ${remedy}`;
+    const message = `${path} does not load (${messageOf(cause)}). ${loadingRemedy(path)}`;
     throw new EngineError("backend_unavailable", message, { cause });
   }
   const version = symbols.mf_abi_version();
@@ -102,6 +107,7 @@ function load(path: string): Symbols {
 export class NativeDevice implements Disposable {
   private readonly abi: Symbols;
   private handle: bigint | undefined;
+  private holders = 1;
 
   constructor(path: string, threads: number, options: string) {
     this.abi = load(path);
@@ -115,6 +121,12 @@ export class NativeDevice implements Disposable {
   private get device(): bigint {
     if (this.handle === undefined) throw new RangeError("The device is closed.");
     return this.handle;
+  }
+
+  /** Keeps the device open until it has been disposed once more. */
+  retain(): this {
+    this.holders++;
+    return this;
   }
 
   facts(): Facts {
@@ -168,6 +180,7 @@ export class NativeDevice implements Disposable {
   }
 
   [Symbol.dispose](): void {
+    if (--this.holders > 0) return;
     if (this.handle !== undefined) this.abi.mf_close(this.handle);
     this.handle = undefined;
   }

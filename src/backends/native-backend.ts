@@ -16,7 +16,7 @@ import type {
 import type { HalfSource } from "../weights/types.ts";
 import { HalfLoader } from "./half-loader.ts";
 import { type Binding, bind, type Launch, launch } from "./launch.ts";
-import type { Address, NativeDevice, ResolvedLaunch } from "./library.ts";
+import type { Address, Facts, NativeDevice, ResolvedLaunch } from "./library.ts";
 import type { Lowering, LoweringOptions } from "./lowering.ts";
 import { MatrixLoader } from "./matrix-loader.ts";
 import { PARAMS } from "./params.ts";
@@ -41,7 +41,6 @@ function isValue(binding: Binding): binding is Value {
 
 /** A back end made of a native library and the lowering for its kernels. */
 export class NativeBackend implements Backend {
-  checkAttention?: Backend["checkAttention"];
   readonly device: string;
   readonly prefillRows: number;
   readonly weights: WeightLayout;
@@ -59,7 +58,7 @@ export class NativeBackend implements Backend {
   constructor(
     readonly name: string,
     readonly precision: Precision,
-    private readonly native: NativeDevice,
+    protected readonly native: NativeDevice,
     private readonly lowering: Lowering,
     { weights }: LoweringOptions = { weights: "2bit" },
   ) {
@@ -156,6 +155,10 @@ export class NativeBackend implements Backend {
     };
     this.programs.add(program);
     return program;
+  }
+
+  facts(): Facts {
+    return this.native.facts();
   }
 
   memory(): MemoryUse {

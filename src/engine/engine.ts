@@ -1,4 +1,4 @@
-import type { Backend } from "../graph/backend.ts";
+import { type Backend, chunkRows } from "../graph/backend.ts";
 import { type KvBits, MAX_TOP_K } from "../graph/ops.ts";
 import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
 import { moved, type Segment } from "../model/drafters/drafter.ts";
@@ -345,10 +345,9 @@ export class Engine {
     readout: Readout,
   ): Prediction[] {
     this.admit(sequence, tokens, readout);
-    const { prefillRows } = this.backend;
     const predictions: Prediction[] = [];
     for (let done = 0; done < tokens.length; ) {
-      const chunk = tokens.slice(done, done + prefillRows - (sequence.length % prefillRows));
+      const chunk = tokens.slice(done, done + chunkRows(this.backend, sequence.length));
       done += chunk.length;
       const wanted = predicted === "last" && done < tokens.length ? "none" : predicted;
       predictions.push(

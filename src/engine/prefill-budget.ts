@@ -1,4 +1,4 @@
-import type { Backend } from "../graph/backend.ts";
+import { type Backend, chunkRows } from "../graph/backend.ts";
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import type { Batch, BatchResult } from "./batch.ts";
 import { RollingMinimum } from "./rolling-minimum.ts";
@@ -29,7 +29,7 @@ export class PrefillBudget {
   /** The time that decoding is owed for the last chunk, if it kept anyone waiting. */
   private owedMs: number | undefined;
 
-  constructor(private readonly backend: Pick<Backend, "bucket" | "prefillRows">) {}
+  constructor(private readonly backend: Pick<Backend, "bucket" | "prefillRows" | "prefillPairs">) {}
 
   get decodingIsDue(): boolean {
     return this.owedMs !== undefined;
@@ -44,7 +44,7 @@ export class PrefillBudget {
       powerOfTwoIn(Math.min(Math.max(affordable, FEWEST_ROWS), backend.prefillRows)),
       "prefill",
     );
-    const rows = Math.min(wanted, most, backend.prefillRows - (position % backend.prefillRows));
+    const rows = Math.min(wanted, most, chunkRows(backend, position));
     const padded = backend.bucket(rows, "prefill");
     return padded <= ANY_SIZE_ROWS.prefill || padded === powerOfTwoIn(padded) ? rows : powerOfTwoIn(rows);
   }

@@ -1,13 +1,15 @@
-// The work that `mlxfast tune` times: the model's own shapes, with random numbers in them.
+// The work that `mlxfast tune` and `doctor` time: the model's own shapes, with random numbers in them.
 
 import { bf16Weights, cachedAttention } from "../backends/metal/checks.ts";
 import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
+import type { Program } from "../graph/backend.ts";
 import { type AttentionShape, type Rig, segmentOf } from "../graph/conformance/case.ts";
 import { Graph } from "../graph/graph.ts";
 import { convWidth, DELTA_HEAD, K_TILE } from "../graph/ops.ts";
 import type { Matrix, Phase, Tensor } from "../graph/tensor.ts";
 import { GEOMETRIES } from "../synthetic/sizes.ts";
 import { deltaNetOf } from "../weights/types.ts";
+import { timed } from "./speed.ts";
 
 interface Shapes {
   /** The matmuls of one layer. */
@@ -67,9 +69,16 @@ export interface Work {
   readonly feeds: readonly [Tensor, Float32Array][];
 }
 
+/** The milliseconds of one run of the work's program. */
+export function timeWork(program: Program, { feeds }: Work): number {
+  for (const [input, data] of feeds) program.write(input, data);
+  return timed(() => program.run())[0];
+}
+
 /** Loads the weights, and returns the work of each family. */
 export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
   const { backend, random } = rig;
+  const prefillRows = Math.min(shapes.prefillRows, backend.prefillRows);
   const stacks = shapes.layer.map(({ inputs, outputs, paired }) => {
     const part = rig.ternary(paired ? outputs / 2 : outputs, inputs);
     const matrices = Array.from({ length: shapes.layers }, (): Matrix => {
@@ -88,7 +97,7 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
   /** With their rotations, since a variant's layout changes what those cost. */
   function matmuls(phase: Phase, rows: number, layers: number): Work {
     const g = new Graph();
-    const xs = stacks.map(({ inputs }) => g.input(rows, inputs));
+    const xs = stacks.map(({ inputs }) => g.input(backend.bucket(rows, phase), inputs));
     for (let layer = 0; layer < layers; layer++) {
       for (const [i, { rotation, matrices }] of stacks.entries()) {
         g.matmul(g.rotate(xs[i], rotation, phase), matrices[layer]);
@@ -98,11 +107,23 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
   }
 
   function promptAttention(): Work {
-    const { context, prefillRows } = shapes;
+    const { context } = shapes;
     const { cache, weights, width } = cachedAttention(rig, shapes.attention, context);
     const step = rig.step("prefill", [segmentOf(prefillRows, { start: context - prefillRows })]);
     const g = new Graph();
     g.attention(step, g.input(step.rowCount, width), weights, cache);
+    return fed(g);
+  }
+
+  /** The rows of depth 7. Each layer has a cache of its own. */
+  function verifyAttention(): Work {
+    const [{ context, layers }, rows] = [shapes, TIMED_ROWS["rows-5-8"]];
+    const step = rig.step("decode", [segmentOf(rows, { start: context - rows })]);
+    const g = new Graph();
+    for (let layer = 0; layer < layers; layer++) {
+      const { cache, weights, width } = cachedAttention(rig, shapes.attention, context);
+      g.attention(step, g.input(step.rowCount, width), weights, cache);
+    }
     return fed(g);
   }
 
@@ -114,7 +135,13 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
       const piece = bf16Weights(rig, DENSE_PIECE_ROWS * inputs);
       for (let offset = 0; offset < data.bytes; offset += piece.byteLength)
         backend.write({ buffer: data, offset }, piece);
-      g.denseMatmul(g.input(TIMED_ROWS["rows-17-64"], inputs), { data, outputs, inputs, bits: 16, paired });
+      g.denseMatmul(g.input(backend.bucket(TIMED_ROWS["rows-17-64"], "decode"), inputs), {
+        data,
+        outputs,
+        inputs,
+        bits: 16,
+        paired,
+      });
     }
     return fed(g);
   }
@@ -122,7 +149,8 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
   return (family) => {
     if (family === "dense") return denseMatmuls();
     if (family === "attention") return promptAttention();
-    if (family === "prefill") return matmuls("prefill", shapes.prefillRows, shapes.prefillLayers);
+    if (family === "verify") return verifyAttention();
+    if (family === "prefill") return matmuls("prefill", prefillRows, shapes.prefillLayers);
     return matmuls("decode", TIMED_ROWS[family], shapes.layers);
   };
 }

@@ -4,7 +4,7 @@ import type { MetalBackend } from "../backends/metal/backend.ts";
 import { type Family, variantsOf } from "../backends/metal/variants.ts";
 import { EngineError } from "../util/errors.ts";
 import { median } from "./speed.ts";
-import type { Work } from "./tune-work.ts";
+import { timeWork, type Work } from "./tune-work.ts";
 
 /** A variant must beat the default by this share. Less is within the noise of a GPU that also draws a screen. */
 const MARGIN = 0.02;
@@ -46,12 +46,7 @@ export function pickVariant(timings: readonly Timing[], preset: string): string 
   return held && best.milliseconds >= (1 - MARGIN) * held.milliseconds ? preset : best.variant;
 }
 
-export function tuneFamily(
-  backend: MetalBackend,
-  family: Family,
-  { graph, feeds }: Work,
-  rounds: number,
-): Outcome {
+export function tuneFamily(backend: MetalBackend, family: Family, work: Work, rounds: number): Outcome {
   const choiceOf = (variant: string) => ({ ...backend.choice, [family]: variant });
   const checked = variantsOf(family, !backend.metal.noTensorOps).map((variant) => ({
     variant,
@@ -66,15 +61,9 @@ export function tuneFamily(
 
   using owned = new DisposableStack();
   const programs = sound.map((variant) =>
-    owned.use(backend.under(choiceOf(variant), () => backend.compile(graph))),
+    owned.use(backend.under(choiceOf(variant), () => backend.compile(work.graph))),
   );
-  const timings = timeInTurn(sound, rounds, (variant) => {
-    const program = programs[sound.indexOf(variant)];
-    for (const [input, data] of feeds) program.write(input, data);
-    const began = performance.now();
-    program.run();
-    return performance.now() - began;
-  });
+  const timings = timeInTurn(sound, rounds, (variant) => timeWork(programs[sound.indexOf(variant)], work));
   const preset = backend.choice[family];
   return { timings, faults, preset, chosen: pickVariant(timings, preset) };
 }

@@ -64,10 +64,10 @@ export interface Backend extends Disposable {
   readonly weights: WeightLayout;
   /** The most rows in a prefill pass: at most MAX_PREFILL_ROWS. */
   readonly prefillRows: number;
+  /** The most pairs of a query and a cached key in one, where a watchdog ends launches that run long. */
+  readonly prefillPairs?: number;
   /** The row count, at least `rows`, that a program for this many rows should be recorded with. */
   bucket(rows: number, phase: Phase): number;
-  /** Present on a device that is self-tested. Refuses it if its attention is wrong at this head size. */
-  checkAttention?(headDim: number): void;
   allocate(bytes: number): DeviceBuffer;
   write(to: Region, data: HostArray): void;
   read<T extends HostArray>(from: Region, into: T): T;
@@ -78,6 +78,16 @@ export interface Backend extends Disposable {
   loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix;
   compile(graph: Graph): Program;
   memory(): MemoryUse;
+}
+
+/** The most rows to prefill from `position`. Chunks end on multiples of their size, which halves as the context grows. */
+export function chunkRows(
+  { prefillRows, prefillPairs = Infinity }: Pick<Backend, "prefillRows" | "prefillPairs">,
+  position: number,
+): number {
+  let rows = prefillRows;
+  while (rows > 1 && rows * position >= prefillPairs) rows /= 2;
+  return rows - (position % rows);
 }
 
 export function upload(backend: Backend, data: HostArray): DeviceBuffer {

@@ -50,7 +50,6 @@ export class Loader {
     const { architecture, attention } = this.geometry;
     const { heads, kvHeads, headDim } = attention;
     const { gated } = ARCHITECTURES[architecture];
-    backend.checkAttention?.(headDim);
     this.attention = { heads, kvHeads, headDim, gated, rope: loadRope(backend, attention) };
   }
 

@@ -1,13 +1,21 @@
 import { beforeAll, expect, test } from "bun:test";
 import { NativeDevice } from "../../src/backends/library.ts";
+import { cachedAttention } from "../../src/backends/metal/checks.ts";
 import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
-import { Rig } from "../../src/graph/conformance/case.ts";
+import { Rig, segmentOf } from "../../src/graph/conformance/case.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { hadamard } from "../../src/graph/reference/math.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { EDGE_CASES } from "./cases.ts";
-import { EVERY_VARIANT, emulatorSuite, OPTION_KERNEL, openEmulator, unusedKernels } from "./support.ts";
+import {
+  EVERY_VARIANT,
+  emulatorSuite,
+  failedGates,
+  OPTION_KERNEL,
+  openEmulator,
+  unusedKernels,
+} from "./support.ts";
 
 emulatorSuite("the emulated kernels", () => {
   let library: string;
@@ -15,12 +23,11 @@ emulatorSuite("the emulated kernels", () => {
     library = await buildEmulator("library");
   });
 
-  test("pass the checks of opening and of every variant, which launch each one that a model can", () => {
+  test("pass the checks of their gates and of every variant, which launch each one that a model can", () => {
     const unused = unusedKernels(library, "2bit", (backend) => {
       const faults = EVERY_VARIANT.map(({ family, choice }) => backend.faultOf(choice, [family]));
       expect(faults.filter(Boolean)).toEqual([]);
-      backend.chooseKernels({ selfTest: true, tuned: false });
-      expect(backend.device).toBe("Metal emulator (tensor ops)");
+      expect(failedGates(backend, 16)).toEqual([]);
     });
     using device = new NativeDevice(library, 0, "tensor-ops");
     expect(unused).toEqual(["probe", ...device.facts().pipelines.filter((name) => OPTION_KERNEL.test(name))]);
@@ -31,18 +38,68 @@ emulatorSuite("the emulated kernels", () => {
     expect(backend.faultOf(defaultChoice(true))).toBeUndefined();
   });
 
-  test.each([
-    ["", []],
-    [
-      "tensor-ops,coarse-tensor-sums",
-      ['They failed the self-test "a matmul of 8 rows has the one-row kernel'],
-    ],
-  ])("run without tensor ops with the options '%s', and say why if the GPU has them", (options, reasons) => {
-    using backend = openEmulator(library, options);
+  test("say nothing of tensor ops on a GPU that has none", () => {
+    using backend = openEmulator(library);
     const heard = [];
     backend.chooseKernels({ selfTest: false, tuned: false, onPassedOver: (...notice) => heard.push(notice) });
-    expect(heard).toEqual(reasons.map((reason) => ["Metal's tensor ops", expect.stringContaining(reason)]));
-    expect([backend.device, backend.choice]).toEqual(["Metal emulator (simdgroup)", defaultChoice(false)]);
+    expect([backend.device, backend.choice, heard]).toEqual([
+      "Metal emulator (simdgroup)",
+      defaultChoice(false),
+      [],
+    ]);
+  });
+
+  test("verify without tensor ops whose sums are not exact, say why, and keep them for prefill", () => {
+    using backend = openEmulator(library, "tensor-ops,coarse-tensor-sums");
+    const heard = [];
+    backend.chooseKernels({ selfTest: false, tuned: false, onPassedOver: (...notice) => heard.push(notice) });
+    const { prefill, dense } = defaultChoice(true);
+    expect(backend.choice).toEqual({ ...defaultChoice(false), prefill, dense });
+    expect(heard).toHaveLength(6);
+    expect(heard[0]).toEqual([
+      "Metal's tensor ops for rows-5-8",
+      expect.stringMatching(/^They failed the self-test "a matmul of 8 rows .* with tensor-reg-16x8/),
+    ]);
+  });
+
+  test.each([
+    [
+      "packed-16",
+      11,
+      [
+        { start: 2046, rows: 3 },
+        { start: 0, rows: 1 },
+      ],
+    ],
+    [
+      "packed-24",
+      6,
+      [
+        { start: -1, rows: 6 },
+        { start: 127, rows: 2 },
+      ],
+    ],
+  ])("give %s the bits of unpacked rows, at %d heads over one, in two sequences", (verify, heads, runs) => {
+    using backend = openEmulator(library);
+    const [packed, apart] = [verify, "rows"].map((variant) => {
+      using rig = new Rig(backend, "packed");
+      const { cache, weights, width } = cachedAttention(rig, { heads, kvHeads: 1, headDim: 64 }, 2 * 2112);
+      const step = rig.step(
+        "decode",
+        runs.map(({ rows, start }, slot) => segmentOf(rows, { slot, start })),
+      );
+      const rows = runs[0].rows + runs[1].rows;
+      const qkv = rig.random.normals(rows * width);
+      const out = backend.under({ ...backend.choice, verify: variant }, () =>
+        rig.evaluate({ rows, rowCount: step.rowCount }, (g, input) =>
+          g.attention(step, input(qkv), weights, { ...cache, blocksPerSlot: 33 }),
+        ),
+      );
+      // A row before index 0 is padding.
+      return out.slice(runs[0].start < 0 ? heads * 64 : 0);
+    });
+    expect(packed.every(Number.isFinite)).toBe(true);
+    expect(packed).toEqual(apart);
   });
 
   test("give a prefill matmul the same bits in every tile of SIMD-group matrices", () => {

@@ -1,11 +1,11 @@
 import { beforeAll, expect, test } from "bun:test";
-import { fusedMerge, fusionChecks } from "../../src/backends/metal/checks.ts";
-import { defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
+import { fusionChecks } from "../../src/backends/metal/checks.ts";
+import { ATTENTION_FAMILIES, defaultChoice, variantsOf } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/graph/conformance/case.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
-import { examine, headChecks, quickChecks } from "../../src/graph/conformance/self-test.ts";
+import { examine, quickChecks } from "../../src/graph/conformance/self-test.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
-import { EVERY_VARIANT, openEmulator, slowSuite, unusedKernels } from "./support.ts";
+import { EVERY_VARIANT, failedGates, openEmulator, slowSuite, unusedKernels } from "./support.ts";
 
 const WIDTHS = {
   "rows-1-2": [1, 2],
@@ -22,12 +22,11 @@ slowSuite("trits and 8-bit KV", () => {
     library = await buildEmulator("library");
   });
 
-  test("pass the checks of opening and of every variant, which launch each of their kernels", () => {
+  test("pass the checks of their gates and of every variant, which launch each of their kernels", () => {
     const unused = unusedKernels(library, "trits", (backend) => {
       const faults = EVERY_VARIANT.map(({ family, choice }) => backend.faultOf(choice, [family], 8));
       expect(faults.filter(Boolean)).toEqual([]);
-      backend.chooseKernels({ selfTest: true, tuned: false, kvBits: 8 });
-      expect(backend.device).toBe("Metal emulator (tensor ops)");
+      expect(failedGates(backend, 8, 256, ["matmul"])).toEqual([]);
     });
     expect(unused.filter((name) => /_(trits|kv8)\b/.test(name))).toEqual([]);
     expect(unused).toContain("matmul_rows_1");
@@ -35,13 +34,11 @@ slowSuite("trits and 8-bit KV", () => {
 
   test.each([64, 128])("the checks at head size %d pass, and launch each of its kernels", (headDim) => {
     const unused = unusedKernels(library, "2bit", (backend) => {
-      for (const attention of variantsOf("attention", false))
-        for (const bits of [16, 8])
-          expect(
-            backend.faultOf({ ...backend.choice, attention }, ["attention"], bits, headDim),
-          ).toBeUndefined();
-      const checks = [...headChecks(8, headDim), fusedMerge(5, 16, 1024, headDim)];
-      expect(checks.map((entry) => examine(entry, backend)).filter(({ passed }) => !passed)).toEqual([]);
+      for (const bits of [16, 8]) {
+        const variants = EVERY_VARIANT.filter(({ family }) => ATTENTION_FAMILIES.includes(family));
+        const faults = variants.map(({ family, choice }) => backend.faultOf(choice, [family], bits, headDim));
+        expect([...faults.filter(Boolean), ...failedGates(backend, bits, headDim, [])]).toEqual([]);
+      }
     });
     expect(unused.filter((name) => name.includes(`_head${headDim}`))).toEqual([]);
   });

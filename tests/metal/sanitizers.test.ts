@@ -112,7 +112,9 @@ slowSuite("a planted fault", () => {
     const from = "matmul.run(inputs, right, sums);\n        simdgroup_barrier(mem_flags::mem_threadgroup);";
     const kept = [file, "repack.metal", "rotate.metal", "matmul_decode.metal"];
     const program = await build("thread", { file, kept, from, to: "matmul.run(inputs, right, sums);" });
-    const calls = await record([], (backend) => backend.faultOf(defaultChoice(true), ["rows-5-8"]));
+    const calls = await record([], (backend) =>
+      backend.faultOf({ ...defaultChoice(true), "rows-5-8": "tensor-16x8" }, ["rows-5-8"]),
+    );
     expect(replay(program, calls).stderr).toMatch(/data race[\s\S]*global 'tensor_verify_16x8_stages'/);
   });
 

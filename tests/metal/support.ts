@@ -2,7 +2,9 @@ import { describe, test } from "bun:test";
 import { resolve } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { MetalBackend } from "../../src/backends/metal/backend.ts";
+import { gatesOf } from "../../src/backends/metal/gates.ts";
 import { defaultChoice, FAMILIES, variantsOf } from "../../src/backends/metal/variants.ts";
+import { examine } from "../../src/graph/conformance/self-test.ts";
 import { whyNoEmulator } from "../../tools/metal-emulator/clang.ts";
 import { kernelFiles } from "../../tools/native/metal.ts";
 
@@ -42,6 +44,29 @@ export function unusedKernels(library, weights, work) {
   using backend = new MetalBackend("exact", device, { weights });
   work(backend);
   return [...unused];
+}
+
+const OPS_WITHOUT_OPTIONS = [
+  "matmul",
+  "halfMatmul",
+  "deltaNet",
+  "topK",
+  "sample",
+  "norm",
+  "denseMatmul",
+  "chain",
+  "linear",
+];
+
+/** The failures among the checks of the gates of attention, and of the other `kinds` of op. */
+export function failedGates(backend, bits, headDim = 256, kinds = OPS_WITHOUT_OPTIONS) {
+  const attention = { kind: "attention", weights: { headDim }, cache: { bits } };
+  const ops = [...kinds.map((kind) => ({ kind })), attention];
+  return ops
+    .flatMap((op) => gatesOf(op, { kind: "rotate" }))
+    .flatMap((gate) => gate.checks(backend.under))
+    .map((entry) => examine(entry, backend))
+    .filter(({ passed }) => !passed);
 }
 
 /** The headers and the `kept` kernel files, with one piece of text in `file` replaced. */

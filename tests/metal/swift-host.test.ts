@@ -1,9 +1,10 @@
 // The sources of dylib/, built against the stand-in Metal module and loaded by Bun.
 
 import { beforeAll, expect, test } from "bun:test";
-import { dirname } from "node:path";
+import { dirname, join } from "node:path";
+import { defaultChoice } from "../../src/backends/metal/variants.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
-import { tinyPackDirectory } from "../support/packs.ts";
+import { temporaryDirectory, tinyPackDirectory } from "../support/packs.ts";
 import { run, slowSuite } from "./support.ts";
 
 const WITH_SWIFT = "tools/metal-emulator/swift/with-swift.sh";
@@ -18,8 +19,10 @@ slowSuite("the Swift host", () => {
     host = built.stdout.trim();
   });
 
-  function bun(args, { fault = "", library = host, options = "" } = {}) {
+  function bun(args, { fault = "", library = host, options = "", more = {} } = {}) {
     const env = {
+      ...more,
+      BENCH_WORKER_TUNING_DIR: temporaryDirectory(),
       BENCH_WORKER_LIBRARY_DIR: library,
       METAL_STAND_IN_KERNELS: emulator,
       METAL_EMULATOR_OPTIONS: options,
@@ -40,6 +43,8 @@ slowSuite("the Swift host", () => {
         "--precision",
         "exact",
         "--quick",
+        "--output",
+        join(temporaryDirectory(), "report"),
         "--weights",
         "2bit",
         "--kv-bits",
@@ -67,17 +72,28 @@ slowSuite("the Swift host", () => {
     expect(kv8.logits).not.toBe(neither.logits);
   });
 
-  test("compiles an option's kernels only when it is used", () => {
+  /** Prints what a GPU chose, runs `more` on it, and logs what the host asked of Metal. */
+  function opened(more = "", { fault = "", ...options } = {}) {
     const script = `
       import { openBackend } from "./src/backends/open.ts";
-      for (const options of [{}, { weights: "trits" }, { kvBits: 8 }]) {
-        using backend = openBackend({ backend: "metal", precision: "exact", ...options });
-        console.log([...new Set(backend.native.facts().pipelines.join().match(/_(trits|kv8):/g))].join());
-      }`;
-    expect(bun(["-e", script])).toEqual({ status: 0, stdout: "\n_trits:\n_kv8:\n", stderr: "" });
+      const reasons = [];
+      const onPassedOver = (_, reason) => reasons.push(reason);
+      using backend = openBackend({ backend: "metal", precision: "exact", onPassedOver, ...${JSON.stringify(options)} });
+      console.log(JSON.stringify({ choice: backend.choice, reasons }));
+      ${more}`;
+    const { stdout, stderr } = bun(["-e", script], { fault, more: { METAL_STAND_IN_LOG: "1" } });
+    return { ...JSON.parse(stdout), log: stderr.trim().split("\n") };
+  }
+
+  test("opens with one pipeline built, off the efficiency cores, and renews residency while idle", () => {
+    const { log } = opened(`backend.readBandwidth(1024); console.error("idle"); Bun.sleepSync(2000);`, {
+      fault: "no-tensor-units",
+    });
+    expect(log.slice(0, 3)).toEqual(["thread user-interactive", "pipeline probe", "residency requested"]);
+    expect(log.slice(log.indexOf("idle") + 1)).toContain("residency requested");
+    expect(log.filter((line) => line.startsWith("pipeline"))).toHaveLength(1);
   });
 
-  let withoutTensorOps: object;
   test.each([
     ["no-tensor-units", undefined],
     ["old-system", "They need macOS 26.2 or later."],
@@ -90,15 +106,27 @@ slowSuite("the Swift host", () => {
   ])(
     "a GPU with the fault %s runs on SIMD-group matrices, and says why if it has tensor units",
     (fault, reason) => {
-      withoutTensorOps ??= JSON.parse(tinyRun({ library: dirname(emulator) }).stdout);
-      const weights = fault.includes("trits") ? "trits" : "2bit";
-      expect(JSON.parse(tinyRun({ fault, weights }).stdout)).toEqual({
-        ...withoutTensorOps,
-        device: "Metal stand-in (simdgroup)",
-        reasons: reason ? [expect.stringContaining(reason)] : [],
-      });
+      const trits = fault.includes("trits");
+      const { choice, reasons } = opened("", { fault, weights: trits ? "trits" : "2bit" });
+      expect(choice).toEqual({ ...defaultChoice(false), dense: defaultChoice(trits).dense });
+      expect(reasons.slice(0, 1)).toEqual(reason ? [expect.stringContaining(reason)] : []);
     },
   );
+
+  test("a tensor kernel that fails gives way to its sibling, and costs no other kind of work its own", () => {
+    expect(opened("", { fault: "skipped-tensor-dense" })).toMatchObject({
+      choice: { ...defaultChoice(true), dense: "tensor-16" },
+      reasons: [expect.stringContaining("with tensor-24")],
+    });
+  });
+
+  test("runs text without tensor ops to the emulator's bits, though its vision kernels are broken", () => {
+    const direct = JSON.parse(tinyRun({ library: dirname(emulator) }).stdout);
+    expect(JSON.parse(tinyRun({ fault: "skipped-vision" }).stdout)).toEqual({
+      ...direct,
+      device: "Metal stand-in (simdgroup)",
+    });
+  });
 
   test("gives doctor its limits and pipelines, and passes though an unused variant does not build", () => {
     const { status, stdout } = doctor({ fault: "few-registers" });

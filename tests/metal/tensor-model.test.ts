@@ -26,6 +26,19 @@ slowSuite("a planted fault in a tensor kernel", () => {
     const files = plantedFiles({ file, from, to, kept });
     const library = await buildEmulator("library", { files, directory: temporaryDirectory() });
     using backend = openEmulator(library, "tensor-ops");
-    expect(backend.faultOf(defaultChoice(true), ["rows-9-16"])).toContain(detail);
+    expect(backend.faultOf({ ...defaultChoice(true), "rows-9-16": "tensor-16x8" }, ["rows-9-16"])).toContain(
+      detail,
+    );
+  });
+
+  test("operands in registers that assume another layout give way to staged ones", async () => {
+    const fault = { from: "lane / 16 * 4 + lane / 2 % 4", to: "lane / 4", file: "tensor_registers.metal" };
+    const files = plantedFiles({ ...fault, kept: [...kept, fault.file] });
+    using backend = openEmulator(
+      await buildEmulator("library", { files, directory: temporaryDirectory() }),
+      "tensor-ops",
+    );
+    backend.chooseKernels({ selfTest: false, tuned: false });
+    expect(backend.choice).toMatchObject({ "rows-9-16": "tensor-16x8", "rows-17-64": "tensor-32x4" });
   });
 });

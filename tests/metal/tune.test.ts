@@ -141,7 +141,12 @@ describe("the tuning file", () => {
   test("cannot turn on tensor ops that the GPU lacks", () => {
     writeTuning(device, choice);
     const { choice: read, notes } = readTuning(device, false);
-    expect(read).toEqual({ "rows-1-2": "wide-32", "rows-3-4": "scalar-16", attention: "queries-16" });
+    expect(read).toEqual({
+      "rows-1-2": "wide-32",
+      "rows-3-4": "scalar-16",
+      attention: "queries-16",
+      verify: "rows",
+    });
     expect(notes).toHaveLength(5);
   });
 
@@ -198,7 +203,7 @@ emulatorSuite("opening Metal", () => {
 
   test("takes an earlier release's tuning, and drops only the variant that fails its check", async () => {
     expect(await opened("tensor-ops,coarse-tensor-sums")).toEqual({
-      choice: { ...SAMPLE.choice, "rows-3-4": defaultChoice(false)["rows-3-4"] },
+      choice: { ...SAMPLE.choice, verify: "rows", "rows-3-4": defaultChoice(false)["rows-3-4"] },
       heard: [AGE, expect.stringMatching(/"rows-3-4": It failed .* with tensor-16x8/)],
     });
   });
@@ -206,12 +211,15 @@ emulatorSuite("opening Metal", () => {
 
 slowSuite("a stored choice", () => {
   test("of an earlier release applies whole", async () => {
-    expect(await opened("tensor-ops", undefined, true)).toEqual({ choice: SAMPLE.choice, heard: [AGE] });
+    expect(await opened("tensor-ops", undefined, true)).toEqual({
+      choice: { ...SAMPLE.choice, verify: "rows" },
+      heard: [AGE],
+    });
   });
 
   test("keeps its other entries on a GPU without tensor ops", async () => {
     expect(await opened("")).toEqual({
-      choice: { ...SAMPLE.choice, "rows-3-4": "scalar-16", dense: "tiles" },
+      choice: { ...SAMPLE.choice, verify: "rows", "rows-3-4": "scalar-16", dense: "tiles" },
       heard: [AGE, expect.stringContaining('"rows-3-4"'), expect.stringContaining('"dense"')],
     });
   });
@@ -242,7 +250,23 @@ slowSuite("mlxfast tune", () => {
     const chosen = Object.fromEntries(rows.filter((row) => row[3]).map((row) => row.slice(1, 3)));
     expect(JSON.parse(readFileSync(path(), "utf8")).choice).toEqual(chosen);
 
-    const doctor = mlxfast(["doctor", "--backend", "metal", "--quick", "--precision", "exact"], "tensor-ops");
+    const doctor = mlxfast(
+      [
+        "doctor",
+        "--backend",
+        "metal",
+        "--quick",
+        "--precision",
+        "exact",
+        "--weights",
+        "2bit",
+        "--kv-bits",
+        "16",
+        "--output",
+        join(folder, "report"),
+      ],
+      "tensor-ops",
+    );
     expect(doctor.status).toBe(0);
     expect(doctor.stdout).not.toContain("stored tuning");
     const stored = readFileSync(path());

@@ -48,6 +48,7 @@ Order current_order;
 const char* refusal;
 // One SIMD-group runs at a time, so one matmul is in flight.
 float tensor_matmul[64 * 64];
+float left_fragments[16][16], right_fragments[32][16];
 
 // Barriers alternate between two tokens, or a thread that ran ahead would order itself before the rest.
 long barrier_tokens[1 + MAX_THREADS / LANES][2];
@@ -241,14 +242,42 @@ __attribute__((no_builtin("memset"))) void multiply_rows(const float* a, const f
   }
 }
 
+static float tensor_sum(float sum) {
+  unsigned kept = current_order.coarse_tensor_sums ? 0xFFFFFF00u : 0xFFFFFFFFu;
+  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, sum) & kept);
+}
+
+// The layout is that of MLX's nax.h: a lane has two rows and four columns of each 16 x 16 fragment.
+void multiply_fragments(const _Float16* a, const _Float16* b, float* sums, int site) {
+  unsigned lane = running->index % LANES;
+  unsigned row = (lane >> 2 & 4) | (lane >> 1 & 3);
+  unsigned column = 4 * ((lane >> 2 & 2) | (lane & 1));
+  for (unsigned i = 0; i < 8; i++) {
+    unsigned down = row + 8 * (i >> 2), along = column + (i & 3);
+    left_fragments[down][along] = a[i];
+    right_fragments[down][along] = b[i];
+    right_fragments[16 + down][along] = b[8 + i];
+  }
+  barrier(Wait::SIMD_BARRIER, false, site);
+  for (unsigned i = 0; i < 16; i++) {
+    const float* left = left_fragments[row + 8 * (i >> 2 & 1)];
+    const float* right = right_fragments[16 * (i >> 3) + column + (i & 3)];
+    float sum = 0.0f;
+    for (unsigned step = 0; step < 16; step++) {
+      unsigned at = current_order.reverse_sums ? 15 - step : step;
+      sum = std::fma(left[at], right[at], sum);
+    }
+    sums[i] = tensor_sum(sum + sums[i]);
+  }
+  barrier(Wait::SIMD_BARRIER, false, site);
+}
+
 void share_matmul(float* elements, unsigned capacity, int count, bool accumulate, int site) {
   barrier(Wait::SIMD_BARRIER, false, site);
   for (unsigned i = 0; i < capacity; i++) {
     int place = cooperative_place(i, capacity);
     if (place >= count) continue;
-    float sum = tensor_matmul[place] + (accumulate ? elements[i] : 0.0f);
-    unsigned kept = current_order.coarse_tensor_sums ? 0xFFFFFF00u : 0xFFFFFFFFu;
-    elements[i] = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, sum) & kept);
+    elements[i] = tensor_sum(tensor_matmul[place] + (accumulate ? elements[i] : 0.0f));
   }
   barrier(Wait::SIMD_BARRIER, false, site);
 }

@@ -1,17 +1,22 @@
 import { join } from "node:path";
 import { consola } from "consola";
-import { BUILD_DIRECTORY, type DeviceName, libraryFileName } from "../../src/backends/libraries.ts";
+import {
+  BUILD_DIRECTORY,
+  type DeviceName,
+  isAppleSilicon,
+  libraryFileName,
+} from "../../src/backends/libraries.ts";
 import { messageOf } from "../../src/util/errors.ts";
 import { cpuTarget } from "./cpu.ts";
 import { cudaTarget } from "./cuda.ts";
 import { metalTarget } from "./metal.ts";
 import { ensureBuilt, type Target } from "./target.ts";
 
-/** A target is undefined when its compiler is not on this machine. The CPU's throws then. */
+/** A target is undefined when its compiler is not on this machine. The CPU's throws then. Metal is first, since it checks for a Mac's tools. */
 const TARGETS: Record<DeviceName, () => Target | undefined> = {
+  metal: metalTarget,
   cpu: cpuTarget,
   cuda: cudaTarget,
-  metal: metalTarget,
 };
 
 const COMPILERS: Record<DeviceName, string> = {
@@ -22,7 +27,7 @@ const COMPILERS: Record<DeviceName, string> = {
 
 /**
  * Brings the libraries in .build/native up to date, and returns the path of each. The CPU library must
- * build. Another that fails is left out with a warning, unless it is `required`.
+ * build, and on Apple silicon so must Metal's. Another that fails is left out with a warning, unless it is `required`.
  */
 export async function buildLibraries({
   only,
@@ -33,7 +38,8 @@ export async function buildLibraries({
 } = {}): Promise<Map<DeviceName, string>> {
   const built = new Map<DeviceName, string>();
   for (const device of only ?? (Object.keys(TARGETS) as DeviceName[])) {
-    const mandatory = device === "cpu" || required.includes(device);
+    const mandatory =
+      device === "cpu" || (device === "metal" && isAppleSilicon()) || required.includes(device);
     const path = join(BUILD_DIRECTORY, libraryFileName(device));
     try {
       const target = TARGETS[device]();

@@ -1,5 +1,6 @@
 import { readFileSync } from "node:fs";
 import { basename, join } from "node:path";
+import { isAppleSilicon } from "../../src/backends/libraries.ts";
 import { METAL_PARAMS, SIZES } from "../../src/backends/metal/layout.ts";
 import { DEFAULT_CONSTANTS, type KernelOption, OPTIONS } from "../../src/backends/metal/options.ts";
 import type { Params } from "../../src/backends/params.ts";
@@ -101,7 +102,7 @@ export function sourceHash(files: ReadonlyMap<string, string> = kernelFiles()): 
 }
 
 /** The Swift host with the kernels inside it. `platformFlags` say where its Metal comes from. */
-export function swiftHost(platformFlags: readonly string[]): Target {
+export function swiftHost(compiler: readonly string[], platformFlags: readonly string[]): Target {
   const texts = LIBRARIES.map((name) => `"${name}": #"""\n${kernelSource(name)}\n"""#,\n`);
   const sources = `let kernelSources: [String: String] = [\n${texts.join("")}]\n`;
   const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
@@ -112,16 +113,27 @@ export function swiftHost(platformFlags: readonly string[]): Target {
   return {
     sources: ["dylib"],
     generated: { "KernelSource.swift": `${sources}let sourceHash = "${sourceHash()}"\n` },
-    commands: [["swiftc", ...language, ...library, ...header, ...platformFlags, ...files]],
+    commands: [[...compiler, ...language, ...library, ...header, ...platformFlags, ...files]],
   };
 }
 
 export function metalTarget(): Target | undefined {
-  if (process.platform !== "darwin" || process.arch !== "arm64" || !Bun.which("swiftc")) return undefined;
-  // Without CoreGraphics, a command-line program may find no default device.
+  if (!isAppleSilicon()) return undefined;
+  if (process.arch !== "arm64")
+    throw new Error("This Bun runs under Rosetta, where it cannot use Metal. Install Bun for arm64.");
+  // Every Mac has cc and swiftc, which are only shims until the tools are installed.
+  if (!Bun.spawnSync(["xcode-select", "-p"]).success)
+    throw new Error("The build needs Apple's Command Line Tools. Run `xcode-select --install`.");
+  // Apple asks a command-line program that uses Metal to link CoreGraphics too.
   const frameworks = ["-framework", "Metal", "-framework", "CoreGraphics"];
   const installName = ["-Xlinker", "-install_name", "-Xlinker", "@rpath/libmlxfast-metal.dylib"];
-  return swiftHost(["-target", "arm64-apple-macos14.0", ...frameworks, ...installName]);
+  const flags = ["-target", "arm64-apple-macos14.0", ...frameworks, ...installName];
+  return {
+    ...swiftHost(["xcrun", "--sdk", "macosx", "swiftc"], flags),
+    remedy:
+      "Command Line Tools that are older than macOS often fail so. Remove /Library/Developer/CommandLineTools, " +
+      "and run `xcode-select --install`. If the build still fails, report this message.",
+  };
 }
 
 if (import.meta.main) {

@@ -13,6 +13,8 @@ export interface Target {
   readonly commands: readonly (readonly string[])[];
   /** Whether all the commands but the last may run side by side. */
   readonly parallel?: boolean;
+  /** What to try when a command fails. */
+  readonly remedy?: string;
 }
 
 export const OUTPUT = "library";
@@ -32,7 +34,7 @@ function fingerprint({ sources, generated, commands }: Target): string {
 }
 
 /** Waits for them all even if one fails, since their folder is then removed. */
-async function runAll(commands: Target["commands"], cwd: string): Promise<void> {
+async function runAll(commands: Target["commands"], cwd: string, remedy = ""): Promise<void> {
   const faults = await Promise.all(
     commands.map(async (command) => {
       const child = Bun.spawn([...command], { cwd, stderr: "pipe" });
@@ -45,7 +47,7 @@ async function runAll(commands: Target["commands"], cwd: string): Promise<void> 
     }),
   );
   const fault = faults.find(Boolean);
-  if (fault) throw new Error(fault);
+  if (fault) throw new Error(fault + remedy);
 }
 
 /** Builds `target` at `path` unless it is there and up to date. Returns whether it built. */
@@ -58,10 +60,10 @@ export async function ensureBuilt(target: Target, path: string): Promise<boolean
   const scratch = mkdtempSync(`${path}.build-`);
   try {
     for (const [name, text] of Object.entries(target.generated)) await Bun.write(join(scratch, name), text);
-    const { commands, parallel } = target;
+    const { commands, parallel, remedy } = target;
     const together = parallel ? commands.length - 1 : 0;
-    await runAll(commands.slice(0, together), scratch);
-    for (const command of commands.slice(together)) await runAll([command], scratch);
+    await runAll(commands.slice(0, together), scratch, remedy);
+    for (const command of commands.slice(together)) await runAll([command], scratch, remedy);
     renameSync(join(scratch, OUTPUT), path);
     await Bun.write(stamp, wanted);
     return true;

@@ -8,7 +8,7 @@ import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
 import { attentionOption, withOption } from "./options.ts";
-import { type Choice, queriesOf, tilingOf } from "./variants.ts";
+import { type Choice, packedQueriesOf, queriesOf, tilingOf } from "./variants.ts";
 
 const { LANES, TILE } = SIZES;
 
@@ -59,9 +59,13 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
 
   const splitShape = shape([rows, kvHeads * ceilDiv(heads / kvHeads, TILE), splits], 4);
   const alone = op.kind === "attention" && rows === 1 && heads / kvHeads <= TILE;
-  const split = alone
-    ? [launch("attention_alone", bound, splitShape)]
-    : [prepare, launch(`${kernels}_split`, bound, splitShape)];
+  const packed = op.kind === "attention" && op.causal ? packedQueriesOf(choice) : 0;
+  const attend = (): Launch => {
+    if (packed === 0) return launch(`${kernels}_split`, bound, splitShape);
+    const grid = [ceilDiv((rows * heads) / kvHeads, packed), kvHeads * step.segmentCount, splits] as const;
+    return launch(`attention_packed_${packed}`, bound, shape(grid, 4));
+  };
+  const split = alone ? [launch("attention_alone", bound, splitShape)] : [prepare, attend()];
   if (!rotation)
     return [...split, launch("attention_merge", bound, shape([heads, rows], ceilDiv(head, 4 * LANES)))];
   const merged = bind(METAL_PARAMS.MergeRotate, {

@@ -1,18 +1,22 @@
 // Metal as a back end: which kernels it runs, and what they must pass first.
 
 import { z } from "zod";
+import type { Program } from "../../graph/backend.ts";
 import type { Case } from "../../graph/conformance/case.ts";
-import { examine, quickChecks } from "../../graph/conformance/self-test.ts";
+import { examine } from "../../graph/conformance/self-test.ts";
+import type { Graph } from "../../graph/graph.ts";
 import { KV_BITS, type KvBits } from "../../graph/ops.ts";
 import type { Precision } from "../../graph/tensor.ts";
-import { EngineError } from "../../util/errors.ts";
+import { EngineError, isOutOfMemory } from "../../util/errors.ts";
 import type { NativeDevice } from "../library.ts";
 import type { LoweringOptions } from "../lowering.ts";
 import { NativeBackend } from "../native-backend.ts";
 import { fusionChecks, type Under, variantChecks } from "./checks.ts";
+import { type Gate, gatesOf } from "./gates.ts";
 import { metalLowering } from "./lowering.ts";
+import { PassedChecks } from "./passed-checks.ts";
 import { entryNote, NO_TUNING, readTuning } from "./tuning-file.ts";
-import { type Choice, defaultChoice, FAMILIES, type Family, usesTensorOps } from "./variants.ts";
+import { type Choice, defaultChoice, defaultsOf, FAMILIES, type Family, usesTensorOps } from "./variants.ts";
 
 const MetalFacts = z.object({
   name: z.string(),
@@ -24,28 +28,26 @@ const MetalFacts = z.object({
 });
 
 export interface KernelOptions {
+  /** Whether each family of kernels is checked before the first program that uses it. */
   readonly selfTest: boolean;
-  /** Whether to read what `mlxfast tune` stored. */
+  /** Whether to read what `mlxfast tune` stored and, in a self-test, to remember what passed. */
   readonly tuned: boolean;
-  /** The cache to check attention with. Checking 8 bits compiles its kernels. */
+  /** The cache to check a stored choice of attention with. Checking 8 bits compiles its kernels. */
   readonly kvBits?: KvBits;
   readonly onPassedOver?: (what: string, reason: string) => void;
-}
-
-function untrusted({ device }: NativeBackend, fault: string): EngineError {
-  const remedy =
-    "Use --backend cpu, and report this message and the output of `mlxfast doctor --backend metal`.";
-  return new EngineError(
-    "backend_unavailable",
-    `${device} ${fault}, so its output could be wrong. ${remedy}`,
-  );
 }
 
 export class MetalBackend extends NativeBackend {
   declare device: string;
   override readonly ownChecks = fusionChecks(...KV_BITS);
   readonly metal: z.infer<typeof MetalFacts>;
+  /** 512 rows up to 32,768 tokens. At the 27B model's sizes that is 0.2 T multiply-adds in one dispatch. */
+  readonly prefillPairs = 2 ** 24;
   private readonly current: { choice: Choice };
+  /** The choice that the gates check, whatever `under` says. Without a self-test there is none. */
+  private gated: Choice | undefined;
+  private readonly openGates = new Set<string>();
+  private remembered: PassedChecks | undefined;
 
   constructor(precision: Precision, native: NativeDevice, options: LoweringOptions = { weights: "2bit" }) {
     const current = { choice: defaultChoice(false) };
@@ -62,6 +64,13 @@ export class MetalBackend extends NativeBackend {
 
   get choice(): Choice {
     return this.current.choice;
+  }
+
+  override compile(graph: Graph): Program {
+    const { gated } = this;
+    if (gated)
+      for (const gate of graph.ops.flatMap((op, i) => gatesOf(op, graph.ops[i + 1]))) this.pass(gate, gated);
+    return super.compile(graph);
   }
 
   /** Programs that were recorded outside `work` keep their kernels. */
@@ -92,49 +101,72 @@ export class MetalBackend extends NativeBackend {
   }
 
   /**
-   * Takes each stored entry that passes its checks, and for the rest the defaults: with tensor ops if those pass,
-   * else without. All but the last have their variants checked even where no self-test is asked for.
+   * Takes for each kind of work the first that passes its checks: the stored variant, then the defaults on tensor
+   * ops. The last resort is the plain default, which is left to its gate.
    */
   chooseKernels({ selfTest, tuned, kvBits = 16, onPassedOver = () => {} }: KernelOptions): void {
-    const whole = selfTest ? [...quickChecks(kvBits), ...fusionChecks(kvBits)] : [];
-    const faultOf = (choice: Choice, families = FAMILIES) =>
-      this.under(choice, () => this.firstFailure(whole)) ?? this.faultOf(choice, families, kvBits);
-    let { noTensorOps } = this.metal;
-    const soundDefaults = (): Choice => {
-      if (!noTensorOps) {
-        const fault = faultOf(defaultChoice(true));
-        if (!fault) return defaultChoice(true);
-        noTensorOps = `They ${fault}. Please report this message.`;
-      }
-      const fault = selfTest && faultOf(defaultChoice(false));
-      if (fault) throw untrusted(this, fault);
-      return defaultChoice(false);
-    };
-
+    const { name, noTensorOps, tensorUnits } = this.metal;
+    this.remembered = selfTest && tuned ? new PassedChecks(this.metal) : undefined;
     const { choice: stored, notes } = tuned ? readTuning(this.metal, !noTensorOps) : NO_TUNING;
     for (const note of notes) onPassedOver(...note);
-    const families = FAMILIES.filter((family) => stored[family]);
-    let choice = { ...defaultChoice(!noTensorOps), ...stored };
-    if (families.length === 0 || faultOf(choice)) {
-      choice = soundDefaults();
-      for (const family of families) {
-        const trial = { ...choice, [family]: stored[family] };
-        const fault = trial[family] !== choice[family] && faultOf(trial, [family]);
-        if (fault) onPassedOver(...entryNote(family, fault));
-        else choice = trial;
+
+    const plain = defaultChoice(false);
+    const choice = { ...plain };
+    let tensorOpsFailed = false;
+    for (const family of FAMILIES) {
+      for (const variant of new Set([stored[family] ?? [], defaultsOf(family, !noTensorOps)].flat())) {
+        if (variant === plain[family]) break;
+        const fault = this.checkOnce(`${family} ${variant}, ${kvBits}-bit KV`, (checker) =>
+          checker.faultOf({ ...plain, [family]: variant }, [family], kvBits),
+        );
+        if (!fault) {
+          choice[family] = variant;
+          break;
+        }
+        tensorOpsFailed ||= usesTensorOps(variant);
+        if (variant === stored[family]) onPassedOver(...entryNote(family, fault));
+        else onPassedOver(`Metal's tensor ops for ${family}`, `They ${fault}. Please report this message.`);
       }
     }
 
     this.current.choice = choice;
+    this.gated = selfTest ? choice : undefined;
     const tensorOps = Object.values(choice).some(usesTensorOps);
-    this.device = `${this.metal.name} (${tensorOps ? "tensor ops" : "simdgroup"})`;
-    if (tensorOps || !this.metal.tensorUnits) return;
-    onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
+    this.device = `${name} (${tensorOps ? "tensor ops" : "simdgroup"})`;
+    if (tensorUnits && !tensorOps && !tensorOpsFailed)
+      onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
+  }
+
+  private pass({ name, families, checks }: Gate, choice: Choice): void {
+    if (this.openGates.has(name)) return;
+    const fault = this.checkOnce([name, ...families.map((family) => choice[family])].join(", "), (checker) =>
+      checker.under(choice, () => checker.firstFailure(checks(checker.under))),
+    );
+    if (fault) {
+      throw new EngineError(
+        "backend_unavailable",
+        `The ${name} kernels on ${this.device} ${fault}, so their output could be wrong. ` +
+          "Use --backend cpu, and report this message and the output of `mlxfast doctor --backend metal`.",
+      );
+    }
+    this.openGates.add(name);
+  }
+
+  /** A check may come between two passes of a run, so it has a back end, and so working memory, of its own. */
+  private checkOnce(what: string, check: (checker: MetalBackend) => string | undefined): string | undefined {
+    const { precision, weights } = this;
+    const key = `${what}, ${weights} weights`;
+    if (this.remembered?.has(key)) return undefined;
+    using checker = new MetalBackend(precision, this.native.retain(), { weights });
+    const fault = check(checker);
+    if (!fault) this.remembered?.add(key);
+    return fault;
   }
 
   private firstFailure(cases: readonly Case[]): string | undefined {
     for (const entry of cases) {
-      const { name, passed, detail } = examine(entry, this);
+      const { name, passed, detail, thrown } = examine(entry, this);
+      if (isOutOfMemory(thrown)) throw thrown;
       if (!passed) return `failed the self-test "${name}" (${detail})`;
     }
     return undefined;

@@ -154,26 +154,51 @@ function sameAttention(under: Under, bits: KvBits, headDim: number): Case {
   };
 }
 
+/** The rows cross into another block and split, a tile ends within a row, and the last has few queries. */
+function sameVerify(bits: KvBits, headDim: number): Case {
+  return {
+    name: "attention of a verify batch has the bits of one row at a time",
+    pairs: (rig) => {
+      const [start, rows] = [59, 9];
+      const { cache, weights, width } = cachedAttention(
+        rig,
+        { heads: 6, kvHeads: 2, headDim },
+        start + rows,
+        bits,
+      );
+      const qkv = rig.random.normals(rows * width);
+      const attend = (from: number, to: number): Float32Array => {
+        const step = rig.step("decode", [segmentOf(to - from, { start: start + from })]);
+        return rig.evaluate({ rows: to - from, rowCount: step.rowCount }, (g, input) =>
+          g.attention(step, input(sliceRows(qkv, width, from, to)), weights, cache),
+        );
+      };
+      return [[attend(0, rows), concat(Array.from({ length: rows }, (_, row) => attend(row, row + 1)))]];
+    },
+  };
+}
+
 /** What the back end's present variant of `family` must pass. */
 export function variantChecks(
   family: Family,
   under: Under,
-  kvBits: KvBits,
+  kvBits: KvBits = 16,
   headDim = QWEN3_5_HEAD,
 ): readonly Case[] {
   if (family === "prefill") return PREFILL_CHECKS;
+  if (family === "verify") return [sameVerify(kvBits, headDim)];
   if (family === "dense") return [DENSE_CHECK];
   return [
     family === "attention" ? sameAttention(under, kvBits, headDim) : sameAsScalar(WIDTHS[family], under),
   ];
 }
 
-export function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock, headDim = QWEN3_5_HEAD): Case {
+function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock, headDim: number): Case {
   return {
     name: `attention of ${rows} rows over ${bits}-bit KV gives the same bits when its merge also rotates by ${block}`,
     kvBits: bits,
     pairs: (rig) => {
-      const [heads, start] = [8, 62];
+      const [heads, start] = [Math.max(8, 1024 / headDim), 62];
       const { cache, weights, width } = cachedAttention(
         rig,
         { heads, kvHeads: 2, headDim },
@@ -196,7 +221,7 @@ export function fusedMerge(rows: number, bits: KvBits, block: HadamardBlock, hea
   };
 }
 
-const FUSED_PROJECTION: Case = {
+export const FUSED_PROJECTION: Case = {
   name: "a dense matmul of 7 rows gives the same bits when it shares the rotation's launch",
   pairs: (rig) => {
     const [rows, inputs] = [7, 1024];
@@ -215,13 +240,14 @@ const FUSED_PROJECTION: Case = {
   },
 };
 
-export function fusionChecks(...caches: KvBits[]): readonly Case[] {
+export function fusedMerges(bits: KvBits, headDim = QWEN3_5_HEAD): Case[] {
   return [
-    ...caches.flatMap((bits) => [
-      fusedMerge(1, bits, 1024),
-      fusedMerge(5, bits, 512),
-      fusedMerge(1, bits, 1),
-    ]),
-    FUSED_PROJECTION,
+    fusedMerge(1, bits, 1024, headDim),
+    fusedMerge(5, bits, 512, headDim),
+    fusedMerge(1, bits, 1, headDim),
   ];
+}
+
+export function fusionChecks(...caches: KvBits[]): readonly Case[] {
+  return [...caches.flatMap((bits) => fusedMerges(bits)), FUSED_PROJECTION];
 }

@@ -9,7 +9,7 @@ export const DEFAULT_CONSTANTS = { TRITS: false, KV8: false, PAGED_HEAD: 256 };
 
 const TERNARY_KERNELS =
   /^(repack|matmul_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/;
-const PAGED_KERNELS = /^attention_(prepare|prefill_\d+|split|alone)$/;
+const PAGED_KERNELS = /^attention_(prepare|prefill_\d+|packed_\d+|split|alone)$/;
 
 /** A kernel runs under one option at most. The host finds a library by what follows a name's last underscore. */
 export const OPTIONS = {

@@ -91,7 +91,9 @@ function usable(path: string, stored: Contents, device: Tuned, tensorOps: boolea
     const given = stored.choice[family];
     const variant = variantsOf(family, tensorOps).find((name) => name === given);
     if (variant) choice[family] = variant;
-    else notes.push(entryNote(family, `is ${quote(given)}, and this GPU offers no such variant`));
+    // Other kernels may not have had this kind of work, and the note on age has said so.
+    else if (given !== undefined || stored.sourceHash === device.sourceHash)
+      notes.push(entryNote(family, `is ${quote(given)}, and this GPU offers no such variant`));
   }
   const strays = Object.keys(stored.choice).filter((key) => !FAMILIES.includes(key as Family));
   for (const key of strays) notes.push(entryNote(key, "is no kind of work that this mlxfast tunes"));

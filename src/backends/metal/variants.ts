@@ -46,11 +46,12 @@ function tiles(most: number, simds: number): Variant {
   };
 }
 
-function tensorTiles(most: number, simds: number): Variant {
+/** The weights are staged in threadgroup memory, or with `registers` are not. */
+function tensorTiles(most: number, simds: number, registers = false): Variant {
   return (all) => {
     const rows = fitted(all, most, 2 * TILE);
     return {
-      kernel: `tensor_verify_${rows}x${simds}`,
+      kernel: `tensor_verify_${registers ? "registers_" : ""}${rows}x${simds}`,
       rows,
       outputs: VERIFY_OUTPUTS,
       simds,
@@ -83,18 +84,25 @@ function tensorPrefill(rows: number, simds: number): Variant {
 const SCALAR = { "scalar-16": scalar(4), "scalar-8": scalar(2), "scalar-32": scalar(8) };
 const TILES_8 = { "tiles-8x8": tiles(8, 8), "tiles-8x4": tiles(8, 4) };
 const TILES_16 = { "tiles-16x8": tiles(16, 8), "tiles-16x4": tiles(16, 4) };
-const TENSOR_16 = { "tensor-16x8": tensorTiles(16, 8), "tensor-16x4": tensorTiles(16, 4) };
+const TENSOR_PAIR = { "tensor-reg-16x8": tensorTiles(16, 8, true), "tensor-16x8": tensorTiles(16, 8) };
+const TENSOR_16 = {
+  ...TENSOR_PAIR,
+  "tensor-reg-16x4": tensorTiles(16, 4, true),
+  "tensor-16x4": tensorTiles(16, 4),
+};
+const TENSOR_32 = { "tensor-reg-32x4": tensorTiles(32, 4, true), "tensor-32x4": tensorTiles(32, 4) };
 
 /**
  * The variants for each kind of work, by name. The first is the default, or with tensor ops the first that
- * uses them, from five rows up. All decode variants give the same bits. Prefill has one variant at every width.
+ * uses them, from five rows up; the second that does is of another form, in case that fails its check. All decode
+ * variants give the same bits. Prefill has one variant at every width.
  */
 const MATMULS = {
   "rows-1-2": { ...SCALAR, "wide-16": scalar(2, true), "wide-32": scalar(4, true) },
-  "rows-3-4": { ...SCALAR, "tiles-8x8": tiles(8, 8), "tensor-16x8": tensorTiles(16, 8) },
+  "rows-3-4": { ...SCALAR, "tiles-8x8": tiles(8, 8), ...TENSOR_PAIR },
   "rows-5-8": { ...TILES_8, ...TENSOR_16 },
   "rows-9-16": { ...TILES_16, "tiles-8x8": tiles(8, 8), ...TENSOR_16 },
-  "rows-17-64": { "tiles-24x4": tiles(24, 4), ...TILES_16, "tensor-32x4": tensorTiles(32, 4), ...TENSOR_16 },
+  "rows-17-64": { "tiles-24x4": tiles(24, 4), ...TILES_16, ...TENSOR_32, ...TENSOR_16 },
   prefill: {
     "tiles-64": prefill(64),
     "tiles-32": prefill(32),
@@ -108,16 +116,21 @@ const MATMULS = {
 /** Queries in a threadgroup of prefill attention. */
 const QUERIES: Readonly<Record<string, number>> = { "queries-16": 16, "queries-8": 8, "queries-24": 24 };
 
+/** Queries in a threadgroup of decode attention that packs a sequence's rows. With 0, each row has its own. */
+const PACKED: Readonly<Record<string, number>> = { rows: 0, "packed-16": 16, "packed-24": 24 };
+
 /** The most rows in a tile of a BF16 dense matmul on tensor ops. 0 is the kernels without them. */
 const DENSE_ROWS: Readonly<Record<string, number>> = { tiles: 0, "tensor-24": 24, "tensor-16": 16 };
 
-const VARIANTS = { ...MATMULS, attention: QUERIES, dense: DENSE_ROWS };
+const VARIANTS = { ...MATMULS, attention: QUERIES, verify: PACKED, dense: DENSE_ROWS };
 
 export type Family = keyof typeof VARIANTS;
-export type DecodeFamily = Exclude<Family, "prefill" | "attention" | "dense">;
+export type DecodeFamily = Exclude<keyof typeof MATMULS, "prefill">;
 export type Choice = Readonly<Record<Family, string>>;
 
 export const FAMILIES = Object.keys(VARIANTS) as readonly Family[];
+export const MATMUL_FAMILIES = Object.keys(MATMULS) as readonly Family[];
+export const ATTENTION_FAMILIES: readonly Family[] = ["attention", "verify"];
 
 /** The most rows of each decode family. */
 const DECODE_ROWS: readonly [DecodeFamily, number][] = [
@@ -137,12 +150,14 @@ export function variantsOf(family: Family, tensorOps: boolean): string[] {
   return names.filter((name) => tensorOps || !usesTensorOps(name));
 }
 
+/** The defaults of a kind of work, best first. The last uses no tensor op. */
+export function defaultsOf(family: Family, tensorOps: boolean): string[] {
+  const names = variantsOf(family, tensorOps && family !== "rows-3-4");
+  return [...names.filter(usesTensorOps).slice(0, 2), names[0]];
+}
+
 export function defaultChoice(tensorOps: boolean): Choice {
-  const entries = FAMILIES.map((family) => {
-    const names = variantsOf(family, tensorOps && family !== "rows-3-4");
-    return [family, names.find(usesTensorOps) ?? names[0]];
-  });
-  return Object.fromEntries(entries);
+  return Object.fromEntries(FAMILIES.map((family) => [family, defaultsOf(family, tensorOps)[0]])) as Choice;
 }
 
 export function tilingOf(choice: Choice, { rows, phase }: { rows: number; phase: Phase }): Tiling {
@@ -154,6 +169,10 @@ export function tilingOf(choice: Choice, { rows, phase }: { rows: number; phase:
 
 export function queriesOf(choice: Choice): number {
   return QUERIES[choice.attention];
+}
+
+export function packedQueriesOf(choice: Choice): number {
+  return PACKED[choice.verify];
 }
 
 /** The rows in a tile of `tensor_dense`, or 0 where it does not apply. No tile is taller than the input. */

@@ -31,6 +31,8 @@ interface Named {
   readonly kvBits?: KvBits;
   /** Likewise, the head size of the attention that it checks. */
   readonly headDim?: number;
+  /** Likewise, its Hadamard block, if that is not the usual 1024. */
+  readonly block?: HadamardBlock;
 }
 
 /** Runs on a back end and on the reference, which must agree. */

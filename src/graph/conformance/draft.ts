@@ -116,24 +116,26 @@ function chainCase(chains: number, depth: number, k: number, rank: number): Case
   };
 }
 
-export const DRAFT_CASES: readonly Case[] = [
-  {
-    name: "norm",
-    tolerance: F32_ERROR,
-    run: (rig) =>
-      [384, 5120].map((width) => {
-        const [x, norm] = [rig.random.normals(3 * width, 0, HUGE), rig.norm(width)];
-        return rig.evaluate({ rows: 3 }, (g, input) => g.norm(input(x), norm));
-      }),
-  },
-  ...([4, 8, 16] as const).flatMap((bits) => [
-    denseCase(bits, 1, 384, 50, "residual"),
-    denseCase(bits, 3, 1024, 72, "paired"),
-    denseCase(bits, 17, 256, 40),
-    denseCase(bits, 8, 17408, 96, "residual"),
-    denseCase(bits, 16, 256, 9000, "paired"),
-    denseCase(bits, 150, 1152, 130, "residual"),
-  ]),
+export const NORM_CASE: Case = {
+  name: "norm",
+  tolerance: F32_ERROR,
+  run: (rig) =>
+    [384, 5120].map((width) => {
+      const [x, norm] = [rig.random.normals(3 * width, 0, HUGE), rig.norm(width)];
+      return rig.evaluate({ rows: 3 }, (g, input) => g.norm(input(x), norm));
+    }),
+};
+
+export const DENSE_CASES: readonly Case[] = ([4, 8, 16] as const).flatMap((bits) => [
+  denseCase(bits, 1, 384, 50, "residual"),
+  denseCase(bits, 3, 1024, 72, "paired"),
+  denseCase(bits, 17, 256, 40),
+  denseCase(bits, 8, 17408, 96, "residual"),
+  denseCase(bits, 16, 256, 9000, "paired"),
+  denseCase(bits, 150, 1152, 130, "residual"),
+]);
+
+export const DFLASH_CASES: readonly Case[] = [
   {
     name: "block convolution",
     tolerance: F32_ERROR,
@@ -163,3 +165,5 @@ export const DRAFT_CASES: readonly Case[] = [
   chainCase(3, 16, 16, 256),
   chainCase(1, 2, 64, 384),
 ];
+
+export const DRAFT_CASES: readonly Case[] = [NORM_CASE, ...DENSE_CASES, ...DFLASH_CASES];

@@ -77,6 +77,7 @@ function isLarge({ rows, inputs, outputs }: ProjectionShape): boolean {
 export function projectionCase(shape: ProjectionShape): Case {
   return {
     name: describe(shape),
+    block: shape.block,
     large: isLarge(shape),
     tolerance: shape.block === 1 ? UNROTATED_ERROR : ACTIVATION_ERROR,
     run: (rig) => [projection(rig, shape)(0, shape.rows)],
@@ -86,6 +87,7 @@ export function projectionCase(shape: ProjectionShape): Case {
 function widthIdentity(shape: ProjectionShape, widths: readonly number[], large: boolean): Case {
   return {
     name: `${describe(shape)}: a row is the same at widths ${widths.join(", ")}`,
+    block: shape.block,
     large,
     pairs: (rig) => {
       const project = projection(rig, shape);
@@ -224,6 +226,7 @@ export function layoutCases(twoBit: () => Backend): Case[] {
 function embedCase(width: number, block?: HadamardBlock): Case {
   return {
     name: ["embed", blockName(block)].filter(Boolean).join(", "),
+    block,
     large: width > 2560,
     tolerance: F32_ERROR,
     run: (rig) => {
@@ -241,6 +244,7 @@ function embedCase(width: number, block?: HadamardBlock): Case {
 function besideNormProjection(block: HadamardBlock, inputs: number): Case {
   return {
     name: `decode matmul, ${blockName(block)}: the same bits beside a norm and dense matmul`,
+    block,
     large: true,
     pairs: (rig) => {
       const matrix = rig.backend.loadMatrix({ stacked: [rig.ternary(16, inputs)] });
@@ -299,6 +303,7 @@ export const LINEAR_CASES: readonly Case[] = [
   ...NORM_PROJECTIONS.map(
     ([phase, rows, inputs, outputs, block]): Case => ({
       name: `${phase} norm and dense matmul, ${rows} x ${inputs} -> ${outputs}`,
+      block,
       large: rows > 1,
       tolerance: F32_ERROR,
       run: (rig) => {

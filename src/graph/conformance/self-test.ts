@@ -1,6 +1,6 @@
 // The conformance suite as a check of the machine that the engine is running on.
 
-import { EngineError, messageOf } from "../../util/errors.ts";
+import { messageOf } from "../../util/errors.ts";
 import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import type { Backend } from "../backend.ts";
 import type { KvBits } from "../ops.ts";
@@ -11,7 +11,7 @@ import { CASES, checkCase } from "./suite.ts";
 /** Metal picks other kernels at each of these widths, and fuses the rotation at some. */
 const WIDTHS = [1, 2, 3, 4, 8, 16];
 
-const SHARED_NORM: Case = {
+export const SHARED_NORM: Case = {
   name: `decode matmul beside a dense one: a row is the same at widths ${WIDTHS.join(", ")}`,
   pairs: (rig) => {
     const inputs = 2048;
@@ -34,7 +34,7 @@ const SHARED_NORM: Case = {
 };
 
 /** The suite reaches the dense prefill kernels only with cases that are too large for a quick test. */
-const DENSE_PREFILL: Case = {
+export const DENSE_PREFILL: Case = {
   name: "a small dense matmul at a prefill width",
   tolerance: BF16_ERROR,
   run: (rig) => {
@@ -52,14 +52,14 @@ function isQuick({ large, kvBits: needed }: Case, kvBits: KvBits): boolean {
   return !large && (needed !== 8 || kvBits === 8);
 }
 
-/** What a device passes before it is used. Matmuls are checked in whichever layout it was opened with. */
+/** The small cases of every op. Matmuls are checked in whichever layout the device was opened with. */
 export function quickChecks(kvBits: KvBits): readonly Case[] {
   return ALL_CHECKS.filter(
     (entry) => isQuick(entry, kvBits) && (entry.headDim ?? QWEN3_5_HEAD) === QWEN3_5_HEAD,
   );
 }
 
-/** What it passes besides before it runs a model with attention heads of this size. */
+/** Those that a model with attention heads of this size needs besides. */
 export function headChecks(kvBits: KvBits, headDim: number): readonly Case[] {
   if (headDim === QWEN3_5_HEAD) return [];
   return ALL_CHECKS.filter((entry) => isQuick(entry, kvBits) && entry.headDim === headDim);
@@ -70,6 +70,7 @@ export interface Finding {
   readonly passed: boolean;
   /** The figures, or the error that stopped the case. */
   readonly detail: string;
+  readonly thrown?: unknown;
 }
 
 export function examine(entry: Case, backend: Backend): Finding {
@@ -80,19 +81,6 @@ export function examine(entry: Case, backend: Backend): Finding {
     if ("pairs" in entry) return { name, passed, detail: passed ? "same bits" : `bits differ, ${figure}` };
     return { name, passed, detail: `${figure}, limit ${limit.toExponential(0)}` };
   } catch (error) {
-    return { name, passed: false, detail: messageOf(error) };
-  }
-}
-
-/** Refuses a device whose kernels give wrong answers on small inputs. */
-export function requirePassed(backend: Backend, checks: readonly Case[]): void {
-  for (const entry of checks) {
-    const { name, passed, detail } = examine(entry, backend);
-    if (passed) continue;
-    throw new EngineError(
-      "backend_unavailable",
-      `${backend.device} failed the self-test "${name}" (${detail}), so its output could be wrong. ` +
-        `Use --backend cpu, and report the output of \`mlxfast doctor --backend ${backend.name}\`.`,
-    );
+    return { name, passed: false, detail: messageOf(error), thrown: error };
   }
 }

@@ -131,6 +131,9 @@ int valid_cooperative_place(unsigned i, unsigned capacity, int count);
 void multiply_rows(const float* a, const float* b, int m, int n, int k);
 void share_matmul(float* elements, unsigned capacity, int count, bool accumulate, int site);
 
+// Every lane gives its elements of a 16 x 16 and a 32 x 16 operand, and has a b^T added to its 16 sums.
+void multiply_fragments(const _Float16* a, const _Float16* b, float* sums, int site);
+
 typedef unsigned Bits __attribute__((ext_vector_type(4)));
 
 inline Register load_operands(const _Float16* from) {

@@ -53,7 +53,6 @@ public protocol MTLBuffer: MTLAllocation {
 }
 
 public protocol MTLLibrary: AnyObject {
-  var functionNames: [String] { get }
   func makeFunction(name functionName: String) -> (any MTLFunction)?
 }
 

@@ -2,6 +2,7 @@
 // is broken. Work runs only when it is waited for, so a read that comes too early sees old data.
 //
 // METAL_STAND_IN_KERNELS is the emulator's library. METAL_STAND_IN_FAULT names a way for the GPU to misbehave.
+// With METAL_STAND_IN_LOG, what changes only the speed is noted on stderr.
 
 import Foundation
 
@@ -18,6 +19,8 @@ private enum Fault: String {
   case noTensorCompiler = "no-tensor-compiler"
   case noTensorTritsCompiler = "no-tensor-trits-compiler"
   case oldSystem = "old-system"
+  case skippedVision = "skipped-vision"
+  case skippedTensorDense = "skipped-tensor-dense"
   case skippedTensorOps = "skipped-tensor-ops"
 }
 
@@ -25,6 +28,10 @@ private let environment = ProcessInfo.processInfo.environment
 private let fault = Fault(rawValue: environment["METAL_STAND_IN_FAULT"] ?? "")
 private let slotLimit = 31
 nonisolated(unsafe) private var openPools = 0
+
+private func log(_ line: String) {
+  if environment["METAL_STAND_IN_LOG"] != nil { FileHandle.standardError.write(Data("\(line)\n".utf8)) }
+}
 
 private struct Failure: LocalizedError {
   let errorDescription: String?
@@ -68,8 +75,22 @@ public func sysctlbyname(
   return 0
 }
 
-public func MTLCreateSystemDefaultDevice() -> (any MTLDevice)? {
-  return fault == .noDevice ? nil : Gpu()
+/// And these.
+public struct qos_class_t: Sendable {
+  fileprivate let name: String
+}
+
+public let QOS_CLASS_USER_INTERACTIVE = qos_class_t(name: "user-interactive")
+
+public func pthread_set_qos_class_self_np(_ qosClass: qos_class_t, _ relativePriority: Int32) -> Int32 {
+  precondition((-15...0).contains(relativePriority), "the relative priority is out of range")
+  log("thread \(qosClass.name)")
+  return 0
+}
+
+/// There is no `MTLCreateSystemDefaultDevice`, since a host that called it would fail under SSH.
+public func MTLCopyAllDevices() -> [any MTLDevice] {
+  return fault == .noDevice ? [] : [Gpu()]
 }
 
 private final class Buffer: MTLBuffer {
@@ -99,7 +120,6 @@ private final class Kernel: MTLFunction, MTLComputePipelineState {
 
 private final class Library: MTLLibrary {
   private var kernels: [Kernel] = []
-  var functionNames: [String] { kernels.map(\.name) }
 
   init(index: UInt32) {
     while let entry = Kernels.kernel(index, UInt32(kernels.count)) { kernels.append(Kernel(entry: entry)) }
@@ -123,7 +143,12 @@ private final class ResidencySet: MTLResidencySet {
   }
 
   func commit() { uncommitted = false }
-  func requestResidency() { precondition(!uncommitted, "residency requested before a commit") }
+
+  func requestResidency() {
+    precondition(!uncommitted, "residency requested before a commit")
+    log("residency requested")
+  }
+
   func endResidency() { precondition(members.isEmpty, "the set still holds buffers") }
 }
 
@@ -173,6 +198,8 @@ private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
     // Metal can drop a dispatch with too many threads without a word.
     if threads.width > kernel.maxTotalThreadsPerThreadgroup { return }
     if fault == .skippedMerge && kernel.name == "attention_merge" { return }
+    if fault == .skippedVision && kernel.name.hasPrefix("patch_") { return }
+    if fault == .skippedTensorDense && kernel.name == "tensor_dense_24" { return }
     if fault == .skippedTensorOps && kernel.name.hasPrefix("tensor_") { return }
     work.append((kernel, bound, [grid.width, grid.height, grid.depth].map { UInt32($0) }, UInt32(threads.width)))
   }
@@ -227,7 +254,7 @@ private final class Gpu: MTLDevice {
   let recommendedMaxWorkingSetSize: UInt64 = 512 << 20
 
   func supportsFamily(_ gpuFamily: MTLGPUFamily) -> Bool {
-    return fault != .wideSimdGroups && (1007...(fault == .noTensorUnits ? 1009 : 1010)).contains(gpuFamily.rawValue)
+    return fault != .wideSimdGroups && (1007...(fault == .noTensorUnits || fault == .skippedVision ? 1009 : 1010)).contains(gpuFamily.rawValue)
   }
 
   func makeCommandQueue() -> (any MTLCommandQueue)? { Queue() }
@@ -236,6 +263,7 @@ private final class Gpu: MTLDevice {
   func makeComputePipelineState(function: any MTLFunction) throws -> any MTLComputePipelineState {
     let kernel = function as! Kernel
     let name = kernel.name
+    log("pipeline \(name)")
     if (fault == .fewRegisters && name == "attention_prefill_24") || (fault == .fewerRegisters && name == "delta_net") {
       throw Failure(errorDescription: "Compute function exceeds available temporary registers")
     }

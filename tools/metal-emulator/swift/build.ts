@@ -11,7 +11,7 @@ const DIRECTORY = join(ROOT, ".build/metal-stand-in");
 
 const module = ["-parse-as-library", "-module-name", "Metal", "-emit-module", "-emit-library", "-static"];
 const standIn = ["swiftc", "-swift-version", "6", ...module, ...filesIn(FOLDER, ".swift")];
-const host = swiftHost(["-warnings-as-errors", "-I.", "-L.", "-lMetal"]);
+const host = swiftHost(["swiftc"], ["-warnings-as-errors", "-I.", "-L.", "-lMetal"]);
 await ensureBuilt(
   { ...host, sources: [...host.sources, FOLDER], commands: [standIn, ...host.commands] },
   join(DIRECTORY, libraryFileName("metal")),

@@ -59,6 +59,19 @@ class Cooperative {
 #endif
 };
 
+// A lane's elements of a cooperative tensor whose layout a kernel takes from MLX. They begin as NaN.
+template <typename T, int CAPACITY>
+class Fragment {
+ public:
+  enum { is_fragment = 1 };
+  FUNCTION Fragment() BODY(for (T& element : opaque) element = T(__builtin_nanf("")));
+  FUNCTION T& operator[](ushort i)
+      BODY(if (i >= CAPACITY) emulator::refuse("an element is not in its tensor");
+           return opaque[i % CAPACITY]);
+
+  T opaque[CAPACITY];
+};
+
 }  // namespace stand_in
 
 namespace mpp {
@@ -89,8 +102,37 @@ class matmul2d {
   static_assert((DESCRIPTOR >> 48 & 1) == 0, "the right operand is transposed, and the left is not");
   static_assert(stand_in::Same<Scope, metal::execution_simdgroup>::value, "the scope is one SIMD-group");
 
+  template <typename A, typename B, typename Element, int CAPACITY>
+  FUNCTION stand_in::Fragment<A, CAPACITY> operand() const {
+    static_assert(M == 16 && N == 32 && K == 16 && (DESCRIPTOR >> 49 & 3) == 3,
+                  "operands in registers are 16 x 32 x 16, relaxed and accumulating, as MLX's are");
+    static_assert(stand_in::Same<A, half>::value && stand_in::Same<B, half>::value,
+                  "operands in registers are halves");
+    static_assert(stand_in::Same<Element, float>::value, "sums are float");
+    return {};
+  }
+
  public:
-  template <typename Left, typename Right, typename Element>
+  template <typename A, typename B, typename Element>
+  FUNCTION stand_in::Fragment<A, 8> get_left_input_cooperative_tensor() const {
+    return operand<A, B, Element, 8>();
+  }
+
+  template <typename A, typename B, typename Element>
+  FUNCTION stand_in::Fragment<A, 16> get_right_input_cooperative_tensor() const {
+    return operand<A, B, Element, 16>();
+  }
+
+  template <typename Left, typename Right, typename Element, int = Left::is_fragment + Right::is_fragment>
+  FUNCTION stand_in::Fragment<Element, 16> get_destination_cooperative_tensor() const {
+    return {};
+  }
+
+  FUNCTION void run(thread stand_in::Fragment<half, 8>& left, thread stand_in::Fragment<half, 16>& right,
+                    thread stand_in::Fragment<float, 16>& sums AND_SITE) const
+      BODY(emulator::multiply_fragments(left.opaque, right.opaque, sums.opaque, site));
+
+  template <typename Left, typename Right, typename Element, int = stand_in::Operand<Left>::rows>
   FUNCTION stand_in::Cooperative<M, N, Left, Right> get_destination_cooperative_tensor() const {
     typedef stand_in::Operand<Left> A;
     typedef stand_in::Operand<Right> B;

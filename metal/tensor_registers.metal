@@ -1,0 +1,122 @@
+// tensor_registers: the decode matmul on tensor ops, with both operands built in registers.
+//
+// Shapes  As in tensor_matmul.metal.
+// Layout  The operands of a 16 x 32 x 16 matmul are spread over the lanes as MLX's nax.h has them. Four lanes
+//         share a line l of 8, and each has a run r of 4. Element e of an operand is row l + 8 * (e / 4) and
+//         input 4 * r + e % 4. Element e of the sums is row l + 8 * (e / 4 % 2) and output
+//         16 * (e / 8) + 4 * r + e % 4. Apple does not promise this, so the self-test decides.
+// Work    tensor_verify_registers_RxS: a threadgroup has R rows and 32 outputs, and its S SIMD-groups share
+//         out the strands. A block's sum is exact in any order, so run r takes quarter r of the block, four
+//         inputs at a time: a lane loads whole words of codes and whole pieces of x. The next block's codes
+//         are fetched meanwhile. The bits are those of the scalar kernel.
+// Bound   17/64 of a byte and 1.3 operations for each weight. No weight passes through threadgroup memory,
+//         and the only barrier is where the strands meet.
+// Oracle  The reference matmul, and for the bits matmul_rows_1.
+
+#include "tensors.h"
+
+// A tensor op's rows, and a lane's rows and outputs among its operands, and runs of four among its sums.
+enum { OP_ROWS = 16, OWN_ROWS = OP_ROWS / TILE, OWN_OUTPUTS = COLUMNS / TILE, OWN_RUNS = 4 };
+
+// Half `part` of a piece.
+INLINE half4 four_of(uint4 piece, uint part) {
+  return as_type<half4>(uint2(piece[2 * part], piece[2 * part + 1]));
+}
+
+// Adds half a piece of each operand to a tile's sums.
+INLINE void multiply_part(thread float4* sums, thread const uint4* inputs, thread const uint4* codes,
+                          uint part) {
+  constexpr auto descriptor = matmul2d_descriptor(OP_ROWS, COLUMNS, 16, false, true, true,
+                                                  matmul2d_descriptor::mode::multiply_accumulate);
+  matmul2d<descriptor, execution_simdgroup> matmul;
+  auto left = matmul.get_left_input_cooperative_tensor<half, half, float>();
+  auto right = matmul.get_right_input_cooperative_tensor<half, half, float>();
+  typedef remove_addrspace_t<decltype(left)> Left;
+  typedef remove_addrspace_t<decltype(right)> Right;
+  auto result = matmul.get_destination_cooperative_tensor<Left, Right, float>();
+  UNROLL for (ushort e = 0; e < 4 * OWN_ROWS; e++) left[e] = four_of(inputs[e / 4], part)[e % 4];
+  UNROLL for (ushort e = 0; e < 4 * OWN_OUTPUTS; e++) right[e] = four_of(codes[e / 4], part)[e % 4];
+  UNROLL for (ushort e = 0; e < 4 * OWN_RUNS; e++) result[e] = sums[e / 4][e % 4];
+  matmul.run(left, right, result);
+  UNROLL for (ushort e = 0; e < 4 * OWN_RUNS; e++) sums[e / 4][e % 4] = result[e];
+}
+
+// The codes of a lane's outputs, which are TILE apart from `output`.
+INLINE void fetch_quarter(thread uint4* words, device const uchar* cells, uint inputs, uint output,
+                          uint quarter) {
+  UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) {
+    words[n] = quarter_codes(cells + n * (TILE / 4) * run_bytes(inputs), inputs, output, quarter);
+  }
+}
+
+template <uint TILES, uint WORKERS>
+INLINE void verify_registers(MATMUL_PARAMETERS, threadgroup float4* strands, uint3 group, uint simd_index,
+                             uint lane) {
+  uint line = lane / 16 * 4 + lane / 2 % 4;
+  uint run = lane / 8 % 2 * 2 + lane % 2;
+  uint row = group.x * TILES * OP_ROWS + line;
+  uint first_output = group.y * COLUMNS;
+  uint blocks = p.inputs / GROUP;
+  device const uchar* cells = weights + cells_offset(first_output + line, p.inputs);
+  device const half4* scales =
+      (device const half4*)(weights + scales_offset(first_output + 4 * run, p.inputs));
+  device const uint4* pieces = (device const uint4*)x + row * (p.inputs / PIECE) + 4 * run;
+  device const float2* terms = (device const float2*)x + terms_index(row, 0, p.rows, p.inputs, 1);
+  threadgroup float4* strand = strands + (simd_index * TILES * OP_ROWS + line) * (COLUMNS / 4) + run;
+
+  for (uint turn = 0; turn < STRANDS / WORKERS; turn++) {
+    float4 totals[TILES * OWN_RUNS];
+    UNROLL for (uint i = 0; i < TILES * OWN_RUNS; i++) totals[i] = float4(0.0f);
+    uint first_block = simd_index * (STRANDS / WORKERS) + turn;
+    uint4 next[OWN_OUTPUTS];
+    fetch_quarter(next, cells, p.inputs, line, 4 * first_block + run);
+    for (uint block = first_block; block < blocks; block += STRANDS) {
+      uint4 words[OWN_OUTPUTS];
+      UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) words[n] = next[n];
+      if (block + STRANDS < blocks) fetch_quarter(next, cells, p.inputs, line, 4 * (block + STRANDS) + run);
+
+      float4 sums[TILES * OWN_RUNS];
+      UNROLL for (uint i = 0; i < TILES * OWN_RUNS; i++) sums[i] = float4(0.0f);
+      UNROLL for (uint piece = 0; piece < 4; piece++) {
+        uint4 codes[OWN_OUTPUTS];
+        UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) codes[n] = scaled_piece(words[n], piece, half(1.0f));
+        UNROLL for (uint t = 0; t < TILES; t++) {
+          uint4 inputs[OWN_ROWS];
+          UNROLL for (uint r = 0; r < OWN_ROWS; r++) {
+            inputs[r] =
+                pieces[(t * OP_ROWS + r * TILE) * (p.inputs / PIECE) + block * (GROUP / PIECE) + piece];
+          }
+          UNROLL for (uint part = 0; part < 2; part++)
+              multiply_part(sums + t * OWN_RUNS, inputs, codes, part);
+        }
+      }
+      UNROLL for (uint i = 0; i < TILES * OWN_RUNS; i++) {
+        float input_scale = terms[(i / OWN_RUNS * OP_ROWS + i % 2 * TILE) * blocks + block].x;
+        float4 scale = float4(scales[i / 2 % 2 * 4 * blocks + block]);
+        UNROLL for (uint e = 0; e < 4; e++) totals[i][e] =
+            add_block(totals[i][e], sums[i][e], input_scale, scale[e]);
+      }
+    }
+    UNROLL for (uint i = 0; i < TILES * OWN_RUNS; i++) {
+      uint at = (i / OWN_RUNS * OP_ROWS + i % 2 * TILE) * (COLUMNS / 4) + i / 2 % 2 * 4;
+      strand[at] = turn == 0 ? totals[i] : strand[at] + totals[i];
+    }
+  }
+  join_strands<TILES * OP_ROWS, WORKERS>((threadgroup const float*)strands, TILES * OP_ROWS * COLUMNS,
+                                         residual, out, p, group, simd_index * LANES + lane);
+}
+
+kernel void tensor_verify_registers_16x8(MATMUL_ARGUMENTS, POSITION) {
+  threadgroup float4 strands[8 * 16 * COLUMNS / 4];
+  verify_registers<1, 8>(MATMUL_NAMES, strands, group, simd_index, lane);
+}
+
+kernel void tensor_verify_registers_16x4(MATMUL_ARGUMENTS, POSITION) {
+  threadgroup float4 strands[4 * 16 * COLUMNS / 4];
+  verify_registers<1, 4>(MATMUL_NAMES, strands, group, simd_index, lane);
+}
+
+kernel void tensor_verify_registers_32x4(MATMUL_ARGUMENTS, POSITION) {
+  threadgroup float4 strands[4 * 32 * COLUMNS / 4];
+  verify_registers<2, 4>(MATMUL_NAMES, strands, group, simd_index, lane);
+}

@@ -1,0 +1,3 @@
+// A preload that makes Bun take this machine for a Mac with Apple silicon.
+
+Object.defineProperties(process, { platform: { value: "darwin" }, arch: { value: "arm64" } });
