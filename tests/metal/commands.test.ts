@@ -1,6 +1,7 @@
 import { expect, test } from "bun:test";
-import { readFileSync, symlinkSync } from "node:fs";
+import { mkdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { libraryFileName } from "../../src/backends/libraries.ts";
 import { buildRelease, RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
@@ -13,20 +14,49 @@ const DOCTOR = [process.execPath, "src/cli/main.ts", "doctor", "--quick", "--pre
 const WORKER = join(RELEASE_DIRECTORY, "bench-worker");
 
 emulatorSuite("under with-metal-emulator.sh", () => {
-  test("doctor reports the device, its pipelines and each check", () => {
-    const { status, stdout } = run([EMULATED, ...DOCTOR, "--backend", "metal"]);
+  test("doctor reports the device, its pipelines, each check and its times, and names no folder", () => {
+    const folder = join(temporaryDirectory(), "Jane Doe");
+    mkdirSync(folder);
+    writeFileSync(join(folder, "metal-emulator.json"), "damaged");
+    const report = join(folder, "report.txt");
+    const { status, stdout } = run([EMULATED, ...DOCTOR, "--backend", "metal", "--output", report], {
+      env: { BENCH_WORKER_TUNING_DIR: folder },
+    });
+    expect(readFileSync(report, "utf8")).toBe(stdout);
+    expect(stdout).toContain("the stored tuning: .../metal-emulator.json is damaged");
+    expect(stdout).not.toMatch(/Jane|Doe/);
+    expect(stdout).toContain("ok   verify packed-24\n");
+    expect(stdout).toMatch(/bandwidth +[\d.]+ GB\/s\n {2}rows-1-2 +[\d.]+ ms +[\d.]+ GB\/s +\d+%/);
     expect(stdout).toMatch(/^mlxfast \S+, Bun /);
     expect(stdout).toContain('name: "Metal emulator"');
     expect(stdout).toContain("\n    matmul_prefill_64\n");
     expect(stdout).toMatch(/ok {3}decode matmul.*a row is the same.*: same bits\n/);
-    expect(stdout).toMatch(/ok {3}attention of 5 rows over 8-bit KV .* also rotates: same bits\n/);
+    expect(stdout).toMatch(/ok {3}attention of 5 rows over 8-bit KV .* also rotates by 512: same bits\n/);
     expect(stdout).toMatch(/All \d+ checks passed on metal\.\n$/);
     expect(status).toBe(0);
   });
 
+  test("doctor's report has the cause when the device does not open, and replaces no file of another's", () => {
+    const home = join(temporaryDirectory(), "Jane Doe");
+    mkdirSync(home);
+    writeFileSync(join(home, libraryFileName("metal")), "refused");
+    const doctor = (...more) =>
+      run([...DOCTOR, "--backend", "metal", ...more], {
+        env: { HOME: home, BENCH_WORKER_LIBRARY_DIR: home },
+      });
+    expect(doctor().status).toBe(1);
+    const report = readFileSync(join(home, ".cache/mlxfast/doctor.txt"), "utf8");
+    expect(report).toContain(`.../${libraryFileName("metal")} does not load`);
+    expect(report).not.toMatch(/Jane|Doe/);
+    const refusal = doctor("--output", join(home, libraryFileName("metal")));
+    expect(refusal).toMatchObject({ stdout: "", stderr: expect.stringContaining("will not be replaced") });
+  });
+
   test("auto does not pick the emulator", async () => {
     await buildLibraries({ only: ["cpu"] });
-    const { stdout } = run([EMULATED, ...DOCTOR, "--backend", "auto"]);
+    const { stdout } = run([EMULATED, ...DOCTOR, "--backend", "auto"], {
+      env: { HOME: temporaryDirectory() },
+    });
     expect(stdout).toMatch(/Back end (cpu|cuda),/);
     expect(stdout).not.toContain("Passed over metal");
   });
