@@ -30,7 +30,17 @@ const UNITS = { MiB: 2 ** 20, MB: 1e6, s: 1000 };
 const SECTIONS = {
   "HTTP requests": [
     ...[http.bodyBytes, http.values, http.nesting, http.choices, MAX_MODEL_NAME],
-    ...[http.images, http.imageBytes, http.imageMs, REDIRECTS, http.uploadBytes, 1000 * http.idleSeconds],
+    ...[
+      http.images,
+      http.imageBytes,
+      http.imageMs,
+      REDIRECTS,
+      http.pdfs,
+      http.pdfMs,
+      http.pdfBytes,
+      http.uploadBytes,
+      1000 * http.idleSeconds,
+    ],
   ],
   "Prompts and replies": [
     ...[chat.messages, chat.tools, chat.nameLength, chat.nesting, chat.stops, chat.stopLength, chat.logprobs],

@@ -28,7 +28,7 @@ const GRAMMAR_WORKER = "src/chat/grammar/grammar-worker.ts";
 /** Each executable's main module, then those that it starts as threads. */
 const ENTRIES = {
   "bench-worker": ["src/cli/bench-worker.ts"],
-  mlxfast: ["src/cli/main.ts", "src/llm/engine-worker.ts", GRAMMAR_WORKER],
+  mlxfast: ["src/cli/main.ts", "src/llm/engine-worker.ts", "src/server/http/pdf-worker.ts", GRAMMAR_WORKER],
 } as const;
 /** The name by which the track's scripts call mlxfast. */
 const ALIAS = "mlxfast-swift";

@@ -86,6 +86,8 @@ interface ReplyOptions {
   readonly stop?: readonly string[];
   /** Asks for log-probabilities, with this many alternatives: 0 to 20. */
   readonly logprobs?: number;
+  /** Added to the logits of these token ids before sampling: -100 to 100. It turns drafting off for the reply. */
+  readonly logitBias?: Readonly<Record<number, number>>;
   /** Goes on past the model's end of turn until `maxTokens`, for measuring speed. */
   readonly ignoreEnd?: boolean;
   /** The answer is JSON that fits this schema. */
@@ -117,6 +119,8 @@ interface ChatRequest extends ReplyOptions {
 /** Text or token ids to continue, with no template. The reply is all `text`. */
 interface CompletionRequest extends ReplyOptions {
   readonly prompt: string | readonly number[];
+  /** With `logprobs`, asks for those of the prompt too, which then takes nothing from the prefix cache. */
+  readonly promptLogprobs?: boolean;
 }
 type ModelRequest = ChatRequest | CompletionRequest;
 interface TokenLogprob {
@@ -138,10 +142,13 @@ type FinishReason = "end" | "stop" | "tools" | "length";
  * A reply is `start`, any `thinking`, then `text` and calls, then `finish`. No text is empty or holds half a
  * character. A call is `call`, `arguments` that join to one JSON object, then `callEnd`, unless `length` cut it.
  */
-type ReplyEvent = {
+type ReplyEvent =
+/** `logprobs` has the prompt's tokens, if those were asked for. The first has NaN, since nothing predicts it. */
+{
   readonly type: "start";
   readonly prompt: number;
   readonly cached: number;
+  readonly logprobs?: readonly ChosenLogprob[];
 } | {
   readonly type: "thinking";
   readonly text: string;
@@ -161,11 +168,12 @@ type ReplyEvent = {
 } | {
   readonly type: "callEnd";
 } |
-/** `stop` is the stop string that was met. */
+/** `stop` is the stop string that was met. With `promptLogprobs`, `logprobs` has the last tokens that gave no text. */
 {
   readonly type: "finish";
   readonly reason: FinishReason;
   readonly stop?: string;
+  readonly logprobs?: readonly ChosenLogprob[];
   readonly usage: Usage;
 };
 interface ModelInfo {

@@ -118,6 +118,9 @@ export function chatModel(prompter: Prompter, host: ReplyHost, info: ModelInfo):
     info,
     reply,
     countTokens: (request, signal) => prompter.count(request, signal),
+    thinks: prompter.thinks,
+    tokenize: (request, signal, opens) => prompter.tokenize(request, signal, opens),
+    bytesOf: (tokens) => prompter.bytesOf(tokens),
     status: () => host.status(),
     async [Symbol.asyncDispose]() {
       fail(INTERRUPTED);

@@ -55,6 +55,7 @@ const options = {
   sampling: z.record(z.string(), z.number().optional()).optional(),
   stop: z.array(z.string().max(LIMITS.stopLength)).max(LIMITS.stops).optional(),
   logprobs: z.int().min(0).max(LIMITS.logprobs).optional(),
+  logitBias: z.record(z.string().regex(/^\d+$/), z.number().min(-100).max(100)).optional(),
   ignoreEnd: z.boolean().optional(),
   schema: Json.optional(),
   regex: z.string().optional(),
@@ -81,6 +82,7 @@ const Chat: z.ZodType<ChatRequest> = z.strictObject({
 const Completion: z.ZodType<CompletionRequest> = z.strictObject({
   ...options,
   prompt: z.union([z.string().min(1), z.array(z.int().min(0)).min(1)], "Expected text or token ids"),
+  promptLogprobs: z.boolean().optional(),
 });
 
 export function checkRequest(request: unknown): ModelRequest {

@@ -14,6 +14,8 @@ export type CallFormat = "xml" | "json";
 /** How one reply is read and steered. Plain data, so it can cross to another thread. */
 export interface Rules {
   readonly promptTokens: number;
+  /** Whether `start` waits for the log-probabilities of the prompt. */
+  readonly promptLogprobs?: boolean;
   /**
    * Where the prompt leaves off. `text` is in mid-answer, or in a completion. With `either`, the
    * first token tells: the model opens its own thought, if it wants one.

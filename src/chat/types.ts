@@ -58,6 +58,8 @@ export interface ReplyOptions {
   readonly stop?: readonly string[];
   /** Asks for log-probabilities, with this many alternatives: 0 to 20. */
   readonly logprobs?: number;
+  /** Added to the logits of these token ids before sampling: -100 to 100. It turns drafting off for the reply. */
+  readonly logitBias?: Readonly<Record<number, number>>;
   /** Goes on past the model's end of turn until `maxTokens`, for measuring speed. */
   readonly ignoreEnd?: boolean;
   /** The answer is JSON that fits this schema. */
@@ -89,6 +91,8 @@ export interface ChatRequest extends ReplyOptions {
 /** Text or token ids to continue, with no template. The reply is all `text`. */
 export interface CompletionRequest extends ReplyOptions {
   readonly prompt: string | readonly number[];
+  /** With `logprobs`, asks for those of the prompt too, which then takes nothing from the prefix cache. */
+  readonly promptLogprobs?: boolean;
 }
 
 export type ModelRequest = ChatRequest | CompletionRequest;
@@ -117,15 +121,27 @@ export type FinishReason = "end" | "stop" | "tools" | "length";
  * character. A call is `call`, `arguments` that join to one JSON object, then `callEnd`, unless `length` cut it.
  */
 export type ReplyEvent =
-  | { readonly type: "start"; readonly prompt: number; readonly cached: number }
+  /** `logprobs` has the prompt's tokens, if those were asked for. The first has NaN, since nothing predicts it. */
+  | {
+      readonly type: "start";
+      readonly prompt: number;
+      readonly cached: number;
+      readonly logprobs?: readonly ChosenLogprob[];
+    }
   | { readonly type: "thinking"; readonly text: string }
   /** `logprobs` has the answer's tokens since the last `text`. */
   | { readonly type: "text"; readonly text: string; readonly logprobs?: readonly ChosenLogprob[] }
   | { readonly type: "call"; readonly id: string; readonly name: string }
   | { readonly type: "arguments"; readonly json: string }
   | { readonly type: "callEnd" }
-  /** `stop` is the stop string that was met. */
-  | { readonly type: "finish"; readonly reason: FinishReason; readonly stop?: string; readonly usage: Usage };
+  /** `stop` is the stop string that was met. With `promptLogprobs`, `logprobs` has the last tokens that gave no text. */
+  | {
+      readonly type: "finish";
+      readonly reason: FinishReason;
+      readonly stop?: string;
+      readonly logprobs?: readonly ChosenLogprob[];
+      readonly usage: Usage;
+    };
 
 export interface Reply {
   /** The tokens so far, as of the last events that arrived. */
@@ -162,7 +178,12 @@ export interface Status extends Load {
 /** A loaded model, which takes many requests at once. */
 export interface ChatModel extends AsyncDisposable {
   readonly info: ModelInfo;
+  readonly thinks: boolean;
   countTokens(request: ModelRequest, signal?: AbortSignal): Promise<number>;
+  /** The prompt's ids. Unless it `opens`, a plain prompt gets no BOS token. */
+  tokenize(request: ModelRequest, signal?: AbortSignal, opens?: boolean): Promise<readonly number[]>;
+  /** It throws `bad_request` for an id outside the vocabulary. */
+  bytesOf(tokens: readonly number[]): Uint8Array;
   /**
    * Resolves once the request is queued. Before that it rejects with `bad_request`, `busy` or `PromptTooLong`.
    * `signal` cancels the reply, whose events then end without `finish`.

@@ -1,4 +1,4 @@
-import { byteOf } from "../weights/byte-level.ts";
+import { bytesSpelt } from "../weights/byte-level.ts";
 import { readTokenizerFiles } from "../weights/text-files.ts";
 import type { VocabularyOptions } from "./rules.ts";
 
@@ -36,10 +36,7 @@ export class Vocabulary {
 
   /** None for padding. */
   bytes(token: number): Uint8Array {
-    return this.known.getOrInsertComputed(token, () => {
-      const spelling = this.spellings[token] ?? "";
-      return Uint8Array.from(spelling, (_, i) => byteOf(spelling, i));
-    });
+    return this.known.getOrInsertComputed(token, () => bytesSpelt(this.spellings[token] ?? ""));
   }
 
   /** The set of tokens that pass `test`, as `LogitsProcessor.allowed` gives it. */

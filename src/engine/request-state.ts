@@ -9,12 +9,21 @@ import {
   usefulBranchPoints,
 } from "./cache/prefixes.ts";
 import type { ImageFeatures } from "./image-features.ts";
-import type { Decision, EngineRequest, LogitsProcessor, Outcome, RequestCounts } from "./request.ts";
+import type {
+  Decision,
+  EngineRequest,
+  LogitsProcessor,
+  Outcome,
+  RequestCounts,
+  SampledToken,
+} from "./request.ts";
 import type { Sequence } from "./sequence.ts";
 import type { Attribution, Proposable } from "./speculative/proposer.ts";
 
 /** Lookup indexes a long prompt over several steps, so that none is held up. */
 const INDEXED_A_STEP = 2048;
+/** Each scored token has a whole row of logits read back. */
+const SCORED_A_STEP = 32;
 
 /** One request on its way through the engine. It touches no device. */
 export class RequestState implements Proposable {
@@ -28,8 +37,12 @@ export class RequestState implements Proposable {
   snapshotPoints: SnapshotPoint[] = [];
   /** The most rows that it takes in a batch. It falls when the device has no working memory for them. */
   maxRows = Number.POSITIVE_INFINITY;
-  /** A sampled token that its processor has refused or has yet to check. It joins no batch meanwhile. */
-  unsettled: { readonly token: number; readonly logits: Float32Array; readonly refused: boolean } | undefined;
+  /** A token that its processor has refused or has yet to check, or logits to be biased. It joins no batch meanwhile. */
+  unsettled:
+    | { readonly token?: number; readonly logits: Float32Array; readonly refused: boolean }
+    | undefined;
+  /** The prompt's log-probabilities so far, while more of them are owed. */
+  scores: SampledToken[] | undefined;
   private readonly tokens: number[];
   private readonly lookup: PromptLookup;
   private readonly totals = { cached: 0, drafted: 0, accepted: 0, lookupDrafted: 0, lookupAccepted: 0 };
@@ -47,6 +60,10 @@ export class RequestState implements Proposable {
     const { prompt, images = [], branchPoints = [], cacheSalt } = given;
     this.tokens = [...prompt];
     this.lookup = new PromptLookup([], prompt.length);
+    if (given.promptLogprobs) {
+      this.scores = [{ token: prompt[0], logprob: Number.NaN }];
+      this.maxRows = SCORED_A_STEP;
+    }
     this.history = {
       tokens: this.tokens,
       promptLength: prompt.length,

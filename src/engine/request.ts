@@ -21,6 +21,10 @@ export interface EngineRequest {
   readonly sampling?: Sampling;
   /** Asks for each token's log-probability, and for this many of the likeliest tokens with theirs. */
   readonly logprobs?: number;
+  /** Asks for the same of each token of the prompt, which is then computed whole. */
+  readonly promptLogprobs?: boolean;
+  /** Added to these tokens' logits. Each token is then sampled from logits that the host has read back. */
+  readonly logitBias?: ReadonlyMap<number, number>;
   /** Only requests with the same salt share a prefix. */
   readonly cacheSalt?: string;
 }
@@ -74,6 +78,8 @@ export const NO_COUNTS: RequestCounts = {
 export interface LogitsProcessor {
   /** The request has left the queue. */
   begin(cached: number): void;
+  /** The prompt's log-probabilities, if the request asked, before any token. The first is NaN. */
+  scored?(prompt: readonly SampledToken[]): void;
   /**
    * Whether the next token may be `token`. If not, another is sampled from `allowed`. Undefined means that it is
    * not known yet: the request sits out, and asks again at each step.

@@ -94,12 +94,14 @@ export class ModelRunner implements Runner {
   settle(requests: readonly RequestState[]): void {
     for (const request of requests) {
       if (!request.unsettled || request.outcome) continue;
-      const { token, logits, refused } = request.unsettled;
+      const { token: sampled, logits, refused } = request.unsettled;
       request.attempt(() => {
+        const scores = biased(logits, request.given.logitBias);
+        const token = sampled ?? this.engine.resample(request.sequence, scores);
         const allowed = !refused && request.processor.allows(token);
         if (allowed === undefined) return;
         request.unsettled = undefined;
-        this.append(request, allowed ? token : this.resample(request, logits), () => logits);
+        this.append(request, allowed ? token : this.resample(request, scores), () => logits);
       });
     }
   }
@@ -116,8 +118,11 @@ export class ModelRunner implements Runner {
     const [{ sequence, history, images, length }] = batch.requests;
     if (batch.kind === "encode")
       return { work: images.step(this.options.images as ImageEncoder, sequence.length, batch.budget) };
-    const tokens = history.tokens.slice(sequence.length, sequence.length + batch.rows);
-    if (sequence.length + batch.rows === length)
+    const end = sequence.length + batch.rows;
+    this.score(batch.requests[0], end);
+    const tokens = history.tokens.slice(sequence.length, end);
+    if (tokens.length === 0) return {};
+    if (end === length)
       return {
         verified: [{ drafts: [], predictions: [engine.prefill(sequence, tokens, { sampled: true })] }],
       };
@@ -125,9 +130,28 @@ export class ModelRunner implements Runner {
     return {};
   }
 
+  /** Prefills up to `end` for a request that wants its prompt's log-probabilities, but never the last token. */
+  private score(request: RequestState, end: number): void {
+    const { scores, sequence, given } = request;
+    if (!scores) return;
+    const { prompt, logprobs = 0 } = given;
+    const from = sequence.length;
+    const tokens = prompt.slice(from, Math.min(end, prompt.length - 1));
+    const predictions = tokens.length > 0 ? this.engine.score(sequence, tokens, { logits: true }) : [];
+    for (const [i, { logits }] of predictions.entries())
+      scores[from + i + 1] = withLogprobs(prompt[from + i + 1], logits as Float32Array, logprobs);
+    if (scores.length < prompt.length) return;
+    request.scores = undefined;
+    request.processor.scored?.(scores);
+  }
+
   /** Whether the token of the forward's `row` was kept as it is, and the request goes on. */
   private offer(request: RequestState, token: number, row: number): boolean {
     const logits = (): Float32Array => this.engine.logits(row);
+    if (request.given.logitBias) {
+      request.unsettled = { logits: logits(), refused: false };
+      return false;
+    }
     const allowed = request.processor.allows(token);
     if (allowed) return this.append(request, token, logits);
     request.unsettled = { token, logits: logits(), refused: allowed === false };
@@ -162,8 +186,8 @@ export class ModelRunner implements Runner {
   }
 
   /** The last token is always computed, since the next is sampled from its logits. */
-  private matchOf({ history, length }: RequestState): Match {
-    return this.cache.match(history, length - 1);
+  private matchOf({ history, length, scores }: RequestState): Match {
+    return scores ? NO_MATCH : this.cache.match(history, length - 1);
   }
 
   private openFrom(match: Match, request: RequestState): boolean {
@@ -182,4 +206,11 @@ export class ModelRunner implements Runner {
     onFailure.move();
     return true;
   }
+}
+
+function biased(logits: Float32Array, bias: ReadonlyMap<number, number> | undefined): Float32Array {
+  if (!bias) return logits;
+  const scores = logits.slice();
+  for (const [token, by] of bias) scores[token] += by;
+  return scores;
 }

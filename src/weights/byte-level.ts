@@ -55,6 +55,10 @@ export function byteOf(spelling: string, index: number): number {
   return code < 256 ? code : INVISIBLE[code - 256];
 }
 
+export function bytesSpelt(spelling: string): Uint8Array {
+  return Uint8Array.from(spelling, (_, i) => byteOf(spelling, i));
+}
+
 export function spellingOf(text: string): string {
   return Array.from(Buffer.from(text), (byte) => BYTE_SPELLINGS[byte]).join("");
 }

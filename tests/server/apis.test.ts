@@ -130,7 +130,7 @@ describe("chat completions", () => {
       { role: "tool", tool_call_id: "c", content: [{ type: "file" }] },
     ];
     await openai.chat.completions.create({ messages: [...messages, ...history] });
-    expect(runner.prompts.at(-1)).toMatch(/\{"cut": "sho.*Left out: file/s);
+    expect(runner.prompts.at(-1)).toMatch(/\{"cut": "sho.*Left out: stored/s);
   });
 
   test("a custom tool gets free text", async () => {
@@ -284,14 +284,14 @@ describe("messages", () => {
       type: "tool_result",
       tool_use_id: content[1].id,
       is_error: true,
-      content: [{ type: "document", source: { type: "base64" } }],
+      content: [{ type: "document", source: { type: "file", file_id: "a" } }],
     };
     const turns = [
       { role: "assistant", content: [{ type: "redacted_thinking", data: "x" }, ...content] },
       { role: "user", content: [result, text("Go on.")] },
     ];
     await anthropic.messages.create({ ...body, messages: [...messages, ...turns] });
-    expect(runner.prompts.at(-1)).toMatch(/<think>\nHm\.\n.*The tool failed\.\n\[Left out: PDF.*Go on\./s);
+    expect(runner.prompts.at(-1)).toMatch(/<think>\nHm\.\n.*The tool failed\.\n\[Left out: stored.*Go on\./s);
   });
 
   test("a limit of 0 reads the prompt and says nothing", async () => {

@@ -224,7 +224,7 @@ describe("bodies", () => {
         "cannot read input_audio",
       ],
       [CHAT, { messages, n: 17 }, 400, "at most 16"],
-      [CHAT, { messages, logit_bias: { 5: 1 } }, 400, "not supported"],
+      [CHAT, { messages, logit_bias: { 5000: 1 } }, 400, "Use ids below 1024"],
       [CHAT, image("data:image/png;base64,@@"), 400, "not base64"],
       [CHAT, image("file:///image.png"), 400, "cannot be read"],
       [CHAT, image(`${server.url}/image.png`), 400, "--image-urls"],

@@ -43,6 +43,7 @@ export function submit(core, request, { allows = () => true, take = () => "go", 
     begin: (cached) => {
       seen.cached = cached;
     },
+    scored: (scores) => Object.assign(seen, { scores }),
     allows: (token) => (asked++ < delay(seen.tokens.length) ? undefined : allows(token, seen.tokens.length)),
     allowed: () => {
       const mask = new Int32Array(32);

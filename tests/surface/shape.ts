@@ -82,6 +82,7 @@ export function typeOfSchema(schema) {
       const range = `${bound(schema.minValue ?? -Infinity)}..${bound(schema.maxValue ?? Infinity)}`;
       return [(schema.isInt ? "integer" : "number") + (range === ".." ? "" : ` ${range}`)];
     }
+    case "tuple":
     case "string":
     case "boolean":
       return [def.type];

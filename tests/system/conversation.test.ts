@@ -3,10 +3,12 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { join } from "node:path";
 import { zodOutputFormat } from "@anthropic-ai/sdk/helpers/zod";
+import { Ollama } from "ollama";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
 import { clientsFor, WAYS } from "../server/clients.ts";
 import "../support/backends.ts";
+import { pdfOf, shown } from "../support/pdf.ts";
 import { launch } from "../support/programs.ts";
 import { systemSuite } from "../support/system.ts";
 import { onTrainedModel } from "../support/trained.ts";
@@ -43,6 +45,41 @@ systemSuite("a conversation", () =>
         expect(text).toMatch(answer);
         messages.push({ role: "assistant", content: text });
       }
+    });
+
+    test("answers from a PDF, and through Ollama's client", async () => {
+      const source = { type: "base64", data: pdfOf(shown("The password is marmalade.")).toBase64() };
+      const content = [
+        { type: "document", source },
+        { type: "text", text: "What is the password?" },
+      ];
+      const asked = { model: "any", messages: [{ role: "user", content }], max_tokens: 24, temperature: 0 };
+      expect((await clients.anthropic.messages.create(asked)).content[0].text).toContain("marmalade");
+      const request = {
+        model: "any",
+        messages: ABOUT,
+        format: z.toJSONSchema(Person),
+        options: { temperature: 0 },
+      };
+      expect(JSON.parse((await new Ollama({ host: server.url }).chat(request)).message.content)).toEqual(
+        MARIA,
+      );
+    });
+
+    test("scores a list of prompts, whatever is cached and whichever token follows", async () => {
+      const prompt = ["Paris", "Rome"].map(
+        (city) => `${"Listen. ".repeat(80)}The capital of France is ${city}`,
+      );
+      const asked = { model: "any", prompt, echo: true, logprobs: 1, max_tokens: 0, temperature: 0 };
+      const score = async (more) => (await clients.openai.completions.create({ ...asked, ...more })).choices;
+      const [right, wrong] = await score({});
+      expect([right.text, right.logprobs.tokens.join(""), wrong.text]).toEqual([prompt[0], ...prompt]);
+      expect([right.logprobs.token_logprobs[0], right.logprobs.top_logprobs[0]]).toEqual([null, null]);
+      expect(right.logprobs.token_logprobs.at(-1)).toBeGreaterThan(wrong.logprobs.token_logprobs.at(-1) + 2);
+      // Token 2 ends the turn.
+      const [ended] = await score({ max_tokens: 1, logit_bias: { 2: 100 } });
+      expect([ended.text, ended.finish_reason]).toEqual([prompt[0], "stop"]);
+      expect(ended.logprobs.token_logprobs.slice(0, -1)).toEqual(right.logprobs.token_logprobs);
     });
 
     test("fills a schema with the facts that it was given", async () => {

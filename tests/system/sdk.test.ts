@@ -12,6 +12,7 @@ import { buildRelease, RELEASE_DIRECTORY } from "../../tools/build.ts";
 import { clientsFor, WAYS } from "../server/clients.ts";
 import { callText, framesOf } from "../server/harness.ts";
 import { tinyPackDirectory } from "../support/packs.ts";
+import { pdfOf, shown } from "../support/pdf.ts";
 import { launch, launchScripted, scriptedServerPath } from "../support/programs.ts";
 import { systemSuite } from "../support/system.ts";
 import { tinyVisionPackDirectory } from "../support/vision.ts";
@@ -55,6 +56,9 @@ systemSuite("the official packages", () => {
 
     const { openai, anthropic } = clients;
     expect((await anthropic.messages.countTokens({ messages: story })).input_tokens).toBe(alone.usage.prompt);
+    const source = { type: "base64", data: pdfOf(shown("Hi")).toBase64() };
+    const attached = [{ role: "user", content: [{ type: "document", source }] }];
+    expect((await anthropic.messages.countTokens({ messages: attached })).input_tokens).toBeGreaterThan(30);
     expect((await openai.models.list()).data).toHaveLength(1);
     const plain = { prompt: "Once", temperature: 0, logprobs: 2 };
     const [whole] = (await openai.completions.create(plain)).choices;

@@ -21,7 +21,8 @@ export class Answer {
   private gap = "";
   /** Blank lines are markup at the start of an answer and after a call. */
   private atStart: boolean;
-  private logprobs: ChosenLogprob[] = [];
+  /** Those of the tokens whose text has not been sent. */
+  logprobs: ChosenLogprob[] = [];
 
   constructor(
     private readonly rules: Rules,

@@ -62,7 +62,12 @@ export class ReplyGuide implements LogitsProcessor {
   }
 
   begin(cached: number): void {
-    this.emit({ type: "start", prompt: this.rules.promptTokens, cached });
+    if (!this.rules.promptLogprobs) this.emit({ type: "start", prompt: this.rules.promptTokens, cached });
+  }
+
+  scored(prompt: readonly SampledToken[]): void {
+    const logprobs = prompt.flatMap((token) => this.logprobOf(token) ?? []);
+    this.emit({ type: "start", prompt: prompt.length, cached: 0, logprobs });
   }
 
   allows(token: number): boolean | undefined {
@@ -100,6 +105,7 @@ export class ReplyGuide implements LogitsProcessor {
     if (this.owedCall) return this.forceCall();
     if (this.vocabulary.stopTokens.includes(choice.token)) {
       this.constraint = undefined;
+      if (this.rules.promptLogprobs) this.answer.push("", this.logprobOf(choice));
       return this.rules.ignoreEnd ? "go" : this.finish(true);
     }
     const { begun } = this.answer;
@@ -124,6 +130,7 @@ export class ReplyGuide implements LogitsProcessor {
       type: "finish",
       reason: this.finished ?? "length",
       ...(stop !== undefined && { stop }),
+      ...(this.rules.promptLogprobs && { logprobs: this.answer.logprobs }),
       usage,
     });
   }

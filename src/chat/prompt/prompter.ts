@@ -58,6 +58,14 @@ export class Prompter {
     const { tokens, images } = prompt;
     if (tokens.length >= context) throw new PromptTooLong(tokens.length, context);
     const thinks = "prompt" in request || rules.opening === "thinking" || rules.opening === "either";
+    const bias = Object.entries(request.logitBias ?? {}).map(([id, by]) => [Number(id), by] as const);
+    this.checkIds(
+      "The logit bias",
+      bias.map(([id]) => id),
+    );
+    const scored = "prompt" in request && request.promptLogprobs === true;
+    if (scored && request.logprobs === undefined)
+      throw badRequest("promptLogprobs needs logprobs. Set that too.");
     return {
       request: {
         prompt: tokens,
@@ -66,6 +74,8 @@ export class Prompter {
         maxTokens: Math.min(request.maxTokens ?? context, context - tokens.length),
         sampling: samplingOf(thinks ? this.sampling.thinking : this.sampling.answering, request.sampling),
         logprobs: request.logprobs,
+        ...(scored && { promptLogprobs: true }),
+        ...(bias.length > 0 && { logitBias: new Map(bias) }),
         cacheSalt,
       },
       rules: {
@@ -73,6 +83,7 @@ export class Prompter {
         ...(await this.grammars(request, begun)),
         begun,
         promptTokens: tokens.length,
+        promptLogprobs: scored,
         cacheSalt,
         stop: ((!request.schema && request.stop) || [])
           .filter((stop) => stop !== "")
@@ -86,23 +97,39 @@ export class Prompter {
     };
   }
 
+  get thinks(): boolean {
+    return this.template.thinks;
+  }
+
   /** The prompt's length, even if the context cannot hold it. */
   async count(given: ModelRequest, signal?: AbortSignal): Promise<number> {
-    const request = checkRequest(given);
-    const prompt = new PromptBuilder(
-      this.tokenizer,
-      MOST_COUNTED,
-      this.options.context,
-      request.cacheSalt,
-      signal,
-    );
     try {
-      await this.write(request, prompt);
-      return prompt.tokens.length;
+      return (await this.tokenize(given, signal)).length;
     } catch (error) {
       if (error instanceof PromptTooLong) return error.tokens;
       throw error;
     }
+  }
+
+  async tokenize(given: ModelRequest, signal?: AbortSignal, opens = true): Promise<readonly number[]> {
+    const request = checkRequest(given);
+    const { tokenizer, options } = this;
+    const prompt = new PromptBuilder(tokenizer, MOST_COUNTED, options.context, request.cacheSalt, signal);
+    if (!opens && "prompt" in request && typeof request.prompt === "string")
+      return [...(await prompt.encode(request.prompt))];
+    await this.write(request, prompt);
+    return prompt.tokens;
+  }
+
+  bytesOf(tokens: readonly number[]): Uint8Array {
+    this.checkIds("The list", tokens);
+    return Buffer.concat(tokens.map((token) => this.tokenizer.bytes(token)));
+  }
+
+  private checkIds(holder: string, tokens: readonly number[]): void {
+    const { vocab } = this.options;
+    const wrong = tokens.find((token) => token >= vocab);
+    if (wrong !== undefined) throw badRequest(`${holder} has the token ${wrong}. Use ids below ${vocab}.`);
   }
 
   private async grammars(
@@ -125,11 +152,9 @@ export class Prompter {
     { prompt: given }: CompletionRequest,
     prompt: PromptBuilder,
   ): Promise<Written> {
-    const { vocab } = this.options;
     if (typeof given === "string") prompt.add(this.tokenizer.opening(given));
     prompt.add(typeof given === "string" ? await prompt.encode(given) : given);
-    const wrong = prompt.tokens.find((token) => token >= vocab);
-    if (wrong !== undefined) throw badRequest(`The prompt has the token ${wrong}. Use ids below ${vocab}.`);
+    this.checkIds("The prompt", prompt.tokens);
     return { branchPoints: [], rules: { opening: "text", tools: new Map(), calls: "free" } };
   }
 

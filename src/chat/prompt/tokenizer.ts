@@ -1,7 +1,7 @@
 import { BPE, Tokenizer as Pipeline } from "@huggingface/tokenizers";
 import { LRUCache } from "lru-cache";
 import { EngineError, messageOf } from "../../util/errors.ts";
-import { BYTE_SPELLINGS, spelledOut } from "../../weights/byte-level.ts";
+import { BYTE_SPELLINGS, bytesSpelt, spelledOut } from "../../weights/byte-level.ts";
 import { readTokenizerFiles, type TokenizerFiles } from "../../weights/text-files.ts";
 import { isObject } from "../request.ts";
 
@@ -34,6 +34,8 @@ export interface Tokenizer {
     text: string,
     cacheSalt?: string,
   ): Iterable<{ readonly tokens: readonly number[]; readonly read: number }>;
+  /** None for padding. */
+  bytes(token: number): Uint8Array;
   /** Keeps special tokens and spaces as they are. */
   decode(tokens: readonly number[]): string;
 }
@@ -95,6 +97,10 @@ export function openTokenizer(model: string): Tokenizer {
     opening: (text) => (text.startsWith(openingText) ? [] : opening),
     splitAtMarkers: (text) => text.split(marker),
     encodePlain,
+    bytes(token) {
+      const spelling = pipeline.id_to_token(token) ?? "";
+      return markers.get(spelling) === token ? Buffer.from(spelling) : bytesSpelt(spelling);
+    },
     decode: (tokens) => (tokens.length === 0 ? "" : pipeline.decode([...tokens], VERBATIM)),
   };
 }

@@ -86,7 +86,7 @@ function stopRequested(): Promise<void> {
 }
 
 export default defineCommand({
-  meta: { name: "serve", description: "Serve the OpenAI and Anthropic APIs, and a chat page" },
+  meta: { name: "serve", description: "Serve the OpenAI, Anthropic and Ollama APIs, and a chat page" },
   args: { ...serverArgs, ...modelArgs },
   async run({ args, rawArgs }): Promise<void> {
     const log = serverLog();

@@ -52,6 +52,7 @@ const READABLE = [
     context: Text,
     source: orOther(
       z.object({ type: z.literal("text"), data: z.string() }),
+      z.object({ type: z.literal("base64"), data: z.string() }),
       z.object({ type: z.literal("content"), content: blocksOf(orOther(TextBlock, ImageBlock)) }),
     ),
   }),
@@ -205,8 +206,10 @@ function partsOf(block: z.output<typeof Readable>, fromTool: boolean, setting: S
     }
     case "document": {
       const { source } = block;
-      if (source.type === "other") return [unreadablePart("PDF", fromTool)];
-      const parts = source.type === "text" ? [textPart(source.data)] : inner(source.content);
+      if (source.type === "other") return [unreadablePart("stored or linked file", fromTool)];
+      const read = (data: string): Part =>
+        source.type === "text" ? textPart(data) : setting.attachments.fromFile(data, undefined, fromTool);
+      const parts = source.type === "content" ? inner(source.content) : [read(source.data)];
       return [...heading(block.title, block.context), ...parts];
     }
     case "search_result":

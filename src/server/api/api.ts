@@ -2,6 +2,7 @@ import type { ModelRequest, Reply, ReplyEvent } from "../../chat/types.ts";
 import type { Attachments } from "../http/attachments.ts";
 import type { Failure } from "../http/failure.ts";
 import type { Limits } from "../http/limits.ts";
+import type { Responses } from "../openai/responses-store.ts";
 import type { Shorten } from "./shorten.ts";
 
 export interface Setting {
@@ -11,10 +12,15 @@ export interface Setting {
   readonly context: number;
   readonly limits: Limits;
   readonly attachments: Attachments;
+  /** Those that are stored for the request's user. */
+  readonly responses: Responses;
+  textOf(tokens: readonly number[]): string;
 }
 
 /** Turns a reply into one API's stream. Each method gives the text to send, which may be empty. */
 export interface Writer {
+  /** The default is server-sent events. */
+  readonly streamType?: string;
   open(): string;
   /** `choice` is the index of the request that the event answers, and `reply` is that request's. */
   write(event: ReplyEvent, choice: number, reply: Reply): string;

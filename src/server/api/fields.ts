@@ -46,6 +46,10 @@ export const TokenLimit = optional(z.union([z.int().min(1), z.literal(-1).transf
 export const Stop = optional(z.union([z.string().transform((text) => [text]), z.array(z.string())]));
 export const Verbosity = optional(z.enum(["low", "medium", "high"]));
 
+/** llama.cpp's clients send pairs, and bar a token with `false`. */
+const Bias = z.union([z.number().min(-100).max(100), z.literal(false).transform(() => -100)]);
+const Biases = z.record(z.string().regex(/^\d+$/), Bias, "Give token ids, each with a bias from -100 to 100");
+
 export const MAX_MODEL_NAME = 1024;
 
 export const Common = z.object({
@@ -73,7 +77,9 @@ export const Common = z.object({
   seed: optional(z.number().refine(Number.isInteger, "Give a whole number")),
   ignore_eos: Flag,
   cache_salt: Text,
-  logit_bias: unsupported("To constrain the answer, give a JSON schema"),
+  logit_bias: optional(
+    z.union([Biases, z.array(z.tuple([z.int().min(0), Bias])).transform(Object.fromEntries)]),
+  ),
 });
 
 /** The first that is given counts. */
@@ -111,6 +117,7 @@ export function replyOptions(body: z.output<typeof Common>, choice = 0): ReplyOp
     stop:
       (body.stop || body.stop_sequences) &&
       [...(body.stop ?? []), ...(body.stop_sequences ?? [])].filter(Boolean),
+    logitBias: body.logit_bias,
     ignoreEnd: body.ignore_eos,
     cacheSalt: body.cache_salt,
   };

@@ -66,7 +66,7 @@ const GROUPS: readonly (readonly [remedy: string, fields: Readonly<Record<string
   ],
   ["To constrain the answer, give a JSON schema", { allowed_token_ids: off, bad_words: off, format: off }],
   [
-    "Only the log-probabilities of new tokens are returned, by logprobs and top_logprobs on OpenAI's APIs",
+    "Use logprobs and top_logprobs on OpenAI's APIs, and for a prompt's, echo on /v1/completions",
     {
       echo: off,
       logprob_token_ids: off,
@@ -102,7 +102,7 @@ const GROUPS: readonly (readonly [remedy: string, fields: Readonly<Record<string
     "This server runs one model, and no tools or other services",
     { compaction: off, container: off, lora: off, lora_path: off, mcp_servers: off, moderation: off },
   ],
-  ["This server stores no conversations, so send the whole of it", { resumption: off, thread: off }],
+  ["Send the whole conversation", { resumption: off, thread: off }],
 ];
 
 const FOREIGN = new Map(

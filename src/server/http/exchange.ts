@@ -117,7 +117,7 @@ export class Exchange {
 
   private streamed(writer: Writer): Response {
     return this.open(
-      "text/event-stream",
+      writer.streamType ?? "text/event-stream",
       () => writer.keepAlive(),
       async (send) => {
         send(writer.open());

@@ -2,7 +2,7 @@ import { EngineError, messageOf, PromptTooLong } from "../../util/errors.ts";
 
 /** Whose request a failure answers. */
 export interface Caller {
-  readonly dialect: "openai" | "anthropic";
+  readonly dialect: "openai" | "anthropic" | "ollama";
   readonly requestId: string;
 }
 
@@ -25,7 +25,7 @@ export class Failure extends Error {
     readonly status: keyof typeof NAMES,
     message: string,
     readonly param?: string,
-    private readonly options?: ErrorOptions & { readonly logged?: string },
+    private readonly options?: ErrorOptions & { readonly logged?: string; readonly code?: string },
   ) {
     super(message, options);
   }
@@ -49,7 +49,7 @@ export class Failure extends Error {
   get openai() {
     const [type, code] = NAMES[this.status];
     const { cause, message, param = null } = this;
-    if (!(cause instanceof PromptTooLong)) return { message, type, param, code };
+    if (!(cause instanceof PromptTooLong)) return { message, type, param, code: this.options?.code ?? code };
     return {
       message:
         `This model's maximum context length is ${cause.context} tokens. However, your messages resulted in ` +
@@ -77,9 +77,9 @@ export class Failure extends Error {
     // The rest of the body may still be on its way.
     if (this.status === 413 || this.status === 429) headers.set("connection", "close");
     const body =
-      dialect === "openai"
-        ? { error: this.openai }
-        : { type: "error", error: this.anthropic, request_id: requestId };
+      dialect === "anthropic"
+        ? { type: "error", error: this.anthropic, request_id: requestId }
+        : { error: dialect === "openai" ? this.openai : this.message };
     return Response.json(body, { status: this.status, headers });
   }
 }

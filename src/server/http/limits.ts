@@ -17,6 +17,12 @@ export const DEFAULT_LIMITS = {
   images: 16,
   imageBytes: 20 * 2 ** 20,
   imageMs: 15_000,
+  /** PDFs in one request, and the time and memory to read each. */
+  pdfs: 64,
+  pdfMs: 20_000,
+  pdfBytes: 1024 * 2 ** 20,
+  /** All the responses that are kept for `previous_response_id`. */
+  storedBytes: 256 * 2 ** 20,
   /** The longest silence on a stream. */
   keepAliveMs: 5_000,
   /** How long a reply that is not streamed holds back its status line. Proxies often give up at 60 s. */

@@ -27,6 +27,7 @@ import { FunctionTool, functionTool, PastArguments, pastArguments, ToolMode } fr
 
 const WirePart = orOther(
   z.object({ type: z.literal("text"), text: z.string() }),
+  z.object({ type: z.literal("file"), file: optional(z.object({ file_data: Text, filename: Text })) }),
   z.object({ type: z.literal("refusal"), refusal: z.string() }),
   z.object({ type: z.literal("thinking"), thinking: z.string() }),
   z.object({
@@ -162,6 +163,8 @@ function contentOf({ role, content, refusal }: WireMessage, { attachments }: Set
   return content.flatMap((part) => {
     if (part.type === "thinking") return [];
     if (part.type === "image_url") return attachments.fromUrl(part.image_url, role === "tool");
+    if (part.type === "file")
+      return attachments.fromFile(part.file?.file_data, part.file?.filename, role === "tool");
     if (part.type === "other") return unreadablePart(part.kind, role !== "user");
     return textPart(part.type === "text" ? part.text : part.refusal);
   });

@@ -4,7 +4,7 @@ import { z } from "zod";
 import type { Api } from "../api/api.ts";
 import { checkBody } from "../api/check-body.ts";
 import { Constraints, constraintOptions } from "../api/constraints.ts";
-import { Alternatives, optional, replyOptions, TOKEN_LIMITS, unsupported } from "../api/fields.ts";
+import { Alternatives, Flag, optional, replyOptions, TOKEN_LIMITS, unsupported } from "../api/fields.ts";
 import { ChoicesBody, ChoicesWriter, checkChoices, PLAIN } from "./choices.ts";
 import { TextChoice } from "./completions-reply.ts";
 
@@ -16,14 +16,16 @@ export const CompletionsBody = ChoicesBody.extend({
   ...Constraints.shape,
   prompt: z.union([Prompt.transform((prompt) => [prompt]), z.array(Prompt).min(1)]),
   logprobs: Alternatives,
-  echo: unsupported("Only new tokens and their log-probabilities are returned"),
+  echo: Flag,
+  /** 0 asks only for the echo. */
+  max_tokens: optional(z.union([z.int().min(0), z.literal(-1).transform(() => undefined)])),
   suffix: unsupported("Put the fill-in-the-middle markers in the prompt"),
   best_of: optional(z.literal(1, "That is not supported. Use n, and choose among the replies")),
 });
 
-export const completions: Api = (json, { model, limits }) => {
+export const completions: Api = (json, { model, limits, textOf }) => {
   const body = checkBody(CompletionsBody, json);
-  const { n = 1, logprobs } = body;
+  const { n = 1, logprobs, echo } = body;
   checkChoices(n * body.prompt.length, limits);
   // 16 is OpenAI's default, and null or -1 lifts it.
   const maxTokens =
@@ -33,11 +35,15 @@ export const completions: Api = (json, { model, limits }) => {
       ...replyOptions(body, i),
       ...constraintOptions(body),
       prompt,
-      maxTokens,
+      maxTokens: maxTokens === 0 ? 1 : maxTokens,
       logprobs,
+      promptLogprobs: echo && logprobs !== undefined,
     })),
   );
-  const choices = requests.map(() => new TextChoice(logprobs !== undefined));
+  const choices = requests.map(({ prompt }) => {
+    const echoed = !echo ? "" : typeof prompt === "string" ? prompt : textOf(prompt);
+    return new TextChoice(logprobs !== undefined, echoed, maxTokens === 0);
+  });
   return {
     requests,
     promptField: "prompt",

@@ -18,6 +18,8 @@ interface Asked {
   readonly toolbox: Toolbox;
   readonly summarise: boolean;
   readonly hidesThinking: boolean;
+  /** Called when the response is finished, with the items that a later one goes on from. */
+  keep(id: string, response: object, output: readonly object[]): void;
 }
 
 function wireUsage({ prompt, cached, generated, reasoning }: Usage) {
@@ -84,6 +86,11 @@ export class ResponseWriter implements Writer {
           this.output.push(item.wire("incomplete"));
           this.item = undefined;
         } else this.end(this.status);
+        asked.keep(
+          this.head.id,
+          this.whole(),
+          item instanceof CallItem ? this.output.slice(0, -1) : this.output,
+        );
     }
     return this.flush();
   }
@@ -114,9 +121,7 @@ export class ResponseWriter implements Writer {
       incomplete_details: status === "incomplete" ? { reason: "max_output_tokens" } : null,
       output: item ? [...this.output, item.wire("in_progress")] : this.output,
       access_programs: null,
-      previous_response_id: null,
       background: false,
-      store: false,
       usage: usage && wireUsage(usage),
       timings: usage && timingsOf(usage),
     };

@@ -31,7 +31,7 @@ import { PastArguments, pastArguments } from "./openai.ts";
 import { ResponseWriter } from "./responses-reply.ts";
 import { flatName, Toolbox, WireTool, WireToolChoice } from "./responses-tools.ts";
 
-const STATELESS = "This server stores no responses, so send the whole conversation in `input`";
+const STATELESS = "Give previous_response_id, or send the whole conversation in `input`";
 
 const WireContent = z.union([
   z.string(),
@@ -40,6 +40,7 @@ const WireContent = z.union([
       z.object({ type: z.literal(["input_text", "output_text", "text"]), text: z.string() }),
       z.object({ type: z.literal("refusal"), refusal: z.string() }),
       z.object({ type: z.literal("input_image"), image_url: Text }),
+      z.object({ type: z.literal("input_file"), file_data: Text, filename: Text }),
     ),
   ),
 ]);
@@ -86,11 +87,12 @@ const Item = typedAs(
 export const ResponsesBody = Common.extend({
   ...Thinking.shape,
   ...Constraints.shape,
-  previous_response_id: unsupported(STATELESS),
+  previous_response_id: Text,
+  store: Flag,
   conversation: unsupported(STATELESS),
   prompt: unsupported(STATELESS),
-  background: unsupported("This server stores no responses, so wait for the reply or stream it"),
-  input: z.union([z.string(), z.array(Item).min(1)]),
+  background: unsupported("Wait for the reply or stream it"),
+  input: z.union([z.string(), z.array(Item)]),
   instructions: Text,
   metadata: optional(AnyObject),
   tools: optional(z.array(WireTool)),
@@ -112,7 +114,9 @@ const ECHOED = {
   max_output_tokens: null,
   metadata: {},
   parallel_tool_calls: true,
+  previous_response_id: null,
   reasoning: null,
+  store: true,
   temperature: null,
   text: { format: { type: "text" } },
   tool_choice: "auto",
@@ -123,7 +127,8 @@ const ECHOED = {
 };
 
 export const responses: Api = (json, setting) => {
-  const body = checkBody(ResponsesBody, json);
+  const items = itemsOf(json, setting);
+  const body = checkBody(ResponsesBody, items ? { ...(json as object), input: items } : json);
   const { input, include = [], reasoning } = body;
   const turns = new Turns();
   const toolbox = new Toolbox();
@@ -162,6 +167,10 @@ export const responses: Api = (json, setting) => {
       ...Object.fromEntries(Object.entries(ECHOED).map(([key, fallback]) => [key, given[key] ?? fallback])),
     },
     toolbox,
+    keep(id, response, output) {
+      if (body.store !== false)
+        setting.responses.save(id, response, [...(items ?? listOf(given.input)), ...output]);
+    },
     hidesThinking: hidesThinking(body),
     summarise: (reasoning?.summary ?? reasoning?.generate_summary ?? "none") !== "none",
   });
@@ -172,6 +181,16 @@ export const responses: Api = (json, setting) => {
   };
   return { requests: [request], shorten, promptField: "input", stream: body.stream === true, writer };
 };
+
+/** The items of the previous response and then the request's own, if it names one. Its instructions do not carry over. */
+function itemsOf(json: unknown, { responses: stored }: Setting): unknown[] | undefined {
+  const { previous_response_id: id, input } = Object(json);
+  return id && typeof id === "string" ? [...stored.itemsOf(id), ...listOf(input)] : undefined;
+}
+
+function listOf(input: unknown): unknown[] {
+  return typeof input === "string" ? [{ role: "user", content: input }] : [input ?? []].flat();
+}
 
 function addItem(turns: Turns, item: z.output<typeof Item>, setting: Setting): void {
   switch (item.type) {
@@ -214,6 +233,7 @@ function partsOf(content: z.output<typeof WireContent>, fromTool: boolean, { att
   if (typeof content === "string") return [textPart(content)];
   return content.map((part) => {
     if (part.type === "other") return unreadablePart(part.kind, fromTool);
+    if (part.type === "input_file") return attachments.fromFile(part.file_data, part.filename, fromTool);
     if (part.type !== "input_image") return textPart(part.type === "refusal" ? part.refusal : part.text);
     return part.image_url
       ? attachments.fromUrl(part.image_url, fromTool)

@@ -1,8 +1,10 @@
 import { MessagesBody } from "../../../src/server/anthropic/messages-request.ts";
+import { DetokenizeBody, TokenizeBody } from "../../../src/server/api/tokens.ts";
 import { Failure } from "../../../src/server/http/failure.ts";
 import { DEFAULT_LIMITS } from "../../../src/server/http/limits.ts";
 import { Ledger } from "../../../src/server/ledger.ts";
 import { Metrics } from "../../../src/server/metrics.ts";
+import { GenerateBody, OllamaChatBody } from "../../../src/server/ollama/ollama-request.ts";
 import { ChatBody } from "../../../src/server/openai/chat-request.ts";
 import { CompletionsBody } from "../../../src/server/openai/completions-request.ts";
 import { ResponsesBody } from "../../../src/server/openai/responses-request.ts";
@@ -25,7 +27,7 @@ const KEYS = {
     "content-type",
   ],
   // A response repeats the request's settings, and a call's input is the tool's own.
-  opaque: ["tools", "text", "reasoning", "input", "tool_choice"],
+  opaque: ["tools", "text", "reasoning", "input", "tool_choice", "model_info"],
 };
 /** The keys of this map are tokens. */
 const TOKEN_KEYS = /^\/v1\/completions.*top_logprobs\[\]\./;
@@ -36,6 +38,10 @@ export function httpRequests() {
     "/v1/completions": typeOfSchema(CompletionsBody),
     "/v1/responses": typeOfSchema(ResponsesBody),
     "/v1/messages": typeOfSchema(MessagesBody),
+    "/api/chat": typeOfSchema(OllamaChatBody),
+    "/api/generate": typeOfSchema(GenerateBody),
+    "/tokenize": typeOfSchema(TokenizeBody),
+    "/detokenize": typeOfSchema(DetokenizeBody),
   });
 }
 
@@ -57,6 +63,18 @@ export async function httpReplies() {
   await using server = sampleServer();
   for (const { path, reply, event } of await sampleReplies(server))
     add(event ? `${path} event` : path, event ?? reply);
+  const messages = [{ role: "user", content: "Hi" }];
+  for (const [path, body] of [
+    ["/api/chat", { messages, tools: [{ function: { name: "f" } }], stream: false }],
+    ["/api/generate", { prompt: "Hi", stream: false }],
+    ["/api/show", {}],
+    ["/tokenize", { content: "Hi" }],
+    ["/detokenize", { tokens: [1] }],
+    ["/apply-template", { messages }],
+  ])
+    add(path, await (await server.post(path, body)).json());
+  for (const path of ["/api/tags", "/api/ps", "/api/version"])
+    add(path, await (await fetch(server.url + path)).json());
 
   await using failing = sampleServer(fail);
   for (const [path, body] of BODIES) {
@@ -80,7 +98,8 @@ export function serverTable() {
   const add = (row, item) => {
     rows[row] = [...(rows[row] ?? []), item];
   };
-  for (const { method, path } of served) add(method, path.replace(/:id.*/, "NAME"));
+  for (const { method, path } of served)
+    add(method, path.replace(/:id\{resp_.*/, "ID").replace(/:id.*/, "NAME"));
   const metrics = new Metrics();
   metrics.countRequest("/", 200);
   const page = metrics.render({});

@@ -1,0 +1,71 @@
+// POST /tokenize, /detokenize and /apply-template. They take llama.cpp's fields and vLLM's, and answer with both.
+
+import { isUtf8 } from "node:buffer";
+import { z } from "zod";
+import { badRequest } from "../../chat/request.ts";
+import type { ChatModel, ModelRequest } from "../../chat/types.ts";
+import { checkBody } from "./check-body.ts";
+import { Flag, optional, Text } from "./fields.ts";
+
+export const TokenizeBody = z.object({
+  content: Text,
+  prompt: Text,
+  add_special: Flag,
+  add_special_tokens: Flag,
+  parse_special: optional(z.literal(true, "That is not supported. Send the text as a message")),
+  with_pieces: Flag,
+  return_token_strs: Flag,
+  cache_salt: Text,
+});
+
+export const DetokenizeBody = z.object({ tokens: z.array(z.int().min(0)) });
+
+/** A request that is answered without a reply from the model. */
+export interface Question {
+  readonly model: ChatModel;
+  readonly body: unknown;
+  /** What keeps the asker's cached work apart. */
+  readonly user: string;
+  readonly signal: AbortSignal;
+  /** The body, read as a chat completion's. */
+  chat(): Promise<ModelRequest>;
+}
+
+export async function tokenize(question: Question): Promise<object> {
+  const { model, body, signal } = question;
+  const isChat = Object(body).messages !== undefined;
+  const tokens = isChat ? await model.tokenize(await question.chat(), signal) : await tokenizeText(question);
+  const { with_pieces, return_token_strs } = Object(body);
+  const piece = (id: number): string | number[] => {
+    const bytes = Buffer.from(model.bytesOf([id]));
+    return isUtf8(bytes) ? bytes.toString() : [...bytes];
+  };
+  return {
+    tokens: with_pieces ? tokens.map((id) => ({ id, piece: piece(id) })) : tokens,
+    token_strs: return_token_strs ? tokens.map((id) => textOf(model, [id])) : undefined,
+    count: tokens.length,
+    max_model_len: model.info.context,
+  };
+}
+
+async function tokenizeText({ model, body, user, signal }: Question): Promise<readonly number[]> {
+  const { content, prompt = content, cache_salt: salt = "", ...flags } = checkBody(TokenizeBody, body);
+  if (prompt === undefined)
+    throw badRequest("There is nothing to tokenize. Give content, prompt or messages.");
+  // By default vLLM adds the BOS token, and llama.cpp does not.
+  const opens = flags.add_special ?? flags.add_special_tokens ?? content === undefined;
+  return prompt === "" ? [] : model.tokenize({ prompt, cacheSalt: user + salt }, signal, opens);
+}
+
+export function detokenize({ model, body }: Question): object {
+  const text = textOf(model, checkBody(DetokenizeBody, body).tokens);
+  return { content: text, prompt: text };
+}
+
+export async function applyTemplate({ model, chat, signal }: Question): Promise<object> {
+  return { prompt: textOf(model, await model.tokenize(await chat(), signal)) };
+}
+
+export function textOf(model: ChatModel, tokens: readonly number[]): string {
+  return Buffer.from(model.bytesOf(tokens)).toString();
+}
