@@ -10,7 +10,7 @@ import { drafterFolder } from "../../src/synthetic/pack.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { openDrafter } from "../../src/weights/drafters/open.ts";
 import { availableBackends } from "../support/backends.ts";
-import { writeSyntheticPack } from "../support/file-requests.ts";
+import { writeSyntheticPack } from "../support/file-jobs.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { coreOn, drain, HOT, submit } from "../support/requests.ts";
 import { systemSuite } from "../support/system.ts";
