@@ -3,6 +3,7 @@ import { type ChatRequest, EFFORTS } from "../chat/types.ts";
 import { isGreedy, type Sampling } from "../engine/sampler.ts";
 import { parseJson, readJsonFile } from "../util/json-file.ts";
 import {
+  aliasesOf,
   given,
   type OptionDef,
   parseChoice,
@@ -99,4 +100,45 @@ export function replySettings(args: ReplyArgs, rawArgs: readonly string[]): Repl
     stop: valuesOf(rawArgs, "stop"),
     sampling: Object.fromEntries(sampling),
   };
+}
+
+/** The settings that a chat can change on its way, by their flags. */
+const ADJUSTABLE = {
+  ...SAMPLING,
+  "max-tokens": "maxTokens",
+  effort: "effort",
+  "thinking-budget": "thinkingBudget",
+} as const;
+
+function adjustable(name: string): keyof typeof ADJUSTABLE {
+  const flag = name.replace(/^--/, "").replaceAll("_", "-");
+  const flags = Object.keys(ADJUSTABLE) as (keyof typeof ADJUSTABLE)[];
+  const aliased = flags.find((known) => aliasesOf(replyArgs[known]).includes(`--${flag}`));
+  return aliased ?? parseChoice("The setting", flag, flags);
+}
+
+/** Without `text`, the setting goes back to its default. */
+export function withSetting(settings: ReplySettings, name: string, text: string | undefined): ReplySettings {
+  const flag = adjustable(name);
+  const key = ADJUSTABLE[flag];
+  const without = <T extends object>(all: T): T => ({ ...all, [key]: undefined });
+  const rest =
+    flag in SAMPLING ? { ...settings, sampling: without(settings.sampling ?? {}) } : without(settings);
+  return overridden(rest, replySettings({ [flag]: text }, []));
+}
+
+/** `base`, with whatever `changes` sets. */
+export function overridden(base: ReplySettings, changes: ReplySettings): ReplySettings {
+  const set = (all: object = {}) =>
+    Object.fromEntries(Object.entries(all).filter(([, value]) => value !== undefined && value.length !== 0));
+  return { ...set(base), ...set(changes), sampling: { ...set(base.sampling), ...set(changes.sampling) } };
+}
+
+/** A line for each adjustable setting, or for one. */
+export function describeSettings(settings: ReplySettings, only?: string): string {
+  const values = { ...settings, ...settings.sampling };
+  return Object.entries(ADJUSTABLE)
+    .filter(([flag]) => only === undefined || flag === adjustable(only))
+    .map(([flag, key]) => `${flag.padEnd(20)}${values[key] ?? "default"}`)
+    .join("\n");
 }

@@ -1,7 +1,7 @@
 // What `generate` and `chat` read and show, over a scripted model.
 
 import { expect, test } from "bun:test";
-import { writeFileSync } from "node:fs";
+import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { encode } from "fast-png";
@@ -10,6 +10,7 @@ import { asksForHelp, strictOptions, valuesOf } from "../../src/cli/options.ts";
 import { Conversation } from "../../src/cli/terminal/conversation.ts";
 import { attachImage, readPrompt } from "../../src/cli/terminal/prompt-input.ts";
 import { formatFigures, forTerminal } from "../../src/cli/terminal/reply-view.ts";
+import { SavedChats } from "../../src/cli/terminal/saved-chats.ts";
 import { jointRate } from "../../src/eval/load-client.ts";
 import { temporaryDirectory } from "../support/packs.ts";
 import { scriptedModel } from "../support/scripted.ts";
@@ -20,7 +21,7 @@ function fileOf(content, name = "file") {
   return path;
 }
 
-function chat(script, { isTTY = false, onAnswer, effort = "none", ...options } = {}) {
+function chat(script, { isTTY = false, onAnswer, effort = "none", folder, ...options } = {}) {
   const model = scriptedModel(script, { delivery: "token", ...options });
   const shown = { answer: "", aside: "" };
   const screen = (name, then) => ({
@@ -31,10 +32,12 @@ function chat(script, { isTTY = false, onAnswer, effort = "none", ...options } =
     },
   });
   const screens = { answer: screen("answer", onAnswer), aside: screen("aside") };
-  const conversation = new Conversation(model, { settings: { effort }, images: [] }, screens);
+  const saved = new SavedChats(folder ?? temporaryDirectory(), folder !== undefined);
+  const conversation = new Conversation(model, { settings: { effort }, images: [] }, screens, saved);
   return {
     shown,
     take: (line, signal) => conversation.take(line, signal),
+    lastJob: () => model.runner.jobs.at(-1),
     lastPrompt: () => model.runner.prompts.at(-1),
     [Symbol.asyncDispose]: () => model[Symbol.asyncDispose](),
   };
@@ -88,6 +91,70 @@ test("commands shape what the model is sent", async () => {
     /\/fly is not a command.*Choose one of none.*without a vision tower.*\/retry/s,
   );
   expect(await it.take("/exit")).toBe(false);
+});
+
+test.each(["/tmp is full", "/clear the table, please", "/exit\nmeans what?", " /tmp"])(
+  "%j is a message",
+  async (text) => {
+    await using it = chat("Yes");
+    expect(await it.take(text)).toBe(true);
+    expect(it.lastPrompt()).toContain(text.trim());
+  },
+);
+
+test("settings change in mid-chat, and a bad one changes nothing", async () => {
+  await using it = chat("Yes");
+  for (const line of [
+    "/set temp 0.25",
+    "/set top_k=3",
+    "/set max-tokens 9",
+    "/set top-p 7",
+    "/set heat 1",
+    "Hi",
+  ])
+    await it.take(line);
+  expect(it.lastJob()).toMatchObject({ maxTokens: 9, sampling: { temperature: 0.25, topK: 3 } });
+  expect(it.shown.aside).toMatch(/temperature +0.25.*not usable.*Choose one of temperature/s);
+  for (const line of ["/set top-k", "/set max-tokens", "Hi"]) await it.take(line);
+  const { maxTokens, sampling } = it.lastJob();
+  expect([maxTokens > 9, sampling.topK === 3, sampling.temperature]).toEqual([true, false, 0.25]);
+});
+
+test("a saved chat comes back whole, and no file of another chat or of the user's is replaced", async () => {
+  const folder = temporaryDirectory();
+  const image = fileOf(encode({ width: 2, height: 2, channels: 3, data: new Uint8Array(12) }));
+  await using first = chat("Yes", { folder, vision: true });
+  for (const line of ["/system Be brief", "/set seed 7", `/image ${image}`, "one", "/save mine", "two"])
+    await first.take(line);
+  await using second = chat("Yes", { folder, vision: true });
+  for (const line of ["/load mine", "two", "/save mine"]) await second.take(line);
+  expect([second.lastPrompt(), second.lastJob().sampling.seed]).toEqual([first.lastPrompt(), 7]);
+
+  const [notes, mine] = [fileOf("My notes", "notes.json"), join(folder, "mine.json")];
+  const before = readFileSync(mine, "utf8");
+  for (const line of ["/clear", "three", "/save mine", `/save ${notes}`, `/load ${notes}`, "/chats"])
+    await second.take(line);
+  expect(second.shown.aside).toMatch(/(not a copy of this chat.*){2}not valid JSON.*mine +\[image\] one/s);
+  expect([readFileSync(mine, "utf8"), readFileSync(notes, "utf8")]).toEqual([before, "My notes"]);
+  expect(readdirSync(folder).map((name) => statSync(join(folder, name)).mode & 0o777)).toEqual(
+    Array(4).fill(0o600),
+  );
+});
+
+test("two terminals that go on with one chat both keep theirs", async () => {
+  const folder = temporaryDirectory();
+  await using first = chat("Yes", { folder });
+  await using second = chat("Yes", { folder });
+  await first.take("one");
+  await second.take("/load");
+  await second.take("left");
+  await first.take("right");
+  const questions = (name) =>
+    JSON.parse(readFileSync(join(folder, name))).exchanges.map(([{ content }]) => content);
+  expect(readdirSync(folder).map(questions).sort()).toEqual([
+    ["one", "left"],
+    ["one", "right"],
+  ]);
 });
 
 test("an overflow is explained, and loses neither the chat nor the message", async () => {

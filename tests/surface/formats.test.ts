@@ -4,6 +4,8 @@ import { expect, test } from "bun:test";
 import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { readTuning, TUNING_VERSION } from "../../src/backends/metal/tuning-file.ts";
+import { History } from "../../src/cli/terminal/history.ts";
+import { readTranscript } from "../../src/cli/terminal/saved-chats.ts";
 import { fetchHubModel } from "../../src/hub/hub-model.ts";
 import { modelSetting } from "../../src/llm/user-settings.ts";
 import { seal, unseal } from "../../src/server/api/sealed.ts";
@@ -127,6 +129,24 @@ test("pins 1 are found, and vouch for each file with no word to the hub", async 
   await expect(open("{}", "MODEL")).rejects.toThrow("modèle.gguf");
 });
 
+test("transcript 1 and history 1 open whole, and a later history is left alone", () => {
+  const { version: _, ...transcript } = sample("transcript-1.json");
+  transcript.exchanges[0][0].content[0].data = Uint8Array.of(1, 2, 3);
+  expect(readTranscript(pathOf("transcript-1.json"))).toEqual(transcript);
+  const warnings = [];
+  const historyOf = ({ folder }) => new History(folder, true, (text) => warnings.push(text));
+  expect(historyOf(written(sample("history-1.json"), "history.json")).entries()).toEqual([
+    "/help",
+    "one\n\ttwo",
+  ]);
+  const later = written({ version: 99 }, "history.json");
+  historyOf(later).add("Hello");
+  expect([readFileSync(later.path, "utf8"), warnings]).toEqual([
+    '{"version":99}',
+    [expect.stringContaining("Upgrade")],
+  ]);
+});
+
 test("thinking 1 opens whole", () => {
   expect(unseal(readFileSync(pathOf("thinking-1.txt"), "utf8").trim())).toBe("Seven is prime.\n七 too.");
 });
@@ -135,6 +155,7 @@ test("a later version is refused as such, whatever else it holds", () => {
   const later = (name, change) => written({ ...sample(name), addition: 1, ...change }).path;
   const upgrade = /version is 99, but this mlxfast reads up to version \d\. Upgrade mlxfast/;
   expect(() => openGolden(later("golden-1.json", { version: 99, cases: null }))).toThrow(upgrade);
+  expect(() => readTranscript(later("transcript-1.json", { version: 99, exchanges: null }))).toThrow(upgrade);
   expect(() => readParityCase(later("golden-1.json", { version: 99 }), 1)).toThrow(upgrade);
   expect(() => openCalibration(later("calibration-2.json", { version: 99, box: null }))).toThrow(upgrade);
   expect(() => readBaseline(later("score-1.json", { metrics: { format_version: 99 } }))).toThrow(upgrade);

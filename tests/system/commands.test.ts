@@ -147,34 +147,6 @@ systemSuite("the commands", () => {
     expect(result).toMatchObject({ status: 0, stdout: "5\nmore\n" });
   });
 
-  test("chat, in a terminal: Ctrl-C stops a reply, a paste is one message, and the up arrow recalls", async () => {
-    let screen = "";
-    const child = Bun.spawn([MLXFAST, "chat", ...MODEL, ...GREEDY, "--backend=cpu", "--context=4096"], {
-      env: { TERM: "xterm" },
-      terminal: { cols: 100, rows: 40, data: (_, bytes) => (screen += Buffer.from(bytes)) },
-    });
-    children.push(child);
-    const type = async (keys, awaited) => {
-      screen = "";
-      child.terminal.write(keys);
-      await until(() => awaited.test(Bun.stripANSI(screen)) || child.exitCode !== null);
-      expect(Bun.stripANSI(screen)).toMatch(awaited);
-    };
-    await type("", />>> $/);
-    await type("half a line\x03\x03", /To leave, press Ctrl-D/);
-    await type("Hi\r", /Hi\s+\S.{20}/s);
-    await type("\x03", /Stopped\.\s+>>> $/);
-    await type("\x1b[200~first\r/exit\r\rlast\x1b[201~", /\.\.\. last$/);
-    await type("\r", /\S.{20}/s);
-    await type("\x03", /Stopped\.\s+>>> $/);
-    await type("/trim\r", /remembered: 1\.\s+>>> $/);
-    await type("\x1b[A\r", /remembered: 0\.\s+>>> $/);
-    screen = "";
-    child.terminal.write("\x04");
-    expect(await child.exited).toBe(0);
-    await until(() => screen.includes("\x1b[?2004l"));
-  });
-
   test("chat from a pipe takes each line, or fenced lines, as a message, and reuses the prefix", () => {
     const input = 'Hello there\r\n"""\na\nb\n"""\n/undo';
     const { status, stderr } = run([MLXFAST, "chat", ...MODEL, ...GREEDY, "--max-tokens=4"], { input });

@@ -1,32 +1,69 @@
+import { join } from "node:path";
 import { defineCommand } from "citty";
 import { openModel } from "../../llm/open.ts";
 import { modelArgs, modelOptions } from "../model-options.ts";
-import { valuesOf } from "../options.ts";
-import { replyArgs, replySettings } from "../reply-options.ts";
+import { given, type OptionDef, valuesOf } from "../options.ts";
+import { overridden, replyArgs, replySettings } from "../reply-options.ts";
 import { COMMANDS, Conversation } from "../terminal/conversation.ts";
-import { LineEditor } from "../terminal/line-editor.ts";
+import { History, stateFolder } from "../terminal/history.ts";
+import { LineInput, type MessageSource } from "../terminal/line-input.ts";
 import { attachImage } from "../terminal/prompt-input.ts";
-import { exitOnClosedPipe } from "../terminal/reply-view.ts";
+import { exitOnClosedPipe, forTerminal } from "../terminal/reply-view.ts";
+import { SavedChats } from "../terminal/saved-chats.ts";
+
+const LATEST = "latest";
+
+const chatArgs = {
+  resume: {
+    type: "string",
+    valueHint: "NAME|FILE",
+    bare: LATEST,
+    description: "Go on with a saved chat, or given bare with the latest",
+  },
+  private: { type: "boolean", description: "Keep neither this chat nor what is typed into it" },
+} as const satisfies Record<string, OptionDef>;
+
+function warn(text: string): void {
+  process.stderr.write(`${forTerminal(text)}\n`);
+}
+
+async function openInput(history: History): Promise<MessageSource> {
+  if (!process.stdin.isTTY || !process.stdout.isTTY || process.env.TERM === "dumb") return new LineInput();
+  const { MessageEditor } = await import("../terminal/editor.ts");
+  return new MessageEditor({ commands: COMMANDS, history: history.entries() });
+}
 
 export default defineCommand({
   meta: { name: "chat", description: "Talk with the model in the terminal, where /help lists the commands" },
-  args: { ...replyArgs, ...modelArgs },
+  args: { ...chatArgs, ...replyArgs, ...modelArgs },
   async run({ args, rawArgs }): Promise<void> {
     exitOnClosedPipe();
-    const [options, settings] = [modelOptions(args), replySettings(args, rawArgs)];
+    const [options, flags] = [modelOptions(args), replySettings(args, rawArgs)];
     const images = await Promise.all(valuesOf(rawArgs, "image").map(attachImage));
-    await using model = await openModel(options, "chat");
-    const screens = { answer: process.stdout, aside: process.stderr };
-    const conversation = new Conversation(model, { settings, system: args.system, images }, screens);
-    if (process.stdin.isTTY)
-      process.stderr.write("Type /help for the commands. Ctrl-C stops a reply, and Ctrl-D leaves.\n");
+    const typed = process.stdin.isTTY === true;
+    const folder = stateFolder(process.env);
+    const saved = new SavedChats(join(folder, "chats"), typed && !args.private);
+    const resumed = given(args.resume, (name) => saved.load(name === LATEST ? undefined : name));
+    const settings = overridden(resumed?.settings ?? {}, flags);
+    const opening = { ...resumed, settings, system: args.system ?? resumed?.system, images };
+    const history = new History(folder, typed && !args.private, warn);
 
-    using editor = new LineEditor(COMMANDS);
-    for (let input = await editor.next(); input !== undefined; input = await editor.next()) {
+    await using model = await openModel(options, "chat");
+    if (typed)
+      process.stderr.write("Type /help for the commands. Ctrl-C stops a reply, and Ctrl-D leaves.\n");
+    const conversation = new Conversation(
+      model,
+      opening,
+      { answer: process.stdout, aside: process.stderr },
+      saved,
+    );
+    await using source = await openInput(history);
+    for (let input = await source.next(); input !== undefined; input = await source.next()) {
+      history.add(input);
       const stop = new AbortController();
-      editor.onInterrupt = () => stop.abort();
+      source.onInterrupt = () => stop.abort();
       if (!(await conversation.take(input, stop.signal))) break;
-      editor.onInterrupt = undefined;
+      source.onInterrupt = undefined;
     }
   },
 });

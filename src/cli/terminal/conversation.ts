@@ -2,33 +2,52 @@
 
 import { homedir } from "node:os";
 import { type ChatModel, EFFORTS, type Message, type Part } from "../../chat/types.ts";
-import { EngineError, PromptTooLong } from "../../util/errors.ts";
+import { EngineError, messageOf, PromptTooLong } from "../../util/errors.ts";
 import type { Screen } from "../../util/meter.ts";
+import { suggestion } from "../../util/suggest.ts";
 import { parseChoice } from "../options.ts";
-import type { ReplySettings } from "../reply-options.ts";
+import { describeSettings, type ReplySettings, withSetting } from "../reply-options.ts";
+import { FENCE } from "./line-input.ts";
 import { attachImage, contentOf } from "./prompt-input.ts";
 import { forTerminal, lengthNote, showReply } from "./reply-view.ts";
+import { type Exchange, readTranscript, type SavedChats, type Transcript } from "./saved-chats.ts";
 
 const HELP = {
   "/help": "Show this list",
   "/image FILE": "Attach an image to the next message",
   "/system TEXT": "Set the system message, or without TEXT remove it",
   "/effort LEVEL": `How much to think: ${EFFORTS.join(", ")}`,
+  "/set NAME VALUE": "Change a setting such as temperature. Without VALUE reset it, and alone show all",
   "/retry": "Answer the last message again",
   "/undo": "Forget the newest exchange",
   "/trim": "Forget the oldest exchange",
-  "/clear": "Forget all exchanges",
+  "/clear": "Begin a new chat",
+  "/chats": "List the saved chats",
+  "/load NAME": "Go on with a saved chat, or without NAME the latest",
+  "/save NAME": "Keep a copy of this chat under a name, or in a file",
   "/exit": "Leave, as Ctrl-D does",
-  '"""': "On a line of its own, begins and ends a message of several lines",
+  "Alt-Enter": `Begin a new line, as Ctrl-J does, or Enter between two lines of ${FENCE}`,
   "Ctrl-C": "Stop the reply",
 };
 
 export const COMMANDS = Object.keys(HELP).flatMap((usage) => /^\/\w+/.exec(usage) ?? []);
+const WITH_ARGUMENT = Object.keys(HELP).flatMap((usage) => /^\/\w+(?= )/.exec(usage) ?? []);
+const LISTED_CHATS = 20;
 
-export interface Opening {
+export interface Opening extends Partial<Transcript> {
   readonly settings: ReplySettings;
-  readonly system?: string;
   readonly images: readonly Part[];
+}
+
+/** A lone word after a slash is a command or a slip for one. With more after it, only a command that takes more is. */
+function commandIn(input: string): [command: string, rest: string] | undefined {
+  const [, command, rest = ""] = /^(\/[a-z?]+)(?:\s+(.*))?$/s.exec(input.trimEnd()) ?? [];
+  return command && (!rest || WITH_ARGUMENT.includes(command)) ? [command, rest] : undefined;
+}
+
+function textOf({ content }: Message): string {
+  if (typeof content === "string") return content;
+  return content.map((part) => (part.type === "text" ? part.text : "[image]")).join(" ");
 }
 
 /** As a shell would read it, since that is how terminals write a file that is dropped on them. */
@@ -38,7 +57,7 @@ function pathIn(text: string): string {
 }
 
 export class Conversation {
-  private exchanges: (readonly [question: Message, answer: Message])[] = [];
+  private exchanges: readonly Exchange[];
   /** A message that got no answer. */
   private unanswered: Message | undefined;
   private settings: ReplySettings;
@@ -49,23 +68,56 @@ export class Conversation {
     private readonly model: ChatModel,
     opening: Opening,
     private readonly screens: { readonly answer: Screen; readonly aside: Screen },
+    private readonly saved: SavedChats,
   ) {
-    ({ settings: this.settings, system: this.system, images: this.images } = opening);
+    ({
+      settings: this.settings,
+      system: this.system,
+      images: this.images,
+      exchanges: this.exchanges = [],
+    } = opening);
+    if (opening.exchanges) this.recall();
   }
 
   /** Returns whether the chat goes on. A refusal is shown, and changes nothing. */
   async take(input: string, signal: AbortSignal): Promise<boolean> {
-    const [, command, rest = ""] = /^(\/[a-z?]+)(?: +(.*))?$/.exec(input.trim()) ?? [];
+    const [command, rest = ""] = commandIn(input) ?? [];
     if (command === "/exit" || command === "/quit") return false;
     try {
       if (command) await this.obey(command, rest, signal);
       else if (input.trim()) await this.ask(this.messageOf(input), this.exchanges, signal);
+      this.saved.keep(this.transcript);
     } catch (error) {
       if (!(error instanceof EngineError) || ["worker_failure", "device_failure"].includes(error.code))
         throw error;
       this.say(error instanceof PromptTooLong ? this.explain(error) : error.message);
     }
     return true;
+  }
+
+  private get transcript(): Transcript {
+    return { system: this.system, settings: this.settings, exchanges: this.exchanges };
+  }
+
+  /** Shows where a saved chat left off. */
+  private recall(): void {
+    const [question, answer] = this.exchanges.at(-1) ?? [];
+    if (question && answer) this.say(`>>> ${textOf(question)}\n${textOf(answer)}`);
+    this.keep(this.exchanges);
+  }
+
+  private listChats(): string {
+    const names = this.saved.names();
+    const opening = (name: string): string => {
+      try {
+        const [question] = readTranscript(this.saved.pathOf(name)).exchanges.at(0) ?? [];
+        return question ? textOf(question).slice(0, 200).replace(/\s+/g, " ").slice(0, 55) : "";
+      } catch (error) {
+        return messageOf(error);
+      }
+    };
+    const lines = names.slice(0, LISTED_CHATS).map((name) => `${name.padEnd(20)}  ${opening(name)}`);
+    return [...lines, `Chats in ${this.saved.folder}: ${names.length}.`].join("\n");
   }
 
   private say(text: string): void {
@@ -86,11 +138,7 @@ export class Conversation {
     return `The chat would have ${tokens} tokens, and the context holds ${context}. Nothing was forgotten. ${remedy}`;
   }
 
-  private async ask(
-    question: Message,
-    before: Conversation["exchanges"],
-    signal: AbortSignal,
-  ): Promise<void> {
+  private async ask(question: Message, before: readonly Exchange[], signal: AbortSignal): Promise<void> {
     const { model, system } = this;
     const messages = [
       ...(system ? [{ role: "system", content: system } as const] : []),
@@ -116,7 +164,7 @@ export class Conversation {
       case "/?":
         return this.say(
           Object.entries(HELP)
-            .map(([usage, text]) => `${usage.padEnd(15)}${text}`)
+            .map(([usage, text]) => `${usage.padEnd(17)}${text}`)
             .join("\n"),
         );
       case "/image":
@@ -130,6 +178,22 @@ export class Conversation {
       case "/effort":
         this.settings = { ...this.settings, effort: parseChoice("/effort", rest, EFFORTS) };
         return this.say(`The effort is ${this.settings.effort}.`);
+      case "/set": {
+        const [name, ...value] = rest.split(/[\s=]+/);
+        if (name) this.settings = withSetting(this.settings, name, value.join(" ") || undefined);
+        return this.say(describeSettings(this.settings, name || undefined));
+      }
+      case "/chats":
+        return this.say(this.listChats());
+      case "/save":
+        if (!rest) return this.say("Name the copy: /save NAME, or /save FILE.json.");
+        return this.say(`Saved as ${this.saved.save(pathIn(rest), this.transcript)}.`);
+      case "/load": {
+        const loaded = this.saved.load(rest ? pathIn(rest) : undefined);
+        ({ settings: this.settings, system: this.system, exchanges: this.exchanges } = loaded);
+        this.unanswered = undefined;
+        return this.recall();
+      }
       case "/retry": {
         if (this.unanswered) return this.ask(this.unanswered, exchanges, signal);
         const [last] = exchanges.at(-1) ?? [];
@@ -143,13 +207,16 @@ export class Conversation {
         return this.keep(exchanges.slice(1));
       case "/clear":
         this.images = [];
+        this.saved.begin();
         return this.keep([]);
       default:
-        return this.say(`${command} is not a command. /help lists them.`);
+        return this.say(
+          `${command} is not a command.${suggestion(command, COMMANDS)} /help lists them, and a space before it sends it.`,
+        );
     }
   }
 
-  private keep(exchanges: Conversation["exchanges"]): void {
+  private keep(exchanges: readonly Exchange[]): void {
     this.exchanges = exchanges;
     this.say(`Exchanges remembered: ${exchanges.length}.`);
   }

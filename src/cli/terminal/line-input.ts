@@ -1,0 +1,44 @@
+import { createInterface } from "node:readline";
+
+/** On a line of its own, it begins and ends a message of several lines. */
+export const FENCE = '"""';
+
+/** Where a chat's messages come from. */
+export interface MessageSource extends AsyncDisposable {
+  /** Takes Ctrl-C while a reply is being written. */
+  onInterrupt: (() => void) | undefined;
+  /** Undefined at the end of the input. */
+  next(): Promise<string | undefined>;
+}
+
+/** For a pipe, or a terminal that cannot be drawn on. Each line is a message, unless it lies between two fences. */
+export class LineInput implements MessageSource {
+  onInterrupt: (() => void) | undefined;
+  private readonly readline = createInterface({ input: process.stdin, crlfDelay: Infinity });
+  private readonly lines = this.readline[Symbol.asyncIterator]();
+
+  constructor() {
+    process.on("SIGINT", this.interrupt);
+  }
+
+  async next(): Promise<string | undefined> {
+    if (process.stdin.isTTY) process.stderr.write(">>> ");
+    const first = await this.line();
+    if (first?.trim() !== FENCE) return first;
+    const fenced: string[] = [];
+    for (let line = await this.line(); line !== undefined && line.trim() !== FENCE; line = await this.line())
+      fenced.push(line);
+    return fenced.join("\n");
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    process.off("SIGINT", this.interrupt);
+    this.readline.close();
+  }
+
+  private async line(): Promise<string | undefined> {
+    return (await this.lines.next()).value;
+  }
+
+  private readonly interrupt = (): void => (this.onInterrupt ? this.onInterrupt() : this.readline.close());
+}
