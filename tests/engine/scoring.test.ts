@@ -5,7 +5,7 @@ import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { loadTiny, text } from "../support/engine.ts";
-import { drain, HOT, run, schedulerOn, submit } from "../support/jobs.ts";
+import { coreOn, drain, HOT, run, submit } from "../support/requests.ts";
 
 onEachBackend((options) => {
   if (options.precision !== "exact") return;
@@ -16,32 +16,32 @@ onEachBackend((options) => {
   afterAll(() => engine.backend[Symbol.dispose]());
 
   test("each token of a prompt is scored as the reply to what precedes it is, and the reply is unchanged", () => {
-    const scheduler = schedulerOn(engine);
+    const core = coreOn(engine);
     const start = { prompt: text(1, 30), maxTokens: 5, logprobs: 2, sampling: HOT };
-    const { tokens, choices } = run(scheduler, start);
-    const job = { ...start, prompt: [...start.prompt, ...tokens] };
-    const { scores, tokens: reply } = run(scheduler, { ...job, promptLogprobs: true });
-    expect(reply).toEqual(run(scheduler, job).tokens);
-    expect(scores.map(({ token }) => token)).toEqual(job.prompt);
+    const { tokens, choices } = run(core, start);
+    const request = { ...start, prompt: [...start.prompt, ...tokens] };
+    const { scores, tokens: reply } = run(core, { ...request, promptLogprobs: true });
+    expect(reply).toEqual(run(core, request).tokens);
+    expect(scores.map(({ token }) => token)).toEqual(request.prompt);
     expect(scores[0].logprob).toBeNaN();
     // Prefill rounds differently from decoding.
     for (const [i, { logprob }] of choices.entries()) expect(scores[30 + i].logprob).toBeCloseTo(logprob, 1);
-    expect(run(scheduler, { ...job, prompt: [5], promptLogprobs: true }).scores).toHaveLength(1);
+    expect(run(core, { ...request, prompt: [5], promptLogprobs: true }).scores).toHaveLength(1);
   });
 
   test("a bias of 0 changes no token, and others force or bar theirs, alone or beside another request", () => {
-    const scheduler = schedulerOn(engine);
-    const job = { prompt: text(2, 6), maxTokens: 6, logprobs: 0, sampling: HOT };
-    const biased = (...pairs) => ({ ...job, logitBias: new Map(pairs) });
-    const plain = run(scheduler, job);
-    const [idle, forced] = [submit(scheduler, biased([3, 0])), submit(scheduler, biased([3, 100]))];
-    drain(scheduler);
+    const core = coreOn(engine);
+    const request = { prompt: text(2, 6), maxTokens: 6, logprobs: 0, sampling: HOT };
+    const biased = (...pairs) => ({ ...request, logitBias: new Map(pairs) });
+    const plain = run(core, request);
+    const [idle, forced] = [submit(core, biased([3, 0])), submit(core, biased([3, 100]))];
+    drain(core);
     expect(idle.choices).toEqual(plain.choices);
     expect(forced.tokens).toEqual(Array(6).fill(3));
     expect(forced.choices[0].logprob).toBeLessThan(-1);
-    const barred = run(scheduler, biased(...plain.tokens.map((token) => [token, -100])));
+    const barred = run(core, biased(...plain.tokens.map((token) => [token, -100])));
     expect(barred.tokens.filter((token) => plain.tokens.includes(token))).toEqual([]);
-    const held = run(scheduler, biased([3, 100], [4, 50]), { allows: (token) => token !== 3 });
+    const held = run(core, biased([3, 100], [4, 50]), { allows: (token) => token !== 3 });
     expect(held.tokens).toEqual(Array(6).fill(4));
   });
 });
