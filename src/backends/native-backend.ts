@@ -138,10 +138,14 @@ export class NativeBackend implements Backend {
       profile: (): OpTime[] => {
         const times = this.native.profile(handle, launches.length);
         let next = 0;
-        return lowered.map(({ op, launches }) => ({
-          op,
-          milliseconds: launches.reduce((sum) => sum + times[next++], 0),
-        }));
+        return lowered.map(({ op, launches }) => {
+          const dispatches = launches.map(({ kernel }) => ({ kernel, milliseconds: times[next++] }));
+          return {
+            op,
+            dispatches,
+            milliseconds: dispatches.reduce((sum, each) => sum + each.milliseconds, 0),
+          };
+        });
       },
       read: (output, into, firstRow = 0) => {
         const { buffer, offset } = place(output);

@@ -32,12 +32,14 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   chat: lazy(() => import("./commands/chat.ts")),
   "checkpoint-shards": lazy(() => import("./track/checkpoint-shards.ts")),
   "calibrate-box": lazy(() => import("./track/calibrate-box.ts")),
+  compare: lazy(() => import("./track/loop/compare.ts")),
   default: lazy(() => import("./commands/default.ts")),
   doctor: lazy(() => import("./commands/doctor.ts")),
   "fetch-benchd": lazy(() => import("./track/fetch-benchd.ts")),
   "fetch-goldens": lazy(() => import("./track/fetch-goldens.ts")),
   generate: lazy(() => import("./commands/generate.ts")),
   "gpu-lock": lazy(() => import("./track/gpu-lock.ts")),
+  history: lazy(() => import("./track/loop/history.ts")),
   inspect: lazy(() => import("./commands/inspect.ts")),
   "lint-manifest": lazy(() => import("./track/lint-manifest.ts")),
   list: lazy(() => import("./commands/list.ts")),
@@ -56,14 +58,26 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   setup: lazy(() => import("./track/setup.ts")),
   "spec-declaration": lazy(() => import("./track/spec-declaration.ts")),
   "stage-baseline-workspace": lazy(() => import("./track/stage-baseline-workspace.ts")),
+  sweep: lazy(() => import("./track/loop/sweep.ts")),
   synth: lazy(() => import("./commands/synth.ts")),
+  trace: lazy(() => import("./track/loop/trace.ts")),
   transform: lazy(() => import("./track/transform.ts")),
   tune: lazy(() => import("./commands/tune.ts")),
   "verify-transform": lazy(() => import("./track/verify-transform.ts")),
 };
 
 /** The commands whose result is a verdict on the build. */
-const MEASURING = ["bench", "bench-serve", "benchmark", "doctor", "measure-and-score", "perplexity", "tune"];
+const MEASURING = [
+  "bench",
+  "bench-serve",
+  "benchmark",
+  "doctor",
+  "measure-and-score",
+  "perplexity",
+  "sweep",
+  "trace",
+  "tune",
+];
 
 const mlxfast = defineCommand({ meta: { name: "mlxfast", version, description } });
 

@@ -7,7 +7,8 @@ import { description, version } from "../../package.json";
 const GROUPS = {
   "Use the model": ["chat", "generate", "serve"],
   "Models and files": ["list", "pull", "rm", "default", "setup", "inspect", "synth", "transform"],
-  "Measure and check": ["bench", "bench-serve", "benchmark", "perplexity", "doctor", "tune"],
+  "Measure and check": ["bench", "bench-serve", "perplexity", "doctor", "tune"],
+  "Compete on the track": ["benchmark", "compare", "trace", "sweep", "history"],
 };
 const PLUMBING = "The benchmark's plumbing, mostly run by the scripts in tools/";
 

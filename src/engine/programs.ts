@@ -18,6 +18,15 @@ const FEED_BYTES = 2 ** 20;
 const NOT_FINITE =
   "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.";
 
+/** One submit. The times are `performance.now`'s. */
+export interface ProgramRun {
+  readonly name: string;
+  readonly began: number;
+  readonly ended: number;
+  /** Only with `onProfile`. */
+  readonly ops?: readonly OpTime[];
+}
+
 /** What to bring back for each predicted row, beyond its token. */
 export interface Readout {
   /** How many of the best tokens. The default is 1. */
@@ -30,6 +39,7 @@ export interface Readout {
   readonly marksFaults?: boolean;
   /** Runs each pass one launch at a time and reports how long its ops took. */
   readonly onProfile?: (times: OpTime[]) => void;
+  readonly onProgram?: (run: ProgramRun) => void;
   /** Reports what the drafter's output head read and gave. */
   readonly onDraft?: (trace: { hidden: Float32Array; logits: Float32Array }[]) => void;
 }
@@ -144,7 +154,7 @@ export class Programs {
     const { program, result, trace, features } = recorded;
     this.last = recorded;
     if (features && overlay) program.write(features, overlay.features);
-    this.launch(recorded, pass, readout);
+    this.launch(plan.depth > 0 ? "draft and verify" : plan.phase, recorded, pass, readout);
 
     const read = (x: Tensor, rows: number): Float32Array => program.read(x, new Float32Array(rows * x.width));
     if (trace)
@@ -193,7 +203,7 @@ export class Programs {
   draft(segment: Segment, readout: Readout): number[] {
     const depth = segment.tokens.length - 1;
     const recorded = this.prepareDraft(depth);
-    this.launch(recorded, drafterPass(segment), readout);
+    this.launch("draft", recorded, drafterPass(segment), readout);
     return [...recorded.program.read(recorded.drafts as Tensor, new Int32Array(depth))];
   }
 
@@ -208,7 +218,7 @@ export class Programs {
   /** Has the drafter take in a segment's rows from the backlog. */
   catchUp(segment: Segment, readout: Readout): void {
     const rows = CATCH_UP_ROWS.find((rows) => rows >= segment.tokens.length) as number;
-    this.launch(this.prepareCatchUp(rows), drafterPass(segment), readout);
+    this.launch("drafter catches up", this.prepareCatchUp(rows), drafterPass(segment), readout);
   }
 
   /** Drops every program, because a buffer that they refer to is going away. */
@@ -219,10 +229,18 @@ export class Programs {
     this.resampling = undefined;
   }
 
-  private launch({ program, feed }: Recorded, pass: Forward, { onProfile }: Readout): void {
+  private launch(
+    name: string,
+    { program, feed }: Recorded,
+    pass: Forward,
+    { onProfile, onProgram }: Readout,
+  ): void {
     this.backend.write({ buffer: this.feedBuffer, offset: 0 }, feed.encode(pass));
-    if (onProfile) onProfile(program.profile());
+    const began = performance.now();
+    const ops = onProfile && program.profile();
+    if (ops) onProfile(ops);
     else program.run();
+    onProgram?.({ name, began, ended: performance.now(), ops });
   }
 
   private programFor(key: string, record: () => Recorded): Recorded {

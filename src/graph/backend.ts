@@ -26,6 +26,8 @@ export type MatrixSource<S = TernarySource> =
 export interface OpTime {
   readonly op: Op;
   readonly milliseconds: number;
+  /** The kernels that it took, in order. */
+  readonly dispatches?: readonly { readonly kernel: string; readonly milliseconds: number }[];
 }
 
 /**

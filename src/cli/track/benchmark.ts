@@ -2,7 +2,6 @@ import { existsSync } from "node:fs";
 import { defineCommand, type ParsedArgs } from "citty";
 import { GEOMETRIES } from "../../synthetic/sizes.ts";
 import { ensureReady } from "../../track/admin/ready.ts";
-import { draftingFault } from "../../track/declaration.ts";
 import { type Benchd, findBenchd } from "../../track/judge/benchd.ts";
 import { gatherInputs } from "../../track/judge/inputs.ts";
 import { type Pairing, promptOf } from "../../track/judge/plan.ts";
@@ -17,13 +16,12 @@ import {
   readTrack,
   type Track,
 } from "../../track/track.ts";
-import type { Drafting } from "../../track/worker/spec.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { runWithProgress } from "../../util/progress.ts";
-import { MAX_DEPTH } from "../../weights/drafters/types.ts";
 import { workerDeviceArgs } from "../device-options.ts";
-import { parseChoice, parseCount } from "../options.ts";
+import { parseChoice } from "../options.ts";
 import { SIZES } from "../synthetic-options.ts";
+import { chooseDrafting, runArgs } from "./drafting-options.ts";
 import { checkKernels, findWorker, judgeAndReport, withDevice } from "./judging.ts";
 import { say } from "./script.ts";
 
@@ -47,23 +45,7 @@ const args = {
     description: "The paired run against the reference tree, within its calibration",
   },
   paired: { type: "boolean", description: "Score a local mode against a serial control leg" },
-  "mtp-depth": {
-    type: "string",
-    valueHint: "N",
-    description: `Draft with the MTP head, 1 to ${MAX_DEPTH.mtp} deep`,
-  },
-  "dflash-depth": {
-    type: "string",
-    valueHint: "N",
-    description: `Draft with DFlash 2, 1 to ${MAX_DEPTH.dflash} deep`,
-  },
-  synthetic: {
-    type: "string",
-    valueHint: "SIZE",
-    bare: "tiny",
-    description:
-      "Use seeded random weights of a size that synth writes, and download nothing (tiny without a value)",
-  },
+  ...runArgs,
   strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
   "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },
   ...workerDeviceArgs,
@@ -84,16 +66,6 @@ function chooseMode(given: Given): Mode {
   const [mode = process.env.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
   if (chosen.length === 0) say(`No mode was given, so this is --${mode}.`);
   return mode;
-}
-
-function chooseDrafting(given: Given, track: Track): Drafting | undefined {
-  const [drafting, other] = (["mtp", "dflash"] as const).flatMap((mode) => {
-    const text = given[`${mode}-depth`];
-    return text === undefined ? [] : [{ mode, depth: parseCount(`--${mode}-depth`, text, MAX_DEPTH[mode]) }];
-  });
-  if (other) refuseArgument("--mtp-depth and --dflash-depth exclude each other. Give one.");
-  const fault = drafting && draftingFault(track, drafting);
-  return fault ? refuseArgument(`--${drafting.mode}-depth is ${drafting.depth}, but ${fault}.`) : drafting;
 }
 
 /** A reference tree holds the real model, so a synthetic run has only this tree for its control. */

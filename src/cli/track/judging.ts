@@ -13,7 +13,9 @@ import { scoreOf } from "../../track/judge/score.ts";
 import type { ScoreFiles } from "../../track/judge/score-files.ts";
 import { Shown, summarize } from "../../track/judge/summary.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
+import { addToHistory, HISTORY_FILE } from "../../track/loop/history.ts";
 import { withResidentLogs } from "../../track/ranked/legs.ts";
+import { draftingName } from "../../track/worker/spec.ts";
 import type { Environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { fingerprint } from "../../util/files.ts";
@@ -70,6 +72,22 @@ export function checkKernels(args: DeviceArgs, headDim = QWEN3_5_HEAD): void {
   say(`The ${backend.name} kernels agree with the plain reference in ${checks.length} checks.`);
 }
 
+/** A ranked run leaves nothing in the tree but its score. */
+function conclude(shown: Shown, { mode, drafting }: Plan, files: ScoreFiles): void {
+  const { passed, score, metrics } = shown;
+  const { prefill_seconds_per_token, decode_seconds_per_token, synthetic = false } = metrics;
+  const run = {
+    command: mode,
+    decoder: draftingName(drafting),
+    synthetic,
+    prefill_seconds_per_token,
+    decode_seconds_per_token,
+  };
+  const result = passed ? (score?.toFixed(4) ?? "passed") : "FAILED";
+  if (mode !== "official") addToHistory(HISTORY_FILE, { ...run, result }, say);
+  say(`\n${summarize(shown, mode, files)}`);
+}
+
 /** Only a score that benchd wrote in this run is shown. */
 async function withBenchd(benchd: Benchd, plan: Plan, files: ScoreFiles): Promise<boolean> {
   const before = fingerprint(files.path);
@@ -80,7 +98,7 @@ async function withBenchd(benchd: Benchd, plan: Plan, files: ScoreFiles): Promis
       .json()
       .catch(() => undefined),
   );
-  if (data && fingerprint(files.path) !== before) say(`\n${summarize(data, plan.mode, files)}`);
+  if (data && fingerprint(files.path) !== before) conclude(data, plan, files);
   return passed;
 }
 
@@ -91,7 +109,7 @@ async function withBuiltInJudge(plan: Plan, files: ScoreFiles, weights?: Weights
   // The result is printed first, so that it is not lost if its file cannot be written.
   process.stdout.write(sortedJson(score));
   files.write(score);
-  say(`\n${summarize(score, mode, files)}`);
+  conclude(score, plan, files);
   return score.passed;
 }
 

@@ -36,7 +36,11 @@ export interface StepResult extends Verified, Acceptance {
   readonly tokens: readonly number[];
 }
 
-export interface FreeStep extends StepResult, Attribution {}
+export interface FreeStep extends StepResult, Attribution {
+  /** By `performance.now`. */
+  readonly began: number;
+  readonly ended: number;
+}
 
 /** One forward over every stream's last token and drafts. Each result must go to `accept` before the next. */
 export function verify(engine: Engine, inputs: readonly StepInput[], readout?: Readout): Verified[] {
@@ -102,15 +106,15 @@ export function freeRun(
   engine.reserve(sequence, count);
   const steps: FreeStep[] = [];
   for (let left = count; left > 0; ) {
+    const began = performance.now();
     // A step near the end keeps its depth and is cut, since another depth is another program to record.
     const room = left === 1 ? 0 : engine.room(sequence) - 1;
     const proposable = lookup ?? { length: sequence.length, mayCopy: false, guess: () => NO_GUESS };
     const [draft] = proposer.propose([proposable], (depth) => Math.min(depth, room));
-    const began = performance.now();
     const [result] = speculativeStep(engine, [{ stream, draft, limit: left }], readout);
     const [sources] = proposer.learn([result], performance.now() - began);
     lookup?.append(result.tokens);
-    steps.push({ ...result, ...sources });
+    steps.push({ ...result, ...sources, began, ended: performance.now() });
     left -= result.tokens.length;
     if (stream.stopTokens?.includes(stream.lastToken)) break;
   }

@@ -3,6 +3,7 @@ import type { Prediction, Readout } from "../../engine/programs.ts";
 import type { Sequence } from "../../engine/sequence.ts";
 import { fixedDepth, type Proposer } from "../../engine/speculative/proposer.ts";
 import { freeRun, type Generation, totalOf } from "../../engine/speculative/step.ts";
+import { acceptanceWarning } from "../../model/drafters/acceptance.ts";
 import { PromptLookup } from "../../model/drafters/lookup.ts";
 import { messageOf, refuseRequest } from "../../util/errors.ts";
 import { TO_FIRST_FAULT } from "../../util/json-file.ts";
@@ -42,6 +43,8 @@ export interface ConnectionOptions {
   readonly speculative: boolean;
   /** Identifies the files of the engine's drafter. */
   readonly provenance?: Reply["head_provenance"];
+  /** Hears of a drafter that is almost never right. benchd sees only the totals, in which lookup would hide it. */
+  readonly warn?: (text: string) => void;
 }
 
 interface FreeRun extends Generation {
@@ -224,7 +227,10 @@ export class Connection implements Disposable {
     const stream = this.running ?? refuseRequest("No free run is open. Send free_decode_begin first.");
     const rounds = freeRun(this.engine, stream, count, stream.proposer);
     const tokens = rounds.flatMap((round) => round.tokens);
-    const lookup = totalOf(rounds, "lookup");
+    const [drafter, lookup] = [totalOf(rounds, "drafter"), totalOf(rounds, "lookup")];
+    const warning =
+      this.engine.drafter && acceptanceWarning(this.engine.drafter.mode, drafter.steps, drafter.accepted);
+    if (warning) this.options.warn?.(warning);
     return this.count(rounds.length, {
       tokens,
       acceptance_lengths: rounds.map((round) => round.tokens.length),
@@ -234,7 +240,7 @@ export class Connection implements Disposable {
       // This is the reply's one open map. It says how much of the totals was not the drafter's.
       ...(lookup.steps > 0 && {
         depth_clamp_reasons: {
-          drafter_rounds: totalOf(rounds, "drafter").steps,
+          drafter_rounds: drafter.steps,
           lookup_drafted: lookup.proposed,
           lookup_accepted: lookup.accepted,
         },

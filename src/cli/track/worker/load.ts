@@ -30,7 +30,7 @@ export function load(
   options: LoadOptions,
   owner: DisposableStack,
   warm?: (engine: Engine) => void,
-): { engine: Engine; provenance: Provenance } {
+): { engine: Engine } & Pick<ConnectionOptions, "provenance" | "warn"> {
   const started = performance.now();
   for (const name of options.resources) say(`This model does not use the resource ${name}.`);
   using pack = openCheckpoint(options.weights);
@@ -66,5 +66,5 @@ export function load(
     };
     for (const [key, value] of Object.entries(summary)) process.stderr.write(`${key}=${value}\n`);
   }
-  return { engine, provenance };
+  return { engine, provenance, warn: pack.synthetic ? undefined : say };
 }

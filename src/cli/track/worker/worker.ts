@@ -45,8 +45,8 @@ async function serveStandardStreams(options: OptionsOf<"runtime-worker">): Promi
     await attach(standardChannel(), { ...options, socket, identify: identify === "1" });
   } else {
     using owner = new DisposableStack();
-    const { engine, provenance } = load(options, owner, warmWith(TRACK_PROMPT));
-    await serve(engine, standardChannel(), { ...options, provenance });
+    const { engine, ...loaded } = load(options, owner, warmWith(TRACK_PROMPT));
+    await serve(engine, standardChannel(), { ...options, ...loaded });
   }
   return 0;
 }
@@ -56,13 +56,13 @@ async function reside(options: OptionsOf<"resident">): Promise<number> {
   await vacate(options.socket);
   const cold = /^(0|false|no|off)$/i.test(process.env.BENCH_WORKER_RESIDENT_WARM?.trim() ?? "");
   using owner = new DisposableStack();
-  const { engine, provenance } = load(
+  const { engine, ...loaded } = load(
     options,
     owner,
     cold ? undefined : warmWith(RESIDENT_PROMPT, TRACK_PROMPT),
   );
   const stopped = new Promise((resolve) => process.on("SIGINT", resolve).on("SIGTERM", resolve));
-  owner.use(await listen(engine, { ...options, provenance }));
+  owner.use(await listen(engine, { ...options, ...loaded }));
   say(`Listening at ${options.socket}`);
   await stopped;
   return 0;
