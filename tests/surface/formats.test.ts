@@ -13,6 +13,7 @@ import { GOLDEN_VERSION, readGolden } from "../../src/track/golden.ts";
 import { readParityCase } from "../../src/track/judge/parity.ts";
 import { SCORE_VERSION } from "../../src/track/judge/score.ts";
 import { readBaseline } from "../../src/track/judge/summary.ts";
+import { readHistory } from "../../src/track/loop/history.ts";
 import { bandFault, CALIBRATION_VERSION, readCalibration } from "../../src/track/ranked/calibration.ts";
 import { builtInTrack } from "../../src/track/track.ts";
 import { checkWeightsVersion, METADATA, WEIGHTS_VERSION } from "../../src/weights/metadata.ts";
@@ -105,6 +106,11 @@ test("score 1 opens as a baseline, with its version or, as benchd writes it, wit
     written({ metrics: { ...metrics, format_version: undefined } }).path,
   ])
     expect(readBaseline(path)).toEqual({ prefill_seconds_per_token, decode_seconds_per_token, weights_hash });
+});
+
+test("history 1 opens whole", () => {
+  const { version: _, ...entry } = sample("history-1.jsonl");
+  expect(readHistory(pathOf("history-1.jsonl"))).toEqual([entry]);
 });
 
 test("settings 1 name the default model", async () => {

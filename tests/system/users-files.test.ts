@@ -103,6 +103,7 @@ const WRITERS = [
   ["fetch-goldens", fetchGolden, "out", FIXTURE],
   ["fetch-goldens --all", (out) => mlxfast("fetch-goldens", "--all", "--out", out), "out/live.golden.json"],
   ["record-golden", record, "out", "prompt.txt"],
+  ["trace", (out) => mlxfast("trace", "--output", out), "out", FIXTURE],
   ["attach-benchmark-oracle", (out) => mlxfast("attach-benchmark-oracle", "--output", out), "out", FIXTURE],
   ["benchmark", score, "out", "goldens/live.golden.json"],
   ["benchmark's checksum", score, "out.sha256"],

@@ -10,6 +10,7 @@ const TRACE: FileKind = {
   name: "a trace",
   elsewhere: "pass another --output",
   ours: /^\{"metadata":\{"mlxfast_trace":/,
+  receipt: true,
 };
 
 export default defineCommand({
