@@ -29,7 +29,7 @@ export default defineCommand({
     description: "Build the working tree and a git ref, check their tokens and time both",
   },
   args: {
-    ref: { type: "positional", required: false, default: "HEAD", description: "The commit to compare with" },
+    ref: { type: "positional", required: false, description: "The commit to compare with (default: HEAD)" },
     pairs: {
       type: "string",
       valueHint: "N",
@@ -40,16 +40,12 @@ export default defineCommand({
     json: { type: "boolean", description: "Print JSON, with every pair's times" },
   },
   async run({ args }): Promise<void> {
+    const { ref = "HEAD" } = args;
     const count = parseCount("--pairs", args.pairs, MAX_PAIRS);
     if (count < MIN_PAIRS)
       refuseArgument(`--pairs is ${count}, too few for an interval. Give ${MIN_PAIRS} or more.`);
-    const [track, synthetic, env, commit] = [
-      readTrack("."),
-      sizeOf(args),
-      withDevice(args),
-      commitOf(args.ref),
-    ];
-    const theirs = `${args.ref} (${commit.slice(0, 7)})`;
+    const [track, synthetic, env, commit] = [readTrack("."), sizeOf(args), withDevice(args), commitOf(ref)];
+    const theirs = `${ref} (${commit.slice(0, 7)})`;
     const drafting = draftingOf(args, track);
 
     // The lock also keeps a second comparison out of the reference tree.

@@ -99,7 +99,7 @@ export async function loadWorkload(
     process.env.MLXFAST_CORRECTNESS_GOLDEN_PATH ||
     (args.synthetic ? undefined : publicCapturePath(track, MODE));
   const prompt =
-    prepared?.job.prompt ??
+    prepared?.request.prompt ??
     (golden
       ? readParityCase(golden, 1).prompt_tokens
       : seededPrompts(vocab, goldenRules(track, MODE).promptTokens)[0]);
