@@ -69,6 +69,9 @@ const known = (value: Value): Node => ({ type: "Known", value });
 
 const wrapped = (value: unknown): Value => new Environment().set("value", value);
 
+/** A text keeps a kilobyte of methods once one is used, so that is done to a copy. */
+const fresh = (given: Value): Value => (typeof given.value === "string" ? wrapped(given.value) : given);
+
 class BoundedInterpreter extends Interpreter {
   constructor(
     scope: Environment,
@@ -108,7 +111,7 @@ class BoundedInterpreter extends Interpreter {
   }
 
   private member(node: Node, scope: Environment): Value {
-    const object = this.lookedAt(node.object, scope);
+    const object = fresh(this.lookedAt(node.object, scope));
     const result = super.evaluate({ ...node, object: known(object) } as Node, scope);
     const [text, method]: unknown[] = [object.value, result.value];
     if (typeof text !== "string" || typeof method !== "function") return result;
@@ -125,7 +128,7 @@ class BoundedInterpreter extends Interpreter {
 
   private filtered(source: Node | undefined, given: Node, scope: Environment): Value {
     const name = (given.callee ?? given).value;
-    const operand = name === "length" ? this.lookedAt(source, scope) : this.evaluate(source, scope);
+    const operand = fresh(name === "length" ? this.lookedAt(source, scope) : this.evaluate(source, scope));
     const growth = GROWTHS.get(name);
     const values: Value[] = [];
     const evaluated = (node: Node): Node => {
