@@ -41,6 +41,7 @@ const COMMANDS: Record<string, () => Promise<CommandDef>> = {
   "gpu-lock": lazy(() => import("./track/gpu-lock.ts")),
   history: lazy(() => import("./track/loop/history.ts")),
   inspect: lazy(() => import("./commands/inspect.ts")),
+  launch: lazy(() => import("./commands/launch.ts")),
   "lint-manifest": lazy(() => import("./track/lint-manifest.ts")),
   list: lazy(() => import("./commands/list.ts")),
   "mtp-verify": lazy(() => import("./track/worker/mtp-verify.ts")),
