@@ -119,7 +119,7 @@ const CHOICES = { auto: "auto", any: "required", none: "none" } as const;
 export const messages: Api = (json, setting) => {
   const body = checkBody(MessagesBody, json);
   const { tool_choice: choice } = body;
-  refuseProviderTools(json, body.tools);
+  refuseProviderTools(json, ["custom"]);
   const turns = new Turns();
   for (const { text } of body.system ?? []) turns.add({ role: "system", content: text });
   for (const message of body.messages) addMessage(turns, message, setting);

@@ -3,6 +3,8 @@
 import { quote } from "../../util/json-file.ts";
 import { Failure } from "../http/failure.ts";
 
+const ADDING_ITEMS = ["additional_tools", "tool_search_output"];
+
 interface WireTool {
   readonly type?: string;
   readonly external_web_access?: unknown;
@@ -16,13 +18,17 @@ function isIdle({ type = "", external_web_access: live }: WireTool): boolean {
   return type.startsWith("tool_search") || (type.startsWith("web_search") && live === false);
 }
 
-/** `json` is the request as it came, and `tools` are its tools as they were parsed. */
-export function refuseProviderTools(json: unknown, tools: readonly { readonly type: string }[] = []): void {
-  const { tools: given, tool_choice: choice } = Object(json);
+/** Finds them in `tools`, in its namespaces, and in input items that add tools. `json` has passed its schema. */
+export function refuseProviderTools(json: unknown, served: readonly string[]): void {
+  const { tools, input, tool_choice: choice } = Object(json);
   if (choice === "none" || choice?.type === "none") return;
-  const index = tools.findIndex(({ type }, i) => type === "other" && !isIdle(given?.[i] ?? {}));
-  if (index < 0) return;
-  const { kind } = Object(tools[index]);
-  const message = `The tool ${quote(kind)} is one that a provider runs or defines, and this server has none. Turn it off, or declare it as a function and run it in the client.`;
-  throw new Failure(400, message, `tools[${index}]`);
+  const added = [input].flat().flatMap((item) => (ADDING_ITEMS.includes(item?.type) && item.tools) || []);
+  const foreign = [...(tools ?? []), ...added]
+    .flatMap((tool) => (tool?.type === "namespace" && served.includes(tool.type) ? tool.tools : tool))
+    .find(
+      (tool) => typeof tool?.type === "string" && tool.type && !served.includes(tool.type) && !isIdle(tool),
+    );
+  if (!foreign) return;
+  const message = `The tool ${quote(foreign.type)} is one that a provider runs or defines, and this server has none. Turn it off, or declare it as a function and run it in the client.`;
+  throw new Failure(400, message, "tools");
 }

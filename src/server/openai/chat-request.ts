@@ -104,7 +104,7 @@ export const chatCompletions: Api = (json, setting) => {
   const body = checkBody(ChatBody, json);
   const { n = 1 } = body;
   checkChoices(n, setting.limits);
-  refuseProviderTools(json, body.tools);
+  refuseProviderTools(json, ["function", "custom"]);
   const continueLast = body.continue_final_message ?? body.messages.at(-1)?.prefix;
   if (body.add_generation_prompt === false && !continueLast) {
     const message = "add_generation_prompt is false. That is supported only with continue_final_message.";

@@ -148,7 +148,7 @@ export const responses: Api = (json, setting) => {
     }
   }
 
-  refuseProviderTools(json, body.tools);
+  refuseProviderTools(json, ["function", "custom", "namespace"]);
   const schema = format?.type === "json_schema" ? format.schema : undefined;
   const logprobs = include.includes("message.output_text.logprobs") ? 0 : undefined;
   const request: ChatRequest = {
