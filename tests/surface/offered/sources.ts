@@ -6,7 +6,7 @@ export const read = (path) => readFileSync(join(ROOT, path), "utf8");
 export const filesOf = (...globs) => globs.flatMap((glob) => [...new Bun.Glob(glob).scanSync(ROOT)]).sort();
 export const found = (text, pattern) => [...new Set([...text.matchAll(pattern)].map(([, item]) => item))];
 export const commandNamed = async (name) =>
-  (await import(join(ROOT, filesOf(`src/cli/**/${name}.ts`)[0]))).default;
+  (await import(join(ROOT, filesOf(`src/cli/{commands,track}/**/${name}.ts`)[0]))).default;
 
 export async function printedBy(work) {
   const { write } = process.stdout;
