@@ -14,6 +14,7 @@ import type { ScoreFiles } from "../../track/judge/score-files.ts";
 import { Shown, summarize } from "../../track/judge/summary.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
 import { addToHistory, HISTORY_FILE } from "../../track/loop/history.ts";
+import { describeTree } from "../../track/loop/trees.ts";
 import { withResidentLogs } from "../../track/ranked/legs.ts";
 import { draftingName } from "../../track/worker/spec.ts";
 import type { Environment } from "../../util/environment.ts";
@@ -73,10 +74,11 @@ export function checkKernels(args: DeviceArgs, headDim = QWEN3_5_HEAD): void {
 }
 
 /** A ranked run leaves nothing in the tree but its score. */
-function conclude(shown: Shown, { mode, drafting }: Plan, files: ScoreFiles): void {
+function conclude(shown: Shown, { mode, drafting }: Plan, files: ScoreFiles, tree?: string): void {
   const { passed, score, metrics } = shown;
   const { prefill_seconds_per_token, decode_seconds_per_token, synthetic = false } = metrics;
   const run = {
+    tree,
     command: mode,
     decoder: draftingName(drafting),
     synthetic,
@@ -90,7 +92,7 @@ function conclude(shown: Shown, { mode, drafting }: Plan, files: ScoreFiles): vo
 
 /** Only a score that benchd wrote in this run is shown. */
 async function withBenchd(benchd: Benchd, plan: Plan, files: ScoreFiles): Promise<boolean> {
-  const before = fingerprint(files.path);
+  const [before, tree] = [fingerprint(files.path), describeTree()];
   files.makeFolder();
   const passed = await handOver(benchd, plan, files.path, say);
   const { data } = Shown.safeParse(
@@ -98,18 +100,19 @@ async function withBenchd(benchd: Benchd, plan: Plan, files: ScoreFiles): Promis
       .json()
       .catch(() => undefined),
   );
-  if (data && fingerprint(files.path) !== before) conclude(data, plan, files);
+  if (data && fingerprint(files.path) !== before) conclude(data, plan, files, tree);
   return passed;
 }
 
 async function withBuiltInJudge(plan: Plan, files: ScoreFiles, weights?: WeightsIdentity): Promise<boolean> {
   const { track, mode } = plan;
+  const tree = describeTree();
   const identity = weights ?? (await identifyWeights(plan.weights, track, mode, runWithProgress));
   const score = scoreOf(await runPlan(plan, identity, say), performance.now() / 1000);
   // The result is printed first, so that it is not lost if its file cannot be written.
   process.stdout.write(sortedJson(score));
   files.write(score);
-  conclude(score, plan, files);
+  conclude(score, plan, files, tree);
   return score.passed;
 }
 

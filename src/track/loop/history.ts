@@ -8,12 +8,13 @@ import { writing } from "../../util/files.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { parseJson } from "../../util/json-file.ts";
 import { readText } from "../../util/plain-text.ts";
-import { describeTree } from "./trees.ts";
 
 export const HISTORY_FILE = "score-history.jsonl";
 const VERSION = 1;
 
 const Run = z.object({
+  /** As it was when the run began. */
+  tree: z.string().optional(),
   command: z.string(),
   decoder: z.string(),
   synthetic: z.boolean(),
@@ -23,7 +24,7 @@ const Run = z.object({
 });
 export type Run = z.infer<typeof Run>;
 
-const Entry = Run.extend({ time: z.string(), tree: z.string().optional() });
+const Entry = Run.extend({ time: z.string() });
 type Entry = z.infer<typeof Entry>;
 
 export function readHistory(path: string): Entry[] {
@@ -39,7 +40,7 @@ export function readHistory(path: string): Entry[] {
 
 /** A file that is not a history is left alone. That costs the run nothing but a note. */
 export function addToHistory(path: string, run: Run, say: (line: string) => void): void {
-  const entry = { version: VERSION, time: new Date().toISOString(), tree: describeTree(), ...run };
+  const entry = { version: VERSION, time: new Date().toISOString(), ...run };
   try {
     const lineBreak = readHistory(path).length > 0 && !readText(path).endsWith("\n") ? "\n" : "";
     writing(path, () => appendFileSync(path, `${lineBreak}${JSON.stringify(entry)}\n`));

@@ -5,14 +5,15 @@ import { readGolden } from "../../../track/golden.ts";
 import { takeGpuLock } from "../../../track/gpu-lock.ts";
 import { gatherInputs, type Inputs, identifyWeights } from "../../../track/judge/inputs.ts";
 import { MachineGates } from "../../../track/judge/machine.ts";
-import { startWorker } from "../../../track/judge/worker-process.ts";
+import { startWorker, type Transport } from "../../../track/judge/worker-process.ts";
 import { compare, formatComparison, type Leg, legOf } from "../../../track/loop/compare.ts";
 import { addToHistory, HISTORY_FILE } from "../../../track/loop/history.ts";
 import { MIN_PAIRS, verdictOf } from "../../../track/loop/interval.ts";
-import { build, checkOut, commitOf } from "../../../track/loop/trees.ts";
+import { build, checkOut, commitOf, describeTree } from "../../../track/loop/trees.ts";
 import { decodeSteps, readTrack } from "../../../track/track.ts";
 import { type Drafting, draftingName } from "../../../track/worker/spec.ts";
 import { refuseArgument } from "../../../util/errors.ts";
+import { fingerprint } from "../../../util/files.ts";
 import { runWithProgress } from "../../../util/progress.ts";
 import { parseCount } from "../../options.ts";
 import { withDevice } from "../judging.ts";
@@ -50,10 +51,12 @@ export default defineCommand({
 
     // The lock also keeps a second comparison out of the reference tree.
     using _lock = await takeGpuLock(env, say);
-    const tree = checkOut(commit);
+    const [described, tree] = [describeTree(), checkOut(commit)];
     const referenceDrafting = draftingOf(args, track, tree);
     say(`Building ${OURS}, and then ${theirs} in ${tree}`);
     const [worker, referenceWorker] = [await build(".", OURS), await build(tree, theirs)];
+
+    const built = fingerprint(worker);
 
     // A synthetic golden is the reference's, so that a change to the tokens is caught.
     const gather = (
@@ -92,7 +95,11 @@ export default defineCommand({
     };
     const leg = (name: string, engine: string, drafting?: Drafting, drafter?: string): Leg => {
       const launch = { engine, weights, env: { ...env, BENCH_WORKER_DRAFTER: drafter }, log };
-      return legOf({ name, start: () => startWorker(launch), options: { ...options, drafting } }, golden);
+      const start = (): Transport =>
+        fingerprint(worker) === built
+          ? startWorker(launch)
+          : refuseArgument("The working tree was built again during the comparison. Start it again.");
+      return legOf({ name, start, options: { ...options, drafting } }, golden);
     };
     const legs = {
       reference: leg(theirs, referenceWorker, referenceDrafting, referenceDrafter),
@@ -102,6 +109,7 @@ export default defineCommand({
 
     const { composite, pairs } = comparison;
     const run = {
+      tree: described,
       command: `compare ${commit.slice(0, 7)}`,
       decoder: draftingName(drafting),
       synthetic: identity.synthetic,
