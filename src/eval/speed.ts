@@ -47,7 +47,7 @@ export interface Speed {
 }
 
 function nameOf(op: Op): string {
-  if (op.kind === "matmul" || op.kind === "denseMatmul")
+  if (op.kind === "matmul" || op.kind === "halfMatmul" || op.kind === "denseMatmul")
     return `${op.kind} ${op.matrix.inputs} -> ${op.matrix.outputs}`;
   return op.kind === "rotate" ? `rotate ${op.x.width}` : op.kind;
 }
@@ -167,7 +167,9 @@ function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions
       tokensPerSecond: (1000 * streams) / step,
       milliseconds: step,
       ops: byName(profiles.decode, promptTokens, streams),
-      weightBytes: traffic(profiles.decode.filter(({ op }) => op.kind === "matmul")),
+      weightBytes: traffic(
+        profiles.decode.filter(({ op }) => op.kind === "matmul" || op.kind === "halfMatmul"),
+      ),
       bytes: traffic(profiles.decode),
       distinctTokens: new Set(runs[0].tokens).size,
     },

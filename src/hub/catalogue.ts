@@ -170,7 +170,7 @@ export const FIRST_GENERATION: readonly Release[] = [
   },
 ];
 
-const SMOLLM2: Release = {
+export const SMOLLM2: Release & { readonly revision: string } = {
   name: "smollm2:135m",
   repository: "HuggingFaceTB/SmolLM2-135M-Instruct",
   revision: "12fd25f77366fa6b3b4b768ec3050bf629380bac",

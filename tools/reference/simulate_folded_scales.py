@@ -1,10 +1,11 @@
-"""Measure what int8 prefill with folded scales costs a trained model.
+"""Measure what int8 activations, and prefill's folded scales, cost a trained model.
 
     python tools/reference/simulate_folded_scales.py TEXT
 
 No trained ternary model is small enough, so a dense one stands in. Its matmuls run in a rotated basis, with
 the two roundings of cuda/matmul_folded.cu: a token's activations to int8 under one scale, and each group's
-scale to a whole number of 127ths of its row's largest. Needs requirements-torch.txt.
+scale to a whole number of 127ths of its row's largest. Decoding has only a scale for each group of
+activations. Needs requirements-torch.txt.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 LEVELS = 127
 # The stand-in's widths, 576 and 1,536, are multiples of these. Blocks of a row may differ in energy.
@@ -20,8 +21,14 @@ GROUP = 64
 BLOCKS = 3
 
 
+def rounded(x: Tensor) -> Tensor:
+    """To int8, under one scale along the last dimension."""
+    step = x.abs().amax(-1, keepdim=True) / LEVELS
+    return (x / step).round() * step
+
+
 class FoldedLinear(nn.Module):
-    """A linear layer behind a random block rotation, which rounds only once `fold` has been called."""
+    """A linear layer behind a random block rotation, which rounds only if `decoding`, or after `fold`."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -29,6 +36,7 @@ class FoldedLinear(nn.Module):
         self.rotation = torch.linalg.qr(torch.randn(block, block))[0]
         self.weight = self.rotate(weight)
         self.errors: Tensor | None = None
+        self.decoding = False
 
     def rotate(self, x: Tensor) -> Tensor:
         return (x.unflatten(-1, (BLOCKS, -1)) @ self.rotation).flatten(-2)
@@ -47,10 +55,11 @@ class FoldedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.rotate(x)
+        if self.decoding:
+            return rounded(x.unflatten(-1, (-1, GROUP))).flatten(-2) @ self.weight.T
         if self.errors is None:
             return x @ self.weight.T
-        step = x.abs().amax(-1, keepdim=True) / LEVELS
-        return ((x / step).round() * step) @ (self.weight * self.errors.repeat_interleave(GROUP, 1)).T
+        return rounded(x) @ (self.weight * self.errors.repeat_interleave(GROUP, 1)).T
 
 
 @torch.inference_mode()
@@ -58,12 +67,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--spreads", type=float, nargs="*", default=[1, 4, 6, 8, 16])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--spreads", type=float, nargs="*", default=[1, 6, 8])
     args = parser.parse_args()
 
     torch.manual_seed(1)
-    encoded = AutoTokenizer.from_pretrained(args.model)(args.text.read_text(), return_tensors="pt")
+    encoded = PreTrainedTokenizerFast.from_pretrained(args.model)(args.text.read_text(), return_tensors="pt")
     tokens = encoded.input_ids[:, : args.tokens]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     for name, module in list(model.model.named_modules()):
@@ -76,14 +85,21 @@ def main() -> None:
 
     wanted, baseline = predict()
     print(f"{tokens.shape[1]} tokens, perplexity {baseline:.3f}")
-    for spread in [None, *args.spreads]:
-        for module in model.modules():
-            if isinstance(module, FoldedLinear):
-                module.fold(spread)
+    layers = [module for module in model.modules() if isinstance(module, FoldedLinear)]
+
+    def report(label: str) -> None:
         got, perplexity = predict()
         kl = nn.functional.kl_div(got, wanted, reduction="batchmean", log_target=True).item()
-        label = "the model's own" if spread is None else f"{spread:g}"
-        print(f"spread {label}: mean KL {kl:.1e}, perplexity {perplexity / baseline - 1:+.2%}", flush=True)
+        print(f"{label}: mean KL {kl:.1e}, perplexity {perplexity / baseline - 1:+.2%}", flush=True)
+
+    for layer in layers:
+        layer.decoding = True
+    report("decoding")
+    for spread in [None, *args.spreads]:
+        for layer in layers:
+            layer.decoding = False
+            layer.fold(spread)
+        report("prefill, the model's own spread" if spread is None else f"prefill, spread {spread:g}")
 
 
 if __name__ == "__main__":

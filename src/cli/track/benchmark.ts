@@ -5,7 +5,8 @@ import { ensureReady } from "../../track/admin/ready.ts";
 import { type Benchd, findBenchd } from "../../track/judge/benchd.ts";
 import { gatherInputs } from "../../track/judge/inputs.ts";
 import { type Pairing, promptOf } from "../../track/judge/plan.ts";
-import { ScoreFiles } from "../../track/judge/score-files.ts";
+import { ScoreFiles, type StandIn } from "../../track/judge/score-files.ts";
+import { trainedInputs } from "../../track/judge/trained.ts";
 import { startWorker } from "../../track/judge/worker-process.ts";
 import { localPairing, officialPairing } from "../../track/ranked/ranked.ts";
 import {
@@ -46,6 +47,10 @@ const args = {
   },
   paired: { type: "boolean", description: "Score a local mode against a serial control leg" },
   ...runArgs,
+  trained: {
+    type: "boolean",
+    description: "Use SmolLM2-135M, a download of 272 MB, and a golden that transformers recorded",
+  },
   strict: { type: "boolean", description: "Also run the golden's anchors and free-run gates" },
   "built-in": { type: "boolean", description: "Use the built-in judge even if benchd is installed" },
   ...workerDeviceArgs,
@@ -68,15 +73,21 @@ function chooseMode(given: Given): Mode {
   return mode;
 }
 
-/** A reference tree holds the real model, so a synthetic run has only this tree for its control. */
+/** The option that puts another model in the place of the track's, if one is given. */
+function standIn({ synthetic, trained }: Given): StandIn | undefined {
+  if (synthetic && trained) refuseArgument("--synthetic and --trained exclude each other. Give one.");
+  return synthetic ? "synthetic" : trained ? "trained" : undefined;
+}
+
+/** A reference tree holds the real model, so a run on a stand-in has only this tree for its control. */
 function choosePairing(given: Given, mode: Mode, track: Track): Pairing | undefined {
   if (mode !== "official") {
     const unset = { MLXFAST_BASELINE_WORKSPACE: undefined, MLXFAST_BASELINE_CALIBRATION: undefined };
-    return localPairing(given.paired === true, { ...process.env, ...(given.synthetic && unset) });
+    return localPairing(given.paired === true, { ...process.env, ...(standIn(given) && unset) });
   }
-  if (given.synthetic)
+  if (standIn(given))
     refuseArgument(
-      "An official run needs the real model. For its procedure on random weights, use --paired --synthetic.",
+      `An official run needs the real model. For its procedure on another, use --paired --${standIn(given)}.`,
     );
   return officialPairing(track, process.env);
 }
@@ -86,7 +97,7 @@ function chooseBenchd(
   pairing: Pairing | undefined,
   engine: readonly string[],
 ): Benchd | undefined {
-  if (given["built-in"] || given.synthetic) return undefined;
+  if (given["built-in"] || standIn(given)) return undefined;
   const benchd = findBenchd(process.env);
   const lack =
     (pairing &&
@@ -111,16 +122,27 @@ export default defineCommand({
     const track = synthetic && !existsSync(MANIFEST_FILE) ? builtInTrack() : readTrack(".");
     checkTrackId(track, env);
     const drafting = chooseDrafting(given, track);
+    if (drafting && given.trained)
+      refuseArgument(
+        `The track's drafters do not fit the model of --trained. Leave out --${drafting.mode}-depth.`,
+      );
     const pairing = choosePairing(given, mode, track);
     const engine = findWorker(env);
     const benchd = chooseBenchd(given, pairing, engine);
-    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH, synthetic !== undefined);
+    const files = new ScoreFiles(mode, env.MLXFAST_SCORE_PATH, standIn(given));
     files.check();
     if (synthetic && !env.MLXFAST_CORRECTNESS_GOLDEN_PATH)
       checkKernels(given, GEOMETRIES[synthetic].attention.headDim);
 
     const serial = { ...env, BENCH_WORKER_DRAFTER: undefined };
-    const { weights, drafter, golden, recordedFrom } = await gatherInputs({
+    const gather = given.trained ? trainedInputs : gatherInputs;
+    const {
+      weights,
+      drafter,
+      golden,
+      identity,
+      selfRecorded = false,
+    } = await gather({
       setUp: (missing) => ensureReady({ env, ...missing }),
       ...{ track, mode, synthetic, env, say },
       drafter: drafting?.mode,
@@ -131,9 +153,9 @@ export default defineCommand({
       ...{ track, mode, engine, weights, drafting, pairing },
       prompts: [promptOf(golden)],
       strict: given.strict === true,
-      selfRecorded: recordedFrom !== undefined,
+      selfRecorded,
       env: { ...env, BENCH_WORKER_DRAFTER: drafter },
     };
-    process.exitCode = await judgeAndReport(plan, files, { benchd, weights: recordedFrom });
+    process.exitCode = await judgeAndReport(plan, files, { benchd, weights: identity });
   },
 });

@@ -54,8 +54,10 @@ export interface Inputs {
   readonly weights: string;
   readonly drafter?: string;
   readonly golden: GoldenFile;
-  /** Set if the worker under test has just recorded the golden, from these weights. */
-  readonly recordedFrom?: WeightsIdentity;
+  /** Set where the weights have been hashed already. */
+  readonly identity?: WeightsIdentity;
+  /** Whether the worker under test has just recorded the golden. */
+  readonly selfRecorded?: boolean;
 }
 
 export interface WeightsIdentity {
@@ -157,7 +159,7 @@ async function syntheticInputs(
   await using worker = request.start(weights);
   const recorded = await recordGolden(worker, identity.rules, syntheticProvenance(identity.digest));
   replaceFile(golden.path, sortedJson(recorded), SYNTHETIC_GOLDEN);
-  return { weights, drafter, golden, recordedFrom: identity };
+  return { weights, drafter, golden, identity, selfRecorded: true };
 }
 
 export async function gatherInputs(request: InputRequest): Promise<Inputs> {

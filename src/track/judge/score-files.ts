@@ -14,6 +14,7 @@ import {
 } from "../../util/replace-file.ts";
 import type { Mode } from "../track.ts";
 import { SCORE_VERSION, type Score } from "./score.ts";
+import { TRAINED_GOLDENS } from "./trained.ts";
 
 /** These fit benchd's files too. */
 const AnyScore = z.strictObject({
@@ -21,7 +22,10 @@ const AnyScore = z.strictObject({
   passed: z.boolean(),
   metrics: z.looseObject({}),
 });
-const SyntheticScore = z.object({ metrics: z.object({ synthetic: z.literal(true) }) });
+const STAND_IN_SCORES = {
+  synthetic: z.object({ metrics: z.object({ synthetic: z.literal(true) }) }),
+  trained: z.object({ metrics: z.object({ golden_source: z.string().includes(TRAINED_GOLDENS) }) }),
+};
 const Integrity = z.object({ score_sha256: z.string() });
 
 const elsewhere = "set MLXFAST_SCORE_PATH to another place";
@@ -31,6 +35,9 @@ const INTEGRITY: FileKind = {
   elsewhere,
   ours: (content) => isJsonOf(Integrity, content),
 };
+
+/** A model in the place of the track's. Its scores have files of their own. */
+export type StandIn = keyof typeof STAND_IN_SCORES;
 
 /** The score, its checksum and the integrity record, which lie side by side. */
 export class ScoreFiles {
@@ -42,10 +49,10 @@ export class ScoreFiles {
   constructor(
     mode: Mode,
     path?: string,
-    private readonly synthetic = false,
+    private readonly standIn?: StandIn,
   ) {
     const infix =
-      (synthetic && !path ? ".synthetic" : "") + (mode === "local-iterate" ? ".local-iterate" : "");
+      (standIn && !path ? `.${standIn}` : "") + (mode === "local-iterate" ? ".local-iterate" : "");
     this.path = path || `score${infix}.json`;
     this.checksumPath = `${this.path}.sha256`;
     this.integrityPath = join(dirname(this.path), `benchmark-integrity${infix}.json`);
@@ -60,10 +67,11 @@ export class ScoreFiles {
     checkReplaceable(this.checksumPath, CHECKSUM);
     checkReplaceable(this.path, this.kind);
     checkReplaceable(this.integrityPath, INTEGRITY);
-    const earlier = this.synthetic && existsSync(this.path) ? readFileSync(this.path) : undefined;
-    if (earlier?.length && !isJsonOf(SyntheticScore, earlier)) {
+    if (!this.standIn || !existsSync(this.path)) return;
+    const earlier = readFileSync(this.path);
+    if (earlier.length > 0 && !isJsonOf(STAND_IN_SCORES[this.standIn], earlier)) {
       refuseArgument(
-        `${this.path} is the score of a real model, which a synthetic one may not replace. Unset MLXFAST_SCORE_PATH.`,
+        `${this.path} is the score of a real model, which a --${this.standIn} run may not replace. Unset MLXFAST_SCORE_PATH.`,
       );
     }
   }

@@ -1,0 +1,66 @@
+// tests/system/dense.test.ts holds these models to transformers.
+
+import { expect, test } from "bun:test";
+import { openBackend } from "../../src/backends/open.ts";
+import { Engine } from "../../src/engine/engine.ts";
+import { footprintOf } from "../../src/engine/memory/footprint.ts";
+import { relativeError } from "../../src/graph/conformance/suite.ts";
+import { ReferenceBackend } from "../../src/graph/reference/backend.ts";
+import { loadModel } from "../../src/model/load.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import { onEachBackend } from "../support/backends.ts";
+import { DENSE_CONFIGS, writeDense } from "../support/dense.ts";
+import { text } from "../support/engine.ts";
+import { run, coreOn } from "../support/requests.ts";
+
+const [PROMPT, MORE] = [text(1, 9), text(2, 5)];
+
+function logitsOn(backend, folder, rowsAPass) {
+  using checkpoint = openCheckpoint(folder);
+  const engine = new Engine(backend, checkpoint);
+  const sequence = engine.open();
+  const rows = [engine.prefill(sequence, PROMPT, { logits: true })];
+  for (let at = 0; at < MORE.length; at += rowsAPass)
+    rows.push(...engine.decode([{ sequence, tokens: MORE.slice(at, at + rowsAPass) }], { logits: true })[0]);
+  return rows.map(({ logits }) => logits);
+}
+
+const FOLDERS = ["tied Llama 3", "Qwen3 with YaRN"].map((name) => {
+  const folder = writeDense(DENSE_CONFIGS[name]);
+  return [name, folder, logitsOn(new ReferenceBackend(), folder, 5)];
+});
+
+onEachBackend((options) => {
+  test.each(FOLDERS)(
+    "%s gives the reference's logits, with the same bits at any width",
+    (_, folder, wanted) => {
+      using backend = openBackend(options);
+      const serial = logitsOn(backend, folder, 1);
+      expect(Math.max(...serial.map((row, i) => relativeError([row, wanted[i]])))).toBeLessThan(5e-3);
+      expect(logitsOn(backend, folder, 5)).toEqual(serial);
+    },
+  );
+
+  test("a model with no recurrent state uses the prefix cache", () => {
+    using backend = openBackend(options);
+    using checkpoint = openCheckpoint(FOLDERS[0][1]);
+    const cacheBytes = 2 * footprintOf({ geometry: checkpoint.geometry }).snapshot;
+    const scheduler = coreOn(new Engine(backend, checkpoint), { cacheBytes });
+    const request = { prompt: text(3, 100), maxTokens: 3, logprobs: 4, branchPoints: [90] };
+    const [cold, warm] = [run(scheduler, request), run(scheduler, request)];
+    expect([cold.cached, warm.cached >= 90, warm.choices]).toEqual([0, true, cold.choices]);
+  });
+});
+
+test.each(FOLDERS)("the memory plan knows what the weights of %s take", (_, folder) => {
+  using backend = openBackend({ backend: "cpu", precision: "fast" });
+  using checkpoint = openCheckpoint(folder);
+  loadModel(backend, checkpoint);
+  const before = backend.memory().allocated;
+  // The second copy needs no staging area, only RoPE's two tables beside the weights.
+  loadModel(backend, checkpoint);
+  const { geometry } = checkpoint;
+  expect(backend.memory().allocated - before).toBe(
+    footprintOf({ geometry }).weights + 4 * geometry.attention.ropeDim,
+  );
+});
