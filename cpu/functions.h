@@ -14,7 +14,7 @@ INLINE Floats exponential(Floats x) {
   x = choose(x > 88.0f, splat(88.0f), x);
   const Floats rounded = mul_add(x, splat(1.44269504f), splat(ROUNDER));
   const Floats n = rounded - ROUNDER;
-  // ln 2 in two parts, the first so short that its matmul with n is exact.
+  // ln 2 in two parts, the first so short that its product with n is exact.
   const Floats r = mul_add(n, splat(-1.42860682e-6f), mul_add(n, splat(-0x1.62e4p-1f), x));
   static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
   Floats series = splat(1.0f / 5040);

@@ -20,7 +20,7 @@ typedef __m256i Partial;
 
 INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
   sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(x[quad])));
-  // Stops the compiler from regrouping the additions, which spills every matmul.
+  // Stops the compiler from regrouping the additions, which spills every product.
   __asm__("" : "+x"(sum));
   return sum;
 }

@@ -25,7 +25,7 @@ test.each([
   ["gives", 'a.b: "x"', 'a.b: "x" | "y"', "added"],
   ["gives", "a.b: absent | string", "a.b: string", "added"],
   ["gives", "a.b: null", "a.b: object", "added"],
-])("where the matmul %s, %j to %j counts as %s", (side, before, now, verdict) => {
+])("where the product %s, %j to %j counts as %s", (side, before, now, verdict) => {
   const changes = changesOf(...[before, now].map((lines) => parseShape(`a: object\n${lines}`)), side);
   expect(Object.keys(changes).filter((kind) => changes[kind].length > 0)).toEqual([verdict]);
 });

@@ -1,4 +1,4 @@
-// Tells a broken promise from an addition. What the matmul takes may widen. What it gives may gain fields, kinds
+// Tells a broken promise from an addition. What the product takes may widen. What it gives may gain fields, kinds
 // of object and values of a field, but a field that is there may not take another type or go missing.
 
 import { ABSENT, isLiteral } from "./shape.ts";

@@ -22,7 +22,7 @@ test.each([
   ["worker-replies", "gives", workerReplies],
   ["library-inputs", "takes", libraryInputs],
   ["library-outputs", "gives", libraryOutputs],
-])("lists/%s.txt is what the matmul %s", async (name, side, derive) => {
+])("lists/%s.txt is what the product %s", async (name, side, derive) => {
   const path = join(import.meta.dir, "lists", `${name}.txt`);
   const offered = await derive();
   const { broken, added } = changesOf(parseShape(readFileSync(path, "utf8")), offered, side);

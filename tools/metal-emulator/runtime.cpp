@@ -226,7 +226,7 @@ int valid_cooperative_place(unsigned i, unsigned capacity, int count) {
   return 0;
 }
 
-// TSan would see a memset of the matmul, which is the scheduler's and no kernel's.
+// TSan would see a memset of the product, which is the scheduler's and no kernel's.
 __attribute__((no_builtin("memset"))) void multiply_rows(const float* a, const float* b, int m, int n,
                                                          int k) {
   for (int i = 0; i < m * n; i++) tensor_matmul[i] = 0.0f;

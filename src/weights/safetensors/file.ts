@@ -56,7 +56,7 @@ const headerSchema = z.object({ __metadata__: z.record(z.string(), z.string()).n
 const REMEDY = "Download or write the file again.";
 
 export function elementCount({ shape }: Pick<TensorSpec, "shape">): number {
-  return shape.reduce((matmul, length) => matmul * length, 1);
+  return shape.reduce((product, length) => product * length, 1);
 }
 
 export function byteLength(tensor: TensorSpec): number {
