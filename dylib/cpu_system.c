@@ -12,6 +12,8 @@
 #include "cpu_machine.h"
 
 enum { HUGE_PAGE = 2 << 20 };
+// Buffers of these sizes are cut from slabs, so that a small model's matrices lie in huge pages too.
+enum { SLAB_BYTES = 64 << 20, LEAST_CUT = 256 << 10, MOST_CUT = SLAB_BYTES / 4 };
 
 static uint32_t online_processors(void) {
   const long count = sysconf(_SC_NPROCESSORS_ONLN);
@@ -109,9 +111,8 @@ static size_t whole_pages(size_t bytes) {
   return bytes == 0 ? page : (bytes + page - 1) / page * page;
 }
 
-void* map_pages(size_t bytes) {
-  if (bytes > SIZE_MAX / 2) return NULL;
-  const size_t length = whole_pages(bytes), slack = length >= HUGE_PAGE ? HUGE_PAGE : 0;
+static char* map_alone(size_t length) {
+  const size_t slack = length >= HUGE_PAGE ? HUGE_PAGE : 0;
   char* mapped = mmap(NULL, length + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (mapped == MAP_FAILED) return NULL;
   if (slack == 0) return mapped;
@@ -123,6 +124,33 @@ void* map_pages(size_t bytes) {
   madvise(mapped + before, length, MADV_HUGEPAGE);
 #endif
   return mapped + before;
+}
+
+// Each page of a slab is handed out once, and is unmapped with its buffer.
+static char* cut_from_slab(size_t length) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  static char* next;
+  static size_t left;
+  pthread_mutex_lock(&mutex);
+  if (left < length) {
+    if (left > 0) munmap(next, left);
+    next = map_alone(SLAB_BYTES);
+    left = next ? SLAB_BYTES : 0;
+  }
+  char* pages = next;
+  if (pages) {
+    next += length;
+    left -= length;
+  }
+  pthread_mutex_unlock(&mutex);
+  return pages;
+}
+
+void* map_pages(size_t bytes) {
+  if (bytes > SIZE_MAX / 2) return NULL;
+  const size_t length = whole_pages(bytes);
+  char* cut = length >= LEAST_CUT && length <= MOST_CUT ? cut_from_slab(length) : NULL;
+  return cut ? cut : map_alone(length);
 }
 
 void unmap_pages(void* pages, size_t bytes) { munmap(pages, whole_pages(bytes)); }

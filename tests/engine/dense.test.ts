@@ -11,7 +11,7 @@ import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { DENSE_CONFIGS, writeDense } from "../support/dense.ts";
 import { text } from "../support/engine.ts";
-import { run, coreOn } from "../support/requests.ts";
+import { coreOn, run } from "../support/requests.ts";
 
 const [PROMPT, MORE] = [text(1, 9), text(2, 5)];
 

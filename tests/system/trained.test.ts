@@ -9,7 +9,7 @@ import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { onEachBackend } from "../support/backends.ts";
 import { CHATS, CODE, LICENCE } from "../support/chats.ts";
 import { ownIds, referenceIds } from "../support/conversations.ts";
-import { drain, HOT, run, coreOn, submit } from "../support/requests.ts";
+import { coreOn, drain, HOT, run, submit } from "../support/requests.ts";
 import { systemSuite } from "../support/system.ts";
 import { onTrainedModel } from "../support/trained.ts";
 import { compareRows, meanOf, referenceLogits } from "../support/transformers.ts";
