@@ -14,7 +14,7 @@
 
 enum { BLOCK_ROWS = REGISTERS == 32 ? 12 : 6, LINE_WORDS = 16, BLOCK_LINE = BLOCK_ROWS * LINE_WORDS };
 // One sequential stream does not fill a core's memory queues, so a few rows meet several tiles at once.
-enum { HALF_STREAMS = 3, HALF_AHEAD = 1024 };
+enum { HALF_STREAMS = 3, HALF_AHEAD = 2048 };
 _Static_assert(HALF_BLOCK_ROWS % BLOCK_ROWS == 0 && HALF_TASK_ROWS % BLOCK_ROWS == 0, "blocks are not cut");
 
 INLINE size_t words_in_row(const HalfMatmulParams* p, bool integers) {
@@ -101,7 +101,9 @@ INLINE void multiply_block(const HalfMatmulParams* p, size_t tile, size_t apart,
     ROLLED for (const uint32_t* at = x; at < x + LINE_WORDS; at += AT_ONCE) {
       UNROLL for (int word = 0; word < AT_ONCE; word++) {
         UNROLL for (int t = 0; t < tiles; t++) {
-          if (integers || word % 2 == 0) prefetch((const void*)wanted, 2 * t * gap, 2 * PAIR_HALVES);
+          // With one row, the processor's own prefetching of several streams is a quarter faster.
+          if (rows > 1 && (integers || word % 2 == 0))
+            prefetch((const void*)wanted, 2 * t * gap, 2 * PAIR_HALVES);
           const uint16_t* own = w + t * gap + place_in_tile(0, integers ? 2 * word : word, integers);
           const Floats weights[2] = {
               in_register(integers ? load((const float*)own) : load_halves(own)),
@@ -148,7 +150,7 @@ INLINE void half_matmul(const HalfMatmulParams* p, const Task* task, bool intege
                tile_bytes = 2 * HALF_OUTPUTS * (size_t)p->inputs;
   const size_t stride = (2 * PAIR_HALVES + blocks - 1) / blocks;
   for (size_t tile = tiles.begin; tile < tiles.end; tile++) {
-    Lookahead ahead = {blocks == 1 ? 2 * HALF_AHEAD : tile_bytes, stride};
+    Lookahead ahead = {blocks == 1 ? HALF_AHEAD : tile_bytes, stride};
     for (size_t row = first; row < end; row += BLOCK_ROWS, ahead.offset += stride * p->inputs / 2) {
       const size_t count = smaller(BLOCK_ROWS, end - row);
       UNROLL for (int rows = 1; rows <= BLOCK_ROWS; rows++) {
