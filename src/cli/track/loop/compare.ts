@@ -75,9 +75,9 @@ export default defineCommand({
             log: say,
           }),
       });
-    const { weights, drafter, golden: file, identity } = await gather(drafting);
+    const { weights, drafter, golden: file, identity: known } = await gather(drafting);
     const referenceDrafter = (await gather(referenceDrafting, file.path)).drafter;
-    const identity = identity ?? (await identifyWeights(weights, track, MODE, runWithProgress));
+    const identity = known ?? (await identifyWeights(weights, track, MODE, runWithProgress));
     const { golden } = readGolden(file.path, identity.rules, file.pin);
     const { settle } = new MachineGates(env, !identity.synthetic && env.MLXFAST_LOCAL_COOL_GATE !== "0", say);
 
