@@ -25,6 +25,7 @@ import markdown from "./page/markdown.ts?file" with { type: "file" };
 import messageView from "./page/message-view.ts?file" with { type: "file" };
 import monitor from "./page/monitor.ts?file" with { type: "file" };
 import remedies from "./page/remedies.ts?file" with { type: "file" };
+import scroll from "./page/scroll.ts?file" with { type: "file" };
 import sections from "./page/sections.ts?file" with { type: "file" };
 import settings from "./page/settings.ts?file" with { type: "file" };
 import sidebar from "./page/sidebar.ts?file" with { type: "file" };
@@ -46,6 +47,7 @@ const MODULES = {
   "message-view": messageView,
   monitor,
   remedies,
+  scroll,
   sections,
   settings,
   sidebar,

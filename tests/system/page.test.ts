@@ -4,13 +4,10 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { encode } from "fast-png";
-import { openModel } from "../../src/llm/open.ts";
-import { startServer } from "../../src/server/server.ts";
-import { buildLibraries } from "../../tools/native/build.ts";
 import { serving, until } from "../server/harness.ts";
 import { archiveOf, fileOf, longAnswer, PHONE, sharedBrowser } from "../support/browser.ts";
 import { temporaryDirectory } from "../support/packs.ts";
-import { launchScripted, program } from "../support/programs.ts";
+import { launch, launchScripted, program } from "../support/programs.ts";
 import { systemSuite } from "../support/system.ts";
 import { onTrainedModel } from "../support/trained.ts";
 
@@ -286,7 +283,11 @@ systemSuite("the chat page", () => {
       page.on("dialog", (dialog) => dialog.accept("Seven"));
       await page.click("#rename");
       await page.waitForSelector("#chats a:text('Seven')");
+      const other = await tab.context.newPage();
+      await other.goto(page.url());
+      await other.waitForSelector(".answer");
       await page.click("#delete");
+      await other.waitForSelector(".welcome");
       await page.waitForSelector("#chats p");
       expect(JSON.parse(await download("#export-all")).chats).toEqual([]);
     });
@@ -357,6 +358,12 @@ systemSuite("the chat page", () => {
       await page.waitForSelector("[aria-busy=true] .speed:has-text('tok/s')");
       await tab.shot("phone");
       expect([await tab.focus(), await tab.overflows()]).toEqual(["text", false]);
+      const below = () =>
+        page.$eval("main", (main) => main.scrollHeight - main.scrollTop - main.clientHeight);
+      await page.keyboard.insertText("A draft\nof\nmany\nlines");
+      await until(async () => (await below()) < 2);
+      await page.$eval("main", (main) => main.scrollBy(0, -100));
+      await until(async () => (await below()) > 200);
       const logged = server.log().length;
       await press("stop");
       await until(() => server.log().includes(" 499 ", logged));
@@ -537,11 +544,10 @@ systemSuite("the chat page", () => {
   });
 
   onTrainedModel("with the trained model", (folder) => {
-    test("a conversation by keyboard on a phone remembers, reads a file and uses the cache", async () => {
-      await buildLibraries({ only: ["cpu"] });
-      await using model = await openModel({ model: folder, backend: "cpu", context: 2048 });
-      const real = startServer(model, { port: 0 });
-      await using _ = { [Symbol.asyncDispose]: real.drain };
+    test("a conversation by keyboard on a phone remembers, reads a PDF and uses the cache", async () => {
+      const { MLXFAST } = await import("../cli/support.ts");
+      const flags = ["--model", folder, "--port=0", "--backend=cpu", "--context=2048"];
+      await using real = await launch([MLXFAST, "serve", ...flags], { HOME: temporaryDirectory() });
       await using tab = await open(real.url, PHONE);
       const { page } = tab;
       const say = async (text) => {
@@ -556,7 +562,10 @@ systemSuite("the chat page", () => {
       expect(await say("What is the capital of France?")).toContain("Paris");
       expect(await say("And of Italy?")).toContain("Rome");
       expect((await tab.texts(".speed"))[1]).toMatch(/\(\d+ cached\)/);
-      await page.setInputFiles("#files", fileOf("pets.txt", "Maria has a cat. The cat's name is Biscuit."));
+      const printer = await tab.context.newPage();
+      await printer.setContent("Maria has a cat. The cat's name is Biscuit.");
+      await page.setInputFiles("#files", fileOf("pets.pdf", await printer.pdf()));
+      await printer.close();
       expect(await say("What is the name of Maria's cat?")).toContain("Biscuit");
       await page.click("#monitor-button");
       expect(await page.textContent("#monitor div:has-text('Device memory') dd")).toMatch(/^[1-9]\d+ MB/);

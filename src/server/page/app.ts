@@ -6,6 +6,7 @@ import { Composer } from "./composer.ts";
 import { button, byId, notify } from "./dom.ts";
 import { startMonitor } from "./monitor.ts";
 import { offerRemedies } from "./remedies.ts";
+import { scrollToEnd } from "./scroll.ts";
 import { showModels } from "./settings.ts";
 import { focusSearch, leaveSidebar, refreshSidebar } from "./sidebar.ts";
 import { deleteChat, loadChat, saveChat } from "./store.ts";
@@ -15,7 +16,7 @@ import { Tree } from "./tree.ts";
 const keyDialog = byId<HTMLDialogElement>("key-dialog");
 /** Chats that were left in mid-reply, by id. They go on receiving it. */
 const background = new Map<string, Thread>();
-/** Tells other tabs that the list of chats has changed. */
+/** Tells other tabs that the chats have changed. A message is the id of one that was deleted, or null. */
 const tabs = new BroadcastChannel("mlxfast");
 
 const listener: ThreadListener = {
@@ -76,7 +77,7 @@ function show(next: Thread): void {
   if (thread.busy) background.set(thread.tree.chat.id, thread);
   thread = next;
   byId("log").replaceChildren(thread.root);
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  scrollToEnd();
   showState();
 }
 
@@ -99,6 +100,14 @@ function newChat(): void {
   leaveSidebar();
 }
 
+/** A reply that went on would store a part of the chat again. */
+async function remove(id: string): Promise<void> {
+  await (thread.tree.chat.id === id ? thread : background.get(id))?.stop();
+  await deleteChat(id);
+  if (thread.tree.chat.id === id) newChat();
+  else await refreshSidebar();
+}
+
 addEventListener("unhandledrejection", ({ reason }) => report(reason));
 addEventListener("hashchange", () => {
   notify();
@@ -111,7 +120,7 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   action();
 });
-tabs.onmessage = refreshSidebar;
+tabs.onmessage = ({ data }) => (data ? remove(data) : refreshSidebar());
 byId("new").onclick = newChat;
 byId("rename").onclick = async () => {
   const { chat } = thread.tree;
@@ -120,12 +129,10 @@ byId("rename").onclick = async () => {
   listener.changed();
 };
 byId("delete").onclick = async () => {
-  const doomed = thread;
-  if (!confirm(`Delete "${doomed.tree.chat.title}"?`)) return;
-  await doomed.stop();
-  await deleteChat(doomed.tree.chat.id);
-  newChat();
-  listener.changed();
+  const { id, title } = thread.tree.chat;
+  if (!confirm(`Delete "${title}"?`)) return;
+  await remove(id);
+  tabs.postMessage(id);
 };
 byId("export").onclick = () => exportMarkdown(thread.tree.chat, thread.tree.branch());
 byId("export-all").onclick = exportAll;

@@ -30,9 +30,9 @@ async function serverRows(): Promise<Row[]> {
   try {
     const metrics = await fetchMetrics();
     return [
-      ["Replies", `${metrics.replies_running} running, ${metrics.replies_queued} queued`],
+      ["Running, queued", `${metrics.replies_running}, ${metrics.replies_queued}`],
       ["KV cache", `${count(metrics.kv_tokens)} tokens`],
-      ["Prefix cache", `${metrics.prefix_cache_entries} in ${size(metrics.prefix_cache_bytes)}`],
+      ["Prefix cache", size(metrics.prefix_cache_bytes)],
       ["Device memory", size(metrics.device_bytes)],
     ];
   } catch (error) {

@@ -4,6 +4,7 @@ import type { Attachment } from "./attachments.ts";
 import { type Chunk, streamReply } from "./client.ts";
 import { button, byId, copyButton, element, notify } from "./dom.ts";
 import { MessageView } from "./message-view.ts";
+import { follow, scrollToEnd } from "./scroll.ts";
 import { requestSettings } from "./settings.ts";
 import { type Message, saveChat } from "./store.ts";
 import type { Tree } from "./tree.ts";
@@ -22,14 +23,6 @@ export interface ThreadListener {
   /** The chat was stored, or a reply began or ended. */
   changed(): void;
   failed(error: Error, thread: Thread, attempt?: Attempt): void;
-}
-
-/** Makes a change, and follows it down unless the reader has scrolled away. */
-function following(change: () => void): void {
-  const scroller = byId("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
 function absorb(reply: Message, { choices: [choice], timings }: Chunk, elapsedMs: number): void {
@@ -168,7 +161,7 @@ export class Thread {
       .catch((error: Error) => this.listener.failed(error, this, answered ? undefined : { branch, retry }))
       .finally(() => {
         this.running = undefined;
-        following(() => this.show());
+        follow(() => this.show());
         began.resolve(false);
         ending.resolve();
         this.listener.changed();
@@ -195,14 +188,14 @@ export class Thread {
     this.views.set(reply, view);
     view.wait();
     this.show([...branch, reply]);
-    view.root.scrollIntoView({ block: "end" });
+    scrollToEnd();
 
     const save = () => tree.add([reply]);
     let firstToken: number | undefined;
     let [nextPaint, paintMs, saved] = [0, 0, 0];
     const paint = () => {
       const start = performance.now();
-      following(() => view.paint(true));
+      follow(() => view.paint(true));
       [nextPaint, paintMs] = [0, performance.now() - start];
       if (start - saved < SAVE_MS) return;
       saved = start;
@@ -227,7 +220,7 @@ export class Thread {
     } finally {
       clearTimeout(nextPaint);
       removeEventListener("pagehide", save);
-      following(() => view.paint(false));
+      follow(() => view.paint(false));
       if (firstToken !== undefined) await save();
     }
   }

@@ -9,7 +9,10 @@ export class Tree {
   constructor(
     readonly chat: Chat = { id: newId(), title: "", updated: 0, leaf: null, skipped: 0, imageless: 0 },
     private readonly messages: Message[] = [],
-  ) {}
+  ) {
+    // An import or another tab may have added to the branch.
+    if (chat.leaf) chat.leaf = this.endOf(chat.leaf);
+  }
 
   /** The messages from the first to `leaf`. */
   branch(leaf = this.chat.leaf): Message[] {
@@ -48,9 +51,7 @@ export class Tree {
 
   /** Shows the latest branch through `message`. */
   choose(message: Message): Promise<void> {
-    const latest = this.childrenOf(message.id).at(-1);
-    if (latest) return this.choose(latest);
-    this.chat.leaf = message.id;
+    this.chat.leaf = this.endOf(message.id);
     return saveChat(this.chat);
   }
 
@@ -65,5 +66,10 @@ export class Tree {
         reasoning_content: thinking || undefined,
       }))
       .slice(Math.min(skipped, last));
+  }
+
+  private endOf(id: string): string {
+    const latest = this.childrenOf(id).at(-1);
+    return latest ? this.endOf(latest.id) : id;
   }
 }
