@@ -8,10 +8,11 @@ final class Pipelines {
   /// A kernel that does not build, for want of registers perhaps, fails only the programs that name it.
   private(set) var built: [String: Result<any MTLComputePipelineState, HostError>] = [:]
   /// Why there are no kernels on tensor ops, which is no reason to give up the GPU.
-  private(set) var noTensorOps: String? = nil
+  let noTensorOps: String?
 
   init(on gpu: any MTLDevice) throws {
     self.gpu = gpu
+    noTensorOps = whyNoTensorOps(gpu)
     // The smallest kernel shows whether this GPU can run any.
     if case .failure(let problem) = pipeline("probe") {
       let remedy =
@@ -20,25 +21,23 @@ final class Pipelines {
         : "The kernels need an M1 or later, and no virtual machine. Use --backend cpu."
       throw HostError("\(gpu.name) cannot run the Metal kernels: \(problem.message). \(remedy)")
     }
-    if case .failure(let refusal) = library("tensor") { noTensorOps = refusal.message }
   }
 
   func pipeline(_ kernel: String) -> Result<any MTLComputePipelineState, HostError> {
     if let known = built[kernel] { return known }
-    // An option's kernels, and its libraries, end with its name.
-    let base = kernel.hasPrefix("tensor_") ? "tensor" : "simdgroup"
-    let withOption = "\(base)_\(kernel.split(separator: "_").last ?? "")"
-    let result = library(kernelSources[withOption] == nil ? base : withOption).flatMap { library in
-      build(kernel, from: library, on: gpu)
+    guard let name = kernelLibraries[kernel] else {
+      return .failure(HostError("There is no Metal kernel named \(kernel)."))
     }
+    let result = library(name).flatMap { compiled in build(kernel, from: compiled, on: gpu) }
     built[kernel] = result
     return result
   }
 
   private func library(_ name: String) -> Result<any MTLLibrary, HostError> {
     if let known = libraries[name] { return known }
-    let source = kernelSources[name]!
-    let result = name.hasPrefix("tensor") ? compileTensorOps(source, on: gpu) : compile(source, as: .version3_0, on: gpu)
+    // Metal 4.0 by number, since SDKs before macOS 26 have no name for it.
+    let version: MTLLanguageVersion = name.hasPrefix("tensor") ? MTLLanguageVersion(rawValue: 4 << 16)! : .version3_0
+    let result = compile(kernelSources[name]!, as: version, on: gpu)
     libraries[name] = result
     return result
   }
@@ -63,16 +62,9 @@ private func systemHasTensorOps() -> Bool {
   return !numbers.lexicographicallyPrecedes([25, 2])
 }
 
-private func compileTensorOps(_ source: String, on gpu: any MTLDevice) -> Result<any MTLLibrary, HostError> {
-  guard hasTensorUnits(gpu) else {
-    return .failure(HostError("\(gpu.name) has no tensor units, which came with the M5."))
-  }
-  guard systemHasTensorOps(), let metal4 = MTLLanguageVersion(rawValue: 4 << 16) else {
-    return .failure(HostError("They need macOS 26.2 or later."))
-  }
-  return compile(source, as: metal4, on: gpu).mapError { problem in
-    HostError("The trial compile failed: \(problem.message). Please report this message.")
-  }
+private func whyNoTensorOps(_ gpu: any MTLDevice) -> String? {
+  guard hasTensorUnits(gpu) else { return "\(gpu.name) has no tensor units, which came with the M5." }
+  return systemHasTensorOps() && MTLLanguageVersion(rawValue: 4 << 16) != nil ? nil : "They need macOS 26.2 or later."
 }
 
 /// Compiles text that the build put in the library. The run-time compiler needs no Xcode.
@@ -95,7 +87,7 @@ private func build(
   _ kernel: String, from library: any MTLLibrary, on gpu: any MTLDevice
 ) -> Result<any MTLComputePipelineState, HostError> {
   guard let function = library.makeFunction(name: kernel) else {
-    return .failure(HostError("There is no Metal kernel named \(kernel)."))
+    return .failure(HostError("\(kernel) is missing"))
   }
   do {
     let pipeline = try gpu.makeComputePipelineState(function: function)

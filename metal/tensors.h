@@ -1,4 +1,4 @@
-// What the kernels on Metal 4's tensor ops share. Files named tensor_*.metal are a library of their own, so
+// What the kernels on Metal 4's tensor ops share. Each tensor_*.metal is a library of its own, so
 // that the rest runs where this does not compile. docs/metal-tensor-ops.md gives the subset that they keep
 // to.
 

@@ -37,7 +37,7 @@ jobs:
       - name: Compile the kernels on tensor ops
         if: matrix.runner == 'macos-26'
         run: |
-          for library in tensor tensor_trits; do
+          for library in tensor{,Registers}{,_trits} tensorDense; do
             bun tools/native/metal.ts "$library" > "$RUNNER_TEMP/$library.metal"
             xcrun -sdk macosx metal -std=metal4.0 -fno-fast-math -mmacosx-version-min=26.2 \
               "$RUNNER_TEMP/$library.metal" -o "$RUNNER_TEMP/$library.metallib"

@@ -97,11 +97,8 @@ slowSuite("the Swift host", () => {
   test.each([
     ["no-tensor-units", undefined],
     ["old-system", "They need macOS 26.2 or later."],
-    ["no-tensor-trits-compiler", "The trial compile failed"],
-    [
-      "no-tensor-compiler",
-      "The trial compile failed: they do not compile (program_source:1:1: error: planted)",
-    ],
+    ["no-tensor-trits-compiler", "they do not compile"],
+    ["no-tensor-compiler", "they do not compile (program_source:1:1: error: planted)"],
     ["skipped-tensor-ops", "They failed the self-test"],
   ])(
     "a GPU with the fault %s runs on SIMD-group matrices, and says why if it has tensor units",
@@ -117,6 +114,15 @@ slowSuite("the Swift host", () => {
     expect(opened("", { fault: "skipped-tensor-dense" })).toMatchObject({
       choice: { ...defaultChoice(true), dense: "tensor-16" },
       reasons: [expect.stringContaining("with tensor-24")],
+    });
+  });
+
+  test("a tensor library that does not compile takes no other with it", () => {
+    const { prefill, dense } = defaultChoice(false);
+    expect(opened("", { fault: "no-tensor-slices" }).choice).toEqual({
+      ...defaultChoice(true),
+      prefill,
+      dense,
     });
   });
 

@@ -38,15 +38,22 @@ export function kernelFiles(): Map<string, string> {
   ]);
 }
 
-/**
- * Metal compiles each by itself. Files named tensor_* need Metal 4, and the rest must run without it. An
- * option's library has only the kernels that the option changes.
- */
+/** These files need Metal 4. Each is a library, so that one which a compiler refuses takes no other with it. */
+const TENSOR_LIBRARIES: Readonly<Record<string, string>> = {
+  "tensor_matmul.metal": "tensor",
+  "tensor_registers.metal": "tensorRegisters",
+  "tensor_dense.metal": "tensorDense",
+};
+
+/** Metal compiles each by itself. An option's library has only the kernels that the option changes. */
 export const LIBRARIES = [
   "simdgroup",
   "tensor",
+  "tensorRegisters",
+  "tensorDense",
   ...(Object.keys(OPTIONS) as KernelOption[]).map((option) => `simdgroup_${option}` as const),
   "tensor_trits",
+  "tensorRegisters_trits",
 ] as const;
 export type LibraryName = (typeof LIBRARIES)[number];
 
@@ -88,7 +95,7 @@ export function kernelSource(
     ([name, value]) => `#define ${name} ${value}`,
   );
   const own = [...files.keys()].filter(
-    (name) => textOf(name)?.match(KERNEL) && name.startsWith("tensor_") === (base === "tensor"),
+    (name) => textOf(name)?.match(KERNEL) && (TENSOR_LIBRARIES[name] ?? "simdgroup") === base,
   );
   return [...constants, ...own.map(inline)].join("\n");
 }
@@ -104,7 +111,12 @@ export function sourceHash(files: ReadonlyMap<string, string> = kernelFiles()): 
 /** The Swift host with the kernels inside it. `platformFlags` say where its Metal comes from. */
 export function swiftHost(compiler: readonly string[], platformFlags: readonly string[]): Target {
   const texts = LIBRARIES.map((name) => `"${name}": #"""\n${kernelSource(name)}\n"""#,\n`);
-  const sources = `let kernelSources: [String: String] = [\n${texts.join("")}]\n`;
+  const homes = LIBRARIES.flatMap((name) =>
+    [...kernelSource(name).matchAll(KERNEL)].map(([, kernel]) => `"${kernel}": "${name}",\n`),
+  );
+  const sources = Object.entries({ kernelSources: texts, kernelLibraries: homes })
+    .map(([table, entries]) => `let ${table}: [String: String] = [\n${entries.join("")}]\n`)
+    .join("");
   const header = ["-import-objc-header", join(ROOT, "dylib/abi.h")];
   const files = [...filesIn("dylib", ".swift"), "KernelSource.swift"];
   // The tools of macOS 14 have no Swift 6.

@@ -23,7 +23,7 @@ const MetalFacts = z.object({
   system: z.string(),
   sourceHash: z.string(),
   tensorUnits: z.boolean(),
-  /** Why the host has no tensor kernels: the GPU, the system or the trial compile. */
+  /** Why the host has no tensor kernels: the GPU or the system. */
   noTensorOps: z.string().optional(),
 });
 

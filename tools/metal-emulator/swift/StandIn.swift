@@ -18,6 +18,7 @@ private enum Fault: String {
   case noTensorUnits = "no-tensor-units"
   case noTensorCompiler = "no-tensor-compiler"
   case noTensorTritsCompiler = "no-tensor-trits-compiler"
+  case noTensorSlices = "no-tensor-slices"
   case oldSystem = "old-system"
   case skippedVision = "skipped-vision"
   case skippedTensorDense = "skipped-tensor-dense"
@@ -283,7 +284,8 @@ private final class Gpu: MTLDevice {
     while let known = Kernels.source(index), String(cString: known) != source { index += 1 }
     precondition(Kernels.source(index) != nil, "the emulator was built from other kernels")
     let noTensors = fault == .noTensorCompiler || (fault == .noTensorTritsCompiler && source.contains("TRITS true"))
-    if fault == .noCompiler || (noTensors && tensor == 1) {
+    let noSlices = fault == .noTensorSlices && source.contains("slice<")
+    if fault == .noCompiler || ((noTensors || noSlices) && tensor == 1) {
       throw Failure(errorDescription: "program_source:1:1: error: planted")
     }
     return Library(index: index)
