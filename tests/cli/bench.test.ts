@@ -55,7 +55,7 @@ test.each([
   [[...SHORT, "--once", "--runs", "2"], "reads the prompt again"],
   [[...SHORT, "--kv-bits", "4"], "16, 8"],
   [["--model", "nowhere"], "--synthetic 27b"],
-  [["--synthetic", "huge"], "tiny, 27b"],
+  [["--synthetic", "huge"], "tiny, 2b, 4b, 9b, 27b"],
   [[...SHORT, "--drafter", "eagle"], "mtp, dflash"],
 ])("%j is refused with a remedy", (words, remedy) => {
   const { exitCode, stderr } = bench(...words);

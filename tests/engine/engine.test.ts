@@ -97,7 +97,10 @@ onEachBackend((options) => {
       const streams = [begin(model, text(10, 62)), begin(model, text(11, 3))];
       using _first = streams[0].sequence;
       using _second = streams[1].sequence;
-      return streams.map((stream) => [freeRun(model, stream, 4), nextLogits(model, stream)]);
+      return streams.map((stream) => [
+        freeRun(model, stream, 4).map(({ predictions }) => predictions),
+        nextLogits(model, stream),
+      ]);
     });
     expect(results[1]).toEqual(results[0]);
   });

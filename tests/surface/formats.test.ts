@@ -135,13 +135,13 @@ test("pins 1 are found, and vouch for each file with no word to the hub", async 
   await expect(open("{}", "MODEL")).rejects.toThrow("modèle.gguf");
 });
 
-test("transcript 1 and history 1 open whole, and a later history is left alone", () => {
+test("transcript 1 and inputs 1 open whole, and a later history is left alone", () => {
   const { version: _, ...transcript } = sample("transcript-1.json");
   transcript.exchanges[0][0].content[0].data = Uint8Array.of(1, 2, 3);
   expect(readTranscript(pathOf("transcript-1.json"))).toEqual(transcript);
   const warnings = [];
   const historyOf = ({ folder }) => new History(folder, true, (text) => warnings.push(text));
-  expect(historyOf(written(sample("history-1.json"), "history.json")).entries()).toEqual([
+  expect(historyOf(written(sample("inputs-1.json"), "history.json")).entries()).toEqual([
     "/help",
     "one\n\ttwo",
   ]);

@@ -130,10 +130,11 @@ describe("a refused request computes nothing, drops both states and leaves the w
     using worker = connect(engine);
     worker.ask("decode_begin", { seed_tokens: [1] });
     worker.ask("free_decode_begin", { seed_tokens: [1] });
-    const passes = spyOn(engine.passes, "run");
+    // Every forward begins by writing its tokens to the device.
+    const writes = spyOn(engine.backend, "write");
     const reply = worker.send(line);
-    const computed = passes.mock.calls.length;
-    passes.mockRestore();
+    const computed = writes.mock.calls.length;
+    writes.mockRestore();
 
     expect(reply).toEqual({
       id,
