@@ -114,7 +114,9 @@ await runTool(
           note(`${name}, lookup tok/s`, (1000 * (generated - 1)) / decodeMs);
           note(`${name}, tokens a step`, (generated - 1) / (generated - 1 - accepted));
         }
+        // A virtual machine may give idle memory back to its host, and the first start then pays to get it again.
         note("cold start to the first token, ms", await coldStart(threads));
+        note("a second one at once, ms", await coldStart(threads));
       }
       const rows = [...figures].map(([name, values]) => [
         name,

@@ -104,6 +104,7 @@ const WRITERS = [
   ["fetch-goldens --all", (out) => mlxfast("fetch-goldens", "--all", "--out", out), "out/live.golden.json"],
   ["record-golden", record, "out", "prompt.txt"],
   ["trace", (out) => mlxfast("trace", "--output", out), "out", FIXTURE],
+  ["doctor", (out) => mlxfast("doctor", "--quick", "--output", out), "out", FIXTURE],
   ["attach-benchmark-oracle", (out) => mlxfast("attach-benchmark-oracle", "--output", out), "out", FIXTURE],
   ["benchmark", score, "out", "goldens/live.golden.json"],
   ["benchmark's checksum", score, "out.sha256"],
@@ -231,6 +232,18 @@ systemSuite("users' files", () => {
       if (input) await expectRefused(tree, command(input));
     });
   }
+
+  test("default spares a file where its settings go, and a link to one", async () => {
+    using tree = await scene();
+    const command = ["env", `XDG_CONFIG_HOME=${tree.at("config")}`, ...mlxfast("default", "bonsai-2:4b")];
+    const settings = tree.at("config/mlxfast/settings.json");
+    put(settings);
+    await expectRefused(tree, command, /settings\.json/);
+    rmSync(settings);
+    put(tree.at("mine"));
+    symlinkSync(tree.at("mine"), settings);
+    await expectRefused(tree, command, /settings\.json/);
+  });
 
   test("setup leaves a user's own link in reference_weights, and a file named as its stamp", async () => {
     using tree = await scene();
