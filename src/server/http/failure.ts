@@ -66,7 +66,9 @@ export class Failure extends Error {
       cause instanceof PromptTooLong
         ? `prompt is too long: ${cause.tokens} tokens > ${cause.context - 1} maximum`
         : this.message;
-    return { type: NAMES[this.status][2], message };
+    // Given this, the official tool runner sends whole conversations and no longer asks the server to hold them.
+    const details = { error_code: "thread_unsupported_request", unsupported: ["thread"] };
+    return { type: NAMES[this.status][2], message, ...(this.param === "thread" && { details }) };
   }
 
   response({ dialect, requestId }: Caller): Response {
