@@ -82,7 +82,9 @@ if (Bun.isMainThread) {
   };
 } else {
   const device = watchDevice();
-  channel.onmessage = async () => {
+  channel.onmessage = async ({ data }) => {
+    // The threads that match grammars get this probe too, and have no device.
+    if (data !== "report" || device().deviceBytes === 0) return;
     const { objectCount: engineObjects, heapSize: engineBytes } = await liveHeap();
     channel.postMessage({ ...device(), engineObjects, engineBytes });
   };

@@ -191,19 +191,20 @@ export class KvPool {
     // Blocks that are to go are given up first, since some layers may lose them even if others cannot move.
     if (blocks < capacity) this.setCapacity(blocks);
     try {
-      this.move(blocks);
+      this.move(blocks, blocks < capacity);
     } catch (error) {
       // The layers that did grow would hold memory that a smaller attempt needs.
-      if (blocks > capacity) this.move(capacity);
+      if (blocks > capacity) this.move(capacity, true);
       throw error;
     }
     this.setCapacity(blocks);
   }
 
-  private move(blocks: number): void {
+  /** A layer that failed to shrink is still large, and keeps its buffer when the pool grows again. */
+  private move(blocks: number, shrinks: boolean): void {
     const bytes = Math.max(blocks, 1) * this.blockBytes;
     for (const [layer, old] of this.pools) {
-      if (old.bytes === bytes) continue;
+      if (shrinks ? old.bytes <= bytes : old.bytes >= bytes) continue;
       const buffer = this.backend.allocate(bytes);
       this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, Math.min(old.bytes, bytes));
       this.pools.set(layer, buffer);
