@@ -68,16 +68,19 @@ function watchDevice() {
 }
 
 if (Bun.isMainThread) {
+  let [threads, peakThreads] = [0, 0];
   globalThis.Worker = class extends Worker {
     constructor(entry, options) {
       super(entry, { ...options, preload: [import.meta.path] });
+      peakThreads = Math.max(peakThreads, ++threads);
+      this.addEventListener("close", () => threads--);
     }
   };
   process.on("SIGUSR2", () => channel.postMessage("report"));
   channel.onmessage = async ({ data }) => {
     const { objectCount: mainObjects, heapSize: mainBytes, mimalloc } = await liveHeap();
     const whole = { allocatedBytes: mimalloc.allocated.current, residentBytes: process.memoryUsage.rss() };
-    const report = { ...data, mainObjects, mainBytes, ...whole };
+    const report = { ...data, mainObjects, mainBytes, peakThreads, ...whole };
     process.stderr.write(`memory ${JSON.stringify(report)}\n`);
   };
 } else {

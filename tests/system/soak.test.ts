@@ -25,9 +25,10 @@ const ROUND_HANG_MS = 240_000;
 const ROUNDS = Number(process.env.MLXFAST_SOAK_ROUNDS ?? 5);
 
 /**
- * How much each measure of live memory may grow after the first round, for each request and for each new program.
- * A rare shape of pass may first come up in any round, and its program is kept. The last two measures are of the
- * whole process: what Bun's allocator has out, and what is resident apart from the programs' working memory.
+ * How much each measure of live memory may grow after the first round, for each request, new program and new thread.
+ * A rare shape of pass may first come up in any round, and its program is kept. So may a moment when one more schema
+ * is checked at once, which starts a thread of 10 MB. The last two measures are of the whole process: what Bun's
+ * allocator has out, and what is resident apart from the programs' working memory.
  */
 const GROWTH = {
   programs: [0.05, 0],
@@ -35,8 +36,8 @@ const GROWTH = {
   mainBytes: [64, 0],
   engineObjects: [0.5, 1500],
   engineBytes: [256, 48_000],
-  allocatedBytes: [2048, 64_000],
-  otherResidentBytes: [20_000, 0],
+  allocatedBytes: [2048, 64_000, 10.5e6],
+  otherResidentBytes: [20_000, 0, 10.5e6],
 };
 
 async function serve(options, env = {}) {
@@ -102,7 +103,9 @@ async function ask(way, clients, { image, ...question }) {
   const messages = image
     ? [{ role: "user", content: [part] }, ...question.messages.slice(-1)]
     : question.messages;
-  const { text, reason, usage } = await way.ask(clients, { ...question, messages });
+  // Stored responses fill a cache of their own, up to a limit that this load would not reach.
+  const extra = { ...question.extra, ...(way.api === "responses" && { store: false }) };
+  const { text, reason, usage } = await way.ask(clients, { ...question, messages, extra });
   return { text, reason, prompt: usage.prompt, generated: usage.generated };
 }
 
@@ -215,14 +218,28 @@ systemSuite("the server under load", () => {
         expect(round.device_bytes).toBe(round.deviceBytes);
         expect(round.kv_tokens).toBeLessThanOrEqual(round.prefix_cache_entries * CONTEXT);
       }
-      console.table(rounds, ["compared", "left", "refused", "workingBytes", ...Object.keys(GROWTH)]);
+      console.table(rounds, [
+        "compared",
+        "left",
+        "refused",
+        "workingBytes",
+        "peakThreads",
+        ...Object.keys(GROWTH),
+      ]);
       const [first, last] = [rounds[0], rounds.at(-1)];
       expect(Math.min(last.cached_tokens_total, last.draft_tokens_total)).toBeGreaterThan(0);
       const grown = (measure) => last[measure] - first[measure];
       const leaks = Object.entries(GROWTH).filter(
-        ([measure, [perRequest, perProgram]]) =>
-          !(grown(measure) < perRequest * ROUND * (ROUNDS - 1) + perProgram * grown("programs")),
+        ([measure, [perRequest, perProgram, perThread = 0]]) =>
+          !(
+            grown(measure) <
+            perRequest * ROUND * (ROUNDS - 1) +
+              perProgram * grown("programs") +
+              perThread * grown("peakThreads")
+          ),
       );
+      // The engine's, and four for schemas.
+      expect(last.peakThreads).toBeLessThanOrEqual(5);
       expect(leaks.map(([measure]) => [measure, grown(measure)])).toEqual([]);
       server.child.kill("SIGTERM");
       expect(await server.child.exited).toBe(0);

@@ -186,7 +186,6 @@ export class KvPool {
 
   /** Moves one layer at a time. Running out of memory leaves every sequence as it was. */
   private resize(blocks: number): void {
-    this.beforeMove();
     const { capacity } = this;
     // Blocks that are to go are given up first, since some layers may lose them even if others cannot move.
     if (blocks < capacity) this.setCapacity(blocks);
@@ -205,7 +204,11 @@ export class KvPool {
     const bytes = Math.max(blocks, 1) * this.blockBytes;
     for (const [layer, old] of this.pools) {
       if (shrinks ? old.bytes <= bytes : old.bytes >= bytes) continue;
+      // Dropping the programs frees their working memory, which growth may need. A shrink that finds no room
+      // must leave them, or running requests could not go on.
+      if (!shrinks) this.beforeMove();
       const buffer = this.backend.allocate(bytes);
+      if (shrinks) this.beforeMove();
       this.backend.copy({ buffer: old, offset: 0 }, { buffer, offset: 0 }, Math.min(old.bytes, bytes));
       this.pools.set(layer, buffer);
       old[Symbol.dispose]();
