@@ -1,5 +1,7 @@
 import { expect, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
+import { KvPool } from "../../src/engine/cache/kv-pool.ts";
+import { EngineError } from "../../src/util/errors.ts";
 import "../support/backends.ts";
 import { begin, loadTiny, nextLogits, text } from "../support/engine.ts";
 import { coreOn, drain, run, submit } from "../support/requests.ts";
@@ -31,4 +33,29 @@ test("native code never sees a size that is no integer, or a closed device", () 
   expect(() => backend.write(place, new Uint8Array(1))).toThrow(RangeError);
   backend[Symbol.dispose]();
   expect(() => backend.memory().device).toThrow("closed");
+});
+
+test("a KV pool with no room to shrink keeps the programs, and grows back with no new memory", () => {
+  using backend = openBackend({ backend: "cpu", precision: "fast" });
+  let [full, outdated] = [false, 0];
+  const scarce = {
+    allocate(bytes) {
+      if (full) throw new EngineError("out_of_memory", "Full.");
+      return backend.allocate(bytes);
+    },
+    write: backend.write.bind(backend),
+    copy: backend.copy.bind(backend),
+  };
+  const geometry = { attention: { kvHeads: 1, headDim: 64 }, maxPositions: 1024 };
+  const options = { layers: [0, 1], slots: 1, context: 256, budgetBytes: 1e6 };
+  const pool = new KvPool(scarce, geometry, options, () => outdated++);
+  full = true;
+  expect(pool.trim()).toBe(false);
+  pool.reserve(0, 256);
+  expect([pool.usedTokens, outdated]).toEqual([256, 0]);
+
+  full = false;
+  pool.release(0);
+  expect(pool.trim()).toBe(true);
+  expect(outdated).toBeGreaterThan(0);
 });
