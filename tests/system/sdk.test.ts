@@ -85,6 +85,7 @@ systemSuite("the official packages", () => {
         { name: "f", input_schema: { type: "object", properties: { a: { const: 1 } }, required: ["a"] } },
       ],
       tool_choice: { type: "tool", name: "f" },
+      ...extra,
     });
     expect(begun.content[0]).toMatchObject({ type: "tool_use", name: "f", input: { a: 1 } });
 
