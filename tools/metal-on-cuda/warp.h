@@ -54,7 +54,7 @@ WARP_FUNCTION Position position() {
           to_metal_lane(warp_lane())};
 }
 
-// A kernel's one parameter, as dylib/cuda_host.cu lays it out.
+// A kernel's one parameter, as dylib/cuda_program.cuh lays it out.
 template <int BUFFERS, typename Scalars>
 struct Arguments {
   __attribute__((address_space(1))) void* buffers[BUFFERS];
