@@ -1,26 +1,21 @@
 import { type Backend, chunkRows } from "../graph/backend.ts";
 import { type KvBits, MAX_TOP_K } from "../graph/ops.ts";
 import { GREEDY } from "../graph/sampling.ts";
-import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
-import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
 import { EngineError, refuseRequest } from "../util/errors.ts";
-import { type DrafterCheckpoint, type DrafterMode, MAX_DEPTH } from "../weights/drafters/types.ts";
+import { type DrafterCheckpoint, MAX_DEPTH } from "../weights/drafters/types.ts";
 import type { Checkpoint, ModelConfig } from "../weights/types.ts";
 import type { KvPool } from "./cache/kv-pool.ts";
 import { DeviceModel } from "./device-model.ts";
+import { type BatchEntry, type EntryLimits, partsOf } from "./entries.ts";
+import { type BatchShape, Forwards } from "./forwards.ts";
 import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
 import { defaultTentative } from "./memory/state.ts";
-import {
-  type Observed,
-  type Pending,
-  type Predicted,
-  type Prediction,
-  Programs,
-  type Readout,
-} from "./programs.ts";
+import type { Pending, Prediction, Readout } from "./prediction.ts";
+import { Programs } from "./programs.ts";
+import type { Predicted } from "./recorder.ts";
 import { Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
-import { BACKLOG_ROWS, CATCH_UP_ROWS } from "./speculative/backlog.ts";
+import { BACKLOG_ROWS } from "./speculative/backlog.ts";
 
 export const DEFAULT_CONTEXT = 4096;
 export const DEFAULT_KV_BYTES = 8 * 2 ** 30;
@@ -54,85 +49,20 @@ export interface SequenceOptions {
   readonly images?: readonly ImageInput[];
 }
 
-/** Tokens to append to a sequence in one decode pass. */
-export interface BatchEntry {
-  readonly sequence: Sequence;
-  readonly tokens: readonly number[];
-  /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
-  readonly tentative?: number;
-  /** How many tentative tokens the drafter adds after the entry's one token. A pass has one such depth. */
-  readonly draft?: number;
-  /**
-   * Lets the engine queue a lone entry's next draft, at the same depth, before this pass has ended. That takes room
-   * for twice the rows. It is wasted if the next pass is any other.
-   */
-  readonly ahead?: boolean;
-}
-
-/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included. */
-export interface BatchShape {
-  readonly phase: Phase;
-  readonly predicted: Predicted;
-  readonly streams: number;
-  readonly rows: number;
-  /** Whether the drafter follows the sequences, and whether it makes all but the first token of each entry. */
-  readonly followed: boolean;
-  readonly drafted?: boolean;
-  readonly sampled?: boolean;
-}
-
-interface Part {
-  readonly sequence: Sequence;
-  readonly segment: Segment;
-  readonly drafted?: boolean;
-  readonly ahead?: boolean;
-}
-
-/** A draft that was queued behind the last pass, and what it takes that pass's outcome to be. */
-interface Queued {
-  readonly sequence: Sequence;
-  readonly start: number;
-  readonly anchor: number;
-  readonly rows: number;
-}
-
-function draftPassOf(parts: readonly Part[]): DraftPass {
-  const drafted = parts.filter(({ drafted }) => drafted);
-  return {
-    segments: parts.map(({ segment }) => segment),
-    drafted: drafted.map(({ segment }) => segment),
-    draws: drafted.map(({ sequence, segment }, i) =>
-      sequence.sampler?.draws(segment, i * segment.tokens.length),
-    ),
-  };
-}
-
-/** The next draft for each number of a part's drafts that may be accepted. */
-function outcomesOf({ sequence, segment }: Part): DraftPass[] {
-  return segment.tokens.map((_, accepted) =>
-    draftPassOf([{ sequence, segment: moved(segment, segment.start + accepted + 1), drafted: true }]),
-  );
-}
-
-/** The drafter takes in a decode step's rows at once only if it drafted them, and so is likely to draft again. */
-function whenObserved(phase: Phase, drafted: boolean): Observed {
-  return phase === "decode" && !drafted ? "later" : "now";
-}
-
 /**
  * Opens sequences on a model, and turns their tokens into passes. Its memory lasts as long as the back end. A
  * refused call changes no sequence; after a `device_failure`, the sequences of that call must be disposed.
  */
 export class Engine {
   readonly config: ModelConfig;
-  readonly drafter: { readonly mode: DrafterMode; readonly maxDepth: number } | undefined;
+  readonly drafter: EntryLimits["drafter"];
   readonly slots: number;
   readonly maxTentative: number;
   readonly model: DeviceModel;
   readonly kv: KvPool;
   private readonly sequences: (Sequence | undefined)[];
   private readonly programs: Programs;
-  private queued: Queued | undefined;
+  private readonly forwards: Forwards;
 
   constructor(
     readonly backend: Backend,
@@ -164,6 +94,7 @@ export class Engine {
     );
     this.kv = this.model.kv;
     this.programs = new (options.Programs ?? Programs)(backend, this.model);
+    this.forwards = new Forwards(this.programs, this.model.backlog?.capacity ?? 0);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
@@ -227,7 +158,7 @@ export class Engine {
       const chunk = tokens.slice(done, done + chunkRows(this.backend, sequence.length));
       done += chunk.length;
       const wanted = predicted === "last" && done < tokens.length ? "none" : predicted;
-      const pending = this.submit(
+      const pending = this.forwards.submit(
         "prefill",
         [{ sequence, segment: sequence.segment(chunk, 0) }],
         wanted,
@@ -247,39 +178,14 @@ export class Engine {
   }
 
   submitDecode(entries: readonly BatchEntry[], readout: Readout = {}): Pending<Prediction[][]> {
-    const parts = entries.map((entry) => this.partOf(entry));
-    const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
-    if (parts.length > 1 && parts.some(({ ahead }) => ahead))
-      refuseRequest("Only a lone entry is drafted ahead.");
-    if (rows < 1 || rows > MAX_DECODE_ROWS)
-      refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
-    if (new Set(entries.map(({ sequence }) => sequence)).size < entries.length) {
-      refuseRequest("A pass takes one entry from each sequence.");
+    const parts = partsOf(entries, this);
+    for (const { sequence, segment, ahead } of parts) {
+      this.admit(sequence, segment.tokens, readout);
+      if (ahead) this.reserve(sequence, 2 * segment.tokens.length);
     }
-    if (new Set(entries.flatMap(({ draft }) => draft || [])).size > 1)
-      refuseRequest("A pass drafts at one depth.");
-    for (const { sequence, segment } of parts) this.admit(sequence, segment.tokens, readout);
-    const [
-      {
-        sequence: first,
-        segment: { start },
-        ahead,
-      },
-    ] = parts;
-    if (ahead) this.reserve(first, 2 * rows);
-
-    const pending = this.submit("decode", parts, "all", readout);
+    const pending = this.forwards.submit("decode", parts, "all", readout);
     return () => {
       const predictions = pending();
-      if (ahead) {
-        const accepted = predictions.findIndex(({ token }, row) => token !== predictions[row + 1]?.input);
-        this.queued = {
-          sequence: first,
-          start: start + accepted + 1,
-          anchor: predictions[accepted].token,
-          rows,
-        };
-      }
       return parts.map(({ sequence, segment, drafted }) => {
         const own = predictions.splice(0, segment.tokens.length);
         sequence.sampler?.afterDecode(
@@ -292,21 +198,17 @@ export class Engine {
 
   /** What the drafter alone expects after a sequence and its `lastToken`. The sequence stays as it is. */
   draft(sequence: Sequence, lastToken: number, depth: number, readout: Readout = {}): number[] {
-    const part = this.partOf({ sequence, tokens: [lastToken], draft: depth });
+    const [part] = partsOf([{ sequence, tokens: [lastToken], draft: depth }], this);
     this.admit(sequence, part.segment.tokens, readout);
-    this.catchUp(sequence, readout);
-    sequence.sampler?.beforePass("decode", part.segment);
-    return this.programs.draft({ ...draftPassOf([part]), queued: this.takeQueued([part]) }, readout);
+    return this.forwards.draft(part, readout);
   }
 
   /** Computes up to 64 generated tokens as decoding would, and predicts nothing. */
   submitRecompute(sequence: Sequence, tokens: readonly number[]): Pending<Prediction[]> {
-    if (tokens.length > MAX_DECODE_ROWS)
-      refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${tokens.length}.`);
+    const [part] = partsOf([{ sequence, tokens }], this);
     this.admit(sequence, tokens, {});
-    const segment = sequence.segment(tokens, 0);
-    const pending = this.submit("decode", [{ sequence, segment }], "none", {});
-    sequence.sampler?.afterDecode(segment);
+    const pending = this.forwards.submit("decode", [part], "none", {});
+    sequence.sampler?.afterDecode(part.segment);
     return pending;
   }
 
@@ -322,17 +224,7 @@ export class Engine {
 
   /** Records the programs for passes of these shapes, without running any. */
   prepare(shapes: readonly BatchShape[]): void {
-    for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
-      const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
-      const segments = new Array<Segment>(streams).fill(segment);
-      const observed = followed ? whenObserved(phase, drafted === true) : "never";
-      const samples = sampled ? [] : undefined;
-      this.programs.prepare(
-        { phase, predicted, observed, samples, segments, drafted: drafted ? segments : [] },
-        {},
-      );
-      if (observed === "later") for (const rows of CATCH_UP_ROWS) this.programs.prepareCatchUp(rows);
-    }
+    this.forwards.prepare(shapes);
   }
 
   /** Keeps at least this many recorded programs. */
@@ -342,12 +234,7 @@ export class Engine {
 
   /** Has the drafter take in the sequence's rows that wait in the backlog. */
   catchUp(sequence: Sequence, readout: Readout = {}): void {
-    while (sequence.unobserved > 0) {
-      const rows = Math.min(sequence.unobserved, MAX_DECODE_ROWS);
-      const segment = sequence.segment(new Array(rows).fill(0), 0);
-      this.programs.catchUp(moved(segment, sequence.length - sequence.unobserved), readout);
-      sequence.unobserved -= rows;
-    }
+    this.forwards.catchUp(sequence, readout);
   }
 
   /** Refuses an empty list, and any token outside the vocabulary. */
@@ -358,97 +245,6 @@ export class Engine {
     if (bad >= 0) {
       refuseRequest(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
     }
-  }
-
-  private partOf({ sequence, tokens, tentative = 0, draft = 0, ahead }: BatchEntry): Part {
-    if (draft === 0) {
-      const most = Math.min(this.maxTentative, tokens.length);
-      if (!Number.isInteger(tentative) || tentative < 0 || tentative > most) {
-        refuseRequest(`This entry can have 0 to ${most} tentative tokens, not ${tentative}.`);
-      }
-      return { sequence, segment: sequence.segment(tokens, tentative) };
-    }
-    if (!this.drafter || !sequence.drafted)
-      refuseRequest("No drafter follows this sequence. Open it as drafted.");
-    const { mode, maxDepth } = this.drafter;
-    if (!Number.isInteger(draft) || draft < 0 || draft > maxDepth) {
-      refuseRequest(`The ${mode} drafter takes a depth of 1 to ${maxDepth}, not ${draft}.`);
-    }
-    if (tokens.length !== 1 || sequence.length === 0)
-      refuseRequest("Drafts follow one token, after a prompt.");
-    return {
-      sequence,
-      segment: sequence.segment([tokens[0], ...new Array(draft).fill(0)], draft),
-      drafted: true,
-      // Penalties would have to count tokens that the host has yet to see.
-      ahead: ahead && this.backend.queues && !sequence.sampler?.penalises,
-    };
-  }
-
-  private submit(
-    phase: Phase,
-    parts: readonly Part[],
-    predicted: Predicted,
-    readout: Readout,
-  ): Pending<Prediction[]> {
-    let firstRow = 0;
-    const predicts = predicted === (phase === "decode" ? "all" : "last");
-    const samples =
-      predicts && (readout.sampled || parts.some(({ sequence }) => sequence.sampler))
-        ? parts.flatMap(({ sequence: { sampler }, segment }) => {
-            const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
-            const records = rows.map((i) => sampler?.record(phase, segment, firstRow, i) ?? GREEDY);
-            firstRow += segment.tokens.length;
-            return records;
-          })
-        : undefined;
-    const [
-      {
-        sequence: first,
-        segment: { start, tokens },
-      },
-    ] = parts;
-    const overlay = phase === "prefill" ? first.images?.overlay(start, tokens.length) : undefined;
-    for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
-    const pass = {
-      phase,
-      predicted,
-      samples,
-      overlay,
-      ...draftPassOf(parts),
-      queued: this.takeQueued(parts),
-      ahead: parts[0].ahead ? outcomesOf(parts[0]) : undefined,
-      observed: this.prepareDrafter(phase, parts, readout),
-    };
-    const pending = this.programs.submit(pass, readout);
-    for (const { sequence, segment } of parts) {
-      sequence.advance(segment);
-      if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
-    }
-    return pending;
-  }
-
-  /** Whether the drafts that these parts need are the ones that were queued. Those serve once or not at all. */
-  private takeQueued([{ sequence, segment, drafted }, other]: readonly Part[]): boolean {
-    const { queued } = this;
-    this.queued = undefined;
-    if (!drafted || other || queued?.sequence !== sequence) return false;
-    const { start, tokens } = segment;
-    return queued.start === start && queued.anchor === tokens[0] && queued.rows === tokens.length;
-  }
-
-  /** The drafter catches up before a pass that it observes, and before the backlog would overflow. */
-  private prepareDrafter(phase: Phase, parts: readonly Part[], readout: Readout): Observed {
-    if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
-    const observed = whenObserved(
-      phase,
-      parts.some(({ drafted }) => drafted),
-    );
-    for (const { sequence, segment } of parts) {
-      const overflows = sequence.unobserved + segment.tokens.length > (this.model.backlog?.capacity ?? 0);
-      if (observed === "now" || overflows) this.catchUp(sequence, readout);
-    }
-    return observed;
   }
 
   private admit(sequence: Sequence, tokens: readonly number[], { topK = 1 }: Readout): void {

@@ -10,7 +10,7 @@ import { ReplyPrefill } from "./cache/reply-prefill.ts";
 import type { Engine } from "./engine.ts";
 import { ImageFeatures } from "./image-features.ts";
 import { withLogprobs } from "./logprobs.ts";
-import { faultIn, type Pending } from "./programs.ts";
+import { faultIn, type Pending } from "./prediction.ts";
 import type { RequestState } from "./request-state.ts";
 import { isGreedy } from "./sampler.ts";
 import { accept, type Verified, verify } from "./speculative/step.ts";

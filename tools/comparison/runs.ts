@@ -1,7 +1,7 @@
 // A prompt and its continuation on one engine, and how far two such runs are apart.
 
 import type { Engine } from "../../src/engine/engine.ts";
-import type { Prediction } from "../../src/engine/programs.ts";
+import type { Prediction } from "../../src/engine/prediction.ts";
 import { distributionOf, divergence } from "../../src/eval/distribution.ts";
 import { bytesOf } from "../../src/util/files.ts";
 import { LOGIT_LIMITS } from "../oracle/target.ts";

@@ -3,7 +3,7 @@
 import { join } from "node:path";
 import { z } from "zod";
 import type { Engine } from "../../src/engine/engine.ts";
-import type { Prediction } from "../../src/engine/programs.ts";
+import type { Prediction } from "../../src/engine/prediction.ts";
 import { concat } from "../../src/graph/conformance/case.ts";
 import type { Precision } from "../../src/graph/tensor.ts";
 import { readJsonFile } from "../../src/util/json-file.ts";

@@ -2,7 +2,7 @@
 
 import { NO_GUESS, type PromptLookup } from "../../model/drafters/lookup.ts";
 import type { Engine } from "../engine.ts";
-import type { Pending, Prediction, Readout } from "../programs.ts";
+import type { Pending, Prediction, Readout } from "../prediction.ts";
 import type { Sequence } from "../sequence.ts";
 import type { Acceptance, DraftCount } from "./adaptive-depth.ts";
 import { type Attribution, type Drafts, fixedDepth, type Proposer, widthOf } from "./proposer.ts";

@@ -2,7 +2,7 @@
 
 import { z } from "zod";
 import type { Engine } from "../../engine/engine.ts";
-import type { Prediction } from "../../engine/programs.ts";
+import type { Prediction } from "../../engine/prediction.ts";
 import { EngineError } from "../../util/errors.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { checkJson, readJsonFile } from "../../util/json-file.ts";

@@ -1,6 +1,6 @@
 // A run in the Trace Event Format, which Perfetto and chrome://tracing open.
 
-import type { ProgramRun } from "../../engine/programs.ts";
+import type { ProgramRun } from "../../engine/prediction.ts";
 import type { FreeStep } from "../../engine/speculative/step.ts";
 import { countOf, runWorkload, type Workload, type WorkloadRun } from "./workload.ts";
 

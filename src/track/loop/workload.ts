@@ -1,7 +1,7 @@
 // One prompt's free run in this process, as the worker would do it.
 
 import type { Engine } from "../../engine/engine.ts";
-import type { Readout } from "../../engine/programs.ts";
+import type { Readout } from "../../engine/prediction.ts";
 import { Proposer } from "../../engine/speculative/proposer.ts";
 import { type FreeStep, freeRun } from "../../engine/speculative/step.ts";
 import { PromptLookup } from "../../model/drafters/lookup.ts";

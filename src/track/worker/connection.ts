@@ -1,5 +1,5 @@
 import type { Engine } from "../../engine/engine.ts";
-import type { Prediction, Readout } from "../../engine/programs.ts";
+import type { Prediction, Readout } from "../../engine/prediction.ts";
 import type { Sequence } from "../../engine/sequence.ts";
 import { fixedDepth, type Proposer } from "../../engine/speculative/proposer.ts";
 import { freeRun, type Generation, totalOf } from "../../engine/speculative/step.ts";

@@ -1,0 +1,66 @@
+import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { refuseRequest } from "../util/errors.ts";
+import type { DrafterMode } from "../weights/drafters/types.ts";
+import type { Part } from "./forwards.ts";
+import type { Sequence } from "./sequence.ts";
+
+/** Tokens to append to a sequence in one decode pass. */
+export interface BatchEntry {
+  readonly sequence: Sequence;
+  readonly tokens: readonly number[];
+  /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
+  readonly tentative?: number;
+  /** How many tentative tokens the drafter adds after the entry's one token. A pass has one such depth. */
+  readonly draft?: number;
+  /**
+   * Lets the engine queue a lone entry's next draft, at the same depth, before this pass has ended. That takes room
+   * for twice the rows. It is wasted if the next pass is any other.
+   */
+  readonly ahead?: boolean;
+}
+
+/** What an engine allows of an entry. */
+export interface EntryLimits {
+  readonly maxTentative: number;
+  readonly drafter: { readonly mode: DrafterMode; readonly maxDepth: number } | undefined;
+  readonly backend: { readonly queues?: boolean };
+}
+
+/** The parts of one decode pass. It refuses entries that cannot share one. */
+export function partsOf(entries: readonly BatchEntry[], limits: EntryLimits): Part[] {
+  const parts = entries.map((entry) => partOf(entry, limits));
+  const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
+  if (parts.length > 1 && parts.some(({ ahead }) => ahead))
+    refuseRequest("Only a lone entry is drafted ahead.");
+  if (rows < 1 || rows > MAX_DECODE_ROWS)
+    refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
+  if (new Set(entries.map(({ sequence }) => sequence)).size < entries.length)
+    refuseRequest("A pass takes one entry from each sequence.");
+  if (new Set(entries.flatMap(({ draft }) => draft || [])).size > 1)
+    refuseRequest("A pass drafts at one depth.");
+  return parts;
+}
+
+function partOf(
+  { sequence, tokens, tentative = 0, draft = 0, ahead }: BatchEntry,
+  { maxTentative, drafter, backend }: EntryLimits,
+): Part {
+  if (draft === 0) {
+    const most = Math.min(maxTentative, tokens.length);
+    if (!Number.isInteger(tentative) || tentative < 0 || tentative > most)
+      refuseRequest(`This entry can have 0 to ${most} tentative tokens, not ${tentative}.`);
+    return { sequence, segment: sequence.segment(tokens, tentative) };
+  }
+  if (!drafter || !sequence.drafted) refuseRequest("No drafter follows this sequence. Open it as drafted.");
+  const { mode, maxDepth } = drafter;
+  if (!Number.isInteger(draft) || draft < 0 || draft > maxDepth)
+    refuseRequest(`The ${mode} drafter takes a depth of 1 to ${maxDepth}, not ${draft}.`);
+  if (tokens.length !== 1 || sequence.length === 0) refuseRequest("Drafts follow one token, after a prompt.");
+  return {
+    sequence,
+    segment: sequence.segment([tokens[0], ...new Array(draft).fill(0)], draft),
+    drafted: true,
+    // Penalties would have to count tokens that the host has yet to see.
+    ahead: ahead && backend.queues && !sequence.sampler?.penalises,
+  };
+}

@@ -1,0 +1,172 @@
+import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
+import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
+import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
+import type { Pending, Prediction, Readout } from "./prediction.ts";
+import type { Programs } from "./programs.ts";
+import type { Observed, Predicted } from "./recorder.ts";
+import type { Sequence } from "./sequence.ts";
+import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
+
+/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included. */
+export interface BatchShape {
+  readonly phase: Phase;
+  readonly predicted: Predicted;
+  readonly streams: number;
+  readonly rows: number;
+  /** Whether the drafter follows the sequences, and whether it makes all but the first token of each entry. */
+  readonly followed: boolean;
+  readonly drafted?: boolean;
+  readonly sampled?: boolean;
+}
+
+/** One sequence's rows in a forward. */
+export interface Part {
+  readonly sequence: Sequence;
+  readonly segment: Segment;
+  readonly drafted?: boolean;
+  readonly ahead?: boolean;
+}
+
+/** A draft that was queued behind the last pass, and what it takes that pass's outcome to be. */
+interface Queued {
+  readonly sequence: Sequence;
+  readonly start: number;
+  readonly anchor: number;
+  readonly rows: number;
+}
+
+function draftPassOf(parts: readonly Part[]): DraftPass {
+  const drafted = parts.filter(({ drafted }) => drafted);
+  return {
+    segments: parts.map(({ segment }) => segment),
+    drafted: drafted.map(({ segment }) => segment),
+    draws: drafted.map(({ sequence, segment }, i) =>
+      sequence.sampler?.draws(segment, i * segment.tokens.length),
+    ),
+  };
+}
+
+/** The next draft for each number of a part's drafts that may be accepted. */
+function outcomesOf({ sequence, segment }: Part): DraftPass[] {
+  return segment.tokens.map((_, accepted) =>
+    draftPassOf([{ sequence, segment: moved(segment, segment.start + accepted + 1), drafted: true }]),
+  );
+}
+
+/** The drafter takes in a decode step's rows at once only if it drafted them, and so is likely to draft again. */
+function whenObserved(phase: Phase, drafted: boolean): Observed {
+  return phase === "decode" && !drafted ? "later" : "now";
+}
+
+/** A record for each row that is sampled: all in decoding, and each part's last in prefill. */
+function samplesOf(phase: Phase, parts: readonly Part[]): SampleRecord[] {
+  let firstRow = 0;
+  return parts.flatMap(({ sequence: { sampler }, segment }) => {
+    const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
+    const records = rows.map((i) => sampler?.record(phase, segment, firstRow, i) ?? GREEDY);
+    firstRow += segment.tokens.length;
+    return records;
+  });
+}
+
+/** Makes forwards of parts that the engine has checked, and keeps their samplers and the drafter in step with them. */
+export class Forwards {
+  private queued: Queued | undefined;
+
+  constructor(
+    private readonly programs: Programs,
+    private readonly backlogRows: number,
+  ) {}
+
+  submit(
+    phase: Phase,
+    parts: readonly Part[],
+    predicted: Predicted,
+    readout: Readout,
+  ): Pending<Prediction[]> {
+    const [first] = parts;
+    const { start, tokens } = first.segment;
+    const predicts = predicted === (phase === "decode" ? "all" : "last");
+    const sampled = predicts && (readout.sampled || parts.some(({ sequence }) => sequence.sampler));
+    const overlay = phase === "prefill" ? first.sequence.images?.overlay(start, tokens.length) : undefined;
+    for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
+    const pass = {
+      phase,
+      predicted,
+      samples: sampled ? samplesOf(phase, parts) : undefined,
+      overlay,
+      ...draftPassOf(parts),
+      queued: this.takeQueued(parts),
+      ahead: first.ahead ? outcomesOf(first) : undefined,
+      observed: this.prepareDrafter(phase, parts, readout),
+    };
+    const pending = this.programs.submit(pass, readout);
+    for (const { sequence, segment } of parts) {
+      sequence.advance(segment);
+      if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
+    }
+    if (!first.ahead) return pending;
+    return () => {
+      const predictions = pending();
+      const accepted = predictions.findIndex(({ token }, row) => token !== predictions[row + 1]?.input);
+      const anchor = predictions[accepted].token;
+      this.queued = { sequence: first.sequence, start: start + accepted + 1, anchor, rows: tokens.length };
+      return predictions;
+    };
+  }
+
+  /** Runs the drafter alone. */
+  draft(part: Part, readout: Readout): number[] {
+    this.catchUp(part.sequence, readout);
+    part.sequence.sampler?.beforePass("decode", part.segment);
+    return this.programs.draft({ ...draftPassOf([part]), queued: this.takeQueued([part]) }, readout);
+  }
+
+  /** Has the drafter take in the sequence's rows that wait in the backlog. */
+  catchUp(sequence: Sequence, readout: Readout): void {
+    while (sequence.unobserved > 0) {
+      const rows = Math.min(sequence.unobserved, MAX_DECODE_ROWS);
+      const segment = sequence.segment(new Array(rows).fill(0), 0);
+      this.programs.catchUp(moved(segment, sequence.length - sequence.unobserved), readout);
+      sequence.unobserved -= rows;
+    }
+  }
+
+  /** Records the programs for passes of these shapes, without running any. */
+  prepare(shapes: readonly BatchShape[]): void {
+    for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
+      const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
+      const segments = new Array<Segment>(streams).fill(segment);
+      const observed = followed ? whenObserved(phase, drafted === true) : "never";
+      const samples = sampled ? [] : undefined;
+      this.programs.prepare(
+        { phase, predicted, observed, samples, segments, drafted: drafted ? segments : [] },
+        {},
+      );
+      if (observed === "later") for (const rows of CATCH_UP_ROWS) this.programs.prepareCatchUp(rows);
+    }
+  }
+
+  /** Whether the drafts that these parts need are the ones that were queued. Those serve once or not at all. */
+  private takeQueued([{ sequence, segment, drafted }, other]: readonly Part[]): boolean {
+    const { queued } = this;
+    this.queued = undefined;
+    if (!drafted || other || queued?.sequence !== sequence) return false;
+    const { start, tokens } = segment;
+    return queued.start === start && queued.anchor === tokens[0] && queued.rows === tokens.length;
+  }
+
+  /** The drafter catches up before a pass that it observes, and before the backlog would overflow. */
+  private prepareDrafter(phase: Phase, parts: readonly Part[], readout: Readout): Observed {
+    if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
+    const observed = whenObserved(
+      phase,
+      parts.some(({ drafted }) => drafted),
+    );
+    for (const { sequence, segment } of parts) {
+      const overflows = sequence.unobserved + segment.tokens.length > this.backlogRows;
+      if (observed === "now" || overflows) this.catchUp(sequence, readout);
+    }
+    return observed;
+  }
+}

@@ -1,0 +1,163 @@
+import type { Backend, Program } from "../graph/backend.ts";
+import { type Feed, FeedLayout } from "../graph/feed.ts";
+import { Graph, rowsOf, tensor } from "../graph/graph.ts";
+import { recordPerRow, type SampleRecord } from "../graph/sampling.ts";
+import { rowsIn, type Step, type StepShape } from "../graph/step.ts";
+import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
+import type { Drafter, DraftPass, DraftShape, DraftTrace } from "../model/drafters/drafter.ts";
+import { backbone, head } from "../model/model.ts";
+import type { DeviceModel } from "./device-model.ts";
+import type { Overlay } from "./image-rows.ts";
+import type { AnswerShape } from "./prediction.ts";
+import type { SampleInput } from "./sampler.ts";
+import { DraftFeed, type VerifiedPass } from "./speculative/draft-feed.ts";
+
+/** Far more than the steps, indices and sample records of the widest pass take. */
+const FEED_BYTES = 2 ** 20;
+
+/** Which rows of a pass go through the output head. */
+export type Predicted = "none" | "last" | "all";
+
+/** When the drafter takes a pass's rows in. `later` leaves them in the backlog. */
+export type Observed = "never" | "now" | "later";
+
+export interface Forward extends VerifiedPass {
+  readonly phase: Phase;
+  readonly predicted: Predicted;
+  readonly observed: Observed;
+  /** One for each predicted row, unless all are greedy. */
+  readonly samples?: readonly SampleRecord[];
+  readonly overlay?: Overlay;
+  /** Whether the pass before this one queued its drafts. */
+  readonly queued?: boolean;
+}
+
+/** All that a program depends on. */
+export interface ProgramKey extends StepShape, DraftShape, AnswerShape {
+  readonly predicted: Predicted;
+  readonly observed: Observed;
+  /** Whether it leaves the next draft's feed. */
+  readonly refills: boolean;
+  readonly overlaid: boolean;
+}
+
+export interface Recorded<Input = Forward> {
+  readonly program: Program;
+  readonly feed: FeedLayout<Input>;
+  readonly result?: { readonly logits: Tensor; readonly answer: Tensor };
+  readonly trace?: DraftTrace;
+  readonly features?: Tensor;
+}
+
+export interface Resampling {
+  readonly program: Program;
+  readonly feed: FeedLayout<SampleInput>;
+  readonly logits: Tensor;
+  readonly sampledToken: Tensor;
+}
+
+/** Records the ops of each kind of program, and has the back end compile them. */
+export class Recorder {
+  readonly drafts: DraftFeed;
+  private readonly feedBuffer: DeviceBuffer;
+
+  constructor(
+    private readonly backend: Backend,
+    private readonly model: DeviceModel,
+  ) {
+    this.feedBuffer = backend.allocate(FEED_BYTES);
+    this.drafts = new DraftFeed(backend);
+  }
+
+  forward(plan: ProgramKey, draftFeed?: FeedLayout<DraftPass>): Recorded {
+    const { weights, drafter, backlog } = this.model;
+    const g = new Graph();
+    const feed = new FeedLayout<Forward>(this.feedBuffer);
+    const step = feed.step(plan, ({ segments }) => segments);
+
+    if (plan.depth > 0) this.drafts.take(g, feed, step, plan);
+
+    const features = plan.overlaid ? g.input(plan.rowCount, this.model.config.hidden) : undefined;
+    const replaced = features && {
+      ...rowsOf(features),
+      indices: feed.integers(plan.rowCount, ({ overlay }) =>
+        Array.from({ length: plan.rowCount }, (_, row) => overlay?.rows[row] ?? -1),
+      ),
+    };
+    const stream = backbone(g, weights, this.model, step, replaced);
+    if (plan.observed === "now")
+      drafter?.observe(
+        g,
+        feed,
+        step,
+        drafter.reads.map((index) => stream[index]),
+      );
+    if (plan.observed === "later") backlog?.keep(g, feed, stream);
+    const result =
+      plan.predicted === "none"
+        ? undefined
+        : this.head(g, feed, plan, step, stream[stream.length - 1], draftFeed);
+    return { program: this.backend.compile(g), feed, result, features };
+  }
+
+  /** A lone stream's may run between a pass and the reading of its result, so it has its working memory apart. */
+  draft({ streams, depth, sampled }: DraftShape, traced: boolean): Recorded<DraftPass> {
+    const block = { streams, depth, sampled, tokens: this.drafts.tokens, counts: this.model.counts };
+    const [g, feed] = [new Graph(), this.drafts.layout(block)];
+    const trace = (this.model.drafter as Drafter).propose(g, feed, block);
+    if (traced) g.outputs.push(...trace.flatMap(({ hidden, logits }) => [hidden, logits]));
+    return { program: this.backend.compile(g, this.backend.queues && streams === 1), feed, trace };
+  }
+
+  catchUp(rows: number): Recorded<DraftPass> {
+    const [g, feed] = [new Graph(), new FeedLayout<DraftPass>(this.feedBuffer)];
+    this.model.backlog?.catchUp(g, feed, rows);
+    return { program: this.backend.compile(g), feed };
+  }
+
+  resampling(vocab: number): Resampling {
+    const [g, feed] = [new Graph(), new FeedLayout<SampleInput>(this.feedBuffer)];
+    const logits = g.input(1, vocab);
+    const records = recordPerRow(feed, 1, ({ record }) => record);
+    const tokens = feed.integers(MAX_DECODE_ROWS, ({ tokens }) => tokens);
+    const sampledToken = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
+    return { program: this.backend.compile(g), feed, logits, sampledToken };
+  }
+
+  private head(
+    g: Graph,
+    feed: Feed<Forward>,
+    plan: ProgramKey,
+    step: Step,
+    h: Tensor,
+    draftFeed?: FeedLayout<DraftPass>,
+  ): Recorded["result"] {
+    const { weights, counts } = this.model;
+    const logits =
+      plan.predicted === "all"
+        ? head(g, h, weights, plan.phase)
+        : head(
+            g,
+            g.gather(
+              h,
+              feed.integers(1, ({ segments }) => [rowsIn(segments) - 1]),
+              1,
+            ),
+            weights,
+            "decode",
+          );
+    const parts = [g.topK(logits, plan.k)];
+    if (plan.sampled) {
+      const records = recordPerRow(feed, logits.rows, ({ samples }, row) => samples?.[row]);
+      parts.push(g.sample(logits, { records, tokens: step.tokens, counts }));
+    }
+    if (plan.refills && draftFeed)
+      this.drafts.refill(g, feed, step, parts[parts.length - 1], plan.depth, draftFeed);
+    if (plan.depth > 0) {
+      const inputs = tensor(logits.rows, 1);
+      g.copyRows({ place: step.tokens, stride: 1, column: 0 }, rowsOf(inputs), logits.rows, 1);
+      parts.push(inputs);
+    }
+    return { logits: g.output(logits), answer: g.output(parts.length > 1 ? g.concat(parts) : parts[0]) };
+  }
+}
