@@ -25,6 +25,7 @@ export interface DeviceModelOptions extends Omit<KvPoolOptions, "layers" | "bloc
 /** All that an engine keeps on its device between passes: the weights, and the state of each slot. */
 export class DeviceModel implements ModelState {
   readonly config: ModelConfig;
+  readonly slots: number;
   readonly weights: Model;
   readonly declared: DeclaredState;
   readonly kv: KvPool;
@@ -48,6 +49,7 @@ export class DeviceModel implements ModelState {
     const { slots, maxTentative, backlogRows, drafter } = options;
     const { config } = checkpoint;
     this.config = config;
+    this.slots = slots;
     this.weights = loadModel(backend, checkpoint);
     this.declared = declareState({ config, drafter, maxTentative, backlogRows });
     for (const spec of this.declared.buffers)

@@ -31,7 +31,7 @@ export interface EngineOptions {
   readonly kvBits?: KvBits;
   /** The most tokens of one entry that can be taken back. The default is the drafter's greatest depth, or 0. */
   readonly maxTentative?: number;
-  /** Tokens that a sequence may add without any work by its drafter: at least MAX_DECODE_ROWS, the default. */
+  /** Tokens that a sequence may add without any work by its drafter: at least MAX_SEGMENT_ROWS, the default. */
   readonly backlogRows?: number;
   readonly drafter?: DrafterCheckpoint;
   /** Re-quantises the drafter's matrices as they load. */

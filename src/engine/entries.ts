@@ -1,4 +1,4 @@
-import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { MAX_DECODE_ROWS, MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
 import { refuseRequest } from "../util/errors.ts";
 import type { DrafterMode } from "../weights/drafters/types.ts";
 import type { Part } from "./forwards.ts";
@@ -45,6 +45,8 @@ function partOf(
   { sequence, tokens, tentative = 0, draft = 0, ahead }: BatchEntry,
   { maxTentative, drafter, backend }: EntryLimits,
 ): Part {
+  if (tokens.length > MAX_SEGMENT_ROWS)
+    refuseRequest(`A pass takes 1 to ${MAX_SEGMENT_ROWS} tokens of a sequence, not ${tokens.length}.`);
   if (draft === 0) {
     const most = Math.min(maxTentative, tokens.length);
     if (!Number.isInteger(tentative) || tentative < 0 || tentative > most)

@@ -1,5 +1,5 @@
 import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
-import { MAX_DECODE_ROWS, type Phase } from "../graph/tensor.ts";
+import { MAX_SEGMENT_ROWS, type Phase } from "../graph/tensor.ts";
 import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
@@ -125,7 +125,7 @@ export class Forwards {
   /** Has the drafter take in the sequence's rows that wait in the backlog. */
   catchUp(sequence: Sequence, readout: Readout): void {
     while (sequence.unobserved > 0) {
-      const rows = Math.min(sequence.unobserved, MAX_DECODE_ROWS);
+      const rows = Math.min(sequence.unobserved, MAX_SEGMENT_ROWS);
       const segment = sequence.segment(new Array(rows).fill(0), 0);
       this.programs.catchUp(moved(segment, sequence.length - sequence.unobserved), readout);
       sequence.unobserved -= rows;

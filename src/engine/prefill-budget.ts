@@ -1,5 +1,5 @@
 import { type Backend, chunkRows } from "../graph/backend.ts";
-import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
 import type { Batch, BatchResult } from "./batch.ts";
 import { RollingMinimum } from "./rolling-minimum.ts";
 
@@ -55,7 +55,7 @@ export class PrefillBudget {
   }
 
   recomputeRows(wanted: number, othersDecode: boolean): number {
-    const rows = this.prefillRows(0, Math.min(wanted, MAX_DECODE_ROWS), othersDecode);
+    const rows = this.prefillRows(0, Math.min(wanted, MAX_SEGMENT_ROWS), othersDecode);
     return rows > ANY_SIZE_ROWS.recompute ? powerOfTwoIn(rows) : rows;
   }
 

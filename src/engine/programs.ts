@@ -1,6 +1,6 @@
 import type { Backend, Program } from "../graph/backend.ts";
 import { rowsIn } from "../graph/step.ts";
-import type { Tensor } from "../graph/tensor.ts";
+import { MAX_DECODE_ROWS, MAX_VERIFY_ROWS, type Tensor } from "../graph/tensor.ts";
 import type { DraftPass, DraftShape, Segment } from "../model/drafters/drafter.ts";
 import type { DeviceModel } from "./device-model.ts";
 import { faultIn, type Pending, type Prediction, predictionOf, type Readout } from "./prediction.ts";
@@ -27,7 +27,7 @@ export class Programs {
 
   constructor(
     private readonly backend: Backend,
-    model: DeviceModel,
+    private readonly model: DeviceModel,
   ) {
     this.recorder = new Recorder(backend, model);
   }
@@ -52,9 +52,10 @@ export class Programs {
       overlaid: pass.overlay !== undefined,
     };
     const draft = plan.depth > 0 ? this.prepareDraft(plan, readout) : undefined;
-    const recorded = this.programFor(Object.values(plan).join(), () =>
-      this.recorder.forward(plan, draft?.feed),
-    );
+    const recorded = this.programFor(Object.values(plan).join(), () => {
+      this.prepareWidest(pass, readout);
+      return this.recorder.forward(plan, draft?.feed);
+    });
     return { plan, recorded, draft };
   }
 
@@ -129,6 +130,15 @@ export class Programs {
     this.recorded.clear();
     this.resampling?.program[Symbol.dispose]();
     this.resampling = undefined;
+  }
+
+  /** Wide batches share the working memory of the widest. If they came in rising order, each would keep its own. */
+  private prepareWidest(pass: Forward, readout: Readout): void {
+    const { segments } = pass;
+    const [rows, widest] = [segments.length, Math.min(this.model.slots, MAX_DECODE_ROWS)];
+    const bucketOf = (count: number): number => this.backend.bucket(count, "decode");
+    if (rows > MAX_VERIFY_ROWS && rows === rowsIn(segments) && bucketOf(rows) < bucketOf(widest))
+      this.prepare({ ...pass, segments: new Array(widest).fill(segments[0]) }, readout);
   }
 
   private prepareDraft(shape: DraftShape, { onDraft }: Readout): Recorded<DraftPass> {

@@ -3,7 +3,7 @@ import { type Feed, FeedLayout } from "../graph/feed.ts";
 import { Graph, rowsOf, tensor } from "../graph/graph.ts";
 import { recordPerRow, type SampleRecord } from "../graph/sampling.ts";
 import { rowsIn, type Step, type StepShape } from "../graph/step.ts";
-import { type DeviceBuffer, MAX_DECODE_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
+import { type DeviceBuffer, MAX_SEGMENT_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
 import type { Drafter, DraftPass, DraftShape, DraftTrace } from "../model/drafters/drafter.ts";
 import { backbone, head } from "../model/model.ts";
 import type { DeviceModel } from "./device-model.ts";
@@ -119,7 +119,7 @@ export class Recorder {
     const [g, feed] = [new Graph(), new FeedLayout<SampleInput>(this.feedBuffer)];
     const logits = g.input(1, vocab);
     const records = recordPerRow(feed, 1, ({ record }) => record);
-    const tokens = feed.integers(MAX_DECODE_ROWS, ({ tokens }) => tokens);
+    const tokens = feed.integers(MAX_SEGMENT_ROWS, ({ tokens }) => tokens);
     const sampledToken = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
     return { program: this.backend.compile(g), feed, logits, sampledToken };
   }

@@ -1,7 +1,7 @@
 // What `mlxfast perplexity` measures: one configuration's reading of a text, and its distance from another's.
 
 import type { Engine } from "../engine/engine.ts";
-import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
+import { MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
 import { bytesOf } from "../util/files.ts";
 import { type Distribution, distributionOf, divergence } from "./distribution.ts";
 import { median, timed } from "./speed.ts";
@@ -54,7 +54,7 @@ function* predictedRows(engine: Engine, windows: readonly number[][], stepTimes:
     const wideEnd = window === windows[0] ? end - TIMED_STEPS : end;
     while (sequence.length < end) {
       const from = sequence.length;
-      const tokens = window.slice(from, Math.max(from + 1, Math.min(from + MAX_DECODE_ROWS, wideEnd)));
+      const tokens = window.slice(from, Math.max(from + 1, Math.min(from + MAX_SEGMENT_ROWS, wideEnd)));
       const [milliseconds, [predictions]] = timed(() => engine.decode([{ sequence, tokens }]));
       if (window === windows[0] && from >= wideEnd) stepTimes.push(milliseconds);
       for (const [row, { token, top }] of predictions.entries()) {

@@ -4,7 +4,7 @@
 import { type AttentionWeights, KV_BLOCK, type Norm } from "./ops.ts";
 import type { SampleInputs } from "./sampling.ts";
 import type { Step } from "./step.ts";
-import { type DenseMatrix, type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "./tensor.ts";
+import { type DenseMatrix, type DeviceBuffer, MAX_SEGMENT_ROWS, type Region, type Tensor } from "./tensor.ts";
 
 export { WINDOW_HEAD } from "../weights/kernel-sizes.ts";
 
@@ -50,14 +50,14 @@ export interface WindowCache {
    * entries may hold anything.
    */
   readonly ring: DeviceBuffer;
-  /** A multiple of KV_BLOCK, and at least `window` + MAX_DECODE_ROWS. */
+  /** A multiple of KV_BLOCK, and at least `window` + MAX_SEGMENT_ROWS. */
   readonly capacity: number;
   readonly window: number;
 }
 
 /** The least capacity for a window. */
 export function ringCapacity(window: number): number {
-  return KV_BLOCK * Math.ceil((window + MAX_DECODE_ROWS) / KV_BLOCK);
+  return KV_BLOCK * Math.ceil((window + MAX_SEGMENT_ROWS) / KV_BLOCK);
 }
 
 /**

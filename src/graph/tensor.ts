@@ -26,7 +26,12 @@ export interface Span extends Region {
  */
 export type Phase = "decode" | "prefill";
 
-export const MAX_DECODE_ROWS = 64;
+/** Of all the sequences in a decode batch. Wider batches are bound by arithmetic, and gain nothing. */
+export const MAX_DECODE_ROWS = 256;
+/** Of one sequence in a decode batch. A drafter's ring and backlog have room for this many. */
+export const MAX_SEGMENT_ROWS = 64;
+/** Of a batch with drafts. Every engine has working memory for these, and beyond them for one row a slot. */
+export const MAX_VERIFY_ROWS = 64;
 /** The most that any back end takes in one pass. */
 export const MAX_PREFILL_ROWS = 1024;
 

@@ -135,6 +135,18 @@ test("drafts shorten so that a pass has at most 64 rows", () => {
   expect([depthsAt(8), depthsAt(20)]).toEqual([new Set([7]), new Set([2])]);
 });
 
+test("256 requests decode together, and draft again once few are left", () => {
+  const slots = 256;
+  const { core, passes } = toyCore({ slots, chance: 0.9 }, { depth: 7, lookup: true });
+  const requests = Array.from({ length: slots }, (_, i) => request(i, 3, i < slots - 4 ? 400 : 900));
+  const seen = requests.map((each) => submit(core, each));
+  drain(core);
+  expect(seen.map(({ tokens }) => tokens)).toEqual(requests.map((each) => toyReply(each)));
+  expect(Math.max(...passes.map(({ streams }) => streams))).toBe(slots);
+  expect(passes.filter(({ rows, streams }) => rows > Math.max(64, streams))).toEqual([]);
+  expect(passes.findLast(({ streams }) => streams === 4).depth).toBe(7);
+});
+
 test("lookup drafts for a batch, and counts only real guesses", () => {
   const tokensOf = (lookup) => {
     const { core, passes } = toyCore({}, { lookup });

@@ -127,7 +127,12 @@ describe("refusals", () => {
       (sequence) => engine.decode([{ sequence, tokens: [0.5] }]),
       /outside the vocabulary/,
     ],
-    ["65 rows", (sequence) => engine.decode([{ sequence, tokens: text(1, 65) }]), /1 to 64 tokens/],
+    ["65 rows", (sequence) => engine.decode([{ sequence, tokens: text(1, 65) }]), /1 to 64 tokens of a/],
+    [
+      "257 rows",
+      (sequence) => engine.decode([64, 64, 64, 64, 1].map((rows) => ({ sequence, tokens: text(1, rows) }))),
+      /1 to 256 tokens, not 257/,
+    ],
     ["too large a top-k", (sequence) => engine.prefill(sequence, [1], { topK: 65 }), /1 to 64/],
     [
       "too long a draft",

@@ -26,7 +26,7 @@ test.each([
   ["stop strings", 64, (n) => asking({ stop: Array(n).fill("a") })],
   ["characters in a stop string", 1024, (n) => asking({ stop: ["a".repeat(n)] })],
   ["characters in a pattern", 8192, (n) => unicodePattern("a".repeat(n))],
-  ["slots", 64, (slots) => checkOptions({ slots })],
+  ["slots", 256, (slots) => checkOptions({ slots })],
   ["waiting requests", 65_536, (queue) => checkOptions({ queue })],
   [
     "characters in a GGUF key",

@@ -9,7 +9,7 @@ import type { Choice } from "../../src/backends/metal/variants.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import type { KvBits } from "../../src/graph/ops.ts";
-import { MAX_DECODE_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
+import { MAX_SEGMENT_ROWS, type WeightLayout } from "../../src/graph/tensor.ts";
 import { trafficOf } from "../../src/graph/traffic.ts";
 import { loadModel } from "../../src/model/load.ts";
 import { dflashConfigJson, MTP_BITS } from "../../src/synthetic/drafter-config.ts";
@@ -205,7 +205,7 @@ export function dryRun(
   engine.decode([{ sequence, tokens: tokens(1), draft: drafting?.depth }]);
   const round = [...lowered];
   if (drafting) engine.decode([{ sequence, tokens: tokens(1), draft: MAX_DEPTH[drafting.mode] }]);
-  engine.decode([{ sequence, tokens: tokens(MAX_DECODE_ROWS), tentative: MAX_TENTATIVE }]);
+  engine.decode([{ sequence, tokens: tokens(MAX_SEGMENT_ROWS), tentative: MAX_TENTATIVE }]);
   engine.score(sequence, tokens(2 * backend.prefillRows));
   return {
     modelBytes: modelBytes(config, layouts.weights ?? "2bit"),

@@ -1,7 +1,7 @@
 // Launch shapes for the ternary matmuls of a decode step.
 
 import type { MatmulOp, NormProjectOp, Op } from "../../graph/ops.ts";
-import { MAX_DECODE_ROWS, precisionOf } from "../../graph/tensor.ts";
+import { MAX_VERIFY_ROWS, precisionOf } from "../../graph/tensor.ts";
 import { matmulArguments } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { aloneBytes, type Columns, chunksOf, columnsOf, type Gpu, STATIC_SHARED } from "./matmuls.ts";
@@ -51,7 +51,7 @@ function sideBytes(rows: number, width: number): number {
 /** Whether it can ride in a matmul's launch. It rounds differently there, so the row count has no say. */
 function sideFits({ x, out }: NormProjectOp, gpu: Gpu): boolean {
   const fewBlocks = 4 * ceilDiv(out.width, SIDE_OUTPUTS) <= gpu.smCount;
-  return fewBlocks && sideBytes(MAX_DECODE_ROWS, x.width) + STATIC_SHARED <= gpu.sharedBytes;
+  return fewBlocks && sideBytes(MAX_VERIFY_ROWS, x.width) + STATIC_SHARED <= gpu.sharedBytes;
 }
 
 /** A dense projection that follows a decode matmul, and does not need it, rides in the matmul's launch. */

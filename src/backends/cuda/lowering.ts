@@ -44,7 +44,8 @@ export function cudaLowering(
     rowTile: TILE_ROWS,
     inputTile: K_TILE,
     prefillRows: MAX_PREFILL_ROWS,
-    bucket: (rows, phase) => (phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, 8)),
+    bucket: (rows, phase) =>
+      phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, rows <= 64 ? 8 : 16),
     rotatedBytes: (x) => rotatedBytes(x, gpu),
     repackShape: (rows, inputs) => ({ grid: [inputs / K_TILE, rows / TILE_ROWS], threads: 256 }),
     repackHalves: (bound, rows) => launch("half_repack", bound, { grid: [rows], threads: ROW_THREADS }),

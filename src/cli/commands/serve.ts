@@ -72,7 +72,7 @@ const serverArgs = {
   slots: {
     type: "string",
     valueHint: "N",
-    description: "Replies that run at once (default: up to 16, as fit)",
+    description: `Replies that run at once, at most ${MAX_SLOTS} (default: up to 16, as fit)`,
   },
   queue: {
     type: "string",

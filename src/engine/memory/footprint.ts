@@ -3,7 +3,7 @@
 import { roundUp } from "../../backends/launch.ts";
 import { halfBytes } from "../../graph/half-ops.ts";
 import { DELTA_HEAD, K_TILE, KV_BLOCK, kvBlockBytes, MAX_ATTENTION_SPLITS } from "../../graph/ops.ts";
-import { MAX_DECODE_ROWS, MAX_PREFILL_ROWS } from "../../graph/tensor.ts";
+import { MAX_PREFILL_ROWS, MAX_VERIFY_ROWS } from "../../graph/tensor.ts";
 import { ternaryBytes } from "../../graph/traffic.ts";
 import { visionBytes } from "../../model/vision/tower.ts";
 import { type DrafterParameter, dflashParameters, mtpParameters } from "../../weights/drafters/inventory.ts";
@@ -52,6 +52,8 @@ export interface Footprint {
   readonly working: number;
   /** For each sequence that can be open. */
   readonly slot: number;
+  /** For each slot beyond MAX_VERIFY_ROWS, which makes the widest batch a row wider. */
+  readonly decodeRow: number;
   /** For each token of KV cache. */
   readonly token: number;
   /** For each entry of the prefix cache, beside its tokens. */
@@ -112,7 +114,7 @@ function drafterBytes(
 function workingBytes(
   { config, drafter, prefillRows = MAX_PREFILL_ROWS }: ModelShape,
   streams: number,
-): number {
+): Pick<Footprint, "working" | "decodeRow"> {
   const { hidden, intermediate, vocab, attention, deltaNet } = config;
   const qkv = Math.max(
     deltaNet ? 2 * (deltaNet.keyHeads + deltaNet.valueHeads) * DELTA_HEAD : 0,
@@ -121,8 +123,11 @@ function workingBytes(
   const row = (3 + 2 * streams) * hidden + 2 * Math.max(intermediate, qkv);
   const decodeRow = row + 2 * vocab + MAX_ATTENTION_SPLITS * attention.heads * attention.headDim;
   // On a GPU, a lone stream's drafts have an arena of their own.
-  const decodeRows = MAX_DECODE_ROWS + defaultTentative(drafter);
-  return FIXED_BYTES + 4 * (prefillRows * row + decodeRows * decodeRow);
+  const decodeRows = MAX_VERIFY_ROWS + defaultTentative(drafter);
+  return {
+    working: FIXED_BYTES + 4 * (prefillRows * row + decodeRows * decodeRow),
+    decodeRow: 4 * decodeRow,
+  };
 }
 
 function weightBytes(config: ModelConfig, layout: Layout): number {
@@ -146,7 +151,7 @@ export function footprintOf(shape: ModelShape): Footprint {
     weights: weightBytes(config, layout),
     drafter: drafter ? drafterBytes(drafter, shape.drafterBits ?? 16, layout) : 0,
     vision: vision ? sum(Object.values(visionBytes(vision, shape.imageTokens))) : 0,
-    working: workingBytes(shape, state.streams),
+    ...workingBytes(shape, state.streams),
     token: (state.paged.length * kvBlockBytes(config.attention, layout.kvBits)) / KV_BLOCK,
     slot: slotBytes(state),
     snapshot: snapshotBytes(state),
@@ -155,6 +160,7 @@ export function footprintOf(shape: ModelShape): Footprint {
 
 /** Everything together, with `tokens` of KV cache. */
 export function totalBytes(sizes: Footprint, tokens: number, slots = 1): number {
-  const { weights, drafter, vision, working, slot, token } = sizes;
-  return weights + drafter + vision + working + slots * slot + tokens * token;
+  const { weights, drafter, vision, working, slot, decodeRow, token } = sizes;
+  const wider = Math.max(0, slots - MAX_VERIFY_ROWS) * decodeRow;
+  return weights + drafter + vision + working + wider + slots * slot + tokens * token;
 }

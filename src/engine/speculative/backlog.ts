@@ -3,14 +3,14 @@ import type { Feed } from "../../graph/feed.ts";
 import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
 import type { Rows } from "../../graph/ops.ts";
 import type { SegmentInput } from "../../graph/step.ts";
-import { type DeviceBuffer, MAX_DECODE_ROWS, type Region, type Tensor } from "../../graph/tensor.ts";
+import { type DeviceBuffer, MAX_SEGMENT_ROWS, type Region, type Tensor } from "../../graph/tensor.ts";
 import { type Drafter, type DraftPass, indexPerRow } from "../../model/drafters/drafter.ts";
 import type { SlotSpec, State } from "../../model/state.ts";
 
 /** By default, the tokens that a sequence may add without its drafter before that must catch up. */
-export const BACKLOG_ROWS = MAX_DECODE_ROWS;
+export const BACKLOG_ROWS = MAX_SEGMENT_ROWS;
 /** The rows of the programs that catch up. On a CPU padding costs as much as real rows. */
-export const CATCH_UP_ROWS = [4, 16, MAX_DECODE_ROWS];
+export const CATCH_UP_ROWS = [4, 16, MAX_SEGMENT_ROWS];
 
 const BACKLOG = "backlog";
 

@@ -2,7 +2,7 @@
 // here changes the text.
 
 import type { Backend } from "../../graph/backend.ts";
-import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
+import { MAX_DECODE_ROWS, MAX_VERIFY_ROWS } from "../../graph/tensor.ts";
 import type { Guess } from "../../model/drafters/lookup.ts";
 import { type Acceptance, AdaptiveDepth, DEPTHS, type DraftCount } from "./adaptive-depth.ts";
 import { ROW_COST, StepCosts, type StepKind } from "./step-costs.ts";
@@ -81,7 +81,7 @@ const MARGIN = 0.05;
 const STEADY_STEPS = 12;
 const PLAIN: StepKind = { width: 0, depth: 0 };
 
-const deepestFor = (batchSize: number): number => Math.floor(MAX_DECODE_ROWS / batchSize) - 1;
+const deepestFor = (batchSize: number): number => Math.max(0, Math.floor(MAX_VERIFY_ROWS / batchSize) - 1);
 
 /** The tokens that a step should emit: the drafts up to the first wrong one, and then the model's own. */
 function expectedTokens(chances: readonly number[], width: number): number {

@@ -116,6 +116,7 @@ export const HALF_CASES: readonly Case[] = [
   agreement("decode", 2, { inputs: 4672, outputs: [130, 130], isBf16: true, gateUp: true }),
   agreement("decode", 64, { inputs: 1536, outputs: [100], isBf16: true, residual: true }),
   agreement("prefill", 200, { inputs: 576, outputs: [140, 140], isBf16: true, gateUp: true, normed: true }),
+  invariance("decode", [1, 65, 134], { inputs: 192, outputs: [40], isBf16: true, residual: true }),
   invariance("decode", [1, 2, 3, 11], { inputs: 576, outputs: [40], isBf16: true, normed: true }),
   invariance("decode", [1, 2, 3, 5, 8, 15, 30], {
     inputs: 4672,

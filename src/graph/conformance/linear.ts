@@ -141,6 +141,7 @@ const ANY_WEIGHTS: readonly ProjectionShape[] = [
   { phase: "decode", rows: 8, inputs: 2048, outputs: [96], prologue: "gatedHeadNorm", epilogue: "residual" },
   { phase: "decode", rows: 17, inputs: 1024, outputs: [100], epilogue: "residual" },
   { phase: "decode", rows: 64, inputs: 1024, outputs: [40, 40], epilogue: "gateUp" },
+  { phase: "decode", rows: 200, inputs: 1024, outputs: [70], prologue: "norm", epilogue: "residual" },
   { phase: "decode", rows: 2, inputs: 1024, outputs: [20000, 13000] },
   { phase: "decode", rows: 1, inputs: 5120, outputs: [3500, 3500], prologue: "norm", epilogue: "gateUp" },
   { phase: "decode", rows: 5, inputs: 6144, outputs: [160], prologue: "gatedHeadNorm", epilogue: "residual" },
@@ -282,6 +283,11 @@ export const LINEAR_CASES: readonly Case[] = [
     true,
   ),
   widthIdentity(
+    { phase: "decode", rows: 256, inputs: 2048, outputs: [44, 44], prologue: "norm", epilogue: "gateUp" },
+    [1, 40, 65, 130],
+    true,
+  ),
+  widthIdentity(
     { phase: "prefill", rows: 200, inputs: 2048, outputs: [80], prologue: "norm" },
     [1, 7, 65],
     true,
@@ -318,6 +324,16 @@ export const LINEAR_CASES: readonly Case[] = [
       const project = normProjection(rig, "decode", 11, 2048, 12);
       return [
         [concat([project(0, 1, true), project(1, 3, true), project(3, 11, true)]), project(0, 11, true)],
+      ];
+    },
+  },
+  {
+    name: "norm and dense matmul: a row is the same in a wide batch",
+    large: true,
+    pairs: (rig) => {
+      const project = normProjection(rig, "decode", 250, 2048, 14);
+      return [
+        [concat([project(0, 1, true), project(1, 20, true), project(20, 250, true)]), project(0, 250, true)],
       ];
     },
   },

@@ -4,7 +4,7 @@ import { messageOf } from "../../util/errors.ts";
 import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import type { Backend } from "../backend.ts";
 import type { KvBits } from "../ops.ts";
-import { MAX_DECODE_ROWS } from "../tensor.ts";
+import { MAX_VERIFY_ROWS } from "../tensor.ts";
 import { BF16_ERROR, bf16, type Case, sliceRows } from "./case.ts";
 import { CASES, checkCase } from "./suite.ts";
 
@@ -38,7 +38,7 @@ const DENSE_PREFILL: Case = {
   name: "a small dense matmul at a prefill width",
   tolerance: BF16_ERROR,
   run: (rig) => {
-    const [rows, inputs, outputs] = [MAX_DECODE_ROWS + 3, 128, 36];
+    const [rows, inputs, outputs] = [MAX_VERIFY_ROWS + 3, 128, 36];
     const halves = bf16(rig.random.normals(outputs * inputs));
     const matrix = { data: rig.buffer(halves), outputs, inputs, bits: 16, gateUp: false } as const;
     const x = rig.random.normals(rows * inputs);
