@@ -1,6 +1,7 @@
 // The chat page. Its sources are imported as files, so it is served alike from a checkout, a package or the executable,
 // and a command that serves no page reads none of them.
 
+import eventsource from "eventsource-parser?file" with { type: "file" };
 import marked from "marked?file" with { type: "file" };
 import unpdf from "unpdf?file" with { type: "file" };
 import { basename } from "node:path";
@@ -59,6 +60,8 @@ const MODULES = {
 /** By the names under which they are imported. */
 const LIBRARIES = {
   "@highlightjs/cdn-assets/es/highlight.min.js": highlight,
+  // Version 3 is one file. Version 4 is several, and its exports hide all but the first.
+  "eventsource-parser": eventsource,
   idb,
   marked,
   temml,

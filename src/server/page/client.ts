@@ -1,5 +1,7 @@
 // The page's calls to the server, which are those of any OpenAI client.
 
+import { createParser } from "eventsource-parser";
+
 const KEY = "mlxfast.v1.key";
 /** nginx's default limit on a body, and the lowest that is common. */
 const LARGE_BODY = 2 ** 20;
@@ -100,15 +102,15 @@ export async function* streamReply(request: object, signal: AbortSignal): AsyncG
     },
   );
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
+  const events: string[] = [];
+  const parser = createParser({ onEvent: ({ data }) => events.push(data) });
   for (;;) {
     const piece = await reader?.read().catch(() => undefined);
     if (!piece || piece.done) throw new Error("The connection was lost before the reply was finished.");
-    const frames = (pending + piece.value).split("\n\n");
-    pending = frames.pop() ?? "";
-    for (const frame of frames.filter((text) => text.startsWith("data: "))) {
-      if (frame === "data: [DONE]") return;
-      const chunk = JSON.parse(frame.slice("data: ".length));
+    parser.feed(piece.value);
+    for (const data of events.splice(0)) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }

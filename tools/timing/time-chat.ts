@@ -2,17 +2,17 @@
 
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { Prompter } from "../src/chat/prompt/prompter.ts";
-import { openTokenizer } from "../src/chat/prompt/tokenizer.ts";
-import { Replier } from "../src/chat/replier.ts";
-import type { ChatRequest, Message } from "../src/chat/types.ts";
+import { Prompter } from "../../src/chat/prompt/prompter.ts";
+import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
+import { Replier } from "../../src/chat/replier.ts";
+import type { ChatRequest, Message } from "../../src/chat/types.ts";
 
 const model = process.argv[2];
 if (!model || !existsSync(model)) {
-  console.log("Usage: bun tools/time-chat.ts MODEL\nMODEL needs only a tokenizer and a chat template.");
+  console.log("Usage: bun tools/timing/time-chat.ts MODEL\nMODEL needs only a tokenizer and a chat template.");
   process.exit(model === "--help" ? 0 : 2);
 }
-const root = join(import.meta.dir, "..");
+const root = join(import.meta.dir, "../..");
 const files = [...new Bun.Glob("src/**/*.ts").scanSync(root)].sort();
 const text = files.map((file) => readFileSync(join(root, file), "utf8")).join("");
 

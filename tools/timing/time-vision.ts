@@ -1,19 +1,19 @@
 // Times a checkpoint's vision tower on noise, and shows where the device's time goes.
 
 import { defineCommand } from "citty";
-import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../src/backends/open.ts";
-import { parseCount } from "../src/cli/options.ts";
-import type { Backend, OpTime } from "../src/graph/backend.ts";
-import { relativeError } from "../src/graph/conformance/suite.ts";
-import { type Image, TOKEN_PIXELS } from "../src/model/vision/image.ts";
-import { loadVisionTower } from "../src/model/vision/tower.ts";
-import { EngineError } from "../src/util/errors.ts";
-import { bytesOf } from "../src/util/files.ts";
-import { Random } from "../src/util/random.ts";
-import { openCheckpoint } from "../src/weights/checkpoint.ts";
-import type { VisionSource } from "../src/weights/vision-types.ts";
+import { BACKEND_CHOICES, type BackendChoice, openBackend } from "../../src/backends/open.ts";
+import { parseCount } from "../../src/cli/options.ts";
+import type { Backend, OpTime } from "../../src/graph/backend.ts";
+import { relativeError } from "../../src/graph/conformance/suite.ts";
+import { type Image, TOKEN_PIXELS } from "../../src/model/vision/image.ts";
+import { loadVisionTower } from "../../src/model/vision/tower.ts";
+import { EngineError } from "../../src/util/errors.ts";
+import { bytesOf } from "../../src/util/files.ts";
+import { Random } from "../../src/util/random.ts";
+import { openCheckpoint } from "../../src/weights/checkpoint.ts";
+import type { VisionSource } from "../../src/weights/vision-types.ts";
 import { buildLibraries } from "./native/build.ts";
-import { runTool } from "./run-tool.ts";
+import { runTool } from "../run-tool.ts";
 
 function noise(side: number): Image {
   const words = new Uint32Array((3 * (side * TOKEN_PIXELS) ** 2) / 4);
