@@ -14,11 +14,11 @@ import {
   writeFileSync,
 } from "node:fs";
 import { basename, join, relative } from "node:path";
-import { parseArgs } from "node:util";
 import { DEVICE_NAMES, type DeviceName, libraryFileName } from "../src/backends/libraries.ts";
 import { EMBEDDED_WASM, wasmBytes } from "../src/chat/grammar/llguidance.ts";
-import { asksForHelp, parseChoice } from "../src/cli/options.ts";
+import { parseChoice } from "../src/cli/options.ts";
 import { messageOf } from "../src/util/errors.ts";
+import { toolArguments } from "./native/arguments.ts";
 import { buildLibraries } from "./native/build.ts";
 import { ROOT } from "./native/target.ts";
 
@@ -139,17 +139,20 @@ export async function buildRelease(required: readonly DeviceName[] = []): Promis
   return stale;
 }
 
-if (import.meta.main && asksForHelp(process.argv.slice(2))) {
-  process.stdout.write(
-    `Usage: bun tools/build.ts [--require ${DEVICE_NAMES.join("|")}]...\n` +
-      "Builds ./mlxfast and ./bench-worker. It fails if a required device's library does not build.\n",
-  );
-} else if (import.meta.main) {
+const ARGS = {
+  require: {
+    type: "string",
+    valueHint: DEVICE_NAMES.join("|"),
+    repeatable: true,
+    description: "Fail if this device's library does not build",
+  },
+} as const;
+
+if (import.meta.main) {
+  const args = await toolArguments("Builds ./mlxfast and ./bench-worker.", ARGS, 1);
   try {
-    const { values } = parseArgs({ options: { require: { type: "string", multiple: true, default: [] } } });
-    const built = await buildRelease(
-      values.require.map((name) => parseChoice("--require", name, DEVICE_NAMES)),
-    );
+    const required = args.valuesOf("require");
+    const built = await buildRelease(required.map((name) => parseChoice("--require", name, DEVICE_NAMES)));
     process.stderr.write(`./bench-worker and ./mlxfast are ${built ? "built" : "up to date"}.\n`);
   } catch (error) {
     process.stderr.write(`build: ${messageOf(error)}\n`);

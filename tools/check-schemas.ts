@@ -1,25 +1,26 @@
 // Holds the grammars and the validator to labelled instances, in the files of JSONSchemaBench's maskbench/data.
 
-import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { answerGrammar } from "../src/chat/grammar/grammars.ts";
 import { byteEngine, type Llguidance, workedMs } from "../src/chat/grammar/llguidance.ts";
 import { Schema } from "../src/chat/grammar/schema.ts";
 import { isObject, LIMITS } from "../src/chat/request.ts";
 import { messageOf } from "../src/util/errors.ts";
+import { toolArguments } from "./native/arguments.ts";
 
 interface Case {
   readonly schema: unknown;
   readonly tests?: readonly { readonly valid: boolean; readonly data: unknown }[];
 }
 
-const folder = process.argv[2];
-if (!folder || !existsSync(folder)) {
-  console.log(
-    "Usage: bun tools/check-schemas.ts FOLDER\nEach file has a schema, and tests with data and valid.",
-  );
-  process.exit(folder === "--help" ? 0 : 2);
-}
+const { folder } = await toolArguments("Holds the grammars to labelled instances.", {
+  folder: {
+    type: "positional",
+    required: true,
+    description: "Each file there has a schema, and tests with data and valid",
+  },
+});
 
 let engine: Llguidance = await byteEngine();
 const counts = new Map<string, number>();

@@ -4,16 +4,14 @@ import { cpSync, existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync
 import { join, resolve } from "node:path";
 import { z } from "zod";
 import { name, version } from "../package.json";
-import { asksForHelp } from "../src/cli/options.ts";
 import { messageOf } from "../src/util/errors.ts";
 import { sha256 } from "../src/util/hashes.ts";
 import { readJsonFile } from "../src/util/json-file.ts";
 import { CHECKSUM_FILE, checkReplaceable, type FileKind, replaceFile } from "../src/util/replace-file.ts";
 import { scratchFolder } from "../src/util/scratch.ts";
 import { RELEASE_DIRECTORY } from "./build.ts";
+import { toolArguments } from "./native/arguments.ts";
 import { ROOT } from "./native/target.ts";
-
-const USAGE = "Usage: bun tools/release.ts FOLDER";
 
 const Package = z.object({ dependencies: z.record(z.string(), z.string()).default({}) });
 
@@ -75,11 +73,12 @@ export function packRelease(output: string): string {
 }
 
 if (import.meta.main) {
+  const args = {
+    folder: { type: "positional", required: true, description: "Name a folder for the archive" },
+  } as const;
+  const { folder } = await toolArguments("Packs the built executables into FOLDER.", args, 1);
   try {
-    const words = process.argv.slice(2);
-    if (asksForHelp(words)) process.stdout.write(`${USAGE}\nPacks the built executables into FOLDER.\n`);
-    else if (words.length !== 1 || words[0].startsWith("-")) throw new Error(`Name one folder. ${USAGE}`);
-    else process.stdout.write(`${packRelease(words[0])}\n`);
+    process.stdout.write(`${packRelease(folder)}\n`);
   } catch (error) {
     process.stderr.write(`release: ${messageOf(error)}\n`);
     process.exitCode = 1;

@@ -1,18 +1,15 @@
-import { type ArgsDef, type CommandDef, runMain } from "citty";
+import type { ArgsDef, CommandDef, CommandMeta } from "citty";
 import { consola } from "consola";
 import { messageOf } from "../src/util/errors.ts";
+import { toolArguments } from "./native/arguments.ts";
 
 /** Runs a developer's tool. What it throws is shown as one message, and gives status 2. */
-export function runTool<Args extends ArgsDef>(command: CommandDef<Args>): Promise<void> {
-  return runMain({
-    ...command,
-    async run(context) {
-      try {
-        await command.run?.(context);
-      } catch (error) {
-        consola.error(messageOf(error));
-        process.exitCode = 2;
-      }
-    },
-  } satisfies CommandDef<Args>);
+export async function runTool<Args extends ArgsDef>(cmd: CommandDef<Args>): Promise<void> {
+  const args = await toolArguments((cmd.meta as CommandMeta).description ?? "", cmd.args as Args);
+  try {
+    await cmd.run?.({ args, rawArgs: process.argv.slice(2), cmd });
+  } catch (error) {
+    consola.error(messageOf(error));
+    process.exitCode = 2;
+  }
 }

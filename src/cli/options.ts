@@ -1,5 +1,6 @@
 import { stripVTControlCharacters } from "node:util";
-import { type ArgDef, type CommandDef, renderUsage } from "citty";
+import { type ArgDef, type ArgsDef, type CommandDef, type ParsedArgs, parseArgs, renderUsage } from "citty";
+import type { z } from "zod";
 import { refuseArgument } from "../util/errors.ts";
 import { suggestion } from "../util/suggest.ts";
 import { counterpartOf } from "./foreign-words.ts";
@@ -27,9 +28,9 @@ function hintFor(word: string, flag: string, known: readonly string[]): string {
 }
 
 /**
- * Refuses what citty would let pass: unknown, repeated and empty options, and positional arguments unless one
- * is defined. Returns each option as `--name` or `--name=value`, and then any other words after `--`, which
- * citty cannot misread.
+ * The check in front of citty, which has no strict mode: it would ignore an unknown, repeated or empty option and a
+ * stray word, and would take the prompt "-5 + 2?" for options. This refuses the first four, and makes no values. It
+ * returns each option as `--name` or `--name=value`, and then the other words after `--`, which citty cannot misread.
  */
 export function strictOptions(
   rawArgs: readonly string[],
@@ -79,6 +80,22 @@ export function strictOptions(
   return words.length > 0 ? [...options, "--", ...words] : options;
 }
 
+/** citty's values, and `valuesOf` for every value of a repeatable option. */
+export type Options<Args extends ArgsDef> = ParsedArgs<Args> & {
+  valuesOf(name: keyof Args & string): string[];
+};
+
+/** Parses a command line that citty's `runCommand` does not: that of a script, a tool or the worker. */
+export function parseOptions<const Args extends ArgsDef>(
+  words: readonly string[],
+  args: Args,
+): Options<Args> {
+  const rawArgs = strictOptions(words, args);
+  return Object.assign(parseArgs<Args>(rawArgs, args), {
+    valuesOf: (name: string) => valuesOf(rawArgs, name),
+  });
+}
+
 /** Every value of a repeatable option, of which citty keeps one. `rawArgs` came from `strictOptions`. */
 export function valuesOf(rawArgs: readonly string[], name: string): string[] {
   const prefix = `--${name}=`;
@@ -101,6 +118,14 @@ export function parseChoice<const T extends string>(
     choice ??
     refuseArgument(`${source} is "${text}". Choose one of ${choices.join(", ")}. ${remedy}`.trimEnd())
   );
+}
+
+/** A refusal ends with the schema's own message. */
+export function parseValue<T>(source: string, text: string, schema: z.ZodType<T>): T {
+  const result = schema.safeParse(text);
+  return result.success
+    ? result.data
+    : refuseArgument(`${source} is "${text}": ${result.error.issues[0].message}.`);
 }
 
 export function parseCount(source: string, text: string, most: number = Number.MAX_SAFE_INTEGER): number {

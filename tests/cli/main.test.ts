@@ -55,12 +55,14 @@ test("a value may follow a space or an equals sign, and may hold either", () => 
 
 test.each([
   ["build.ts", "--help", 0],
+  ["build.ts", "--requires", 1],
   ["release.ts", "--help", 0],
+  ["timing/time-vision.ts", "--side", 2],
   ["release.ts", "--output", 1],
 ])("tools/%s %s gives the usage and writes nothing", (tool, option, status) => {
   const cwd = temporaryDirectory();
   const result = run([process.execPath, join(ROOT, "tools", tool), option], { cwd });
   expect(result.status).toBe(status);
-  expect(result.stdout + result.stderr).toContain(`Usage: bun tools/${tool}`);
+  expect(result.stdout + result.stderr).toContain(`USAGE bun tools/${tool}`);
   expect(existsSync(join(cwd, option))).toBe(false);
 });

@@ -76,7 +76,7 @@ test.each([
     "absent.json answered HTTP 404",
   ],
   ["a key that climbs", one({ ...pin("open.json"), r2_path: "a/../b" }), {}, 2, "--r2-path is"],
-  ["no pin", ["--r2-path", "a", "--out", "out/a"], {}, 2, "--sha256 is needed"],
+  ["no pin", ["--r2-path", "a", "--out", "out/a"], {}, 2, "required argument: --sha256"],
   ["--all with a key", ["--all", "--out", "out", "--r2-path", "a"], KEYS, 2, "not an option"],
 ])("%s is refused, without giving the bucket away", async (_name, args, env, status, reason) => {
   const { out, run } = await scene();

@@ -1,18 +1,22 @@
 // Counts the hot Metal kernels' instructions, registers and spills, and fails if they break rules.ts.
 
 import { messageOf } from "../../src/util/errors.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { kernelSource, LIBRARIES } from "../native/metal.ts";
-import { checkArguments } from "../native/usage.ts";
 import { countKernels } from "./compile.ts";
 import { estimates } from "./estimate.ts";
 import { faultsOf, instructionsPerWeight, isHot } from "./rules.ts";
 
-checkArguments(
-  `bun tools/metal-counts/main.ts [PATTERN]
-Counts the hot Metal kernels with Mesa's Asahi compiler, and estimates the 27B model's speed from the counts.
-With PATTERN it only counts the kernels whose names match, and if there is one, it
-prints the assembly too. It takes root, and tools/metal-counts/with-asahi.sh --install.`,
-  1,
+const args = await toolArguments(
+  "Counts the hot Metal kernels with Mesa's Asahi compiler, and estimates the 27B model's speed from the counts. " +
+    "It takes root, and tools/metal-counts/with-asahi.sh --install.",
+  {
+    pattern: {
+      type: "positional",
+      required: false,
+      description: "Only count the kernels whose names match. If there is one, print its assembly too",
+    },
+  },
 );
 
 function main(pattern?: string): string[] {
@@ -36,7 +40,7 @@ function main(pattern?: string): string[] {
 }
 
 try {
-  const faults = main(process.argv[2]);
+  const faults = main(args.pattern);
   if (faults.length > 0) throw new Error(faults.join("\n"));
 } catch (error) {
   console.error(messageOf(error));

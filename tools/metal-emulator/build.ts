@@ -3,9 +3,9 @@
 import { dirname, join } from "node:path";
 import { libraryFileName } from "../../src/backends/libraries.ts";
 import { messageOf } from "../../src/util/errors.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { kernelFiles, kernelSource, LIBRARIES, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
-import { checkArguments } from "../native/usage.ts";
 import { AS_METAL, CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
 import { emulatedSource } from "./rewrite.ts";
 
@@ -114,7 +114,7 @@ export async function buildEmulator(
 }
 
 if (import.meta.main) {
-  checkArguments("bun tools/metal-emulator/build.ts\nBuilds the Metal emulator, and prints its folder.");
+  await toolArguments("Builds the Metal emulator, and prints its folder.");
   try {
     console.log(dirname(await buildEmulator("library")));
   } catch (error) {

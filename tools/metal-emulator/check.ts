@@ -24,8 +24,8 @@
 // one that renumbers rows and columns alike.
 
 import { messageOf } from "../../src/util/errors.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { kernelSource, LIBRARIES } from "../native/metal.ts";
-import { checkArguments } from "../native/usage.ts";
 import { clang, INCLUDE } from "./clang.ts";
 import { preprocess, standIns, withoutAttributes } from "./rewrite.ts";
 
@@ -122,7 +122,7 @@ export function checkKernels(source: string): string[] {
 }
 
 if (import.meta.main) {
-  checkArguments("bun tools/metal-emulator/check.ts\nHolds the Metal kernels to the portable subset.");
+  await toolArguments("Holds the Metal kernels to the portable subset.");
   const problems = LIBRARIES.flatMap((library) => checkKernels(kernelSource(library)));
   console.log(problems.length === 0 ? "The kernels keep to the portable subset." : problems.join("\n"));
   process.exitCode = problems.length === 0 ? 0 : 1;

@@ -29,7 +29,7 @@ import {
 } from "../../src/weights/drafters/types.ts";
 import { parametersOf } from "../../src/weights/inventory.ts";
 import { type Checkpoint, deltaNetOf, type ModelConfig } from "../../src/weights/types.ts";
-import { checkArguments } from "../native/usage.ts";
+import { toolArguments } from "../native/arguments.ts";
 
 const MAX_TENTATIVE = 16;
 
@@ -217,9 +217,7 @@ export function dryRun(
 }
 
 if (import.meta.main) {
-  checkArguments(
-    "bun tools/metal-emulator/dry-run.ts\nPrints the 27B model's memory and dispatches on Metal.",
-  );
+  await toolArguments("Prints the 27B model's memory and dispatches on Metal.");
   const runs: [context: number, drafting?: Drafting, layouts?: Layouts][] = [
     [4096],
     [16384],

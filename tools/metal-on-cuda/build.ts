@@ -13,9 +13,9 @@ import {
   standIns,
   withoutAttributes,
 } from "../metal-emulator/rewrite.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { kernelSource, LIBRARIES, type LibraryName, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
-import { checkArguments } from "../native/usage.ts";
 
 const DIRECTORY = join(ROOT, ".build/metal-on-cuda");
 const PORTABLE = LIBRARIES.filter((name) => name.startsWith("simdgroup"));
@@ -109,9 +109,7 @@ function target(): Target {
   };
 }
 
-checkArguments(
-  "bun tools/metal-on-cuda/build.ts\nBuilds the Metal kernels for an NVIDIA GPU, and prints their folder.",
-);
+await toolArguments("Builds the Metal kernels for an NVIDIA GPU, and prints their folder.");
 try {
   await ensureBuilt(target(), join(DIRECTORY, libraryFileName("metal")));
   console.log(DIRECTORY);

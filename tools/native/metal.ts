@@ -4,9 +4,9 @@ import { isAppleSilicon } from "../../src/backends/libraries.ts";
 import { METAL_PARAMS, SIZES } from "../../src/backends/metal/layout.ts";
 import { DEFAULT_CONSTANTS, type KernelOption, OPTIONS } from "../../src/backends/metal/options.ts";
 import type { Params } from "../../src/backends/params.ts";
+import { toolArguments } from "./arguments.ts";
 import { scalarMembers, sharedDeclarations, struct } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
-import { checkArguments } from "./usage.ts";
 
 /**
  * `<Name>Scalars`, and three macros. `<NAME>_ARGUMENTS` gives each buffer of a kernel its slot and the scalars
@@ -159,13 +159,13 @@ export function metalTarget(): Target | undefined {
 }
 
 if (import.meta.main) {
-  checkArguments(
-    `bun tools/native/metal.ts [LIBRARY|--list]\nPrints the text that Metal compiles, or the libraries' names.`,
-    1,
-  );
-  const library = LIBRARIES.find((name) => name === (process.argv[2] ?? "simdgroup"));
-  if (library) process.stdout.write(kernelSource(library));
-  else if (process.argv[2] === "--list") console.log(LIBRARIES.join("\n"));
+  const args = await toolArguments("Prints the text that Metal compiles.", {
+    library: { type: "positional", default: "simdgroup", required: false, description: LIBRARIES.join(", ") },
+    list: { type: "boolean", description: "Print the libraries' names instead" },
+  });
+  const library = LIBRARIES.find((name) => name === args.library);
+  if (args.list) console.log(LIBRARIES.join("\n"));
+  else if (library) process.stdout.write(kernelSource(library));
   else {
     console.error(`There is no such library. Name one of ${LIBRARIES.join(", ")}.`);
     process.exitCode = 2;

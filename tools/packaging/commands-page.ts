@@ -6,8 +6,8 @@ import { COMMANDS } from "../../src/cli/command-table.ts";
 import type { OptionDef } from "../../src/cli/options.ts";
 import { groupsOf } from "../../src/cli/overview.ts";
 import { replaceFile } from "../../src/util/replace-file.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { ROOT } from "../native/target.ts";
-import { checkArguments } from "../native/usage.ts";
 
 export const COMMANDS_PAGE = join(ROOT, "docs/commands.md");
 
@@ -36,6 +36,6 @@ export async function commandsPage(): Promise<string> {
 }
 
 if (import.meta.main) {
-  checkArguments("bun tools/packaging/commands-page.ts");
+  await toolArguments("Rewrites docs/commands.md.");
   replaceFile(COMMANDS_PAGE, await commandsPage(), { name: "the page of commands", ours: /^<!-- Made by/ });
 }

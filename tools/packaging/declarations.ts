@@ -5,8 +5,8 @@ import { join } from "node:path";
 import { build } from "rolldown";
 import { dts } from "rolldown-plugin-dts";
 import { replaceFile } from "../../src/util/replace-file.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { ROOT } from "../native/target.ts";
-import { checkArguments } from "../native/usage.ts";
 
 export const DECLARATIONS = join(ROOT, "types/index.d.ts");
 
@@ -28,7 +28,7 @@ export async function declarations(): Promise<string> {
 }
 
 if (import.meta.main) {
-  checkArguments("bun run declarations");
+  await toolArguments("Rewrites the library's types.");
   replaceFile(DECLARATIONS, await declarations(), {
     name: "a declaration file",
     ours: /^\/\/ Made from src/,

@@ -3,12 +3,10 @@
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { description, license, version } from "../../package.json";
-import { asksForHelp } from "../../src/cli/options.ts";
 import { messageOf } from "../../src/util/errors.ts";
 import { sha256 } from "../../src/util/hashes.ts";
+import { toolArguments } from "../native/arguments.ts";
 import { archiveStem } from "../release.ts";
-
-const USAGE = "Usage: bun tools/packaging/formula.ts FOLDER REPOSITORY_URL";
 
 /** The hash of an archive, which must still be the one that was recorded when it was packed. */
 function checkedHash(path: string): string {
@@ -81,12 +79,17 @@ end
 }
 
 if (import.meta.main) {
+  const args = {
+    folder: { type: "positional", required: true, description: "Name the folder that holds the archives" },
+    repository: { type: "positional", required: true, description: "The repository's URL" },
+  } as const;
+  const { folder, repository } = await toolArguments(
+    "Prints the formula for the archives in FOLDER.",
+    args,
+    1,
+  );
   try {
-    const words = process.argv.slice(2);
-    if (asksForHelp(words))
-      process.stdout.write(`${USAGE}\nPrints the formula for the archives in FOLDER.\n`);
-    else if (words.length !== 2) throw new Error(`Name a folder and an address. ${USAGE}`);
-    else process.stdout.write(formulaOf(words[0], words[1]));
+    process.stdout.write(formulaOf(folder, repository));
   } catch (error) {
     process.stderr.write(`formula: ${messageOf(error)}\n`);
     process.exitCode = 1;

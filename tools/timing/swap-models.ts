@@ -1,14 +1,17 @@
 // Loads and unloads a model many times through the server, and prints what the process holds each time. Linux only.
-//
-//   bun tools/timing/swap-models.ts MODEL [CYCLES] [BACKEND]
 
 import { readdirSync } from "node:fs";
 import { ofetch } from "ofetch";
 import { openModels } from "../../src/llm/offers.ts";
 import type { ModelOptions } from "../../src/llm/options.ts";
 import { startServer } from "../../src/server/server.ts";
+import { toolArguments } from "../native/arguments.ts";
 
-const [model, cycles = "50", backend = "cpu"] = process.argv.slice(2);
+const { model, cycles, backend } = await toolArguments("Loads and unloads a model many times.", {
+  model: { type: "positional", required: true, description: "Whatever --model takes" },
+  cycles: { type: "positional", default: "50", description: "How many times" },
+  backend: { type: "positional", default: "cpu", description: "The device" },
+});
 const options = { model, backend: backend as ModelOptions["backend"], log() {} };
 await using pool = await openModels(options, { offered: [] });
 const server = startServer(pool, { port: 0 });

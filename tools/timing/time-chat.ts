@@ -1,17 +1,16 @@
 // Times the text layer, in processor time.
 
-import { existsSync, readFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { Prompter } from "../../src/chat/prompt/prompter.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Replier } from "../../src/chat/replier.ts";
 import type { ChatRequest, Message } from "../../src/chat/types.ts";
+import { toolArguments } from "../native/arguments.ts";
 
-const model = process.argv[2];
-if (!model || !existsSync(model)) {
-  console.log("Usage: bun tools/timing/time-chat.ts MODEL\nMODEL needs only a tokenizer and a chat template.");
-  process.exit(model === "--help" ? 0 : 2);
-}
+const { model } = await toolArguments("Times the tokenizer, the template and the reply's parser.", {
+  model: { type: "positional", required: true, description: "A folder with a tokenizer and a chat template" },
+});
 const root = join(import.meta.dir, "../..");
 const files = [...new Bun.Glob("src/**/*.ts").scanSync(root)].sort();
 const text = files.map((file) => readFileSync(join(root, file), "utf8")).join("");

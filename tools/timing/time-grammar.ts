@@ -1,7 +1,7 @@
 // Times constrained decoding against a step of 3.3 ms, with the valid instances of JSONSchemaBench's maskbench/data
 // as the model's output. There is no model: a step is a sleep.
 
-import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { answerGrammar } from "../../src/chat/grammar/grammars.ts";
 import { Llguidance, wasmModule, workedMs } from "../../src/chat/grammar/llguidance.ts";
@@ -13,6 +13,7 @@ import { LIMITS } from "../../src/chat/request.ts";
 import type { JsonObject } from "../../src/chat/types.ts";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
 import { type LogitsProcessor, NO_COUNTS } from "../../src/engine/request.ts";
+import { toolArguments } from "../native/arguments.ts";
 
 const STEP_MS = 3.3;
 const MOST_TOKENS = 100;
@@ -25,13 +26,14 @@ const HARD = {
   },
 };
 
-const [model, folder] = process.argv.slice(2);
-if (!folder || !existsSync(model) || !existsSync(folder)) {
-  console.log(
-    "Usage: bun tools/timing/time-grammar.ts MODEL FOLDER\nMODEL needs only a tokenizer and a chat template.",
-  );
-  process.exit(model === "--help" ? 0 : 2);
-}
+const { model, folder } = await toolArguments("Times constrained decoding.", {
+  model: { type: "positional", required: true, description: "A folder with a tokenizer and a chat template" },
+  folder: {
+    type: "positional",
+    required: true,
+    description: "Each file there has a schema, and tests with data and valid",
+  },
+});
 const tokenizer = openTokenizer(model);
 const end = tokenizer.encode("<|im_end|>")[0];
 const options = {

@@ -12,7 +12,7 @@ import { bytesOf } from "../../src/util/files.ts";
 import { Random } from "../../src/util/random.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import type { VisionSource } from "../../src/weights/vision-types.ts";
-import { buildLibraries } from "./native/build.ts";
+import { buildLibraries } from "../native/build.ts";
 import { runTool } from "../run-tool.ts";
 
 function noise(side: number): Image {

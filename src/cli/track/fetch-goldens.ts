@@ -1,23 +1,27 @@
-import { z } from "zod";
 import { RelativePath, Sha256 } from "../../hub/pins.ts";
 import { fetchObject, fetchPinnedSet } from "../../track/admin/bucket.ts";
 import { readTrack } from "../../track/track.ts";
-import { defineScript, say } from "./script.ts";
-import { parseScriptOptions } from "./script-options.ts";
+import { parseCount, parseOptions, parseValue } from "../options.ts";
+import { defineScript, FLAG, parsingUsage, say, VALUE } from "./script.ts";
 
-const PARSING = { flags: ["all", "allow-hidden"], status: 2 };
+const BAD_USAGE = 2;
+const Key = RelativePath.regex(/^[\w./-]+$/, "a key holds only letters, digits and . _ / -");
 
-const All = z.object({ all: z.boolean(), out: z.string() });
-const One = z.object({
-  "r2-path": RelativePath.regex(/^[\w./-]+$/, "a key holds only letters, digits and . _ / -"),
-  sha256: Sha256,
-  bytes: z
-    .string()
-    .regex(/^[1-9]\d*$/, "a size is a whole number above 0")
-    .transform(Number),
-  out: z.string(),
-  "allow-hidden": z.boolean().default(false),
-});
+function oneObject(words: readonly string[]): Parameters<typeof fetchObject>[1] {
+  const args = parseOptions(words, {
+    "r2-path": VALUE,
+    sha256: VALUE,
+    bytes: VALUE,
+    out: VALUE,
+    "allow-hidden": FLAG,
+  });
+  const entry = {
+    r2_path: parseValue("--r2-path", args["r2-path"], Key),
+    sha256: parseValue("--sha256", args.sha256, Sha256),
+    bytes: parseCount("--bytes", args.bytes),
+  };
+  return { entry, path: args.out, allowHidden: args["allow-hidden"] === true };
+}
 
 export default defineScript({
   name: "fetch-goldens",
@@ -33,24 +37,13 @@ export default defineScript({
   prefix: "fetch-goldens.sh:",
   async run(words, root) {
     if (words.includes("--all")) {
-      const { out } = parseScriptOptions(words, All, PARSING);
+      const { out } = parsingUsage(() => parseOptions(words, { all: FLAG, out: VALUE }), BAD_USAGE);
       const count = await fetchPinnedSet(readTrack(root), out, process.env, say);
       say(`${out} holds all ${count} goldens. Export it as MLXFAST_QWEN38_GOLDEN_DIR.`);
       return 0;
     }
-    const {
-      "r2-path": r2_path,
-      sha256,
-      bytes,
-      out,
-      "allow-hidden": allowHidden,
-    } = parseScriptOptions(words, One, PARSING);
-    await fetchObject(
-      readTrack(root),
-      { entry: { r2_path, sha256, bytes }, path: out, allowHidden },
-      process.env,
-      say,
-    );
+    const object = parsingUsage(() => oneObject(words), BAD_USAGE);
+    await fetchObject(readTrack(root), object, process.env, say);
     return 0;
   },
 });

@@ -15,9 +15,10 @@ import {
 } from "../../track/ranked/ranked.ts";
 import { checkTrackId, MANIFEST_FILE, readTrack, type Track } from "../../track/track.ts";
 import { type Drafting, draftingName } from "../../track/worker/spec.ts";
+import { parseOptions } from "../options.ts";
 import { checkKernels, judgeAndReport, requireWorker, withDevice } from "./judging.ts";
 import { lintTree } from "./lint-manifest.ts";
-import { defineScript, say, UsageError } from "./script.ts";
+import { defineScript, FLAG, parsingUsage, say } from "./script.ts";
 
 /** Loads no model, and passes on a machine with no goldens. */
 async function preflight(
@@ -57,15 +58,14 @@ export default defineScript({
   ],
   prefix: "bonsai2-27b-measure-and-score.sh:",
   async run(words, root) {
-    const stray = words.find((word) => word !== "--preflight-only");
-    if (stray) throw new UsageError(`"${stray}" is not an option here.`);
+    const args = parsingUsage(() => parseOptions(words, { "preflight-only": FLAG }));
     process.chdir(root);
     const env = withDevice({});
     const track = readTrack(".");
     checkTrackId(track, env);
     const { drafting } = readDeclaration(DECLARATION_FILE, track);
     const benchd = findBenchd(env);
-    if (words.length > 0) return preflight(track, drafting, benchd);
+    if (args["preflight-only"]) return preflight(track, drafting, benchd);
 
     const files = new ScoreFiles("official", env.MLXFAST_SCORE_PATH);
     files.check();

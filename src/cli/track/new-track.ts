@@ -1,17 +1,32 @@
 import { z } from "zod";
 import { Commit } from "../../hub/pins.ts";
 import { stampTrack, TRACK_ID } from "../../track/admin/new-track.ts";
-import { defineScript, say } from "./script.ts";
-import { parseScriptOptions } from "./script-options.ts";
+import { given, parseOptions, parseValue } from "../options.ts";
+import { defineScript, FLAG, OPTIONAL_VALUE, parsingUsage, say, VALUE } from "./script.ts";
 
-const Options = z.object({
-  "track-id": z.string().regex(TRACK_ID, "an id is MODEL-PARAMS-mlx-vN or MODEL-PARAMS-cuda-vN"),
-  "fork-sha": Commit,
-  checkpoint: z.string().regex(/^[\w.-]+\/[\w.-]+@[0-9a-f]{40}$/, "write OWNER/NAME@ and 40 hex digits"),
-  "bench-commit": Commit.optional(),
-  os: z.enum(["macOS", "Linux"], "choose macOS or Linux").optional(),
-  "hash-non-lfs": z.boolean().default(false),
-});
+const TrackId = z.string().regex(TRACK_ID, "an id is MODEL-PARAMS-mlx-vN or MODEL-PARAMS-cuda-vN");
+const Checkpoint = z.string().regex(/^[\w.-]+\/[\w.-]+@[0-9a-f]{40}$/, "write OWNER/NAME@ and 40 hex digits");
+const System = z.enum(["macOS", "Linux"], "choose macOS or Linux");
+
+function planOf(words: readonly string[]): Parameters<typeof stampTrack>[1] & { benchCommit?: string } {
+  const args = parseOptions(words, {
+    "track-id": VALUE,
+    "fork-sha": VALUE,
+    checkpoint: VALUE,
+    "bench-commit": OPTIONAL_VALUE,
+    os: OPTIONAL_VALUE,
+    "hash-non-lfs": FLAG,
+  });
+  const [repository, revision] = parseValue("--checkpoint", args.checkpoint, Checkpoint).split("@");
+  return {
+    trackId: parseValue("--track-id", args["track-id"], TrackId),
+    forkSha: parseValue("--fork-sha", args["fork-sha"], Commit),
+    checkpoint: { repository, revision },
+    benchCommit: given(args["bench-commit"], (text) => parseValue("--bench-commit", text, Commit)),
+    os: given(args.os, (text) => parseValue("--os", text, System)),
+    hashSmall: args["hash-non-lfs"] === true,
+  };
+}
 
 export default defineScript({
   name: "new-track",
@@ -26,15 +41,11 @@ export default defineScript({
   ],
   prefix: "new-track.sh:",
   async run(words, root) {
-    const options = parseScriptOptions(words, Options, { flags: ["hash-non-lfs"], status: 1 });
-    const { "track-id": trackId, "fork-sha": forkSha, "hash-non-lfs": hashSmall, os } = options;
-    const [repository, revision] = options.checkpoint.split("@");
-    const plan = { trackId, forkSha, checkpoint: { repository, revision }, os, hashSmall };
+    const { benchCommit, ...plan } = parsingUsage(() => planOf(words));
     for (const path of await stampTrack(root, plan, process.env, say)) process.stdout.write(`${path}\n`);
-    if (options["bench-commit"])
-      say("--bench-commit was not recorded: benchd follows a branch, $BENCHD_BRANCH.");
+    if (benchCommit) say("--bench-commit was not recorded: benchd follows a branch, $BENCHD_BRANCH.");
     say(
-      `This tree is now ${trackId}, with scoring off. Nothing is committed.\n` +
+      `This tree is now ${plan.trackId}, with scoring off. Nothing is committed.\n` +
         "The fixture's sizes, drafters and licence, and the docs, still describe the earlier model. " +
         "Correct them, then record and pin goldens.",
     );

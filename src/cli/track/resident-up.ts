@@ -1,5 +1,5 @@
 import { join, resolve } from "node:path";
-import { type ArgsDef, type ParsedArgs, parseArgs } from "citty";
+import type { ArgsDef, ParsedArgs } from "citty";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
 import { runInForeground } from "../../track/processes.ts";
 import { defaultSocket, stopResident } from "../../track/ranked/resident-process.ts";
@@ -15,8 +15,8 @@ import {
 } from "../../track/ranked/resident-up.ts";
 import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { MAX_DEPTH } from "../../weights/drafters/types.ts";
-import { parseChoice, parseCount, strictOptions } from "../options.ts";
-import { defineScript, say } from "./script.ts";
+import { parseChoice, parseCount, parseOptions } from "../options.ts";
+import { defineScript, FLAG, OPTIONAL_VALUE, say, VALUE } from "./script.ts";
 
 const REFUSED = 2;
 const SOCKET_OUT: FileKind = {
@@ -24,11 +24,9 @@ const SOCKET_OUT: FileKind = {
   elsewhere: "pass another --socket-out",
   ours: /^\/.*\.sock\n$/,
 };
-const FLAG = { type: "boolean" } as const;
-const VALUE = { type: "string", required: true } as const;
 
 function parse<const Args extends ArgsDef>(words: readonly string[], args: Args): ParsedArgs<Args> {
-  return refusing("bad-argument", () => parseArgs<Args>(strictOptions(words, args), args));
+  return refusing("bad-argument", () => parseOptions(words, args));
 }
 
 /** A leg is its tree's own worker, weights and drafter, whatever the variables say. */
@@ -73,7 +71,7 @@ function wrappedDrafter(root: string): ResidentRequest["drafter"] {
 }
 
 async function wrap(words: readonly string[], command: readonly string[], root: string): Promise<number> {
-  const given = parse(words, { weights: VALUE, "hello-identity": FLAG, socket: { type: "string" } });
+  const given = parse(words, { weights: VALUE, "hello-identity": FLAG, socket: OPTIONAL_VALUE });
   if (command.length === 0) refuse("bad-argument", "There is no command after --. Give the one to run.");
   const { env } = process;
   const socket = given.socket ? resolve(given.socket) : defaultSocket(env);

@@ -5,7 +5,7 @@ import { messageOf } from "../../util/errors.ts";
 import { asksForHelp } from "../options.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
 
-/** A command that reads its own arguments. `main` returns the exit status. */
+/** A command with several forms, or with exit statuses of its own. `main` returns the exit status. */
 export interface Script extends CommandDef {
   main(words: readonly string[]): Promise<number>;
 }
@@ -34,6 +34,20 @@ export class UsageError extends Error {
     readonly status = 1,
   ) {
     super(message);
+  }
+}
+
+/** The types of a script's options. Its `usage` describes them. */
+export const FLAG = { type: "boolean" } as const;
+export const VALUE = { type: "string", required: true } as const;
+export const OPTIONAL_VALUE = { type: "string" } as const;
+
+/** Whatever `parse` throws becomes a `UsageError` with `status`. */
+export function parsingUsage<T>(parse: () => T, status = 1): T {
+  try {
+    return parse();
+  } catch (error) {
+    throw new UsageError(messageOf(error), status);
   }
 }
 

@@ -6,9 +6,14 @@ import { requiredSetting } from "../../track/settings.ts";
 import { drafterOf, readTrack, type Track } from "../../track/track.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { isDirectory } from "../../util/files.ts";
-import { defineScript, say, UsageError } from "./script.ts";
+import { parseOptions } from "../options.ts";
+import { defineScript, FLAG, parsingUsage, say, UsageError } from "./script.ts";
 
-const OPTIONS = ["--prestaged-metallib", "--dry-run"];
+const ARGS = {
+  dir: { type: "positional", required: true, description: "Name the folder to build in" },
+  "prestaged-metallib": FLAG,
+  "dry-run": FLAG,
+} as const;
 
 /** Everything comes from the box itself, which holds no credential. */
 const SOURCES = {
@@ -43,7 +48,7 @@ function adoptMetallib(tree: string, stage: string): Step[] {
     });
     if (!wanted || !readFileSync(files[1], "utf8").split(/\s+/).includes(wanted)) {
       refuseArgument(
-        `${files[1]} lacks this commit's fingerprint, ${wanted ?? "which is unknown"}. Leave out ${OPTIONS[0]}.`,
+        `${files[1]} lacks this commit's fingerprint, ${wanted ?? "which is unknown"}. Leave out --prestaged-metallib.`,
       );
     }
   };
@@ -92,7 +97,7 @@ function stepsFor(track: Track, tree: string, source: Source, prestaged: boolean
 export default defineScript({
   name: "stage-baseline-workspace",
   description: "Clone and build the reference tree, at the track's baseline commit",
-  usage: [`tools/stage-baseline-workspace.sh DIR ${OPTIONS.map((option) => `[${option}]`).join(" ")}`],
+  usage: ["tools/stage-baseline-workspace.sh DIR [--prestaged-metallib] [--dry-run]"],
   notes: [
     "DIR must be new or empty. --dry-run prints the steps. It reads these, the last for --prestaged-metallib:",
     ...Object.entries(SOURCES).map(([name, meaning]) => `  $${name}: ${meaning}`),
@@ -100,10 +105,9 @@ export default defineScript({
   ],
   prefix: "stage-baseline-workspace.sh:",
   async run(words, root) {
-    const [folder, ...extra] = words.filter((word) => !OPTIONS.includes(word));
-    if (!folder || folder.startsWith("-") || extra.length > 0)
-      throw new UsageError("Give one folder, and only the options below.");
-    const [prestaged, dryRun] = OPTIONS.map((option) => words.includes(option));
+    const args = parsingUsage(() => parseOptions(words, ARGS));
+    if (args._.length > 1) throw new UsageError("Give one folder, and only the options below.");
+    const { dir: folder, "prestaged-metallib": prestaged = false, "dry-run": dryRun } = args;
     const [track, tree] = [readTrack(root), resolve(folder)];
     const steps = stepsFor(
       track,

@@ -1,4 +1,4 @@
-import { type ArgsDef, type CommandDef, defineCommand, type ParsedArgs, parseArgs } from "citty";
+import { type ArgsDef, type CommandDef, defineCommand } from "citty";
 import { version } from "../../../../package.json";
 import { DEFAULT_KV_BYTES } from "../../../engine/engine.ts";
 import { RUNNER_ID } from "../../../track/worker/manifest.ts";
@@ -12,7 +12,7 @@ import {
   WORKER_PRECISION,
   workerDeviceArgs,
 } from "../../device-options.ts";
-import { parseBits, parseCount, strictOptions, valuesOf } from "../../options.ts";
+import { type Options, parseBits, parseCount, parseOptions } from "../../options.ts";
 
 const SERVE = "runtime-worker";
 const PARITY_STEPS = 16;
@@ -80,6 +80,9 @@ const VERBS = {
 } as const;
 
 type Verb = keyof typeof VERBS;
+type ArgsOf<Name extends Verb> = (typeof VERBS)[Name]["args"];
+/** The options of all the commands together. A command line holds only those of its own command. */
+type EveryArg = ArgsOf<"resident"> & ArgsOf<"diag-parity"> & Pick<ArgsOf<"manifest">, "digest">;
 
 export interface LoadOptions {
   readonly weights: string;
@@ -138,47 +141,38 @@ export function parseWorkerOptions(rawArgs: readonly string[]): WorkerOptions {
     }
     if (value.length > 0) refuseArgument(`A value is a separate argument here: ${name} ${value.join("=")}.`);
   }
-  const options = strictOptions(words, VERBS[verb].args);
-  const parse = <Args extends ArgsDef>(args: Args): ParsedArgs<Args> => parseArgs<Args>(options, args);
-  const { runner = RUNNER_ID, ...device } = parse({ runner: loadArgs.runner, ...deviceArgs });
+  const parsed = parseOptions(words, VERBS[verb].args as EveryArg);
+  const { runner = RUNNER_ID, socket, pidfile, golden, steps = `${PARITY_STEPS}`, weights } = parsed;
   if (runner !== RUNNER_ID) refuseArgument(`--runner is "${runner}". The only runner is ${RUNNER_ID}.`);
-  deviceOptions(device, WORKER_PRECISION);
+  deviceOptions(parsed, WORKER_PRECISION);
 
   switch (verb) {
     case SERVE:
-      return { verb, ...serveOptions(options) };
-    case "resident": {
-      const { socket, pidfile } = parse(VERBS[verb].args);
+      return { verb, ...serveOptions(parsed) };
+    case "resident":
       checkSocketPath(socket);
-      return { verb, socket, pidfile, ...serveOptions(options) };
-    }
-    case "diag-parity": {
-      const { golden, steps = `${PARITY_STEPS}` } = parse(VERBS[verb].args);
-      return { verb, golden, steps: parseCount("--steps", steps), ...loadOptions(options) };
-    }
-    case "manifest": {
-      const { runner, weights, digest } = parse(VERBS[verb].args);
-      if ((runner === undefined) === (weights === undefined))
+      return { verb, socket, pidfile, ...serveOptions(parsed) };
+    case "diag-parity":
+      return { verb, golden, steps: parseCount("--steps", steps), ...loadOptions(parsed) };
+    case "manifest":
+      if ((parsed.runner === undefined) === (weights === undefined))
         refuseArgument("Give one of --runner and --weights.");
-      return { verb, weights, device, digest: digest === true };
-    }
+      return { verb, weights, device: parsed, digest: parsed.digest === true };
   }
 }
 
-function loadOptions(options: string[]): LoadOptions {
-  const parsed = parseArgs<typeof loadArgs>(options, loadArgs);
+function loadOptions(parsed: Options<EveryArg>): LoadOptions {
   const { weights, "kv-bytes": kvBytes } = parsed;
   return {
     weights,
     kvBytes: kvBytes === undefined ? DEFAULT_KV_BYTES : parseCount("--kv-bytes", kvBytes),
     device: parsed,
-    resources: valuesOf(options, "resource").map(resourceName),
+    resources: parsed.valuesOf("resource").map(resourceName),
     verbose: parsed.verbose === true || process.env.BENCH_WORKER_VERBOSE === "1",
   };
 }
 
-function serveOptions(options: string[]): ServeOptions {
-  const parsed = parseArgs<typeof serveArgs>(options, serveArgs);
+function serveOptions(parsed: Options<EveryArg>): ServeOptions {
   const { "speculative-protocol": protocol, "mtp-bits": given } = parsed;
   if (protocol !== undefined && protocol !== SPECULATIVE_PROTOCOL) {
     refuseArgument(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
@@ -187,7 +181,7 @@ function serveOptions(options: string[]): ServeOptions {
   const bits = given ?? preset;
   const source = given ? "--mtp-bits" : "BENCH_WORKER_MTP_BITS";
   return {
-    ...loadOptions(options),
+    ...loadOptions(parsed),
     speculative: protocol !== undefined,
     drafter: parsed.drafter ?? (drafter?.trim() ? drafter : undefined),
     mtpBits: bits ? parseBits(source, bits) : undefined,
