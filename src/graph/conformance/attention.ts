@@ -183,6 +183,23 @@ function identity(shape: Shape, phase: Phase, cuts: readonly number[], large: bo
   };
 }
 
+/** Slot 0 has the first rows of the text, and slot 1 those after them. */
+function sharedPrefill(shape: Shape, first: number, second: number, large: boolean): Case {
+  return {
+    ...named(shape, `prefill attention: prompts of ${first} and ${second} rows in one pass are as if alone`),
+    large,
+    pairs: (rig) => {
+      const pass = attention(rig, shape);
+      pass("prefill", { slot: 1, from: 0, to: first, storeOnly: true });
+      const runs = [
+        { slot: 0, from: 0, to: first },
+        { slot: 1, from: first, to: first + second },
+      ];
+      return [[pass("prefill", ...runs), concat(runs.map((run) => pass("prefill", run)))]];
+    },
+  };
+}
+
 function storeOnly(shape: Shape): Case {
   return {
     ...named(shape, "attention that only stores leaves the same cache"),
@@ -238,6 +255,8 @@ function cases(bits: KvBits): Case[] {
         identity(after(58), "decode", [1, 2, 5, 6, 7, 12], false),
         identity(after(2030), "decode", [1, 17, 18, 19, 36, 64], true),
         identity(after(120), "prefill", [1, 9, 50, 75], true),
+        sharedPrefill(after(0), 3, 2, false),
+        sharedPrefill(after(50), 45, 70, true),
       ];
     }),
     agreement({ ...QWEN3_5, heads: 8, kvHeads: 2, pairs: 64, cached: 50, bits }, 90, true),

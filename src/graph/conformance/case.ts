@@ -127,10 +127,10 @@ export class Rig implements Disposable {
     return { outputs, inputs, codes, scales, readRows };
   }
 
-  /** A step with a spare segment, and the padding rows that the back end's bucket brings. */
+  /** A step with a spare segment, unless it is a lone prefill, and the padding rows that the back end's bucket brings. */
   step(phase: Phase, segments: readonly SegmentInput[]): Step {
     const rows = segments.reduce((sum, { tokens }) => sum + tokens.length, 0);
-    const segmentCount = phase === "decode" ? segments.length + 1 : 1;
+    const segmentCount = phase === "prefill" && segments.length === 1 ? 1 : segments.length + 1;
     const shape = { phase, rowCount: this.backend.bucket(rows, phase), segmentCount };
     return stepIn({ buffer: this.buffer(encodeStep(shape, segments)), offset: 0 }, shape);
   }

@@ -134,6 +134,23 @@ export const DELTA_NET_CASES: readonly Case[] = [
     },
   },
   {
+    name: "delta net: prompts that share a prefill are as if alone",
+    pairs: (rig) => {
+      const { pass, stored } = deltaNet(rig, 1, 3);
+      const alone = pass("prefill", [{ slot: 0, rows: 34 }])[0];
+      const [first, second] = [16, 18].map((rows, i) =>
+        pass("prefill", [
+          { slot: 1, rows: i === 0 ? 32 : 2 },
+          { slot: 2, rows },
+        ]),
+      );
+      return [1, 2].flatMap((slot): [Float32Array, Float32Array][] => [
+        [concat([first[slot - 1], second[slot - 1]]), alone],
+        [stored(slot), stored(0)],
+      ]);
+    },
+  },
+  {
     name: "delta net: a prefill that replays rows gives the bits of one that finds them committed",
     pairs: (rig) => {
       const { pass, stored } = deltaNet(rig, 1, 3);

@@ -82,7 +82,7 @@ function windowCase(heads: number, kvHeads: number, window: number, prompt: numb
         );
       };
       for (let start = 0; start < prompt; start += 200)
-        pass("prefill", 0, [1, start, Math.min(200, prompt - start)]);
+        pass("prefill", 0, [0, 0, 3], [1, start, Math.min(200, prompt - start)]);
       const first = pass("decode", heads, [1, prompt, 8], [0, 0, 2]);
       pass("decode", 0, [0, 0, 3], [1, prompt, 8]);
       return [first, pass("decode", heads, [0, 1, 4], [1, prompt + 3, 17])];
