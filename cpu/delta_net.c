@@ -117,13 +117,16 @@ static void fold_rows(const Timeline* line, Taps taps, Range rows, StateRow* sta
   }
 }
 
-// Copies the head's columns of the timeline's `times` to the other bank.
+// Copies the head's columns of the timeline's `times` to the other bank, or appends the new ones to this one.
 static void write_journal(const Timeline* line, Range times) {
   const DeltaNetParams* p = line->p;
+  const bool appends = line->segment.commit < 0;
+  const size_t bank = (size_t)(appends ? line->segment.bank : 1 - line->segment.bank);
+  const size_t first = appends ? HISTORY + (size_t)line->segment.replay : times.begin;
   const bool owns_keys = line->head % (p->valueHeads / p->keyHeads) == 0;
-  for (size_t time = times.begin; time < times.end; time++) {
+  for (size_t time = first; time < times.end; time++) {
     const RawRow raw = raw_row(line, time);
-    float* to = journal_row(line, 1 - (size_t)line->segment.bank, time - times.begin);
+    float* to = journal_row(line, bank, time - times.begin);
     for (size_t part = owns_keys ? QUERY_PART : VALUE_PART; part < PARTS; part++) {
       const size_t at = line->columns[part];
       for (size_t i = at; i < at + DELTA_HEAD; i += LANES)

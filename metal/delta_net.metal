@@ -191,11 +191,13 @@ INLINE void delta_steps(DELTA_NET_PARAMETERS, threadgroup float4* staged, thread
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 
-  device float* next_journal =
-      journal + (2 * slot + 1 - uint(segment->bank)) * p.journalRows * p.journalWidth;
+  bool appends = segment->commit < 0;
+  uint bank = uint(appends ? segment->bank : 1 - segment->bank);
+  uint in_place = appends ? line.journalled : 0;
+  device float* next_journal = journal + ((2 * slot + bank) * p.journalRows + in_place) * p.journalWidth;
   uint worker = first_value / DELTA_ROWS * THREADS + simd_index * LANES + lane;
   uint workers = p.valueHeads * (DELTA_HEAD / DELTA_ROWS) * THREADS;
-  write_journal(line, p, next_journal, settled, HISTORY + steps, worker, workers);
+  write_journal(line, p, next_journal, settled + in_place, HISTORY + steps, worker, workers);
 }
 
 kernel void delta_net(DELTA_NET_ARGUMENTS, POSITION) {

@@ -55,6 +55,13 @@ struct Timeline {
     return p.journal + (size_t(2 * segment.slot + bank) * p.journalRows + row) * p.journalWidth;
   }
 
+  // A pass that appends to its journal copies only the new rows.
+  MF_DEVICE bool appends() const { return segment.commit < 0; }
+  MF_DEVICE int firstCopied() const { return appends() ? firstNew() : settled(); }
+  MF_DEVICE float* firstCopy() const {
+    return journal(appends() ? segment.bank : 1 - segment.bank, firstCopied() - settled());
+  }
+
   MF_DEVICE Column channel(int at) const { return columnOf(at, p.qkv + at, p.qkvStride); }
   MF_DEVICE Column gate(int at) const { return columnOf(convWidth() + at, p.gates + at, 2 * p.valueHeads); }
 
@@ -150,16 +157,15 @@ struct StoredRows {
   }
 };
 
-// Copies what the next pass needs into the other journal, one channel a thread and AT_ONCE rows at a time.
+// Copies what the next pass needs into the journal, one channel a thread and AT_ONCE rows at a time.
 template <int AT_ONCE>
 MF_DEVICE void writeJournal(const Timeline& timeline, int thread, int threads) {
-  const SegmentRecord& segment = timeline.segment;
-  const int first = timeline.settled(), rows = HISTORY + segment.rows - segment.commit;
+  const int first = timeline.firstCopied(), rows = HISTORY + timeline.steps() - first;
   const int channels = timeline.convWidth();
 #pragma unroll 1
   for (int at = thread; at < channels + 2 * timeline.p.valueHeads; at += threads) {
     const Column from = at < channels ? timeline.channel(at) : timeline.gate(at - channels);
-    float* to = timeline.journal(1 - segment.bank, 0) + at;
+    float* to = timeline.firstCopy() + at;
 #pragma unroll 1
     for (int row = 0; row < rows; row += AT_ONCE) {
       float values[AT_ONCE];

@@ -1,4 +1,5 @@
 import type { Op } from "../graph/ops.ts";
+import type { Settling } from "../graph/settling.ts";
 import type { Matrix, Phase, Region, Rotated, WeightLayout } from "../graph/tensor.ts";
 import type { Bound, Launch, Lowered, Shape } from "./launch.ts";
 
@@ -21,6 +22,8 @@ export interface Lowering {
   /** Its rows are padded with zero weights to a multiple of this many inputs. */
   readonly inputTile: number;
   readonly prefillRows: number;
+  /** The default is AT_ONCE. */
+  readonly settling?: Settling;
   prefillMatchesDecode?(headDim: number): boolean;
   bucket(rows: number, phase: Phase): number;
   rotatedBytes(x: Rotated): number;

@@ -3,6 +3,7 @@ import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } fro
 import type { Case } from "../graph/conformance/case.ts";
 import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
+import { AT_ONCE, type Settling } from "../graph/settling.ts";
 import type {
   DeviceBuffer,
   HalfMatrix,
@@ -46,6 +47,7 @@ function isValue(binding: Binding): binding is Value {
 export class NativeBackend implements Backend {
   readonly device: string;
   readonly prefillRows: number;
+  readonly settling: Settling;
   readonly queues: boolean;
   readonly weights: WeightLayout;
   readonly writeFile: Backend["writeFile"];
@@ -73,6 +75,7 @@ export class NativeBackend implements Backend {
     const facts = native.facts();
     this.device = `${facts.name} (${facts.kernels})`;
     this.prefillRows = lowering.prefillRows;
+    this.settling = lowering.settling ?? AT_ONCE;
     if (facts.readsFiles)
       this.writeFile = (to, from, bytes) => native.writeFile(this.address(to, bytes), from, bytes);
     const run = (only: Launch): void => this.launch(only);

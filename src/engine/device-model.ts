@@ -51,7 +51,7 @@ export class DeviceModel implements ModelState {
     this.config = config;
     this.slots = slots;
     this.weights = loadModel(backend, checkpoint);
-    this.declared = declareState({ config, drafter, maxTentative, backlogRows });
+    this.declared = declareState({ config, drafter, maxTentative, backlogRows, settling: backend.settling });
     for (const spec of this.declared.buffers)
       this.buffers.set(spec.name, backend.allocate(slots * banksOf(spec) * spec.bytes));
     const paging = { layers: this.declared.paged, blockTable: this.state.buffer(BLOCK_TABLE) };
@@ -62,7 +62,7 @@ export class DeviceModel implements ModelState {
   }
 
   recurrent(layer: number): RecurrentState {
-    return recurrentState(this.state, layer, this.options.maxTentative);
+    return recurrentState(this.state, layer, this.declared.unsettled);
   }
 
   cache(layer: number): KvCache {

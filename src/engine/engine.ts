@@ -94,7 +94,7 @@ export class Engine {
     );
     this.kv = this.model.kv;
     this.programs = new (options.Programs ?? Programs)(backend, this.model);
-    this.forwards = new Forwards(this.programs, this.model.backlog?.capacity ?? 0);
+    this.forwards = new Forwards(this.programs, this.model.backlog?.capacity ?? 0, backend.settling);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */

@@ -1,10 +1,12 @@
 import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
+import type { Settling } from "../graph/settling.ts";
 import { MAX_SEGMENT_ROWS, type Phase } from "../graph/tensor.ts";
 import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
 import type { Observed, Predicted } from "./recorder.ts";
-import type { Sequence } from "./sequence.ts";
+import type { Extension, Sequence } from "./sequence.ts";
+import { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 /** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included. */
@@ -22,7 +24,7 @@ export interface BatchShape {
 /** One sequence's rows in a forward. */
 export interface Part {
   readonly sequence: Sequence;
-  readonly segment: Segment;
+  readonly segment: Extension;
   readonly drafted?: boolean;
   readonly ahead?: boolean;
 }
@@ -71,19 +73,24 @@ function samplesOf(phase: Phase, parts: readonly Part[]): SampleRecord[] {
 
 /** Makes forwards of parts that the engine has checked, and keeps their samplers and the drafter in step with them. */
 export class Forwards {
+  private readonly settler: Settler;
   private queued: Queued | undefined;
 
   constructor(
     private readonly programs: Programs,
     private readonly backlogRows: number,
-  ) {}
+    settling: Settling,
+  ) {
+    this.settler = new Settler(settling, programs);
+  }
 
   submit(
     phase: Phase,
-    parts: readonly Part[],
+    given: readonly Part[],
     predicted: Predicted,
     readout: Readout,
   ): Pending<Prediction[]> {
+    const parts = this.settler.plan(phase, given);
     const [first] = parts;
     const { start, tokens } = first.segment;
     const predicts = predicted === (phase === "decode" ? "all" : "last");
@@ -102,7 +109,7 @@ export class Forwards {
     };
     const pending = this.programs.submit(pass, readout);
     for (const { sequence, segment } of parts) {
-      sequence.advance(segment);
+      sequence.advance(phase, segment);
       if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
     }
     if (!first.ahead) return pending;

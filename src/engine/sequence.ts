@@ -1,4 +1,5 @@
-import type { SegmentInput } from "../graph/step.ts";
+import { nextBank } from "../graph/step.ts";
+import type { Phase } from "../graph/tensor.ts";
 import { moved, type Segment } from "../model/drafters/drafter.ts";
 import { EngineError } from "../util/errors.ts";
 import type { ImageRows } from "./image-rows.ts";
@@ -9,6 +10,14 @@ export interface Progress {
   readonly length: number;
   readonly settled: number;
   readonly bank: number;
+  /** That of the last pass. */
+  readonly phase: Phase;
+}
+
+/** A segment that appends to a sequence. */
+export interface Extension extends Segment {
+  /** How many of its last tokens may be taken back. */
+  readonly tentative: number;
 }
 
 /** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
@@ -16,9 +25,12 @@ export class Sequence implements Disposable {
   /** The last tokens, whose rows wait in the backlog for the drafter. */
   unobserved = 0;
   private tokens = 0;
-  /** Tokens folded into the recurrent state. Those after them are journalled and can be taken back. */
+  /** Tokens that cannot be taken back. */
+  private certain = 0;
+  /** Those of them that are folded into the recurrent state. All after them are journalled. */
   private settled = 0;
   private bank = 0;
+  private phase: Phase = "prefill";
   private disposed = false;
 
   constructor(
@@ -35,20 +47,22 @@ export class Sequence implements Disposable {
   }
 
   get progress(): Progress {
-    return { length: this.tokens, settled: this.settled, bank: this.bank };
+    return { length: this.tokens, settled: this.settled, bank: this.bank, phase: this.phase };
   }
 
   /** Notes that the slot has been given the state of a sequence that had come this far. */
-  resume({ length, settled, bank }: Progress): void {
+  resume({ length, settled, bank, phase }: Progress): void {
     this.tokens = length;
+    this.certain = length;
+    this.phase = phase;
     this.settled = settled;
     this.bank = bank;
   }
 
   /** Takes back tentative tokens of the last pass, leaving `length`. */
   truncate(length: number): void {
-    if (!Number.isInteger(length) || length < this.settled || length > this.tokens) {
-      const message = `A sequence can be cut to ${this.settled} to ${this.tokens} tokens here, not ${length}.`;
+    if (!Number.isInteger(length) || length < this.certain || length > this.tokens) {
+      const message = `A sequence can be cut to ${this.certain} to ${this.tokens} tokens here, not ${length}.`;
       throw new EngineError("bad_request", message);
     }
     this.unobserved = Math.max(0, this.unobserved - (this.tokens - length));
@@ -56,7 +70,7 @@ export class Sequence implements Disposable {
   }
 
   /** Describes a pass that appends `tokens`, the last `tentative` of which may be taken back. */
-  segment(tokens: readonly number[], tentative: number): Segment {
+  segment(tokens: readonly number[], tentative: number): Extension {
     const { slot, bank, tokens: start } = this;
     const segment = {
       slot,
@@ -65,15 +79,19 @@ export class Sequence implements Disposable {
       start,
       replay: start - this.settled,
       commit: tokens.length - tentative,
+      tentative,
     };
     return this.images ? moved({ ...segment, positionAt: this.images.positionAt }, start) : segment;
   }
 
   /** Notes that the pass has run. */
-  advance({ start, commit, tokens }: SegmentInput): void {
+  advance(phase: Phase, segment: Extension): void {
+    const { start, commit, tokens, tentative } = segment;
     this.tokens = start + tokens.length;
+    this.certain = this.tokens - tentative;
     this.settled = start + commit;
-    this.bank = 1 - this.bank;
+    this.bank = nextBank(segment);
+    this.phase = phase;
   }
 
   [Symbol.dispose](): void {

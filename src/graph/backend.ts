@@ -3,6 +3,7 @@ import type { DenseSource } from "../weights/drafters/types.ts";
 import type { FilePlace, HalfSource, TernarySource } from "../weights/types.ts";
 import type { Graph } from "./graph.ts";
 import type { Op } from "./ops.ts";
+import type { Settling } from "./settling.ts";
 import type {
   DenseMatrix,
   DeviceBuffer,
@@ -76,6 +77,7 @@ export interface Backend extends Disposable {
   readonly prefillPairs?: number;
   /** Whether a token gets the same bits from prefill as from decoding, in a model with attention heads of this size. */
   prefillMatchesDecode?(headDim: number): boolean;
+  readonly settling: Settling;
   /** Whether the device works on while the host does, so that `submit` returns early. */
   readonly queues: boolean;
   /** The row count, at least `rows`, that a program for this many rows should be recorded with. */

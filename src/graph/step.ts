@@ -8,13 +8,19 @@ export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "wi
  *
  * - `start`: the cache index of the first row.
  * - `replay`: earlier rows that were kept but are not yet in the recurrent state.
- * - `commit`: leading rows of this pass that go into the stored state. The rest are only journalled.
- * - `bank`: which of the slot's two journals to read. The pass writes the other.
+ * - `commit`: the stored state ends up holding the first `start + commit` tokens, and the rest are only journalled.
+ *   It is from 0 to `rows`, or else `-replay`, which leaves the stored state alone. settling.ts says how it is chosen.
+ * - `bank`: which of the slot's two journals to read. The pass writes `nextBank`.
  */
 export const SEGMENT_FIELDS = ["firstRow", "rows", "slot", "start", "replay", "commit", "bank"] as const;
 
 export type RowRecord = Record<(typeof ROW_FIELDS)[number], number>;
 export type SegmentRecord = Record<(typeof SEGMENT_FIELDS)[number], number>;
+
+/** A pass with a negative `commit` appends to the journal that it reads. Any other writes the other one afresh. */
+export function nextBank({ bank, commit }: Pick<SegmentRecord, "bank" | "commit">): number {
+  return commit < 0 ? bank : 1 - bank;
+}
 
 /** A segment with its tokens, as the host describes it. */
 export interface SegmentInput extends Omit<SegmentRecord, "firstRow" | "rows"> {

@@ -38,7 +38,8 @@ function smallerShapes(standard: ModelShape, { device, options }: Fitting): Mode
 /** The model with no drafter and no images: as asked for if that leaves room, or else with the fewest savings that do. */
 export function leanShape(config: ModelConfig, maxTentative: number, fitting: Fitting): ModelShape {
   const { device, demand, options } = fitting;
-  const standard = { config, prefillRows: device.prefillRows, layout: layoutOf(options), maxTentative };
+  const { prefillRows, settling } = device;
+  const standard = { config, prefillRows, settling, layout: layoutOf(options), maxTentative };
   if (device.shared) return standard;
   const context = demand.context && Math.min(demand.context, WANTED_CONTEXT);
   const hasRoom = (shape: ModelShape): boolean => {

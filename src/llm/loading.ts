@@ -9,6 +9,7 @@ import type { DiskLimits } from "../engine/cache/disk/transaction.ts";
 import { EngineCore } from "../engine/core.ts";
 import { Engine } from "../engine/engine.ts";
 import type { Device, MemoryPlan } from "../engine/memory/plan.ts";
+import type { Settling } from "../graph/settling.ts";
 import { VisionTower } from "../model/vision/tower.ts";
 import { openStoredCheckpoint } from "../weights/checkpoint.ts";
 import { openDrafter } from "../weights/drafters/open.ts";
@@ -32,6 +33,7 @@ export interface OpenedDevice extends Device {
   readonly backend: string;
   readonly precision: string;
   readonly prefillRows: number;
+  readonly settling?: Settling;
   /** What was free, before any limit that the user set. */
   readonly foundBytes: number;
   readonly passedOver: readonly { readonly device: string; readonly reason: string }[];
@@ -69,6 +71,7 @@ export function openDevice(request: DeviceRequest): { backend: NativeBackend; de
     name: backend.device,
     precision: backend.precision,
     prefillRows: backend.prefillRows,
+    settling: backend.settling,
     freeBytes,
     foundBytes: freeBytes,
     shared: used === undefined,

@@ -35,14 +35,14 @@ export interface State {
 export const cacheName = (layer: number): string => `layers.${layer}.kv`;
 const matricesName = (layer: number): string => `layers.${layer}.matrices`;
 const journalName = (layer: number): string => `layers.${layer}.journal`;
-const journalRowsFor = (maxTentative: number): number => CONV_TAPS - 1 + maxTentative;
+const journalRowsFor = (unsettled: number): number => CONV_TAPS - 1 + unsettled;
 
-/** The target's: a KV cache for each attention layer, and matrices and a journal for each delta net. */
-export function declareLayers(config: ModelConfig, maxTentative: number): StateSpec[] {
+/** The target's: a KV cache for each attention layer, and matrices and a journal for each delta net, with room for `unsettled` rows. */
+export function declareLayers(config: ModelConfig, unsettled: number): StateSpec[] {
   return config.layers.flatMap((kind, layer): StateSpec[] => {
     if (kind === "full_attention") return [{ name: cacheName(layer), kind: "paged" }];
     const heads = deltaNetOf(config);
-    const journalBytes = 4 * journalRowsFor(maxTentative) * journalWidth(heads);
+    const journalBytes = 4 * journalRowsFor(unsettled) * journalWidth(heads);
     return [
       { name: matricesName(layer), kind: "saved", bytes: 4 * heads.valueHeads * DELTA_HEAD ** 2 },
       { name: journalName(layer), kind: "banked", bytes: journalBytes },
@@ -50,10 +50,10 @@ export function declareLayers(config: ModelConfig, maxTentative: number): StateS
   });
 }
 
-export function recurrentState(state: State, layer: number, maxTentative: number): RecurrentState {
+export function recurrentState(state: State, layer: number, unsettled: number): RecurrentState {
   return {
     matrices: state.buffer(matricesName(layer)),
     journal: state.buffer(journalName(layer)),
-    journalRows: journalRowsFor(maxTentative),
+    journalRows: journalRowsFor(unsettled),
   };
 }

@@ -6,6 +6,8 @@ import { Engine } from "../../src/engine/engine.ts";
 import { Programs } from "../../src/engine/programs.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { mix } from "../../src/graph/sampling.ts";
+import { AT_ONCE } from "../../src/graph/settling.ts";
+import { nextBank } from "../../src/graph/step.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
 import { EngineError } from "../../src/util/errors.ts";
 import { text } from "./engine.ts";
@@ -32,12 +34,14 @@ const DRAFTER = { mode: "mtp", floats, matrix };
 export const DEVICES = {
   gpu: {
     queues: true,
+    settling: { chunk: 16, wideStreams: 3 },
     prefillRows: 1024,
     bucket: (rows, phase) => (phase === "prefill" ? 64 * Math.ceil(rows / 64) : rows),
     cost: (phase, rows, depth) => (phase === "prefill" ? 4 + 0.09 * rows : 3.2 + 0.2 * rows + 0.2 * depth),
   },
   cpu: {
     name: "cpu",
+    settling: AT_ONCE,
     prefillRows: 256,
     bucket: (rows) => rows,
     cost: (_phase, rows, depth) => 90 + 90 * rows + 20 * depth,
@@ -142,6 +146,8 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
 
     let hash = start === replay ? 0 : matrices.words[stateAt];
     for (let i = 0; i < replay; i++) hash = absorb(hash, journal.words[bankAt(bank) + i]);
+    if (tokens.length - commit > engine.model.declared.unsettled) throw new Error("The journal overflows.");
+    if (commit >= 0) matrices.words[stateAt] = hash;
     let attended = 0;
     for (let index = 0; index < start; index++) attended = absorb(attended, pool.words[cell(index)]);
     if (attended !== hash) throw new Error(`Slot ${slot} has KV and recurrent state from different texts.`);
@@ -155,16 +161,24 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
       hash = absorb(hash, input);
       pool.words[cell(start + i)] = input;
       if (i < commit) matrices.words[stateAt] = hash;
-      else journal.words[bankAt(1 - bank) + i - commit] = input;
+      else journal.words[bankAt(nextBank({ bank, commit })) + i - commit] = input;
       chosen = choose(hash, token);
       return { token: chosen, input: token };
     });
+  }
+
+  function checkChunks({ start, replay, commit, tokens }) {
+    const { chunk } = device.settling;
+    const edge = chunk * Math.floor((start + tokens.length) / chunk);
+    if (start + commit !== Math.max(edge, start - replay) || (chunk > 1 && replay > start % chunk))
+      throw new Error(`A prefill from ${start} replays ${replay} rows and commits ${commit}.`);
   }
 
   let predictions = [];
   class ToyPrograms extends Programs {
     submit(pass, readout) {
       const { plan } = this.prepare(pass, readout);
+      if (pass.phase === "prefill") pass.segments.forEach(checkChunks);
       const rows = pass.segments.flatMap((segment) =>
         runSegment(segment, pass.drafted.includes(segment), pass.overlay),
       );

@@ -1,4 +1,5 @@
 import { KV_BLOCK } from "../../graph/ops.ts";
+import { settledByPrefill } from "../../graph/settling.ts";
 import { isOutOfMemory } from "../../util/errors.ts";
 import type { Engine } from "../engine.ts";
 import type { Sequence } from "../sequence.ts";
@@ -125,7 +126,10 @@ export class PrefixCache {
   lasting(history: History): Snapshot[] {
     const heads = history.branchPoints.slice(0, 2);
     return this.match(history, history.promptLength - 1)
-      .entries.filter(({ snapshot }) => snapshot.settled === snapshot.length)
+      .entries.filter(
+        ({ snapshot }) =>
+          snapshot.settled === settledByPrefill(this.engine.backend.settling, snapshot.length),
+      )
       .filter(({ snapshot, hits }, i) => i === 0 || hits >= COMMON || heads.includes(snapshot.length))
       .map(({ snapshot }) => snapshot)
       .reverse();

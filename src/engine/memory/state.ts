@@ -1,5 +1,6 @@
 // The one list of a sequence's state. Allocation, the memory plan, snapshots and the disk cache all read it.
 
+import { AT_ONCE, heldRows, type Settling } from "../../graph/settling.ts";
 import { declareDflash } from "../../model/drafters/dflash.ts";
 import type { DrafterDeclaration } from "../../model/drafters/drafter.ts";
 import { declareMtp } from "../../model/drafters/mtp.ts";
@@ -19,6 +20,8 @@ export interface StateShape {
   /** The engine's options, with their defaults. */
   readonly maxTentative?: number;
   readonly backlogRows?: number;
+  /** The back end's. */
+  readonly settling?: Settling;
 }
 
 export interface DeclaredState {
@@ -29,6 +32,8 @@ export interface DeclaredState {
   readonly saved: readonly SlotSpec[];
   /** How many of the target's residual streams the drafter reads. */
   readonly streams: number;
+  /** The most rows of a sequence that wait in its journals. */
+  readonly unsettled: number;
 }
 
 export function defaultTentative(drafter: Pick<DrafterKind, "mode"> | undefined): number {
@@ -49,10 +54,12 @@ export function declareState({
   drafter,
   maxTentative = defaultTentative(drafter),
   backlogRows = BACKLOG_ROWS,
+  settling = AT_ONCE,
 }: StateShape): DeclaredState {
+  const unsettled = Math.max(maxTentative, heldRows(settling));
   const drafting = drafter && declareDrafter(drafter, config, maxTentative);
   const specs: StateSpec[] = [
-    ...declareLayers(config, maxTentative),
+    ...declareLayers(config, unsettled),
     ...(drafting
       ? [...drafting.state, declareBacklog(drafting.reads.length, config.hidden, backlogRows)]
       : []),
@@ -65,6 +72,7 @@ export function declareState({
     buffers,
     saved: buffers.filter(({ kind }) => kind !== "derived"),
     streams: drafting?.reads.length ?? 0,
+    unsettled,
   };
 }
 

@@ -1,9 +1,11 @@
 import { CONV_TAPS, convWidth, DELTA_HEAD, journalWidth } from "../ops.ts";
+import { prefillCommit } from "../settling.ts";
+import { nextBank } from "../step.ts";
 import type { Phase } from "../tensor.ts";
 import { type Case, concat, F32_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
 
 const SLOTS = 3;
-const MAX_TENTATIVE = 6;
+const MAX_UNSETTLED = 15;
 const TEXT_ROWS = 80;
 
 /** `rows` of the slot's text from where it stands, then `junk` rows that the next pass takes back. */
@@ -11,13 +13,17 @@ interface Run {
   readonly slot: number;
   readonly rows: number;
   readonly junk?: number;
-  /** Rows folded into the stored state at once. The default is all of `rows`. */
-  readonly commit?: number;
+  /**
+   * Rows folded into the stored state at once. With "none", not even the replayed ones are. The default is all of
+   * `rows` when decoding, and in prefill what the back end's chunks allow.
+   */
+  readonly commit?: number | "none";
 }
 
 /** A delta net with a fixed text for each slot. Its state starts as NaN, which no result may depend on. */
 function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
   const { random } = rig;
+  const { settling } = rig.backend;
   const heads = { keyHeads, valueHeads };
   const weights = {
     ...heads,
@@ -26,7 +32,7 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
     decayBias: rig.buffer(random.normals(valueHeads, -1, 1)),
     lengthEpsilon: 1.28e-4,
   };
-  const journalRows = CONV_TAPS - 1 + MAX_TENTATIVE;
+  const journalRows = CONV_TAPS - 1 + Math.max(MAX_UNSETTLED, settling.chunk - 1);
   const poison = (length: number) => rig.buffer(new Float32Array(length).fill(Number.NaN));
   const state = {
     matrices: poison(SLOTS * valueHeads * DELTA_HEAD ** 2),
@@ -51,10 +57,13 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
         ]),
       );
     const [qkv, gates] = [data("qkv"), data("gates")];
-    const segments = runs.map(({ slot, rows, junk = 0, commit = rows }) => {
+    const segments = runs.map(({ slot, rows, junk = 0, commit: wanted }) => {
       const { length: start, settled, bank } = cursors[slot];
-      cursors[slot] = { length: start + rows, settled: start + commit, bank: 1 - bank };
-      return segmentOf(rows + junk, { slot, start, replay: start - settled, commit, bank });
+      const place = { slot, start, replay: start - settled, bank };
+      const usual = phase === "prefill" ? prefillCommit(settling, place, rows) : rows;
+      const commit = wanted === "none" ? settled - start : (wanted ?? usual);
+      cursors[slot] = { length: start + rows, settled: start + commit, bank: nextBank({ bank, commit }) };
+      return segmentOf(rows + junk, { ...place, commit });
     });
     const step = rig.step(phase, segments);
     const out = rig.evaluate({ rows: gates.length / widths.gates, rowCount: step.rowCount }, (g, input) =>
@@ -70,7 +79,11 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
     const into = new Float32Array(valueHeads * DELTA_HEAD ** 2);
     return rig.backend.read({ buffer: state.matrices, offset: slot * into.byteLength }, into);
   };
-  return { pass, stored };
+  /** What the engine does between decoding and a prefill in chunks. */
+  const settle = (slot: number): void => {
+    if (settling.chunk > 1) pass("decode", [{ slot, rows: 0, junk: 1 }]);
+  };
+  return { pass, stored, settle };
 }
 
 function agreement(keyHeads: number, valueHeads: number, prompt: number): Case {
@@ -79,21 +92,23 @@ function agreement(keyHeads: number, valueHeads: number, prompt: number): Case {
     large: valueHeads > 3,
     tolerance: F32_ERROR,
     run: (rig) => {
-      const { pass, stored } = deltaNet(rig, keyHeads, valueHeads);
-      return [
+      const { pass, stored, settle } = deltaNet(rig, keyHeads, valueHeads);
+      const outputs = [
         ...pass("prefill", [{ slot: 1, rows: prompt }]),
         ...pass("decode", [
           { slot: 2, rows: 2, junk: 1, commit: 0 },
           { slot: 1, rows: 4, junk: 3, commit: 1 },
         ]),
         ...pass("decode", [
-          { slot: 1, rows: 1, commit: 0 },
+          { slot: 1, rows: 1, commit: "none" },
           { slot: 0, rows: 1 },
           { slot: 2, rows: 1 },
         ]),
-        ...pass("prefill", [{ slot: 1, rows: 2 }]),
-        ...[0, 1, 2].map(stored),
       ];
+      settle(1);
+      outputs.push(...pass("prefill", [{ slot: 1, rows: 2 }]));
+      settle(1);
+      return [...outputs, ...[0, 1, 2].map(stored)];
     },
   };
 }
@@ -112,7 +127,9 @@ export const DELTA_NET_CASES: readonly Case[] = [
         { rows: 3, junk: 2, commit: 0 },
         { rows: 1, junk: 6, commit: 1 },
         { rows: 5, commit: 1 },
-        { rows: 25 },
+        { rows: 1, junk: 2, commit: "none" as const },
+        { rows: 6, commit: "none" as const },
+        { rows: 18 },
       ].map((run) =>
         pass("decode", [
           { slot: 2, rows: 2 },
@@ -129,8 +146,13 @@ export const DELTA_NET_CASES: readonly Case[] = [
     name: "delta net: prefill gives the same bits in any chunks",
     pairs: (rig) => {
       const { pass } = deltaNet(rig, 1, 3);
-      const chunks = [1, 20, 2, 13].flatMap((rows) => pass("prefill", [{ slot: 0, rows }]));
-      return [[concat(chunks), pass("prefill", [{ slot: 1, rows: 36 }])[0]]];
+      const [cut, whole] = [[1, 20, 2, 9, 4], [36]].map((cuts, slot) =>
+        concat([
+          ...cuts.flatMap((rows) => pass("prefill", [{ slot, rows }])),
+          ...pass("decode", [{ slot, rows: 1 }]),
+        ]),
+      );
+      return [[cut, whole]];
     },
   },
   {
@@ -151,12 +173,16 @@ export const DELTA_NET_CASES: readonly Case[] = [
     },
   },
   {
-    name: "delta net: a prefill that replays rows gives the bits of one that finds them committed",
+    name: "delta net: a prefill after decoding gives the same bits whatever was committed, and in any chunks",
     pairs: (rig) => {
-      const { pass, stored } = deltaNet(rig, 1, 3);
-      const [replaying, committed] = [1, 6].map((commit, slot) => {
+      const { pass, stored, settle } = deltaNet(rig, 1, 3);
+      const [replaying, committed] = [
+        { commit: 1, cuts: [3, 16] },
+        { commit: 6, cuts: [19] },
+      ].map(({ commit, cuts }, slot) => {
         pass("decode", [{ slot, rows: 6, commit }]);
-        return concat([...pass("prefill", [{ slot, rows: 19 }]), stored(slot)]);
+        settle(slot);
+        return concat([...cuts.flatMap((rows) => pass("prefill", [{ slot, rows }])), stored(slot)]);
       });
       return [[replaying, committed]];
     },

@@ -12,6 +12,7 @@ import {
 } from "../backend.ts";
 import type { Graph } from "../graph.ts";
 import type { Op } from "../ops.ts";
+import { AT_ONCE } from "../settling.ts";
 import type { DeviceBuffer, HalfMatrix, Matrix, Region } from "../tensor.ts";
 import { ternaryBytes } from "../traffic.ts";
 import { attention, windowAttention } from "./attention.ts";
@@ -61,6 +62,7 @@ export class ReferenceBackend implements Backend {
   readonly precision = "exact";
   readonly weights = "2bit";
   readonly prefillRows = 64;
+  readonly settling = AT_ONCE;
   readonly queues = false;
   private allocated = 0;
 

@@ -6,7 +6,7 @@ import {
   type DeltaNetWeights,
   journalWidth,
 } from "../ops.ts";
-import { decodeRecord, SEGMENT_FIELDS, type SegmentRecord } from "../step.ts";
+import { decodeRecord, nextBank, SEGMENT_FIELDS, type SegmentRecord } from "../step.ts";
 import { dot, sigmoid, silu, softplus } from "./math.ts";
 import { run, type Values, view } from "./memory.ts";
 
@@ -67,7 +67,8 @@ function runSegment(op: DeltaNetOp, segment: SegmentRecord, values: Values): voi
     if (t >= replay) values.row(op.out, firstRow + t - replay).set(out);
     if (t + 1 === replay + commit) stored.set(state);
   }
-  for (const [row, raw] of timeline.slice(replay + commit).entries()) journalRow(1 - bank, row).set(raw);
+  for (const [row, raw] of timeline.slice(replay + commit).entries())
+    journalRow(nextBank(segment), row).set(raw);
 }
 
 export function deltaNet(op: DeltaNetOp, values: Values): void {

@@ -14,7 +14,7 @@ export interface Segment extends SegmentInput {
 }
 
 /** The segment with other rows of its sequence. */
-export function moved(segment: Segment, start: number, tokens = segment.tokens): Segment {
+export function moved<S extends Segment>(segment: S, start: number, tokens = segment.tokens): S {
   const { positionAt } = segment;
   return { ...segment, start, tokens, positions: positionAt && tokens.map((_, i) => positionAt(start + i)) };
 }

@@ -26,10 +26,17 @@ export class DiskCache implements AsyncDisposable {
     private readonly engine: Engine,
     { identity, warn, ...limits }: DiskCacheOptions,
   ) {
-    const { model, kv, config } = engine;
+    const { model, kv, config, backend } = engine;
     this.folder = new CacheFolder(limits.folder);
     this.layout = {
-      identity: JSON.stringify([identity, config, kv.bits, model.declared.paged, model.declared.saved]),
+      identity: JSON.stringify([
+        identity,
+        config,
+        kv.bits,
+        model.declared.paged,
+        model.declared.saved,
+        backend.settling.chunk,
+      ]),
       blockBytes: kv.bytesPerBlock,
       stateBytes: savedBytes(model.declared),
     };

@@ -1,4 +1,5 @@
 import { KV_BLOCK } from "../../../graph/ops.ts";
+import { settledByPrefill } from "../../../graph/settling.ts";
 import type { Engine } from "../../engine.ts";
 import type { Sequence } from "../../sequence.ts";
 import type { CacheFolder } from "./folder.ts";
@@ -49,7 +50,8 @@ export class Restore {
       if (spent.ms > TRIAL_MS && msLeft > MARGIN * msPerRow * (length - sequence.length)) return "slow";
     } while (unread.length > 0 && spent.ms < until);
     if (unread.length > 0) return "unfinished";
-    sequence.resume({ length, settled: length, bank: 0 });
+    const settled = settledByPrefill(this.engine.backend.settling, length);
+    sequence.resume({ length, settled, bank: 0, phase: "prefill" });
     return "done";
   }
 

@@ -1,0 +1,60 @@
+import { expect, test } from "bun:test";
+import * as fc from "fast-check";
+import { openBackend } from "../../src/backends/open.ts";
+import { SETTLE_PERIOD } from "../../src/graph/settling.ts";
+import "../support/backends.ts";
+import { loadTiny, text } from "../support/engine.ts";
+import { toyEngine, toyReply, toyText } from "../support/toy-engine.ts";
+
+test("rows that wait in the journal change no bit of a back end that scans row by row", () => {
+  const [atOnce, waiting] = [{}, { settling: { chunk: 4, wideStreams: 2 } }].map((wishes) => {
+    using backend = Object.assign(openBackend({ backend: "cpu", precision: "fast" }), wishes);
+    const engine = loadTiny(backend, { slots: 2, maxTentative: 1 });
+    const sequences = [engine.open(), engine.open()];
+    for (const rows of [5, 2]) engine.prefill(sequences[1], text(rows, rows));
+    const steps = [1, 2, 3].map((seed) => {
+      const entries = sequences.map((sequence) => ({ sequence, tokens: text(seed, 2), tentative: 1 }));
+      const predictions = engine.decode(entries, { logits: true });
+      sequences[0].truncate(sequences[0].length - 1);
+      return predictions;
+    });
+    return [steps, sequences.map((sequence) => engine.prefill(sequence, [7], { logits: true }))];
+  });
+  expect(waiting).toEqual(atOnce);
+});
+
+test("in a wide batch, every step stores the same share of the states", () => {
+  const { engine } = toyEngine({ slots: 2 * SETTLE_PERIOD, maxTentative: 0 });
+  const sequences = Array.from({ length: engine.slots }, () => engine.open());
+  for (const [i, sequence] of sequences.entries()) engine.prefill(sequence, toyText(i, 1 + 3 * i));
+  const stores = Array.from({ length: 3 * SETTLE_PERIOD }, () => {
+    engine.decode(sequences.map((sequence) => ({ sequence, tokens: [1] })));
+    return sequences.filter(({ progress }) => progress.settled === progress.length).length;
+  });
+  expect(stores.slice(SETTLE_PERIOD)).toEqual(new Array(2 * SETTLE_PERIOD).fill(2));
+});
+
+// The toy throws if a journal overflows, if a state and its KV disagree, or if a prefill breaks a chunk.
+test("any mix of prefills, wide steps and rollbacks keeps each sequence's text", () => {
+  const move = fc.record({ prefills: fc.boolean(), rows: fc.integer({ min: 1, max: 20 }), back: fc.nat(7) });
+  const property = fc.property(fc.array(move, { minLength: 1, maxLength: 30 }), (moves) => {
+    const { engine } = toyEngine({ slots: 3 });
+    const sequences = [engine.open(), engine.open(), engine.open()];
+    const prompt = [];
+    for (const [i, { prefills, rows, back }] of moves.entries()) {
+      const tokens = toyText(i, prefills ? rows : 1 + (rows % 8));
+      const tentative = prefills ? 0 : back % tokens.length;
+      if (prefills) for (const sequence of sequences) engine.prefill(sequence, tokens);
+      else engine.decode(sequences.map((sequence) => ({ sequence, tokens, tentative })));
+      prompt.push(...tokens.slice(0, tokens.length - Math.ceil(tentative / 2)));
+      for (const sequence of sequences) sequence.truncate(prompt.length);
+    }
+    const [wanted] = toyReply({ prompt: [...prompt, 1], maxTokens: 1 });
+    expect(sequences.map((sequence) => engine.prefill(sequence, [1]).token)).toEqual([
+      wanted,
+      wanted,
+      wanted,
+    ]);
+  });
+  fc.assert(property, { seed: 1, numRuns: 50 });
+});
