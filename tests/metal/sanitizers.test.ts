@@ -140,6 +140,15 @@ slowSuite("a planted fault", () => {
       { from: "  uint token =", to: "  if (lane == 3) return;\n  uint token =" },
       "diverge",
     ],
+    [
+      "a matrix multiplication that some skip",
+      {
+        from: "  uint token =",
+        to: `  simdgroup_float8x8 tile = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+  if (lane != 3) simdgroup_multiply(tile, tile, tile);\n  uint token =`,
+      },
+      "different matrix operations",
+    ],
   ])("%s fails on the plain emulator", async (_, fault, detail) => {
     using backend = openEmulator(await build("library", fault));
     expect(examine(embed, backend)).toMatchObject({ passed: false, detail: expect.stringContaining(detail) });

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <mutex>
 #include <string>
+#include <type_traits>
+#include <utility>
 
 #include "fiber.h"
 
@@ -14,6 +16,7 @@ namespace emulator {
 
 bool leading;
 unsigned long trail;
+unsigned multiplied[16];
 float gathered[3][64];
 
 namespace {
@@ -27,6 +30,8 @@ constexpr size_t STACK_BYTES = 192 * 1024 + 320;
 struct Thread {
   Fiber fiber;
   unsigned index;
+  // Where its two elements of an 8 x 8 matrix are.
+  unsigned matrix_place;
   Wait wait;
   int site;
   unsigned argument;
@@ -75,7 +80,9 @@ void switch_to(Thread& next) {
 void wait_at(Wait wait, int site) {
   running->wait = wait;
   running->site = site;
-  running->trail = trail;
+  unsigned sites = 0;
+  for (unsigned& count : multiplied) sites += std::exchange(count, 0);
+  running->trail = trail + sites;
   bool last = running->index % LANES == (lanes_descend ? 0 : LANES - 1);
   switch_to(last ? scheduler : running[lanes_descend ? -1 : 1]);
 }
@@ -125,9 +132,8 @@ bool finish_collective(Thread* lanes) {
 
 // The lane layout of Apple's GPUs, which MLX relies on: four lanes share a line of 8, and each has a run
 // of 4.
-unsigned lane_line() { return (running->index >> 2 & 4) | (running->index >> 1 & 3); }
-unsigned lane_run() { return (running->index >> 2 & 2) | (running->index & 1); }
-unsigned matrix_place() { return 8 * lane_line() + 2 * lane_run(); }
+unsigned lane_line(unsigned index) { return (index >> 2 & 4) | (index >> 1 & 3); }
+unsigned lane_run(unsigned index) { return (index >> 2 & 2) | (index & 1); }
 
 bool apart(const Thread& a, const Thread& b) { return a.wait != b.wait || a.site != b.site; }
 
@@ -183,6 +189,7 @@ std::string run_grid(const unsigned grid[3], unsigned count) {
   if (groups == 0) return "the grid is empty";
   for (unsigned i = 0; i < count; i++) {
     threads[i].index = i;
+    threads[i].matrix_place = 8 * lane_line(i) + 2 * lane_run(i);
     // TSan follows 255 threads, the scheduler among them, and misses races beyond that. So the threads
     // from the last three lanes of the eighth SIMD-group on count as one.
     if (i >= 254) threads[i].fiber.tsan_state = threads[i - 1].fiber.tsan_state;
@@ -228,19 +235,39 @@ void multiply_matrices(float* d, const float* a, const float* b, const float* c)
   for (int i = 0; i < 8; i++) ((Row*)d)[i] = sums[i];
 }
 
-const float* gather_matrix(float* room, float first, float second, int site) {
-  if (!lanes_descend || deposited == MAX_DEPOSITS) wait_at(Wait::MATRIX_ELEMENTS, site);
-  float* whole = deposits[deposited++];
-  whole[matrix_place()] = first;
-  whole[matrix_place() + 1] = second;
-  if (leading) __builtin_memcpy_inline(room, whole, sizeof deposits[0]);
+template <typename T>
+__attribute__((noinline)) static const float* collect_deposits(float* room, const T* whole) {
+  for (int i = 0; i < 64; i++) room[i] = float(whole[i]);
   return room;
 }
+
+template <typename T>
+static const float* deposit(float* room, const T* own, int site);
+
+template <typename T>
+__attribute__((noinline)) static const float* wait_to_deposit(float* room, const T* own, int site) {
+  wait_at(Wait::MATRIX_ELEMENTS, site);
+  return deposit(room, own, site);
+}
+
+// This is the emulator's hottest path. A lane only leaves its bits, and lane 0 converts them all at once.
+template <typename T>
+static const float* deposit(float* room, const T* own, int site) {
+  if (!lanes_descend || deposited == MAX_DEPOSITS) return wait_to_deposit(room, own, site);
+  T* whole = reinterpret_cast<T*>(deposits[deposited++]);
+  // One load of both elements would stall behind the two stores that have just written them.
+  typedef std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> Word;
+  for (int i = 0; i < 2; i++) ((Word*)whole)[running->matrix_place + i] = ((const volatile Word*)own)[i];
+  return leading ? collect_deposits(room, whole) : room;
+}
+
+const float* gather_matrix(float* room, const float* own, int site) { return deposit(room, own, site); }
+const float* gather_matrix(float* room, const _Float16* own, int site) { return deposit(room, own, site); }
 
 const float* spread_matrix(const float* whole, int site) {
   if (leading) __builtin_memcpy_inline(matrix_to_spread, whole, sizeof matrix_to_spread);
   wait_at(Wait::MATRIX_ELEMENTS, site);
-  return matrix_to_spread + matrix_place();
+  return matrix_to_spread + running->matrix_place;
 }
 
 bool in_threadgroup_memory(const void* address) {
@@ -291,7 +318,7 @@ static float tensor_sum(float sum) {
 
 // The layout is that of MLX's nax.h: a lane has two rows and four columns of each 16 x 16 fragment.
 static void fragment_products(const Register* a, const Register* b, Register* products, int site) {
-  unsigned row = lane_line(), run = lane_run();
+  unsigned row = lane_line(running->index), run = lane_run(running->index);
   for (unsigned i = 0; i < 16; i++) {
     if (i < 8) left_fragments[row + i / 4 * 8][4 * run + i % 4] = a[i / 4][i % 4];
     right_fragments[4 * run + i % 4][row / 4 + i / 4 * 2][row % 4] = b[i / 4][i % 4];

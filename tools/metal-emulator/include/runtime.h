@@ -89,22 +89,41 @@ __attribute__((no_sanitize("thread"))) inline bool leads(int site, const void* a
   return leading;
 }
 
+// Multiplications are added up apart, by destination, since on one counter each would wait for the last.
+extern unsigned multiplied[16];
+
+__attribute__((no_sanitize("thread"))) inline bool leads_multiply(int site, const void* destination) {
+  multiplied[(unsigned long)destination / 16 % 16] += site;
+  return leading;
+}
+
 // d = a b + c, where a null c is zero.
 void multiply_matrices(float* d, const float* a, const float* b, const float* c);
 
 // Every lane gives its two elements of a matrix, and lane 0 gets them all in `room`, which is returned.
-const float* gather_matrix(float* room, float first, float second, int site);
+const float* gather_matrix(float* room, const float* own, int site);
+const float* gather_matrix(float* room, const _Float16* own, int site);
 // Room for the operands of one multiplication.
 extern float gathered[3][64];
 // Lane 0 gives a whole matrix, and every lane gets its two elements.
 const float* spread_matrix(const float* whole, int site);
 
 template <typename Sums, typename Operand>
-__attribute__((always_inline)) inline void multiply_whole(Sums& d, const Operand& a, const Operand& b,
-                                                          const float* c, int site) {
+__attribute__((noinline)) void gather_and_multiply(Sums& d, const Operand& a, const Operand& b, const Sums* c,
+                                                   bool leads, int site) {
+  const float* addend = c ? c->whole(gathered[2], site) : nullptr;
   const float* left = a.whole(gathered[0], site);
   const float* right = b.whole(gathered[1], site);
-  if (leads(site, nullptr)) multiply_matrices(d.opaque, left, right, c);
+  if (leads) multiply_matrices(d.opaque, left, right, addend);
+}
+
+// The other 31 lanes have nothing to do with whole matrices, and pass with one branch.
+template <typename Sums, typename Operand>
+__attribute__((always_inline)) inline void multiply_whole(Sums& d, const Operand& a, const Operand& b,
+                                                          const Sums* c, int site) {
+  const bool leads = leads_multiply(site, &d);
+  if (__builtin_expect(leads | a.spread | b.spread | (c && c->spread), false))
+    gather_and_multiply(d, a, b, c, leads, site);
   d.spread = false;
 }
 
