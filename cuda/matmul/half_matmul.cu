@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(32 * HALF_WARPS) decode(HalfMatmulParams p) {
   __shared__ float4 partials[HALF_WARPS][BANDS][32];
   startNext();
   const int warp = warpId(), g = laneId() / 4, t = laneId() % 4, chunks = p.inputs / CHUNK,
-            pieces = p.inputs / 8;
+            pieces = p.inputs / 8, firstRow = 8 * BANDS * blockIdx.y;
   const uint4* weights = reinterpret_cast<const uint4*>(p.weights) + size_t(16 * blockIdx.x + g) * pieces + t;
   const auto fetch = [&](Chunk& into, int chunk) {
     if (chunk >= chunks) return;
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(32 * HALF_WARPS) decode(HalfMatmulParams p) {
         const uint4 low = ring[i].pieces[side][0], high = ring[i].pieces[side][1];
 #pragma unroll
         for (int band = 0; band < BANDS; band++) {
-          const size_t row = min(8 * band + g, int(p.rows) - 1);
+          const size_t row = min(firstRow + 8 * band + g, int(p.rows) - 1);
           const uint4 x = static_cast<const uint4*>(p.narrowed)[row * pieces + 8 * chunk + 4 * side + t];
           mmaHalves(sums[band], {low.x, high.x, low.y, high.y}, x.x, x.y);
           mmaHalves(sums[band], {low.z, high.z, low.w, high.w}, x.z, x.w);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(32 * HALF_WARPS) decode(HalfMatmulParams p) {
   float4 total = partials[0][warp][laneId()];
 #pragma unroll
   for (int other = 1; other < HALF_WARPS; other++) total = total + partials[other][warp][laneId()];
-  const int row = 8 * warp + 2 * t, stored = 16 * blockIdx.x + g;
+  const int row = firstRow + 8 * warp + 2 * t, stored = 16 * blockIdx.x + g;
   if (row < p.rows) storePair(p, row, stored, total.x, total.z);
   if (row + 1 < p.rows) storePair(p, row + 1, stored, total.y, total.w);
 }

@@ -1,4 +1,4 @@
-// matmul_decode: out = residual + W x, or silu(gate) * up, for up to 64 rows of integer activations.
+// matmul_decode: out = residual + W x, or silu(gate) * up, for rows of integer activations.
 //
 // Work    One block per SM takes an even share of the tiles, a set at a time. One warp copies Records into a
 //         ring, starting before the input exists. Workers multiply them, with weights as the A operand of an

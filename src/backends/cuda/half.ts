@@ -18,11 +18,14 @@ export function halfMatmul(op: HalfMatmulOp): Launch[] {
   const { rows, width } = op.x;
   const { outputs } = op.matrix;
   const bound = bindHalfMatmul(op, tensor(rows, width / 2));
-  const bands = 2 ** Math.ceil(Math.log2(ceilDiv(rows, 8)));
+  const bands = Math.min(HALF_WARPS, 2 ** Math.ceil(Math.log2(ceilDiv(rows, 8))));
   return [
     launch("half_narrow", bound, { grid: [rows], threads: ROW_THREADS }),
     op.phase === "decode"
-      ? launch(`half_decode_${bands}`, bound, { grid: [ceilDiv(outputs, 16)], threads: 32 * HALF_WARPS })
+      ? launch(`half_decode_${bands}`, bound, {
+          grid: [ceilDiv(outputs, 16), ceilDiv(rows, 8 * bands)],
+          threads: 32 * HALF_WARPS,
+        })
       : launch("half_prefill", bound, {
           grid: [ceilDiv(rows, LINEAR_TILE), ceilDiv(outputs, LINEAR_TILE)],
           ...TILE_BLOCK,
