@@ -4,11 +4,10 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { defineCommand } from "citty";
-import { z } from "zod";
 import { openBackend } from "../../src/backends/open.ts";
 import { parseCount } from "../../src/cli/options.ts";
 import { Engine } from "../../src/engine/engine.ts";
-import { median, timed } from "../../src/eval/speed.ts";
+import { median } from "../../src/eval/speed.ts";
 import { table } from "../../src/eval/speed-report.ts";
 import { SMOLLM2 } from "../../src/hub/catalogue.ts";
 import { setupContext } from "../../src/hub/provision.ts";
@@ -17,9 +16,8 @@ import { locateRelease } from "../../src/llm/locate.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { ROOT } from "../native/target.ts";
 import { runTool } from "../run-tool.ts";
+import { ownRates, PROMPT, peerRates } from "./peer.ts";
 
-/** llama-bench's two tests: a prompt, and steps from an empty context. */
-const [PROMPT, STEPS] = [512, 128];
 const REPLY_TOKENS = 200;
 
 const guide = readFileSync(join(ROOT, "correctness_prompts/smollm2-135m/guide.txt"), "utf8");
@@ -29,22 +27,6 @@ const ASKS = {
   editing: `Rename the parameter path to file in this code, and give the whole code.\n\n\`\`\`ts\n${code}\`\`\``,
   "open-ended": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
 };
-
-const PeerRates = z.tuple([z.object({ avg_ts: z.number() }), z.object({ avg_ts: z.number() })]);
-
-/** Prefill and decode, in tokens a second. */
-function ownRates(engine: Engine): number[] {
-  const rateOf = (tokens: number, work: (sequence: ReturnType<Engine["open"]>) => void): number => {
-    using sequence = engine.open();
-    return (1000 * tokens) / timed(() => work(sequence))[0];
-  };
-  return [
-    rateOf(PROMPT, (sequence) => engine.prefill(sequence, [...new Array(PROMPT).keys()])),
-    rateOf(STEPS, (sequence) => {
-      for (let token = 0; token < STEPS; token++) engine.decode([{ sequence, tokens: [token] }]);
-    }),
-  ];
-}
 
 /** Until the compiled command writes its first token, and its second, for which it loads the weights. */
 async function coldStart(threads: number): Promise<number[]> {
@@ -93,11 +75,13 @@ await runTool(
       const figures = new Map<string, number[]>();
       const note = (name: string, value: number): void => void figures.getOrInsert(name, []).push(value);
       for (let run = 0; run < runs; run++) {
-        const report =
-          await Bun.$`${args.peer} -m ${args.gguf} -t ${threads} -p ${PROMPT} -n ${STEPS} -r 1 -o json`.json();
         const rates = {
-          "llama.cpp": PeerRates.parse(report).map(({ avg_ts }) => avg_ts),
-          mlxfast: ownRates(engine),
+          "llama.cpp": await peerRates(
+            args.peer as string,
+            ["-m", args.gguf as string, "-t", threads],
+            [PROMPT],
+          ),
+          mlxfast: ownRates(engine, [PROMPT]),
         };
         for (const [name, [prefill, decode]] of Object.entries(rates)) {
           note(`${name} prefill, tok/s`, prefill);
