@@ -4,9 +4,13 @@
 // Layout  See half_tiles.cuh.
 // Work    layer_norm, linear_narrow: a block for a row. linear: a block for LINEAR_TILE outputs at x and as
 //         many rows at y, and a warp for 16 of those rows. Whatever lies past an edge arrives as zeros.
-// Bound   linear: the tensor cores, and 64 operations for each byte from the L2 cache. The others: memory.
+//         linear_hopper: the same with WIDE_OUTPUTS outputs, and 64 rows for each warp group. Any number of
+//         groups gives the same bits.
+// Bound   The matmuls: the tensor cores, and reads of the L2 cache, of which a larger tile needs fewer. The
+//         others: memory.
 // Oracle  src/graph/reference/vision.ts.
 
+#include "matmul/group_mma.cuh"
 #include "matmul/half_tiles.cuh"
 
 namespace vision {
@@ -48,10 +52,9 @@ MF_DEVICE float activate(float x) {
   return x;
 }
 
-template <int ACTIVATION>
-MF_DEVICE void storeRows(const LinearParams& p, const float (&sums)[LINEAR_TILE / 2], int firstRow,
-                         int firstOutput) {
-  constexpr int AT_ONCE = 8;
+template <int ACTIVATION, int SUMS>
+MF_DEVICE void storeRows(const LinearParams& p, const float (&sums)[SUMS], int firstRow, int firstOutput) {
+  constexpr int AT_ONCE = SUMS / 8;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const int row = firstRow + 8 * h + laneId() / 4, first = firstOutput + 2 * (laneId() % 4);
@@ -59,7 +62,7 @@ MF_DEVICE void storeRows(const LinearParams& p, const float (&sums)[LINEAR_TILE 
     const float factor = p.factors[row];
     const size_t at = size_t(row) * p.outputs;
 #pragma unroll
-    for (int batch = 0; batch < LINEAR_TILE / 8; batch += AT_ONCE) {
+    for (int batch = 0; batch < SUMS / 4; batch += AT_ONCE) {
       // A load cannot pass a store, so several are issued before any.
       float2 results[AT_ONCE];
 #pragma unroll
@@ -90,10 +93,69 @@ __global__ void __launch_bounds__(LINEAR_THREADS, RESIDENT_BLOCKS) linear(Linear
   storeRows<ACTIVATION>(p, sums, firstRow + 16 * warpId(), firstOutput);
 }
 
+#if __CUDA_ARCH__ >= 900
+
+template <int GROUPS>
+__global__ void __launch_bounds__(128 * GROUPS, 1) linearHopper(LinearParams p) {
+  constexpr int ROWS = 64 * GROUPS, STAGE_BYTES = (ROWS + WIDE_OUTPUTS) * LINE_BYTES;
+  // The tensor cores may still be reading the stage before the one that they are given.
+  constexpr int STAGES = WIDE_RING_BYTES / STAGE_BYTES, AHEAD = STAGES - 2;
+  extern __shared__ __align__(128) char memory[];
+  char* stages = memory + (-sharedAddress(memory) & 1023);
+  startNext();
+  const int firstOutput = blockIdx.x * WIDE_OUTPUTS, firstRow = blockIdx.y * ROWS;
+  const int warp = warpId(), steps = (p.inputs + STAGE_INPUTS - 1) / STAGE_INPUTS;
+  const auto stageOf = [&](int step) { return stages + step % STAGES * STAGE_BYTES; };
+  const auto fetch = [&](int step) {
+    if (step < steps) {
+      fetchSide<ROWS, 128 * GROUPS>(stageOf(step), p.narrowed, firstRow, p.rows, p.inputs, step);
+      fetchSide<WIDE_OUTPUTS, 128 * GROUPS>(stageOf(step) + ROWS * LINE_BYTES, p.weights, firstOutput,
+                                            p.outputs, p.inputs, step);
+    }
+    closeCopies();
+  };
+  awaitInputs();
+  for (int step = 0; step < AHEAD; step++) fetch(step);
+  float sums[WIDE_OUTPUTS / 2] = {};
+  holdRegisters(sums);
+  for (int step = 0; step < steps; step++) {
+    awaitCopies<AHEAD - 1>();
+    fenceCopies();
+    __syncthreads();
+    const uint32_t stage = sharedAddress(stageOf(step));
+    const uint64_t x = describeOperand(stage + warp / 4 * 64 * LINE_BYTES);
+    const uint64_t weights = describeOperand(stage + ROWS * LINE_BYTES);
+    beginGroupMmas();
+#pragma unroll
+    for (int s = 0; s < STAGE_INPUTS / 16; s++) startSharedMma(sums, x + 2 * s, weights + 2 * s);
+    closeGroupMmas();
+    fetch(step + AHEAD);
+    awaitGroupMmas<1>(sums);
+  }
+  awaitGroupMmas<0>(sums);
+  const int row = firstRow + 16 * warp;
+  if (p.activation == ACTIVATION_NONE) storeRows<ACTIVATION_NONE>(p, sums, row, firstOutput);
+  if (p.activation == ACTIVATION_GELU_TANH) storeRows<ACTIVATION_GELU_TANH>(p, sums, row, firstOutput);
+  if (p.activation == ACTIVATION_GELU_ERF) storeRows<ACTIVATION_GELU_ERF>(p, sums, row, firstOutput);
+}
+
+#else
+
+// Never launched: other GPUs run `linear`.
+template <int GROUPS>
+__global__ void linearHopper(LinearParams) {
+  __trap();
+}
+
+#endif
+
 MF_KERNEL("layer_norm", layerNorm);
 MF_KERNEL("linear_narrow", narrow);
 MF_KERNEL("linear_none", linear<ACTIVATION_NONE>);
 MF_KERNEL("linear_geluTanh", linear<ACTIVATION_GELU_TANH>);
 MF_KERNEL("linear_geluErf", linear<ACTIVATION_GELU_ERF>);
+MF_KERNEL("linear_hopper_1", linearHopper<1>);
+MF_KERNEL("linear_hopper_2", linearHopper<2>);
+MF_KERNEL("linear_hopper_4", linearHopper<4>);
 
 }  // namespace vision

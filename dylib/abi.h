@@ -73,6 +73,10 @@ MF_EXPORT int32_t mf_write_file(mf_handle device, mf_handle buffer, uint64_t off
 // Each launch sees all that the earlier ones wrote. An unknown kernel is an error here, not at submit.
 MF_EXPORT int32_t mf_program_create(mf_handle device, const mf_launch* launches, uint32_t count,
                                     mf_handle* program);
+// Only in a library whose facts have `"buildsGraphs": true`. The same without the graph, which takes longer
+// to build than it saves in one run.
+MF_EXPORT int32_t mf_program_create_once(mf_handle device, const mf_launch* launches, uint32_t count,
+                                         mf_handle* program);
 MF_EXPORT void mf_program_destroy(mf_handle device, mf_handle program);
 
 // Submit may return before the program has run. Wait returns when everything submitted has.

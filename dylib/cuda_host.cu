@@ -40,7 +40,7 @@ const char* mf_facts(mf_handle handle) {
                  ",\"sharedBytes\":" + std::to_string(device.properties.sharedMemPerBlockOptin) +
                  ",\"driver\":" + std::to_string(device.driver) +
                  ",\"peakBytesPerSecond\":" + std::to_string(device.peakBytesPerSecond) +
-                 ",\"readsFiles\":true,\"usedBytes\":" + std::to_string(total - free) +
+                 ",\"readsFiles\":true,\"buildsGraphs\":true,\"usedBytes\":" + std::to_string(total - free) +
                  ",\"totalBytes\":" + std::to_string(total) + "}";
   return device.facts.c_str();
 }
@@ -125,15 +125,17 @@ int32_t mf_copy(mf_handle device, mf_handle from, uint64_t from_offset, mf_handl
 
 int32_t mf_program_create(mf_handle device, const mf_launch* launches, uint32_t count, mf_handle* handle) {
   return host::guarded([&] {
-    auto program = std::make_unique<host::Program>();
-    for (uint32_t i = 0; i < count; i++) {
-      program->launches.push_back(host::prepare(host::deviceOf(device), launches[i]));
-      for (uint32_t j = 0; j < launches[i].binding_count; j++)
-        program->binds.insert(launches[i].bindings[j].buffer);
-    }
+    auto program = host::prepare(host::deviceOf(device), launches, count);
     // A graph gains nothing for a lone launch, and loading the weights makes hundreds of those.
     if (count > 1) host::record(host::deviceOf(device), *program);
     *handle = reinterpret_cast<mf_handle>(program.release());
+  });
+}
+
+int32_t mf_program_create_once(mf_handle device, const mf_launch* launches, uint32_t count,
+                               mf_handle* handle) {
+  return host::guarded([&] {
+    *handle = reinterpret_cast<mf_handle>(host::prepare(host::deviceOf(device), launches, count).release());
   });
 }
 
@@ -151,7 +153,8 @@ int32_t mf_submit(mf_handle deviceHandle, mf_handle handle) {
       host::check(cudaGraphLaunch(program.graph, device.stream), "starting a program");
     } else {
       for (host::Launch& launch : program.launches)
-        host::check(launch.enqueue(false), "launching " + launch.name);
+        host::check(launch.enqueue(device.hopper && &launch != program.launches.data()),
+                    "launching " + launch.name);
     }
     device.lastBinds = &program.binds;
   });

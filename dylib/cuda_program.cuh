@@ -64,6 +64,16 @@ Launch prepare(const Device& device, const mf_launch& from) {
   return launch;
 }
 
+std::unique_ptr<Program> prepare(const Device& device, const mf_launch* launches, uint32_t count) {
+  auto program = std::make_unique<Program>();
+  for (uint32_t i = 0; i < count; i++) {
+    program->launches.push_back(prepare(device, launches[i]));
+    for (uint32_t j = 0; j < launches[i].binding_count; j++)
+      program->binds.insert(launches[i].bindings[j].buffer);
+  }
+  return program;
+}
+
 void record(const Device& device, Program& program) {
   check(cudaStreamBeginCapture(device.stream, cudaStreamCaptureModeThreadLocal), "recording a program");
   cudaError_t error = cudaSuccess;

@@ -51,6 +51,14 @@ MF_DEVICE void startSharedMma(float (&d)[32], uint64_t a, uint64_t b) {
                : "l"(a), "l"(b), "n"(int(ADD)));
 }
 
+// Starts d += a b, for F16 a as 64 rows and b as 144 rows, 16 entries of each.
+MF_DEVICE void startSharedMma(float (&d)[72], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n144k16.f32.f16.f16 {" MF_OPERANDS_64
+               ",%64,%65,%66,%67,%68,%69,%70,%71}, %72, %73, 1, 1, 1, 0, 0;"
+               : MF_SUMS_64("+f", 0), MF_SUMS_8("+f", 64)
+               : "l"(a), "l"(b));
+}
+
 // Starts d += a b, for F16 a [64, 16] in registers, and b as 16 rows of 256 entries.
 MF_DEVICE void startTransposedMma(float (&d)[128], const uint32_t (&a)[4], uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {" MF_OPERANDS_128

@@ -63,11 +63,13 @@ constexpr int LINE_BYTES = 2 * STAGE_INPUTS, SIDE_BYTES = LINEAR_TILE * LINE_BYT
 MF_DEVICE uint32_t offsetOf(int row, int piece) { return row * LINE_BYTES + 16 * (piece ^ row % 8); }
 
 // Starts copying one stage's part of the rows from `first` of an F16 [rows, inputs].
+template <int ROWS = LINEAR_TILE, int THREADS = LINEAR_THREADS>
 MF_DEVICE void fetchSide(char* to, const void* matrix, int first, int rows, int inputs, int step) {
   const int piece = threadIdx.x % 8, input = step * STAGE_INPUTS + 8 * piece;
 #pragma unroll
-  for (int i = 0; i < LINEAR_TILE; i += LINEAR_THREADS / 8) {
+  for (int i = 0; i < ROWS; i += THREADS / 8) {
     const int row = i + threadIdx.x / 8;
+    if (i + THREADS / 8 > ROWS && row >= ROWS) break;
     const bool wanted = first + row < rows && input < inputs;
     const size_t at = wanted ? size_t(first + row) * inputs + input : 0;
     copy16(to + offsetOf(row, piece), static_cast<const half*>(matrix) + at, wanted);

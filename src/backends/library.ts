@@ -40,6 +40,8 @@ const FILE_SYMBOLS = {
   mf_write_file: { args: ["u64", "u64", "u64", "i32", "u64", "u64", "ptr"], returns: "i32" },
 } as const;
 
+const ONCE_SYMBOLS = { mf_program_create_once: SYMBOLS.mf_program_create } as const;
+
 type FileSymbols = ReturnType<typeof dlopen<typeof FILE_SYMBOLS>>["symbols"];
 type Symbols = ReturnType<typeof dlopen<typeof SYMBOLS>>["symbols"];
 
@@ -50,6 +52,7 @@ const Facts = z.looseObject({
   /** CUDA's, which compiles the kernels for a GPU that is newer than the build. */
   driver: z.int().optional(),
   readsFiles: z.boolean().optional(),
+  buildsGraphs: z.boolean().optional(),
   usedBytes: z.number().optional(),
   totalBytes: z.number().optional(),
 });
@@ -67,6 +70,7 @@ export interface ResolvedLaunch extends Omit<Launch, "bindings"> {
 
 function encodeLaunches(launches: readonly ResolvedLaunch[]): Uint8Array {
   const bytes = Buffer.alloc(launches.length * LAUNCH_BYTES);
+  const view = new DataView(bytes.buffer, bytes.byteOffset);
   for (const [index, { kernel, grid, threads, sharedBytes, bindings, scalars }] of launches.entries()) {
     if (kernel.length >= MAX_NAME || bindings.length > MAX_BINDINGS || scalars.length > MAX_SCALARS) {
       throw new RangeError(`The launch of ${kernel} does not fit mf_launch.`);
@@ -79,8 +83,8 @@ function encodeLaunches(launches: readonly ResolvedLaunch[]): Uint8Array {
     bytes.write(kernel, base, "latin1");
     for (const [i, size] of sizes.entries()) bytes.writeUInt32LE(size, base + MAX_NAME + 4 * i);
     for (const [i, { handle, offset }] of bindings.entries()) {
-      bytes.writeBigUInt64LE(handle, base + BINDINGS_AT + 16 * i);
-      bytes.writeBigUInt64LE(BigInt(offset), base + BINDINGS_AT + 16 * i + 8);
+      view.setBigUint64(base + BINDINGS_AT + 16 * i, handle, true);
+      view.setBigUint64(base + BINDINGS_AT + 16 * i + 8, BigInt(offset), true);
     }
     for (const [i, scalar] of scalars.entries()) bytes.writeUInt32LE(scalar, base + SCALARS_AT + 4 * i);
   }
@@ -116,6 +120,7 @@ function load(path: string): Symbols {
 export class NativeDevice implements Disposable {
   private readonly abi: Symbols;
   private fileAbi: FileSymbols | undefined;
+  private createOnce: Symbols["mf_program_create"] | undefined;
   private handle: bigint | undefined;
   private holders = 1;
   lastFailure?: EngineError;
@@ -183,9 +188,12 @@ export class NativeDevice implements Disposable {
     this.check(this.abi.mf_copy(this.device, from.handle, from.offset, to.handle, to.offset, bytes));
   }
 
-  createProgram(launches: readonly ResolvedLaunch[]): bigint {
+  /** `once` only if the facts say `buildsGraphs`. */
+  createProgram(launches: readonly ResolvedLaunch[], once = false): bigint {
+    if (once) this.createOnce ??= dlopen(this.path, ONCE_SYMBOLS).symbols.mf_program_create_once;
+    const create = (once && this.createOnce) || this.abi.mf_program_create;
     const handle = new BigUint64Array(1);
-    this.check(this.abi.mf_program_create(this.device, encodeLaunches(launches), launches.length, handle));
+    this.check(create(this.device, encodeLaunches(launches), launches.length, handle));
     return handle[0];
   }
 

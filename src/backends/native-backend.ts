@@ -1,5 +1,13 @@
 import { readFileSync } from "node:fs";
-import type { Backend, HostArray, MatrixSource, MemoryUse, OpTime, Program } from "../graph/backend.ts";
+import type {
+  Backend,
+  HostArray,
+  MatrixSource,
+  MemoryUse,
+  OpTime,
+  Program,
+  ProgramOptions,
+} from "../graph/backend.ts";
 import type { Case } from "../graph/conformance/case.ts";
 import type { Graph } from "../graph/graph.ts";
 import { planBuffers } from "../graph/plan.ts";
@@ -59,6 +67,7 @@ export class NativeBackend implements Backend {
   private readonly loader: MatrixLoader;
   private readonly halfLoader: HalfLoader;
   private readonly arenas = new Set<Arena>();
+  private readonly buildsGraphs: boolean;
   private allocated = 0;
   private peak = 0;
   private closed = false;
@@ -76,6 +85,7 @@ export class NativeBackend implements Backend {
     this.device = `${facts.name} (${facts.kernels})`;
     this.prefillRows = lowering.prefillRows;
     this.settling = lowering.settling ?? AT_ONCE;
+    this.buildsGraphs = facts.buildsGraphs === true;
     if (facts.readsFiles)
       this.writeFile = (to, from, bytes) => native.writeFile(this.address(to, bytes), from, bytes);
     const run = (only: Launch): void => this.launch(only);
@@ -128,7 +138,7 @@ export class NativeBackend implements Backend {
     return this.halfLoader.load(source);
   }
 
-  compile(graph: Graph, apart = false): Program {
+  compile(graph: Graph, { apart = false, once = false }: ProgramOptions = {}): Program {
     const lowered = this.lowering.lower(graph.ops);
     const launches = lowered.flatMap((entry) => entry.launches);
     const uses = [graph.inputs, ...launches.map(({ bindings }) => bindings.filter(isValue)), graph.outputs];
@@ -147,6 +157,7 @@ export class NativeBackend implements Backend {
       launches.map((entry) =>
         this.resolve(entry, (binding) => (isValue(binding) ? place(binding) : binding)),
       ),
+      once && this.buildsGraphs,
     );
     onFailure.move();
 

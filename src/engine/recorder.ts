@@ -106,7 +106,7 @@ export class Recorder {
     const [g, feed] = [new Graph(), this.drafts.layout(block)];
     const trace = (this.model.drafter as Drafter).propose(g, feed, block);
     if (traced) g.outputs.push(...trace.flatMap(({ hidden, logits }) => [hidden, logits]));
-    return { program: this.backend.compile(g, this.backend.queues && streams === 1), feed, trace };
+    return { program: this.backend.compile(g, { apart: this.backend.queues && streams === 1 }), feed, trace };
   }
 
   catchUp(rows: number): Recorded<DraftPass> {

@@ -31,6 +31,16 @@ export interface OpTime {
   readonly dispatches?: readonly { readonly kernel: string; readonly milliseconds: number }[];
 }
 
+export interface ProgramOptions {
+  /**
+   * It shares working memory only with other programs that are apart. So it spoils no outputs of the rest, and
+   * those can be read while it runs.
+   */
+  readonly apart?: boolean;
+  /** It will run only once, so nothing is spent on making a replay cheap. */
+  readonly once?: boolean;
+}
+
 /**
  * A recorded graph. Programs of one back end share their working memory, so a program's inputs and
  * outputs last only until another is written to or run.
@@ -92,11 +102,7 @@ export interface Backend extends Disposable {
   loadMatrix(source: MatrixSource): Matrix;
   /** The same for BF16 or F16 weights, which `fast` may round. */
   loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix;
-  /**
-   * A program that is `apart` shares working memory only with others that are. So it spoils no outputs of the
-   * rest, and those can be read while it runs.
-   */
-  compile(graph: Graph, apart?: boolean): Program;
+  compile(graph: Graph, options?: ProgramOptions): Program;
   memory(): MemoryUse;
 }
 

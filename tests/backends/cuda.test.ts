@@ -14,6 +14,7 @@ import { bf16, Rig } from "../../src/graph/conformance/case.ts";
 import { DRAFT_CASES } from "../../src/graph/conformance/draft.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { CASES, checkCase } from "../../src/graph/conformance/suite.ts";
+import { linearCase } from "../../src/graph/conformance/vision.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
 import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
@@ -162,6 +163,17 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
       return entry.run(new Rig(backend, entry.name));
     });
     for (const result of results) expect(result).toEqual(results[0]);
+  });
+
+  test("every tile of the vision tower's matmul is right, and gives the same bits", () => {
+    const entry = linearCase(500, 592, 304, "geluTanh", true);
+    // On Hopper, these numbers of SMs get tiles of 256, 128 and 64 rows.
+    const results = [1, 12, 132].map((units) => {
+      using backend = open({ units });
+      expect(checkCase(entry, backend).passed).toBe(true);
+      return Bun.hash(entry.run(new Rig(backend, entry.name))[0]);
+    });
+    expect(new Set(results).size).toBe(1);
   });
 
   test.each(["residual", "gateUp"])(

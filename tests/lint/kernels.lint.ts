@@ -82,7 +82,8 @@ function opsOf(phase, rows, layout) {
   const halves = { outputs: hidden, inputs: hidden };
   g.halfMatmul(g.halfEmbed(step, halves), halves, phase);
   g.sample(x, {});
-  for (const activation of ACTIVATIONS) g.linear(g.layerNorm(x, norm), { biases: { bytes: 64 }, activation });
+  for (const activation of ACTIVATIONS)
+    g.linear(g.layerNorm(x, norm), { biases: { bytes: 4 * 4304 }, activation });
   for (const headDim of PATCH_HEADS) g.patchAttention(tensor(rows, 3 * headDim), tensor(rows, headDim));
   return g.ops;
 }

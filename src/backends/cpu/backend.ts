@@ -1,4 +1,4 @@
-import { type MatrixSource, type Program, shapeOf } from "../../graph/backend.ts";
+import { type MatrixSource, type Program, type ProgramOptions, shapeOf } from "../../graph/backend.ts";
 import type { Graph } from "../../graph/graph.ts";
 import type { HalfMatrix, Precision } from "../../graph/tensor.ts";
 import type { HalfSource } from "../../weights/types.ts";
@@ -27,8 +27,8 @@ export class CpuBackend extends NativeBackend {
       : super.loadHalfMatrix(source);
   }
 
-  override compile(graph: Graph, apart?: boolean): Program {
-    const program = super.compile(graph, apart);
+  override compile(graph: Graph, options?: ProgramOptions): Program {
+    const program = super.compile(graph, options);
     if (!this.lazy) return program;
     return {
       ...program,

@@ -10,7 +10,6 @@ import {
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
-import type { LinearOp, PatchAttentionOp } from "../../graph/vision-ops.ts";
 import { EngineError } from "../../util/errors.ts";
 import {
   bindAccept,
@@ -21,24 +20,23 @@ import {
   bindEmbed,
   bindHalfEmbed,
   bindLayerNorm,
-  bindLinear,
   bindNorm,
   bindNormProject,
-  bindPatchAttention,
   bindSample,
   bindTopK,
 } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, roundUp, withBuffers } from "../launch.ts";
 import { deltaNet } from "./delta-net.ts";
 import { denseMatmul } from "./dense.ts";
-import { halfMatmul, TILE_BLOCK } from "./half.ts";
+import { halfMatmul } from "./half.ts";
 import { chunksOf, type Gpu, prefillMatmul, rotate } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
+import { linear, patchAttention } from "./vision.ts";
 
 const { HOPPER_PAIRS, PROJECT_OUTPUTS, PROJECT_ROWS, PROJECT_SLICE } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_EXTRA } = CUDA_CONSTANTS;
 const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-const { LINEAR_TILE, PATCH_QUERIES, PATCH_STRIDE, ROW_THREADS } = CUDA_CONSTANTS;
+const { ROW_THREADS } = CUDA_CONSTANTS;
 
 function normProject(op: NormProjectOp): Launch[] {
   const { rows, width } = op.out;
@@ -120,33 +118,6 @@ function topK(op: TopKOp): Launch[] {
   ];
 }
 
-function linear(op: LinearOp): Launch[] {
-  const { rows, width } = op.x;
-  const bound = bindLinear(op, tensor(rows, width / 2));
-  return [
-    launch("linear_narrow", bound, { grid: [rows], threads: ROW_THREADS }),
-    launch(`linear_${op.layer.activation}`, bound, {
-      grid: [ceilDiv(op.out.width, LINEAR_TILE), ceilDiv(rows, LINEAR_TILE)],
-      ...TILE_BLOCK,
-    }),
-  ];
-}
-
-function patchAttention(op: PatchAttentionOp): Launch[] {
-  const prepared = tensor(
-    roundUp(op.qkv.rows, PATCH_QUERIES),
-    ((op.qkv.width / op.cosSin.width) * PATCH_STRIDE) / 2,
-  );
-  const bound = bindPatchAttention(op, prepared);
-  return [
-    launch(`patch_prepare_${op.cosSin.width}`, bound, { grid: [prepared.rows], threads: ROW_THREADS }),
-    launch(`patch_attend_${op.cosSin.width}`, bound, {
-      grid: [ceilDiv(op.out.rows, PATCH_QUERIES), op.out.width / op.cosSin.width],
-      threads: PATCH_QUERIES,
-    }),
-  ];
-}
-
 export function lowerOp(op: Op, gpu: Gpu): Launch[] {
   switch (op.kind) {
     case "embed":
@@ -198,7 +169,7 @@ export function lowerOp(op: Op, gpu: Gpu): Launch[] {
     case "layerNorm":
       return [launch("layer_norm", bindLayerNorm(op), { grid: [op.x.rows], threads: ROW_THREADS })];
     case "linear":
-      return linear(op);
+      return linear(op, gpu);
     case "patchAttention":
       return patchAttention(op);
     case "topK":

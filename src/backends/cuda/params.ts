@@ -47,6 +47,9 @@ export const CUDA_CONSTANTS = {
   LINEAR_TILE: 128,
   LINEAR_STAGES: 3,
   STAGE_INPUTS: 64,
+  /** An eighth of the 27B's vision tower's width, so that 4,096 patches make one full wave on an H100. */
+  WIDE_OUTPUTS: 144,
+  WIDE_RING_BYTES: 212992,
   HALF_WARPS: 8,
   PATCH_QUERIES: 128,
   PATCH_STRIDE: 72,

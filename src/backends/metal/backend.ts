@@ -1,7 +1,7 @@
 // Metal as a back end: which kernels it runs, and what they must pass first.
 
 import { z } from "zod";
-import type { Program } from "../../graph/backend.ts";
+import type { Program, ProgramOptions } from "../../graph/backend.ts";
 import type { Case } from "../../graph/conformance/case.ts";
 import { examine } from "../../graph/conformance/self-test.ts";
 import type { Graph } from "../../graph/graph.ts";
@@ -79,11 +79,11 @@ export class MetalBackend extends NativeBackend {
     return { ...super.numerics(), ...this.metal, choice: this.choice };
   }
 
-  override compile(graph: Graph, apart?: boolean): Program {
+  override compile(graph: Graph, options?: ProgramOptions): Program {
     const { gated } = this;
     if (gated)
       for (const gate of graph.ops.flatMap((op, i) => gatesOf(op, graph.ops[i + 1]))) this.pass(gate, gated);
-    return super.compile(graph, apart);
+    return super.compile(graph, options);
   }
 
   /** Writes what the GPU does during `work` as a .gputrace at `path`. */

@@ -19,7 +19,7 @@ function randomLayer(rig: Rig, inputs: number, outputs: number, activation: Acti
   return { weights, biases: rig.buffer(rig.random.normals(outputs, 0, biasSize)), activation };
 }
 
-function linearCase(
+export function linearCase(
   rows: number,
   inputs: number,
   outputs: number,

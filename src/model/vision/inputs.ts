@@ -33,24 +33,33 @@ function eachPatch(
 const LEVELS = Float32Array.from({ length: 256 }, (_, byte) => byte / 127.5 - 1);
 
 function convertPatch(
-  pixels: Uint8Array,
+  pixels: DataView,
   corner: number,
   stride: number,
   into: Float32Array,
   start: number,
 ): void {
-  for (let to = start, from = corner; to < start + PATCH_VALUES; to += PATCH_LINE, from += stride)
-    for (let i = 0; i < PATCH_LINE; i++) into[to + i] = LEVELS[pixels[from + i]];
+  for (let line = start, from = corner; line < start + PATCH_VALUES; line += PATCH_LINE, from += stride) {
+    for (let i = 0; i < PATCH_LINE; i += 4) {
+      const bytes = pixels.getInt32(from + i, true);
+      const to = line + i;
+      into[to] = LEVELS[bytes & 255];
+      into[to + 1] = LEVELS[(bytes >> 8) & 255];
+      into[to + 2] = LEVELS[(bytes >> 16) & 255];
+      into[to + 3] = LEVELS[bytes >>> 24];
+    }
+  }
 }
 
 /** [patches, PATCH_VALUES], from -1 to 1, in pieces that reuse one array. */
 export function* patchValues(image: Image, { first, count }: Patches): Generator<Float32Array> {
   const stride = image.columns * TOKEN_PIXELS * CHANNELS;
+  const pixels = new DataView(image.pixels.buffer, image.pixels.byteOffset, image.pixels.length);
   const piece = new Float32Array(PIECE_PATCHES * PATCH_VALUES);
   for (let done = 0; done < count; done += PIECE_PATCHES) {
     const patches = { first: first + done, count: Math.min(PIECE_PATCHES, count - done) };
     eachPatch(image, patches, (y, x, index) =>
-      convertPatch(image.pixels, y * PATCH * stride + x * PATCH_LINE, stride, piece, index * PATCH_VALUES),
+      convertPatch(pixels, y * PATCH * stride + x * PATCH_LINE, stride, piece, index * PATCH_VALUES),
     );
     yield piece.subarray(0, patches.count * PATCH_VALUES);
   }
@@ -83,21 +92,34 @@ export function positionShares(grid: Grid, patches: Patches, side: number): Spar
   return { width, places, values };
 }
 
+/** [positions, 2 * each]: the cosines of a row's or a column's angles, and then their sines. */
+function ropeTable(positions: number, each: number): Float32Array {
+  const frequencies = Array.from({ length: each }, (_, i) => ROPE_THETA ** (-i / each));
+  const table = new Float32Array(positions * 2 * each);
+  for (let position = 0; position < positions; position++) {
+    for (let i = 0; i < each; i++) {
+      const angle = Math.fround(position * frequencies[i]);
+      table[2 * each * position + i] = Math.cos(angle);
+      table[2 * each * position + each + i] = Math.sin(angle);
+    }
+  }
+  return table;
+}
+
 /** What `patchAttention` takes: the first half of the angles follow the row, and the rest the column. */
 export function patchRope(grid: Grid, headDim: number): Float32Array {
   const each = headDim / 4;
-  const cosSin = Array.from({ length: MERGE * Math.max(grid.rows, grid.columns) }, (_, position) => {
-    const angles = Float32Array.from({ length: each }, (_, i) => position * ROPE_THETA ** (-i / each));
-    return { cosines: angles.map(Math.cos), sines: angles.map(Math.sin) };
-  });
+  const table = ropeTable(MERGE * Math.max(grid.rows, grid.columns), each);
   const all = { first: 0, count: grid.rows * grid.columns * TOKEN_PATCHES };
   const into = new Float32Array(all.count * headDim);
   eachPatch(grid, all, (y, x, index) => {
     const start = index * headDim;
-    into.set(cosSin[y].cosines, start);
-    into.set(cosSin[x].cosines, start + each);
-    into.set(cosSin[y].sines, start + 2 * each);
-    into.set(cosSin[x].sines, start + 3 * each);
+    for (let i = 0; i < each; i++) {
+      into[start + i] = table[2 * each * y + i];
+      into[start + each + i] = table[2 * each * x + i];
+      into[start + 2 * each + i] = table[2 * each * y + each + i];
+      into[start + 3 * each + i] = table[2 * each * x + each + i];
+    }
   });
   return into;
 }

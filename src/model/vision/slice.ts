@@ -99,7 +99,7 @@ export class Slice implements Patches {
     const { g, first, count } = this;
     for (const [value, x] of this.written) g.copyRows(rowsOf(x), value.rowsFrom(first), count, x.width);
     // Sizes rarely repeat, and recording costs far less than running, so no program is kept.
-    using program = backend.compile(g);
+    using program = backend.compile(g, { once: true });
     for (const [x, pieces] of this.inputs) {
       let row = 0;
       for (const piece of pieces) {
