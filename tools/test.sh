@@ -6,4 +6,8 @@ CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 # shellcheck source=tools/bootstrap.sh
 . tools/bootstrap.sh
 bootstrap
-exec bun test "$@"
+[ "$#" -eq 0 ] || exec bun test "$@"
+
+# Two processes share the files. Both would build what is stale, so that is done first.
+bun tools/build.ts
+exec bun test --parallel=2 --no-isolate

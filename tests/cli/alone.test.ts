@@ -7,7 +7,7 @@ import { version } from "../../package.json";
 import { sha256 } from "../../src/util/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
 import { dependenciesOf, packRelease } from "../../tools/release.ts";
-import { copyOfProject, fullSuiteTest, start } from "../setup/support.ts";
+import { copyOfProject, fullSuiteTest, lendCpuLibrary, start } from "../setup/support.ts";
 import { temporaryDirectory, tinyCheckpoint } from "../support/checkpoints.ts";
 import { SYSTEM_SUITES } from "../support/system.ts";
 import { MLXFAST, repliesOf, run, WORKER } from "./support.ts";
@@ -105,12 +105,14 @@ const answer: Answer = await model.generate({ messages, sampling: { temperature:
 console.log(answer.content);
 `;
 
-describe.each(Object.entries(SOURCES))("the package from %s", (_, source) => {
+describe.each(Object.entries(SOURCES))("the package from %s", (from, source) => {
   let cwd: string;
   const bin = (name) => join(cwd, "node_modules/.bin", name);
 
   fullSuiteTest("builds its kernels and runs each executable", async () => {
     cwd = await projectWith(await source());
+    // The packed one, whose list of files could lack a source, compiles from nothing.
+    if (from === "a git URL") lendCpuLibrary(join(cwd, "node_modules/mlxfast"));
     const options = { cwd, env: { NVCC: "none" } };
     writeFileSync(join(cwd, ".env"), "BENCH_WORKER_DRAFTER=absent\n");
     writeFileSync(join(cwd, "bunfig.toml"), 'preload = ["./absent.ts"]\n');

@@ -54,7 +54,11 @@ function machine(tools, scripts = {}, downloaded = VERSION) {
   return { root, run };
 }
 
-const AFTER_BUN = ["bun install --frozen-lockfile", "bun test"];
+const AFTER_BUN = [
+  "bun install --frozen-lockfile",
+  "bun tools/build.ts",
+  "bun test --parallel=2 --no-isolate",
+];
 
 test("a Bun of the pinned version on PATH is used as it is", () => {
   const { root, run } = machine(["cc"], { bun: fakeBun(VERSION) });

@@ -14,6 +14,7 @@ import {
   filesOf,
   fullSuiteTest,
   git,
+  lendCpuLibrary,
   loopbackServers,
   mlxfast,
   sendFile,
@@ -188,6 +189,7 @@ test.each(["setup.sh", "setup-mtp-head.sh", "setup-dflash-drafter.sh"])(
 fullSuiteTest("the scripts set up a fresh clone and leave it clean", async () => {
   const { env, cwd } = await scene();
   const root = copyOfProject();
+  lendCpuLibrary(root);
   symlinkSync(join(ROOT, "node_modules"), join(root, "../node_modules"));
   // The dependencies are found in the folder above, so nothing is installed.
   const bin = temporaryDirectory();

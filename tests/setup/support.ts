@@ -1,7 +1,8 @@
 import { afterEach, test } from "bun:test";
 import { cpSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
-import { dirname, join } from "node:path";
+import { dirname, join, relative } from "node:path";
+import { BUILD_DIRECTORY, libraryFileName } from "../../src/backends/libraries.ts";
 import { formatPins } from "../../src/hub/pins.ts";
 import { sha256 } from "../../src/util/hashes.ts";
 import { ROOT } from "../../tools/native/target.ts";
@@ -114,6 +115,12 @@ export function git(root, ...args) {
   const { success, stdout, stderr } = Bun.spawnSync(["git", "-C", root, ...identity, ...args]);
   if (!success) throw new Error(`${stderr}`);
   return `${stdout}`.trim();
+}
+
+/** Spares a copy of the project half a minute of compiling. Its build takes the library only if their sources agree. */
+export function lendCpuLibrary(root) {
+  for (const name of [libraryFileName("cpu"), `${libraryFileName("cpu")}.stamp`])
+    cpSync(join(BUILD_DIRECTORY, name), join(root, relative(ROOT, BUILD_DIRECTORY), name));
 }
 
 /** A new repository with one commit, of the project's files other than its tests. */

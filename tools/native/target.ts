@@ -28,8 +28,13 @@ export function filesIn(folder: string, extension = ""): string[] {
     .sort((a, b) => Number(basename(a) > basename(b)) - Number(basename(a) < basename(b)));
 }
 
+/** Sources count by their contents and not by where the checkout is, so a copy of it has the same fingerprint. */
 function fingerprint({ sources, generated, commands }: Target): string {
-  const hasher = new Bun.CryptoHasher("sha256").update(JSON.stringify([generated, commands]));
+  const recipe = sources.reduce(
+    (text, folder) => text.replaceAll(join(ROOT, folder), folder),
+    JSON.stringify([generated, commands]),
+  );
+  const hasher = new Bun.CryptoHasher("sha256").update(recipe);
   for (const file of sources.flatMap((folder) => filesIn(folder))) hasher.update(readFileSync(file));
   return hasher.digest("hex");
 }
