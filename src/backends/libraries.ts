@@ -2,6 +2,7 @@ import { suffix } from "bun:ffi";
 import { existsSync } from "node:fs";
 import { cpus } from "node:os";
 import { dirname, join, resolve } from "node:path";
+import { environment } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 
 export const DEVICE_NAMES = ["metal", "cuda", "cpu"] as const;
@@ -48,7 +49,7 @@ export function libraryFileName(device: DeviceName): string {
  */
 export function findLibrary(device: DeviceName): string {
   const home = embeddedLibraries.size > 0 ? dirname(process.execPath) : BUILD_DIRECTORY;
-  const staged = [process.env.BENCH_WORKER_LIBRARY_DIR, home]
+  const staged = [environment.BENCH_WORKER_LIBRARY_DIR, home]
     .flatMap((directory) => (directory ? [join(directory, libraryFileName(device))] : []))
     .find((path) => existsSync(path));
   const path = staged ?? embeddedLibraries.get(device);

@@ -3,6 +3,7 @@ import type { NativeBackend } from "../backends/native-backend.ts";
 import { BACKEND_CHOICES, type BackendOptions, MAX_THREADS, openBackend } from "../backends/open.ts";
 import { layoutNote, STANDARD_LAYOUT } from "../engine/memory/layout.ts";
 import { PRECISIONS, type Precision } from "../graph/tensor.ts";
+import { environment } from "../util/environment.ts";
 import { parseChoice, parseCount } from "./options.ts";
 
 function precisionHelp(fallback: Precision): string {
@@ -41,9 +42,9 @@ export type DeviceArgs = { readonly [Name in keyof typeof deviceArgs]?: string }
 /** Checks the options without opening anything. A variable that is set but empty counts as unset. */
 export function deviceOptions(args: DeviceArgs, defaultPrecision: Precision): BackendOptions {
   const setting = <T>(name: keyof DeviceArgs, parse: (source: string, text: string) => T): T | undefined => {
-    const variable = `BENCH_WORKER_${name.toUpperCase()}`;
+    const variable = `BENCH_WORKER_${name.toUpperCase() as Uppercase<typeof name>}` as const;
     if (args[name] !== undefined) return parse(`--${name}`, args[name]);
-    return process.env[variable] ? parse(variable, process.env[variable]) : undefined;
+    return environment[variable] ? parse(variable, environment[variable]) : undefined;
   };
   return {
     backend: setting("backend", (source, text) => parseChoice(source, text, BACKEND_CHOICES)) ?? "auto",

@@ -1,6 +1,7 @@
 import type { ArgsDef } from "citty";
 import { DEFAULT_DAILY_BYTES, DEFAULT_DISK_BYTES } from "../llm/disk-cache.ts";
 import type { ModelOptions } from "../llm/options.ts";
+import { environment } from "../util/environment.ts";
 import { parseSize } from "./model-options.ts";
 import { given } from "./options.ts";
 
@@ -22,7 +23,7 @@ type DiskCacheArgs = { readonly [Name in keyof typeof diskCacheArgs]?: string };
 export function diskCacheOptions(
   args: DiskCacheArgs,
 ): Pick<ModelOptions, "diskCacheBytes" | "diskCacheDailyBytes"> {
-  const usual = process.env.MLXFAST_DISK_CACHE_SIZE;
+  const usual = environment.MLXFAST_DISK_CACHE_SIZE;
   return {
     diskCacheBytes:
       given(args["disk-cache"], (text) => parseSize("--disk-cache", text)) ??

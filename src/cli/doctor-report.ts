@@ -3,6 +3,7 @@
 import { homedir, tmpdir } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { BUILD_DIRECTORY } from "../backends/libraries.ts";
+import { environment } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 import { checkReplaceable, type FileKind, replaceFile } from "../util/replace-file.ts";
 
@@ -10,7 +11,7 @@ const REPORT_FILE: FileKind = { name: "a report", elsewhere: "pass another --out
 
 /** Every folder that a message may name, longest first. One that has spaces can be found only by knowing it. */
 function knownFolders(): string[] {
-  const { BENCH_WORKER_LIBRARY_DIR, BENCH_WORKER_TUNING_DIR } = process.env;
+  const { BENCH_WORKER_LIBRARY_DIR, BENCH_WORKER_TUNING_DIR } = environment;
   return [
     BENCH_WORKER_LIBRARY_DIR,
     BENCH_WORKER_TUNING_DIR,

@@ -1,6 +1,7 @@
 import { statSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { flag } from "../hub/settings.ts";
+import { environment } from "../util/environment.ts";
 import { refuseArgument } from "../util/errors.ts";
 import { IS_COMPILED } from "./self.ts";
 
@@ -9,7 +10,7 @@ const SOURCES = "{src,cpu,cuda,metal,dylib}/**/*.{ts,c,h,cu,cuh,metal,swift}";
 /** A check or a timing of a checkout's old executable would be taken for one of its sources. */
 export function refuseStaleBuild(): void {
   const folder = dirname(process.execPath);
-  if (!IS_COMPILED || !folder.endsWith("/.build/release") || flag(process.env, "MLXFAST_SKIP_SWIFT_BUILD"))
+  if (!IS_COMPILED || !folder.endsWith("/.build/release") || flag(environment, "MLXFAST_SKIP_SWIFT_BUILD"))
     return;
   const built = statSync(join(folder, ".stamp"), { throwIfNoEntry: false })?.mtimeMs;
   if (built === undefined) return;

@@ -6,6 +6,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { ofetch } from "ofetch";
 import { version } from "../../package.json";
+import { environment } from "../util/environment.ts";
 import { EngineError, messageOf } from "../util/errors.ts";
 import type { DownloadSettings } from "./settings.ts";
 import { diagnose } from "./unreachable.ts";
@@ -133,7 +134,7 @@ export async function get<T>(
       const message = `${nameOf(source)} broke off${detail}. Check the network and run this again.`;
       return new TransferError(message, { transient: true });
     }
-    const { fault, remedy, transient } = diagnose(url, code, process.env);
+    const { fault, remedy, transient } = diagnose(url, code, environment);
     // After a redirect, the host that a firewall must let through is not the one that was asked.
     const message = `${source.alias ?? url.origin} ${fault}${detail}. ${remedy}`;
     return new TransferError(message, { transient, unanswered });

@@ -114,8 +114,9 @@ export function readPins(path: string): PinnedFile[] {
 
 export function locateModel(name: ModelName, env: Environment, pinned = PUBLISHED[name]): Model {
   const { label, prefix, pins } = MODELS[name];
-  const isTarget = name === "target";
-  const repository = env[isTarget ? `${prefix}_MODEL_REPO` : `${prefix}_REPO`] || pinned.repository;
+  const isTarget = prefix === MODELS.target.prefix;
+  const repository =
+    env[isTarget ? (`${prefix}_MODEL_REPO` as const) : (`${prefix}_REPO` as const)] || pinned.repository;
   const revision = env[`${prefix}_REVISION`] || pinned.revision;
   const hub = below(hubOf(env), join(repository, "resolve", revision, pinned.folder ?? ""));
   const isBuiltIn =

@@ -1,7 +1,7 @@
 // Setup's variables. One that is set but empty counts as unset.
 
 import { z } from "zod";
-import type { Environment } from "../util/environment.ts";
+import type { Environment, Variable } from "../util/environment.ts";
 import { EngineError } from "../util/errors.ts";
 
 export interface DownloadSettings {
@@ -23,7 +23,7 @@ const Seconds = Amount.positive("Give a number above 0").max(86400, "Give at mos
 const Jobs = Amount.refine((jobs) => Number.isInteger(jobs) && jobs >= 1 && jobs <= 64, "Give 1 to 64");
 const Address = z.url({ protocol: /^https?$/, error: "Give an address that starts with https://" });
 
-function read<T>(env: Environment, name: string, schema: z.ZodType<T>, fallback: T): T {
+function read<T>(env: Environment, name: Variable, schema: z.ZodType<T>, fallback: T): T {
   const text = env[name]?.trim();
   if (!text) return fallback;
   const result = schema.safeParse(text);
@@ -31,16 +31,16 @@ function read<T>(env: Environment, name: string, schema: z.ZodType<T>, fallback:
   throw new EngineError("bad_argument", `${name} is "${text}". ${result.error.issues[0].message}.`);
 }
 
-export function flag(env: Environment, name: string, fallback = false): boolean {
+export function flag(env: Environment, name: Variable, fallback = false): boolean {
   return read(env, name, Flag, fallback);
 }
 
-export function amount(env: Environment, name: string, fallback: number): number {
+export function amount(env: Environment, name: Variable, fallback: number): number {
   return read(env, name, Amount, fallback);
 }
 
 /** An HTTP address with no final slash. */
-export function address(env: Environment, name: string, fallback = ""): string {
+export function address(env: Environment, name: Variable, fallback = ""): string {
   return read(env, name, Address, fallback).replace(/\/+$/, "");
 }
 

@@ -1,6 +1,6 @@
 // Says why no server answered, where a setting of this machine is the likely cause.
 
-import type { Environment } from "../util/environment.ts";
+import type { Environment, Variable } from "../util/environment.ts";
 
 const UNTRUSTED = /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY_LEAF)|CERT_UNTRUSTED/;
 
@@ -13,11 +13,10 @@ interface Diagnosis {
 }
 
 /** The variable that names a proxy for `url`. Its value may hold a password, so no message shows it. */
-function proxyVariable(url: URL, env: Environment): string | undefined {
-  const scheme = url.protocol.slice(0, -1);
-  return [`${scheme}_proxy`, "all_proxy"]
-    .flatMap((name) => [name, name.toUpperCase()])
-    .find((name) => env[name]);
+function proxyVariable(url: URL, env: Environment): Variable | undefined {
+  const own: Variable[] =
+    url.protocol === "https:" ? ["https_proxy", "HTTPS_PROXY"] : ["http_proxy", "HTTP_PROXY"];
+  return own.concat("all_proxy", "ALL_PROXY").find((name) => env[name]);
 }
 
 /** `code` is that of the error from `fetch`, which takes its proxy and its certificates from `env`. */

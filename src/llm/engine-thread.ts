@@ -2,6 +2,7 @@ import { CLOSED, type Failure, type HostListener, type ReplyHost } from "../chat
 import type { Prepared } from "../chat/rules.ts";
 import type { Status } from "../chat/types.ts";
 import type { Load } from "../engine/request.ts";
+import { environment } from "../util/environment.ts";
 import type { EngineError } from "../util/errors.ts";
 import { type Call, type EngineCalls, type Notice, revive } from "./messages.ts";
 
@@ -26,7 +27,7 @@ export class EngineThread implements ReplyHost {
   private closing: Promise<void> | undefined;
 
   constructor(entry: URL = ENTRY) {
-    this.worker = new Worker(entry, { env: process.env as Record<string, string> });
+    this.worker = new Worker(entry, { env: environment as Record<string, string> });
     this.worker.onmessage = ({ data }) => this.receive(data);
     this.worker.onerror = ({ message }) => this.die(/^\w*error: (.*)$/im.exec(message)?.[1] ?? message);
     this.worker.addEventListener("close", () => this.die("it exited"));

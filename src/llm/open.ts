@@ -8,6 +8,7 @@ import { type Layout, layoutNote } from "../engine/memory/layout.ts";
 import { type Demand, type MemoryPlan, ROOMY_CONTEXT } from "../engine/memory/plan.ts";
 import type { SetupContext } from "../hub/provision.ts";
 import { setupContext } from "../hub/provision.ts";
+import { environment } from "../util/environment.ts";
 import { type EngineError, refuseArgument } from "../util/errors.ts";
 import { formatBytes, isPresent } from "../util/files.ts";
 import { openCheckpoint } from "../weights/checkpoint.ts";
@@ -56,8 +57,8 @@ export interface OpenModel extends ChatModel {
 
 export function contextFor({ log }: ModelOptions, use: keyof typeof USES): SetupContext {
   const { say, ...rest } = log
-    ? { env: process.env, say: log, screen: { write: (text: string) => log(text.trimEnd()) } }
-    : setupContext(process.env);
+    ? { env: environment, say: log, screen: { write: (text: string) => log(text.trimEnd()) } }
+    : setupContext(environment);
   return { ...rest, say: use === "library" ? (line) => say(withOptionNames(line)) : say };
 }
 

@@ -2,7 +2,7 @@
 
 import { readFileSync } from "node:fs";
 import { constants } from "node:os";
-import type { Environment } from "../util/environment.ts";
+import { type Environment, environment } from "../util/environment.ts";
 import { EngineError, messageOf } from "../util/errors.ts";
 import { STOP_SIGNALS } from "../util/progress.ts";
 
@@ -38,7 +38,7 @@ function onStopSignals(listener: (signal: (typeof STOP_SIGNALS)[number]) => void
 /** Runs a program on our own streams and passes stop signals on to it. Returns its status as a shell would. */
 export async function runInForeground(
   command: readonly string[],
-  { cwd, env = process.env }: Place = {},
+  { cwd, env = environment }: Place = {},
 ): Promise<number> {
   let child: Bun.Subprocess;
   // Listening starts first, since the program may prompt a signal as soon as it runs.
@@ -59,7 +59,7 @@ export async function runInForeground(
 export function startKeeper(
   script: string,
   words: readonly string[],
-  { cwd, env = process.env, stderr = "inherit" }: Place & { readonly stderr?: "inherit" | "ignore" },
+  { cwd, env = environment, stderr = "inherit" }: Place & { readonly stderr?: "inherit" | "ignore" },
 ): Bun.Subprocess<"pipe", "pipe", "inherit" | "ignore"> {
   return Bun.spawn(["/bin/sh", "-c", script, ...words], {
     cwd,
@@ -72,7 +72,7 @@ export function startKeeper(
 /** A short program's output, trimmed. Undefined if it cannot start, fails or hangs. */
 export function outputOf(
   command: readonly string[],
-  { cwd, env = process.env }: Place = {},
+  { cwd, env = environment }: Place = {},
 ): string | undefined {
   try {
     const { success, stdout } = Bun.spawnSync([...command], { cwd, env, stderr: "ignore", timeout: 30_000 });

@@ -3,7 +3,7 @@
 import { expect, test } from "bun:test";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { hubOf } from "../../src/hub/models.ts";
+import { hubOf, locateModel } from "../../src/hub/models.ts";
 import { downloadSettings } from "../../src/hub/settings.ts";
 import { snapshotOf } from "../../src/weights/hub-cache.ts";
 import { temporaryDirectory } from "../support/checkpoints.ts";
@@ -40,4 +40,27 @@ test("the token is a variable's, or else the one that `hf auth login` saved", ()
 test("TRANSFORMERS_OFFLINE stands in for HF_HUB_OFFLINE", () => {
   expect(downloadSettings({ TRANSFORMERS_OFFLINE: "1" }).offline).toBe(true);
   expect(downloadSettings({ TRANSFORMERS_OFFLINE: "1", HF_HUB_OFFLINE: "0" }).offline).toBe(false);
+});
+
+test.each([
+  ["target", "MLXFAST_REFERENCE", "MLXFAST_REFERENCE_MODEL_REPO"],
+  ["mtp", "MLXFAST_MTP_HEAD", "MLXFAST_MTP_HEAD_REPO"],
+  ["dflash", "MLXFAST_DFLASH_DRAFTER", "MLXFAST_DFLASH_DRAFTER_REPO"],
+])("variables name the %s model's repository, revision and free space", (name, prefix, repository) => {
+  const env = {
+    HOME: "/me",
+    [repository]: "a/b",
+    [`${prefix}_REVISION`]: "c",
+    [`${prefix}_MIN_FREE_GIB`]: "2",
+  };
+  expect(locateModel(name, env)).toMatchObject({
+    bases: [{ url: expect.stringMatching(/\/a\/b\/resolve\/c$/) }],
+    minFreeBytes: 2 ** 31,
+  });
+});
+
+test("a variable sets the slowest connection that is kept", () => {
+  expect(downloadSettings({ MLXFAST_REFERENCE_DOWNLOAD_MIN_BYTES_PER_SECOND: "7" }).minBytesPerSecond).toBe(
+    7,
+  );
 });

@@ -1,6 +1,7 @@
 // The tables of lists/names.md against the code.
 
 import { expect, test } from "bun:test";
+import { VARIABLES } from "../../src/util/environment.ts";
 import { commandTable, programTable } from "./offered/commands.ts";
 import { exportTable } from "./offered/library.ts";
 import { serverTable } from "./offered/server.ts";
@@ -29,3 +30,7 @@ test.each([
   async (title, derive) => expectSame(linesOf(tableOf(title)), linesOf(await derive(tableOf(title)))),
   SLOW_MS,
 );
+
+test("the variables that the code may read are those that lists/names.md lists", () => {
+  expectSame(Object.values(tableOf("Variables")).flat(), VARIABLES);
+});

@@ -3,6 +3,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { BUILD_DIRECTORY, libraryFileName } from "../../src/backends/libraries.ts";
+import { environment } from "../../src/util/environment.ts";
 import { EngineError, messageOf } from "../../src/util/errors.ts";
 
 /** Written last, so that a build that was cut short is taken up again. */
@@ -11,7 +12,7 @@ const BUILT = join(BUILD_DIRECTORY, ".first-run");
 export async function ensureKernels(
   say = (line: string): void => void process.stderr.write(`${line}\n`),
 ): Promise<void> {
-  const staged = process.env.BENCH_WORKER_LIBRARY_DIR;
+  const staged = environment.BENCH_WORKER_LIBRARY_DIR;
   if (existsSync(BUILT) || (staged && existsSync(join(staged, libraryFileName("cpu"))))) return;
   say(`Building the kernels, once, in ${BUILD_DIRECTORY}`);
   try {

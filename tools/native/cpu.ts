@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { CPU_PARAMS } from "../../src/backends/cpu/params.ts";
+import { environment } from "../../src/util/environment.ts";
 import { paramsHeader } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
 
@@ -39,7 +40,7 @@ export interface CpuToolchain {
 }
 
 export function cpuTarget({
-  compiler = (process.env.CC?.trim() || "cc").split(/\s+/),
+  compiler = (environment.CC?.trim() || "cc").split(/\s+/),
   architecture = process.arch,
 }: CpuToolchain = {}): Target {
   if (!Bun.which(compiler[0])) {

@@ -1,6 +1,7 @@
 import { realpathSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { CUDA_CONSTANTS, CUDA_PARAMS } from "../../src/backends/cuda/params.ts";
+import { environment } from "../../src/util/environment.ts";
 import { paramsHeader } from "./params-header.ts";
 import { filesIn, OUTPUT, ROOT, type Target } from "./target.ts";
 
@@ -12,7 +13,7 @@ const ARCHITECTURES = [
 
 /** Undefined without nvcc. The CUDA runtime is linked in, so the library needs only the driver. */
 export function cudaTarget(): Target | undefined {
-  const found = Bun.which(process.env.NVCC ?? "nvcc");
+  const found = Bun.which(environment.NVCC ?? "nvcc");
   if (!found) return undefined;
   const nvcc = realpathSync(found);
   const units = [join(ROOT, "dylib/cuda_host.cu"), ...filesIn("cuda", ".cu")];

@@ -13,6 +13,7 @@ import { SMOLLM2 } from "../../src/hub/catalogue.ts";
 import { setupContext } from "../../src/hub/provision.ts";
 import { loadModel } from "../../src/index.ts";
 import { locateRelease } from "../../src/llm/locate.ts";
+import { environment } from "../../src/util/environment.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
 import { ROOT } from "../native/target.ts";
 import { runTool } from "../run-tool.ts";
@@ -64,7 +65,7 @@ await runTool(
     },
     async run({ args }) {
       const [threads, runs] = [parseCount("--threads", args.threads), parseCount("--runs", args.runs)];
-      const { path } = await locateRelease(SMOLLM2, setupContext(process.env));
+      const { path } = await locateRelease(SMOLLM2, setupContext(environment));
       const options = { model: path, backend: "cpu", threads, cacheBytes: 0, log: () => {} } as const;
       await using plain = await loadModel({ ...options, drafter: "none" });
       await using lookup = await loadModel({ ...options, drafter: "lookup" });

@@ -4,6 +4,7 @@ import { existsSync, readFileSync, statSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { z } from "zod";
+import { environment } from "../../util/environment.ts";
 import { EngineError, messageOf } from "../../util/errors.ts";
 import { systemCode } from "../../util/files.ts";
 import { isJsonOf, quote, readJsonFile, sortedJson } from "../../util/json-file.ts";
@@ -48,7 +49,7 @@ export const NO_TUNING: Tuning = { choice: {}, notes: [] };
 
 export function tuningPath({ name }: Pick<Tuned, "name">): string {
   // Not XDG_CACHE_HOME, which a judge does not pass to its worker.
-  const folder = process.env.BENCH_WORKER_TUNING_DIR || join(homedir(), ".cache/mlxfast/tuning");
+  const folder = environment.BENCH_WORKER_TUNING_DIR || join(homedir(), ".cache/mlxfast/tuning");
   const file = `${name.toLowerCase().replace(/[^a-z0-9]+/g, "-")}.json`;
   return join(folder, file);
 }

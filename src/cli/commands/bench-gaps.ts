@@ -24,6 +24,7 @@ import { startServer } from "../../server/server.ts";
 import { MODEL_CONFIGS } from "../../synthetic/sizes.ts";
 import { Client } from "../../track/judge/client.ts";
 import { startWorker } from "../../track/judge/worker-process.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError, refuseArgument } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { isRotated } from "../../weights/inventory.ts";
@@ -36,7 +37,7 @@ import type { GenerateReport } from "./generate.ts";
 
 const SHORT = { prompt: 16, reply: 8 };
 
-const context = setupContext(process.env);
+const context = setupContext(environment);
 
 interface Run {
   readonly path: string;
@@ -84,7 +85,7 @@ async function measureLoaded({ path, device, timing }: Run, promptTokens: number
 /** The worker and `generate` both take their device from these. */
 function environmentOf({ backend, precision, threads }: BackendOptions) {
   return {
-    ...process.env,
+    ...environment,
     BENCH_WORKER_BACKEND: backend,
     BENCH_WORKER_PRECISION: precision,
     BENCH_WORKER_THREADS: String(threads ?? ""),

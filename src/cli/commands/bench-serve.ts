@@ -10,6 +10,7 @@ import { setupContext } from "../../hub/provision.ts";
 import { locateTarget } from "../../llm/locate.ts";
 import { MAX_SLOTS } from "../../llm/options.ts";
 import { MODEL_CONFIGS } from "../../synthetic/sizes.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { type DeviceArgs, deviceArgs, deviceOptions, openDevice } from "../device-options.ts";
@@ -21,7 +22,7 @@ import { finallyDo, synthesize, syntheticArgs, syntheticSize } from "../syntheti
 
 const DIRECT_STREAMS = [1, 8];
 
-const context = setupContext(process.env);
+const context = setupContext(environment);
 
 /** The device is closed again before the server starts. */
 function measureDirect(
@@ -57,7 +58,7 @@ function measureDirect(
 /** Starts this program again, and gives the first match of `pattern` on its stderr, and its end. */
 async function startSelf(args: readonly string[], pattern: RegExp, owner: DisposableStack) {
   const child = Bun.spawn([...SELF, ...args], {
-    env: { ...process.env, MLXFAST_API_KEY: "" },
+    env: { ...environment, MLXFAST_API_KEY: "" },
     stdio: ["ignore", "ignore", "pipe"],
   });
   finallyDo(owner, () => child.kill("SIGKILL"));

@@ -8,6 +8,7 @@ import { formatSpeedReport, type SpeedReport } from "../../eval/speed-report.ts"
 import { KV_BLOCK } from "../../graph/ops.ts";
 import { MAX_DECODE_ROWS } from "../../graph/tensor.ts";
 import { MODEL_CONFIGS, type SyntheticSize } from "../../synthetic/sizes.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { findOwnDrafter, openDrafter } from "../../weights/drafters/open.ts";
@@ -74,7 +75,7 @@ export default defineCommand({
   },
   async run({ args }): Promise<void> {
     const size = syntheticSize(args);
-    const directory = args.model ?? defaultWeights(process.env);
+    const directory = args.model ?? defaultWeights(environment);
     if (!size && !existsSync(directory)) {
       const remedy =
         "Run `mlxfast setup --only target`, or pass --model PATH, or --synthetic 27b for random weights.";

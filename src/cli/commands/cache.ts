@@ -1,6 +1,7 @@
 import { defineCommand } from "citty";
 import { type CachedFile, CacheFolder } from "../../engine/cache/disk/folder.ts";
 import { diskCacheFolder } from "../../llm/disk-cache.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { asWriteFailure, formatBytes, isDirectory } from "../../util/files.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
@@ -30,7 +31,7 @@ export default defineCommand({
   meta: { name: "cache", description: "Show or clear the prompts that are cached on disk" },
   args: { clear: { type: "boolean", description: "Remove them all. Running servers may go on" } },
   async run({ args }): Promise<void> {
-    const folder = new CacheFolder(diskCacheFolder(process.env));
+    const folder = new CacheFolder(diskCacheFolder(environment));
     const failed = (error: unknown): never => {
       throw asWriteFailure(folder.path, error);
     };

@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import { defineCommand } from "citty";
 import { openModel } from "../../llm/open.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { diskCacheArgs, diskCacheOptions } from "../disk-cache-options.ts";
 import { modelArgs, modelOptions } from "../model-options.ts";
@@ -30,7 +31,7 @@ function warn(text: string): void {
 }
 
 async function openInput(history: History): Promise<MessageSource> {
-  if (!process.stdin.isTTY || !process.stdout.isTTY || process.env.TERM === "dumb") return new LineInput();
+  if (!process.stdin.isTTY || !process.stdout.isTTY || environment.TERM === "dumb") return new LineInput();
   const { MessageEditor } = await import("../terminal/editor.ts");
   return new MessageEditor({ commands: COMMANDS, history: history.entries() });
 }
@@ -46,7 +47,7 @@ export default defineCommand({
     const disk = args.private ? {} : diskCacheOptions(args);
     const images = await Promise.all(valuesOf(rawArgs, "image").map(attachImage));
     const typed = process.stdin.isTTY === true;
-    const folder = stateFolder(process.env);
+    const folder = stateFolder(environment);
     const saved = new SavedChats(join(folder, "chats"), typed && !args.private);
     const resumed = given(args.resume, (name) => saved.load(name === LATEST ? undefined : name));
     const settings = overridden(resumed?.settings ?? {}, flags);

@@ -1,4 +1,5 @@
 import { defineCommand } from "citty";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { candidatesFor } from "../completion/candidates.ts";
 import bash from "../completion/mlxfast.bash" with { type: "text" };
@@ -11,7 +12,7 @@ const SCRIPTS = { bash, zsh, fish };
 const SHELLS = Object.keys(SCRIPTS) as (keyof typeof SCRIPTS)[];
 
 async function answerTo(line: string): Promise<string> {
-  const found = await candidatesFor(line, process.env);
+  const found = await candidatesFor(line, environment);
   if (found === "files") return ":files\n";
   return found.map(({ word, description }) => `${word}${description ? `\t${description}` : ""}\n`).join("");
 }

@@ -2,6 +2,7 @@ import { resolve } from "node:path";
 import { defineCommand } from "citty";
 import { checkName } from "../../llm/locate.ts";
 import { modelSetting, storeModelSetting } from "../../llm/user-settings.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { isPresent } from "../../util/files.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
@@ -18,7 +19,7 @@ export default defineCommand({
     },
   },
   run({ args }): void {
-    const { env } = process;
+    const env = environment;
     const [text, extra] = args._;
     if (extra !== undefined) refuseArgument(`There is one default model. Leave out "${extra}".`);
     if (text === AUTO) storeModelSetting(env, undefined);

@@ -4,6 +4,7 @@ import { ofetch } from "ofetch";
 import { z } from "zod";
 import { openModel } from "../../llm/open.ts";
 import { startServer } from "../../server/server.ts";
+import { environment } from "../../util/environment.ts";
 import { messageOf, refuseArgument } from "../../util/errors.ts";
 import { scratchFolder } from "../../util/scratch.ts";
 import { AGENTS, type Served } from "../agents.ts";
@@ -22,7 +23,7 @@ const ModelList = z.object({
 
 async function runningServer(given: string): Promise<Served> {
   const url = given.replace(/(\/v1)?\/*$/, "");
-  const key = process.env.MLXFAST_API_KEY?.match(/\S+/)?.[0] ?? "none";
+  const key = environment.MLXFAST_API_KEY?.match(/\S+/)?.[0] ?? "none";
   try {
     const options = { headers: { authorization: `Bearer ${key}` }, timeout: ANSWER_MS };
     const [{ id, mlxfast }] = ModelList.parse(await ofetch(`${url}/v1/models`, options)).data;
@@ -42,7 +43,7 @@ async function runAgent(
   ended?: Promise<unknown>,
 ): Promise<number> {
   const child = Bun.spawn(command, {
-    env: { ...process.env, ...env },
+    env: { ...environment, ...env },
     stdio: ["inherit", "inherit", "inherit"],
   });
   // The terminal sends Ctrl-C to the agent too, for which it need not mean the end.

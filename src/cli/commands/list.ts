@@ -4,7 +4,7 @@ import { isDownloaded } from "../../hub/release.ts";
 import { type StoredModel, unlessDamaged } from "../../hub/stored.ts";
 import { storedModels } from "../../llm/locate.ts";
 import { kindAt } from "../../llm/vet.ts";
-import type { Environment } from "../../util/environment.ts";
+import { type Environment, environment } from "../../util/environment.ts";
 import { formatBytes } from "../../util/files.ts";
 import { exitOnClosedPipe, forTerminal } from "../terminal/reply-view.ts";
 
@@ -75,7 +75,7 @@ export default defineCommand({
   },
   run({ args }): void {
     exitOnClosedPipe();
-    const list = listModels(process.env);
+    const list = listModels(environment);
     const text = args.json ? JSON.stringify(list, null, 2) : linesOf(list, args.all === true).join("\n");
     process.stdout.write(`${text}\n`);
   },

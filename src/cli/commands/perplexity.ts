@@ -12,6 +12,7 @@ import {
 } from "../../eval/quality-report.ts";
 import { setupContext } from "../../hub/provision.ts";
 import { locateTarget } from "../../llm/locate.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError, refuseArgument } from "../../util/errors.ts";
 import { openCheckpoint } from "../../weights/checkpoint.ts";
 import { deviceArgs, deviceOptions, openDevice } from "../device-options.ts";
@@ -90,7 +91,7 @@ export default defineCommand({
     using owner = new DisposableStack();
     const { path, name } = size
       ? await synthesize(size, undefined, owner)
-      : await locateTarget(args.model, setupContext(process.env));
+      : await locateTarget(args.model, setupContext(environment));
     using checkpoint = openCheckpoint(path);
     const { maxPositions } = checkpoint.config;
     const context = named ?? Math.min(DEFAULT_WINDOW, maxPositions);

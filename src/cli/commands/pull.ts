@@ -4,6 +4,7 @@ import { type SetupContext, setupContext } from "../../hub/provision.ts";
 import { fetchRelease } from "../../hub/release.ts";
 import { releaseFor, requireHubName } from "../../llm/locate.ts";
 import { ANY_KIND } from "../../llm/vet.ts";
+import { environment } from "../../util/environment.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
 
 function pullOf(text: string, context: SetupContext): () => Promise<string> {
@@ -22,7 +23,7 @@ export default defineCommand({
     },
   },
   async run({ args }): Promise<void> {
-    const context = setupContext(process.env);
+    const context = setupContext(environment);
     // Every name is checked before the first download.
     for (const pull of args._.map((text) => pullOf(text, context)))
       process.stdout.write(`${forTerminal(await pull())}\n`);

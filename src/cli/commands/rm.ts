@@ -1,6 +1,7 @@
 import { defineCommand } from "citty";
 import { setupContext } from "../../hub/provision.ts";
 import { modelToRemove, removeCached } from "../../hub/remove.ts";
+import { environment } from "../../util/environment.ts";
 import { formatBytes } from "../../util/files.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
 
@@ -8,7 +9,7 @@ export default defineCommand({
   meta: { name: "rm", description: "Remove models or drafters from the Hugging Face cache" },
   args: { name: { type: "positional", description: "One or more names, as `mlxfast list` shows them" } },
   async run({ args }): Promise<void> {
-    const context = setupContext(process.env);
+    const context = setupContext(environment);
     // One wrong name leaves all in place.
     const models = args._.map((text) => modelToRemove(text, context.env));
     for (const model of new Map(models.map((each) => [each.path, each])).values()) {

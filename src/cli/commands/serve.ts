@@ -7,6 +7,7 @@ import { DEFAULT_QUEUE } from "../../llm/open.ts";
 import { MAX_QUEUE, MAX_SLOTS } from "../../llm/options.ts";
 import { checkKey, checkOrigin } from "../../server/http/access.ts";
 import { DEFAULT_PORT, type ServerOptions, startServer } from "../../server/server.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError, messageOf, refuseArgument } from "../../util/errors.ts";
 import { diskCacheArgs, diskCacheOptions } from "../disk-cache-options.ts";
 import { modelArgs, modelOptions, parseSize } from "../model-options.ts";
@@ -95,7 +96,7 @@ export function serveSettings(args: ParsedArgs<typeof serveArgs>, rawArgs: reado
   const settings = {
     host: args.host,
     port,
-    apiKeys: keys.length > 0 ? keys : (process.env.MLXFAST_API_KEY?.match(/\S+/g) ?? []),
+    apiKeys: keys.length > 0 ? keys : (environment.MLXFAST_API_KEY?.match(/\S+/g) ?? []),
     allowedOrigins: valuesOf(rawArgs, "allow-origin"),
     allowedHosts: valuesOf(rawArgs, "allow-host"),
     imageUrls: args["image-urls"],

@@ -1,6 +1,7 @@
 import { isIPv6 } from "node:net";
 import { defineCommand } from "citty";
 import { exposureWarnings } from "../../server/server.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { parseChoice } from "../options.ts";
 import { installService, uninstallService } from "../service/install.ts";
@@ -27,7 +28,7 @@ export default defineCommand({
     ...serveArgs,
   },
   async run({ args, rawArgs }): Promise<void> {
-    const { env } = process;
+    const env = environment;
     const action = parseChoice("The action", args._[0], ACTIONS);
     const options = rawArgs.slice(0, rawArgs.indexOf("--"));
     const extra = args._[1] ?? (action === "uninstall" ? options[0]?.split("=")[0] : undefined);

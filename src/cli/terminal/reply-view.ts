@@ -2,6 +2,7 @@
 
 import type { ReplyEvent, Usage } from "../../chat/types.ts";
 import { describeAcceptance } from "../../model/drafters/acceptance.ts";
+import { environment } from "../../util/environment.ts";
 import type { Screen } from "../../util/meter.ts";
 
 const CONTROL_PICTURES = 0x2400;
@@ -22,7 +23,7 @@ export function forTerminal(text: string): string {
 }
 
 export function faint(screen: Screen, text: string): string {
-  return screen.isTTY && !process.env.NO_COLOR ? `\x1b[2m${text}\x1b[22m` : text;
+  return screen.isTTY && !environment.NO_COLOR ? `\x1b[2m${text}\x1b[22m` : text;
 }
 
 export function formatFigures(usage: Usage): string {

@@ -3,6 +3,7 @@ import { z } from "zod";
 import { GOLDEN_FILE, writeGolden } from "../../track/admin/golden-file.ts";
 import { currentTrack } from "../../track/admin/ready.ts";
 import { goldenRules, readGolden, windowTokens } from "../../track/golden.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError, refuseArgument } from "../../util/errors.ts";
 import { isSameFile } from "../../util/files.ts";
 import { readJsonFile } from "../../util/json-file.ts";
@@ -28,7 +29,7 @@ export default defineCommand({
     },
   },
   run({ args }): void {
-    const path = args.golden ?? process.env.MLXFAST_CORRECTNESS_GOLDEN_PATH;
+    const path = args.golden ?? environment.MLXFAST_CORRECTNESS_GOLDEN_PATH;
     if (!path) {
       throw new EngineError(
         "bad_argument",

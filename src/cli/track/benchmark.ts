@@ -17,6 +17,7 @@ import {
   readTrack,
   type Track,
 } from "../../track/track.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { runWithProgress } from "../../util/progress.ts";
 import { workerDeviceArgs } from "../device-options.ts";
@@ -68,7 +69,7 @@ function chooseMode(given: Given): Mode {
   const chosen = MODES.filter((mode) => given[mode]);
   if (chosen.length > 1)
     refuseArgument(`--${chosen[0]} and --${chosen[1]} exclude each other. Give one mode.`);
-  const [mode = process.env.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
+  const [mode = environment.MLXFAST_OFFICIAL_BENCHMARK_RUN === "1" ? "official" : "local-iterate"] = chosen;
   if (chosen.length === 0) say(`No mode was given, so this is --${mode}.`);
   return mode;
 }
@@ -83,13 +84,13 @@ function standIn({ synthetic, trained }: Given): StandIn | undefined {
 function choosePairing(given: Given, mode: Mode, track: Track): Pairing | undefined {
   if (mode !== "official") {
     const unset = { MLXFAST_BASELINE_WORKSPACE: undefined, MLXFAST_BASELINE_CALIBRATION: undefined };
-    return localPairing(given.paired === true, { ...process.env, ...(standIn(given) && unset) });
+    return localPairing(given.paired === true, { ...environment, ...(standIn(given) && unset) });
   }
   if (standIn(given))
     refuseArgument(
       `An official run needs the real model. For its procedure on another, use --paired --${standIn(given)}.`,
     );
-  return officialPairing(track, process.env);
+  return officialPairing(track, environment);
 }
 
 function chooseBenchd(
@@ -98,7 +99,7 @@ function chooseBenchd(
   engine: readonly string[],
 ): Benchd | undefined {
   if (given["built-in"] || standIn(given)) return undefined;
-  const benchd = findBenchd(process.env);
+  const benchd = findBenchd(environment);
   const lack =
     (pairing &&
       !(pairing.reference && pairing.calibration) &&

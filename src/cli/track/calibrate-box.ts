@@ -28,7 +28,7 @@ import {
 } from "../../track/ranked/ranked.ts";
 import { countSetting } from "../../track/settings.ts";
 import { checkTrackId, decodeSteps, readTrack, type Track } from "../../track/track.ts";
-import type { Environment } from "../../util/environment.ts";
+import { type Environment, environment } from "../../util/environment.ts";
 import { realPath, writing } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
@@ -120,7 +120,7 @@ export default defineScript({
   ],
   prefix: "calibrate-box.sh:",
   async run(words, root) {
-    const { env } = process;
+    const env = environment;
     const box = words[0] || env.RUNNER_NAME;
     if (words.length !== 2 || !box || !words[1])
       throw new UsageError("Give this runner's name and a file to write.");

@@ -1,4 +1,5 @@
 import { fetchBenchd } from "../../track/admin/benchd.ts";
+import { environment } from "../../util/environment.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 export default defineScript({
@@ -12,7 +13,7 @@ export default defineScript({
   prefix: "fetch-benchd.sh:",
   async run(words, root) {
     if (words.length > 0) throw new UsageError(`It takes no argument, but got "${words[0]}".`);
-    process.stdout.write(`${await fetchBenchd(root, process.env, say)}\n`);
+    process.stdout.write(`${await fetchBenchd(root, environment, say)}\n`);
     return 0;
   },
 });

@@ -1,6 +1,7 @@
 import { RelativePath, Sha256 } from "../../hub/pins.ts";
 import { fetchObject, fetchPinnedSet } from "../../track/admin/bucket.ts";
 import { readTrack } from "../../track/track.ts";
+import { environment } from "../../util/environment.ts";
 import { parseCount, parseOptions, parseValue } from "../options.ts";
 import { defineScript, FLAG, parsingUsage, say, VALUE } from "./script.ts";
 
@@ -38,12 +39,12 @@ export default defineScript({
   async run(words, root) {
     if (words.includes("--all")) {
       const { out } = parsingUsage(() => parseOptions(words, { all: FLAG, out: VALUE }), BAD_USAGE);
-      const count = await fetchPinnedSet(readTrack(root), out, process.env, say);
+      const count = await fetchPinnedSet(readTrack(root), out, environment, say);
       say(`${out} holds all ${count} goldens. Export it as MLXFAST_QWEN38_GOLDEN_DIR.`);
       return 0;
     }
     const object = parsingUsage(() => oneObject(words), BAD_USAGE);
-    await fetchObject(readTrack(root), object, process.env, say);
+    await fetchObject(readTrack(root), object, environment, say);
     return 0;
   },
 });

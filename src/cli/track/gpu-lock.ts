@@ -1,5 +1,6 @@
 import { takeGpuLock } from "../../track/gpu-lock.ts";
 import { runInForeground } from "../../track/processes.ts";
+import { environment } from "../../util/environment.ts";
 import { defineScript, say, UsageError } from "./script.ts";
 
 export default defineScript({
@@ -10,7 +11,7 @@ export default defineScript({
   prefix: "mlxfast:",
   async run([separator, ...command]) {
     if (separator !== "--" || command.length === 0) throw new UsageError("Give a command after --.");
-    using _lock = await takeGpuLock(process.env, say);
+    using _lock = await takeGpuLock(environment, say);
     return await runInForeground(command);
   },
 });

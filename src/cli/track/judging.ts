@@ -17,7 +17,7 @@ import { addToHistory, HISTORY_FILE } from "../../track/loop/history.ts";
 import { describeTree } from "../../track/loop/trees.ts";
 import { withResidentLogs } from "../../track/ranked/legs.ts";
 import { draftingName } from "../../track/worker/spec.ts";
-import type { Environment } from "../../util/environment.ts";
+import { type Environment, environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { fingerprint } from "../../util/files.ts";
 import { sortedJson } from "../../util/json-file.ts";
@@ -50,7 +50,7 @@ export function findWorker({ MLXFAST_ENGINE_BIN: named }: Environment): string[]
 export function withDevice(args: DeviceArgs): Environment {
   const { backend, precision, threads } = deviceOptions(args, WORKER_PRECISION);
   return {
-    ...process.env,
+    ...environment,
     BENCH_WORKER_BACKEND: backend,
     BENCH_WORKER_PRECISION: precision,
     BENCH_WORKER_THREADS: threads?.toString(),

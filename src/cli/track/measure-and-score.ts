@@ -15,6 +15,7 @@ import {
 } from "../../track/ranked/ranked.ts";
 import { checkTrackId, MANIFEST_FILE, readTrack, type Track } from "../../track/track.ts";
 import { type Drafting, draftingName } from "../../track/worker/spec.ts";
+import { environment } from "../../util/environment.ts";
 import { parseOptions } from "../options.ts";
 import { checkKernels, judgeAndReport, requireWorker, withDevice } from "./judging.ts";
 import { lintTree } from "./lint-manifest.ts";
@@ -27,8 +28,8 @@ async function preflight(
   benchd: Benchd | undefined,
 ): Promise<number> {
   checkArmed(track);
-  const prompts = process.env.MLXFAST_QWEN38_GOLDEN_DIR
-    ? livePrompts(track, goldenFolder(process.env), drafting)
+  const prompts = environment.MLXFAST_QWEN38_GOLDEN_DIR
+    ? livePrompts(track, goldenFolder(environment), drafting)
     : [];
   const files = new Map(
     prompts.flatMap(({ control, candidate }) => [control, candidate]).map((file) => [file.path, file]),
@@ -37,7 +38,7 @@ async function preflight(
   for (const file of staged) {
     const words = ["validate-golden", ...goldenFlags("golden", file), ...flags({ contract: track.path })];
     if (!benchd) readPairedGolden(file, goldenRules(track, "official"), "official");
-    else if (!(await runBenchd(benchd, words, track, process.env))) return 1;
+    else if (!(await runBenchd(benchd, words, track, environment))) return 1;
   }
   say(`The tree meets ${MANIFEST_FILE}: ${lintTree()}.`);
   checkKernels({});

@@ -1,6 +1,7 @@
 import { z } from "zod";
 import { Commit } from "../../hub/pins.ts";
 import { stampTrack, TRACK_ID } from "../../track/admin/new-track.ts";
+import { environment } from "../../util/environment.ts";
 import { given, parseOptions, parseValue } from "../options.ts";
 import { defineScript, FLAG, OPTIONAL_VALUE, parsingUsage, say, VALUE } from "./script.ts";
 
@@ -42,7 +43,7 @@ export default defineScript({
   prefix: "new-track.sh:",
   async run(words, root) {
     const { benchCommit, ...plan } = parsingUsage(() => planOf(words));
-    for (const path of await stampTrack(root, plan, process.env, say)) process.stdout.write(`${path}\n`);
+    for (const path of await stampTrack(root, plan, environment, say)) process.stdout.write(`${path}\n`);
     if (benchCommit) say("--bench-commit was not recorded: benchd follows a branch, $BENCHD_BRANCH.");
     say(
       `This tree is now ${plan.trackId}, with scoring off. Nothing is committed.\n` +

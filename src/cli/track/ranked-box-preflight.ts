@@ -1,4 +1,5 @@
 import { preflight } from "../../track/ranked/preflight.ts";
+import { environment } from "../../util/environment.ts";
 import { defineScript, UsageError } from "./script.ts";
 
 export default defineScript({
@@ -12,7 +13,7 @@ export default defineScript({
   prefix: "ranked-box-preflight: REFUSING --",
   run(words, root) {
     if (words.length > 0) throw new UsageError("It takes no arguments.");
-    for (const line of preflight(root, process.env)) process.stdout.write(`ok  ${line}\n`);
+    for (const line of preflight(root, environment)) process.stdout.write(`ok  ${line}\n`);
     return 0;
   },
 });

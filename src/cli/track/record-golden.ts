@@ -7,6 +7,7 @@ import { currentTrack } from "../../track/admin/ready.ts";
 import { type GoldenRules, goldenRules } from "../../track/golden.ts";
 import { hashWeights } from "../../track/hashes.ts";
 import { syntheticProvenance } from "../../track/judge/synthetic.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { readText, withLineFeeds } from "../../util/plain-text.ts";
 import { runWithProgress } from "../../util/progress.ts";
@@ -82,7 +83,7 @@ export default defineCommand({
     if (steps < least.caseTokens)
       refuseArgument(`--steps is ${steps}, but a golden needs ${least.caseTokens}. Give more.`);
     checkGoldenPlace(args.output, [args["prompt-file"], args["tokens-file"]]);
-    const weights = args.weights ?? defaultWeights(process.env);
+    const weights = args.weights ?? defaultWeights(environment);
     using checkpoint = openCheckpoint(weights);
     const model_provenance = checkpoint.synthetic
       ? syntheticProvenance(await runWithProgress("hash", hashWeights(weights)))

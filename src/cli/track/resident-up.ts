@@ -13,6 +13,7 @@ import {
   refuse,
   refusing,
 } from "../../track/ranked/resident-up.ts";
+import { environment } from "../../util/environment.ts";
 import { checkReplaceable, type FileKind, replaceFile } from "../../util/replace-file.ts";
 import { MAX_DEPTH } from "../../weights/drafters/types.ts";
 import { parseChoice, parseCount, parseOptions } from "../options.ts";
@@ -40,7 +41,7 @@ async function boot(words: readonly string[], root: string): Promise<number> {
     return { spec, draftLength: 0 };
   });
   refusing("bad-argument", () => checkReplaceable(given["socket-out"], SOCKET_OUT));
-  const socket = defaultSocket(process.env);
+  const socket = defaultSocket(environment);
   const tree = {
     root,
     engine: join(root, WORKER_PATH),
@@ -48,8 +49,8 @@ async function boot(words: readonly string[], root: string): Promise<number> {
     drafter: declaredDrafter(root),
   };
   await using onFailure = new AsyncDisposableStack();
-  const resident = await bringUp({ ...tree, socket, spec, draftLength }, process.env);
-  onFailure.defer(() => forgetResident(root, process.env));
+  const resident = await bringUp({ ...tree, socket, spec, draftLength }, environment);
+  onFailure.defer(() => forgetResident(root, environment));
   onFailure.use(resident);
   replaceFile(given["socket-out"], `${socket}\n`, SOCKET_OUT);
   await resident.detach();
@@ -60,12 +61,12 @@ async function boot(words: readonly string[], root: string): Promise<number> {
 
 async function stop(words: readonly string[], root: string): Promise<number> {
   await stopResident(resolve(parse(words, { stop: FLAG, socket: VALUE }).socket));
-  forgetResident(root, process.env);
+  forgetResident(root, environment);
   return 0;
 }
 
 function wrappedDrafter(root: string): ResidentRequest["drafter"] {
-  const { MLXFAST_DFLASH_DRAFTER_DIR: dflash, MLXFAST_MTP_HEAD_DIR: mtp } = process.env;
+  const { MLXFAST_DFLASH_DRAFTER_DIR: dflash, MLXFAST_MTP_HEAD_DIR: mtp } = environment;
   if (dflash) return { mode: "dflash", directory: resolve(dflash) };
   return mtp ? { mode: "mtp", directory: resolve(mtp) } : declaredDrafter(root);
 }
@@ -73,7 +74,7 @@ function wrappedDrafter(root: string): ResidentRequest["drafter"] {
 async function wrap(words: readonly string[], command: readonly string[], root: string): Promise<number> {
   const given = parse(words, { weights: VALUE, "hello-identity": FLAG, socket: OPTIONAL_VALUE });
   if (command.length === 0) refuse("bad-argument", "There is no command after --. Give the one to run.");
-  const { env } = process;
+  const env = environment;
   const socket = given.socket ? resolve(given.socket) : defaultSocket(env);
   const engine = resolve(env.MLXFAST_ENGINE_BIN || join(root, WORKER_PATH));
   const request = { root, engine, weights: resolve(given.weights), drafter: wrappedDrafter(root), socket };

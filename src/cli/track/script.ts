@@ -1,6 +1,7 @@
 // Commands that stand behind one of the track's scripts, and keep its command line and exit statuses.
 
 import type { CommandDef } from "citty";
+import { environment } from "../../util/environment.ts";
 import { messageOf } from "../../util/errors.ts";
 import { asksForHelp } from "../options.ts";
 import { forTerminal } from "../terminal/reply-view.ts";
@@ -64,8 +65,8 @@ export function defineScript({ name, description, usage, notes, prefix, run }: S
         process.stdout.write(`${description}\n\n${forms}\n\n${notes.join("\n")}\n`);
         return 0;
       }
-      const root = process.env.MLXFAST_SCRIPT_ROOT || process.cwd();
-      delete process.env.MLXFAST_SCRIPT_ROOT;
+      const root = environment.MLXFAST_SCRIPT_ROOT || process.cwd();
+      delete environment.MLXFAST_SCRIPT_ROOT;
       try {
         return await run(words, root);
       } catch (error) {

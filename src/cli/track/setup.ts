@@ -4,13 +4,14 @@ import { setupContext } from "../../hub/provision.ts";
 import { flag } from "../../hub/settings.ts";
 import { setUp, skipsDownloads } from "../../track/admin/ready.ts";
 import { LOCAL_MODES } from "../../track/track.ts";
+import { environment } from "../../util/environment.ts";
 import { parseChoice } from "../options.ts";
 
 const PARTS = [...MODEL_NAMES, "captures"] as const;
 type Part = (typeof PARTS)[number];
 
 function isSkipped(part: Part): boolean {
-  const { env } = process;
+  const env = environment;
   if (part === "captures") return flag(env, "MLXFAST_SKIP_CAPTURES");
   if (skipsDownloads(env)) return true;
   return (
@@ -31,7 +32,7 @@ export default defineCommand({
     },
   },
   async run({ args }): Promise<void> {
-    const context = setupContext(process.env);
+    const context = setupContext(environment);
     const asked = args.only === undefined ? PARTS : [parseChoice("--only", args.only, PARTS)];
     const parts = asked.filter((part) => !isSkipped(part));
     const skipped = asked.filter((part) => !parts.includes(part));

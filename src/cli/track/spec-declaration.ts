@@ -2,6 +2,7 @@ import { join } from "node:path";
 import { DECLARATION_FILE, type Declaration, readDeclaration } from "../../track/declaration.ts";
 import { locateTrack, readFixture } from "../../track/track.ts";
 import { draftingName } from "../../track/worker/spec.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { isPresent } from "../../util/files.ts";
 import { defineScript, UsageError } from "./script.ts";
@@ -29,7 +30,7 @@ export default defineScript({
     if (words.length !== 1 || !Object.hasOwn(VERBS, words[0])) {
       throw new UsageError(`"${words.join(" ")}" is not a verb.`, BAD_VERB);
     }
-    const { SPEC_DECLARATION_MANIFEST: manifest, SPEC_DECLARATION_CONTRACT: contract } = process.env;
+    const { SPEC_DECLARATION_MANIFEST: manifest, SPEC_DECLARATION_CONTRACT: contract } = environment;
     if (manifest && !isPresent(manifest)) {
       refuseArgument(
         `SPEC_DECLARATION_MANIFEST names ${manifest}, which does not exist. Correct it or unset it.`,

@@ -4,6 +4,7 @@ import { outputOf, runInForeground } from "../../track/processes.ts";
 import { baselineCommit, checkReferenceTree, METALLIB_FILES } from "../../track/ranked/ranked.ts";
 import { requiredSetting } from "../../track/settings.ts";
 import { drafterOf, readTrack, type Track } from "../../track/track.ts";
+import { environment } from "../../util/environment.ts";
 import { refuseArgument } from "../../util/errors.ts";
 import { isDirectory } from "../../util/files.ts";
 import { parseOptions } from "../options.ts";
@@ -33,7 +34,7 @@ interface Step {
 }
 
 function existing(name: keyof typeof SOURCES): string {
-  const path = resolve(requiredSetting(process.env, name, SOURCES[name]));
+  const path = resolve(requiredSetting(environment, name, SOURCES[name]));
   return existsSync(path)
     ? path
     : refuseArgument(`${name} names ${path}, which does not exist. Set it to ${SOURCES[name]}.`);
@@ -112,7 +113,7 @@ export default defineScript({
     const steps = stepsFor(
       track,
       tree,
-      dryRun ? (name) => process.env[name] || `$${name}` : existing,
+      dryRun ? (name) => environment[name] || `$${name}` : existing,
       prestaged,
     );
     if (dryRun) {

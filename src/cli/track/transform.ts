@@ -1,5 +1,6 @@
 import { defineCommand } from "citty";
 import { trackReference } from "../../track/admin/ready.ts";
+import { environment } from "../../util/environment.ts";
 import { runWithProgress } from "../../util/progress.ts";
 import { defaultWeights } from "../../weights/reference.ts";
 import { transformJob } from "../../weights/transform/transform.ts";
@@ -22,8 +23,8 @@ export default defineCommand({
     },
   },
   async run({ args }): Promise<void> {
-    const reference = args.reference ?? trackReference(process.env);
-    const output = args.output ?? defaultWeights(process.env);
+    const reference = args.reference ?? trackReference(environment);
+    const output = args.output ?? defaultWeights(environment);
     const report = await runWithProgress("transform", transformJob({ reference, output }));
     process.stdout.write(
       `reference: ${report.reference}\n` +

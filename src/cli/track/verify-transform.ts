@@ -1,5 +1,6 @@
 import { defineCommand } from "citty";
 import { trackReference } from "../../track/admin/ready.ts";
+import { environment } from "../../util/environment.ts";
 import { EngineError } from "../../util/errors.ts";
 import { sortedJson } from "../../util/json-file.ts";
 import { runWithProgress } from "../../util/progress.ts";
@@ -38,12 +39,12 @@ export default defineCommand({
       args["max-bytes"] === undefined
         ? parseLimit(
             "MLXFAST_MAX_WEIGHTS_BYTES",
-            process.env.MLXFAST_MAX_WEIGHTS_BYTES || `${DEFAULT_MAX_WEIGHTS_BYTES}`,
+            environment.MLXFAST_MAX_WEIGHTS_BYTES || `${DEFAULT_MAX_WEIGHTS_BYTES}`,
           )
         : parseLimit("--max-bytes", args["max-bytes"]);
     const job = verifyJob({
-      reference: args.reference ?? trackReference(process.env),
-      weights: args.weights ?? defaultWeights(process.env),
+      reference: args.reference ?? trackReference(environment),
+      weights: args.weights ?? defaultWeights(environment),
       tmpParent: args["tmp-parent"],
       maxBytes,
     });

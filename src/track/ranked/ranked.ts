@@ -146,10 +146,10 @@ export function officialPairing(track: Track, env: Environment): Pairing {
     refuseArgument(`MLXFAST_USE_RUNTIME_WORKER is "${worker}", and an official run needs 1. Unset it.`);
   checkArmed(track);
   checkNoResident(env);
-  for (const [name, path] of Object.entries({
-    MLXFAST_ENGINE_BIN: WORKER_PATH,
-    MLXFAST_WEIGHTS_PATH: "weights",
-  })) {
+  for (const [name, path] of [
+    ["MLXFAST_ENGINE_BIN", WORKER_PATH],
+    ["MLXFAST_WEIGHTS_PATH", "weights"],
+  ] as const) {
     if (env[name] && realPath(env[name]) !== realPath(path)) {
       refuseArgument(`${name} is ${env[name]}, but an official leg boots this checkout's ${path}. Unset it.`);
     }

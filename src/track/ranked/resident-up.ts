@@ -46,7 +46,7 @@ const HIDDEN = [
   "MLXFAST_CORRECTNESS_GOLDEN_PATH",
   "MLXFAST_PRIVATE_DIR",
   "MLXFAST_BASELINE_CALIBRATION",
-];
+] as const;
 
 /** The message has the name that the track's tools look for. */
 export class Refusal extends Error {

@@ -5,6 +5,7 @@ import { resolve } from "node:path";
 import { MetalBackend } from "../../../backends/metal/backend.ts";
 import type { Backend } from "../../../graph/backend.ts";
 import { countOf, runWorkload, type Workload } from "../../../track/loop/workload.ts";
+import { environment } from "../../../util/environment.ts";
 import { refuseArgument } from "../../../util/errors.ts";
 import { SELF } from "../../self.ts";
 
@@ -19,9 +20,9 @@ export function isCapture(path: string): boolean {
 export function prepareCapture(path: string): void {
   if (lstatSync(path, { throwIfNoEntry: false }))
     refuseArgument(`${path} exists, and a capture replaces nothing. Remove it, or pass another --output.`);
-  if (process.env.MTL_CAPTURE_ENABLED !== "1")
+  if (environment.MTL_CAPTURE_ENABLED !== "1")
     process.execve?.(SELF[0], [...SELF, ...process.argv.slice(2)], {
-      ...process.env,
+      ...environment,
       MTL_CAPTURE_ENABLED: "1",
     });
 }

@@ -13,6 +13,7 @@ import { syntheticDrafter, syntheticWeights } from "../../../track/judge/synthet
 import type { Workload } from "../../../track/loop/workload.ts";
 import { decodeSteps, drafterOf, publicCapturePath, type Track } from "../../../track/track.ts";
 import { SCORED_BACKLOG_ROWS } from "../../../track/worker/connection.ts";
+import { environment } from "../../../util/environment.ts";
 import { refuseArgument } from "../../../util/errors.ts";
 import { runWithProgress } from "../../../util/progress.ts";
 import { openCheckpoint } from "../../../weights/checkpoint.ts";
@@ -52,7 +53,7 @@ async function findFiles(
   track: Track,
   mode: DrafterMode | undefined,
 ): Promise<{ weights: string; drafter?: string }> {
-  const [size, { env }] = [sizeOf(args), process];
+  const [size, env] = [sizeOf(args), environment];
   if (size) {
     const weights = await syntheticWeights(size, runWithProgress);
     return { weights, drafter: mode && (await syntheticDrafter(size, mode, runWithProgress)) };
@@ -101,7 +102,7 @@ export async function loadWorkload(
     effort: "none",
   });
   const golden =
-    process.env.MLXFAST_CORRECTNESS_GOLDEN_PATH ||
+    environment.MLXFAST_CORRECTNESS_GOLDEN_PATH ||
     (args.synthetic ? undefined : publicCapturePath(track, MODE));
   const prompt =
     prepared?.request.prompt ??

@@ -4,6 +4,7 @@ import { DEFAULT_KV_BYTES } from "../../../engine/engine.ts";
 import { RUNNER_ID } from "../../../track/worker/manifest.ts";
 import { checkSocketPath } from "../../../track/worker/socket.ts";
 import { SPECULATIVE_PROTOCOL } from "../../../track/worker/wire.ts";
+import { environment } from "../../../util/environment.ts";
 import { refuseArgument } from "../../../util/errors.ts";
 import {
   type DeviceArgs,
@@ -168,7 +169,7 @@ function loadOptions(parsed: Options<EveryArg>): LoadOptions {
     kvBytes: kvBytes === undefined ? DEFAULT_KV_BYTES : parseCount("--kv-bytes", kvBytes),
     device: parsed,
     resources: parsed.valuesOf("resource").map(resourceName),
-    verbose: parsed.verbose === true || process.env.BENCH_WORKER_VERBOSE === "1",
+    verbose: parsed.verbose === true || environment.BENCH_WORKER_VERBOSE === "1",
   };
 }
 
@@ -177,7 +178,7 @@ function serveOptions(parsed: Options<EveryArg>): ServeOptions {
   if (protocol !== undefined && protocol !== SPECULATIVE_PROTOCOL) {
     refuseArgument(`--speculative-protocol is "${protocol}". The only version is ${SPECULATIVE_PROTOCOL}.`);
   }
-  const { BENCH_WORKER_DRAFTER: drafter, BENCH_WORKER_MTP_BITS: preset } = process.env;
+  const { BENCH_WORKER_DRAFTER: drafter, BENCH_WORKER_MTP_BITS: preset } = environment;
   const bits = given ?? preset;
   const source = given ? "--mtp-bits" : "BENCH_WORKER_MTP_BITS";
   return {

@@ -7,6 +7,7 @@ import { runnerIdentity, runnerManifest } from "../../../track/worker/manifest.t
 import { listen, PID_FILE, vacate } from "../../../track/worker/resident.ts";
 import { type Channel, serve } from "../../../track/worker/serve.ts";
 import { warmDepths, warmUp } from "../../../track/worker/warm-up.ts";
+import { environment } from "../../../util/environment.ts";
 import { messageOf } from "../../../util/errors.ts";
 import { checkReplaceable } from "../../../util/replace-file.ts";
 import { readConfig } from "../../../weights/config.ts";
@@ -40,7 +41,7 @@ function standardChannel(): Channel {
 }
 
 async function serveStandardStreams(options: OptionsOf<"runtime-worker">): Promise<number> {
-  const { BENCH_WORKER_RESIDENT_SOCKET: socket, BENCH_WORKER_RESIDENT_HELLO: identify } = process.env;
+  const { BENCH_WORKER_RESIDENT_SOCKET: socket, BENCH_WORKER_RESIDENT_HELLO: identify } = environment;
   if (socket?.trim()) {
     await attach(standardChannel(), { ...options, socket, identify: identify === "1" });
   } else {
@@ -54,7 +55,7 @@ async function serveStandardStreams(options: OptionsOf<"runtime-worker">): Promi
 async function reside(options: OptionsOf<"resident">): Promise<number> {
   if (options.pidfile) checkReplaceable(options.pidfile, PID_FILE);
   await vacate(options.socket);
-  const cold = /^(0|false|no|off)$/i.test(process.env.BENCH_WORKER_RESIDENT_WARM?.trim() ?? "");
+  const cold = /^(0|false|no|off)$/i.test(environment.BENCH_WORKER_RESIDENT_WARM?.trim() ?? "");
   using owner = new DisposableStack();
   const { engine, ...loaded } = load(
     options,
