@@ -4,12 +4,18 @@ import type { RequestState } from "./request-state.ts";
 import type { Acceptance } from "./speculative/adaptive-depth.ts";
 import type { Drafts } from "./speculative/proposer.ts";
 
-/** The work of one step. `rows` is the number of tokens for each request. */
+/** The most prompts in one prefill pass. Their number is padded to this, so that each size of chunk has one program. */
+export const MAX_SHARED_PROMPTS = 16;
+
+/** The work of one step. `rows` is the number of tokens for each request, but in prefill for all together. */
 export type Batch = {
   readonly requests: readonly RequestState[];
   readonly rows: number;
-} /** A chunk of one prompt. The last one samples the first token. */ & (
-  | { readonly kind: "prefill" }
+} & Work;
+
+type Work =
+  /** The next `lengths` tokens of each prompt. A prompt's last chunk samples its first token. */
+  | { readonly kind: "prefill"; readonly lengths: readonly number[] }
   /** Generated tokens that were forced, or lost to preemption. Decoding them gives the same bits again. */
   | { readonly kind: "recompute" }
   /** About `budget` multiply-adds of the image that one prompt needs next. */
@@ -17,8 +23,7 @@ export type Batch = {
   /** About `ms` of reading one prompt's prefix from the disk, unless prefill at `msPerRow` would be much faster. */
   | { readonly kind: "restore"; readonly ms: number; readonly msPerRow?: number }
   /** Each request's last token and its drafts. With `ahead`, a lone request's next drafts may be queued too. */
-  | { readonly kind: "decode"; readonly drafts: readonly Drafts[]; readonly ahead: boolean }
-);
+  | { readonly kind: "decode"; readonly drafts: readonly Drafts[]; readonly ahead: boolean };
 
 export interface BatchResult {
   /** From `submit` until the result was read. */

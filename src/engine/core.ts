@@ -114,7 +114,7 @@ export class EngineCore implements EngineLoop {
       // A reply's first token does not wait for the next batch, whose program may have to be recorded.
       const last = this.inFlight;
       if (last) this.finish();
-      if (last?.kind === "prefill" && last.requests[0].counts.generated > 0) return;
+      if (last?.kind === "prefill" && last.requests.some(({ counts }) => counts.generated > 0)) return;
       runner.settle(scheduler.running);
       const batch = scheduler.schedule();
       if (batch) {
@@ -204,8 +204,18 @@ export class EngineCore implements EngineLoop {
 }
 
 function shapesOf(budget: PrefillBudget, proposer: Proposer, slots: number, followed: boolean): BatchShape[] {
+  const prompts = slots > 1 ? [2, 1] : [1];
   const shapes = budget.sizes().flatMap((rows): BatchShape[] => [
-    { phase: "prefill", streams: 1, rows, followed, predicted: "last", sampled: true },
+    ...prompts.map(
+      (streams): BatchShape => ({
+        phase: "prefill",
+        streams,
+        rows,
+        followed,
+        predicted: "last",
+        sampled: true,
+      }),
+    ),
     { phase: "prefill", streams: 1, rows, followed, predicted: "none" },
   ]);
   for (let streams = slots; streams > 0; streams--) {

@@ -6,7 +6,7 @@ import { type DrafterCheckpoint, MAX_DEPTH } from "../weights/drafters/types.ts"
 import type { Checkpoint, ModelConfig } from "../weights/types.ts";
 import type { KvPool } from "./cache/kv-pool.ts";
 import { DeviceModel } from "./device-model.ts";
-import { type BatchEntry, type EntryLimits, partsOf } from "./entries.ts";
+import { type BatchEntry, type EntryLimits, type PrefillEntry, partsOf, prefillPartsOf } from "./entries.ts";
 import { type BatchShape, Forwards } from "./forwards.ts";
 import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
 import { defaultTentative } from "./memory/state.ts";
@@ -158,15 +158,24 @@ export class Engine {
       const chunk = tokens.slice(done, done + chunkRows(this.backend, sequence.length));
       done += chunk.length;
       const wanted = predicted === "last" && done < tokens.length ? "none" : predicted;
-      const pending = this.forwards.submit(
-        "prefill",
-        [{ sequence, segment: sequence.segment(chunk, 0) }],
-        wanted,
-        readout,
-      );
+      const pending = this.submitChunks([{ sequence, tokens: chunk }], wanted, readout);
       if (done === tokens.length) return () => [...earlier, ...pending()];
       earlier.push(...pending());
     }
+  }
+
+  /**
+   * Prefills a chunk of each of several sequences in one pass over the weights, with the bits that each would get
+   * alone. It predicts the token after each chunk, unless `predicted` is "none".
+   */
+  submitChunks(
+    chunks: readonly PrefillEntry[],
+    predicted: Predicted,
+    readout: Readout = {},
+  ): Pending<Prediction[]> {
+    const parts = prefillPartsOf(chunks, this.backend);
+    for (const { sequence, tokens } of chunks) this.admit(sequence, tokens, readout);
+    return this.forwards.submit("prefill", parts, predicted, readout);
   }
 
   /**

@@ -1,13 +1,18 @@
+import { type Backend, chunkSize } from "../graph/backend.ts";
 import { MAX_DECODE_ROWS, MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
 import { refuseRequest } from "../util/errors.ts";
 import type { DrafterMode } from "../weights/drafters/types.ts";
+import { MAX_SHARED_PROMPTS } from "./batch.ts";
 import type { Part } from "./forwards.ts";
 import type { Sequence } from "./sequence.ts";
 
-/** Tokens to append to a sequence in one decode pass. */
-export interface BatchEntry {
+export interface PrefillEntry {
   readonly sequence: Sequence;
   readonly tokens: readonly number[];
+}
+
+/** Tokens to append to a sequence in one decode pass. */
+export interface BatchEntry extends PrefillEntry {
   /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
   readonly tentative?: number;
   /** How many tentative tokens the drafter adds after the entry's one token. A pass has one such depth. */
@@ -34,11 +39,27 @@ export function partsOf(entries: readonly BatchEntry[], limits: EntryLimits): Pa
     refuseRequest("Only a lone entry is drafted ahead.");
   if (rows < 1 || rows > MAX_DECODE_ROWS)
     refuseRequest(`A pass takes 1 to ${MAX_DECODE_ROWS} tokens, not ${rows}.`);
-  if (new Set(entries.map(({ sequence }) => sequence)).size < entries.length)
-    refuseRequest("A pass takes one entry from each sequence.");
+  checkDistinct(entries);
   if (new Set(entries.flatMap(({ draft }) => draft || [])).size > 1)
     refuseRequest("A pass drafts at one depth.");
   return parts;
+}
+
+/** The same for one prefill pass. */
+export function prefillPartsOf(entries: readonly PrefillEntry[], backend: Backend): Part[] {
+  const parts = entries.map(({ sequence, tokens }) => ({ sequence, segment: sequence.segment(tokens, 0) }));
+  const rows = entries.reduce((sum, { tokens }) => sum + tokens.length, 0);
+  const most = chunkSize(backend, Math.max(...entries.map(({ sequence }) => sequence.length)));
+  if (rows < 1 || rows > most) refuseRequest(`This prefill pass takes 1 to ${most} tokens, not ${rows}.`);
+  if (entries.length > MAX_SHARED_PROMPTS)
+    refuseRequest(`A prefill pass takes at most ${MAX_SHARED_PROMPTS} sequences, not ${entries.length}.`);
+  checkDistinct(entries);
+  return parts;
+}
+
+function checkDistinct(entries: readonly PrefillEntry[]): void {
+  if (new Set(entries.map(({ sequence }) => sequence)).size < entries.length)
+    refuseRequest("A pass takes one entry from each sequence.");
 }
 
 function partOf(

@@ -2,6 +2,7 @@ import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
 import type { Settling } from "../graph/settling.ts";
 import { MAX_SEGMENT_ROWS, type Phase } from "../graph/tensor.ts";
 import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
+import type { Overlay } from "./image-rows.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
 import type { Observed, Predicted } from "./recorder.ts";
@@ -9,7 +10,7 @@ import type { Extension, Sequence } from "./sequence.ts";
 import { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
-/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included. */
+/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included, or in prefill of `rows` in all. */
 export interface BatchShape {
   readonly phase: Phase;
   readonly predicted: Predicted;
@@ -71,6 +72,14 @@ function samplesOf(phase: Phase, parts: readonly Part[]): SampleRecord[] {
   });
 }
 
+function overlayOf(parts: readonly Part[]): Overlay[] {
+  let rows = 0;
+  return parts.flatMap(({ sequence, segment: { start, tokens } }) => {
+    rows += tokens.length;
+    return sequence.images?.overlay(start, tokens.length, rows - tokens.length) ?? [];
+  });
+}
+
 /** Makes forwards of parts that the engine has checked, and keeps their samplers and the drafter in step with them. */
 export class Forwards {
   private readonly settler: Settler;
@@ -95,7 +104,7 @@ export class Forwards {
     const { start, tokens } = first.segment;
     const predicts = predicted === (phase === "decode" ? "all" : "last");
     const sampled = predicts && (readout.sampled || parts.some(({ sequence }) => sequence.sampler));
-    const overlay = phase === "prefill" ? first.sequence.images?.overlay(start, tokens.length) : undefined;
+    const overlay = phase === "prefill" ? overlayOf(parts) : undefined;
     for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
     const pass = {
       phase,
@@ -143,7 +152,8 @@ export class Forwards {
   prepare(shapes: readonly BatchShape[]): void {
     for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
       const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
-      const segments = new Array<Segment>(streams).fill(segment);
+      const other = phase === "prefill" ? { ...segment, tokens: [] } : segment;
+      const segments = [segment, ...new Array<Segment>(streams - 1).fill(other)];
       const observed = followed ? whenObserved(phase, drafted === true) : "never";
       const samples = sampled ? [] : undefined;
       this.programs.prepare(

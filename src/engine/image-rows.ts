@@ -13,12 +13,10 @@ export interface ImageInput extends ImageSpan {
   features(): Float32Array;
 }
 
-/** What takes the place of some embeddings in a pass. */
+/** An image's features that take the place of embeddings in a pass, from its `row` on. */
 export interface Overlay {
-  /** For each image, the features of its rows in the pass, of which `row` is the first. */
-  readonly parts: readonly { readonly row: number; readonly features: Float32Array }[];
-  /** Each row's own number if it is replaced, and otherwise -1. */
-  readonly rows: readonly number[];
+  readonly row: number;
+  readonly features: Float32Array;
 }
 
 export const endOf = ({ start, rows, columns }: ImageSpan): number => start + rows * columns;
@@ -64,23 +62,19 @@ export class ImageRows {
     return [index - saved, index - saved, index - saved];
   };
 
-  /** For a pass over `count` tokens from `start`, if any of them is an image's. */
-  overlay(start: number, count: number): Overlay | undefined {
+  /** For the images among `count` tokens from `start`, the first of which is `firstRow` of a pass. */
+  overlay(start: number, count: number, firstRow: number): Overlay[] {
     const { hidden } = this;
     const met = this.images.filter((image) => image.start < start + count && endOf(image) > start);
-    if (met.length === 0) return undefined;
-    const rows = new Array<number>(count).fill(-1);
-    const parts = met.map((image) => {
+    return met.map((image) => {
       const [from, to] = [Math.max(start, image.start), Math.min(start + count, endOf(image))];
       const all = this.featuresOf(image);
-      for (let row = from - start; row < to - start; row++) rows[row] = row;
       this.current = to < endOf(image) ? { image, features: all } : undefined;
       return {
-        row: from - start,
+        row: firstRow + from - start,
         features: all.subarray((from - image.start) * hidden, (to - image.start) * hidden),
       };
     });
-    return { parts, rows };
   }
 
   private featuresOf(image: ImageInput): Float32Array {

@@ -1,6 +1,6 @@
-import { type Backend, chunkRows } from "../graph/backend.ts";
+import { type Backend, chunkRows, chunkSize } from "../graph/backend.ts";
 import { MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
-import type { Batch, BatchResult } from "./batch.ts";
+import { type Batch, type BatchResult, MAX_SHARED_PROMPTS } from "./batch.ts";
 import { RollingMinimum } from "./rolling-minimum.ts";
 
 /** How long a chunk may take when nobody is decoding. An arrival or a cancel waits that long. */
@@ -19,6 +19,12 @@ const ANY_SIZE_ROWS = { prefill: 256, recompute: 8 };
 
 function powerOfTwoIn(count: number): number {
   return 2 ** (31 - Math.clz32(count));
+}
+
+/** The tokens of a prompt that can be prefilled next. */
+export interface Want {
+  readonly position: number;
+  readonly rows: number;
 }
 
 /** Divides the device's time between prompts and decoding, by how long each has been taking. */
@@ -40,18 +46,31 @@ export class PrefillBudget {
 
   /** How many of `wanted` tokens, from `position` on, to prefill in one chunk. */
   prefillRows(position: number, wanted: number, othersDecode: boolean): number {
-    const { backend } = this;
-    const [ms, rate] = [this.chunkMs(othersDecode), this.msPerRow.value];
-    // A lazy back end serves a single request, and would load its weights for a second chunk.
-    const untimed = backend.lazy ? Infinity : FIRST_ROWS;
-    const affordable = rate === undefined ? untimed : ms / rate;
-    const most = backend.bucket(
-      powerOfTwoIn(Math.min(Math.max(affordable, FEWEST_ROWS), this.mostRows)),
-      "prefill",
-    );
-    const rows = Math.min(wanted, most, chunkRows(backend, position));
-    const padded = backend.bucket(rows, "prefill");
-    return padded <= ANY_SIZE_ROWS.prefill || padded === powerOfTwoIn(padded) ? rows : powerOfTwoIn(rows);
+    return this.usual(Math.min(wanted, this.affordable(othersDecode), chunkRows(this.backend, position)));
+  }
+
+  /**
+   * Shares one chunk among prompts: how many tokens each gets, which may be none. The first gets what it would
+   * alone. Others join if all that they want fits, so a long prompt never holds up a short one's first token, and
+   * the chunk is kept as short as one beside a decoding request.
+   */
+  share(wants: readonly Want[], othersDecode: boolean): number[] {
+    const [first, ...others] = wants;
+    const lengths = [this.prefillRows(first.position, first.rows, othersDecode)];
+    if (lengths[0] < first.rows) return lengths;
+    let [total, furthest, prompts] = [first.rows, first.position, 1];
+    for (const { position, rows } of others) {
+      const room = Math.min(this.affordable(true), chunkSize(this.backend, Math.max(furthest, position)));
+      const joins = prompts < MAX_SHARED_PROMPTS && total + rows <= room;
+      lengths.push(joins ? rows : 0);
+      if (joins) [total, furthest, prompts] = [total + rows, Math.max(furthest, position), prompts + 1];
+    }
+    let left = this.usual(total);
+    return lengths.map((length) => {
+      const rows = Math.min(length, left);
+      left -= rows;
+      return rows;
+    });
   }
 
   recomputeRows(wanted: number, othersDecode: boolean): number {
@@ -89,6 +108,21 @@ export class PrefillBudget {
     if (kind === "prefill") this.msPerRow.add(ms / this.backend.bucket(rows, "prefill"));
     if (work) this.msPerImageWork.add(ms / work);
     this.owedMs = othersDecode ? DECODE_SHARE * Math.min(ms, LONGEST_MS) : undefined;
+  }
+
+  /** The most rows that the next chunk has time for. */
+  private affordable(othersDecode: boolean): number {
+    const [ms, rate] = [this.chunkMs(othersDecode), this.msPerRow.value];
+    // A lazy back end serves a single request, and would load its weights for a second chunk.
+    const untimed = this.backend.lazy ? Infinity : FIRST_ROWS;
+    const rows = rate === undefined ? untimed : ms / rate;
+    return this.backend.bucket(powerOfTwoIn(Math.min(Math.max(rows, FEWEST_ROWS), this.mostRows)), "prefill");
+  }
+
+  /** The most of `rows` that pad to a size for which programs are recorded. */
+  private usual(rows: number): number {
+    const padded = this.backend.bucket(rows, "prefill");
+    return padded <= ANY_SIZE_ROWS.prefill || padded === powerOfTwoIn(padded) ? rows : powerOfTwoIn(rows);
   }
 
   /** How long the next chunk may take. */

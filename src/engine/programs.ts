@@ -2,6 +2,7 @@ import type { Backend, Program } from "../graph/backend.ts";
 import { rowsIn } from "../graph/step.ts";
 import { MAX_DECODE_ROWS, MAX_VERIFY_ROWS, type Tensor } from "../graph/tensor.ts";
 import type { DraftPass, DraftShape, Segment } from "../model/drafters/drafter.ts";
+import { MAX_SHARED_PROMPTS } from "./batch.ts";
 import type { DeviceModel } from "./device-model.ts";
 import { faultIn, type Pending, type Prediction, predictionOf, type Readout } from "./prediction.ts";
 import { type Forward, type ProgramKey, type Recorded, Recorder, type Resampling } from "./recorder.ts";
@@ -41,7 +42,10 @@ export class Programs {
     const plan: ProgramKey = {
       phase,
       rowCount: this.backend.bucket(rowsIn(segments), phase),
-      segmentCount: 2 ** Math.ceil(Math.log2(segments.length)),
+      segmentCount:
+        phase === "prefill" && segments.length > 1
+          ? Math.min(this.model.slots, MAX_SHARED_PROMPTS)
+          : 2 ** Math.ceil(Math.log2(segments.length)),
       predicted,
       observed: pass.observed,
       sampled: pass.samples !== undefined,
@@ -49,7 +53,7 @@ export class Programs {
       streams: drafted.length,
       depth: (drafted[0]?.tokens.length ?? 1) - 1,
       refills: this.backend.queues && segments.length === 1 && drafted.length === 1,
-      overlaid: pass.overlay !== undefined,
+      overlaid: Boolean(pass.overlay?.length),
     };
     const draft = plan.depth > 0 ? this.prepareDraft(plan, readout) : undefined;
     const recorded = this.programFor(Object.values(plan).join(), () => {
@@ -65,7 +69,7 @@ export class Programs {
     const { program, feed, result, features } = recorded;
     this.last = recorded;
     if (draft) this.launchDraft(draft, pass, readout);
-    for (const part of overlay?.parts ?? []) program.write(features as Tensor, part.features, part.row);
+    for (const part of overlay ?? []) program.write(features as Tensor, part.features, part.row);
     feed.write(this.backend, pass);
     this.launch(draft ? "verify" : plan.phase, program, readout);
     if (draft && pass.ahead) this.launch("next draft", draft.program, readout);
@@ -75,7 +79,7 @@ export class Programs {
         program.wait();
         return [];
       }
-      const count = predicted === "all" ? rowsIn(segments) : 1;
+      const count = predicted === "all" ? rowsIn(segments) : segments.length;
       const logits = readout.logits ? rowsFrom(program, result.logits, count) : undefined;
       const [answers, vocab] = [rowsFrom(program, result.answer, count), result.logits.width];
       const predictions = Array.from({ length: count }, (_, row) => ({

@@ -27,7 +27,7 @@ export interface Forward extends VerifiedPass {
   readonly observed: Observed;
   /** One for each predicted row, unless all are greedy. */
   readonly samples?: readonly SampleRecord[];
-  readonly overlay?: Overlay;
+  readonly overlay?: readonly Overlay[];
   /** Whether the pass before this one queued its drafts. */
   readonly queued?: boolean;
 }
@@ -80,9 +80,12 @@ export class Recorder {
     const features = plan.overlaid ? g.input(plan.rowCount, this.model.config.hidden) : undefined;
     const replaced = features && {
       ...rowsOf(features),
-      indices: feed.integers(plan.rowCount, ({ overlay }) =>
-        Array.from({ length: plan.rowCount }, (_, row) => overlay?.rows[row] ?? -1),
-      ),
+      indices: feed.integers(plan.rowCount, ({ overlay = [] }) => {
+        const rows = new Int32Array(plan.rowCount).fill(-1);
+        for (const { row, features } of overlay)
+          for (let i = row; i < row + features.length / this.model.config.hidden; i++) rows[i] = i;
+        return rows;
+      }),
     };
     const stream = backbone(g, weights, this.model, step, replaced);
     if (plan.observed === "now")
@@ -124,6 +127,15 @@ export class Recorder {
     return { program: this.backend.compile(g), feed, logits, sampledToken };
   }
 
+  /** The last row of each segment. The rows that pad the result repeat the first of the pass. */
+  private lastRows(g: Graph, feed: Feed<Forward>, h: Tensor, segmentCount: number): Tensor {
+    const count = this.backend.bucket(segmentCount, "decode");
+    const indices = feed.integers(count, ({ segments }) =>
+      segments.map((_, i) => rowsIn(segments.slice(0, i + 1)) - 1),
+    );
+    return g.gather(h, indices, count);
+  }
+
   private head(
     g: Graph,
     feed: Feed<Forward>,
@@ -136,16 +148,7 @@ export class Recorder {
     const logits =
       plan.predicted === "all"
         ? head(g, h, weights, plan.phase)
-        : head(
-            g,
-            g.gather(
-              h,
-              feed.integers(1, ({ segments }) => [rowsIn(segments) - 1]),
-              1,
-            ),
-            weights,
-            "decode",
-          );
+        : head(g, this.lastRows(g, feed, h, plan.segmentCount), weights, "decode");
     const parts = [g.topK(logits, plan.k)];
     if (plan.sampled) {
       const records = recordPerRow(feed, logits.rows, ({ samples }, row) => samples?.[row]);

@@ -10,6 +10,7 @@ import {
   usefulBranchPoints,
 } from "./cache/prefixes.ts";
 import type { ImageFeatures } from "./image-features.ts";
+import type { Want } from "./prefill-budget.ts";
 import type {
   Decision,
   EngineRequest,
@@ -42,6 +43,8 @@ export class RequestState implements Proposable {
   restorable: number;
   /** The most rows that it takes in a batch. It falls when the device has no working memory for them. */
   maxRows = Number.POSITIVE_INFINITY;
+  /** Set once a chunk that it shared has run out of working memory. */
+  prefillsAlone = false;
   /** A token that its processor has refused or has yet to check, or logits to be biased. It joins no batch meanwhile. */
   unsettled:
     | { readonly token?: number; readonly logits: Float32Array; readonly refused: boolean }
@@ -94,6 +97,24 @@ export class RequestState implements Proposable {
   get uncomputed(): number {
     const { length } = this.tokens;
     return (length > this.history.promptLength ? length - 1 : length) - this.sequence.length;
+  }
+
+  /** The rest of its prompt, but a prefill chunk ends at the next snapshot point at the latest. */
+  get wanted(): Want {
+    const position = this.sequence.length;
+    const end = this.snapshotPoints[0]?.length ?? this.history.promptLength;
+    return { position, rows: Math.min(end - position, this.maxRows) };
+  }
+
+  /** Whether its next chunk can share a forward with those of other prompts. */
+  get canShare(): boolean {
+    const { position, rows } = this.wanted;
+    return rows > 0 && !this.prefillsAlone && !this.scores && !this.needsImage(position + rows);
+  }
+
+  /** Whether an image has to be encoded before it can prefill up to `end`. */
+  needsImage(end: number): boolean {
+    return (this.images.nextMissing(this.sequence.length)?.start ?? end) < end;
   }
 
   get counts(): RequestCounts {

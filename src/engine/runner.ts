@@ -26,9 +26,9 @@ export interface RunnerOptions {
   readonly now: () => number;
 }
 
-/** What a forward left for `collect`. `verified` is for each request, if any token was sampled. */
+/** What a forward left for `collect`. `verified` is for each request that has sampled a token. */
 interface Output {
-  readonly verified?: readonly Verified[];
+  readonly verified?: readonly (Verified | undefined)[];
   readonly work?: number;
   readonly missed?: boolean;
 }
@@ -96,7 +96,8 @@ export class ModelRunner implements Runner {
     const { verified = [], work, missed } = pending();
     this.options.disk?.writes.throwDeviceFault();
     const ms = this.options.now() - began;
-    const acceptance = verified.map((result, i) => {
+    const acceptance = verified.flatMap((result, i) => {
+      if (!result) return [];
       const request = batch.requests[i];
       const firstRow = i * result.predictions.length;
       const fault = faultIn(result.predictions);
@@ -107,7 +108,8 @@ export class ModelRunner implements Runner {
     });
     // Sampling again runs a program, which spoils the forward's logits, so it comes after all that read them.
     this.settle(batch.requests);
-    if (batch.kind === "prefill") this.afterChunk(batch.requests[0]);
+    if (batch.kind === "prefill")
+      for (const request of batch.requests) request.attempt(() => this.afterChunk(request));
     return batch.kind === "decode" ? { ms, acceptance } : { ms, work, missed };
   }
 
@@ -142,20 +144,37 @@ export class ModelRunner implements Runner {
       const missed = !this.restore(batch.requests[0], batch.ms, batch.msPerRow);
       return () => ({ missed });
     }
-    const [{ sequence, history, images, length }] = batch.requests;
+    if (batch.kind === "prefill") return this.prefill(batch.requests, batch.lengths);
+    const [{ sequence, history, images }] = batch.requests;
     if (batch.kind === "encode") {
       const work = images.step(this.options.images as ImageEncoder, sequence.length, batch.budget);
       return () => ({ work });
     }
-    const end = sequence.length + batch.rows;
-    this.score(batch.requests[0], end);
-    const tokens = history.tokens.slice(sequence.length, end);
-    if (tokens.length === 0) return () => ({});
-    const pending =
-      batch.kind === "recompute"
-        ? engine.submitRecompute(sequence, tokens)
-        : engine.submitPrefill(sequence, tokens, end === length ? "last" : "none", { sampled: true });
-    return () => ({ verified: pending().map((prediction) => ({ drafts: [], predictions: [prediction] })) });
+    const from = sequence.length;
+    const pending = engine.submitRecompute(sequence, history.tokens.slice(from, from + batch.rows));
+    return () => {
+      pending();
+      return {};
+    };
+  }
+
+  /** Every chunk that is shared predicts a token, so that fewer programs are needed. Only a prompt's last keeps it. */
+  private prefill(requests: readonly RequestState[], lengths: readonly number[]): Pending<Output> {
+    const ends = requests.map(({ sequence }, i) => sequence.length + lengths[i]);
+    this.score(requests[0], ends[0]);
+    const chunks = requests.map(({ sequence, history }, i) => ({
+      sequence,
+      tokens: history.tokens.slice(sequence.length, ends[i]),
+    }));
+    if (chunks[0].tokens.length === 0) return () => ({});
+    const isLast = requests.map(({ length }, i) => ends[i] === length);
+    const predicted = requests.length > 1 || isLast[0] ? "last" : "none";
+    const pending = this.engine.submitChunks(chunks, predicted, { sampled: true, marksFaults: true });
+    return () => ({
+      verified: pending().map((prediction, i) =>
+        isLast[i] ? { drafts: [], predictions: [prediction] } : undefined,
+      ),
+    });
   }
 
   /** False if the request has to do with a shorter prefix, or none. */
@@ -232,6 +251,7 @@ export class ModelRunner implements Runner {
   }
 
   private afterChunk(request: RequestState): void {
+    if (request.outcome instanceof Error) return;
     const { sequence, history, images, snapshotPoints } = request;
     images.dropBefore(sequence.length);
     if (sequence.length === snapshotPoints[0]?.length)

@@ -24,7 +24,7 @@ export class Scheduler {
     private readonly proposer: Proposer,
   ) {}
 
-  /** A chunk of one prompt or a decode step for all, whichever's turn it is. */
+  /** A prefill chunk or a decode step for all, whichever's turn it is. */
   schedule(): Batch | undefined {
     this.admit();
     const live = this.running.filter(({ outcome, unsettled }) => !outcome && !unsettled);
@@ -34,7 +34,7 @@ export class Scheduler {
     if (prefilling.length === 0 || (this.othersDecode && this.budget.decodingIsDue))
       return this.decodeBatch(decoding);
     const restoring = prefilling.find(({ restore }) => restore);
-    if (!restoring) return this.chunkOf(this.nextToPrefill(prefilling));
+    if (!restoring) return this.chunkOf(this.nextToPrefill(prefilling), prefilling);
     return { kind: "restore", requests: [restoring], rows: 0, ...this.budget.restoreTime(this.othersDecode) };
   }
 
@@ -49,11 +49,12 @@ export class Scheduler {
   }
 
   /** After running out of memory, the next step tries with a smaller cache, fewer requests or fewer rows. */
-  recover({ requests, rows }: Batch, error: unknown): void {
+  recover({ kind, requests, rows }: Batch, error: unknown): void {
     if (isOutOfMemory(error)) {
       if (this.runner.shrink()) return;
       if (requests.length > 1) {
-        this.preempt(requests[requests.length - 1]);
+        if (kind === "decode") this.preempt(requests[requests.length - 1]);
+        else for (const request of requests) request.prefillsAlone = true;
         return;
       }
       requests[0].maxRows = Math.floor(rows / 2);
@@ -100,22 +101,26 @@ export class Scheduler {
     return requests.reduce((nearest, request) => (distance(request) < distance(nearest) ? request : nearest));
   }
 
-  /** A prefill chunk ends at the next snapshot point at the latest, and its images are encoded first. */
-  private chunkOf(request: RequestState): Batch | undefined {
+  /** The next chunk of a request, after its images, with those of as many `others` as the budget lets join it. */
+  private chunkOf(request: RequestState, others: readonly RequestState[]): Batch | undefined {
     const { budget, othersDecode } = this;
-    const { history, snapshotPoints, maxRows } = request;
     const from = request.sequence.length;
-    if (from >= history.promptLength) {
-      const rows = budget.recomputeRows(Math.min(request.uncomputed, maxRows), othersDecode);
+    if (from >= request.history.promptLength) {
+      const rows = budget.recomputeRows(Math.min(request.uncomputed, request.maxRows), othersDecode);
       return this.makeRoom(request) ? { kind: "recompute", requests: [request], rows } : undefined;
     }
-    const wanted = Math.min((snapshotPoints[0]?.length ?? history.promptLength) - from, maxRows);
-    const rows = budget.prefillRows(from, wanted, othersDecode);
-    const image = request.images.nextMissing(from);
-    if (!image || image.start >= from + rows) return { kind: "prefill", requests: [request], rows };
-    // The memory plan has room to encode one image at a time.
-    const encoding = this.running.find(({ images }) => images.isEncoding) ?? request;
-    return { kind: "encode", requests: [encoding], rows: 0, budget: budget.imageWork(othersDecode) };
+    const sharing = others.filter((other) => other !== request && request.canShare && other.canShare);
+    const candidates = [request, ...sharing];
+    const wants = candidates.map(({ wanted }) => wanted);
+    const shares = budget.share(wants, othersDecode);
+    if (request.needsImage(from + shares[0])) {
+      // The memory plan has room to encode one image at a time.
+      const encoding = this.running.find(({ images }) => images.isEncoding) ?? request;
+      return { kind: "encode", requests: [encoding], rows: 0, budget: budget.imageWork(othersDecode) };
+    }
+    const requests = candidates.filter((_, i) => shares[i] > 0);
+    const lengths = shares.filter((length) => length > 0);
+    return { kind: "prefill", requests, lengths, rows: lengths.reduce((a, b) => a + b) };
   }
 
   private decodeBatch(ready: readonly RequestState[]): Batch | undefined {

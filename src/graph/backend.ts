@@ -106,13 +106,18 @@ export interface Backend extends Disposable {
   memory(): MemoryUse;
 }
 
-/** The most rows to prefill from `position`. Chunks end on multiples of their size, which halves as the context grows. */
-export function chunkRows(
-  { prefillRows, prefillPairs = Infinity }: Pick<Backend, "prefillRows" | "prefillPairs">,
-  position: number,
-): number {
+type PrefillLimits = Pick<Backend, "prefillRows" | "prefillPairs">;
+
+/** The most rows in a prefill pass that attends to `position` cached tokens. It halves as the context grows. */
+export function chunkSize({ prefillRows, prefillPairs = Infinity }: PrefillLimits, position: number): number {
   let rows = prefillRows;
   while (rows > 1 && rows * position >= prefillPairs) rows /= 2;
+  return rows;
+}
+
+/** The most rows of one prompt to prefill from `position`. Its chunks end on multiples of their size. */
+export function chunkRows(limits: PrefillLimits, position: number): number {
+  const rows = chunkSize(limits, position);
   return rows - (position % rows);
 }
 

@@ -1,6 +1,6 @@
 // The scheduler's bookkeeping, against a runner with no model. core.test.ts has it with the real runner.
 
-import { expect, test } from "bun:test";
+import { expect, spyOn, test } from "bun:test";
 import * as fc from "fast-check";
 import { ImageFeatures } from "../../src/engine/image-features.ts";
 import { PrefillBudget } from "../../src/engine/prefill-budget.ts";
@@ -44,23 +44,23 @@ class CountingRunner {
   shrink = () => false;
 
   submit(batch) {
-    if (batch.rows * batch.requests.length > this.maxRows)
-      throw new EngineError("out_of_memory", "Too wide.");
-    for (const request of batch.requests)
-      expect(request.sequence.length + batch.rows).toBeLessThanOrEqual(this.held.get(request));
+    const { requests, rows, lengths = requests.map(() => rows) } = batch;
+    if (lengths.reduce((a, b) => a + b) > this.maxRows) throw new EngineError("out_of_memory", "Too wide.");
+    for (const [i, request] of requests.entries())
+      expect(request.sequence.length + lengths[i]).toBeLessThanOrEqual(this.held.get(request));
     this.batches.push(batch);
   }
 
   collect() {
-    const { kind, requests, rows } = this.batches.at(-1);
-    for (const request of requests) {
+    const { kind, requests, rows, lengths } = this.batches.at(-1);
+    for (const [i, request] of requests.entries()) {
       if (kind === "encode")
         request.images.step(
           encoderOf(() => []),
           request.sequence.length,
           0,
         );
-      request.sequence.length += kind === "decode" ? 1 : rows;
+      request.sequence.length += kind === "decode" ? 1 : (lengths?.[i] ?? rows);
       if (request.sequence.length === request.length) request.append(0, "go");
     }
     const acceptance = requests.map(() => ({ drafts: new Array(Math.max(rows - 1, 0)), accepted: 0 }));
@@ -98,7 +98,8 @@ function setUp({ depth = 0, ...limits } = {}) {
       scheduler.retire();
     }
     return runner.batches.map(
-      ({ kind, requests, rows }) => `${kind} ${requests.map(({ name }) => name).join("")} ${rows}`,
+      ({ kind, requests, rows, lengths = [rows] }) =>
+        `${kind} ${requests.map(({ name }) => name).join("")} ${lengths.join("+")}`,
     );
   };
   return { runner, add, drain };
@@ -114,23 +115,30 @@ test("a short prompt overtakes a long one, whose chunks then alternate with deco
   ]);
 });
 
+test("prompts share a chunk while they fit in it whole, the shortest first and then the oldest", () => {
+  const { add, drain } = setUp({ slots: 8 });
+  for (const length of [7, 12, 3, 5, 40, 30]) add(length, 1);
+  expect(drain()).toEqual(["prefill cad 3+7+5", "prefill be 12+40", "prefill f 30"]);
+});
+
+test("prompts whose shared chunk has no working memory go on alone, and none is preempted", () => {
+  const { add, drain, runner } = setUp({ maxRows: 8 });
+  const closed = spyOn(runner, "close");
+  for (const length of [5, 6]) add(length, 1);
+  expect(drain()).toEqual(["prefill a 5", "prefill b 6"]);
+  expect(closed).toHaveBeenCalledTimes(2);
+});
+
 test("a request joins the running batch as soon as a slot is free", () => {
   const { add, drain } = setUp({ slots: 2 });
   for (const maxTokens of [2, 4, 2]) add(2, maxTokens);
-  expect(drain()).toEqual([
-    "prefill a 2",
-    "prefill b 2",
-    "decode ab 1",
-    "prefill c 2",
-    "decode bc 1",
-    "decode b 1",
-  ]);
+  expect(drain()).toEqual(["prefill ab 2+2", "decode ab 1", "prefill c 2", "decode bc 1", "decode b 1"]);
 });
 
 test("when KV runs short the youngest is preempted, and later recomputes its tokens", () => {
   const { add, drain } = setUp({ kvTokens: 8 });
   for (const _ of "ab") add(2, 4);
-  expect(drain().slice(2)).toEqual([
+  expect(drain().slice(1)).toEqual([
     ...["decode ab 1", "decode ab 1", "decode a 1"],
     ...["prefill b 2", "recompute b 2", "decode b 1"],
   ]);

@@ -107,6 +107,39 @@ onEachBackend((options) => {
       for (const i of [0, 1, 6, 7]) expect(seen[i].tokens).toEqual(serial(engine, requests[i]));
     });
 
+    test("prompts that share a prefill get the logits and the drafts that each gets alone", () => {
+      const engine = engines[mode];
+      const image = { start: 1, rows: 1, columns: 2, digest: "a" };
+      const images = [{ ...image, features: () => noiseEncoder.encode(image) }];
+      const prompts = [text(1, 2), text(2, 4), text(3, 3)];
+      const outcome = (groups) => {
+        using open = new DisposableStack();
+        const chunks = prompts.map((tokens, i) => ({
+          sequence: open.use(
+            engine.open({ drafted: true, sampling: { ...HOT, seed: i }, images: i === 1 ? images : [] }),
+          ),
+          tokens,
+        }));
+        engine.prefill(chunks[2].sequence, text(4, 2));
+        const predictions = groups.flatMap((group) =>
+          engine.submitChunks(
+            group.map((i) => chunks[i]),
+            "last",
+            { logits: true },
+          )(),
+        );
+        const drafts = chunks.map(({ sequence }) => {
+          let hidden: Float32Array | undefined;
+          engine.draft(sequence, 5, 1, { onDraft: (trace) => (hidden = trace[0].hidden) });
+          return { hidden };
+        });
+        return { predictions, drafts };
+      };
+      const [shared, alone] = [outcome([[0, 1, 2]]), outcome([[0], [1], [2]])];
+      expect(shared.predictions).toEqual(alone.predictions);
+      for (const [i, draft] of shared.drafts.entries()) expectSameDrafts(draft, alone.drafts[i]);
+    });
+
     test("reused prefill gives a cold run's logits to the bit, and its drafts, at a block's edge and after an image", () => {
       const engine = engines[mode];
       const shared = text(2, KV_BLOCK);

@@ -7,7 +7,7 @@ import { Programs } from "../../src/engine/programs.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
 import { mix } from "../../src/graph/sampling.ts";
 import { AT_ONCE } from "../../src/graph/settling.ts";
-import { nextBank } from "../../src/graph/step.ts";
+import { nextBank, rowsIn } from "../../src/graph/step.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
 import { EngineError } from "../../src/util/errors.ts";
 import { text } from "./engine.ts";
@@ -136,7 +136,7 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
   const drafter = chance === undefined ? undefined : DRAFTER;
   const kvBytes = blocks * BLOCK_BYTES * (drafter ? 2 : 1);
 
-  function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay) {
+  function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay = [], firstRow = 0) {
     const { pool, blockTable, blocksPerSlot } = engine.model.cache(1);
     const cell = (index) =>
       (blockTable.words[slot * blocksPerSlot + Math.floor(index / KV_BLOCK)] * BLOCK_BYTES) / 4 +
@@ -156,8 +156,8 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
     return tokens.map((given, i) => {
       const guess = mix(hash ^ 0x5bd1e995) / 2 ** 32 < chance ? chosen : (chosen + 1) % TOY_VOCAB;
       const token = drafted && i > 0 ? guess : given;
-      const part = overlay?.rows[i] === i && overlay.parts.findLast(({ row }) => row <= i);
-      const input = part ? part.features[(i - part.row) * HIDDEN] : token;
+      const image = overlay.findLast(({ row }) => row <= firstRow + i);
+      const input = image?.features[(firstRow + i - image.row) * HIDDEN] ?? token;
       hash = absorb(hash, input);
       pool.words[cell(start + i)] = input;
       if (i < commit) matrices.words[stateAt] = hash;
@@ -179,9 +179,11 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
     submit(pass, readout) {
       const { plan } = this.prepare(pass, readout);
       if (pass.phase === "prefill") pass.segments.forEach(checkChunks);
-      const rows = pass.segments.flatMap((segment) =>
-        runSegment(segment, pass.drafted.includes(segment), pass.overlay),
+      const { segments, drafted, overlay } = pass;
+      const each = segments.map((segment, i) =>
+        runSegment(segment, drafted.includes(segment), overlay, rowsIn(segments.slice(0, i))),
       );
+      const rows = each.flat();
       toy.clock += device.cost(plan.phase, plan.rowCount, plan.depth);
       toy.passes.push({
         phase: plan.phase,
@@ -189,7 +191,7 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
         streams: pass.segments.length,
         depth: plan.depth,
       });
-      predictions = { none: [], last: rows.slice(-1), all: rows }[pass.predicted];
+      predictions = { none: [], last: each.map((own) => own.at(-1)), all: rows }[pass.predicted];
       return () => [...predictions];
     }
 
