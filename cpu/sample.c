@@ -1,26 +1,47 @@
 // sample: draws a token from each row of logits.
 //
-// Shapes  logits [rows, width], out [rows, 2]. See SampleOp in src/graph/sampling.ts.
-// Layout  scores holds the rows that have penalties. Scratch holds the peak of each SAMPLE_RUN of scores.
-// Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a time, from
+// Shapes  logits [rows, width]. See SampleOp in src/graph/sampling.ts.
+// Layout  scores holds the rows that have a bias, a mask or penalties. Scratch holds the peak of each
+// SAMPLE_RUN of scores. Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a
+// time, from
 //         histograms. Every pass but the first skips the runs whose peak is too low to matter.
 // Bound   Reading the row once. Without top-k, each logit may also cost an exponential and a hash.
 // Oracle  src/graph/reference/sample.ts.
 
+#include "largest.h"
 #include "sampling.h"
 
 enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS, TOP_DIGIT = 2 * DIGIT_BITS };
 
-static void penalise(const SampleParams* p, const SampleRecord* record, const float* logits, float* scores) {
+// A logit after the row's bias and mask.
+INLINE float allowed_score(const SampleParams* p, size_t row, size_t token) {
+  if (p->maskWords && !(p->masks[row * p->maskWords + token / 32] >> token % 32 & 1)) return -INFINITY;
+  const float logit = p->logits[row * p->width + token];
+  const int32_t bias_row = p->records[row].biasRow;
+  return bias_row < 0 ? logit : logit + p->biases[(size_t)bias_row * p->width + token];
+}
+
+static const float* scores_of(const SampleParams* p, size_t row) {
+  const SampleRecord* record = p->records + row;
   const size_t width = p->width;
+  const float* allowed = p->logits + row * width;
+  float* scores = p->scores + row * width;
+  if (p->maskWords || record->biasRow >= 0) {
+    for (size_t i = 0; i < width; i++) scores[i] = allowed_score(p, row, i);
+    allowed = scores;
+  }
+  if (record->slot < 0) return allowed;
   const int32_t* counts = p->counts + (size_t)record->slot * width;
-  for (size_t i = 0; i < width; i++)
-    scores[i] =
-        count_of(counts[i], record) ? penalised(logits[i], count_of(counts[i], record), record) : logits[i];
+  for (size_t i = 0; i < width; i++) {
+    const int32_t count = count_of(counts[i], record);
+    scores[i] = count ? penalised(allowed[i], count, record) : allowed[i];
+  }
   for (int32_t i = 0; i < record->drafts; i++) {
     const int32_t token = p->tokens[record->firstDraft + i];
-    scores[token] = penalised(logits[token], count_with_drafts(counts, p->tokens, token, record), record);
+    const int32_t count = count_with_drafts(counts, p->tokens, token, record);
+    scores[token] = penalised(allowed_score(p, row, (size_t)token), count, record);
   }
+  return scores;
 }
 
 // A score's rank, unsigned so that its digits order it too. Zero is below every score.
@@ -171,15 +192,24 @@ static size_t first_best(const Scores* row) {
   return token;
 }
 
+// Each run is summed apart, so that a small term is not lost beside a large total.
+static float log_sum(const float* logits, size_t width, float largest) {
+  double total = 0;
+  size_t at = 0;
+  for (; at + SAMPLE_RUN <= width; at += SAMPLE_RUN) {
+    Floats sums = {0};
+    for (size_t i = 0; i < SAMPLE_RUN; i += LANES) sums += exponential(load(logits + at + i) - largest);
+    total += sum_lanes(sums);
+  }
+  for (; at < width; at++) total += expf(logits[at] - largest);
+  return (float)log(total);
+}
+
 static void sample(const void* params, const Task* task) {
   const SampleParams* p = params;
   const SampleRecord* record = p->records + task->x;
   const size_t width = p->width;
-  const float *logits = p->logits + task->x * width, *scores = logits;
-  if (record->slot >= 0) {
-    penalise(p, record, logits, p->scores + task->x * width);
-    scores = p->scores + task->x * width;
-  }
+  const float *logits = p->logits + task->x * width, *scores = scores_of(p, task->x);
   float* peaks = task->scratch;
   size_t runs = 0;
   for (size_t at = 0; at < width; at += SAMPLE_RUN)
@@ -188,6 +218,11 @@ static void sample(const void* params, const Task* task) {
   const Scores row = {scores, peaks, width, peak_of(peaks, runs), record->temperature};
   const bool greedy = row.temperature == 0 || !isfinite(row.best);
   const size_t token = greedy ? first_best(&row) : noisy_best(&row, record, cutoff(&row, record));
-  p->out[2 * task->x] = (uint32_t)token;
-  memcpy(p->out + 2 * task->x + 1, logits + token, sizeof(float));
+  uint32_t* out = p->out + task->x * SAMPLED_WIDTH;
+  out[SAMPLED_TOKEN] = (uint32_t)token;
+  memcpy(out + SAMPLED_LOGIT, logits + token, sizeof(float));
+  if (record->likeliest == 0) return;
+  write_largest(logits, width, (size_t)record->likeliest, out + SAMPLED_LIKELIEST);
+  const float sum = log_sum(logits, width, logits[out[SAMPLED_LIKELIEST]]);
+  memcpy(out + SAMPLED_LOG_SUM, &sum, sizeof sum);
 }

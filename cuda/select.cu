@@ -30,40 +30,13 @@ __global__ void __launch_bounds__(THREADS) copyRows(CopyRowsParams p) {
   }
 }
 
-// Thread r gets the r-th largest of keyAt(begin) … keyAt(end - 1), for r < k. Keys past the first TOP_K_SLICE
-// are read again by the thread that had the last one found.
-template <typename KeyAt>
-MF_DEVICE Key findLargest(int begin, int end, int k, KeyAt keyAt) {
-  Key held[TOP_K_SLICE / THREADS];
-#pragma unroll
-  for (int i = 0; i < TOP_K_SLICE / THREADS; i++) {
-    const int at = begin + i * THREADS + threadIdx.x;
-    held[i] = keyAt(min(at, end - 1));
-  }
-  const auto bestBelow = [&](Key ceiling) {
-    Key best = 0;
-    const auto consider = [&](Key key) { best = key < ceiling ? max(best, key) : best; };
-#pragma unroll
-    for (const Key key : held) consider(key);
-    for (int at = begin + TOP_K_SLICE + threadIdx.x; at < end; at += THREADS) consider(keyAt(at));
-    return best;
-  };
-  Key best = bestBelow(~0ull), own = 0;
-  for (int rank = 0; rank < k; rank++) {
-    const Key largest = reduceBlock<THREADS, Largest>(best, rank);
-    if (threadIdx.x == rank) own = largest;
-    if (best == largest && rank + 1 < k) best = bestBelow(largest);
-  }
-  return own;
-}
-
 __global__ void __launch_bounds__(THREADS) topKSlices(TopKParams p) {
   startNext();
   awaitInputs();
   const float* x = p.x + size_t(blockIdx.y) * p.width;
   const int begin = blockIdx.x * TOP_K_SLICE;
-  const Key key =
-      findLargest(begin, min(begin + TOP_K_SLICE, int(p.width)), p.k, [&](int i) { return keyOf(x[i], i); });
+  const Key key = findLargest<THREADS>(begin, min(begin + TOP_K_SLICE, int(p.width)), p.k,
+                                       [&](int i) { return keyOf(x[i], i); });
   if (threadIdx.x < p.k)
     static_cast<Key*>(p.partials)[(size_t(blockIdx.y) * p.slices + blockIdx.x) * p.k + threadIdx.x] = key;
 }
@@ -72,7 +45,8 @@ __global__ void __launch_bounds__(THREADS) topKMerge(TopKParams p) {
   startNext();
   awaitInputs();
   const Key* keys = static_cast<const Key*>(p.partials) + size_t(blockIdx.x) * p.slices * p.k;
-  const uint32_t column = columnOf(findLargest(0, p.slices * p.k, p.k, [&](int i) { return keys[i]; }));
+  const uint32_t column =
+      columnOf(findLargest<THREADS>(0, p.slices * p.k, p.k, [&](int i) { return keys[i]; }));
   if (threadIdx.x >= p.k) return;
   reinterpret_cast<uint2*>(p.out)[blockIdx.x * p.k + threadIdx.x] = {
       column, __float_as_uint(p.x[size_t(blockIdx.x) * p.width + column])};

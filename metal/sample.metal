@@ -2,7 +2,10 @@
 //
 // Shapes  As SampleOp gives them. scores [rows, slices, 1 + STRIPE_COLUMNS, THREADS] u32. A thread's columns
 //         of a slice are a stripe, stored as its peak, which is the best of its ranks, and then those ranks.
-// Work    sample_scores applies the penalties, on the whole GPU. sample_draw has a threadgroup for a row, and
+//         partials [rows, p.slices, MAX_LOGPROBS + 1] pairs: a slice's likeliest, then its largest and its
+//         sum.
+// Work    sample_scores applies the bias, the mask and the penalties, on the whole GPU, as sample_likeliest
+//         searches the rows that want log-probabilities. sample_draw has a threadgroup for a row, and
 //         reads only stripes whose peak can matter. Top-k bisects the ranks. Top-p needs no edge: a token is
 //         drawn, and if too much weight lies above it, the same noise draws again among those above. Nothing
 //         is sorted, and sums have one order, so a row's token depends on the row and its record alone.
@@ -11,13 +14,19 @@
 //         operations a logit, and top-p takes 1 + ln(1 / topP) of each on average.
 // Oracle  The reference sample.
 
-#include "ranks.h"
+#include "largest.h"
 #include "sampling.h"
 
-enum { STRIPE_COLUMNS = SAMPLE_SLICE / THREADS, SLICE_WORDS = SAMPLE_SLICE + THREADS };
+enum {
+  STRIPE_COLUMNS = SAMPLE_SLICE / THREADS,
+  SLICE_WORDS = SAMPLE_SLICE + THREADS,
+  LIST_PAIRS = MAX_LOGPROBS + 1
+};
 
 // Noise lies between -2.9 and 22.9, so a token that is further below the best cannot win.
 constant float HOPELESS = -26.0f;
+
+constant uint MINUS_INFINITY = 0xFF800000u;
 
 INLINE uint slice_count(uint width) { return (width + SAMPLE_SLICE - 1) / SAMPLE_SLICE; }
 
@@ -28,14 +37,18 @@ kernel void sample_scores(SAMPLE_ARGUMENTS, POSITION) {
   device uint* stripe =
       (device uint*)scores + (group.y * slice_count(p.width) + group.x) * SLICE_WORDS + worker;
   int slot = record->slot;
+  int bias_row = record->biasRow;
   uint peak = 0;
   for (uint i = 0; i < STRIPE_COLUMNS; i++) {
     uint column = group.x * SAMPLE_SLICE + i * THREADS + worker;
     uint rank = 0;
     if (column < p.width) {
       float score = logits[group.y * p.width + column];
+      if (bias_row >= 0) score += biases[uint(bias_row) * p.width + column];
       if (slot >= 0) score = penalised(score, record, tokens, counts[uint(slot) * p.width + column], column);
-      rank = rank_of(as_type<uint>(score));
+      bool barred =
+          p.maskWords != 0 && (masks[group.y * p.maskWords + column / 32] >> (column % 32) & 1u) == 0;
+      rank = rank_of(barred ? MINUS_INFINITY : as_type<uint>(score));
     }
     stripe[(1 + i) * THREADS] = rank;
     peak = max(peak, rank);
@@ -162,6 +175,42 @@ INLINE uint2 luckiest(Stripes own, Odds odds, uint least) {
   return best;
 }
 
+// exp(logit - largest) for a rank, which is 0 for minus infinity even if that is the largest.
+INLINE float share_of(uint rank, uint largest) {
+  return rank > rank_of(MINUS_INFINITY) ? exp(value_of(rank) - value_of(largest)) : 0.0f;
+}
+
+// The grid is [p.slices, rows].
+kernel void sample_likeliest(SAMPLE_ARGUMENTS, POSITION) {
+  threadgroup uint2 lists[SIMDS * MAX_LOGPROBS];
+  threadgroup uint2 entries[SIMDS];
+  threadgroup float sums[SIMDS];
+  uint k = uint(records[group.y].likeliest);
+  if (k == 0) return;
+  device const uint* row = (device const uint*)logits + group.y * p.width;
+  device uint2* list = (device uint2*)partials + (group.y * p.slices + group.x) * LIST_PAIRS;
+  uint worker = simd_index * LANES + lane;
+  uint first = group.x * THREADS + worker;
+  uint stride = p.slices * THREADS;
+
+  uint2 own = best_of_columns(row, first, stride, p.width, false, no_entry());
+  uint largest = best_of_threads(own, entries, simd_index, lane).x;
+  float sum = 0.0f;
+  for (uint column = first; column < p.width; column += stride)
+    sum += share_of(rank_of(row[column]), largest);
+  sum = sum_of_threads(sum, sums, simd_index, lane);
+  if (worker == 0) list[MAX_LOGPROBS] = uint2(largest, as_type<uint>(sum));
+  list_slice(row, p.width, group.x, p.slices, k, lists, list, simd_index, lane);
+}
+
+// A SIMD-group has a lane for each slice.
+INLINE float log_sum(device const uint2* lists, uint slices, uint lane) {
+  uint2 own = uint2(0u, 0u);
+  if (lane < slices) own = lists[lane * LIST_PAIRS + MAX_LOGPROBS];
+  uint largest = simd_max(own.x);
+  return log(simd_sum(as_type<float>(own.y) * share_of(own.x, largest)));
+}
+
 // The grid is [rows].
 kernel void sample_draw(SAMPLE_ARGUMENTS, POSITION) {
   threadgroup uint2 entries[SIMDS];
@@ -174,7 +223,7 @@ kernel void sample_draw(SAMPLE_ARGUMENTS, POSITION) {
 
   uint2 best = best_of_threads(likeliest(own), entries, simd_index, lane);
   uint token = best.y;
-  bool best_is_finite = best.x > rank_of(0xFF800000u) && best.x < rank_of(0x7F800000u);
+  bool best_is_finite = best.x > rank_of(MINUS_INFINITY) && best.x < rank_of(0x7F800000u);
   if (record->temperature != 0.0f && best_is_finite) {
     Odds odds = {value_of(best.x), record->temperature, record->minP, uint(record->key0), uint(record->key1)};
     uint least = 1;
@@ -194,8 +243,15 @@ kernel void sample_draw(SAMPLE_ARGUMENTS, POSITION) {
       if (sum_of_threads(weight_from(own, odds, least), sums, simd_index, lane) < allowed) break;
     }
   }
+  device const uint* raw = (device const uint*)logits + group.x * p.width;
+  device uint* sampled = out + group.x * SAMPLED_WIDTH;
   if (worker == 0) {
-    out[2 * group.x] = token;
-    out[2 * group.x + 1] = ((device const uint*)logits)[group.x * p.width + token];
+    sampled[SAMPLED_TOKEN] = token;
+    sampled[SAMPLED_LOGIT] = raw[token];
   }
+  if (record->likeliest == 0 || simd_index != 0) return;
+  device const uint2* lists = (device const uint2*)partials + group.x * p.slices * LIST_PAIRS;
+  merge_slices(raw, lists, LIST_PAIRS, p.slices, uint(record->likeliest), sampled + SAMPLED_LIKELIEST, lane);
+  float sum = log_sum(lists, p.slices, lane);
+  if (lane == 0) sampled[SAMPLED_LOG_SUM] = as_type<uint>(sum);
 }

@@ -179,18 +179,12 @@ export function bindCopyRows({ from, to, count, width }: CopyRowsOp): Bound {
   });
 }
 
-export function bindSample({ logits, records, tokens, counts, out }: SampleOp): Bound {
-  const { rows, width } = logits;
-  return bind(PARAMS.Sample, {
-    logits,
-    records,
-    tokens,
-    counts,
-    scores: tensor(rows, width),
-    out,
-    rows,
-    width,
-  });
+export function bindSample(
+  op: SampleOp,
+  work: { scores: Tensor; partials: Tensor | undefined; slices: number },
+): Bound {
+  const { logits, masks } = op;
+  return bind(PARAMS.Sample, { ...op, ...work, masks, width: logits.width, maskWords: masks?.width ?? 0 });
 }
 
 export function bindNorm({ x, norm, out }: NormOp): Bound {

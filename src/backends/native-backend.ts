@@ -196,6 +196,7 @@ export class NativeBackend implements Backend {
         checkRan();
         return this.read(place(output, firstRow), into);
       },
+      keep: (output, row, to) => this.copy(place(output, row), to, 4 * output.width),
       [Symbol.dispose]: () => {
         if (!this.programs.delete(program)) return;
         this.native.destroyProgram(handle);

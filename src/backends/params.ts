@@ -190,17 +190,20 @@ export const PARAMS = {
       toIndexed: "uint32_t",
     },
   },
-  /** `scores` is working memory, a float for each logit. */
+  /** `scores` is working memory, for logits that are adjusted. A row may be cut into `slices`, which meet in `partials`. */
   Sample: {
     buffers: {
       logits: "const float",
       records: "const SampleRecord",
       tokens: "const int32_t",
       counts: "const int32_t",
+      biases: "const float",
+      masks: "const uint32_t",
       scores: "float",
+      partials: "void",
       out: "uint32_t",
     },
-    scalars: { rows: "uint32_t", width: "uint32_t" },
+    scalars: { width: "uint32_t", maskWords: "uint32_t", slices: "uint32_t" },
   },
   Norm: {
     buffers: { x: "const float", gain: "const float", out: "float" },

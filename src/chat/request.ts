@@ -1,4 +1,5 @@
 import { z } from "zod";
+import { MAX_LOGPROBS } from "../graph/sampling.ts";
 import { EngineError } from "../util/errors.ts";
 import { type ChatRequest, type CompletionRequest, EFFORTS, type ModelRequest } from "./types.ts";
 
@@ -9,7 +10,7 @@ export const LIMITS = {
   nesting: 64,
   stops: 64,
   stopLength: 1024,
-  logprobs: 20,
+  logprobs: MAX_LOGPROBS,
   schemaLength: 262_144,
   patternLength: 8192,
 } as const;

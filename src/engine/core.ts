@@ -1,4 +1,4 @@
-import { MAX_TOP_K } from "../graph/ops.ts";
+import { MAX_LOGPROBS } from "../graph/sampling.ts";
 import { LOOKUP_DEPTH } from "../model/drafters/lookup.ts";
 import type { ImageEncoder } from "../model/vision/image.ts";
 import { EngineError, PromptTooLong, refuseRequest } from "../util/errors.ts";
@@ -115,7 +115,7 @@ export class EngineCore implements EngineLoop {
       const last = this.inFlight;
       if (last) this.finish();
       if (last?.kind === "prefill" && last.requests.some(({ counts }) => counts.generated > 0)) return;
-      runner.settle(scheduler.running);
+      runner.checker.resolve(scheduler.running);
       const batch = scheduler.schedule();
       if (batch) {
         this.attempt(batch, () => {
@@ -179,18 +179,20 @@ export class EngineCore implements EngineLoop {
     branchPoints = [],
     maxTokens,
     sampling,
+    logitBias,
     logprobs = 0,
   }: EngineRequest): void {
     if (prompt.length >= this.context) throw new PromptTooLong(prompt.length, this.context);
     this.engine.checkTokens(prompt);
+    if (logitBias?.size) this.engine.checkTokens([...logitBias.keys()]);
     checkImages(images, prompt.length);
     if (images.length > 0 && !this.options.images)
       refuseRequest("This model cannot read images. Send text only.");
     if (sampling) isGreedy(sampling);
     if (!(maxTokens >= 1) || Math.floor(maxTokens) !== maxTokens)
       refuseRequest(`A reply needs room for 1 or more tokens, not ${maxTokens}.`);
-    if (!Number.isInteger(logprobs) || logprobs < 0 || logprobs > MAX_TOP_K)
-      refuseRequest(`Ask for 0 to ${MAX_TOP_K} likeliest tokens, not ${logprobs}.`);
+    if (!Number.isInteger(logprobs) || logprobs < 0 || logprobs > MAX_LOGPROBS)
+      refuseRequest(`Ask for 0 to ${MAX_LOGPROBS} likeliest tokens, not ${logprobs}.`);
     if (!branchPoints.every(Number.isInteger)) refuseRequest("A branch point is a whole number of tokens.");
     const { running, queued, slots } = this.load();
     const waiting = running + queued - slots;

@@ -12,7 +12,7 @@ import type { DrafterCheckpoint } from "../weights/drafters/types.ts";
 import type { Checkpoint, ModelConfig } from "../weights/types.ts";
 import { BLOCK_TABLE, KvPool, type KvPoolOptions } from "./cache/kv-pool.ts";
 import { banksOf, type DeclaredState, declareState } from "./memory/state.ts";
-import { COUNTS } from "./sampler.ts";
+import { BIASES, COUNTS, HELD } from "./sampler.ts";
 import { Backlog } from "./speculative/backlog.ts";
 
 export interface DeviceModelOptions extends Omit<KvPoolOptions, "layers" | "blockTable"> {
@@ -31,6 +31,9 @@ export class DeviceModel implements ModelState {
   readonly kv: KvPool;
   /** The sample op's. */
   readonly counts: DeviceBuffer;
+  readonly biases: DeviceBuffer;
+  /** Each slot's row of logits, while its token may be refused. */
+  readonly held: DeviceBuffer;
   readonly drafter: Drafter | undefined;
   readonly backlog: Backlog | undefined;
   private readonly buffers = new Map<string, DeviceBuffer>();
@@ -57,6 +60,8 @@ export class DeviceModel implements ModelState {
     const paging = { layers: this.declared.paged, blockTable: this.state.buffer(BLOCK_TABLE) };
     this.kv = new KvPool(backend, config, { ...options, ...paging }, beforeMove);
     this.counts = this.state.buffer(COUNTS);
+    this.biases = this.state.buffer(BIASES);
+    this.held = this.state.buffer(HELD);
     this.drafter = drafter && this.loadDrafter(backend, config, drafter);
     this.backlog = this.drafter && new Backlog(backend, this.drafter, config.hidden, backlogRows, this.state);
   }

@@ -10,7 +10,7 @@ import { type BatchEntry, type EntryLimits, type PrefillEntry, partsOf, prefillP
 import { type BatchShape, Forwards } from "./forwards.ts";
 import { checkImages, type ImageInput, ImageRows } from "./image-rows.ts";
 import { defaultTentative } from "./memory/state.ts";
-import type { Pending, Prediction, Readout } from "./prediction.ts";
+import type { Candidate, Pending, Prediction, Readout } from "./prediction.ts";
 import { Programs } from "./programs.ts";
 import type { Predicted } from "./recorder.ts";
 import { Sampler, type Sampling } from "./sampler.ts";
@@ -45,6 +45,10 @@ export interface SequenceOptions {
   readonly drafted?: boolean;
   /** The default is greedy. */
   readonly sampling?: Sampling;
+  /** Added to these tokens' logits before sampling. */
+  readonly logitBias?: ReadonlyMap<number, number>;
+  /** Gives every prediction `odds`, with this many of the likeliest tokens: 1 to MAX_LOGPROBS. */
+  readonly likeliest?: number;
   /** In order. Prefill reads their features in place of those tokens, and all later positions follow from them. */
   readonly images?: readonly ImageInput[];
 }
@@ -98,17 +102,16 @@ export class Engine {
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
-  open({ drafted = false, sampling, images = [] }: SequenceOptions = {}): Sequence {
+  open(options: SequenceOptions = {}): Sequence {
+    const { drafted = false, images = [] } = options;
     if (drafted && !this.drafter) refuseRequest("No drafter is loaded. Name one with --drafter.");
     const slot = this.sequences.indexOf(undefined);
     if (slot < 0)
       refuseRequest(`All ${this.sequences.length} sequence slots are in use. Close a sequence first.`);
-    const { vocab, hidden, maxPositions } = this.config;
+    const { hidden, maxPositions } = this.config;
     checkImages(images, maxPositions);
     const imageRows = images.length > 0 ? new ImageRows(images, hidden) : undefined;
-    const sampler =
-      sampling &&
-      new Sampler(this.backend, sampling, vocab, { buffer: this.model.counts, offset: 4 * slot * vocab });
+    const sampler = this.samplerFor(slot, options);
     const sequence = new Sequence(slot, drafted, sampler, imageRows, () => {
       this.kv.release(slot);
       this.sequences[slot] = undefined;
@@ -226,9 +229,20 @@ export class Engine {
     return this.programs.logits(row, into);
   }
 
-  /** Samples the token after a sequence's last again, with the same settings and noise, from other logits. */
-  resample({ sampler, slot, length }: Sequence, logits: Float32Array): number {
-    return this.programs.resample(logits, sampler?.again(slot, length) ?? { record: GREEDY, tokens: [] });
+  /** Sets those logits aside on the device, in case the sequence's next token has to be sampled again. */
+  hold(sequence: Sequence, row: number): void {
+    this.programs.hold(row, sequence.slot);
+  }
+
+  /** Samples each sequence's next token again from its held logits, under a mask, with the same settings and noise. */
+  resample(entries: readonly { readonly sequence: Sequence; readonly mask: Int32Array }[]): Candidate[] {
+    return this.programs.resample(
+      entries.map(({ sequence: { sampler, slot, length }, mask }) => ({
+        slot,
+        mask,
+        record: sampler?.again(slot, length) ?? GREEDY,
+      })),
+    );
   }
 
   /** Records the programs for passes of these shapes, without running any. */
@@ -254,6 +268,29 @@ export class Engine {
     if (bad >= 0) {
       refuseRequest(`Token ${tokens[bad]} at position ${bad} is outside the vocabulary, 0 to ${vocab - 1}.`);
     }
+  }
+
+  /** Undefined for a sequence that takes the argmax and wants no more. */
+  private samplerFor(
+    slot: number,
+    { sampling, logitBias, likeliest = 0 }: SequenceOptions,
+  ): Sampler | undefined {
+    if (!sampling && !logitBias && likeliest === 0) return undefined;
+    const { vocab } = this.config;
+    const offset = 4 * slot * vocab;
+    if (logitBias) {
+      const biases = new Float32Array(vocab);
+      for (const [token, by] of logitBias) biases[token] = by;
+      this.backend.write({ buffer: this.model.biases, offset }, biases);
+    }
+    const extras = { biasRow: logitBias ? slot : -1, likeliest };
+    return new Sampler(
+      this.backend,
+      sampling ?? { temperature: 0 },
+      vocab,
+      { buffer: this.model.counts, offset },
+      extras,
+    );
   }
 
   private admit(sequence: Sequence, tokens: readonly number[], { topK = 1 }: Readout): void {

@@ -5,7 +5,7 @@ import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.t
 import type { Overlay } from "./image-rows.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
-import type { Observed, Predicted } from "./recorder.ts";
+import type { Forward, Observed, Predicted } from "./recorder.ts";
 import type { Extension, Sequence } from "./sequence.ts";
 import { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
@@ -72,6 +72,14 @@ function samplesOf(phase: Phase, parts: readonly Part[]): SampleRecord[] {
   });
 }
 
+function scoringOf(
+  { start, tokens }: Segment,
+  { text, likeliest }: NonNullable<Readout["scored"]>,
+): Pick<Forward, "samples" | "targets"> {
+  const targets = text.slice(start + 1, start + 1 + tokens.length);
+  return { targets, samples: targets.map(() => ({ ...GREEDY, likeliest })) };
+}
+
 function overlayOf(parts: readonly Part[]): Overlay[] {
   let rows = 0;
   return parts.flatMap(({ sequence, segment: { start, tokens } }) => {
@@ -110,6 +118,7 @@ export class Forwards {
       phase,
       predicted,
       samples: sampled ? samplesOf(phase, parts) : undefined,
+      ...(readout.scored && scoringOf(first.segment, readout.scored)),
       overlay,
       ...draftPassOf(parts),
       queued: this.takeQueued(parts),

@@ -1,7 +1,9 @@
 // What a forward gives back.
 
 import type { OpTime } from "../graph/backend.ts";
+import { SAMPLED } from "../graph/sampling.ts";
 import { EngineError } from "../util/errors.ts";
+import type { SampledToken } from "./request.ts";
 
 const NOT_FINITE =
   "The model gave a logit that is not finite. Check the weights with `mlxfast verify-transform`.";
@@ -20,12 +22,14 @@ export interface ProgramRun {
 
 /** What to bring back for each predicted row, beyond its token. */
 export interface Readout {
-  /** How many of the best tokens. The default is 1. */
+  /** How many of the best tokens. The default is 1, or none in a pass that samples. */
   readonly topK?: number;
   /** The whole row of logits. */
   readonly logits?: boolean;
   /** Samples greedy rows with the sample op too, so that one program serves any mix of sequences. */
   readonly sampled?: boolean;
+  /** Makes each row of a prefill "predict" the next token of this text, with log-probabilities. */
+  readonly scored?: { readonly text: readonly number[]; readonly likeliest: number };
   /** Marks a row whose logits are not finite, where the whole pass would otherwise fail. */
   readonly marksFaults?: boolean;
   /** Runs each pass one launch at a time and reports how long its ops took. */
@@ -36,11 +40,17 @@ export interface Readout {
   readonly onDraft?: (trace: { hidden: Float32Array; logits: Float32Array }[]) => void;
 }
 
-export interface Prediction {
-  /** The sampled token, or for a greedy sequence the argmax, the lowest id on a tie. */
+/** A token and its raw logit. */
+export interface Candidate {
   readonly token: number;
-  /** Of the raw logits. */
-  readonly top: readonly { readonly token: number; readonly logit: number }[];
+  readonly logit: number;
+}
+
+/** The sampled token, or for a greedy sequence the argmax, the lowest id on a tie. */
+export interface Prediction extends Candidate {
+  readonly top: readonly Candidate[];
+  /** For a sequence that wants log-probabilities. `logSum` is the log-sum-exp less the first of the `likeliest`. */
+  readonly odds?: { readonly logSum: number; readonly likeliest: readonly Candidate[] };
   readonly logits?: Float32Array;
   /** The token that the row read, in a pass that made its own drafts. */
   readonly input?: number;
@@ -52,22 +62,77 @@ export function faultIn(predictions: readonly Prediction[]): EngineError | undef
   return predictions.find(({ fault }) => fault)?.fault;
 }
 
-/** What a row of a program's answer holds: k (token, logit) pairs, the sampled pair, and the input if drafted. */
+/** What a row of a program's answer holds: the sample op's row, k (token, logit) pairs, and the input if drafted. */
 export interface AnswerShape {
-  readonly k: number;
   readonly sampled: boolean;
+  readonly k: number;
   readonly depth: number;
 }
 
-export function predictionOf(answer: Float32Array, { k, sampled, depth }: AnswerShape): Prediction {
-  const ids = new Int32Array(answer.buffer, answer.byteOffset);
-  const top = Array.from({ length: k }, (_, rank) => ({ token: ids[2 * rank], logit: answer[2 * rank + 1] }));
-  return {
-    token: ids[sampled ? 2 * k : 0],
-    top,
-    input: depth > 0 ? ids[2 * k + (sampled ? 2 : 0)] : undefined,
-    fault: top.every(({ logit }) => Number.isFinite(logit))
-      ? undefined
-      : new EngineError("device_failure", NOT_FINITE),
-  };
+/** The rows that were read from a program. This is on the path of every token, so it allocates little. */
+export class Answers {
+  private readonly integers: Int32Array;
+
+  constructor(
+    private readonly floats: Float32Array,
+    private readonly width: number,
+  ) {
+    this.integers = new Int32Array(floats.buffer, floats.byteOffset, floats.length);
+  }
+
+  /** `count` (token, logit) pairs of a row, from `column` on. */
+  candidates(row: number, column: number, count: number): Candidate[] {
+    const found: Candidate[] = [];
+    for (let at = row * this.width + column; found.length < count; at += 2)
+      found.push({ token: this.integers[at], logit: this.floats[at + 1] });
+    return found;
+  }
+
+  /** `likeliest` is that of the row's sample record. */
+  prediction(
+    row: number,
+    { sampled, k, depth }: AnswerShape,
+    likeliest = 0,
+    logits?: Float32Array,
+  ): Prediction {
+    const { integers, floats } = this;
+    const first = row * this.width;
+    const topAt = sampled ? SAMPLED.width : 0;
+    const logit = floats[first + SAMPLED.logit];
+    const top = this.candidates(row, topAt, k);
+    const odds =
+      likeliest > 0
+        ? {
+            logSum: floats[first + SAMPLED.logSum],
+            likeliest: this.candidates(row, SAMPLED.likeliest, likeliest),
+          }
+        : undefined;
+    // A NaN or an infinity is always chosen, and ranks first.
+    const finite =
+      Number.isFinite(logit) && top.every(isFiniteAt) && (!odds || isFiniteAt(odds.likeliest[0]));
+    return {
+      token: integers[first + SAMPLED.token],
+      logit,
+      top,
+      odds,
+      logits,
+      input: depth > 0 ? integers[first + topAt + 2 * k] : undefined,
+      fault: finite ? undefined : new EngineError("device_failure", NOT_FINITE),
+    };
+  }
+}
+
+function isFiniteAt({ logit }: Candidate): boolean {
+  return Number.isFinite(logit);
+}
+
+/** The token with its log-probability, and `count` of the likeliest with theirs, if the prediction has `odds`. */
+export function withLogprobs({ token, logit, odds }: Prediction, count = 0): SampledToken {
+  if (!odds) return { token };
+  const { logSum, likeliest } = odds;
+  const logprobOf = (value: number): number => value - likeliest[0].logit - logSum;
+  const top = likeliest
+    .slice(0, count)
+    .map((each) => ({ token: each.token, logprob: logprobOf(each.logit) }));
+  return { token, logprob: logprobOf(logit), top };
 }

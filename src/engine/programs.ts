@@ -1,15 +1,24 @@
 import type { Backend, Program } from "../graph/backend.ts";
+import { SAMPLED } from "../graph/sampling.ts";
 import { rowsIn } from "../graph/step.ts";
 import { MAX_DECODE_ROWS, MAX_VERIFY_ROWS, type Tensor } from "../graph/tensor.ts";
 import type { DraftPass, DraftShape, Segment } from "../model/drafters/drafter.ts";
 import { MAX_SHARED_PROMPTS } from "./batch.ts";
 import type { DeviceModel } from "./device-model.ts";
-import { faultIn, type Pending, type Prediction, predictionOf, type Readout } from "./prediction.ts";
-import { type Forward, type ProgramKey, type Recorded, Recorder, type Resampling } from "./recorder.ts";
-import type { SampleInput } from "./sampler.ts";
+import {
+  Answers,
+  type Candidate,
+  faultIn,
+  type Pending,
+  type Prediction,
+  type Readout,
+} from "./prediction.ts";
+import { type Forward, type ProgramKey, type Recorded, Recorder, type Redraw } from "./recorder.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 const MAX_PROGRAMS = 64;
+/** The most rows that one program samples again. Each takes two rows of logits from the working memory. */
+const MAX_REDRAWS = 16;
 
 type Drafting = Pick<Forward, keyof DraftPass | "queued">;
 
@@ -24,7 +33,6 @@ export class Programs {
   private readonly recorded = new Map<string, Pick<Recorded, "program">>();
   private readonly recorder: Recorder;
   private last: Recorded | undefined;
-  private resampling: Resampling | undefined;
 
   constructor(
     private readonly backend: Backend,
@@ -49,11 +57,12 @@ export class Programs {
       predicted,
       observed: pass.observed,
       sampled: pass.samples !== undefined,
-      k: predicted === "none" ? 0 : (readout.topK ?? 1),
+      k: predicted === "none" ? 0 : (readout.topK ?? (pass.samples ? 0 : 1)),
       streams: drafted.length,
       depth: (drafted[0]?.tokens.length ?? 1) - 1,
       refills: this.backend.queues && segments.length === 1 && drafted.length === 1,
       overlaid: Boolean(pass.overlay?.length),
+      scored: pass.targets !== undefined,
     };
     const draft = plan.depth > 0 ? this.prepareDraft(plan, readout) : undefined;
     const recorded = this.programFor(Object.values(plan).join(), () => {
@@ -81,11 +90,16 @@ export class Programs {
       }
       const count = predicted === "all" ? rowsIn(segments) : segments.length;
       const logits = readout.logits ? rowsFrom(program, result.logits, count) : undefined;
-      const [answers, vocab] = [rowsFrom(program, result.answer, count), result.logits.width];
-      const predictions = Array.from({ length: count }, (_, row) => ({
-        ...predictionOf(answers.subarray(row * result.answer.width), plan),
-        logits: logits?.subarray(row * vocab, (row + 1) * vocab),
-      }));
+      const answers = new Answers(rowsFrom(program, result.answer, count), result.answer.width);
+      const vocab = result.logits.width;
+      const predictions = Array.from({ length: count }, (_, row) =>
+        answers.prediction(
+          row,
+          plan,
+          pass.samples?.[row].likeliest,
+          logits?.subarray(row * vocab, (row + 1) * vocab),
+        ),
+      );
       const fault = !readout.marksFaults && faultIn(predictions);
       if (fault) throw fault;
       return predictions;
@@ -98,14 +112,28 @@ export class Programs {
     return program.read(result.logits, into ?? new Float32Array(result.logits.width), row);
   }
 
-  /** Samples from logits that the host gives. */
-  resample(scores: Float32Array, input: SampleInput): number {
-    this.resampling ??= this.recorder.resampling(scores.length);
-    const { program, feed, logits, sampledToken } = this.resampling;
-    feed.write(this.backend, input);
-    program.write(logits, scores);
+  /** Sets one such row aside on the device, for `resample`. */
+  hold(row: number, slot: number): void {
+    const { program, result } = this.last as Required<Recorded>;
+    program.keep(result.logits, row, { buffer: this.model.held, offset: 4 * slot * result.logits.width });
+  }
+
+  resample(redraws: readonly Redraw[]): Candidate[] {
+    const batch = redraws.slice(0, MAX_REDRAWS);
+    if (batch.length === 0) return [];
+    const rows = 2 ** Math.ceil(Math.log2(batch.length));
+    const { program, feed, masks, sampled } = this.programFor(`resample ${rows}`, () =>
+      this.recorder.resampling(rows),
+    );
+    const words = new Int32Array(rows * masks.width);
+    for (const [row, { mask }] of batch.entries())
+      words.set(mask.subarray(0, masks.width), row * masks.width);
+    feed.write(this.backend, batch);
+    program.write(masks, words);
     program.submit();
-    return program.read(sampledToken, new Int32Array(1))[0];
+    const answers = new Answers(rowsFrom(program, sampled, batch.length), sampled.width);
+    const drawn = batch.flatMap((_, row) => answers.candidates(row, SAMPLED.token, 1));
+    return [...drawn, ...this.resample(redraws.slice(MAX_REDRAWS))];
   }
 
   /** The drafter's guesses at all but the first token of a lone segment. */
@@ -132,8 +160,6 @@ export class Programs {
   forget(): void {
     for (const { program } of this.recorded.values()) program[Symbol.dispose]();
     this.recorded.clear();
-    this.resampling?.program[Symbol.dispose]();
-    this.resampling = undefined;
   }
 
   /** Wide batches share the working memory of the widest. If they came in rising order, each would keep its own. */
@@ -177,8 +203,8 @@ export class Programs {
     onProgram?.({ name, began, ended: performance.now(), ops });
   }
 
-  private programFor<Input>(key: string, record: () => Recorded<Input>): Recorded<Input> {
-    const entry = (this.recorded.get(key) as Recorded<Input> | undefined) ?? record();
+  private programFor<R extends Pick<Recorded, "program">>(key: string, record: () => R): R {
+    const entry = (this.recorded.get(key) as R | undefined) ?? record();
     this.recorded.delete(key);
     this.recorded.set(key, entry);
     if (this.recorded.size > this.capacity) {

@@ -1,15 +1,15 @@
 import type { Backend, Program } from "../graph/backend.ts";
 import { type Feed, FeedLayout } from "../graph/feed.ts";
 import { Graph, rowsOf, tensor } from "../graph/graph.ts";
-import { recordPerRow, type SampleRecord } from "../graph/sampling.ts";
+import type { Rows } from "../graph/ops.ts";
+import { maskWords, recordPerRow, SAMPLED, type SampleRecord } from "../graph/sampling.ts";
 import { rowsIn, type Step, type StepShape } from "../graph/step.ts";
-import { type DeviceBuffer, MAX_SEGMENT_ROWS, type Phase, type Tensor } from "../graph/tensor.ts";
+import type { DeviceBuffer, Phase, Tensor } from "../graph/tensor.ts";
 import type { Drafter, DraftPass, DraftShape, DraftTrace } from "../model/drafters/drafter.ts";
 import { backbone, head } from "../model/model.ts";
 import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./image-rows.ts";
 import type { AnswerShape } from "./prediction.ts";
-import type { SampleInput } from "./sampler.ts";
 import { DraftFeed, type VerifiedPass } from "./speculative/draft-feed.ts";
 
 /** Far more than the steps, indices and sample records of the widest pass take. */
@@ -27,6 +27,8 @@ export interface Forward extends VerifiedPass {
   readonly observed: Observed;
   /** One for each predicted row, unless all are greedy. */
   readonly samples?: readonly SampleRecord[];
+  /** The tokens to report in place of those that are sampled. */
+  readonly targets?: readonly number[];
   readonly overlay?: readonly Overlay[];
   /** Whether the pass before this one queued its drafts. */
   readonly queued?: boolean;
@@ -39,6 +41,7 @@ export interface ProgramKey extends StepShape, DraftShape, AnswerShape {
   /** Whether it leaves the next draft's feed. */
   readonly refills: boolean;
   readonly overlaid: boolean;
+  readonly scored: boolean;
 }
 
 export interface Recorded<Input = Forward> {
@@ -49,11 +52,16 @@ export interface Recorded<Input = Forward> {
   readonly features?: Tensor;
 }
 
-export interface Resampling {
-  readonly program: Program;
-  readonly feed: FeedLayout<SampleInput>;
-  readonly logits: Tensor;
-  readonly sampledToken: Tensor;
+/** A slot whose held logits are to be sampled again. */
+export interface Redraw {
+  readonly slot: number;
+  readonly record: SampleRecord;
+  readonly mask: Int32Array;
+}
+
+export interface Resampling extends Recorded<readonly Redraw[]> {
+  readonly masks: Tensor;
+  readonly sampled: Tensor;
 }
 
 /** Records the ops of each kind of program, and has the back end compile them. */
@@ -105,7 +113,8 @@ export class Recorder {
 
   /** A lone stream's may run between a pass and the reading of its result, so it has its working memory apart. */
   draft({ streams, depth, sampled }: DraftShape, traced: boolean): Recorded<DraftPass> {
-    const block = { streams, depth, sampled, tokens: this.drafts.tokens, counts: this.model.counts };
+    const { counts, biases } = this.model;
+    const block = { streams, depth, sampled, tokens: this.drafts.tokens, counts, biases };
     const [g, feed] = [new Graph(), this.drafts.layout(block)];
     const trace = (this.model.drafter as Drafter).propose(g, feed, block);
     if (traced) g.outputs.push(...trace.flatMap(({ hidden, logits }) => [hidden, logits]));
@@ -118,13 +127,17 @@ export class Recorder {
     return { program: this.backend.compile(g), feed };
   }
 
-  resampling(vocab: number): Resampling {
-    const [g, feed] = [new Graph(), new FeedLayout<SampleInput>(this.feedBuffer)];
-    const logits = g.input(1, vocab);
-    const records = recordPerRow(feed, 1, ({ record }) => record);
-    const tokens = feed.integers(MAX_SEGMENT_ROWS, ({ tokens }) => tokens);
-    const sampledToken = g.output(g.sample(logits, { records, tokens, counts: this.model.counts }));
-    return { program: this.backend.compile(g), feed, logits, sampledToken };
+  resampling(rows: number): Resampling {
+    const { config, counts, biases, held } = this.model;
+    const [g, feed] = [new Graph(), new FeedLayout<readonly Redraw[]>(this.feedBuffer)];
+    const slots = feed.integers(rows, (redraws) => redraws.map(({ slot }) => slot));
+    const [logits, masks] = [tensor(rows, config.vocab), g.input(rows, maskWords(config.vocab))];
+    const from = { place: { buffer: held, offset: 0 }, stride: config.vocab, column: 0, indices: slots };
+    g.copyRows(from, rowsOf(logits), rows, config.vocab);
+    const records = recordPerRow(feed, rows, (redraws, row) => redraws[row]?.record);
+    // No record has drafts, so nothing reads `tokens`.
+    const sampled = g.output(g.sample(logits, { records, tokens: slots, counts, biases, masks }));
+    return { program: this.backend.compile(g), feed, masks, sampled };
   }
 
   /** The last row of each segment. The rows that pad the result repeat the first of the pass. */
@@ -144,23 +157,32 @@ export class Recorder {
     h: Tensor,
     draftFeed?: FeedLayout<DraftPass>,
   ): Recorded["result"] {
-    const { weights, counts } = this.model;
+    const { weights, counts, biases } = this.model;
     const logits =
       plan.predicted === "all"
         ? head(g, h, weights, plan.phase)
         : head(g, this.lastRows(g, feed, h, plan.segmentCount), weights, "decode");
-    const parts = [g.topK(logits, plan.k)];
+    const parts: Tensor[] = [];
     if (plan.sampled) {
       const records = recordPerRow(feed, logits.rows, ({ samples }, row) => samples?.[row]);
-      parts.push(g.sample(logits, { records, tokens: step.tokens, counts }));
+      parts.push(g.sample(logits, { records, tokens: step.tokens, counts, biases }));
     }
-    if (plan.refills && draftFeed)
-      this.drafts.refill(g, feed, step, parts[parts.length - 1], plan.depth, draftFeed);
-    if (plan.depth > 0) {
-      const inputs = tensor(logits.rows, 1);
-      g.copyRows({ place: step.tokens, stride: 1, column: 0 }, rowsOf(inputs), logits.rows, 1);
-      parts.push(inputs);
-    }
-    return { logits: g.output(logits), answer: g.output(parts.length > 1 ? g.concat(parts) : parts[0]) };
+    if (plan.k > 0) parts.push(g.topK(logits, plan.k));
+    if (plan.scored) replaceWithTargets(g, feed, logits, parts[0]);
+    if (plan.refills && draftFeed) this.drafts.refill(g, feed, step, parts[0], plan.depth, draftFeed);
+    const columns = parts.map(rowsOf);
+    if (plan.depth > 0) columns.push({ place: step.tokens, stride: 1, column: 0 });
+    const answer = columns.length > 1 ? g.sideBySide(columns, logits.rows) : parts[0];
+    return { logits: g.output(logits), answer: g.output(answer) };
   }
+}
+
+/** Puts each row's target, and its logit, in the place of the token that was sampled. */
+function replaceWithTargets(g: Graph, feed: Feed<Forward>, logits: Tensor, sampled: Tensor): void {
+  const { rows, width } = logits;
+  const tokens = feed.integers(rows, ({ targets = [] }) => targets);
+  const indices = feed.integers(rows, ({ targets = [] }) => targets.map((token, row) => row * width + token));
+  const to = (column: number): Rows => ({ ...rowsOf(sampled), column });
+  g.copyRows({ place: tokens, stride: 1, column: 0 }, to(SAMPLED.token), rows, 1);
+  g.copyRows({ place: logits, stride: 1, column: 0, indices }, to(SAMPLED.logit), rows, 1);
 }

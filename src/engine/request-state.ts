@@ -1,3 +1,4 @@
+import { MAX_VERIFY_ROWS } from "../graph/tensor.ts";
 import { type Guess, NO_GUESS, PromptLookup } from "../model/drafters/lookup.ts";
 import { messageOf } from "../util/errors.ts";
 import type { Restore } from "./cache/disk/restore.ts";
@@ -10,6 +11,7 @@ import {
   usefulBranchPoints,
 } from "./cache/prefixes.ts";
 import type { ImageFeatures } from "./image-features.ts";
+import type { Prediction } from "./prediction.ts";
 import type { Want } from "./prefill-budget.ts";
 import type {
   Decision,
@@ -24,8 +26,8 @@ import type { Attribution, Proposable } from "./speculative/proposer.ts";
 
 /** Lookup indexes a long prompt over several steps, so that none is held up. */
 const INDEXED_A_STEP = 2048;
-/** Each scored token has a whole row of logits read back. */
-const SCORED_A_STEP = 32;
+/** Each scored token takes a row of logits, and the memory plan has room for those of a verify batch. */
+const SCORED_A_STEP = MAX_VERIFY_ROWS;
 
 /** One request on its way through the engine. It touches no device. */
 export class RequestState implements Proposable {
@@ -45,10 +47,8 @@ export class RequestState implements Proposable {
   maxRows = Number.POSITIVE_INFINITY;
   /** Set once a chunk that it shared has run out of working memory. */
   prefillsAlone = false;
-  /** A token that its processor has refused or has yet to check, or logits to be biased. It joins no batch meanwhile. */
-  unsettled:
-    | { readonly token?: number; readonly logits: Float32Array; readonly refused: boolean }
-    | undefined;
+  /** A token that its processor has refused or has yet to check. Its logits are held, and it joins no batch. */
+  unchecked: { readonly prediction: Prediction; readonly refused: boolean } | undefined;
   /** The prompt's log-probabilities so far, while more of them are owed. */
   scores: SampledToken[] | undefined;
   private hasBegun = false;

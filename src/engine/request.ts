@@ -25,7 +25,7 @@ export interface EngineRequest {
   readonly logprobs?: number;
   /** Asks for the same of each token of the prompt, which is then computed whole. */
   readonly promptLogprobs?: boolean;
-  /** Added to these tokens' logits. Each token is then sampled from logits that the host has read back. */
+  /** Added to these tokens' logits. */
   readonly logitBias?: ReadonlyMap<number, number>;
   /** Only requests with the same salt share a prefix. */
   readonly cacheSalt?: string;

@@ -1,16 +1,15 @@
 import { MAX_DECODE_ROWS } from "../graph/tensor.ts";
 import type { ImageEncoder } from "../model/vision/image.ts";
-import { refuseRequest } from "../util/errors.ts";
 import type { Batch, BatchResult, Runner } from "./batch.ts";
 import type { DiskCache } from "./cache/disk/disk-cache.ts";
 import type { Restore } from "./cache/disk/restore.ts";
 import { type Match, NO_MATCH, PrefixCache } from "./cache/prefix-cache.ts";
 import { snapshotPointsOf } from "./cache/prefixes.ts";
 import { ReplyPrefill } from "./cache/reply-prefill.ts";
+import { TokenChecker } from "./checker.ts";
 import type { Engine } from "./engine.ts";
 import { ImageFeatures } from "./image-features.ts";
-import { withLogprobs } from "./logprobs.ts";
-import { faultIn, type Pending } from "./prediction.ts";
+import { faultIn, type Pending, withLogprobs } from "./prediction.ts";
 import type { RequestState } from "./request-state.ts";
 import { isGreedy } from "./sampler.ts";
 import { accept, type Verified, verify } from "./speculative/step.ts";
@@ -39,10 +38,9 @@ export class ModelRunner implements Runner {
   readonly caches: boolean;
   readonly cache: PrefixCache;
   readonly lastReply: ReplyPrefill;
+  readonly checker: TokenChecker;
   /** Whether a snapshot of decoded tokens is as good as one of prefilled tokens. */
   private readonly phasesAgree: boolean;
-  /** A row of logits that is used at once. A new one for each token would cost page faults. */
-  private readonly scratch: Float32Array;
   private submitted!: { readonly batch: Batch; readonly began: number; readonly pending: Pending<Output> };
 
   constructor(
@@ -51,7 +49,7 @@ export class ModelRunner implements Runner {
   ) {
     this.slots = Math.min(engine.slots, MAX_DECODE_ROWS);
     this.cache = new PrefixCache(engine, options.cacheBytes, options.hostSnapshots);
-    this.scratch = new Float32Array(engine.config.vocab);
+    this.checker = new TokenChecker(engine);
     this.caches = this.cache.capacity > 0;
     this.lastReply = new ReplyPrefill(engine, this.cache, options.drafted, options.snapshotGap);
     this.phasesAgree = engine.backend.prefillMatchesDecode?.(engine.config.attention.headDim) ?? false;
@@ -73,7 +71,7 @@ export class ModelRunner implements Runner {
     using sequence = request.sequence;
     request.images[Symbol.dispose]();
     request.snapshotPoints = [];
-    request.unsettled = undefined;
+    request.unchecked = undefined;
     const { history, outcome, given, restore } = request;
     request.restore = undefined;
     if (typeof outcome !== "string" || !this.caches || restore) return;
@@ -102,31 +100,15 @@ export class ModelRunner implements Runner {
       const firstRow = i * result.predictions.length;
       const fault = faultIn(result.predictions);
       if (fault) request.fail(fault);
-      const emit = (token: number, row: number): boolean =>
-        !request.outcome && request.attempt(() => this.offer(request, token, firstRow + row)) === true;
+      const emit = (_: number, row: number): boolean =>
+        this.checker.offer(request, result.predictions[row], firstRow + row);
       return { drafts: result.drafts, accepted: accept(request.sequence, result, emit) };
     });
-    // Sampling again runs a program, which spoils the forward's logits, so it comes after all that read them.
-    this.settle(batch.requests);
+    // Any other program spoils the forward's logits, so sampling again comes after all of them are held.
+    this.checker.resolve(batch.requests);
     if (batch.kind === "prefill")
       for (const request of batch.requests) request.attempt(() => this.afterChunk(request));
     return batch.kind === "decode" ? { ms, acceptance } : { ms, work, missed };
-  }
-
-  /** Appends each unsettled token that is now allowed, and samples another in place of each that is refused. */
-  settle(requests: readonly RequestState[]): void {
-    for (const request of requests) {
-      if (!request.unsettled || request.outcome) continue;
-      const { token: sampled, logits, refused } = request.unsettled;
-      request.attempt(() => {
-        const scores = biased(logits, request.given.logitBias, this.scratch);
-        const token = sampled ?? this.engine.resample(request.sequence, scores);
-        const allowed = !refused && request.processor.allows(token);
-        if (allowed === undefined) return;
-        request.unsettled = undefined;
-        this.append(request, allowed ? token : this.resample(request, scores), () => logits);
-      });
-    }
   }
 
   private forward(batch: Batch): Pending<Output> {
@@ -207,47 +189,13 @@ export class ModelRunner implements Runner {
     const { prompt, logprobs = 0 } = given;
     const from = sequence.length;
     const tokens = prompt.slice(from, Math.min(end, prompt.length - 1));
-    const predictions = tokens.length > 0 ? this.engine.score(sequence, tokens, { logits: true }) : [];
-    for (const [i, { logits }] of predictions.entries())
-      scores[from + i + 1] = withLogprobs(prompt[from + i + 1], logits as Float32Array, logprobs);
+    const scored = { text: prompt, likeliest: Math.max(logprobs, 1) };
+    const predictions = tokens.length > 0 ? this.engine.score(sequence, tokens, { scored }) : [];
+    for (const [i, prediction] of predictions.entries())
+      scores[from + i + 1] = withLogprobs(prediction, logprobs);
     if (scores.length < prompt.length) return;
     request.scores = undefined;
     request.processor.scored?.(scores);
-  }
-
-  /** Whether the token of the forward's `row` was kept as it is, and the request goes on. */
-  private offer(request: RequestState, token: number, row: number): boolean {
-    const logits = (): Float32Array => this.engine.logits(row);
-    if (request.given.logitBias) {
-      request.unsettled = { logits: logits(), refused: false };
-      return false;
-    }
-    const allowed = request.processor.allows(token);
-    if (allowed) return this.append(request, token, () => this.engine.logits(row, this.scratch));
-    request.unsettled = { token, logits: logits(), refused: allowed === false };
-    return false;
-  }
-
-  private append(request: RequestState, token: number, logits: () => Float32Array): boolean {
-    const { logprobs } = request.given;
-    const decision = request.processor.take(
-      logprobs === undefined ? { token } : withLogprobs(token, logits(), logprobs),
-    );
-    if (typeof decision !== "string") this.engine.checkTokens(decision);
-    request.append(token, decision);
-    return decision === "go" && !request.outcome;
-  }
-
-  /** Samples among the tokens that the processor allows, with the same settings and noise. */
-  private resample(request: RequestState, logits: Float32Array): number {
-    const mask = request.processor.allowed();
-    const allows = (token: number): boolean => ((mask[token >>> 5] >>> (token & 31)) & 1) === 1;
-    const masked = this.scratch;
-    for (let token = 0; token < logits.length; token++)
-      masked[token] = allows(token) ? logits[token] : Number.NEGATIVE_INFINITY;
-    const token = this.engine.resample(request.sequence, masked);
-    if (!allows(token)) refuseRequest("The constraint allows no next token. Loosen the schema or grammar.");
-    return token;
   }
 
   private afterChunk(request: RequestState): void {
@@ -272,9 +220,17 @@ export class ModelRunner implements Runner {
     const { history, given } = request;
     const images = new ImageFeatures(given.images ?? []);
     const sampling = given.sampling && !isGreedy(given.sampling) ? given.sampling : undefined;
+    const { logitBias, logprobs } = given;
+    const likeliest = logprobs === undefined ? 0 : Math.max(logprobs, 1);
     using onFailure = new DisposableStack();
     const sequence = onFailure.use(
-      this.engine.open({ drafted: this.options.drafted, sampling, images: images.inputs }),
+      this.engine.open({
+        drafted: this.options.drafted,
+        sampling,
+        logitBias,
+        likeliest,
+        images: images.inputs,
+      }),
     );
     if (!this.cache.restore(history, match, sequence)) return false;
     const disk = this.caches && !request.scores ? this.options.disk : undefined;
@@ -289,15 +245,4 @@ export class ModelRunner implements Runner {
     onFailure.move();
     return true;
   }
-}
-
-function biased(
-  logits: Float32Array,
-  bias: ReadonlyMap<number, number> | undefined,
-  scores: Float32Array,
-): Float32Array {
-  if (!bias) return logits;
-  scores.set(logits);
-  for (const [token, by] of bias) scores[token] += by;
-  return scores;
 }

@@ -1,6 +1,6 @@
 import { z } from "zod";
 import type { Backend } from "../graph/backend.ts";
-import { mix, type SampleRecord } from "../graph/sampling.ts";
+import { GREEDY, mix, type SampleRecord } from "../graph/sampling.ts";
 import type { SegmentInput } from "../graph/step.ts";
 import type { Phase, Region } from "../graph/tensor.ts";
 import type { SlotSpec } from "../model/state.ts";
@@ -64,16 +64,15 @@ export function isGreedy(sampling: Sampling): boolean {
 }
 
 export const COUNTS = "sampler.counts";
+export const BIASES = "sampler.biases";
+export const HELD = "sampler.held";
 
-/** How often each token has occurred, for the penalties. `Sampler.recall` counts a cached prefix again. */
-export function declareCounts(vocab: number): SlotSpec {
-  return { name: COUNTS, kind: "derived", bytes: 4 * vocab };
-}
-
-/** The sample op's inputs for a lone row. */
-export interface SampleInput {
-  readonly record: SampleRecord;
-  readonly tokens: readonly number[];
+/**
+ * A word for each token: how often it has occurred, for the penalties; its logit bias; and its logit in a row that may
+ * have to be sampled again. `Sampler.recall` counts a cached prefix again.
+ */
+export function declareSampler(vocab: number): SlotSpec[] {
+  return [COUNTS, BIASES, HELD].map((name) => ({ name, kind: "derived", bytes: 4 * vocab }));
 }
 
 /**
@@ -93,6 +92,7 @@ export class Sampler {
     sampling: Sampling,
     vocab: number,
     private readonly countsOnDevice: Region,
+    private readonly extras: Partial<Pick<SampleRecord, "biasRow" | "likeliest">> = {},
   ) {
     this.settings = checked(sampling);
     this.counts = isPenalised(this.settings) ? new Int32Array(vocab) : undefined;
@@ -111,7 +111,7 @@ export class Sampler {
   }
 
   /** Brings the penalties up to date. Prefill reads the prompt; decode passes read generated tokens. */
-  beforePass(phase: Phase, segment: SegmentInput): void {
+  beforePass(phase: Phase, segment: Pick<SegmentInput, "start" | "tokens">): void {
     const { counts, uncounted, countsOnDevice } = this;
     if (!counts) return;
     const kept = uncounted?.tokens.slice(0, segment.start - uncounted.start) ?? [];
@@ -136,14 +136,10 @@ export class Sampler {
     this.uncounted = segment;
   }
 
-  /** What the last pass sampled by after the sequence's first `length` tokens, and the tokens that this refers to. */
-  again(slot: number, length: number): SampleInput {
-    const { uncounted } = this;
-    if (!uncounted) return { record: this.record("prefill", { slot, start: length - 1 }, 0, 0), tokens: [] };
-    return {
-      record: this.record("decode", uncounted, 0, length - 1 - uncounted.start),
-      tokens: uncounted.tokens,
-    };
+  /** The record that the token after the sequence's first `length` was sampled by, with no drafts left to count. */
+  again(slot: number, length: number): SampleRecord {
+    this.beforePass("decode", { start: length, tokens: [] });
+    return { ...this.record("prefill", { slot, start: length - 1 }, 0, 0), likeliest: 0 };
   }
 
   /** For row `i` of a segment that begins at `firstRow` of its pass. */
@@ -158,6 +154,8 @@ export class Sampler {
     const [low, high] = [seed >>> 0, Math.floor(seed / 2 ** 32)];
     const key0 = mix(mix(low + 0x9e3779b9) + Math.imul(start + i, 0x7feb352d));
     return {
+      ...GREEDY,
+      ...this.extras,
       ...opSettings(this.settings),
       slot: this.counts ? slot : -1,
       firstDraft: drafts > 0 ? firstRow + i + 1 - drafts : firstRow,
@@ -173,7 +171,9 @@ export class Sampler {
    * decide the target's own tokens there (Daliri et al., 2024). The two then agree far more often than an argmax would.
    */
   draws(segment: SegmentInput, firstRow: number): SampleRecord[] {
-    return segment.tokens.slice(1).map((_, i) => this.record("decode", segment, firstRow, i));
+    return segment.tokens
+      .slice(1)
+      .map((_, i) => ({ ...this.record("decode", segment, firstRow, i), likeliest: 0 }));
   }
 
   private count(counts: Int32Array, token: number, position: number, generated: boolean): void {

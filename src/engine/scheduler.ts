@@ -27,7 +27,7 @@ export class Scheduler {
   /** A prefill chunk or a decode step for all, whichever's turn it is. */
   schedule(): Batch | undefined {
     this.admit();
-    const live = this.running.filter(({ outcome, unsettled }) => !outcome && !unsettled);
+    const live = this.running.filter(({ outcome, unchecked }) => !outcome && !unchecked);
     const decoding = live.filter(({ uncomputed }) => uncomputed === 0);
     const prefilling = live.filter(({ uncomputed }) => uncomputed > 0);
     this.othersDecode = decoding.length > 0;

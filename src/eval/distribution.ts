@@ -1,6 +1,27 @@
 // Arithmetic on rows of logits.
 
-import { decay, logSumExp, NEGLIGIBLE } from "../engine/logprobs.ts";
+/** This far below the best, a whole vocabulary adds less than 1e-7 to the sum. */
+const NEGLIGIBLE = 30;
+
+/** A row has up to a quarter of a million logits, so exp is a table. */
+const STEPS = 256;
+const TABLE = Float64Array.from({ length: NEGLIGIBLE * STEPS + 1 }, (_, i) => Math.exp(-i / STEPS));
+
+/** exp(-gap), for a gap from 0 to NEGLIGIBLE, within one part in 1e8. */
+function decay(gap: number): number {
+  const step = (gap * STEPS) | 0;
+  const rest = gap - step / STEPS;
+  return TABLE[step] * (1 - rest + 0.5 * rest * rest);
+}
+
+function logSumExp(logits: Float32Array, best: number): number {
+  let total = 0;
+  for (let id = 0; id < logits.length; id++) {
+    const gap = best - logits[id];
+    if (gap < NEGLIGIBLE) total += decay(gap);
+  }
+  return best + Math.log(total);
+}
 
 export interface Distribution {
   readonly logits: Float32Array;

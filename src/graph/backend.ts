@@ -59,6 +59,8 @@ export interface Program extends Disposable {
   profile(): OpTime[];
   /** Fills `into` from an output, starting at `firstRow`. */
   read<T extends HostArray>(output: Tensor, into: T, firstRow?: number): T;
+  /** Copies one row of an output to a place where it lasts, without leaving the device. */
+  keep(output: Tensor, row: number, to: Region): void;
 }
 
 export interface MemoryUse {

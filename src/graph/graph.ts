@@ -11,7 +11,7 @@ import {
   type Rotation,
   type Rows,
 } from "./ops.ts";
-import type { SampleInputs } from "./sampling.ts";
+import { SAMPLED, type SampleOp } from "./sampling.ts";
 import type { Step } from "./step.ts";
 import type {
   DenseMatrix,
@@ -130,22 +130,26 @@ export class Graph {
     return out;
   }
 
-  /** The parts side by side. */
   concat(parts: readonly Tensor[]): Tensor {
+    return this.sideBySide(parts.map(rowsOf), parts[0].rows);
+  }
+
+  /** The whole of each part's first `rows` rows. */
+  sideBySide(parts: readonly Rows[], rows: number): Tensor {
     const out = tensor(
-      parts[0].rows,
-      parts.reduce((sum, { width }) => sum + width, 0),
+      rows,
+      parts.reduce((sum, { stride }) => sum + stride, 0),
     );
     let column = 0;
     for (const part of parts) {
-      this.copyRows(rowsOf(part), { ...rowsOf(out), column }, part.rows, part.width);
-      column += part.width;
+      this.copyRows(part, { ...rowsOf(out), column }, rows, part.stride);
+      column += part.stride;
     }
     return out;
   }
 
-  sample(logits: Tensor, inputs: SampleInputs): Tensor {
-    return this.record({ kind: "sample", logits, ...inputs, out: tensor(logits.rows, 2) });
+  sample(logits: Tensor, inputs: Omit<SampleOp, "kind" | "logits" | "out">): Tensor {
+    return this.record({ kind: "sample", logits, ...inputs, out: tensor(logits.rows, SAMPLED.width) });
   }
 
   norm(x: Tensor, norm: Norm): Tensor {

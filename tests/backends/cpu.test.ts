@@ -11,7 +11,7 @@ import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { CASES } from "../../src/graph/conformance/suite.ts";
 import { Graph } from "../../src/graph/graph.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
-import { encodeSampleRecords } from "../../src/graph/sampling.ts";
+import { encodeSampleRecords, GREEDY, SAMPLED } from "../../src/graph/sampling.ts";
 import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
@@ -65,20 +65,10 @@ const SAMPLE_EDGES = {
   tolerance: NO_ERROR,
   run: (rig) => {
     const width = 5 * CPU_CONSTANTS.SAMPLE_RUN + 3;
-    const neutral = {
-      slot: -1,
-      firstDraft: 0,
-      drafts: 0,
-      since: 0,
-      minP: 0,
-      presence: 0,
-      frequency: 0,
-      repetition: 1,
-    };
     const records = [0, 1, 2, 6, 7, width - 1].flatMap((topK) =>
       [0.01, 0.37, 0.93, 1].map((topP) => {
         return {
-          ...neutral,
+          ...GREEDY,
           temperature: 3,
           topK,
           topP,
@@ -102,7 +92,7 @@ const SAMPLE_EDGES = {
       const logits = rig.random.normals(rows * width, mean, deviation);
       return integerColumn(
         rig.evaluate({ rows }, (g, input) => g.sample(input(logits), inputs)),
-        2,
+        SAMPLED.width,
         0,
       );
     });

@@ -1,6 +1,6 @@
 // A prompt's log-probabilities and the logit bias, on the tiny network.
 
-import { afterAll, beforeAll, expect, test } from "bun:test";
+import { afterAll, beforeAll, expect, spyOn, test } from "bun:test";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { onEachBackend } from "../support/backends.ts";
@@ -27,6 +27,44 @@ onEachBackend((options) => {
     // Prefill rounds differently from decoding.
     for (const [i, { logprob }] of choices.entries()) expect(scores[30 + i].logprob).toBeCloseTo(logprob, 1);
     expect(run(core, { ...request, prompt: [5], promptLogprobs: true }).scores).toHaveLength(1);
+  });
+
+  test("log-probabilities are the sorted log-softmax of the raw logits, also of a token that is drawn again", () => {
+    const request = {
+      prompt: text(3, 5),
+      maxTokens: 1,
+      logprobs: 20,
+      sampling: HOT,
+      logitBias: new Map([[9, 2]]),
+    };
+    const { logits } = (() => {
+      using sequence = engine.open();
+      return engine.prefill(sequence, request.prompt, { logits: true });
+    })();
+    const total = Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit), 0));
+    const all = Array.from(logits, (logit, token) => ({ token, logprob: expect.closeTo(logit - total, 5) }));
+    const top = all.toSorted((a, b) => logits[b.token] - logits[a.token]).slice(0, 20);
+    expect(run(coreOn(engine), request, { allows: (token) => token === 9 }).choices).toEqual([
+      { ...all[9], top },
+    ]);
+  });
+
+  test("refusals, a bias, penalties and log-probabilities bring no row of logits back from the device", () => {
+    using read = spyOn(engine.backend, "read");
+    const request = {
+      prompt: text(4, 3),
+      maxTokens: 4,
+      logprobs: 20,
+      sampling: HOT,
+      logitBias: new Map([[9, 2]]),
+    };
+    const core = coreOn(engine, { depth: 1 });
+    const rules = { allows: (token) => token % 16 === 5, delay: (at) => at % 2 };
+    const seen = [true, false].map((promptLogprobs) => submit(core, { ...request, promptLogprobs }, rules));
+    drain(core);
+    expect(seen.map(({ tokens }) => tokens.map((token) => token % 16))).toEqual(Array(2).fill([5, 5, 5, 5]));
+    expect(seen[0].choices).toEqual(seen[1].choices);
+    expect(Math.max(...read.mock.calls.map(([, into]) => into.length))).toBeLessThan(engine.config.vocab / 4);
   });
 
   test("a bias of 0 changes no token, and others force or bar theirs, alone or beside another request", () => {

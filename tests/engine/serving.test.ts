@@ -1,11 +1,9 @@
 // The engine core on the tiny network. core.test.ts and prefix-cache.test.ts hold its bookkeeping to more.
 
 import { afterAll, beforeAll, describe, expect, spyOn, test } from "bun:test";
-import * as fc from "fast-check";
 import { openBackend } from "../../src/backends/open.ts";
 import type { Engine } from "../../src/engine/engine.ts";
 import { ImageRows } from "../../src/engine/image-rows.ts";
-import { withLogprobs } from "../../src/engine/logprobs.ts";
 import { drafterShapeOf, footprintOf } from "../../src/engine/memory/footprint.ts";
 import { Proposer } from "../../src/engine/speculative/proposer.ts";
 import { freeRun, speculativeStep } from "../../src/engine/speculative/step.ts";
@@ -324,15 +322,4 @@ test("positions are those of get_rope_index in transformers' Qwen3.5", () => {
     [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 7, 8, 8, 9, 9, 10, 11],
     [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 7, 8, 7, 8, 7, 8, 10, 11],
   ]);
-});
-
-test("logprobs are the sorted log-softmax", () => {
-  const row = fc.array(fc.integer({ min: -40, max: 40 }), { minLength: 1, maxLength: 50 });
-  const property = fc.property(row, fc.nat(8), (logits, count) => {
-    const total = Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit), 0));
-    const all = logits.map((logit, token) => ({ token, logprob: expect.closeTo(logit - total, 9) }));
-    const top = all.toSorted((a, b) => logits[b.token] - logits[a.token]).slice(0, count);
-    expect(withLogprobs(0, Float32Array.from(logits), count)).toEqual({ ...all[0], top });
-  });
-  fc.assert(property, { seed: 1 });
 });

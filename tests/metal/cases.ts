@@ -10,7 +10,7 @@ import {
 } from "../../src/graph/conformance/case.ts";
 import { WINDOW_HEAD } from "../../src/graph/draft-ops.ts";
 import { KV_BITS, kvBlockBytes, qkvWidth } from "../../src/graph/ops.ts";
-import { encodeSampleRecords } from "../../src/graph/sampling.ts";
+import { encodeSampleRecords, GREEDY, SAMPLED } from "../../src/graph/sampling.ts";
 import { encodeStep, stepIn } from "../../src/graph/step.ts";
 
 function unbucketed(phase, rows) {
@@ -95,7 +95,7 @@ const NARROW_FILTERS = {
       .flatMap((filter) => [filter, filter])
       .map((filter) => {
         const keys = { key0: rig.random.uint32(), key1: rig.random.uint32() };
-        return { slot: -1, temperature: 3, topK: 0, topP: 1, minP: 0, ...filter, ...keys };
+        return { ...GREEDY, temperature: 3, ...filter, ...keys };
       });
     const rows = records.length;
     const none = rig.integers([0]);
@@ -108,7 +108,7 @@ const NARROW_FILTERS = {
     return [
       integerColumn(
         rig.evaluate({ rows }, (g, input) => g.sample(input(x), inputs)),
-        2,
+        SAMPLED.width,
         0,
       ),
     ];

@@ -5,7 +5,7 @@
 import { Engine } from "../../src/engine/engine.ts";
 import { Programs } from "../../src/engine/programs.ts";
 import { KV_BLOCK, kvBlockBytes } from "../../src/graph/ops.ts";
-import { mix } from "../../src/graph/sampling.ts";
+import { maskAllows, mix } from "../../src/graph/sampling.ts";
 import { AT_ONCE } from "../../src/graph/settling.ts";
 import { nextBank, rowsIn } from "../../src/graph/step.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
@@ -175,6 +175,7 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
   }
 
   let predictions = [];
+  const held = [];
   class ToyPrograms extends Programs {
     submit(pass, readout) {
       const { plan } = this.prepare(pass, readout);
@@ -207,16 +208,17 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
       predictions = [];
     }
 
-    logits(row) {
-      return Float32Array.from(
-        { length: TOY_VOCAB },
-        (_, token) => -((token - predictions[row].token + TOY_VOCAB) % TOY_VOCAB),
-      );
+    hold(row, slot) {
+      held[slot] = predictions[row].token;
     }
 
-    resample(scores) {
-      predictions = [];
-      return scores.indexOf(Math.max(...scores));
+    /** The likeliest token is the one that was chosen, and each after it is a little less likely. */
+    resample(redraws) {
+      if (redraws.length > 0) predictions = [];
+      return redraws.map(({ slot, mask }) => {
+        const falling = Array.from({ length: TOY_VOCAB }, (_, i) => (held[slot] + i) % TOY_VOCAB);
+        return { token: falling.find((token) => maskAllows(mask, token)) ?? 0 };
+      });
     }
   }
 

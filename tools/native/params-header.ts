@@ -10,7 +10,7 @@ import {
   KV_GROUP,
   MAX_TOP_K,
 } from "../../src/graph/ops.ts";
-import { SAMPLE_FLOATS, SAMPLE_INTEGERS } from "../../src/graph/sampling.ts";
+import { MAX_LOGPROBS, SAMPLE_FLOATS, SAMPLE_INTEGERS, SAMPLED } from "../../src/graph/sampling.ts";
 import { ROW_FIELDS, SEGMENT_FIELDS } from "../../src/graph/step.ts";
 import { ACTIVATIONS, VISION_WIDTH_STEP } from "../../src/graph/vision-ops.ts";
 import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
@@ -33,6 +33,12 @@ const COMMON: Constants = {
   KV_BLOCK,
   KV_GROUP,
   MAX_TOP_K,
+  MAX_LOGPROBS,
+  SAMPLED_TOKEN: SAMPLED.token,
+  SAMPLED_LOGIT: SAMPLED.logit,
+  SAMPLED_LOG_SUM: SAMPLED.logSum,
+  SAMPLED_LIKELIEST: SAMPLED.likeliest,
+  SAMPLED_WIDTH: SAMPLED.width,
   HALF_TILE,
   AFFINE_GROUP,
   WINDOW_HEAD,

@@ -185,7 +185,8 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
       return [launch("top_k", bindTopK(op, { partials: undefined, slices: 1 }), { grid: [rows] })];
     case "sample": {
       const sharedBytes = 4 * ceilDiv(op.logits.width, SAMPLE_RUN);
-      return [launch("sample", bindSample(op), { grid: [rows], sharedBytes })];
+      const work = { scores: tensor(rows, op.logits.width), partials: undefined, slices: 1 };
+      return [launch("sample", bindSample(op, work), { grid: [rows], sharedBytes })];
     }
     case "norm":
       return [launch("norm", bindNorm(op), { grid: [rows] })];

@@ -10,6 +10,7 @@ import {
   type Op,
   type TopKOp,
 } from "../../graph/ops.ts";
+import type { SampleOp } from "../../graph/sampling.ts";
 import { EngineError } from "../../util/errors.ts";
 import {
   bindAccept,
@@ -35,8 +36,7 @@ import { linear, patchAttention } from "./vision.ts";
 
 const { HOPPER_PAIRS, PROJECT_OUTPUTS, PROJECT_ROWS, PROJECT_SLICE } = CUDA_CONSTANTS;
 const { KEY_TILE, KV_PADDING, MAX_SPLITS, QUERY_TILE, RAW_STAGES, SPLIT_EXTRA } = CUDA_CONSTANTS;
-const { COPY_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
-const { ROW_THREADS } = CUDA_CONSTANTS;
+const { COPY_WORDS, ROW_THREADS, SAMPLE_SLICE_WORDS, TOP_K_SLICE } = CUDA_CONSTANTS;
 
 function normProject(op: NormProjectOp): Launch[] {
   const { rows, width } = op.out;
@@ -109,6 +109,18 @@ function attention(op: AttentionOp | WindowAttentionOp, gpu: Gpu): Launch[] {
     : [store, attend];
 }
 
+function sample(op: SampleOp): Launch[] {
+  const { rows, width } = op.logits;
+  const slices = ceilDiv(width, TOP_K_SLICE);
+  const partials = tensor(rows, slices * SAMPLE_SLICE_WORDS);
+  const bound = bindSample(op, { scores: tensor(rows, width), partials, slices });
+  return [
+    launch("sample_scores", bound, { grid: [slices, rows], threads: 256 }),
+    launch("sample_weigh", bound, { grid: [slices + 1, rows], threads: 256 }),
+    launch("sample_draw", bound, { grid: [rows], threads: 1024 }),
+  ];
+}
+
 function topK(op: TopKOp): Launch[] {
   const slices = ceilDiv(op.x.width, TOP_K_SLICE);
   const bound = bindTopK(op, { slices, partials: tensor(op.x.rows, 2 * slices * op.k) });
@@ -158,7 +170,7 @@ export function lowerOp(op: Op, gpu: Gpu): Launch[] {
     case "chain":
       return [launch("chain", bindChain(op), { grid: [op.chains], threads: 512 })];
     case "sample":
-      return [launch("sample", bindSample(op), { grid: [op.logits.rows], threads: 1024 })];
+      return sample(op);
     case "copyRows":
       return [
         launch("copy_rows", bindCopyRows(op), {

@@ -42,6 +42,8 @@ export const CUDA_CONSTANTS = {
   SPLIT_EXTRA: 4,
   MERGE_THREADS: 64,
   TOP_K_SLICE: 2048,
+  /** What the sample op keeps of each such slice between its launches. */
+  SAMPLE_SLICE_WORDS: 90,
   COPY_WORDS: 1024,
   ROW_THREADS: 128,
   LINEAR_TILE: 128,

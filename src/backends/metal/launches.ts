@@ -16,7 +16,7 @@ import {
   type RotateOp,
   type TopKOp,
 } from "../../graph/ops.ts";
-import type { SampleOp } from "../../graph/sampling.ts";
+import { MAX_LOGPROBS, type SampleOp } from "../../graph/sampling.ts";
 import type { LinearOp, PatchAttentionOp } from "../../graph/vision-ops.ts";
 import {
   bindAccept,
@@ -32,10 +32,11 @@ import {
   bindNorm,
   bindNormProject,
   bindPatchAttention,
+  bindSample,
   bindTopK,
 } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, launch, roundUp, type Shape, withBuffers } from "../launch.ts";
-import { METAL_PARAMS, SIZES } from "./layout.ts";
+import { ceilDiv, type Launch, launch, roundUp, type Shape, withBuffers } from "../launch.ts";
+import { SIZES } from "./layout.ts";
 
 const { LANES, TILE } = SIZES;
 export const SIMDS = 8;
@@ -91,13 +92,24 @@ function sample(op: SampleOp): Launch[] {
   const { rows, width } = op.logits;
   const slices = ceilDiv(width, SIZES.SAMPLE_SLICE);
   const scores = tensor(rows, slices * (SIZES.SAMPLE_SLICE + THREADS));
-  const bound = bind(METAL_PARAMS.Sample, { ...op, scores, rows, width });
-  return [launch("sample_scores", bound, shape([slices, rows])), launch("sample_draw", bound, shape([rows]))];
+  // The likeliest tokens are searched for as top-k searches. Each slice leaves its own, and a sum.
+  const searched = searchedSlices(width);
+  const partials = tensor(rows, 2 * searched * (MAX_LOGPROBS + 1));
+  const bound = bindSample(op, { scores, partials, slices: searched });
+  return [
+    launch("sample_scores", bound, shape([slices, rows])),
+    launch("sample_likeliest", bound, shape([searched, rows])),
+    launch("sample_draw", bound, shape([rows])),
+  ];
+}
+
+function searchedSlices(width: number): number {
+  return Math.min(ceilDiv(width, COLUMNS_A_SLICE), LANES);
 }
 
 function topK(op: TopKOp): Launch[] {
   const { rows, width } = op.x;
-  const slices = Math.min(ceilDiv(width, COLUMNS_A_SLICE), LANES);
+  const slices = searchedSlices(width);
   const bound = bindTopK(op, { partials: tensor(rows, 2 * slices * op.k), slices });
   return [
     launch("top_k_slices", bound, shape([slices, rows])),

@@ -8,7 +8,7 @@ import { declareLayers, type SlotSpec, type StateSpec } from "../../model/state.
 import { type DrafterKind, MAX_DEPTH } from "../../weights/drafters/types.ts";
 import type { ModelConfig } from "../../weights/types.ts";
 import { declareBlockTable } from "../cache/kv-pool.ts";
-import { declareCounts } from "../sampler.ts";
+import { declareSampler } from "../sampler.ts";
 import { BACKLOG_ROWS, declareBacklog } from "../speculative/backlog.ts";
 
 const STATELESS_SNAPSHOT_BYTES = 2 ** 18;
@@ -64,7 +64,7 @@ export function declareState({
       ? [...drafting.state, declareBacklog(drafting.reads.length, config.hidden, backlogRows)]
       : []),
     declareBlockTable(config),
-    declareCounts(config.vocab),
+    ...declareSampler(config.vocab),
   ];
   const buffers = specs.filter((spec) => spec.kind !== "paged");
   return {

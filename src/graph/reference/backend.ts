@@ -126,6 +126,7 @@ export class ReferenceBackend implements Backend {
       profile,
       read: (output, into, firstRow = 0) =>
         fill(into, bytesOf(values.all(output).subarray(firstRow * output.width))),
+      keep: (output, row, to) => this.write(to, values.row(output, row)),
       [Symbol.dispose]: () => {},
     };
   }

@@ -1,13 +1,16 @@
 import {
+  maskAllows,
   mix,
   SAMPLE_FLOATS,
   SAMPLE_INTEGERS,
   SAMPLE_WORDS,
+  SAMPLED,
   type SampleInputs,
   type SampleOp,
   type SampleRecord,
 } from "../sampling.ts";
 import { type Values, view } from "./memory.ts";
+import { writeLargest } from "./select.ts";
 
 export function recordOf(op: SampleInputs, row: number): SampleRecord {
   const integers = view(Int32Array, op.records).subarray(row * SAMPLE_WORDS);
@@ -81,12 +84,29 @@ function draw(scores: Float32Array, record: SampleRecord): number {
   return noisy.indexOf(noisy.reduce((a, b) => Math.max(a, b)));
 }
 
+function biased(op: SampleOp, logits: Float32Array, { biasRow }: SampleRecord): Float32Array {
+  if (biasRow < 0) return logits;
+  const biases = view(Float32Array, op.biases).subarray(biasRow * logits.length);
+  return logits.map((logit, token) => logit + biases[token]);
+}
+
+function masked({ masks }: SampleOp, values: Values, row: number, logits: Float32Array): Float32Array {
+  if (!masks) return logits;
+  const mask = values.words(masks).subarray(row * masks.width);
+  return logits.map((logit, token) => (maskAllows(mask, token) ? logit : Number.NEGATIVE_INFINITY));
+}
+
 export function sample(op: SampleOp, values: Values): void {
   for (let row = 0; row < op.logits.rows; row++) {
-    const logits = values.row(op.logits, row);
+    const [logits, out] = [values.row(op.logits, row), values.row(op.out, row)];
     const record = recordOf(op, row);
-    const token = draw(penalised(op, logits, record, logits.length), record);
-    values.words(op.out)[2 * row] = token;
-    values.row(op.out, row)[1] = logits[token];
+    const allowed = masked(op, values, row, biased(op, logits, record));
+    const token = draw(penalised(op, allowed, record, logits.length), record);
+    values.words(op.out)[row * SAMPLED.width + SAMPLED.token] = token;
+    out[SAMPLED.logit] = logits[token];
+    if (record.likeliest === 0) continue;
+    writeLargest(logits, record.likeliest, out.subarray(SAMPLED.likeliest));
+    const largest = out[SAMPLED.likeliest + 1];
+    out[SAMPLED.logSum] = Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit - largest), 0));
   }
 }

@@ -15,16 +15,17 @@ export function copyRows({ from, to, count, width }: CopyRowsOp, values: Values)
   }
 }
 
-export function topK({ x, k, out }: TopKOp, values: Values): void {
-  for (let row = 0; row < x.rows; row++) {
-    const entries = values.row(x, row);
-    const isNan = (column: number): number => Number(Number.isNaN(entries[column]));
-    const order = [...entries.keys()].sort((a, b) => isNan(b) - isNan(a) || entries[b] - entries[a] || a - b);
-    const pairs = values.row(out, row);
-    const columns = values.words(out).subarray(row * out.width);
-    for (let rank = 0; rank < k; rank++) {
-      columns[2 * rank] = order[rank];
-      pairs[2 * rank + 1] = entries[order[rank]];
-    }
+/** Writes the k largest entries as (column, value) pairs. */
+export function writeLargest(entries: Float32Array, k: number, pairs: Float32Array): void {
+  const isNan = (column: number): number => Number(Number.isNaN(entries[column]));
+  const order = [...entries.keys()].sort((a, b) => isNan(b) - isNan(a) || entries[b] - entries[a] || a - b);
+  const columns = new Int32Array(pairs.buffer, pairs.byteOffset, pairs.length);
+  for (let rank = 0; rank < k; rank++) {
+    columns[2 * rank] = order[rank];
+    pairs[2 * rank + 1] = entries[order[rank]];
   }
+}
+
+export function topK({ x, k, out }: TopKOp, values: Values): void {
+  for (let row = 0; row < x.rows; row++) writeLargest(values.row(x, row), k, values.row(out, row));
 }

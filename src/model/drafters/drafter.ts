@@ -1,6 +1,6 @@
 import type { Feed } from "../../graph/feed.ts";
 import type { Graph } from "../../graph/graph.ts";
-import type { SampleInputs, SampleRecord } from "../../graph/sampling.ts";
+import type { SampleOp, SampleRecord } from "../../graph/sampling.ts";
 import type { SegmentInput, Step } from "../../graph/step.ts";
 import type { Region, Tensor } from "../../graph/tensor.ts";
 import type { StateSpec } from "../state.ts";
@@ -35,7 +35,7 @@ export interface DraftShape {
   readonly sampled: boolean;
 }
 
-export interface DraftBlock extends DraftShape, Pick<SampleInputs, "counts"> {
+export interface DraftBlock extends DraftShape, Pick<SampleOp, "counts" | "biases"> {
   /** i32 [streams, 1 + depth]: each anchor, after which its drafts go. The host may not know the anchors. */
   readonly tokens: Region;
 }

@@ -73,7 +73,7 @@ export class MtpHead implements Drafter {
   propose(
     g: Graph,
     feed: Feed<DraftPass>,
-    { streams, depth, sampled, tokens, counts }: DraftBlock,
+    { streams, depth, sampled, tokens, counts, biases }: DraftBlock,
   ): DraftTrace {
     const shape = {
       phase: "decode",
@@ -96,7 +96,7 @@ export class MtpHead implements Drafter {
       const u = this.decoderLayer(g, this.fuse(g, embed(g, step, this.target.embedding), state), step);
       const logits = head(g, u, { ...this.target, norm: this.norm }, "decode");
       const records = sampled && recordPerRow(feed, logits.rows, ({ draws }, stream) => draws?.[stream]?.[i]);
-      const chosen = records ? g.sample(logits, { records, tokens, counts }) : g.topK(logits, 1);
+      const chosen = records ? g.sample(logits, { records, tokens, counts, biases }) : g.topK(logits, 1);
       g.copyRows(rowsOf(chosen), column(i + 1), streams, 1);
       state = g.norm(u, this.norm);
       trace.push({ hidden: state, logits, rows: streams });

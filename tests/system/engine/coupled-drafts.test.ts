@@ -6,7 +6,7 @@ import { Sampler } from "../../../src/engine/sampler.ts";
 import { speculativeStep } from "../../../src/engine/speculative/step.ts";
 import type { Backend } from "../../../src/graph/backend.ts";
 import { concat, integerColumn, Rig } from "../../../src/graph/conformance/case.ts";
-import { encodeSampleRecords } from "../../../src/graph/sampling.ts";
+import { encodeSampleRecords, SAMPLED } from "../../../src/graph/sampling.ts";
 import { DRAFTER_MODES } from "../../../src/weights/drafters/types.ts";
 import { onEachBackend } from "../../support/backends.ts";
 import { begin, loadTiny, text } from "../../support/engine.ts";
@@ -66,17 +66,23 @@ systemSuite("coupled drafts", () =>
         }));
         for (const [s, rows] of engine.decode(entries, { onDraft }).entries()) {
           const { sequence } = streams[s];
-          for (let i = depth - 1; i >= 0; i--) {
+          using rig = new Rig(backend, "drafts");
+          const inputs = rows.map(({ input }) => input);
+          const segment = { slot: sequence.slot, start: sequence.length - rows.length };
+          for (let i = 0; i < depth; i++) {
             const [{ logits }, row] = mode === "mtp" ? [trace[i], s] : [trace[0], s * depth + i];
             const own = logits.subarray(1024 * row, 1024 * (row + 1));
             const least = own.toSorted().at(-k);
-            sequence.truncate(sequence.length - 1);
-            expect(
-              engine.resample(
-                sequence,
-                own.map((x) => (x >= least ? x : -Infinity)),
-              ),
-            ).toBe(rows[i + 1].input);
+            const drawn = rig.evaluate({ rows: 1 }, (g, input) =>
+              g.sample(input(own.map((x) => (x >= least ? x : -Infinity))), {
+                records: rig.integers([
+                  ...encodeSampleRecords([sequence.sampler.record("decode", segment, 0, i)]),
+                ]),
+                tokens: rig.integers(inputs),
+                counts: engine.model.counts,
+              }),
+            );
+            expect(integerColumn(drawn, SAMPLED.width, 0)[0]).toBe(inputs[i + 1]);
           }
         }
       },
@@ -127,7 +133,9 @@ systemSuite("coupled drafts", () =>
         }),
       );
       const drafts = integerColumn(walked, 1 + k, 0);
-      const hits = integerColumn(sampled, 2, 0).filter((token, row) => token === drafts[row]).length;
+      const hits = integerColumn(sampled, SAMPLED.width, 0).filter(
+        (token, row) => token === drafts[row],
+      ).length;
       const theory = agreement(softmax(target, temperature, k), softmax(drafter, temperature, k));
       if (error === 0) expect(hits).toBe(rows);
       else expect(deviation(hits, new Array(rows).fill(theory))).toBeLessThan(3);
