@@ -41,8 +41,6 @@ export interface Model extends AsyncDisposable {
 
 /** Downloads the model on first use, picks whatever `options` leaves open, and loads it. */
 export async function loadModel(options: ModelOptions = {}): Promise<Model> {
-  const { ensureKernels } = await import("../tools/bin/first-run.ts");
-  await ensureKernels(options.log);
   const model = await openModel(options).catch(rethrowWithOptionNames);
 
   async function* stream(request: ModelRequest, { signal }: CallOptions = {}): AsyncGenerator<ReplyEvent> {

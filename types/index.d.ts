@@ -229,7 +229,7 @@ interface ModelOptions {
   readonly mmproj?: string;
   /** `auto`, `none`, `lookup`, `mtp`, `dflash`, or a drafter named as a model is. */
   readonly drafter?: string;
-  /** Drafts in a round. By default it adapts. */
+  /** Drafts in a speculative step. By default it adapts. */
   readonly depth?: number;
   readonly drafterBits?: 4 | 8;
   readonly backend?: "auto" | "metal" | "cuda" | "cpu";

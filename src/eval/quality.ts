@@ -1,4 +1,4 @@
-// What `mlxfast perplexity` measures: one configuration's reading of a text, and its distance from another's.
+// What `mlxfast perplexity` measures: how well one configuration predicts a text, and its distance from another.
 
 import type { Engine } from "../engine/engine.ts";
 import { MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
@@ -44,7 +44,7 @@ interface Row extends Distribution {
 }
 
 /**
- * Reads the windows with decode passes, since those are what `fast` changes. A row's bits do not depend on
+ * Scores the windows with decode batches, since those are what `fast` changes. A row's bits do not depend on
  * its pass, so wide passes give what generating would. `stepTimes` hears of the passes of one token.
  */
 function* predictedRows(engine: Engine, windows: readonly number[][], stepTimes: number[]): Generator<Row> {

@@ -1,4 +1,4 @@
-// What a drafted round costs. That is a property of the engine; how many drafts stand is one of the text.
+// What a speculative step costs. That depends on the engine alone, whereas acceptance depends on the text.
 
 import type { Engine } from "../engine/engine.ts";
 import { Proposer } from "../engine/speculative/proposer.ts";
@@ -14,9 +14,9 @@ export interface DraftSpeed {
     readonly depth: number;
     /** With half of the drafts kept, and so replayed. */
     readonly milliseconds: number;
-    /** That, in plain decode steps. */
+    /** The same time, in plain decode steps. */
     readonly steps: number;
-    /** The share of drafts that must stand for the round to pay. */
+    /** The share of drafts that must be accepted for the step to pay. */
     readonly breakEven: number;
   }[];
   /** The time is for one token. */

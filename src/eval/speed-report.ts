@@ -17,7 +17,7 @@ export interface SpeedReport extends Speed, SpeedOptions, Setting {
   /** `prefill` and `decode` are undrafted either way. */
   readonly drafter: string;
   readonly drafts?: DraftSpeed;
-  /** Whether the prompt was read only once. Prefill then has no ops. */
+  /** Whether the prompt was prefilled only once. Prefill then has no ops. */
   readonly once: boolean;
   /** Tokens that the KV cache had room for at the end. */
   readonly context: number;

@@ -83,7 +83,7 @@ export function seededPrompts(vocab: number, length: number, count = 1): number[
   return Array.from({ length: count }, () => Array.from({ length }, () => random.below(vocab)));
 }
 
-/** Reads each stream's prompt, and gives the mean time. The first is profiled into `profile`, if there is one. */
+/** Prefills each stream's prompt, and gives the mean time. The first is profiled into `profile`, if there is one. */
 function begin(engine: Engine, options: SpeedOptions, owner: DisposableStack, profile?: OpTime[]) {
   const { promptTokens, steps } = options;
   const prompts = seededPrompts(engine.config.vocab, promptTokens, options.streams);
@@ -130,7 +130,7 @@ export function measureSpeed(engine: Engine, options: SpeedOptions): Speed {
 }
 
 /**
- * Reads each prompt once, so its time includes recording programs and growing the KV cache. The first of the
+ * Prefills each prompt once, so its time includes recording programs and growing the KV cache. The first of the
  * steps is the profiled one, and the time is the median of the others.
  */
 export function measureOnce(engine: Engine, options: SpeedOptions): Speed {

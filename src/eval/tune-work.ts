@@ -55,7 +55,7 @@ export const TUNE_SHAPES: Readonly<Record<"27b" | "tiny", Shapes>> = {
   },
 };
 
-/** A token, and the windows of depths 3, 7, 15 and 16 in their buckets. */
+/** A token, and the verify batches of depths 3, 7, 15 and 16 in their buckets. */
 const TIMED_ROWS: Readonly<Record<DecodeFamily, number>> = {
   "rows-1-2": 1,
   "rows-3-4": 4,

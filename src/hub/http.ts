@@ -1,4 +1,4 @@
-// GET requests, with redirects that keep credentials at home, and retries.
+// GET requests, with redirects that send credentials only to their own origin, and retries.
 //
 // ofetch's own retry and timeout end when the headers arrive, and its timeout is off beside a signal. A download
 // fails in its body, so the watchdog and the retries here cover the headers and the body alike.

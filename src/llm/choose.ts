@@ -66,7 +66,7 @@ class Chooser {
       options.drafter === "none" ? 0 : LOOKUP_DEPTH,
       situation,
     );
-    // What a smaller layout has cost in speed or precision was paid for context.
+    // A smaller layout gave up speed or precision to gain context, so nothing else may take that context.
     this.keptContext = Bun.deepEquals(text.layout, layoutOf(options)) ? SHORT_CONTEXT : WANTED_CONTEXT;
     this.model = { ...text, vision: this.visionFor(text), imageTokens: options.imageTokens };
   }
@@ -91,7 +91,7 @@ class Chooser {
   private visionFor(text: ModelShape): ModelShape["vision"] {
     const { checkpoint, options, context } = this.situation;
     if (options.textOnly) return undefined;
-    // A tower that was named is used, or the run fails.
+    // A vision tower that was named is used, or the run fails.
     if (options.mmproj)
       return (
         checkpoint.vision?.().config ?? refuseArgument("This model takes no images. Leave out --mmproj.")
@@ -138,7 +138,7 @@ class Chooser {
     const { checkpoint, device, context } = this.situation;
     const listed = draftersFor(checkpoint);
     const kinds = listed.map((drafter) => (drafter === "own" ? drafter : drafter.mode));
-    // An MTP head's narrow rounds were the faster on a Mac, in spite of their lower acceptance.
+    // On a Mac an MTP head is reported to be faster, since its verify batches are narrow, though fewer drafts are accepted.
     const order = device.backend === "cuda" ? kinds : ["own", ...kinds];
     const rankOf = (drafter: DrafterRelease | "own"): number =>
       drafter === "own"

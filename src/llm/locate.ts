@@ -160,7 +160,7 @@ export async function locate(
 
   const release = releaseFor(text);
   if (release) {
-    // A commit that was spelt out is not met by another edition.
+    // If the user named a commit, no other edition of the model will do.
     const isSettled = text.includes("@") || isDownloaded(release, env);
     const edition = isSettled ? undefined : editionAmong(storedModels(env), release);
     return edition ? inPlace(edition, context) : locateRelease(release, context, vetting);

@@ -98,7 +98,7 @@ export function routes(pool: ModelPool, rules: Rules, tracker: RequestTracker) {
 
   async function readBody(c: Context<Env>, used: Promise<void>): Promise<unknown> {
     const body = await uploads.readJson(c.req.raw, used);
-    // Until the reply begins, the silence is ours.
+    // Until the reply begins, the server is the silent one, so the idle timeout is off.
     c.env.timeout(c.req.raw, 0);
     return body;
   }

@@ -30,7 +30,7 @@ const Fields = z.looseObject({
   source: z.string().default("pinned"),
   max_bytes: z.int().optional(),
   bytes: z.int().default(0),
-  /** Ours, among the keys that the track lets be: a depth past the decoder's deepest means that one. */
+  /** This key is mlxfast's own, and the track ignores it. With it, a depth past the decoder's greatest means the greatest. */
   fit_depth: z.boolean().default(false),
   spec: Spec.prefault({}),
 });
@@ -42,7 +42,7 @@ export function draftingFault(track: Track, { mode, depth }: Drafting): string |
   if (!depths.includes(depth)) return `the track permits the ${mode} depths ${depths.join(", ")}`;
 }
 
-/** The track lets other keys be, so one that was meant to count would leave the run serial without a word. */
+/** The track ignores unknown keys, so a misspelt one would leave the run serial with no warning. */
 function misplaced(key: string, value: unknown): string | undefined {
   const bare = (name: string): string => name.toLowerCase().replace(/[^a-z]/g, "");
   const among = (shape: object, name: string): string | undefined =>

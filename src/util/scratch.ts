@@ -39,7 +39,7 @@ function removeAbandoned(parent: string): void {
     const pid = /^\.mlxfast-partial-(\d+)-\w{6}$/.exec(name)?.[1];
     const path = join(parent, name);
     if (!pid || lstatSync(path, { throwIfNoEntry: false })?.uid !== process.getuid?.()) continue;
-    // A process id is a poor witness, since in a container every run has the same one.
+    // A process id cannot show that the owner lives, since in a container every run has the same one.
     const lock = lockState(join(path, LOCK));
     if (lock === "free" || (lock === "missing" && !isRunning(Number(pid)))) {
       rmSync(path, { recursive: true, force: true });

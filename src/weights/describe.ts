@@ -120,7 +120,11 @@ function formatOf(
     return { format: checkpoint.file.format, tensors: totalsOfFile(checkpoint.file) };
   const transformed = checkpoint.shards.files.some(({ metadata }) => METADATA.weightsVersion in metadata);
   return {
-    format: transformed ? "weights folder" : checkpoint instanceof StoredHalves ? "safetensors" : "MLX pack",
+    format: transformed
+      ? "weights folder"
+      : checkpoint instanceof StoredHalves
+        ? "safetensors"
+        : "MLX checkpoint",
     tensors: totalsByType(
       [...checkpoint.shards.tensors.values()].map(({ dtype, bytes }) => ({ type: dtype, bytes })),
     ),

@@ -88,7 +88,7 @@ export function readChatTemplate(model: string): string {
     "bad_checkpoint",
     file === undefined
       ? `There is no ${join(model, TEMPLATE_FILE)}, and no template in ${TEMPLATE_HOLDERS.join(" or ")}. Fetch the model again, or use one that is tuned for chat.`
-      : `${file} holds no chat template. Put the MLX pack's ${TEMPLATE_FILE} beside it.`,
+      : `${file} holds no chat template. Put the MLX checkpoint's ${TEMPLATE_FILE} beside it.`,
   );
 }
 

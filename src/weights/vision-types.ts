@@ -14,6 +14,6 @@ export interface VisionSource {
   readonly config: VisionConfig;
   /** That of its file, if it has one apart from the model's. */
   readonly stamp?: string;
-  /** F16 bit patterns of a tensor, by the MLX pack's name after `vision_tower.`, and in that pack's layout. */
+  /** F16 bit patterns of a tensor, by the MLX checkpoint's name after `vision_tower.`, and in that checkpoint's layout. */
   halves(name: string): Uint16Array;
 }

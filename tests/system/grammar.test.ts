@@ -9,7 +9,7 @@ import { SET_PROBE } from "../../src/chat/grammar/lark.ts";
 import { Matchers } from "../../src/chat/grammar/matchers.ts";
 import { openTokenizer } from "../../src/chat/prompt/tokenizer.ts";
 import { Vocabulary } from "../../src/chat/vocabulary.ts";
-import { loadModel } from "../../src/index.ts";
+import { loadModel } from "../../tools/bin/library.ts";
 import { buildLibraries } from "../../tools/native/build.ts";
 import { grammarOf } from "../support/chat/grammars.ts";
 import { systemSuite } from "../support/system.ts";

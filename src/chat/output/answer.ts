@@ -70,8 +70,8 @@ export class Answer {
   finish(ended: boolean): boolean {
     if (this.done) return true;
     const whole = this.reader?.finish(ended) ?? true;
-    if (ended) this.reader?.makeDrafts();
-    else this.reader?.dropDrafts();
+    if (ended) this.reader?.confirmPending();
+    else this.reader?.rejectPending();
     if (!this.atStart) this.send(this.stops.push(this.gap) + this.stops.flush());
     return whole;
   }

@@ -1,8 +1,8 @@
 // Finds tool calls, of either format, in a reply's tokens as they come.
 //
 // A call that starts a line with the `<tool_call>` token is made at once, and its arguments stream. One that Markdown
-// marks as a quotation is text, and so is one to a tool that was not declared. Any other is a draft, such as a call
-// in mid-line or one that lacks its token. Drafts are made if only calls follow them, and are text if prose does.
+// marks as a quotation is text, and so is one to a tool that was not declared. Any other is tentative, such as a call
+// in mid-line or one that lacks its token. Those are made if only calls follow them, and are text if prose does.
 //
 // Only a few tags' worth of text is ever scanned twice, so the cost of a token does not grow with the reply.
 
@@ -28,7 +28,7 @@ const LONGEST_START = 512;
 interface Call {
   /** Undefined for a tool that was not declared, or is not known yet. */
   name: string | undefined;
-  readonly draft: boolean;
+  readonly tentative: boolean;
   /** All that it was written as. */
   source: string;
   /** Its arguments, unless they stream. */
@@ -40,16 +40,16 @@ interface Call {
 export class CallReader {
   private held = "";
   private call: Call | undefined;
-  private drafts: { name: string; json: string }[] = [];
-  /** What `drafts` were written as, with the spaces after them. */
-  private draftSource = "";
+  private pendingCalls: { name: string; json: string }[] = [];
+  /** What `pendingCalls` were written as, with the spaces after them. */
+  private pendingSource = "";
   private readonly quotation = new Quotation();
   /** Closing tags that a model repeats or invents after a call are markup too. */
   private afterCall = false;
   /** Whether an opening tag has just passed as text, or the function block after one. */
   private quotedCall: "opened" | "inside" | undefined;
 
-  /** In a thought, every call is a draft. */
+  /** In a thought, every call is tentative. */
   constructor(
     private readonly rules: Pick<Rules, "tools" | "callTokens" | "begun" | "forcedCall">,
     private readonly sink: CallSink,
@@ -59,8 +59,8 @@ export class CallReader {
     if (!rules.forcedCall) this.quotation.push(rules.begun ?? "");
   }
 
-  get hasDrafts(): boolean {
-    return this.drafts.length > 0;
+  get hasPendingCalls(): boolean {
+    return this.pendingCalls.length > 0;
   }
 
   /** The start of the call that is being read, or that may be beginning, as it was written. */
@@ -89,23 +89,23 @@ export class CallReader {
     return !call || this.abandon(call, rest, ended);
   }
 
-  /** The drafts are calls. */
-  makeDrafts(): void {
-    for (const { name, json } of this.drafts) {
+  /** The tentative calls turn out to be calls. */
+  confirmPending(): void {
+    for (const { name, json } of this.pendingCalls) {
       this.sink.call(name);
       this.sink.arguments(json);
       this.sink.callEnd();
     }
-    this.drafts = [];
-    this.draftSource = "";
+    this.pendingCalls = [];
+    this.pendingSource = "";
   }
 
-  /** The drafts are text. */
-  dropDrafts(): void {
-    const { draftSource } = this;
-    this.drafts = [];
-    this.draftSource = "";
-    if (draftSource !== "") this.sink.text(spelt(draftSource));
+  /** They turn out to be text. */
+  rejectPending(): void {
+    const { pendingSource } = this;
+    this.pendingCalls = [];
+    this.pendingSource = "";
+    if (pendingSource !== "") this.sink.text(spelt(pendingSource));
   }
 
   private readOn(): void {
@@ -128,7 +128,7 @@ export class CallReader {
     const closes = tag?.kind === "close" || tag?.kind === "closer";
     if (this.afterCall && (closes || this.held.startsWith("}"))) {
       const markup = this.take(tag?.end ?? 1);
-      if (this.hasDrafts) this.draftSource += markup;
+      if (this.hasPendingCalls) this.pendingSource += markup;
       return true;
     }
     if (!tag) return this.pass(/^(<|[^<]+)/.exec(this.held)?.[0].length ?? 0);
@@ -150,8 +150,8 @@ export class CallReader {
     const head = headAt(this.held, bare ? 0 : tag.end, tools);
     if (typeof head !== "object") return head;
     const name = head.name === undefined ? undefined : declaredName(head.name, tools);
-    const draft = bare || setting !== "action" || this.inThought;
-    const call: Call = { name, draft, source: this.take(head.end), json: "" };
+    const tentative = bare || setting !== "action" || this.inThought;
+    const call: Call = { name, tentative, source: this.take(head.end), json: "" };
     this.call = call;
     if (head.json) {
       call.body = new JsonCall(head.name);
@@ -221,38 +221,38 @@ export class CallReader {
   }
 
   private announce(name: string): void {
-    this.makeDrafts();
+    this.confirmPending();
     this.sink.call(name);
   }
 
-  private endCall({ name, draft, source, json }: Call): void {
+  private endCall({ name, tentative, source, json }: Call): void {
     this.call = undefined;
     this.afterCall = name !== undefined;
     if (name === undefined) this.asText(source);
-    else if (!draft) this.sink.callEnd();
+    else if (!tentative) this.sink.callEnd();
     else {
-      this.drafts.push({ name, json });
-      this.draftSource += source;
+      this.pendingCalls.push({ name, json });
+      this.pendingSource += source;
     }
   }
 
-  /** False if the call stands, unfinished. What was set aside is not sent, since it may be markup. */
-  private abandon({ name, draft, source, body }: Call, rest: string, ended: boolean): boolean {
+  /** False if the call was already begun for the client, and so stays unfinished. What was set aside is not sent, since it may be markup. */
+  private abandon({ name, tentative, source, body }: Call, rest: string, ended: boolean): boolean {
     if (body instanceof JsonCall) {
-      const begun = draft || ended ? undefined : body.begun();
+      const begun = tentative || ended ? undefined : body.begun();
       const declared = begun && declaredName(begun.name, this.rules.tools);
       if (begun && declared) {
         this.announce(declared);
         if (begun.json !== "") this.sink.arguments(begun.json);
         return false;
       }
-    } else if (name !== undefined && !draft) return false;
+    } else if (name !== undefined && !tentative) return false;
     this.asText(source + (body instanceof XmlValue ? body.remainder.text : "") + rest);
     return true;
   }
 
   private asText(source: string): void {
-    this.dropDrafts();
+    this.rejectPending();
     this.sink.text(spelt(source));
   }
 
@@ -263,7 +263,7 @@ export class CallReader {
       this.afterCall = false;
       if (this.quotedCall === "opened") this.quotedCall = undefined;
       this.asText(text);
-    } else if (this.hasDrafts) this.draftSource += text;
+    } else if (this.hasPendingCalls) this.pendingSource += text;
     else this.sink.text(text);
     return true;
   }
@@ -276,5 +276,5 @@ export class CallReader {
 }
 
 function streams(call: Call): call is Call & { name: string } {
-  return call.name !== undefined && !call.draft;
+  return call.name !== undefined && !call.tentative;
 }

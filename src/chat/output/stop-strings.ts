@@ -6,7 +6,7 @@ export class StopStrings {
 
   constructor(private readonly stops: readonly string[]) {}
 
-  /** Returns the text that is now known to stand. */
+  /** Returns the text that is now known to hold no stop string. */
   push(more: string): string {
     if (this.met !== undefined) return "";
     const text = this.held + more;

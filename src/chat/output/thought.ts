@@ -32,7 +32,7 @@ export class Thought {
   }
 
   get hasCalls(): boolean {
-    return this.reader?.hasDrafts ?? false;
+    return this.reader?.hasPendingCalls ?? false;
   }
 
   push(text: string): void {
@@ -47,11 +47,11 @@ export class Thought {
 
   /** What was held back is thinking after all. */
   release(): void {
-    this.reader?.dropDrafts();
+    this.reader?.rejectPending();
   }
 
   makeCalls(): void {
-    this.reader?.makeDrafts();
+    this.reader?.confirmPending();
   }
 
   private send(more: string): void {

@@ -1,5 +1,8 @@
-// A chat template is a program from a downloaded file, and the library sets no limit on what it may do. A budget bounds its
-// memory. The runtime's watchdog bounds its time: that can end it as a Worker could, but costs no thread and no copies.
+// A chat template is a program from a downloaded file, and @huggingface/jinja sets no limit on what it may do.
+//
+// The runtime's watchdog bounds its time: that can end it as a Worker could, but costs no thread and no copies. A limit on
+// the output would not bound its memory, since a loop that doubles a string holds gigabytes before it writes anything, and a
+// Worker shares the process's memory. So jinja-interpreter.ts counts values against a budget, through the public `evaluate`.
 
 import { createContext, Script } from "node:vm";
 import { OverLimit } from "./jinja-budget.ts";

@@ -2,12 +2,12 @@ import { mkdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { takeGpuLock } from "../../track/gpu-lock.ts";
 import { type Benchd, findBenchd, flags, runBenchd } from "../../track/judge/benchd.ts";
-import { rankedPace } from "../../track/judge/composite.ts";
+import { rankedTimes } from "../../track/judge/composite.ts";
 import { identifyWeights } from "../../track/judge/inputs.ts";
 import { MachineGates } from "../../track/judge/machine.ts";
 import type { PromptFiles } from "../../track/judge/plan.ts";
 import { readPairedGolden } from "../../track/judge/run.ts";
-import { paceOf } from "../../track/judge/window.ts";
+import { tokenTimesOf } from "../../track/judge/window.ts";
 import { WORKER_PATH } from "../../track/judge/worker-process.ts";
 import {
   type Band,
@@ -90,12 +90,12 @@ async function withBuiltInJudge(
   const bands: Band[] = [];
   for (const { name, control } of prompts) {
     const { golden } = readPairedGolden(control, rules, "official");
-    const paces = [];
+    const timings = [];
     for (let pass = 1; pass <= passes; pass++) {
       say(`Pass ${pass} of ${passes}, ${name}`);
-      paces.push(rankedPace(track, paceOf(await measureControl(leg, golden, track, options))));
+      timings.push(rankedTimes(track, tokenTimesOf(await measureControl(leg, golden, track, options))));
     }
-    bands.push(bandOf(track, name, paces));
+    bands.push(bandOf(track, name, timings));
   }
   const calibration: Calibration = {
     version: CALIBRATION_VERSION,

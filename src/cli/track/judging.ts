@@ -27,7 +27,7 @@ import { type DeviceArgs, deviceOptions, WORKER_PRECISION } from "../device-opti
 import { IS_COMPILED, SELF } from "../self.ts";
 import { say } from "./script.ts";
 
-/** The quick checks are too narrow to reach the kernels that a real prompt is read with. */
+/** The quick checks are too narrow to reach the kernels that prefill a real prompt. */
 const WIDE_PREFILL = projectionCase({ phase: "prefill", rows: 64, inputs: 1024, outputs: [1024] });
 
 export function requireWorker(path: string): string[] {

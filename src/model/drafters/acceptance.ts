@@ -1,8 +1,8 @@
 import type { DrafterMode } from "../../weights/drafters/types.ts";
 
-/** With fewer rounds, hard text could explain it. */
+/** Over fewer speculative steps than this, hard text could explain a low acceptance. */
 const MIN_ROUNDS = 16;
-/** Accepted drafts a round. Published figures for these drafters are 0.6 or more. */
+/** Accepted drafts for each step. Published figures for these drafters are 0.6 or more. */
 const NEAR_ZERO = 0.1;
 
 const LIKELY_CAUSE: Readonly<Record<DrafterMode, string>> = {

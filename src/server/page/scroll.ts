@@ -20,7 +20,7 @@ export function scrollToEnd(): void {
   lastTop = scroller.scrollTop;
 }
 
-/** Makes a change, and follows it down. */
+/** Makes a change, and scrolls to the end if the reader was there. */
 export function follow(change: () => void = () => {}): void {
   // The scroll event may not have come yet.
   noteScroll();

@@ -1,7 +1,7 @@
 // The arithmetic of a paired score.
 
 import type { Track } from "../track.ts";
-import type { Measured, Pace } from "./window.ts";
+import type { Measured, TokenTimes } from "./window.ts";
 
 export const AXES = ["prefill", "decode"] as const;
 export type Axis = (typeof AXES)[number];
@@ -13,15 +13,15 @@ export interface Gains extends Readonly<Record<Axis, number>> {
 }
 
 /** The seconds per token that the track ranks. */
-export function rankedPace(track: Track, pace: Pace): Record<Axis, number> {
+export function rankedTimes(track: Track, times: TokenTimes): Record<Axis, number> {
   return {
-    prefill: pace.prefill,
-    decode: track.decode_window_includes_seed ? pace.decodeWithSeed : pace.decode,
+    prefill: times.prefill,
+    decode: track.decode_window_includes_seed ? times.decodeWithSeed : times.decode,
   };
 }
 
-export function gainsOf(track: Track, control: Pace, candidate: Pace): Gains {
-  const [before, after] = [rankedPace(track, control), rankedPace(track, candidate)];
+export function gainsOf(track: Track, control: TokenTimes, candidate: TokenTimes): Gains {
+  const [before, after] = [rankedTimes(track, control), rankedTimes(track, candidate)];
   const [prefill, decode] = AXES.map((axis) => before[axis] / after[axis]);
   const { prefill_gain_exponent, decode_gain_exponent } = track.scored_exponents;
   return {
@@ -61,7 +61,7 @@ export function ceilingFault(track: Track, gains: Gains): string | undefined {
   );
 }
 
-/** Catches a leg that does its decoding early, while it reads the seed. Both prompts have the same length. */
+/** Catches a leg that does its decoding early, while it prefills the seed. Both prompts have the same length. */
 export function seedFault(track: Track, { seedSeconds, prefillSeconds }: Measured): string | undefined {
   const [ratio, most] = [seedSeconds / prefillSeconds, track.seed_window_max_ratio];
   if (most === undefined || ratio <= most) return undefined;

@@ -17,7 +17,7 @@ export interface ParityStep {
   readonly golden: number;
   /** With the golden's tokens fed one at a time. */
   readonly stepped: Prediction;
-  /** With the same tokens read as one prompt. */
+  /** With the same tokens prefilled as one prompt. */
   readonly prefilled: Prediction;
 }
 

@@ -6,7 +6,7 @@ import type { WeightsIdentity } from "./inputs.ts";
 import type { Verdict } from "./judge.ts";
 import type { GateRecord } from "./machine.ts";
 import type { Plan } from "./plan.ts";
-import { type Measured, paceOf } from "./window.ts";
+import { type Measured, tokenTimesOf } from "./window.ts";
 
 /** It lies among the metrics, since the top level is the track's. A score without it is of version 1. */
 export const SCORE_VERSION = 1;
@@ -29,26 +29,26 @@ function coarse(value: number): number {
   return Number(value.toPrecision(2));
 }
 
-type PaceKey<Prefix extends string> =
+type TimeKey<Prefix extends string> =
   `${Prefix}${"prefill" | "decode" | "decode_with_seed"}_seconds_per_token`;
 
-function paceMetrics<Prefix extends string>(
+function timeMetrics<Prefix extends string>(
   prefix: Prefix,
   measured: Measured | undefined,
-): Record<PaceKey<Prefix>, number | null> {
-  const pace = measured && paceOf(measured);
+): Record<TimeKey<Prefix>, number | null> {
+  const times = measured && tokenTimesOf(measured);
   return {
-    [`${prefix}prefill_seconds_per_token`]: pace?.prefill ?? null,
-    [`${prefix}decode_seconds_per_token`]: pace?.decode ?? null,
-    [`${prefix}decode_with_seed_seconds_per_token`]: pace?.decodeWithSeed ?? null,
-  } as Record<PaceKey<Prefix>, number | null>;
+    [`${prefix}prefill_seconds_per_token`]: times?.prefill ?? null,
+    [`${prefix}decode_seconds_per_token`]: times?.decode ?? null,
+    [`${prefix}decode_with_seed_seconds_per_token`]: times?.decodeWithSeed ?? null,
+  } as Record<TimeKey<Prefix>, number | null>;
 }
 
 function timingMetrics({ plan: { drafting }, verdict: { measured } }: JudgedRun) {
   const { prefillSeconds = 0, seedSeconds = 0, decodeSeconds = 0, run } = measured ?? {};
   const drafted = run?.drafted_total ?? 0;
   return {
-    ...paceMetrics("", measured),
+    ...timeMetrics("", measured),
     decode_tokens: run?.tokens.length ?? 0,
     timed_benchmark_seconds: coarse(prefillSeconds + seedSeconds + decodeSeconds),
     effective_spec_mode: drafting?.mode ?? "serial",
@@ -89,7 +89,7 @@ function pairedMetrics({ plan, weights, verdict, goldenHashes, control }: Judged
     baseline_box: control?.box ?? null,
     baseline_reference_commit: control?.commit ?? null,
     baseline_band_passed: verdict.withinBand ?? null,
-    ...paceMetrics("baseline_", scored?.control),
+    ...timeMetrics("baseline_", scored?.control),
     composite: gains ? compositeOf(track, pairs) : null,
     prefill_speedup: gains?.prefill ?? null,
     decode_speedup: gains?.decode ?? null,
@@ -102,8 +102,8 @@ function pairedMetrics({ plan, weights, verdict, goldenHashes, control }: Judged
     paired_legs: pairs.map(({ prompt, control, candidate }, i) => ({
       pair: i + 1,
       prompt_sha256: goldenHashes.get(prompt.name),
-      ...paceMetrics("control_", control),
-      ...paceMetrics("candidate_", candidate),
+      ...timeMetrics("control_", control),
+      ...timeMetrics("candidate_", candidate),
     })),
     per_prompt: pairs.map(({ prompt, candidate: { run } }) => ({
       prompt_sha256: goldenHashes.get(prompt.name),

@@ -27,13 +27,19 @@ export interface Measured {
 }
 
 /** Seconds per token. */
-export interface Pace {
+export interface TokenTimes {
   readonly prefill: number;
   readonly decode: number;
   readonly decodeWithSeed: number;
 }
 
-export function paceOf({ promptTokens, prefillSeconds, seedSeconds, decodeSeconds, run }: Measured): Pace {
+export function tokenTimesOf({
+  promptTokens,
+  prefillSeconds,
+  seedSeconds,
+  decodeSeconds,
+  run,
+}: Measured): TokenTimes {
   return {
     prefill: prefillSeconds / promptTokens,
     decode: decodeSeconds / run.tokens.length,

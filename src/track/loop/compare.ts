@@ -6,7 +6,7 @@ import { type Golden, windowTokens } from "../golden.ts";
 import { Client } from "../judge/client.ts";
 import { gainsOf } from "../judge/composite.ts";
 import { describeMismatch, emptyVerdict, type JudgeOptions, runGates } from "../judge/judge.ts";
-import { measureWindow, type Pace, paceOf, windowMismatch } from "../judge/window.ts";
+import { measureWindow, type TokenTimes, tokenTimesOf, windowMismatch } from "../judge/window.ts";
 import type { Transport } from "../judge/worker-process.ts";
 import type { Track } from "../track.ts";
 import { CONFIDENCE, type Interval, intervalOf, verdictOf } from "./interval.ts";
@@ -23,10 +23,10 @@ export interface Side {
 }
 
 /** Times one leg. The first of each side is also `gated`. */
-export type Leg = (gated: boolean) => Promise<Pace>;
+export type Leg = (gated: boolean) => Promise<TokenTimes>;
 
 export interface Comparison extends Readonly<Record<(typeof GAINS)[number], Interval>> {
-  readonly pairs: readonly { readonly reference: Pace; readonly candidate: Pace }[];
+  readonly pairs: readonly { readonly reference: TokenTimes; readonly candidate: TokenTimes }[];
 }
 
 /** Each leg is a new process, since one keeps its luck with memory and clocks for as long as it lives. */
@@ -41,14 +41,14 @@ export function legOf({ name, start, options }: Side, golden: Golden): Leg {
     const verdict = emptyVerdict();
     if (gated && !(await runGates(client, golden, options, verdict))) fail(verdict.error);
     await options.settle?.();
-    const paces: Pace[] = [];
-    while (paces.length < WINDOWS) {
+    const timings: TokenTimes[] = [];
+    while (timings.length < WINDOWS) {
       const measured = await measureWindow(client, tokens, { ...options, settle: undefined });
       const mismatch = windowMismatch(measured, tokens);
       if (mismatch) fail(describeMismatch(mismatch));
-      paces.push(paceOf(measured));
+      timings.push(tokenTimesOf(measured));
     }
-    const fastest = (key: keyof Pace): number => Math.min(...paces.map((pace) => pace[key]));
+    const fastest = (key: keyof TokenTimes): number => Math.min(...timings.map((times) => times[key]));
     return {
       prefill: fastest("prefill"),
       decode: fastest("decode"),

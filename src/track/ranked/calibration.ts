@@ -6,8 +6,8 @@ import { EngineError } from "../../util/errors.ts";
 import { refuseNewer } from "../../util/format-version.ts";
 import { checkJson, readJsonFile } from "../../util/json-file.ts";
 import type { FileKind } from "../../util/replace-file.ts";
-import { AXES, type Axis, rankedPace } from "../judge/composite.ts";
-import type { Pace } from "../judge/window.ts";
+import { AXES, type Axis, rankedTimes } from "../judge/composite.ts";
+import type { TokenTimes } from "../judge/window.ts";
 import type { Track } from "../track.ts";
 
 export const CALIBRATION_VERSION = 3;
@@ -105,15 +105,20 @@ export function boxOf(path: string): string {
  * Only a slow control leg is a fault, since only that flatters the candidate. Up to version 2 a file sets its own band,
  * and if benchd wrote it, its decode time includes the seed. From version 3 the fixture sets both.
  */
-export function bandFault(track: Track, file: Calibration, band: Band, measured: Pace): string | undefined {
+export function bandFault(
+  track: Track,
+  file: Calibration,
+  band: Band,
+  measured: TokenTimes,
+): string | undefined {
   const early = file.version < 3;
   const withSeed = early && !file.benchd_source_commit.startsWith("built-in judge");
-  const pace = withSeed ? { ...measured, decode: measured.decodeWithSeed } : rankedPace(track, measured);
+  const times = withSeed ? { ...measured, decode: measured.decodeWithSeed } : rankedTimes(track, measured);
   for (const axis of AXES) {
     const high = early ? band[`${axis}_band_high`] : 1 + track[`${axis}_band_up_tolerance`];
     const most = band[`${axis}_seconds_per_token_mean`] * high;
-    if (pace[axis] <= most) continue;
-    const [taken, allowed] = [pace[axis], most].map((seconds) => (1000 * seconds).toPrecision(4));
+    if (times[axis] <= most) continue;
+    const [taken, allowed] = [times[axis], most].map((seconds) => (1000 * seconds).toPrecision(4));
     return (
       `SERIAL-CONTROL-LEG-OUTSIDE-BAND: on ${band.prompt}, ${axis} took ${taken} ms a token, and the band ends at ` +
       `${allowed}. End other work on this box, or calibrate it again.`

@@ -24,8 +24,8 @@ import { replay } from "../judge/near-tie.ts";
 import {
   type Measured,
   measureWindow,
-  paceOf,
   prefillMismatch,
+  tokenTimesOf,
   type WindowOptions,
   windowMismatch,
 } from "../judge/window.ts";
@@ -117,7 +117,7 @@ async function runPair(index: number, options: PairedOptions, verdict: PairedVer
   const control = await measureControl(options.control, prompt.control, track, options);
   const band = calibration?.prompts.find((band) => band.prompt === prompt.name);
   if (calibration && band) {
-    const fault = bandFault(track, calibration, band, paceOf(control));
+    const fault = bandFault(track, calibration, band, tokenTimesOf(control));
     verdict.withinBand = !fault;
     if (fault) violation(fault);
   }
@@ -136,7 +136,7 @@ async function runPair(index: number, options: PairedOptions, verdict: PairedVer
     prompt,
     control,
     candidate,
-    gains: gainsOf(track, paceOf(control), paceOf(candidate)),
+    gains: gainsOf(track, tokenTimesOf(control), tokenTimesOf(candidate)),
   });
   if (verdict.pairs.length < track.official_pairs) return;
 

@@ -41,7 +41,7 @@ export function warmUp(engine: Engine, promptTokens: number, steps: number): voi
   if (engine.drafter) runThrough(engine, seed, steps, { mode: engine.drafter.mode, depth: 1 });
 }
 
-/** The host's part of rounds that lookup fills, which would otherwise take a twentieth of a GPU's round. */
+/** Warms the JIT for the host's work in rounds that lookup drafts. Cold, that work takes a twentieth of a GPU's round. */
 function warmLookup(engine: Engine, depth: number): void {
   const repeating = (from: number, length: number): number[] =>
     Array.from({ length }, (_, i) => (from + i) % 97);

@@ -22,7 +22,7 @@ interface Run {
   readonly rows: number;
 }
 
-/** A model in one GGUF or q27 file, which serves the values of the MLX pack under that pack's names. */
+/** A model in one GGUF or q27 file, which serves the values of the MLX checkpoint under that checkpoint's names. */
 export class GgufCheckpoint implements TernaryCheckpoint {
   readonly file: BlockFile;
   readonly configFile: ConfigFile;
@@ -135,7 +135,7 @@ export class GgufCheckpoint implements TernaryCheckpoint {
 
   /**
    * Where the file has `count` rows from row `first`. The r-th value head of key head k is head
-   * `k * perKeyHead + r` in the MLX pack, and head `r * keyHeads + k` here. Value heads are a tensor's last rows.
+   * `k * perKeyHead + r` in the MLX checkpoint, and head `r * keyHeads + k` here. Value heads are a tensor's last rows.
    */
   private *runs(path: string, length: number, first: number, count: number): Generator<Run> {
     if (!path.includes(".linear_attn.")) return yield { row: first, storedRow: first, rows: count };

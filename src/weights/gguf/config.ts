@@ -114,7 +114,7 @@ export function textConfigOf(file: BlockFile): Record<string, unknown> & { num_h
   };
 }
 
-/** The config.json of the same model as an MLX pack, checked as that would be. */
+/** The config.json of the same model as an MLX checkpoint, checked as that would be. */
 export function configFileOf(file: BlockFile, stopTokens: readonly number[]): ConfigFile {
   const embedding = file.tensors.get("token_embd.weight");
   if (!embedding) throw damaged(file.path, "tensor token_embd.weight is missing");

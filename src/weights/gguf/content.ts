@@ -25,7 +25,7 @@ import type { GgufCheckpoint } from "./checkpoint.ts";
 import { headPrefixOf } from "./drafter.ts";
 import { endTokenOf, tokenizerOf } from "./tokenizer.ts";
 
-/** The tensors and side files of the MLX pack that a GGUF or q27 model stands for. */
+/** The tensors and side files of the MLX checkpoint that a GGUF or q27 model stands for. */
 export function ggufContent(checkpoint: GgufCheckpoint): CheckpointContent {
   const { file, config } = checkpoint;
   const seed = file.synthetic ? String(file.metadata[METADATA.syntheticSeed]) : undefined;

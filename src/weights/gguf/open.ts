@@ -23,7 +23,7 @@ export function openBlockFile(path: string): BlockFile {
     const fault = input.size === 0 ? "is empty" : "does not start as a GGUF or q27 file does";
     throw new EngineError(
       "bad_checkpoint",
-      `${path} ${fault}. Download it again or, for an MLX pack, name the folder that holds its config.json.`,
+      `${path} ${fault}. Download it again or, for an MLX checkpoint, name the folder that holds its config.json.`,
     );
   }
   const file = new BlockFile(input, magic === GGUF_MAGIC ? readGgufHeader(input) : readQ27Header(input));

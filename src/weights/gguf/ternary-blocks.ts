@@ -62,7 +62,7 @@ function firstInfinite(scales: Uint16Array): number {
   return -1;
 }
 
-/** The scale, then the codes as the MLX pack has them. */
+/** The scale, then the codes as the MLX checkpoint has them. */
 function decodePq2({ data }: Blocks, codes: Int32Array, scales: Uint16Array): number {
   const view = new DataView(data.buffer, data.byteOffset, data.length);
   for (let group = 0, at = 0, word = 0; group < scales.length; group++, at += 34, word += WORDS) {

@@ -1,3 +1,5 @@
+// A GGUF's vision tower. Names and layout are those that llama.cpp's converter writes for `Qwen3VLVisionModel`.
+
 import { statSync } from "node:fs";
 import { basename, dirname } from "node:path";
 import { z } from "zod";

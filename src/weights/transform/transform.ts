@@ -35,7 +35,7 @@ export interface TransformReport {
 }
 
 /**
- * Checks a checkpoint and copies its text model into a weights folder, aligned and in the MLX pack's layout. With
+ * Checks a checkpoint and copies its text model into a weights folder, aligned and in the MLX checkpoint's layout. With
  * `checkFolder` to carry it out, it makes the same refusals and writes nothing.
  */
 export function* transformJob(

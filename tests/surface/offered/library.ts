@@ -1,5 +1,5 @@
 import manifest from "../../../package.json";
-import * as values from "../../../src/index.ts";
+import * as values from "../../../tools/bin/library.ts";
 import { shapeOf } from "../shape.ts";
 import { compiledTypes } from "./compiled.ts";
 

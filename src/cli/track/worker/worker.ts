@@ -19,7 +19,7 @@ import { parseWorkerOptions, type WorkerOptions, workerCommand } from "./options
 const DIFFERS = 1;
 const FAILED = 2;
 
-/** The track's prompt, and the longer one that it has a resident read first. */
+/** The track's prompt, and the longer one that it has a resident prefill first. */
 const TRACK_PROMPT = 512;
 const RESIDENT_PROMPT = 1024;
 
