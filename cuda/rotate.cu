@@ -1,29 +1,31 @@
 // rotate: out = H(signs * prologue(x)), in the layout that a matmul reads (layout.cuh).
 //
-// Work    Decode: one block per chunk of a few rows. Prefill: one block per row, one warp per chunk. A norm's
+// Work    Decode: one block per chunk of a few rows, or one warp with many rows. Prefill: one block per row,
+// one warp per chunk. A norm's
 //         factor is applied after the transform, which is linear, and when decoding after the matmul too. A
 //         Hadamard block that spans chunks is then read whole for each of them, so no blocks meet.
 // Rounds  Decode: each group of 128 to integers up to 127 (fast) or 32639 (exact). Prefill: to F16.
 // Bound   Decode: latency. Prefill: bandwidth, 6 bytes an entry.
 
-#include "hadamard.cuh"
+#include "rotate.cuh"
 
 namespace rotate {
 
-// Four entries of a row, from `at`. A warp holds one head of a gated head norm.
+// The signs and the gain of four entries, from `at`.
 template <int PROLOGUE, int BLOCK>
+MF_DEVICE float4 weightsAt(const RotateColumnsParams& p, int at) {
+  const float4 signs = BLOCK == 1 ? splat4(1.0f) : load4(p.signs + at);
+  if (PROLOGUE == PROLOGUE_NONE) return signs;
+  return signs * load4(p.gain + (PROLOGUE == PROLOGUE_NORM ? at : at % DELTA_HEAD));
+}
+
+// Four entries of a row, from `at`. A warp holds one head of a gated head norm.
+template <int PROLOGUE>
 struct Input {
   const float *x, *gate;
 
   MF_DEVICE Input(const RotateColumnsParams& p, int row, int at)
       : x(p.x + size_t(row) * p.width + at), gate(p.gate + size_t(row + 1) * p.gateStride - p.width + at) {}
-
-  // The signs and the gain.
-  MF_DEVICE static float4 weights(const RotateColumnsParams& p, int at) {
-    const float4 signs = BLOCK == 1 ? splat4(1.0f) : load4(p.signs + at);
-    if (PROLOGUE == PROLOGUE_NONE) return signs;
-    return signs * load4(p.gain + (PROLOGUE == PROLOGUE_NORM ? at : at % DELTA_HEAD));
-  }
 
   // With the part of a gated head norm that is not a weight.
   MF_DEVICE float4 read(const RotateColumnsParams& p, int offset = 0) const {
@@ -32,14 +34,6 @@ struct Input {
     return gatedHeadNorm(v, load4(gate + offset), p.epsilon);
   }
 };
-
-// `squares` has each warp's sum.
-MF_DEVICE float meanSquare(const RotateColumnsParams& p, const float* squares, int warps) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int warp = 0; warp < CHUNK_GROUPS; warp++) sum += warp < warps ? squares[warp] : 0.0f;
-  return __fdividef(sum, p.width);
-}
 
 // This thread's share of a row's sum of squares: four entries in every `stride`, from `x`.
 MF_DEVICE float shareOfSquares(const float* x, int remaining, int stride) {
@@ -61,9 +55,10 @@ struct Column {
   char* out;
   uint32_t quads[2], scales;  // The second quad is in the next column, which is in the same pass.
 
-  MF_DEVICE Column(const RotateColumnsParams& p, int column) : out(static_cast<char*>(p.out)) {
+  MF_DEVICE Column(const RotateColumnsParams& p, int column, int group = threadIdx.x / 32)
+      : out(static_cast<char*>(p.out)) {
     const ColumnChunk layout{int(p.columns)};
-    const int group = threadIdx.x / 32, s = laneId() / 4, t = laneId() % 4;
+    const int s = laneId() / 4, t = laneId() % 4;
     uint32_t chunk = squaresBytes(gridDim.x) + blockIdx.x * layout.bytes();
 #pragma unroll 1
     for (; column >= layout.columns; column -= layout.columns) chunk += gridDim.x * layout.bytes();
@@ -77,40 +72,16 @@ struct Column {
     if (laneId() == 0) reinterpret_cast<float*>(out + scales)[plane] = scale;
   }
 
-  MF_DEVICE void store(int plane, const int (&q)[4], float scale) const {
-    const uint32_t word = (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
-    *reinterpret_cast<uint32_t*>(out + quads[plane]) = word;
-    storeScale(plane, scale * (1.0f / CODE_UNIT));
+  template <bool EXACT>
+  MF_DEVICE void store(const Rounded& rounded, bool lone) const {
+#pragma unroll
+    for (int plane = 0; plane < 1 + EXACT; plane++) {
+      *reinterpret_cast<uint32_t*>(out + quads[plane]) = rounded.quads[plane];
+      storeScale(plane, rounded.step);
+    }
+    if (!EXACT && lone) storeScale(1, __int_as_float(rounded.sum));
   }
 };
-
-// Rounds a warp's group, which lacks `factor`, and stores it.
-template <bool EXACT>
-MF_DEVICE void quantise(float4 v, float factor, const Column& column, bool lone) {
-  // As integers, so that a NaN is the largest, and reaches the matmul through the scale.
-  const auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
-  const float largest = __uint_as_float(
-      __reduce_max_sync(ALL_LANES, max(max(size(v.x), size(v.y)), max(size(v.z), size(v.w)))));
-  constexpr float LIMIT = EXACT ? 127 * 256 + 127 : 127;
-  const float4 scaled = v * (largest > 1e-30f ? __fdividef(LIMIT, largest) : 0.0f);
-  const int q[4] = {__float2int_rn(scaled.x), __float2int_rn(scaled.y), __float2int_rn(scaled.z),
-                    __float2int_rn(scaled.w)};
-  const float scale = largest * (1.0f / LIMIT) * factor;
-  if constexpr (EXACT) {
-    int high[4], low[4];
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      high[i] = (q[i] + 128) >> 8;
-      low[i] = q[i] - 256 * high[i];
-    }
-    column.store(0, high, scale);
-    column.store(1, low, scale);
-  } else {
-    column.store(0, q, scale);
-    const int sum = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
-    if (lone) column.storeScale(1, __int_as_float(CODE_UNIT * sum));
-  }
-}
 
 // Every instruction after the wait is on the step's critical path, so addresses are worked out before it. A
 // block with several rows reads each during the transform of the one before.
@@ -124,11 +95,11 @@ __global__ void __maxnreg__(BLOCK > K_TILE ? 80 : 56) forDecode(RotateColumnsPar
   const bool padding = blockIdx.x * K_TILE + 4 * threadIdx.x >= p.width;
   float4 weights[CHUNKS], x[CHUNKS], next = splat4(0.0f);
 #pragma unroll
-  for (int i = 0; i < CHUNKS; i++) weights[i] = Input<PROLOGUE, BLOCK>::weights(p, at + i * K_TILE);
+  for (int i = 0; i < CHUNKS; i++) weights[i] = weightsAt<PROLOGUE, BLOCK>(p, at + i * K_TILE);
 
 #pragma unroll 1
   for (int row = blockIdx.y; row < p.rows; row += gridDim.y) {
-    Input<PROLOGUE, BLOCK> input(p, row, at);
+    Input<PROLOGUE> input(p, row, at);
     const Column column(p, EXACT ? 2 * row : row);
     input.x = pinnedGlobal(input.x), input.gate = pinnedGlobal(input.gate);
     if (row == blockIdx.y) {
@@ -149,9 +120,9 @@ __global__ void __maxnreg__(BLOCK > K_TILE ? 80 : 56) forDecode(RotateColumnsPar
     }
     const float4 v =
         transformInBlock<BLOCK>(acrossChunks<BLOCK>(blockIdx.x, [&](int i) { return x[i] * weights[i]; }));
-    quantise<EXACT>(v, HADAMARD_SCALE<BLOCK>, column, p.rows == 1);
+    column.store<EXACT>(quantise<EXACT>(v, HADAMARD_SCALE<BLOCK>), p.rows == 1);
     if (PROLOGUE == PROLOGUE_NORM && threadIdx.x == 0) {
-      const float part = meanSquare(p, squares, CHUNK_GROUPS) + (blockIdx.x == 0 ? p.epsilon : 0.0f);
+      const float part = meanSquare(squares, CHUNK_GROUPS, p.width) + (blockIdx.x == 0 ? p.epsilon : 0.0f);
       static_cast<float*>(p.out)[row * gridDim.x + blockIdx.x] = part;
     }
   }
@@ -170,17 +141,17 @@ __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
         sumLanes(shareOfSquares(p.x + size_t(row) * p.width + at, p.width - at, 4 * blockDim.x));
     if (laneId() == 0) squares[threadIdx.x / 32] = sum;
     __syncthreads();
-    factor *= rsqrtf(meanSquare(p, squares, warps) + p.epsilon);
+    factor *= rsqrtf(meanSquare(squares, warps, p.width) + p.epsilon);
   }
   for (int chunk = warpId(); chunk * K_TILE < p.width; chunk += warps) {
     const int first = chunk * K_TILE + 4 * laneId();
     float4 v[CHUNK_GROUPS];
-    const Input<PROLOGUE, BLOCK> input(p, row, first);
+    const Input<PROLOGUE> input(p, row, first);
     const auto columnOf = [&](int i) { return wrapped<BLOCK>(first + i * GROUP, p.width); };
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = input.read(p, columnOf(i) - first);
 #pragma unroll
-    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * input.weights(p, columnOf(i));
+    for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * weightsAt<PROLOGUE, BLOCK>(p, columnOf(i));
     transformInWarp<BLOCK>(v);
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) {
@@ -193,6 +164,41 @@ __global__ void __launch_bounds__(192) forPrefill(RotateColumnsParams p) {
                     swizzledPiece(row, 2 * (s % 4) + t % 2);
       reinterpret_cast<uint2*>(piece)[t / 2] = t % 2 ? uint2{swapped, odd} : uint2{even, swapped};
     }
+  }
+}
+
+// forDecode's result with the least work, for many rows: a warp has one chunk of one row.
+template <int PROLOGUE, int BLOCK, bool EXACT>
+__global__ void __maxnreg__(112) forWide(RotateColumnsParams p) {
+  startNext();
+  const int row = blockIdx.y * (blockDim.x / 32) + warpId(), first = blockIdx.x * K_TILE + 4 * laneId();
+  if (row >= p.rows) return;
+  const auto columnOf = [&](int i) { return wrapped<BLOCK>(first + i * GROUP, p.width); };
+  float4 weights[CHUNK_GROUPS], v[CHUNK_GROUPS];
+#pragma unroll
+  for (int i = 0; i < CHUNK_GROUPS; i++) weights[i] = weightsAt<PROLOGUE, BLOCK>(p, columnOf(i));
+  const Column column(p, EXACT ? 2 * row : row, 0);
+  const Input<PROLOGUE> input(p, row, first);
+  awaitInputs();
+#pragma unroll
+  for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = input.read(p, columnOf(i) - first);
+  if (PROLOGUE == PROLOGUE_NORM) {
+    float squares[CHUNK_GROUPS];
+#pragma unroll
+    for (int i = 0; i < CHUNK_GROUPS; i++) squares[i] = first + i * GROUP < p.width ? dot4(v[i], v[i]) : 0.0f;
+    sumEachOverLanes<32>(squares);
+    const float part = meanSquare(squares, CHUNK_GROUPS, p.width) + (blockIdx.x == 0 ? p.epsilon : 0.0f);
+    if (laneId() == 0) static_cast<float*>(p.out)[row * gridDim.x + blockIdx.x] = part;
+  }
+#pragma unroll
+  for (int i = 0; i < CHUNK_GROUPS; i++) v[i] = v[i] * weights[i];
+  transformInWarp<BLOCK>(v);
+#pragma unroll
+  for (int i = 0; i < CHUNK_GROUPS; i++) {
+    Column at = column;
+    at.quads[0] += i * p.columns * GROUP, at.quads[1] += i * p.columns * GROUP,
+        at.scales += 4 * i * p.columns;
+    at.store<EXACT>(quantise<EXACT>(v[i], HADAMARD_SCALE<BLOCK>), false);
   }
 }
 
@@ -211,5 +217,10 @@ MF_ROTATE(512);
 MF_ROTATE(1024);
 MF_ROTATE(2048);
 MF_ROTATE(4096);
+#define MF_WIDE(BLOCK)                              \
+  MF_PROLOGUES("wide_exact", BLOCK, forWide, true); \
+  MF_PROLOGUES("wide_fast", BLOCK, forWide, false)
+MF_WIDE(512);
+MF_WIDE(1024);
 
 }  // namespace rotate

@@ -5,49 +5,19 @@
 //         QUERY_TILE (row, query head) pairs of a segment, 16 pairs a warp, with an online softmax over tiles
 //         of KEY_TILE keys. When split, tile j always falls to split j % splits, and a masked key adds
 //         exactly nothing, so a row does not depend on its window. With many sequences a block takes several
-//         splits in turn.
+//         splits in turn, and short.cuh takes the short sequences.
 // Bound   Decode: latency, then the cache's bandwidth. Prefill: shared memory, from which each warp reads
 //         every tile.
 
-#include "merge.cuh"
-#include "softmax.cuh"
+#include "runs.cuh"
+#include "short.cuh"
 #include "store.cuh"
 
 namespace attention {
 
-// Launches earlier in the same program may have stored this many rows before a segment's start.
-constexpr int RECENT = 64;
-
-// Each segment's rows fall into runs of `length`. This finds run `index` of them all, and the rows of its
-// segment that come before it. Past the last run there is none. The whole warp calls it.
-MF_DEVICE bool findRun(const AttendParams& p, int index, int length, SegmentRecord& segment, int& skipped) {
-  if (p.segmentCount == 1) {
-    segment = p.segments[0], skipped = index * length;
-    return skipped < segment.rows;
-  }
-  for (int first = 0; first < p.segmentCount; first += 32) {
-    const int own =
-        first + laneId() < p.segmentCount ? (p.segments[first + laneId()].rows + length - 1) / length : 0;
-    int end = own;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, end, step);
-      if (laneId() >= step) end += before;
-    }
-    const int lane = __ffs(__ballot_sync(ALL_LANES, index < end)) - 1;
-    if (lane >= 0) {
-      segment = p.segments[first + lane];
-      skipped = (index - __shfl_sync(ALL_LANES, end - own, lane)) * length;
-      return true;
-    }
-    index -= __shfl_sync(ALL_LANES, end, 31);
-  }
-  return false;
-}
-
 // A block's way through its tiles: all those of one split, then of its next split.
 struct Walk {
-  int first, last, splits;
+  int first, last, splits, blocks;
   int split, tile;
 
   MF_DEVICE bool done() const { return tile > last; }
@@ -55,7 +25,7 @@ struct Walk {
   MF_DEVICE Walk next() const {
     Walk walk = *this;
     walk.tile += splits;
-    if (walk.done() && split + gridDim.x < splits) walk.split += gridDim.x, walk.tile = first + walk.split;
+    if (walk.done() && split + blocks < splits) walk.split += blocks, walk.tile = first + walk.split;
     return walk;
   }
 };
@@ -68,18 +38,17 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   KeyTile<HEAD>* tiles = reinterpret_cast<KeyTile<HEAD>*>(memory);
   startNext();
   const int group = p.heads / p.kvHeads, rowsPerBlock = QUERY_TILE / group;
-  // The last runs, which see the most keys, start first.
-  SegmentRecord segment;
-  int skipped;
-  if (!findRun(p, gridDim.z - 1 - blockIdx.z, rowsPerBlock, segment, skipped)) return leaveIdle();
+  Run run;
+  if (!findRun(p, rowsPerBlock, run)) return leaveIdle();
+  const SegmentRecord segment = run.segment;
+  const int skipped = run.skipped;
   const int firstRow = segment.firstRow + skipped, firstKey = segment.start + skipped;
   const int rows = min(rowsPerBlock, segment.rows - skipped);
   const int2 wanted{K::visible(p, segment, segment.start).x, K::visible(p, segment, firstKey + rows - 1).y};
   const int firstTile = wanted.x / KEY_TILE, lastTile = wanted.y / KEY_TILE;
-  Walk walk{firstTile, lastTile, SPLIT ? int(p.splits) : 1, int(blockIdx.x), firstTile + int(blockIdx.x)};
+  Walk walk{firstTile, lastTile, SPLIT ? int(p.splits) : 1, run.blocks, run.block, firstTile + run.block};
   if (walk.done()) return leaveIdle();
 
-  const auto isOld = [&](int tile) { return (tile + 1) * KEY_TILE <= segment.start - RECENT; };
   const auto blockOf = [&](int tile) {
     return coded::blockOf(p, segment.slot, min(tile, lastTile) * KEY_TILE);
   };
@@ -97,14 +66,14 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
       early[i] = ahead.tile, blocks[i] = blockOf(ahead.tile);
 #pragma unroll
     for (int i = 0; i < RAW_STAGES; i++) {
-      if (!isOld(early[i])) awaitInputs();
+      if (!isOld(segment, early[i])) awaitInputs();
       fetchRaw(raw[i], blocks[i], early[i]);
     }
     awaitInputs();
   } else {
-    if (!isOld(walk.tile)) awaitInputs();
+    if (!isOld(segment, walk.tile)) awaitInputs();
     fetchTile<K>(p, tiles[0], segment.slot, walk.tile, wanted);
-    if (isOld(walk.tile)) awaitInputs();
+    if (isOld(segment, walk.tile)) awaitInputs();
   }
 
   const int t = laneId() % 4, firstPair = 16 * warpId(), pairs = rows * group;
@@ -116,16 +85,7 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
                            K::visible(p, segment, firstKey + rowOf(1))};
   Softmax<K> softmax;
 #pragma unroll
-  for (int h = 0; h < 2; h++) {
-    const uint4* from = static_cast<const uint4*>(p.queries) +
-                        (size_t(firstRow + rowOf(h)) * p.heads + headOf(h)) * (HEAD / 8) + t;
-#pragma unroll
-    for (int i = 0; i < HEAD / 32; i++) {
-      const uint4 words = computes ? from[4 * i] : uint4{};
-      softmax.queries[2 * i][h] = words.x, softmax.queries[2 * i][2 + h] = words.y;
-      softmax.queries[2 * i + 1][h] = words.z, softmax.queries[2 * i + 1][2 + h] = words.w;
-    }
-  }
+  for (int h = 0; h < 2; h++) softmax.loadQueries(p, h, firstRow + rowOf(h), headOf(h), computes);
 
   const auto storePartials = [&](int split) {
 #pragma unroll
@@ -201,10 +161,11 @@ __global__ void __launch_bounds__(2 * QUERY_TILE) attend(AttendParams p) {
   MF_KERNEL("attention_whole_" #HEAD SUFFIX, attend<Kind<HEAD>, false, BITS>); \
   MF_KERNEL("attention_split_" #HEAD SUFFIX, attend<Kind<HEAD>, true, BITS>)
 
-#define PAGED_KERNELS(HEAD)       \
-  CACHE_KERNELS(HEAD, 16, "");    \
-  CACHE_KERNELS(HEAD, 8, "_kv8"); \
-  CACHE_KERNELS(HEAD, 4, "_kv4"); \
+#define PAGED_KERNELS(HEAD)                                     \
+  CACHE_KERNELS(HEAD, 16, "");                                  \
+  CACHE_KERNELS(HEAD, 8, "_kv8");                               \
+  CACHE_KERNELS(HEAD, 4, "_kv4");                               \
+  MF_KERNEL("attention_short_" #HEAD, attendShort<Kind<HEAD>>); \
   MF_KERNEL("attention_merge_" #HEAD, merge<Kind<HEAD>>)
 
 PAGED_KERNELS(64);

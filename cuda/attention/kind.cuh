@@ -33,6 +33,17 @@ struct Kind {
   }
 };
 
+// Whether no launch earlier in the same program can have stored to this tile.
+MF_DEVICE bool isOld(const SegmentRecord& segment, int tile) {
+  constexpr int RECENT = 64;
+  return (tile + 1) * KEY_TILE <= segment.start - RECENT;
+}
+
+// Whether `attendShort` has this segment, so that `attend` and `merge` pass it over.
+MF_DEVICE bool isShort(const AttendParams& p, const SegmentRecord& segment) {
+  return segment.rows == 1 && uint32_t(segment.start) < p.shortKeys;
+}
+
 // A split's sums, then its best score and its total. Of each 16 sums, lane t's four lie side by side.
 template <int HEAD>
 MF_DEVICE float* partialOf(const AttendParams& p, int row, int head, int split) {

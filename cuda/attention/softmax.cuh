@@ -28,6 +28,22 @@ MF_DEVICE void fetchTile(const AttendParams& p, KeyTile<K::HEAD>& to, int slot, 
   }
 }
 
+// sums += shares times a tile's values, in runs of eight dimensions.
+template <int RUNS, int STRIDE>
+MF_DEVICE void addValues(float (&sums)[RUNS][4], const uint32_t (&shares)[KEY_TILE / 16][4],
+                         const half (&tile)[KEY_TILE][STRIDE]) {
+  const uint32_t values = sharedAddress(&tile[laneId() % 16][8 * (laneId() / 16)]);
+#pragma unroll
+  for (int k = 0; k < KEY_TILE / 16; k++) {
+#pragma unroll
+    for (int n = 0; n < RUNS; n += 2) {
+      const uint4 b = loadMatrices<true>(values + sizeof(half) * (16 * k * STRIDE + 8 * n));
+      mmaHalves(sums[n], shares[k], b.x, b.y);
+      mmaHalves(sums[n + 1], shares[k], b.z, b.w);
+    }
+  }
+}
+
 // A warp's running softmax for 16 pairs. Index h is 0 for the lane's pair g, and 1 for pair g + 8.
 template <typename K>
 struct Softmax {
@@ -44,10 +60,23 @@ struct Softmax {
     total[0] = total[1] = 0.0f;
   }
 
-  MF_DEVICE void add(const KeyTile<HEAD>& tile, int firstKey, const int2 (&visible)[2]) {
+  MF_DEVICE void loadQueries(const AttendParams& p, int h, int row, int head, bool wanted) {
+    const uint4* from =
+        static_cast<const uint4*>(p.queries) + (size_t(row) * p.heads + head) * (HEAD / 8) + laneId() % 4;
+#pragma unroll
+    for (int i = 0; i < HEAD / 32; i++) {
+      const uint4 words = wanted ? from[4 * i] : uint4{};
+      queries[2 * i][h] = words.x, queries[2 * i][2 + h] = words.y;
+      queries[2 * i + 1][h] = words.z, queries[2 * i + 1][2 + h] = words.w;
+    }
+  }
+
+  // Counts a tile's keys in `best` and `total`. It gives their shares, and the factor for the sums so far.
+  MF_DEVICE void weigh(const half (&tile)[KEY_TILE][KV_STRIDE], int firstKey, const int2 (&visible)[2],
+                       uint32_t (&shares)[KEY_TILE / 16][4], float (&fade)[2]) {
     const int lane = laneId();
     float scores[KEY_TILE / 8][4] = {};
-    const uint32_t keys = sharedAddress(&tile.sides[0][lane % 8][8 * (lane / 8)]);
+    const uint32_t keys = sharedAddress(&tile[lane % 8][8 * (lane / 8)]);
 #pragma unroll
     for (int k = 0; k < HEAD / 16; k += 2) {
 #pragma unroll
@@ -58,8 +87,6 @@ struct Softmax {
       }
     }
 
-    uint32_t shares[KEY_TILE / 16][4];
-    float fade[2];
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       float top = best[h];
@@ -82,21 +109,18 @@ struct Softmax {
         shares[n / 2][2 * (n % 2) + h] = packHalves(first, second);
       }
     }
+  }
+
+  MF_DEVICE void add(const KeyTile<HEAD>& tile, int firstKey, const int2 (&visible)[2]) {
+    uint32_t shares[KEY_TILE / 16][4];
+    float fade[2];
+    weigh(tile.sides[0], firstKey, visible, shares, fade);
     if (__any_sync(ALL_LANES, fade[0] != 1.0f || fade[1] != 1.0f)) {
 #pragma unroll
       for (int i = 0; i < HEAD / 2; i++) sums[i / 4][i % 4] *= fade[i % 4 / 2];
     }
 
-    const uint32_t values = sharedAddress(&tile.sides[1][lane % 16][8 * (lane / 16)]);
-#pragma unroll
-    for (int k = 0; k < KEY_TILE / 16; k++) {
-#pragma unroll
-      for (int n = 0; n < HEAD / 8; n += 2) {
-        const uint4 b = loadMatrices<true>(values + sizeof(half) * (16 * k * KV_STRIDE + 8 * n));
-        mmaHalves(sums[n], shares[k], b.x, b.y);
-        mmaHalves(sums[n + 1], shares[k], b.z, b.w);
-      }
-    }
+    addValues(sums, shares, tile.sides[1]);
   }
 };
 

@@ -92,7 +92,7 @@ MF_DEVICE void awaitGroupMmas(Sums& d) {
 // d = a b, for signed bytes a [64, 128] in registers, and b as 2 COUNT rows.
 template <int COUNT>
 MF_DEVICE void multiplyGroup(int (&d)[COUNT], const uint32_t (&a)[4][4], uint64_t b) {
-  static_assert(COUNT == 12 || COUNT == 16);
+  static_assert(COUNT == 12 || COUNT == 16 || COUNT == 32);
 #define MF_TWELVE(c) MF_SUMS_8(c, 0), c(d[8]), c(d[9]), c(d[10]), c(d[11])
 #define MF_STEP(k, c)                                                                                \
   if constexpr (COUNT == 12) {                                                                       \
@@ -101,6 +101,11 @@ MF_DEVICE void multiplyGroup(int (&d)[COUNT], const uint32_t (&a)[4][4], uint64_
         "{%12,%13,%14,%15}, %16, %17;"                                                               \
         : MF_TWELVE(c)                                                                               \
         : MF_OPERANDS(k));                                                                           \
+  } else if constexpr (COUNT == 32) {                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" MF_FIRST_32                    \
+                 "}, {%32,%33,%34,%35}, %36, %37;"                                                   \
+                 : MF_SUMS_32(c, 0)                                                                  \
+                 : MF_OPERANDS(k));                                                                  \
   } else {                                                                                           \
     asm volatile(                                                                                    \
         "wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,"   \

@@ -10,13 +10,14 @@ import { NativeDevice } from "../../src/backends/library.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
 import { Engine } from "../../src/engine/engine.ts";
 import { upload } from "../../src/graph/backend.ts";
+import { manySequences } from "../../src/graph/conformance/attention.ts";
 import { bf16, Rig } from "../../src/graph/conformance/case.ts";
 import { DRAFT_CASES } from "../../src/graph/conformance/draft.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { CASES, checkCase } from "../../src/graph/conformance/suite.ts";
 import { linearCase } from "../../src/graph/conformance/vision.ts";
 import { Graph, tensor } from "../../src/graph/graph.ts";
-import { MAX_DECODE_ROWS, PRECISIONS } from "../../src/graph/tensor.ts";
+import { MAX_DECODE_ROWS, PRECISIONS, WEIGHT_LAYOUTS } from "../../src/graph/tensor.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
 import { Random } from "../../src/util/random.ts";
 import { openCheckpoint } from "../../src/weights/checkpoint.ts";
@@ -27,7 +28,26 @@ import { GPUS } from "../support/kernels/gpus.ts";
 
 setDefaultTimeout(600_000);
 
+/** Matmuls that take two passes at once on an H100. Between them they have ragged tiles, rounds and passes. */
+const WIDE_MATMULS = [
+  ["fast", { rows: 256, inputs: 3072, outputs: [3165, 3165], prologue: "norm", epilogue: "gateUp" }],
+  ["fast", { rows: 200, inputs: 1024, outputs: [6330], epilogue: "residual" }],
+  ["exact", { rows: 100, inputs: 2048, outputs: [6330], prologue: "norm", epilogue: "residual" }],
+  ["exact", { rows: 256, inputs: 2560, block: 512, outputs: [4000, 4000], epilogue: "gateUp" }],
+];
+
 describe("lowering", () => {
+  test.each(WIDE_MATMULS)("at %s, only Hopper takes two passes at once for %j", (precision, shape) => {
+    const { rows, inputs, outputs, block = 1024 } = shape;
+    const wide = Object.values(GPUS).map((gpu) => {
+      const [g, lowering] = [new Graph(), cudaLowering(gpu, precision, { weights: "2bit" })];
+      const x = g.rotate(tensor(lowering.bucket(rows, "decode"), inputs), { block }, "decode");
+      g.matmul(x, { outputs: outputs.reduce((a, b) => a + b), inputs });
+      return lowering.lower(g.ops)[1].launches[0].kernel.includes("wide");
+    });
+    expect(wide).toEqual(Object.values(GPUS).map(({ kernels }) => kernels === "sm_90a"));
+  });
+
   test.each(Object.entries(GPUS))("every matmul fits the shared memory of an %s", (_, gpu) => {
     for (const precision of PRECISIONS) {
       const lowering = cudaLowering({ name: "", ...gpu }, precision, { weights: "2bit" });
@@ -53,6 +73,17 @@ describe("lowering", () => {
       }
       const sizes = lowering.lower(g.ops).flatMap(({ launches }) => launches.map((l) => l.sharedBytes ?? 0));
       expect(Math.max(...sizes)).toBeLessThanOrEqual(gpu.sharedBytes - 1024);
+    }
+  });
+
+  test.each(PRECISIONS)("at %s, some launch has a side projection's output at every width", (precision) => {
+    const lowering = cudaLowering(GPUS.H100, precision, { weights: "2bit" });
+    for (let rows = 1; rows <= MAX_DECODE_ROWS; rows++) {
+      const [g, x] = [new Graph(), tensor(rows, 5120)];
+      g.matmul(g.rotate(x, { block: 1024 }, "decode"), { outputs: 16384, inputs: 5120 });
+      const out = g.normProject(x, { epsilon: 1e-6 }, { bytes: 4 * 96 * 5120 });
+      const launches = lowering.lower(g.ops).flatMap(({ launches }) => launches);
+      expect(launches.at(-1).bindings.includes(out)).toBe(true);
     }
   });
 
@@ -133,10 +164,10 @@ describe("int8 prefill", () => {
 });
 
 describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
-  function open(facts, tiles, precision = "exact", options = "") {
+  function open(facts, tiles, precision = "exact", options = "", weights = "2bit") {
     const native = new NativeDevice(findLibrary("cuda"), 0, options);
-    const lowering = cudaLowering({ ...native.facts(), ...facts }, precision, { weights: "2bit" }, tiles);
-    return new NativeBackend("cuda", precision, native, lowering);
+    const lowering = cudaLowering({ ...native.facts(), ...facts }, precision, { weights }, tiles);
+    return new NativeBackend("cuda", precision, native, lowering, { weights });
   }
 
   let wide = "";
@@ -259,6 +290,32 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
     expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
   });
 
+  test.each(WIDE_MATMULS)(
+    "two passes at once give the bits of narrow passes, at %s for %j",
+    (precision, shape) => {
+      const entry = projectionCase({ phase: "decode", ...shape });
+      for (const weights of WEIGHT_LAYOUTS) {
+        const [wide, narrow] = [{}, { sharedBytes: GPUS["RTX 4090"].sharedBytes }].map((facts) => {
+          using backend = open(facts, undefined, precision, "", weights);
+          return Bun.hash(entry.run(new Rig(backend, entry.name))[0]);
+        });
+        expect(wide).toBe(narrow);
+      }
+    },
+  );
+
+  // After 2,010 tokens, some of the sequences are short enough for one block, and the others are split.
+  test.each([
+    { heads: 12, kvHeads: 2, headDim: 256, cached: 0, bits: 16 },
+    { heads: 12, kvHeads: 2, headDim: 256, cached: 2010, bits: 16 },
+    { heads: 24, kvHeads: 4, headDim: 256, cached: 500, bits: 8 },
+    { heads: 16, kvHeads: 2, headDim: 128, cached: 2010, bits: 16 },
+    { heads: 15, kvHeads: 5, headDim: 64, gated: false, cached: 2010, bits: 16 },
+  ])("attention gives a row the same bits among many sequences, with %j", (shape) => {
+    using backend = open({});
+    expect(checkCase(manySequences(shape), backend).error).toBe(0);
+  });
+
   test("attention gives the same bits where a block takes several splits", () => {
     using whole = open({});
     using smaller = open({ units: 1 });
@@ -298,12 +355,34 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
     },
   );
 
+  test.each(PRECISIONS)(
+    "at %s and the 27B's widths, a stream has the same bits in every bucket",
+    (precision) => {
+      using backend = open({}, undefined, precision);
+      using checkpoint = openCheckpoint(wideCheckpoint());
+      const engine = new Engine(backend, checkpoint, { slots: MAX_DECODE_ROWS });
+      const widths = new Set(
+        Array.from({ length: MAX_DECODE_ROWS }, (_, i) => backend.bucket(i + 1, "decode")),
+      );
+      const results = [...widths].map((length) => {
+        using owner = new DisposableStack();
+        const sequences = Array.from({ length }, () => owner.use(engine.open()));
+        const steps = [1, 2, 3].map((step) =>
+          engine.decode(sequences.map((sequence, i) => ({ sequence, tokens: [step + length - i] }))),
+        );
+        return steps.map((step) => step.at(-1)[0].top[0].logit).join();
+      });
+      expect(new Set(results).size).toBe(1);
+    },
+  );
+
   // Stages of the ring are refilled only at the real widths, and a fault there showed in one pass of a hundred.
   test.each([
     [1, "fast"],
     [8, "fast"],
     [17, "fast"],
     [16, "exact"],
+    [64, "fast"],
   ])("a pass of %d rows at %s gives the same bits 2,000 times", (rows, precision) => {
     using backend = open({}, undefined, precision);
     using checkpoint = openCheckpoint(wideCheckpoint());

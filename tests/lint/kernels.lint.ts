@@ -23,7 +23,7 @@ import { filesIn, ROOT } from "../../tools/native/target.ts";
 import { GPUS } from "../support/kernels/gpus.ts";
 
 const { hidden, intermediate, attention, deltaNet } = MODEL_CONFIGS["27b"];
-const ROWS = { decode: [1, 2, 3, 4, 8, 16, 24, 32, 64], prefill: [1, 128, 256, 512, 1024] };
+const ROWS = { decode: [1, 2, 3, 4, 8, 16, 24, 32, 64, 256], prefill: [1, 128, 256, 512, 1024] };
 /** Of the real drafters' matrices. */
 const DENSE_OUTPUTS = [256, 2048, 5120, 14336, 34816];
 
@@ -58,7 +58,7 @@ function modelOf(layout, block, foldable) {
 /** The backbone, and the ops of drafters, sampling and images in the forms that those record. */
 function opsOf(phase, rows, layout) {
   const g = new Graph();
-  const step = { phase, rowCount: rows, segmentCount: 1 };
+  const step = { phase, rowCount: rows, segmentCount: phase === "decode" && rows > 32 ? rows : 1 };
   const x = tensor(rows, hidden);
   for (const bits of KV_BITS) {
     for (const block of HADAMARD_BLOCKS)

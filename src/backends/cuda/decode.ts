@@ -3,16 +3,19 @@
 import type { MatmulOp, NormProjectOp, Op } from "../../graph/ops.ts";
 import { MAX_VERIFY_ROWS, precisionOf } from "../../graph/tensor.ts";
 import { matmulArguments } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
+import { type Bound, bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { aloneBytes, type Columns, chunksOf, columnsOf, type Gpu, STATIC_SHARED } from "./matmuls.ts";
 import { CUDA_CONSTANTS, CUDA_PARAMS } from "./params.ts";
 import { type Demand, planPrefetch } from "./prefetch.ts";
+import { wideMatmul } from "./wide.ts";
 
 const { DECODE_MAX_STAGES, DECODE_TILES, PARTIAL_PADDING, SIDE_OUTPUTS, TILE_ROWS } = CUDA_CONSTANTS;
-const { RECORD_BYTES, TRIT_RECORD_BYTES } = CUDA_CONSTANTS;
+const { RECORD_BYTES, SIDE_THREADS, TRIT_RECORD_BYTES } = CUDA_CONSTANTS;
 
 /** An input of this many bytes stays in shared memory even if it is read only once. */
 const SMALL_INPUT = 40_000;
+/** With more rows, a side projection's few blocks would end long after the matmul's. */
+const MAX_RIDING_ROWS = 32;
 /** What the kernel may skip to align its activations, and then its weights. */
 const ALIGNMENT_BYTES = 1024 + 128;
 /** As `Warps` and `WarpGroups` in cuda/matmul/matmul_decode.cu have them. The four helpers are among the warps. */
@@ -52,6 +55,14 @@ function sideBytes(rows: number, width: number): number {
 function sideFits({ x, out }: NormProjectOp, gpu: Gpu): boolean {
   const fewBlocks = 4 * ceilDiv(out.width, SIDE_OUTPUTS) <= gpu.smCount;
   return fewBlocks && sideBytes(MAX_VERIFY_ROWS, x.width) + STATIC_SHARED <= gpu.sharedBytes;
+}
+
+/** The same arithmetic on the whole GPU, after the matmul. */
+function sideAlone({ x, out }: NormProjectOp, bound: Bound, gpu: Gpu): Launch {
+  const blocks = ceilDiv(out.width, SIDE_OUTPUTS);
+  const parts = Math.min(Math.floor(gpu.smCount / blocks), ceilDiv(x.rows, 4));
+  const sharedBytes = sideBytes(ceilDiv(x.rows, parts), x.width);
+  return launch("side_project", bound, { grid: [blocks, 1, parts], threads: SIDE_THREADS, sharedBytes });
 }
 
 /** A dense projection that follows a decode matmul, and does not need it, rides in the matmul's launch. */
@@ -102,7 +113,7 @@ function shapeOf({ op, side, between }: DecodeJob, gpu: Gpu): DecodeShape {
   // These are asked for before the input exists. Behind more, the input comes later.
   const earlyStages = Math.min(columns > 16 ? 2 : 3, stages, resident ? stages : chunks);
 
-  const sideBlocks = side ? ceilDiv(side.out.width, SIDE_OUTPUTS) : 0;
+  const sideBlocks = side && op.x.rows <= MAX_RIDING_ROWS ? ceilDiv(side.out.width, SIDE_OUTPUTS) : 0;
   // Passes run side by side over the same tiles, so that memory is read once for all of them.
   const blocks = Math.max(1, Math.floor((gpu.smCount - sideBlocks) / passes));
   return {
@@ -129,6 +140,8 @@ export function decodeMatmuls(ops: readonly Op[], gpu: Gpu): Map<Op, Launch[]> {
       ...shape,
       ...matmulArguments(op),
       ...plan[i],
+      // Only one pass's blocks would prefetch, and they would then end long after the others.
+      ...(shape.passes > 1 && { nanosecondsPerByte: 0 }),
       normed: Number(normed),
       nextWeights: jobs[i + 1]?.op.matrix.buffer,
       nextBlocks: next.blocks,
@@ -146,14 +159,16 @@ export function decodeMatmuls(ops: readonly Op[], gpu: Gpu): Map<Op, Launch[]> {
     });
     const width = shape.single ? "single" : ceilDiv(shape.columns, 8);
     const kernel = `matmul_decode_${gpu.trits ? "trits_" : ""}${precisionOf(op.x, gpu.precision)}_${width}`;
+    const rides = shape.sideBlocks > 0;
     const sharedBytes = Math.max(
       shape.sharedBytes,
       aloneBytes(gpu),
-      side ? sideBytes(op.x.rows, op.x.width) : 0,
+      rides ? sideBytes(op.x.rows, op.x.width) : 0,
     );
     const grid = [shape.blocks + shape.sideBlocks, shape.passes] as const;
-    launches.set(op, [launch(kernel, bound, { grid, threads: 32 * shape.warps, sharedBytes })]);
-    if (side) launches.set(side, []);
+    const inPasses = launch(kernel, bound, { grid, threads: 32 * shape.warps, sharedBytes });
+    launches.set(op, [rides ? inPasses : (wideMatmul(op, normed, gpu) ?? inPasses)]);
+    if (side) launches.set(side, rides ? [] : [sideAlone(side, bound, gpu)]);
   }
   return launches;
 }

@@ -12,6 +12,8 @@ const { COLUMN_BYTES, GROUPED_OPERANDS, PREFILL_STAGES, SQUARES_BYTES } = CUDA_C
 export const STATIC_SHARED = 1024;
 /** The most rows that a block of a decode rotation takes in turn. */
 const MAX_ROTATED_ROWS = 3;
+/** From so many rows, a decode rotation's work counts for more than its latency. */
+const WIDE_ROTATION_ROWS = 33;
 
 export interface PrefillTile {
   /** Warp groups, each with 64 rows of weights. */
@@ -94,6 +96,10 @@ export function rotate(op: RotateOp, gpu: Gpu): Launch {
     // The warps of a Hadamard block that spans chunks exchange their results, and so go round together.
     const warps = block > K_TILE ? block / K_TILE : Math.min(chunksOf(width), 6);
     return launch(`rotate_prefill_${form}`, bound, { grid: [rows], threads: 32 * warps });
+  }
+  if (rows >= WIDE_ROTATION_ROWS && block > 1 && block <= K_TILE) {
+    const grid = [chunksOf(width), ceilDiv(rows, 4)] as const;
+    return launch(`rotate_wide_${precisionOf(op.out, gpu.precision)}_${form}`, bound, { grid, threads: 128 });
   }
   // Blocks that cannot wait beside the matmul before them start late, and hold up the matmul after them.
   const beside = gpu.smCount * (columnsOf(op.out, gpu).columns <= 8 ? 2 : 1);

@@ -12,9 +12,14 @@ export const CUDA_CONSTANTS = {
   /** On Hopper, warp groups multiply from this many operands of eight columns. */
   GROUPED_OPERANDS: 3,
   SIDE_OUTPUTS: 6,
+  SIDE_THREADS: 640,
   DECODE_TILES: 3,
   DECODE_MAX_STAGES: 6,
   PARTIAL_PADDING: 4,
+  WIDE_COLUMNS: 64,
+  WIDE_SETS: 3,
+  WIDE_STAGES: 7,
+  WIDE_STAGE_BYTES: 30720,
   PREFILL_STAGES: 5,
   /** How many times its smallest scale a row's largest may be, for int8 prefill. docs/quality.md has the cost. */
   MAX_SPREAD: 6,
@@ -41,6 +46,9 @@ export const CUDA_CONSTANTS = {
   MAX_SPLITS: MAX_ATTENTION_SPLITS,
   SPLIT_EXTRA: 4,
   MERGE_THREADS: 64,
+  SHORT_GROUP: 8,
+  /** The shared memory of `attention_short`, apart from 256 bytes for each dimension of a head. */
+  SHORT_BYTES: 39456,
   TOP_K_SLICE: 2048,
   /** What the sample op keeps of each such slice between its launches. */
   SAMPLE_SLICE_WORDS: 90,
@@ -74,6 +82,10 @@ export const CUDA_PARAMS = {
     buffers: { ...PARAMS.Matmul.buffers, largest: "const uint32_t", partials: "void" },
     scalars: { ...PARAMS.Matmul.scalars, splits: "uint32_t", stages: "uint32_t" },
   },
+  WideMatmul: {
+    buffers: PARAMS.Matmul.buffers,
+    scalars: { ...PARAMS.Matmul.scalars, normed: "uint32_t", passes: "uint32_t" },
+  },
   SlicedProject: {
     buffers: { ...PARAMS.NormProject.buffers, partials: "float" },
     scalars: PARAMS.NormProject.scalars,
@@ -83,9 +95,15 @@ export const CUDA_PARAMS = {
     buffers: { ...PARAMS.DeltaNet.buffers, vectors: "void" },
     scalars: { ...PARAMS.DeltaNet.scalars, capacity: "uint32_t" },
   },
+  /** The runs of rows divide `sharedBlocks` among them. A lone row that sees at most `shortKeys` needs no merge. */
   Attend: {
     buffers: PARAMS.Attention.buffers,
-    scalars: { ...PARAMS.Attention.scalars, segmentCount: "uint32_t" },
+    scalars: {
+      ...PARAMS.Attention.scalars,
+      segmentCount: "uint32_t",
+      sharedBlocks: "uint32_t",
+      shortKeys: "uint32_t",
+    },
   },
   /**
    * A matmul, and a NormProject of the same row count that the last `sideBlocks` carry out.

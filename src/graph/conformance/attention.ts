@@ -183,6 +183,20 @@ function identity(shape: Shape, phase: Phase, cuts: readonly number[], large: bo
   };
 }
 
+/** Rows of a text that is already stored go again as sequences of their own, the last of them three rows long. */
+export function manySequences(shape: Shape): Case {
+  return {
+    ...named(shape, `decode attention after ${shape.cached} tokens: a row is the same among 70 sequences`),
+    large: true,
+    pairs: (rig) => {
+      const pass = attention(rig, shape);
+      const whole = [36, 72].map((to) => pass("decode", { slot: 0, from: to - 36, to }));
+      const runs = Array.from({ length: 70 }, (_, i) => ({ slot: 0, from: i, to: i < 69 ? i + 1 : 72 }));
+      return [[pass("decode", ...runs), concat(whole)]];
+    },
+  };
+}
+
 /** Slot 0 has the first rows of the text, and slot 1 those after them. */
 function sharedPrefill(shape: Shape, first: number, second: number, large: boolean): Case {
   return {
