@@ -54,8 +54,8 @@ export function read(
   );
   for (const piece of Array.isArray(script) ? script : script.split(cut)) reader.push(piece);
   const whole = reader.finish(ended);
-  if (ended) reader.makeDrafts();
-  else reader.dropDrafts();
+  if (ended) reader.confirmPending();
+  else reader.rejectPending();
   return { ...seen, whole };
 }
 

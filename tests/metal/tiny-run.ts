@@ -1,4 +1,4 @@
-// tiny-run.ts PACK WEIGHTS KV_BITS: prefills, decodes and verifies on Metal, and prints the tokens
+// tiny-run.ts CHECKPOINT WEIGHTS KV_BITS: prefills, decodes and verifies on Metal, and prints the tokens
 // and a hash of the logits.
 
 import { openBackend } from "../../src/backends/open.ts";

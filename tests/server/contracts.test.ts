@@ -66,7 +66,7 @@ test("a completion's likeliest tokens include the chosen one", async () => {
   expect(logprobs.top_logprobs).toEqual(logprobs.tokens.map((token) => ({ [token]: -0.25 })));
 });
 
-test("a response has its sealed thinking unasked, and a time once it is completed", async () => {
+test("a response has its opaque thinking unasked, and a time once it is completed", async () => {
   answer = "Yes.";
   const reply = await openai.responses.create({ input: "Go", reasoning: { generate_summary: "auto" } });
   expect(reply.output[0].summary).toEqual([{ type: "summary_text", text: "Hm." }]);

@@ -1,6 +1,6 @@
 """Check that transformers loads a synthetic checkpoint's tokenizer and chat template, and reads them as meant.
 
-python tools/reference/check_tokenizer.py PACK
+python tools/reference/check_tokenizer.py CHECKPOINT
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Compare the engine's logits with Hugging Face transformers in F32, at any model size.
 
-    bun tools/dump-logits.ts PACK DUMP
-    python tools/reference/compare_transformers.py PACK DUMP
+    bun tools/dump-logits.ts CHECKPOINT DUMP
+    python tools/reference/compare_transformers.py CHECKPOINT DUMP
 
 The forward pass is transformers' own Qwen3_5ForCausalLM. At 27B its dense weights take 108 GB, so each
 layer is dequantised and un-rotated just before it runs, and dropped after. Needs requirements-torch.txt.

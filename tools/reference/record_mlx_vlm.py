@@ -5,7 +5,7 @@
 
 The recordings of the other tiny sizes are shorter:
 
-    python tools/reference/record_mlx_vlm.py PACK --recording tests/fixtures/SIZE-oracle --prompts 40 --tokens 5
+    python tools/reference/record_mlx_vlm.py CHECKPOINT --recording tests/fixtures/SIZE-oracle --prompts 40 --tokens 5
 
 The loader and the model are mlx-vlm's own, unmodified, so the result owes nothing to this engine.
 """

@@ -1,9 +1,9 @@
-"""Convert an MLX pack, its vision tower or a drafter to GGUF with PyPI's gguf, to test mlxfast's reader.
+"""Convert an MLX checkpoint, its vision tower or a drafter to GGUF with PyPI's gguf, to test mlxfast's reader.
 
-python tools/reference/write_gguf.py model PACK OUTPUT.gguf --type PTQ1_0 [--mtp HEAD --matrices Q8_0]
-python tools/reference/write_gguf.py model PACK OUTPUT.q27 --type T3_G128
+python tools/reference/write_gguf.py model CHECKPOINT OUTPUT.gguf --type PTQ1_0 [--mtp HEAD --matrices Q8_0]
+python tools/reference/write_gguf.py model CHECKPOINT OUTPUT.q27 --type T3_G128
 python tools/reference/write_gguf.py dflash DRAFTER OUTPUT.gguf --matrices Q8_0
-python tools/reference/write_gguf.py mmproj PACK OUTPUT.gguf
+python tools/reference/write_gguf.py mmproj CHECKPOINT OUTPUT.gguf
 
 With --twin DIR, the drafter is also saved as F32 safetensors, holding what gguf decodes from the output. gguf
 cannot encode the K types, so their blocks are random bits at the matrix's scale.

@@ -1,6 +1,6 @@
 """Write random TQ2_0 weights in a checkpoint's sizes, so that llama.cpp can be timed beside mlxfast.
 
-python tools/reference/write_tq2_gguf.py PACK OUTPUT.gguf
+python tools/reference/write_tq2_gguf.py CHECKPOINT OUTPUT.gguf
 
 Every matrix that is ternary in the checkpoint is TQ2_0 here, the embedding and the output head included. The file
 has no tokenizer, so it serves llama-bench and nothing else.

@@ -75,7 +75,7 @@ systemSuite("files written with PyPI's gguf", () => {
   });
 
   test.each(["PQ2_0", "PTQ1_0", "Q2_0", "T2_G128", "T3_G128", "Q4_G64", "Q8_G128"])(
-    "%s has the MLX pack's weights and gives its logits, bit for bit",
+    "%s has the MLX checkpoint's weights and gives its logits, bit for bit",
     (type) => {
       const model = convert(
         "model",
@@ -203,7 +203,7 @@ systemSuite("files written with PyPI's gguf", () => {
     python("check_tokenizer.py", weights);
   });
 
-  test("an mmproj file beside the model holds the MLX pack's vision tower", () => {
+  test("an mmproj file beside the model holds the MLX checkpoint's vision tower", () => {
     const model = editions.get("PQ2_0");
     python("write_gguf.py", "mmproj", tinyVisionCheckpoint(), join(dirname(model), "mmproj-F16.gguf"));
     using ours = openCheckpoint(model);
