@@ -60,6 +60,9 @@ export function formatServeReport(report: ServeReport): string {
     `${report.precision} precision${layoutNote(report)}, drafter ${report.drafter}, prompts of ${workload.promptTokens} tokens, replies of ${workload.tokens}`,
     "",
     ...table([heads, ...rows]),
+    ...(totals.length < batches.length
+      ? ["Where there is no rate, some replies ended before the last began. Raise --tokens."]
+      : []),
     "",
     `The total never falls as streams are added: ${yes(totals.every((total, i) => total >= (totals[i - 1] ?? 0)))}`,
     `A follow-up of ${followUp.promptTokens} tokens, ${followUp.cachedTokens} cached, starts in ${followUp.firstTokenMs.toFixed(0)} ms`,
