@@ -47,24 +47,24 @@ export class Programs {
     readout: Readout,
   ): { plan: ProgramKey; recorded: Recorded; draft?: Recorded<DraftPass> } {
     const { phase, segments, predicted, drafted } = pass;
+    const rowCount = this.backend.bucket(rowsIn(segments), phase);
+    const segmentCount = this.segmentBucket(pass);
+    const depth = (drafted[0]?.tokens.length ?? 1) - 1;
     const plan: ProgramKey = {
       phase,
-      rowCount: this.backend.bucket(rowsIn(segments), phase),
-      segmentCount:
-        phase === "prefill" && segments.length > 1
-          ? Math.min(this.model.slots, MAX_SHARED_PROMPTS)
-          : 2 ** Math.ceil(Math.log2(segments.length)),
+      rowCount,
+      segmentCount,
       predicted,
       observed: pass.observed,
       sampled: pass.samples !== undefined,
       k: predicted === "none" ? 0 : (readout.topK ?? (pass.samples ? 0 : 1)),
-      streams: drafted.length,
-      depth: (drafted[0]?.tokens.length ?? 1) - 1,
+      streams: depth > 0 ? Math.min(segmentCount, Math.floor(rowCount / (1 + depth))) : 0,
+      depth,
       refills: this.backend.queues && segments.length === 1 && drafted.length === 1,
       overlaid: Boolean(pass.overlay?.length),
       scored: pass.targets !== undefined,
     };
-    const draft = plan.depth > 0 ? this.prepareDraft(plan, readout) : undefined;
+    const draft = depth > 0 ? this.prepareDraft({ ...plan, streams: drafted.length }, readout) : undefined;
     const recorded = this.programFor(Object.values(plan).join(), () => {
       this.prepareWidest(pass, readout);
       return this.recorder.forward(plan, draft?.feed);
@@ -160,6 +160,11 @@ export class Programs {
   forget(): void {
     for (const { program } of this.recorded.values()) program[Symbol.dispose]();
     this.recorded.clear();
+  }
+
+  private segmentBucket({ phase, segments: { length } }: Forward): number {
+    if (phase === "prefill" && length > 1) return Math.min(this.model.slots, MAX_SHARED_PROMPTS);
+    return 2 ** Math.ceil(Math.log2(length));
   }
 
   /** Wide batches share the working memory of the widest. If they came in rising order, each would keep its own. */

@@ -34,7 +34,7 @@ export interface Forward extends VerifiedPass {
   readonly queued?: boolean;
 }
 
-/** All that a program depends on. */
+/** All that a program depends on. `streams` is the most drafted ones that its buckets have room for. */
 export interface ProgramKey extends StepShape, DraftShape, AnswerShape {
   readonly predicted: Predicted;
   readonly observed: Observed;

@@ -206,6 +206,14 @@ test("after a warm-up, ordinary traffic records no program, and the pool stays w
   expect(toy.engine.model.cache(1).pool).toBe(pool);
 });
 
+test("drafted batches of any size share the target's programs by their buckets of rows", () => {
+  const device = { ...DEVICES.gpu, bucket: (rows) => 8 * Math.ceil(rows / 8) };
+  const toy = toyCore({ device, slots: 32, chance: 0.7 });
+  const shape = { phase: "decode", predicted: "all", rows: 2, followed: true, drafted: true };
+  toy.engine.prepare(Array.from({ length: 16 }, (_, i) => ({ ...shape, streams: 17 + i })));
+  expect(toy.targetRecordings).toBe(4);
+});
+
 test("on a device that queues, a step passes on the last tokens while the next batch runs, and a cancel ends that", () => {
   for (const [device, inFlight] of [
     [DEVICES.gpu, 1],

@@ -36,11 +36,13 @@ export class DraftFeed {
     return feed;
   }
 
-  /** Records the copy of the drafts into the target's step. */
+  /** Records the copy of the drafts of up to `streams` streams into the target's step. */
   take(g: Graph, feed: Feed<DraftPass>, step: Step, { streams, depth }: DraftShape): void {
-    const indices = feed.integers(streams, ({ segments, drafted }) =>
-      drafted.map((segment) => rowsIn(segments.slice(0, segments.indexOf(segment)))),
-    );
+    const indices = feed.integers(streams, ({ segments, drafted }) => {
+      const firstRows = new Int32Array(streams).fill(-1);
+      firstRows.set(drafted.map((segment) => rowsIn(segments.slice(0, segments.indexOf(segment)))));
+      return firstRows;
+    });
     const drafts = { place: this.tokens, stride: 1 + depth, column: 1 };
     g.copyRows(drafts, { place: step.tokens, stride: 1, column: 1, indices }, streams, depth);
   }
