@@ -6,7 +6,7 @@ import type { Overlay } from "./image-rows.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
 import type { Forward, Observed, Predicted } from "./recorder.ts";
-import type { Extension, Sequence } from "./sequence.ts";
+import type { Sequence } from "./sequence.ts";
 import { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
@@ -25,7 +25,7 @@ export interface BatchShape {
 /** One sequence's rows in a forward. */
 export interface Part {
   readonly sequence: Sequence;
-  readonly segment: Extension;
+  readonly segment: Segment;
   readonly drafted?: boolean;
   readonly ahead?: boolean;
 }
@@ -160,7 +160,8 @@ export class Forwards {
   /** Records the programs for passes of these shapes, without running any. */
   prepare(shapes: readonly BatchShape[]): void {
     for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
-      const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: 1, tokens: new Array(rows).fill(0) };
+      const tokens = new Array(rows).fill(0);
+      const segment = { slot: 0, bank: 0, start: 0, replay: 0, commit: rows, tentative: 0, tokens };
       const other = phase === "prefill" ? { ...segment, tokens: [] } : segment;
       const segments = [segment, ...new Array<Segment>(streams - 1).fill(other)];
       const observed = followed ? whenObserved(phase, drafted === true) : "never";

@@ -14,12 +14,6 @@ export interface Progress {
   readonly phase: Phase;
 }
 
-/** A segment that appends to a sequence. */
-export interface Extension extends Segment {
-  /** How many of its last tokens may be taken back. */
-  readonly tentative: number;
-}
-
 /** One stream of tokens and its share of the engine's state. Disposing it frees the slot. */
 export class Sequence implements Disposable {
   /** The last tokens, whose rows wait in the backlog for the drafter. */
@@ -70,7 +64,7 @@ export class Sequence implements Disposable {
   }
 
   /** Describes a pass that appends `tokens`, the last `tentative` of which may be taken back. */
-  segment(tokens: readonly number[], tentative: number): Extension {
+  segment(tokens: readonly number[], tentative: number): Segment {
     const { slot, bank, tokens: start } = this;
     const segment = {
       slot,
@@ -85,7 +79,7 @@ export class Sequence implements Disposable {
   }
 
   /** Notes that the pass has run. */
-  advance(phase: Phase, segment: Extension): void {
+  advance(phase: Phase, segment: Segment): void {
     const { start, commit, tokens, tentative } = segment;
     this.tokens = start + tokens.length;
     this.certain = this.tokens - tentative;

@@ -1,11 +1,12 @@
-import { prefillCommit, SETTLE_PERIOD, type Settling } from "../graph/settling.ts";
+import { prefillCommit, SETTLE_PERIOD, type Settling, storedShare } from "../graph/settling.ts";
 import type { Phase } from "../graph/tensor.ts";
+import type { Segment } from "../model/drafters/drafter.ts";
 import type { Programs } from "./programs.ts";
-import type { Extension, Sequence } from "./sequence.ts";
+import type { Sequence } from "./sequence.ts";
 
 interface Entry {
   readonly sequence: Sequence;
-  readonly segment: Extension;
+  readonly segment: Segment;
 }
 
 /** Chooses how far each pass settles its sequences' recurrent state. */
@@ -20,7 +21,7 @@ export class Settler {
   /** Takes the entries of a pass that would settle every certain row, and gives those to run. */
   plan<E extends Entry>(phase: Phase, entries: readonly E[]): readonly E[] {
     if (phase === "prefill") return entries.map((entry) => ({ ...entry, segment: this.inChunks(entry) }));
-    if (entries.length < (this.settling.wideStreams ?? Infinity)) return entries;
+    if (storedShare(this.settling, entries.length) === 1) return entries;
     // Slots take turns, so that every pass stores as many states as the next.
     const turn = this.widePasses++ % SETTLE_PERIOD;
     return entries.map((entry) => {
@@ -30,7 +31,7 @@ export class Settler {
     });
   }
 
-  private inChunks({ sequence, segment: { tokens } }: Entry): Extension {
+  private inChunks({ sequence, segment: { tokens } }: Entry): Segment {
     if (this.settling.chunk > 1) this.settleDecoded(sequence);
     const segment = sequence.segment(tokens, 0);
     return { ...segment, commit: prefillCommit(this.settling, segment, tokens.length) };

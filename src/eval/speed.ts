@@ -4,6 +4,7 @@ import type { Engine } from "../engine/engine.ts";
 import { type Generation, speculativeStep } from "../engine/speculative/step.ts";
 import type { OpTime } from "../graph/backend.ts";
 import type { Op } from "../graph/ops.ts";
+import type { Settling } from "../graph/settling.ts";
 import { trafficOf } from "../graph/traffic.ts";
 import { EngineError } from "../util/errors.ts";
 import { Random } from "../util/random.ts";
@@ -52,13 +53,13 @@ function nameOf(op: Op): string {
   return op.kind === "rotate" ? `rotate ${op.x.width}` : op.kind;
 }
 
-function byName(times: readonly OpTime[], context: number, streams: number): OpSpeed[] {
+function byName(times: readonly OpTime[], context: number, streams: number, settling: Settling): OpSpeed[] {
   return [...Map.groupBy(times, ({ op }) => nameOf(op))]
     .map(([name, group]) => ({
       name,
       count: group.length,
       milliseconds: sum(group.map(({ milliseconds }) => milliseconds)),
-      bytes: sum(group.map(({ op }) => trafficOf(op, context, streams))),
+      bytes: sum(group.map(({ op }) => trafficOf(op, context, streams, settling))),
     }))
     .sort((a, b) => b.milliseconds - a.milliseconds);
 }
@@ -126,7 +127,7 @@ export function measureSpeed(engine: Engine, options: SpeedOptions): Speed {
     );
     return { prefill, step: total / options.steps, tokens };
   });
-  return speedOf(runs, profiles, options);
+  return speedOf(runs, profiles, options, engine.backend.settling);
 }
 
 /**
@@ -142,15 +143,20 @@ export function measureOnce(engine: Engine, options: SpeedOptions): Speed {
     return timed(() => speculativeStep(engine, turns, { onProfile })[0].tokens[0]);
   });
   const step = median(steps.slice(1).map(([milliseconds]) => milliseconds));
-  return speedOf([{ prefill, step, tokens: steps.map(([, token]) => token) }], profiles, options);
+  return speedOf(
+    [{ prefill, step, tokens: steps.map(([, token]) => token) }],
+    profiles,
+    options,
+    engine.backend.settling,
+  );
 }
 
-function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions): Speed {
+function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions, settling: Settling): Speed {
   const prefill = median(runs.map((run) => run.prefill));
   const step = median(runs.map((run) => run.step));
   const { promptTokens, steps, streams } = options;
   const traffic = (times: readonly OpTime[]): number =>
-    sum(times.map(({ op }) => trafficOf(op, promptTokens + steps / 2, streams)));
+    sum(times.map(({ op }) => trafficOf(op, promptTokens + steps / 2, streams, settling)));
   if (new Set(runs.map(({ tokens }) => tokens.join())).size > 1) {
     throw new EngineError(
       "device_failure",
@@ -161,12 +167,12 @@ function speedOf(runs: readonly Run[], profiles: Profiles, options: SpeedOptions
     prefill: {
       tokensPerSecond: (1000 * promptTokens) / prefill,
       milliseconds: prefill,
-      ops: byName(profiles.prefill, promptTokens, 1),
+      ops: byName(profiles.prefill, promptTokens, 1, settling),
     },
     decode: {
       tokensPerSecond: (1000 * streams) / step,
       milliseconds: step,
-      ops: byName(profiles.decode, promptTokens, streams),
+      ops: byName(profiles.decode, promptTokens, streams, settling),
       weightBytes: traffic(
         profiles.decode.filter(({ op }) => op.kind === "matmul" || op.kind === "halfMatmul"),
       ),

@@ -26,7 +26,12 @@ export interface Settling {
 export const AT_ONCE: Settling = { chunk: 1 };
 
 /** In wide passes a sequence stores its state once in this many steps (ReplaySSM, in vLLM). */
-export const SETTLE_PERIOD = 8;
+export const SETTLE_PERIOD = 6;
+
+/** The share of its sequences whose state a plain decode step stores. */
+export function storedShare({ wideStreams = Infinity }: Settling, streams: number): number {
+  return streams < wideStreams ? 1 : 1 / SETTLE_PERIOD;
+}
 
 /** The most rows that wait in a journal although they are certain. */
 export function heldRows({ chunk, wideStreams }: Settling): number {

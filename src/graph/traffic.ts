@@ -1,6 +1,7 @@
 import { GROUP } from "../weights/types.ts";
 import { halfBytes } from "./half-ops.ts";
 import { DELTA_HEAD, KV_BLOCK, kvBlockBytes, type Op } from "./ops.ts";
+import { AT_ONCE, storedShare } from "./settling.ts";
 import type { WeightLayout } from "./tensor.ts";
 
 /** Bytes for GROUP weights: 32 of 2-bit codes or 26 of base-3 digits, and an F16 scale. */
@@ -11,7 +12,7 @@ export function ternaryBytes(outputs: number, inputs: number, layout: WeightLayo
 }
 
 /** Bytes of weights and state that an op must move for `sequences` of `context` tokens each. */
-export function trafficOf(op: Op, context: number, sequences = 1): number {
+export function trafficOf(op: Op, context: number, sequences = 1, settling = AT_ONCE): number {
   switch (op.kind) {
     case "embed":
       return ternaryBytes(op.out.rows, op.out.width);
@@ -23,8 +24,10 @@ export function trafficOf(op: Op, context: number, sequences = 1): number {
       return halfBytes(op.matrix.outputs, op.matrix.inputs);
     case "normProject":
       return op.weights.bytes;
-    case "deltaNet":
-      return sequences * 2 * 4 * op.weights.valueHeads * DELTA_HEAD ** 2 + op.weights.conv.bytes;
+    case "deltaNet": {
+      const states = sequences * (1 + storedShare(settling, sequences));
+      return Math.round(states * 4 * op.weights.valueHeads * DELTA_HEAD ** 2) + op.weights.conv.bytes;
+    }
     case "attention":
       if (op.weights.heads === 0) return 0;
       return (sequences * context * kvBlockBytes(op.weights, op.cache.bits)) / KV_BLOCK;

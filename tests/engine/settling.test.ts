@@ -6,19 +6,30 @@ import "../support/backends.ts";
 import { loadTiny, text } from "../support/engine.ts";
 import { toyEngine, toyReply, toyText } from "../support/toy-engine.ts";
 
-test("rows that wait in the journal change no bit of a back end that scans row by row", () => {
+/** A copy that writes one row twice is right on one thread, and a race on a GPU. */
+const checkCopies = (backend) => (times) => {
+  for (const { op } of times.filter(({ op }) => op.kind === "copyRows" && op.to.indices?.buffer)) {
+    const rows = backend.read(op.to.indices, new Int32Array(op.count)).filter((row) => row >= 0);
+    expect(new Set(rows).size).toBe(rows.length);
+  }
+};
+
+test("rows that wait in the journal change no bit of a back end that scans row by row, nor of its drafts", () => {
   const [atOnce, waiting] = [{}, { settling: { chunk: 4, wideStreams: 2 } }].map((wishes) => {
     using backend = Object.assign(openBackend({ backend: "cpu", precision: "fast" }), wishes);
-    const engine = loadTiny(backend, { slots: 2, maxTentative: 1 });
-    const sequences = [engine.open(), engine.open()];
-    for (const rows of [5, 2]) engine.prefill(sequences[1], text(rows, rows));
-    const steps = [1, 2, 3].map((seed) => {
-      const entries = sequences.map((sequence) => ({ sequence, tokens: text(seed, 2), tentative: 1 }));
-      const predictions = engine.decode(entries, { logits: true });
+    const engine = loadTiny(backend, { slots: 2, maxTentative: 1 }, "mtp");
+    const sequences = [1, 2].map(() => engine.open({ drafted: true }));
+    const drafts = [];
+    const readout = { logits: true, onDraft: (trace) => drafts.push(trace), onProfile: checkCopies(backend) };
+    for (const [i, rows] of [1, 3, 3].entries())
+      engine.prefill(sequences[Math.min(i, 1)], text(rows, rows), readout);
+    const steps = [1, 2].map((token) => {
+      const entries = sequences.map((sequence) => ({ sequence, tokens: [token], draft: 1 }));
+      const predictions = engine.decode(entries, readout);
       sequences[0].truncate(sequences[0].length - 1);
       return predictions;
     });
-    return [steps, sequences.map((sequence) => engine.prefill(sequence, [7], { logits: true }))];
+    return [steps, drafts, sequences.map((sequence) => engine.prefill(sequence, [7], readout))];
   });
   expect(waiting).toEqual(atOnce);
 });

@@ -9,12 +9,14 @@ import type { StateSpec } from "../state.ts";
 export type Position = readonly [number, number, number];
 
 export interface Segment extends SegmentInput {
+  /** How many of the last tokens may be taken back. */
+  readonly tentative: number;
   /** For any cache index of a sequence that has images. */
   readonly positionAt?: (index: number) => Position;
 }
 
 /** The segment with other rows of its sequence. */
-export function moved<S extends Segment>(segment: S, start: number, tokens = segment.tokens): S {
+export function moved(segment: Segment, start: number, tokens = segment.tokens): Segment {
   const { positionAt } = segment;
   return { ...segment, start, tokens, positions: positionAt && tokens.map((_, i) => positionAt(start + i)) };
 }
@@ -66,7 +68,7 @@ export interface Drafter extends Pick<DrafterDeclaration, "reads"> {
 export function indexPerRow(
   feed: Feed<DraftPass>,
   rowCount: number,
-  index: (segment: SegmentInput, i: number) => number,
+  index: (segment: Segment, i: number) => number,
 ): Region {
   return feed.integers(rowCount, ({ segments }) => {
     const indices = new Int32Array(rowCount).fill(-1);

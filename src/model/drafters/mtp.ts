@@ -115,8 +115,8 @@ export class MtpHead implements Drafter {
       i === 0 && start > 0 ? this.stateAt(slot, start - 1) : -1,
     );
     g.copyRows(this.stateRows(earlier), rowsOf(before), rows, width);
-    const kept = indexPerRow(feed, rows, ({ slot, start, commit }, i) =>
-      i >= commit - 1 ? this.stateAt(slot, start + i) : -1,
+    const kept = indexPerRow(feed, rows, ({ slot, start, tokens, tentative }, i) =>
+      i >= tokens.length - tentative - 1 ? this.stateAt(slot, start + i) : -1,
     );
     g.copyRows(rowsOf(states), this.stateRows(kept), rows, width);
 
