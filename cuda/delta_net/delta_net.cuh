@@ -1,5 +1,5 @@
-// What the delta net's decode and prefill kernels share. They do the same arithmetic in the same order, since
-// either may replay rows that the other journalled.
+// What the delta net's kernels share. Those for decoding do the same arithmetic in the same order, since any
+// may replay rows that another journalled.
 #pragma once
 
 #include "../common.cuh"
@@ -20,11 +20,14 @@ struct Column {
   int oldStride, freshStride;
   int firstStored, firstNew;  // Rows before a sequence's start are zero.
 
+  MF_DEVICE const float* address(int row, int offset = 0) const {
+    const bool isOld = row < firstNew;
+    return (isOld ? old : fresh) + (row * (isOld ? oldStride : freshStride) + offset);
+  }
+
   template <typename T>
   MF_DEVICE T at(int row, int offset = 0) const {
-    const bool isOld = row < firstNew;
-    const float* from = (isOld ? old : fresh) + (row * (isOld ? oldStride : freshStride) + offset);
-    return row < firstStored ? T{} : *reinterpret_cast<const T*>(from);
+    return row < firstStored ? T{} : *reinterpret_cast<const T*>(address(row, offset));
   }
 };
 

@@ -293,7 +293,11 @@ onEachBackend((options) => {
     const engine = engines[mode];
     using drafter = openDrafter(tinyDrafterDirectory(mode), engine.config);
     const { config } = engine;
-    const { slot, snapshot, token } = footprintOf({ config, drafter: drafterShapeOf(drafter, config) });
+    const { slot, snapshot, token } = footprintOf({
+      config,
+      settling: backend.settling,
+      drafter: drafterShapeOf(drafter, config),
+    });
     const [small, large] = [
       { slots: 1, context: 64 },
       { slots: 2, context: 192 },

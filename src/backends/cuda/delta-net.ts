@@ -2,13 +2,41 @@
 
 import { tensor } from "../../graph/graph.ts";
 import { DELTA_HEAD, type DeltaNetOp } from "../../graph/ops.ts";
+import type { Settling } from "../../graph/settling.ts";
 import { bindDeltaNet } from "../arguments.ts";
 import { ceilDiv, extended, type Launch, launch, withBuffers } from "../launch.ts";
 import { aloneBytes, type Gpu } from "./matmuls.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 
-const { DELTA_BATCH, DELTA_SLICE, DELTA_STAGE_BYTES } = CUDA_CONSTANTS;
+const { DELTA_SLICE, DELTA_STREAM_THREADS, DELTA_CHUNK, DELTA_BLOCK_HEADS, DELTA_BLOCK_VALUES } =
+  CUDA_CONSTANTS;
+const { DELTA_KEY_BYTES, DELTA_VALUE_BYTES, DELTA_SCAN_BYTES } = CUDA_CONSTANTS;
 const { DELTA_SCANNERS, DELTA_TEAM, DELTA_TEAM_BYTES } = CUDA_CONSTANTS;
+
+/** From this many sequences, decoding is bound by their states' traffic and not by latency. */
+const WIDE_STREAMS = 5;
+
+export const SETTLING: Settling = { chunk: DELTA_CHUNK, wideStreams: WIDE_STREAMS };
+
+function prefill(op: DeltaNetOp): Launch[] {
+  const { keyHeads, valueHeads } = op.weights;
+  const { segmentCount } = op.step;
+  const filled = Math.floor(op.qkv.rows / DELTA_CHUNK);
+  const chunkBytes = keyHeads * DELTA_KEY_BYTES + valueHeads * DELTA_VALUE_BYTES;
+  const bound = extended(withBuffers(bindDeltaNet(op), tensor(filled + 2 * segmentCount, chunkBytes / 4)), 0);
+  const blocks = keyHeads * ceilDiv(valueHeads / keyHeads, DELTA_BLOCK_HEADS);
+  return [
+    launch("delta_net_prepare", bound, {
+      grid: [blocks, ceilDiv(op.qkv.rows - 1, DELTA_CHUNK) + 1, segmentCount],
+      threads: 128,
+    }),
+    launch("delta_net_scan", bound, {
+      grid: [(valueHeads * DELTA_HEAD) / DELTA_BLOCK_VALUES, segmentCount],
+      threads: 256,
+      sharedBytes: DELTA_SCAN_BYTES,
+    }),
+  ];
+}
 
 export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
   const { keyHeads, valueHeads } = op.weights;
@@ -17,6 +45,10 @@ export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
   const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), segmentCount] as const;
   if (phase === "decode") {
     const bound = extended(withBuffers(bindDeltaNet(op), undefined), 0);
+    if (segmentCount >= WIDE_STREAMS) {
+      const heads = [valueHeads / keyHeads, keyHeads, segmentCount] as const;
+      return [launch("delta_net_streams", bound, { grid: heads, threads: DELTA_STREAM_THREADS })];
+    }
     const spare = gpu.smCount - grid[0] * grid[1];
     if (!gpu.hopper || op.qkv.rows <= 4 || spare < 0) {
       return [
@@ -32,18 +64,5 @@ export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
     const shape = { threads: DELTA_SCANNERS + 2 * DELTA_TEAM, sharedBytes: aloneBytes(gpu) };
     return [launch("delta_net_wide", bound, { grid: [blocks, segmentCount], ...shape })];
   }
-  const capacity = op.qkv.rows + segmentCount * op.state.journalRows;
-  const bound = extended(
-    withBuffers(bindDeltaNet(op), tensor(keyHeads * capacity, 2 * DELTA_HEAD)),
-    capacity,
-  );
-  const batches = ceilDiv(op.qkv.rows + op.state.journalRows, DELTA_BATCH);
-  const sharedBytes = Math.max(2 * DELTA_STAGE_BYTES, aloneBytes(gpu));
-  return [
-    launch("delta_net_prepare", bound, {
-      grid: [ceilDiv(2 * keyHeads, 4), batches, segmentCount],
-      threads: 128,
-    }),
-    launch("delta_net_scan", bound, { grid, threads: 256, sharedBytes }),
-  ];
+  return prefill(op);
 }

@@ -5,6 +5,7 @@ import { type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { decodeMatmuls } from "./decode.ts";
+import { SETTLING } from "./delta-net.ts";
 import { foldedInputs, foldedMatmul, foldedRotate, SURVEY } from "./folded.ts";
 import { lowerOp } from "./launches.ts";
 import { type Gpu, PREFILL_TILES, rotatedBytes, TRIT_PREFILL_TILES } from "./matmuls.ts";
@@ -44,6 +45,7 @@ export function cudaLowering(
     rowTile: TILE_ROWS,
     inputTile: K_TILE,
     prefillRows: MAX_PREFILL_ROWS,
+    settling: SETTLING,
     bucket: (rows, phase) =>
       phase === "prefill" ? roundUp(rows, 64) : rows <= 18 ? rows : roundUp(rows, rows <= 64 ? 8 : 16),
     rotatedBytes: (x) => rotatedBytes(x, gpu),

@@ -37,7 +37,13 @@ export const CUDA_CONSTANTS = {
   DELTA_TEAM: 96,
   DELTA_TEAM_BYTES: 19968,
   DELTA_BATCH: 8,
-  DELTA_STAGE_BYTES: 46080,
+  DELTA_STREAM_THREADS: 256,
+  DELTA_CHUNK: 16,
+  DELTA_BLOCK_HEADS: 8,
+  DELTA_BLOCK_VALUES: 64,
+  DELTA_KEY_BYTES: 16384,
+  DELTA_VALUE_BYTES: 2112,
+  DELTA_SCAN_BYTES: 91648,
   HOPPER_PAIRS: 128,
   KEY_TILE: 32,
   QUERY_TILE: 64,
@@ -90,7 +96,7 @@ export const CUDA_PARAMS = {
     buffers: { ...PARAMS.NormProject.buffers, partials: "float" },
     scalars: PARAMS.NormProject.scalars,
   },
-  /** Prefill prepares each key head's queries and keys in `vectors`, which has room for `capacity` steps. */
+  /** Prefill prepares its chunks in `vectors`. */
   DeltaScan: {
     buffers: { ...PARAMS.DeltaNet.buffers, vectors: "void" },
     scalars: { ...PARAMS.DeltaNet.scalars, capacity: "uint32_t" },

@@ -4,7 +4,7 @@ import { nextBank } from "../step.ts";
 import type { Phase } from "../tensor.ts";
 import { type Case, concat, F32_ERROR, type Rig, segmentOf, sliceRows } from "./case.ts";
 
-const SLOTS = 3;
+const SLOTS = 6;
 const MAX_UNSETTLED = 15;
 const TEXT_ROWS = 80;
 
@@ -20,8 +20,11 @@ interface Run {
   readonly commit?: number | "none";
 }
 
-/** A delta net with a fixed text for each slot. Its state starts as NaN, which no result may depend on. */
-function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
+/**
+ * A delta net with a fixed text for each slot. Its state starts as NaN, which no result may depend on. A text that
+ * `repeats` has nearly parallel keys, which it writes in full and hardly forgets.
+ */
+function deltaNet(rig: Rig, keyHeads: number, valueHeads: number, repeats = false) {
   const { random } = rig;
   const { settling } = rig.backend;
   const heads = { keyHeads, valueHeads };
@@ -44,6 +47,10 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
     qkv: random.normals(TEXT_ROWS * widths.qkv),
     gates: random.normals(TEXT_ROWS * widths.gates),
   };
+  if (repeats) {
+    text.qkv = text.qkv.map((value, i) => text.qkv[i % widths.qkv] + value / 16);
+    text.gates = text.gates.map((value, i) => value + (i % widths.gates < valueHeads ? -6 : 4));
+  }
   text.gates[widths.gates] = 100;
   const cursors = Array.from({ length: SLOTS }, () => ({ length: 0, settled: 0, bank: 0 }));
 
@@ -86,13 +93,13 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number) {
   return { pass, stored, settle };
 }
 
-function agreement(keyHeads: number, valueHeads: number, prompt: number): Case {
+function agreement(keyHeads: number, valueHeads: number, prompt: number, repeats = false): Case {
   return {
-    name: `delta net, ${valueHeads} value heads over ${keyHeads} key heads`,
-    large: valueHeads > 3,
+    name: `delta net, ${valueHeads} value heads over ${keyHeads} key heads${repeats ? ", on a text that repeats" : ""}`,
+    large: valueHeads > 3 || repeats,
     tolerance: F32_ERROR,
     run: (rig) => {
-      const { pass, stored, settle } = deltaNet(rig, keyHeads, valueHeads);
+      const { pass, stored, settle } = deltaNet(rig, keyHeads, valueHeads, repeats);
       const outputs = [
         ...pass("prefill", [{ slot: 1, rows: prompt }]),
         ...pass("decode", [
@@ -118,6 +125,8 @@ export const DELTA_NET_CASES: readonly Case[] = [
   agreement(3, 3, 5),
   agreement(2, 8, 70),
   agreement(16, 48, 17),
+  agreement(1, 9, 18),
+  agreement(1, 2, 72, true),
   {
     name: "delta net: windows, replays and rollbacks give the bits of one row at a time",
     pairs: (rig) => {
@@ -140,6 +149,26 @@ export const DELTA_NET_CASES: readonly Case[] = [
         [concat(windows.map(([, out]) => out)), concat(serial)],
         [stored(1), stored(0)],
       ];
+    },
+  },
+  {
+    name: "delta net: many sequences that store their states at different times each get the bits of one alone",
+    large: true,
+    pairs: (rig) => {
+      const { pass, stored } = deltaNet(rig, 2, 4);
+      const alone = pass("decode", [{ slot: 0, rows: 22 }])[0];
+      const slots = [1, 2, 3, 4, 5];
+      const steps = [1, 1, 2, 1, 3, 1, 13].map((rows, step) => {
+        const stores = (slot: number): boolean => slot === step + 2 || rows > 3;
+        const runs = slots.map(
+          (slot): Run => ({ slot, rows, junk: slot % 2, commit: stores(slot) ? rows : "none" }),
+        );
+        return pass("decode", runs);
+      });
+      return slots.flatMap((slot): [Float32Array, Float32Array][] => [
+        [concat(steps.map((outputs) => outputs[slot - 1])), alone],
+        [stored(slot), stored(0)],
+      ]);
     },
   },
   {
