@@ -1,4 +1,4 @@
-// matmul_decode: out = residual + W x, or silu(W_gate x) * (W_up x), for 1 to 64 rows.
+// matmul_decode: out = residual + W x, or silu(W_gate x) * (W_up x), for 1 to 256 rows.
 //
 // Shapes  x [rows, inputs] and W [outputs, inputs] as in ternary.h, out f32. inputs is a multiple of 1024.
 // Work    matmul_rows_N, N = 1 to 4: a SIMD-group has four outputs. A lane takes one quarter of a block for
