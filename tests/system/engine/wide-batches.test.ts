@@ -10,7 +10,7 @@ import { loadTiny, text } from "../../support/engine.ts";
 import { HOT } from "../../support/requests.ts";
 import { systemSuite } from "../../support/system.ts";
 
-const LOGITS = { logits: true };
+const LOGITS = { logits: true, topK: 1 };
 const ROOM = { slots: MAX_DECODE_ROWS, context: MAX_DECODE_ROWS * KV_BLOCK };
 
 systemSuite("wide batches", () => {
