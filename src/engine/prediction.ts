@@ -1,7 +1,7 @@
 // What a forward gives back.
 
 import type { OpTime } from "../graph/backend.ts";
-import { SAMPLED } from "../graph/sampling.ts";
+import { GREEDY, SAMPLED } from "../graph/sampling.ts";
 import { EngineError } from "../util/errors.ts";
 import type { SampledToken } from "./request.ts";
 
@@ -22,7 +22,7 @@ export interface ProgramRun {
 
 /** What to bring back for each predicted row, beyond its token. */
 export interface Readout {
-  /** How many of the best tokens. The default is 1, or none in a pass that samples. */
+  /** How many of the best tokens. The default is 1, or none for a sequence that has a sampler. */
   readonly topK?: number;
   /** The whole row of logits. */
   readonly logits?: boolean;
@@ -88,18 +88,20 @@ export class Answers {
     return found;
   }
 
-  /** `likeliest` is that of the row's sample record. */
   prediction(
     row: number,
     { sampled, k, depth }: AnswerShape,
-    likeliest = 0,
+    record = GREEDY,
     logits?: Float32Array,
   ): Prediction {
     const { integers, floats } = this;
     const first = row * this.width;
     const topAt = sampled ? SAMPLED.width : 0;
     const logit = floats[first + SAMPLED.logit];
-    const top = this.candidates(row, topAt, k);
+    const { likeliest } = record;
+    // A pass that samples has no top-k op unless one is asked for, but a greedy row's choice is its best token.
+    const top =
+      k === 0 && record === GREEDY ? this.candidates(row, SAMPLED.token, 1) : this.candidates(row, topAt, k);
     const odds =
       likeliest > 0
         ? {

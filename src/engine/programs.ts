@@ -93,12 +93,7 @@ export class Programs {
       const answers = new Answers(rowsFrom(program, result.answer, count), result.answer.width);
       const vocab = result.logits.width;
       const predictions = Array.from({ length: count }, (_, row) =>
-        answers.prediction(
-          row,
-          plan,
-          pass.samples?.[row].likeliest,
-          logits?.subarray(row * vocab, (row + 1) * vocab),
-        ),
+        answers.prediction(row, plan, pass.samples?.[row], logits?.subarray(row * vocab, (row + 1) * vocab)),
       );
       const fault = !readout.marksFaults && faultIn(predictions);
       if (fault) throw fault;
