@@ -56,11 +56,23 @@ struct ValueHead {
 };
 static_assert(sizeof(KeyHead) == DELTA_KEY_BYTES && sizeof(ValueHead) == DELTA_VALUE_BYTES);
 
-// A segment's chunks, and where `prepare` leaves them. There are at most two more than its rows would fill.
-struct Chunks : Timeline {
-  int index;
+// The chunks of a pass are numbered with gaps, since a segment has at most two more than its rows would fill.
+MF_DEVICE int firstChunkOf(const DeltaScanParams& p, int segment) {
+  return p.segments[segment].firstRow / CHUNK + 2 * segment;
+}
 
-  MF_DEVICE Chunks(const DeltaScanParams& p, int index) : Timeline{p, p.segments[index]}, index(index) {}
+MF_DEVICE int segmentOfChunk(const DeltaScanParams& p, int number) {
+  int next = 1;
+  while (next < p.segmentCount && p.segments[next].rows > 0 && firstChunkOf(p, next) <= number) next++;
+  return next - 1;
+}
+
+// A segment's chunks, and where `prepare` leaves them.
+struct Chunks : Timeline {
+  int firstNumber;
+
+  MF_DEVICE Chunks(const DeltaScanParams& p, int index)
+      : Timeline{p, p.segments[index]}, firstNumber(firstChunkOf(p, index)) {}
 
   // It is negative if decoding stopped within the first chunk.
   MF_DEVICE int firstStep(int chunk) const {
@@ -70,8 +82,7 @@ struct Chunks : Timeline {
 
   MF_DEVICE KeyHead* keyHeads(int chunk) const {
     const size_t bytes = p.keyHeads * sizeof(KeyHead) + p.valueHeads * sizeof(ValueHead);
-    return reinterpret_cast<KeyHead*>(static_cast<char*>(p.vectors) +
-                                      (segment.firstRow / CHUNK + 2 * index + chunk) * bytes);
+    return reinterpret_cast<KeyHead*>(static_cast<char*>(p.vectors) + (firstNumber + chunk) * bytes);
   }
   MF_DEVICE ValueHead* valueHeads(int chunk) const {
     return reinterpret_cast<ValueHead*>(keyHeads(chunk) + p.keyHeads);
@@ -193,12 +204,13 @@ __global__ void __launch_bounds__(THREADS, 4) prepare(const __grid_constant__ De
   __shared__ __align__(16) Dots dots[2];
   __shared__ __align__(16) float2 gates[DELTA_BLOCK_HEADS][CHUNK];
   startNext();
-  const Chunks chunks(p, blockIdx.z);
-  if (int(blockIdx.y) >= chunks.count()) return leaveIdle();
+  const Chunks chunks(p, segmentOfChunk(p, blockIdx.y));
+  const int chunk = blockIdx.y - chunks.firstNumber;
+  if (chunk >= chunks.count()) return leaveIdle();
   const int keyHead = blockIdx.x % p.keyHeads, sharers = p.valueHeads / p.keyHeads;
   const int sharer = blockIdx.x / p.keyHeads * DELTA_BLOCK_HEADS + threadIdx.x / CHUNK;
   const int head = keyHead * sharers + min(sharer, sharers - 1), j = threadIdx.x % CHUNK;
-  const int part = warpId() % 2, half = warpId() / 2 * (CHUNK / 2), first = chunks.firstStep(blockIdx.y);
+  const int part = warpId() % 2, half = warpId() / 2 * (CHUNK / 2), first = chunks.firstStep(chunk);
   const int channel = (part * p.keyHeads + keyHead) * DELTA_HEAD + 4 * laneId();
   const float decayRate = p.decayRate[head], decayBias = p.decayBias[head];
   float4 taps[4], rows[CHUNK / 2];
@@ -210,7 +222,7 @@ __global__ void __launch_bounds__(THREADS, 4) prepare(const __grid_constant__ De
   const float b = chunks.gate(head).at<float>(HISTORY + step, p.valueHeads);
   convolve(rows, chunks.channel(channel), taps, first + half, chunks.steps() - first - half);
   normalise(rows, KEY, p.lengthEpsilon);
-  KeyHead* const copies[] = {&own, chunks.keyHeads(blockIdx.y) + keyHead};
+  KeyHead* const copies[] = {&own, chunks.keyHeads(chunk) + keyHead};
 #pragma unroll
   for (int i = 0; i < CHUNK / 2; i++) {
     const uint2 front = split(rows[i].x, rows[i].y), back = split(rows[i].z, rows[i].w);
@@ -225,7 +237,7 @@ __global__ void __launch_bounds__(THREADS, 4) prepare(const __grid_constant__ De
   __syncthreads();
   if (half > 0) findDots(dots[part], own, part);
   __syncthreads();
-  if (sharer < sharers) solve(chunks.valueHeads(blockIdx.y)[head], dots, gates[threadIdx.x / CHUNK], j);
+  if (sharer < sharers) solve(chunks.valueHeads(chunk)[head], dots, gates[threadIdx.x / CHUNK], j);
 }
 
 struct alignas(128) Stage {
@@ -248,13 +260,13 @@ MF_DEVICE void serve(const Chunks& chunks, Stage* stages, Ring<WARPS>& ring) {
   awaitInputs();
   for (int chunk = own; chunk < chunks.count(); chunk += WARPS) {
     const int first = chunks.firstStep(chunk) + half;
+    convolve(rows, chunks.channel(channel), taps, first, chunks.steps() - first);
     ring.drained[own].wait(chunk / WARPS % 2 ^ 1);
     if (isFiller()) {
       filled.copy(&stage.keyHead, chunks.keyHeads(chunk) + keyHead, sizeof(KeyHead));
       filled.copy(&stage.valueHead, chunks.valueHeads(chunk) + head, sizeof(ValueHead));
       filled.seal(sizeof(KeyHead) + sizeof(ValueHead));
     }
-    convolve(rows, chunks.channel(channel), taps, first, chunks.steps() - first);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; i++) store4(&stage.values[half + i][column], rows[i]);
     filled.arrive();

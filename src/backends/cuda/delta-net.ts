@@ -21,13 +21,13 @@ export const SETTLING: Settling = { chunk: DELTA_CHUNK, wideStreams: WIDE_STREAM
 function prefill(op: DeltaNetOp): Launch[] {
   const { keyHeads, valueHeads } = op.weights;
   const { segmentCount } = op.step;
-  const filled = Math.floor(op.qkv.rows / DELTA_CHUNK);
+  const chunks = Math.floor(op.qkv.rows / DELTA_CHUNK) + 2 * segmentCount;
   const chunkBytes = keyHeads * DELTA_KEY_BYTES + valueHeads * DELTA_VALUE_BYTES;
-  const bound = extended(withBuffers(bindDeltaNet(op), tensor(filled + 2 * segmentCount, chunkBytes / 4)), 0);
+  const bound = extended(withBuffers(bindDeltaNet(op), tensor(chunks, chunkBytes / 4)), segmentCount);
   const blocks = keyHeads * ceilDiv(valueHeads / keyHeads, DELTA_BLOCK_HEADS);
   return [
     launch("delta_net_prepare", bound, {
-      grid: [blocks, ceilDiv(op.qkv.rows - 1, DELTA_CHUNK) + 1, segmentCount],
+      grid: [blocks, chunks],
       threads: 128,
     }),
     launch("delta_net_scan", bound, {
@@ -44,7 +44,7 @@ export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
   const headsPerBlock = [3, 2, 1].find((heads) => (valueHeads / keyHeads) % heads === 0) as number;
   const grid = [(valueHeads / headsPerBlock) * (DELTA_HEAD / DELTA_SLICE), segmentCount] as const;
   if (phase === "decode") {
-    const bound = extended(withBuffers(bindDeltaNet(op), undefined), 0);
+    const bound = extended(withBuffers(bindDeltaNet(op), undefined), segmentCount);
     if (segmentCount >= WIDE_STREAMS) {
       const heads = [valueHeads / keyHeads, keyHeads, segmentCount] as const;
       return [launch("delta_net_streams", bound, { grid: heads, threads: DELTA_STREAM_THREADS })];

@@ -99,7 +99,7 @@ export const CUDA_PARAMS = {
   /** Prefill prepares its chunks in `vectors`. */
   DeltaScan: {
     buffers: { ...PARAMS.DeltaNet.buffers, vectors: "void" },
-    scalars: { ...PARAMS.DeltaNet.scalars, capacity: "uint32_t" },
+    scalars: { ...PARAMS.DeltaNet.scalars, segmentCount: "uint32_t" },
   },
   /** The runs of rows divide `sharedBlocks` among them. A lone row that sees at most `shortKeys` needs no merge. */
   Attend: {

@@ -189,9 +189,9 @@ export const DELTA_NET_CASES: readonly Case[] = [
     pairs: (rig) => {
       const { pass, stored } = deltaNet(rig, 1, 3);
       const alone = pass("prefill", [{ slot: 0, rows: 34 }])[0];
-      const [first, second] = [16, 18].map((rows, i) =>
+      const [first, second] = [15, 19].map((rows, i) =>
         pass("prefill", [
-          { slot: 1, rows: i === 0 ? 32 : 2 },
+          { slot: 1, rows: i === 0 ? 31 : 3 },
           { slot: 2, rows },
         ]),
       );
