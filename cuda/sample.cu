@@ -273,7 +273,12 @@ MF_DEVICE uint32_t applyTopK(Field& field) {
   const Row& row = field.row;
   const int k = row.record.topK;
   if (threadIdx.x == 0) listed = 0;
-  const uint32_t peak = threadIdx.x < row.runCount() ? rankIn(row.run(threadIdx.x).peak) : 0;
+  uint32_t peak = threadIdx.x < row.runCount() ? rankIn(row.run(threadIdx.x).peak) : 0;
+  // The runs' peaks bound a large k loosely or not at all, so each thread then finds one of its own.
+  if (2 * k > row.runCount()) {
+    peak = 0;
+    field.each(0, [&](Entry entry) { peak = max(peak, rankOf(entry.score)); });
+  }
   const uint32_t bound = edgeOf(k, [&](uint32_t least) { return __syncthreads_count(peak >= least); });
   field.each(bound, [&](Entry entry) {
     const int at = atomicAdd(&listed, 1);
