@@ -1,10 +1,11 @@
+import Foundation
 import Metal
 
 /// Matmuls and attention over a prompt or an image.
-private let longKernels = [
-  "matmul_prefill", "tensor_prefill", "attention_prefill", "dense_prefill", "linear_tiles", "patch_attend",
-  "half_prefill",
-]
+private func isLong(_ kernel: String) -> Bool {
+  let parts: [String] = ["_prefill", "linear_tiles", "patch_attend"]
+  return !kernel.hasPrefix("rotate") && parts.contains { part in kernel.range(of: part) != nil }
+}
 
 /// One launch with its names and handles resolved, so that encoding it looks nothing up.
 struct Launch {
@@ -39,7 +40,7 @@ struct Launch {
       bindings.append(Binding(buffer: try buffer(binding.buffer), offset: Int(binding.offset)))
     }
     self.kernel = kernel
-    mayRunLong = longKernels.contains { prefix in kernel.hasPrefix(prefix) }
+    mayRunLong = isLong(kernel)
     self.pipeline = pipeline
     self.bindings = bindings
     scalars = Array(elements(of: launch.scalars, as: UInt32.self).prefix(Int(launch.scalar_count)))

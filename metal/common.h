@@ -14,6 +14,8 @@ using namespace metal;
 
 // An array stays in registers only if every loop that indexes it is unrolled.
 #define UNROLL _Pragma("clang loop unroll(full)")
+// A loop that would spill if it were unrolled.
+#define ROLLED _Pragma("clang loop unroll(disable)")
 
 #define POSITION                                                                                    \
   uint3 group [[threadgroup_position_in_grid]], uint simd_index [[simdgroup_index_in_threadgroup]], \

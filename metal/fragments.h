@@ -33,3 +33,12 @@ INLINE void multiply_fragments(thread Sum* sums, thread const Four* rows, thread
   matmul.run(left, right, result);
   UNROLL for (ushort e = 0; e < OWN_SUMS; e++) sums[e] = result[e];
 }
+
+// Leaves a strand's totals for `join_strands`, or on a later turn adds them. `strand` is at the lane's first.
+INLINE void keep_strand(threadgroup float4* strand, thread const float* totals, uint turn) {
+  UNROLL for (uint e = 0; e < OWN_SUMS; e += 4) {
+    uint at = (sum_row(e) * COLUMNS + sum_output(e)) / 4;
+    float4 total = float4(totals[e], totals[e + 1], totals[e + 2], totals[e + 3]);
+    strand[at] = turn == 0 ? total : strand[at] + total;
+  }
+}

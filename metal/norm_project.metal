@@ -70,9 +70,10 @@ INLINE void rotate_or_project(ROTATE_PROJECT_PARAMETERS, threadgroup float4* exc
   }
   uint row = group.x / blocks;
   uint at = group.x % blocks * K_TILE + 4 * (simd_index * LANES + lane);
-  float4 v = rotate_normed(x + row * p.width, gain, signs, p.width, p.block, p.epsilon, at, exchange, partial,
-                           simd_index, lane);
-  store_integers(rotated, v, row, at, p.rows, blocks * K_TILE, p.layout);
+  float4 v = gained_tile(x + row * p.width, gain, signs, p.width, p.block, at, partial, simd_index, lane);
+  v = hadamard(v, p.block, exchange, simd_index, lane);
+  v *= row_inverse_rms(partial, p.width, p.epsilon);
+  store_integers(rotated, v, row, at, p.rows, blocks * K_TILE, p.layout, p.int8 != 0);
 }
 
 kernel void rotate_norm_project(ROTATE_PROJECT_ARGUMENTS, POSITION) {

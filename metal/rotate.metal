@@ -8,15 +8,9 @@
 
 #include "rotation.h"
 
-INLINE float4 rotate_row(device const float* x, device const float* signs, device const float* gain,
-                         device const float* gate, constant RotateScalars& p, uint row, uint at,
-                         threadgroup float4* exchange, threadgroup float* squares, uint simd_index,
-                         uint lane) {
+// What `hadamard` takes under no prologue, or a gated norm of each head.
+INLINE float4 plain_tile(ROTATE_PARAMETERS, uint row, uint at, uint lane) {
   x += row * p.width;
-  if (p.prologue == PROLOGUE_NORM) {
-    return rotate_normed(x, gain, signs, p.width, p.block, p.epsilon, at, exchange, squares, simd_index,
-                         lane);
-  }
   uint2 columns = columns_of(at, p.width, p.block);
   float4 sum = float4(0.0f);
   for (uint i = columns.x; i < columns.y; i += K_TILE) {
@@ -28,43 +22,34 @@ INLINE float4 rotate_row(device const float* x, device const float* signs, devic
     }
     sum = add_tile(sum, with_signs(v, signs, i, p.block), i, at, p.block);
   }
-  return hadamard(sum, p.block, exchange, simd_index, lane);
+  return sum;
 }
 
-INLINE void store_bytes(device uchar* out, float4 v, uint row, uint at, uint rows, uint width) {
-  float scale = block_scale(v, 127.0f);
-  float4 own = rint(v * (1.0f / scale));
-  float correction = simd_sum(add_dot(0.0f, own, float4(1.0f)));
-
-  // A word has two inputs of this lane, and two of the lane that is eight inputs away.
-  bool upper = at % 16 >= 8;
-  float2 other = simd_shuffle_xor(upper ? float2(own.x, own.y) : float2(own.z, own.w), ushort(2));
-  float4 four = upper ? float4(other.x, own.z, other.y, own.w) : float4(own.x, other.x, own.y, other.y);
-  uint4 bytes = as_type<uint4>(four + INTEGER_BASE) & 0xFFu;
-  uint word = 4 * byte_index(row, at / QUARTER, at / 16 % 2, width) + at % 8 / 2 + uint(upper);
-  ((device uint*)out)[word] = bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
-  if (at % GROUP == 0) {
-    // No byte can hold a NaN, so the scale passes it on.
-    float2 input_scales = float2(fma(correction, 0.0f, scale), correction);
-    ((device float2*)out)[scales_index(row, at / GROUP, rows, width, TILE)] = input_scales;
-  }
+INLINE float4 rotate_row(ROTATE_PARAMETERS, uint row, uint at, threadgroup float4* exchange,
+                         threadgroup float* squares, uint simd_index, uint lane) {
+  bool normed = p.prologue == PROLOGUE_NORM;
+  float4 v =
+      normed ? gained_tile(x + row * p.width, gain, signs, p.width, p.block, at, squares, simd_index, lane)
+             : plain_tile(ROTATE_NAMES, row, at, lane);
+  v = hadamard(v, p.block, exchange, simd_index, lane);
+  return normed ? v * row_inverse_rms(squares, p.width, p.epsilon) : v;
 }
 
 kernel void rotate_decode(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   threadgroup float squares[SIMDS];
   uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
-  float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
-  store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), p.layout);
+  float4 v = rotate_row(ROTATE_NAMES, group.y, at, exchange, squares, simd_index, lane);
+  store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), p.layout, p.int8 != 0);
 }
 
 kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float4 exchange[THREADS];
   threadgroup float squares[SIMDS];
   uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
-  float4 v = rotate_row(x, signs, gain, gate, p, group.y, at, exchange, squares, simd_index, lane);
+  float4 v = rotate_row(ROTATE_NAMES, group.y, at, exchange, squares, simd_index, lane);
   if (p.layout == LAYOUT_BYTES) {
-    store_bytes(out, v, group.y, at, p.rows, round_up(p.width, K_TILE));
+    store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), LAYOUT_BYTES, true);
   } else {
     store_halves(out, half4(v), group.y, at, round_up(p.width, K_TILE), p.layout);
   }

@@ -26,6 +26,16 @@ INLINE float4 with_signs(float4 v, device const float* signs, uint at, uint bloc
   return block == 1 ? v : v * load4(signs + at);
 }
 
+INLINE float4 butterfly(float4 first, float4 second, uint subtract) {
+  return fma(second, float4(subtract != 0 ? -1.0f : 1.0f), first);
+}
+
+// Row `which % 4` of the transform of four SIMD-groups' values.
+INLINE float4 transform_four(threadgroup const float4* values, uint which) {
+  return butterfly(butterfly(values[0], values[LANES], which & 1u),
+                   butterfly(values[2 * LANES], values[3 * LANES], which & 1u), which & 2u);
+}
+
 // Two stages in registers, five between lanes, and up to three through `exchange`, which is THREADS long.
 // It has one barrier, even for a block of 1, which transforms nothing.
 INLINE float4 hadamard(float4 v, uint block, threadgroup float4* exchange, uint simd_index, uint lane) {
@@ -34,18 +44,15 @@ INLINE float4 hadamard(float4 v, uint block, threadgroup float4* exchange, uint 
     v = float4(v.x + v.z, v.y + v.w, v.x - v.z, v.y - v.w);
     UNROLL for (uint stage = 0; stage < 5; stage++) {
       float4 other = simd_shuffle_xor(v, ushort(1u << stage));
-      v = fma(v, float4((lane & (1u << stage)) != 0 ? -1.0f : 1.0f), other);
+      v = butterfly(other, v, lane & (1u << stage));
     }
     exchange[simd_index * LANES + lane] = v;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (block == 1) return v;
-  uint mixed = block / GROUP - 1;
-  float4 sum = float4(0.0f);
-  UNROLL for (uint other = 0; other < SIMDS; other++) {
-    float direction = (other ^ simd_index) > mixed ? 0.0f : sylvester(other & mixed, simd_index);
-    sum = fma(exchange[other * LANES + lane], float4(direction), sum);
-  }
+  float4 sum = transform_four(exchange + (block == 512 ? simd_index & 4u : 0u) * LANES + lane, simd_index);
+  if (block > 512)
+    sum = butterfly(sum, transform_four(exchange + 4 * LANES + lane, simd_index), simd_index & 4u);
   // Spelled out, since Metal does not promise an exact rsqrt.
   return sum * (block == 512    ? 0.044194174f
                 : block == 1024 ? 0.03125f
@@ -53,11 +60,11 @@ INLINE float4 hadamard(float4 v, uint block, threadgroup float4* exchange, uint 
                                 : 0.015625f);
 }
 
-// Inputs `at` to `at + 3` of H(signs * norm(row)). The transform is linear, so the norm's divisor is applied
-// after it and the two share one barrier. `squares` is SIMDS long.
-INLINE float4 rotate_normed(device const float* row, device const float* gain, device const float* signs,
-                            uint width, uint block, float epsilon, uint at, threadgroup float4* exchange,
-                            threadgroup float* squares, uint simd_index, uint lane) {
+// What `hadamard` takes for inputs `at` to `at + 3` of H(signs * gain * row). The transform is linear, so a
+// norm's divisor is applied after it, and `squares`, which is SIMDS long, shares its barrier.
+INLINE float4 gained_tile(device const float* row, device const float* gain, device const float* signs,
+                          uint width, uint block, uint at, threadgroup float* squares, uint simd_index,
+                          uint lane) {
   float sum = 0.0f;
   for (uint i = at % K_TILE; i < width; i += K_TILE) {
     float4 v = load4(row + i);
@@ -70,10 +77,13 @@ INLINE float4 rotate_normed(device const float* row, device const float* gain, d
   for (uint i = columns.x; i < columns.y; i += K_TILE) {
     v = add_tile(v, with_signs(load4(row + i) * load4(gain + i), signs, i, block), i, at, block);
   }
-  float4 rotated = hadamard(v, block, exchange, simd_index, lane);
+  return v;
+}
+
+INLINE float row_inverse_rms(threadgroup const float* squares, uint width, float epsilon) {
   float total = 0.0f;
   UNROLL for (uint i = 0; i < SIMDS; i++) total += squares[i];
-  return rotated * inverse_rms(total, width, epsilon);
+  return inverse_rms(total, width, epsilon);
 }
 
 // Here and in `store_integers`, `width` counts the padding.
@@ -90,26 +100,49 @@ INLINE void store_halves(device uchar* out, half4 v, uint row, uint at, uint wid
   ((device half4*)out)[2 * piece + at / 4 % 2] = v;
 }
 
-// The scale that takes the largest of a SIMD-group's block to `limit`.
-INLINE float block_scale(float4 v, float limit) {
-  float4 sizes = abs(v);
-  float largest = simd_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-  return max(largest, 1e-30f) / limit;
+INLINE uint as_bytes(float4 integers) {
+  uint4 bytes = as_type<uint4>(integers + INTEGER_BASE) & 0xFFu;
+  return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
 }
 
-// F16 holds every integer up to 2048 and the even ones up to 4096, so a block keeps 12 to 13 bits.
-INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint rows, uint width,
-                           uint layout) {
-  float scale = block_scale(v, float(ACTIVATION_LIMIT));
+// A word has two inputs of this lane, and two of the lane that is eight inputs away.
+INLINE void store_bytes(device uchar* out, float4 own, uint row, uint at, uint width, uint planes) {
+  bool upper = at % 16 >= 8;
+  float2 other = simd_shuffle_xor(upper ? float2(own.x, own.y) : float2(own.z, own.w), ushort(2));
+  float4 four = upper ? float4(other.x, own.z, other.y, own.w) : float4(own.x, other.x, own.y, other.y);
+  device uint* word = (device uint*)out + (4 * byte_index(row, at / QUARTER, at / 16 % 2, width, planes) +
+                                           at % 8 / 2 + uint(upper));
+  if (planes == 2) {
+    float4 high = rint(four * (1.0f / float(HIGH_PLANE)));
+    word[4 * LANES] = as_bytes(high);
+    four = fma(high, float4(-float(HIGH_PLANE)), four);
+  }
+  word[0] = as_bytes(four);
+}
+
+// F16 holds every integer up to 2048 and the even ones up to 4096, so a block keeps 12 to 13 bits, or 8.
+// Every layout holds the same integers.
+INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint rows, uint width, uint layout,
+                           bool int8) {
+  float4 sizes = abs(v);
+  float largest = simd_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+  float scale = max(largest, 1e-30f) * (int8 ? 1.0f / 127.0f : 1.0f / float(ACTIVATION_LIMIT));
+  scale = as_type<float>(as_type<uint>(scale) & ~3u);
   half4 integers = half4(rint(v * (1.0f / scale)));
 
-  float first = code_bias(at % 16 / 2) + 1.0f;
-  float second = code_bias(at % 16 / 2 + 1) + 1.0f;
-  float correction = simd_sum(add_dot(0.0f, float4(integers), float4(first, first, second, second)));
-
-  uint together = interleaved_rows(layout);
-  store_halves(out, integers, row, at, width, layout);
+  // What a code has over its weight.
+  float2 excess = float2(1.0f);
+  if (layout == LAYOUT_BYTES) {
+    store_bytes(out, float4(integers), row, at, width, int8 ? 1u : 2u);
+  } else {
+    excess += float2(code_bias(at % 16 / 2), code_bias(at % 16 / 2 + 1));
+    store_halves(out, integers, row, at, width, layout);
+  }
+  float correction =
+      simd_sum(add_dot(0.0f, float4(integers), float4(excess.x, excess.x, excess.y, excess.y)));
   if (at % GROUP == 0) {
-    ((device float2*)out)[scales_index(row, at / GROUP, rows, width, together)] = float2(scale, correction);
+    // No byte can hold a NaN, so the scale passes it on.
+    ((device float2*)out)[scales_index(row, at / GROUP, rows, width, interleaved_rows(layout))] =
+        float2(fma(correction, 0.0f, scale), correction);
   }
 }

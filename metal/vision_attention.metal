@@ -12,7 +12,6 @@
 
 enum {
   PATCH_BANDS = PATCH_QUERIES / TILE,
-  PATCH_KEY_TILES = PATCH_KEYS / TILE,
   // Vectors of four scores that a lane has in the softmax.
   LANE_FOURS = PATCH_QUERIES * PATCH_KEYS / LANES / 4,
 };
@@ -42,11 +41,15 @@ kernel void patch_prepare(PATCH_ATTENTION_ARGUMENTS, POSITION) {
   }
 }
 
-// Leaves [PATCH_QUERIES][PATCH_KEYS] in `to`.
+// Leaves [PATCH_QUERIES][PATCH_KEYS] in `to`, as far as the tiles of `count` keys go.
 template <uint HEAD_TILES>
-INLINE void score_patches(thread const simdgroup_half8x8* queries, device const half* keys,
-                          threadgroup float* to) {
-  UNROLL for (uint n = 0; n < PATCH_KEY_TILES; n++) {
+INLINE void score_patches(device const half* first_query, device const half* keys, threadgroup float* to,
+                          uint count) {
+  // Loaded again each time, which leaves their registers to the softmax.
+  simdgroup_half8x8 queries[PATCH_BANDS * HEAD_TILES];
+  UNROLL for (uint i = 0; i < PATCH_BANDS * HEAD_TILES; i++)
+      simdgroup_load(queries[i], first_query + i * TILE * TILE, TILE);
+  ROLLED for (uint n = 0; n * TILE < count; n++) {
     simdgroup_float8x8 scores[PATCH_BANDS];
     UNROLL for (uint b = 0; b < PATCH_BANDS; b++) scores[b] = zero_tile();
     UNROLL for (uint d = 0; d < HEAD_TILES; d++) {
@@ -104,8 +107,8 @@ INLINE void scale_patches(thread simdgroup_float8x8* sums, float factor, threadg
 
 template <uint HEAD_TILES>
 INLINE void add_patch_values(thread simdgroup_float8x8* sums, threadgroup const half* from,
-                             device const half* values) {
-  UNROLL for (uint n = 0; n < PATCH_KEY_TILES; n++) {
+                             device const half* values, uint count) {
+  ROLLED for (uint n = 0; n * TILE < count; n++) {
     simdgroup_half8x8 shares[PATCH_BANDS];
     UNROLL for (uint b = 0; b < PATCH_BANDS; b++)
         simdgroup_load(shares[b], from + (b * PATCH_KEYS + n) * TILE, PATCH_KEYS);
@@ -130,25 +133,22 @@ INLINE void attend_patches(PATCH_ATTENTION_PARAMETERS, threadgroup float4* all_s
   if (first >= p.queries) return;
   device const half* halves = (device const half*)prepared;
 
-  simdgroup_half8x8 queries[PATCH_BANDS * HEAD_TILES];
+  device const half* queries = halves + patch_offset(p, group.y, p.firstQuery + first);
   simdgroup_float8x8 sums[PATCH_BANDS * HEAD_TILES];
-  UNROLL for (uint i = 0; i < PATCH_BANDS * HEAD_TILES; i++) {
-    simdgroup_load(queries[i], halves + patch_offset(p, group.y, p.firstQuery + first) + i * TILE * TILE,
-                   TILE);
-    sums[i] = zero_tile();
-  }
+  UNROLL for (uint i = 0; i < PATCH_BANDS * HEAD_TILES; i++) sums[i] = zero_tile();
   float2 running = float2(float(NO_SCORE), 0.0f);
   for (uint key = 0; key < p.rows; key += PATCH_KEYS) {
+    uint keys = min(p.rows - key, uint(PATCH_KEYS));
     score_patches<HEAD_TILES>(queries, halves + patch_offset(p, p.heads + group.y, key),
-                              (threadgroup float*)scores);
+                              (threadgroup float*)scores, keys);
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    int count = int(p.rows - key) - int(lane % 2 * 4 * LANE_FOURS);
+    int count = int(keys) - int(lane % 2 * 4 * LANE_FOURS);
     float fade = share_patches(scores + lane * LANE_FOURS, shares + lane * LANE_FOURS,
                                score_scale(HEAD_TILES * TILE), count, running);
     simdgroup_barrier(mem_flags::mem_threadgroup);
     if (simd_max(1.0f - fade) > 0.0f) scale_patches<HEAD_TILES>(sums, fade, diagonals, lane);
     add_patch_values<HEAD_TILES>(sums, (threadgroup const half*)shares,
-                                 halves + patch_offset(p, 2 * p.heads + group.y, key));
+                                 halves + patch_offset(p, 2 * p.heads + group.y, key), keys);
   }
 
   float total = running.y + simd_shuffle_xor(running.y, ushort(1));

@@ -133,6 +133,27 @@ INLINE Packing packing_of(device const SegmentRecord* segments, constant Attenti
   return packing;
 }
 
+// What a query needs only once for a block, or at the end. It waits in threadgroup memory.
+struct Query {
+  // In `queries`, counting through the heads of all rows.
+  uint head;
+  // The last keys of the span, which only later rows see.
+  int unseen;
+  // In `partials`, or SPARE.
+  uint partial;
+};
+
+constant uint SPARE = ~0u;
+
+// Spare queries repeat the last.
+INLINE void set_query(threadgroup Query* own, constant AttentionScalars& p, Packing packing, uint query) {
+  uint2 place = place_of(packing.span, min(query, packing.count - 1));
+  uint head = (packing.first.x + place.x) * p.heads + packing.first.y + place.y;
+  own->head = head;
+  own->unseen = int(packing.span.last_index - packing.span.first_index - place.x);
+  own->partial = query < packing.count ? partial_offset(p, 0, head, packing.first.z) : SPARE;
+}
+
 // Rows are `stride` apart. Queries past `count` are zero: a NaN among them would reach the others through
 // `factors`.
 template <uint HEAD, uint TILES>

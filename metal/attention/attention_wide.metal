@@ -13,7 +13,6 @@
 enum {
   WIDE_SIMDS = WIDE_QUERIES / TILE,
   BLOCK_TILES = KV_BLOCK / TILE,
-  HEAD_TILES = PAGED_HEAD / TILE,
   // A piece is a row of a tile, and a thread brings one. So a SIMD-group brings this many tiles.
   BROUGHT_TILES = LANES / TILE,
   SLAB_PIECES = BLOCK_TILES * LANES,
@@ -27,18 +26,6 @@ enum {
   TOTALS_AT = DIAGONAL_AT + TILE * TILE,
   BEST_AT = TOTALS_AT + 4 * LANES,
 };
-
-// Piece `at` of a KV head's keys or values of one block: halves, or two words of codes and their
-// scale.
-INLINE uint4 fetch_piece(device const half* block, uint at) {
-  if (KV_BITS == 16) return ((device const uint4*)block)[at];
-  uint2 codes = KV_BITS == 8 ? ((device const uint2*)block)[at] : uint2(((device const uint*)block)[at], 0u);
-  return uint4(codes.x, codes.y, as_type<uint>(half2(block[KV_SCALES + at / (KV_GROUP / TILE)])), 0u);
-}
-
-INLINE uint4 halves_of(uint4 piece) {
-  return KV_BITS < 16 ? widen_piece(piece.x, piece.y, as_type<half2>(uint(piece.z)).x) : piece;
-}
 
 // `query` is the lane's first piece of `queries`. `tiles` is HEAD_TILES, but unknown when compiling.
 INLINE void score_slabs(thread simdgroup_float8x8* scores, device const half* keys,
@@ -125,38 +112,20 @@ INLINE void add_slabs(thread simdgroup_float8x8* sums, device const half* values
   }
 }
 
-// What a query needs only once for a block, or at the end. It waits in threadgroup memory.
-struct Query {
-  // In `queries`, counting through the heads of all rows.
-  uint head;
-  // The last keys of the span, which only later rows see.
-  int unseen;
-  // In `partials`, or SPARE.
-  uint partial;
-};
-
-constant uint SPARE = ~0u;
-
 kernel void attention_packed_96(ATTENTION_ARGUMENTS, POSITION) {
   threadgroup uint4 slab[SLAB_PIECES];
   threadgroup float4 memory[WIDE_SIMDS * OWN_FLOATS / 4];
   threadgroup Query all_queries[WIDE_QUERIES];
+  threadgroup uint own_starts[WIDE_SIMDS];
   Packing packing = packing_of(segments, p, group, WIDE_QUERIES);
   if (packing.count == 0) return;
   Span span = packing.span;
   threadgroup Query* own_queries = all_queries + TILE * simd_index;
-  if (lane < TILE) {
-    // Spare queries repeat the last.
-    uint query = TILE * simd_index + lane;
-    uint2 place = place_of(span, min(query, packing.count - 1));
-    uint head = (packing.first.x + place.x) * p.heads + packing.first.y + place.y;
-    own_queries[lane].head = head;
-    own_queries[lane].unseen = int(span.last_index - span.first_index - place.x);
-    own_queries[lane].partial = query < packing.count ? partial_offset(p, 0, head, group.z) : SPARE;
-  }
+  if (lane < TILE) set_query(own_queries + lane, p, packing, TILE * simd_index + lane);
   threadgroup float* own = (threadgroup float*)memory + simd_index * OWN_FLOATS;
   ((threadgroup float4*)(own + TOTALS_AT))[lane] = float4(0.0f);
   own[BEST_AT + lane] = NO_SCORE;
+  if (lane == 0) own_starts[simd_index] = simd_index * OWN_FLOATS;
   simdgroup_barrier(mem_flags::mem_threadgroup);
   // A SIMD-group without queries only helps to bring the slabs.
   bool busy = own_queries[0].partial != SPARE;
@@ -168,6 +137,8 @@ kernel void attention_packed_96(ATTENTION_ARGUMENTS, POSITION) {
        end -= int(p.splits * KV_BLOCK)) {
     device const half* keys = (device const half*)pool + page_offset<PAGED_HEAD>(p, *page, span.kv_head);
     page += p.splits;
+    // Read for each block, or every address in it would be worked out ahead and stay in a register.
+    own = (threadgroup float*)memory + own_starts[simd_index];
     simdgroup_float8x8 scores[BLOCK_TILES];
     uint first_piece = own_queries[lane % TILE].head * HEAD_TILES + lane / TILE;
     score_slabs(scores, keys, (device const uint4*)queries, first_piece, slab, own, p.headDim / TILE, busy,

@@ -10,6 +10,7 @@
 enum {
   KV_GROUPS = PAGED_HEAD / KV_GROUP,
   KV_SCALES = KV_BLOCK * PAGED_HEAD * KV_BITS / 16,
+  HEAD_TILES = PAGED_HEAD / TILE,
   LANE_COLUMNS = PAGED_HEAD / LANES,
 };
 
@@ -106,6 +107,18 @@ INLINE uint4 widen_piece(uint first, uint second, half scale) {
   uint2 low = widen_bytes(first, scale);
   uint2 high = widen_bytes(second, scale);
   return uint4(low.x, low.y, high.x, high.y);
+}
+
+// Piece `at` of a KV head's keys or values of one block: halves, or two words of codes and their
+// scale.
+INLINE uint4 fetch_piece(device const half* block, uint at) {
+  if (KV_BITS == 16) return ((device const uint4*)block)[at];
+  uint2 codes = KV_BITS == 8 ? ((device const uint2*)block)[at] : uint2(((device const uint*)block)[at], 0u);
+  return uint4(codes.x, codes.y, as_type<uint>(half2(block[KV_SCALES + at / (KV_GROUP / TILE)])), 0u);
+}
+
+INLINE uint4 halves_of(uint4 piece) {
+  return KV_BITS < 16 ? widen_piece(piece.x, piece.y, as_type<half2>(uint(piece.z)).x) : piece;
 }
 
 // Leaves f16 [8][KV_GROUP] in `stage`, which is the SIMD-group's own.

@@ -8,6 +8,7 @@
 //         denseB_tiles: a SIMD-group widens 32 x 32 weights into its own 4 KB, fetches the next, and
 //         multiplies them as matrices with up to 32 rows of x, read in place. dense.h has how four of them
 //         share the work. It is the plain sibling of dense_registers.metal.
+//         A draft decides no token, so these may round differently at different widths.
 // Bound   A weight is 2, 9/8 or 5/8 bytes, 2.5 to 4 operations to widen, and a multiply-add for each row.
 //         Bandwidth should limit one row in every format and eight in BF16, and arithmetic wider matmuls.
 // Oracle  The reference denseMatmul.

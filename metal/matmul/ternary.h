@@ -10,7 +10,8 @@
 //              kernels eight rows are interleaved, which makes an 8 x 8 tile one cache line. For tensor ops
 //              the rows are plain. LAYOUT_SCALAR, LAYOUT_TILES and LAYOUT_PLAIN name the three, and
 //              `row_pair_index` and `byte_index` give two more.
-// Decode       Activations are integers up to ACTIVATION_LIMIT, and are followed by a scale and a
+// Decode       Activations are integers up to ACTIVATION_LIMIT, or in int8 up to 127, and are followed by a
+// scale and a
 //              correction for each block of each row.
 
 #pragma once
@@ -26,6 +27,8 @@ enum {
   CHUNK = STRANDS * GROUP,
   // Biased codes average at most 26.5, and 128 * 26.5 * 4096 < 2^24: a block's sum is exact in any order.
   ACTIVATION_LIMIT = 4096,
+  // In LAYOUT_BYTES an integer past int8 is its low byte plus this many of its high byte.
+  HIGH_PLANE = 128,
 };
 
 // Add a small integer to this float, and its bits grow by that integer.
@@ -120,9 +123,10 @@ INLINE uint row_pair_index(uint row, uint block, uint piece, uint line, uint wid
 
 // In pieces of 16 int8, in LAYOUT_BYTES: half `which` of a quarter. Word j has inputs 2 j, 8 + 2 j, 2 j + 1
 // and 9 + 2 j, as a word of codes does under a mask. Scales and corrections follow, where they would after
-// F16.
-INLINE uint byte_index(uint row, uint quarter, uint which, uint width) {
-  return row / TILE * (width / 2) + (quarter / 4 * 2 + which) * LANES + 4 * (row % TILE) + quarter % 4;
+// F16. With two `planes`, the high bytes are LANES pieces on.
+INLINE uint byte_index(uint row, uint quarter, uint which, uint width, uint planes) {
+  return (row / TILE * (width / 2) + (quarter / 4 * 2 + which) * LANES) * planes + 4 * (row % TILE) +
+         quarter % 4;
 }
 
 // In float2 from the start of integer activations: a block's scale and correction.
@@ -133,7 +137,12 @@ INLINE uint scales_index(uint row, uint block, uint rows, uint width, uint toget
 
 // The only rounding steps of a decode matmul before the strands meet. `sum` is a block's exact integer.
 INLINE float add_block(float strand, float sum, float input_scale, float weight_scale) {
-  return fma(sum, weight_scale * input_scale, strand);
+  return fma(sum * input_scale, weight_scale, strand);
+}
+
+// The same bits from INTEGER_BASE + sum. An input scale has two spare bits, so the base's share is exact.
+INLINE float add_raised_block(float strand, float raised, float input_scale, float weight_scale) {
+  return fma(fma(raised, input_scale, -INTEGER_BASE * input_scale), weight_scale, strand);
 }
 
 // In pieces: where a SIMD-group that has two strands keeps the first one's totals, ahead of its other memory.

@@ -13,16 +13,21 @@
 
 enum { BYTE_TRITS = 5, RUN_QUARTER_BYTES = 26, SECOND_PLANE = 16, THIRD_PLANE = 24 };
 
-// Pair `pair` of one output's quarter, as 1 + code / 4. Pairs are taken in order. `codes` has the output's
-// word, its couple of the second plane, a couple that begins with its last pair, and the rest of the couple
-// in use. The exponent 5 rides above each byte of that: times three it is 15, that of 1, and a mask makes it
-// 5 again.
-INLINE half2 next_trits(thread uint4& codes, uint pair) {
+// Pair `pair` of one output's quarter, in bits 8 and 9 of each half. Pairs are taken in order. `codes` has
+// the output's word, its couple of the second plane, a couple that begins with its last pair, and the rest of
+// the couple in use. `riding` is kept above each byte of that.
+INLINE uint triple_couple(thread uint4& codes, uint pair, uint riding) {
   uint which = pair / BYTE_TRITS;
   uint couple = which == 0 ? codes.x : which == 1 ? codes.x >> 8 : which == 2 ? codes.y : codes.z;
-  uint tripled = 3 * (pair % BYTE_TRITS == 0 ? (couple & 0x00FF00FFu) | 0x14001400u : codes.w);
-  codes.w = tripled & 0x14FF14FFu;
-  return as_type<half2>(tripled & 0x3F003F00u);
+  uint tripled = 3 * (pair % BYTE_TRITS == 0 ? (couple & 0x00FF00FFu) | riding : codes.w);
+  codes.w = tripled & (riding | 0x00FF00FFu);
+  return tripled;
+}
+
+// The same as 1 + code / 4. The exponent 5 rides along: times three it is 15, that of 1, and the mask makes
+// it 5 again.
+INLINE half2 next_trits(thread uint4& codes, uint pair) {
+  return as_type<half2>(triple_couple(codes, pair, 0x14001400u) & 0x3F003F00u);
 }
 
 INLINE uint last_couple(device const uchar* run, uint quarters, uint quarter) {

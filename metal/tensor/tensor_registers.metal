@@ -18,22 +18,23 @@ INLINE half4 four_of(uint4 piece, uint part) {
   return as_type<half4>(uint2(piece[2 * part], piece[2 * part + 1]));
 }
 
-// Adds half a piece of each operand to a tile's sums.
-INLINE void multiply_part(thread float* sums, thread const uint4* inputs, thread const uint4* codes,
-                          uint part) {
-  half4 left[OWN_ROWS];
-  half4 right[OWN_OUTPUTS];
-  UNROLL for (uint r = 0; r < OWN_ROWS; r++) left[r] = four_of(inputs[r], part);
-  UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) right[n] = four_of(codes[n], part);
-  multiply_fragments<half, float, half4>(sums, left, right);
+// Adds a piece of each row and output, in two ops.
+INLINE void multiply_pieces(thread float* sums, thread const uint4* rows, thread const uint4* weights) {
+  UNROLL for (uint part = 0; part < 2; part++) {
+    half4 left[OWN_ROWS];
+    half4 right[OWN_OUTPUTS];
+    UNROLL for (uint r = 0; r < OWN_ROWS; r++) left[r] = four_of(rows[r], part);
+    UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) right[n] = four_of(weights[n], part);
+    multiply_fragments<half, float, half4>(sums, left, right);
+  }
 }
 
-template <uint TILES, uint WORKERS, bool BIASED>
+template <uint WORKERS, bool BIASED>
 INLINE void verify_registers(MATMUL_PARAMETERS, threadgroup float4* strands, uint3 group, uint simd_index,
                              uint lane) {
   uint line = line_of(lane);
   uint run = run_of(lane);
-  uint row = group.x * TILES * OP_ROWS + line;
+  uint row = group.x * OP_ROWS + line;
   uint first_output = group.y * COLUMNS;
   uint blocks = p.inputs / GROUP;
   device const uchar* cells = weights + cells_offset(first_output + line, p.inputs);
@@ -41,12 +42,12 @@ INLINE void verify_registers(MATMUL_PARAMETERS, threadgroup float4* strands, uin
   uint first_piece = row * (p.inputs / PIECE) + 4 * run;
   uint first_scales = scales_index(row, 0, p.rows, p.inputs, 1);
   float unit = BIASED ? sum_unit() : 1.0f;
-  threadgroup float4* strand = strands + (simd_index * TILES * OP_ROWS + line) * (COLUMNS / 4) + run;
-  bool ahead = fetches_ahead(TILES * OP_ROWS, WORKERS);
+  threadgroup float4* strand = strands + (simd_index * OP_ROWS + line) * (COLUMNS / 4) + run;
+  bool ahead = fetches_ahead(OP_ROWS, WORKERS);
 
   for (uint turn = 0; turn < STRANDS / WORKERS; turn++) {
-    float totals[TILES * OWN_SUMS];
-    UNROLL for (uint e = 0; e < TILES * OWN_SUMS; e++) totals[e] = 0.0f;
+    float totals[OWN_SUMS];
+    UNROLL for (uint e = 0; e < OWN_SUMS; e++) totals[e] = 0.0f;
     uint first_block = simd_index * (STRANDS / WORKERS) + turn;
     uint4 next[OWN_OUTPUTS];
     if (ahead) fetch_quarter(next, cells, p.inputs, line, 4 * first_block + run);
@@ -58,59 +59,47 @@ INLINE void verify_registers(MATMUL_PARAMETERS, threadgroup float4* strands, uin
         fetch_quarter(next, cells, p.inputs, line, 4 * (block + STRANDS) + run);
 
       // The scale and the correction of each of the lane's rows.
-      float2 own[TILES * OWN_ROWS];
-      UNROLL for (uint r = 0; r < TILES * OWN_ROWS; r++) own[r] =
+      float2 own[OWN_ROWS];
+      UNROLL for (uint r = 0; r < OWN_ROWS; r++) own[r] =
           ((device const float2*)x)[first_scales + r * TILE * blocks + block];
-      float sums[TILES * OWN_SUMS];
-      UNROLL for (uint e = 0; e < TILES * OWN_SUMS; e++) sums[e] =
+      float sums[OWN_SUMS];
+      UNROLL for (uint e = 0; e < OWN_SUMS; e++) sums[e] =
           BIASED ? own[sum_row(e) / TILE].y * (-1.0f / unit) : 0.0f;
       UNROLL for (uint piece = 0; piece < 4; piece++) {
         uint4 codes[OWN_OUTPUTS];
         UNROLL for (uint n = 0; n < OWN_OUTPUTS; n++) codes[n] =
             BIASED ? biased_piece(words[n], piece) : scaled_piece(words[n], piece, half(1.0f));
-        UNROLL for (uint t = 0; t < TILES; t++) {
-          uint4 inputs[OWN_ROWS];
-          UNROLL for (uint r = 0; r < OWN_ROWS; r++) {
-            uint at = first_piece + (t * OP_ROWS + r * TILE) * (p.inputs / PIECE) + block * (GROUP / PIECE);
-            inputs[r] = ((device const uint4*)x + at)[piece];
-          }
-          UNROLL for (uint part = 0; part < 2; part++)
-              multiply_part(sums + t * OWN_SUMS, inputs, codes, part);
+        uint4 inputs[OWN_ROWS];
+        UNROLL for (uint r = 0; r < OWN_ROWS; r++) {
+          uint at = first_piece + r * TILE * (p.inputs / PIECE) + block * (GROUP / PIECE);
+          inputs[r] = ((device const uint4*)x + at)[piece];
         }
+        multiply_pieces(sums, inputs, codes);
       }
-      UNROLL for (uint e = 0; e < TILES * OWN_SUMS; e += 4) {
+      UNROLL for (uint e = 0; e < OWN_SUMS; e += 4) {
         float input_scale = own[sum_row(e) / TILE].x;
         float4 scale = float4(scales[(sum_output(e) / 4 + run) * blocks + block]);
         UNROLL for (uint i = 0; i < 4; i++) totals[e + i] =
             add_block(totals[e + i], sums[e + i] * unit, input_scale, scale[i]);
       }
     }
-    UNROLL for (uint e = 0; e < TILES * OWN_SUMS; e += 4) {
-      uint at = (sum_row(e) * COLUMNS + sum_output(e)) / 4;
-      float4 total = float4(totals[e], totals[e + 1], totals[e + 2], totals[e + 3]);
-      strand[at] = turn == 0 ? total : strand[at] + total;
-    }
+    keep_strand(strand, totals, turn);
   }
-  join_strands<TILES * OP_ROWS, WORKERS>((threadgroup const float*)strands, TILES * OP_ROWS * COLUMNS,
-                                         residual, out, p, group, simd_index * LANES + lane);
+  join_strands<OP_ROWS, WORKERS>((threadgroup const float*)strands, OP_ROWS * COLUMNS, residual, out, p,
+                                 group, simd_index * LANES + lane);
 }
 
 kernel void tensor_verify_registers_16x8(MATMUL_ARGUMENTS, POSITION) {
   threadgroup float4 strands[8 * 16 * COLUMNS / 4];
-  verify_registers<1, 8, false>(MATMUL_NAMES, strands, group, simd_index, lane);
-}
-
-kernel void tensor_verify_registers_16x4(MATMUL_ARGUMENTS, POSITION) {
-  threadgroup float4 strands[4 * 16 * COLUMNS / 4];
-  verify_registers<1, 4, false>(MATMUL_NAMES, strands, group, simd_index, lane);
+  verify_registers<8, false>(MATMUL_NAMES, strands, group, simd_index, lane);
 }
 
 kernel void tensor_verify_biased_16x8(MATMUL_ARGUMENTS, POSITION) {
   threadgroup float4 strands[8 * 16 * COLUMNS / 4];
-  verify_registers<1, 8, true>(MATMUL_NAMES, strands, group, simd_index, lane);
+  verify_registers<8, true>(MATMUL_NAMES, strands, group, simd_index, lane);
 }
 
 kernel void tensor_verify_biased_16x4(MATMUL_ARGUMENTS, POSITION) {
   threadgroup float4 strands[4 * 16 * COLUMNS / 4];
-  verify_registers<1, 4, true>(MATMUL_NAMES, strands, group, simd_index, lane);
+  verify_registers<4, true>(MATMUL_NAMES, strands, group, simd_index, lane);
 }

@@ -4,6 +4,7 @@ import { cachedAttention } from "../backends/metal/checks.ts";
 import type { DecodeFamily, Family } from "../backends/metal/variants.ts";
 import type { Program } from "../graph/backend.ts";
 import { type AttentionShape, type Rig, segmentOf } from "../graph/conformance/case.ts";
+import { deltaLayer } from "../graph/conformance/delta-net.ts";
 import { denseMatrix } from "../graph/conformance/draft.ts";
 import { Graph } from "../graph/graph.ts";
 import { convWidth, DELTA_HEAD, K_TILE } from "../graph/ops.ts";
@@ -21,6 +22,7 @@ interface Shapes {
   readonly prefillLayers: number;
   readonly prefillRows: number;
   readonly attention: AttentionShape;
+  readonly deltaNet: { keyHeads: number; valueHeads: number };
   readonly context: number;
 }
 
@@ -40,6 +42,7 @@ export const TUNE_SHAPES: Readonly<Record<"27b" | "tiny", Shapes>> = {
     prefillLayers: 2,
     prefillRows: 512,
     attention,
+    deltaNet,
     context: 4096,
   },
   tiny: {
@@ -51,6 +54,7 @@ export const TUNE_SHAPES: Readonly<Record<"27b" | "tiny", Shapes>> = {
     prefillLayers: 1,
     prefillRows: 32,
     attention: { ...attention, heads: 2, kvHeads: 1 },
+    deltaNet: { keyHeads: 1, valueHeads: 1 },
     context: 128,
   },
 };
@@ -117,15 +121,27 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
     return fed(g);
   }
 
-  /** The rows of depth 7. Each layer has a cache of its own. */
+  /** A token and the rows of depth 7, since a variant may change both. Each layer has a cache of its own. */
   function verifyAttention(): Work {
-    const [{ context, layers }, rows] = [shapes, TIMED_ROWS["rows-5-8"]];
-    const step = rig.step("decode", [segmentOf(rows, { start: context - rows })]);
+    const { context, layers } = shapes;
     const g = new Graph();
     for (let layer = 0; layer < layers; layer++) {
+      const rows = TIMED_ROWS[layer % 2 === 0 ? "rows-5-8" : "rows-1-2"];
+      const step = rig.step("decode", [segmentOf(rows, { start: context - rows })]);
       const { cache, weights, width } = cachedAttention(rig, shapes.attention, context);
       g.attention(step, g.input(step.rowCount, width), weights, cache);
     }
+    return fed(g);
+  }
+
+  function promptDeltaNet(): Work {
+    const { weights, state } = deltaLayer(rig, shapes.deltaNet);
+    const step = rig.step("prefill", [segmentOf(prefillRows, {})]);
+    const g = new Graph();
+    const [qkv, gates] = [convWidth(weights), 2 * weights.valueHeads].map((width) =>
+      g.input(step.rowCount, width),
+    );
+    g.deltaNet(step, qkv, gates, weights, state);
     return fed(g);
   }
 
@@ -152,9 +168,10 @@ export function loadWork(rig: Rig, shapes: Shapes): (family: Family) => Work {
     if (family === "dense") return denseMatmuls(16, TIMED_ROWS["rows-17-64"]);
     if (family === "quantised") return denseMatmuls(4, TIMED_ROWS["rows-9-16"]);
     if (family === "attention") return promptAttention();
+    if (family === "delta") return promptDeltaNet();
     if (family === "verify") return verifyAttention();
     if (family === "prefill" || family === "int8")
       return matmuls("prefill", prefillRows, shapes.prefillLayers);
-    return matmuls("decode", TIMED_ROWS[family], shapes.layers);
+    return matmuls("decode", TIMED_ROWS[family === "int8-decode" ? "rows-9-16" : family], shapes.layers);
   };
 }

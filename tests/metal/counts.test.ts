@@ -19,7 +19,7 @@ slowSuite("Asahi's counts", () => {
       "delta_net",
       {
         file: "delta_net.metal",
-        from: "float4 state[4];",
+        from: "float4 state[OWN_FOURS];",
         to: "float4 state[400];\n  state[steps] = stored[0];\n  stored[1] = state[head];",
       },
       /^delta_net spills/,

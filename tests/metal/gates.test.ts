@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { MetalBackend } from "../../src/backends/metal/backend.ts";
 import { PassedChecks } from "../../src/backends/metal/passed-checks.ts";
+import { defaultChoice } from "../../src/backends/metal/variants.ts";
 import { Rig } from "../../src/graph/conformance/case.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { ALL_CHECKS, examine } from "../../src/graph/conformance/self-test.ts";
@@ -41,13 +42,14 @@ class WatchedDevice extends NativeDevice {
 
 let library: string;
 
-function open(fields = {}) {
-  const device = Object.assign(new WatchedDevice(library, 0, ""), fields);
+function open(fields = {}, options = "") {
+  const device = Object.assign(new WatchedDevice(library, 0, options), fields);
   const backend = new MetalBackend("exact", device);
-  backend.chooseKernels({ selfTest: true, tuned: true });
+  const heard = [];
+  backend.chooseKernels({ selfTest: true, tuned: true, onPassedOver: (what) => heard.push(what) });
   // Choosing among variants runs those that might not work.
   device.launched.clear();
-  return { backend, device, [Symbol.dispose]: () => backend[Symbol.dispose]() };
+  return { backend, device, heard, [Symbol.dispose]: () => backend[Symbol.dispose]() };
 }
 
 function normOf(backend, values) {
@@ -157,6 +159,33 @@ slowSuite("the gates", () => {
       expect([broken.backend.choice.verify, working.backend.choice.verify]).toEqual(["rows", "packed-96"]);
     },
   );
+
+  test.each([/delta_solve/, /delta_chunks/])("scan a prompt row by row where %p does not run", (skipped) => {
+    using gpu = open({ skipped });
+    expect([gpu.backend.choice.delta, gpu.heard]).toEqual(["serial", ["Metal's chunks for delta"]]);
+  });
+
+  test("leave tensor ops that fail at a model's head size, unless a program already attends with them", () => {
+    const attend = ({ backend }, headDim) =>
+      examine(
+        ALL_CHECKS.find(({ name }) =>
+          new RegExp(`^attention, .* 0 tokens cached, head size ${headDim}`).test(name),
+        ),
+        backend,
+      );
+    using fresh = open({ skipped: /^tensor_attention_packed_head64/ }, "tensor-ops");
+    expect(attend(fresh, 64)).toMatchObject({ passed: true });
+    expect(fresh.backend.choice).toEqual({
+      ...defaultChoice(true),
+      attention: "queries-16",
+      verify: "packed-96",
+    });
+    expect(fresh.heard).toEqual(["Metal's tensor ops for attention (head size 64, 16-bit KV)"]);
+
+    using running = open({ skipped: /^tensor_attention_packed_head64/ }, "tensor-ops");
+    expect(attend(running, 128)).toMatchObject({ passed: true });
+    expect(attend(running, 64).detail).toStartWith("The attention (head size 64, 16-bit KV) kernels");
+  });
 
   test("check a model's own Hadamard block", () => {
     using gpu = open();

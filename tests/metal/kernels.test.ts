@@ -52,17 +52,15 @@ emulatorSuite("the emulated kernels", () => {
     ]);
   });
 
-  test("verify without tensor ops whose sums are not exact, say why, and keep them for prefill", () => {
+  test("keep every default on tensor units whose F16 sums are not exact, and refuse the variants that need them", () => {
     using backend = openEmulator(library, "tensor-ops,coarse-tensor-sums");
     const heard = [];
     backend.chooseKernels({ selfTest: false, tuned: false, onPassedOver: (...notice) => heard.push(notice) });
-    const { prefill, attention, dense, quantised } = defaultChoice(true);
-    expect(backend.choice).toEqual({ ...defaultChoice(false), prefill, attention, dense, quantised });
-    expect(heard).toHaveLength(12);
-    expect(heard[3]).toEqual([
-      "Metal's tensor ops for rows-5-8",
-      expect.stringMatching(/^They failed the self-test "a matmul of 8 rows .* with tensor-bias-16x8/),
-    ]);
+    expect([backend.choice, heard]).toEqual([defaultChoice(true), []]);
+    for (const variant of ["tensor-bias-16x8", "tensor-reg-16x8", "tensor-16x8"]) {
+      const fault = backend.faultOf({ ...backend.choice, "rows-5-8": variant }, ["rows-5-8"]);
+      expect(fault).toStartWith('failed the self-test "a matmul of 8 rows');
+    }
   });
 
   test.each([
@@ -166,40 +164,46 @@ emulatorSuite("the emulated kernels", () => {
     }
   });
 
-  test("prefill in int8 only at `fast`, which rounds each block of rotated activations and nothing else", () => {
-    const [rows, inputs] = [3, 1024];
-    // Each block has a step of its own, and no value is near a tie.
-    const random = new Random(1, "int8");
-    const stepAt = (i) => 0.01 + Math.floor(i / 128) / 1000;
-    const rounded = Float32Array.from(
-      { length: rows * inputs },
-      (_, i) => (i % 128 ? random.below(253) - 126 : 127) * stepAt(i),
-    );
-    const rotated = rounded.map(
-      (value, i) => value + (i % 128 ? random.uniform(-0.45, 0.45) * stepAt(i) : 0),
-    );
-    const multiply = (backend, values, block = 1024) => {
-      using rig = new Rig(backend, "int8");
-      const matrix = backend.loadMatrix({ stacked: [rig.ternary(8, inputs)] });
-      const rotation = { block, signs: rig.buffer(new Float32Array(inputs).fill(1)) };
-      const x = hadamard(values, block);
-      return rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), rotation, "prefill"), matrix));
-    };
-    const gap = (a, b) => Math.max(...a.map((value, i) => Math.abs(value - b[i])));
-    const [exact, fast] = PRECISIONS.map((precision) => {
-      using backend = openEmulator(library, "tensor-ops", "2bit", precision);
-      const { int8 } = defaultChoice(true, precision);
-      return backend.under({ ...backend.choice, int8 }, () => ({
-        plain: multiply(backend, rotated),
-        unrotated: multiply(backend, rotated, 1),
-        poisoned: multiply(backend, rotated.with(inputs, Number.NaN)),
-      }));
-    });
-    expect(gap(fast.plain, multiply(new ReferenceBackend(), rounded))).toBeLessThan(1e-5);
-    expect(gap(fast.plain, exact.plain)).toBeGreaterThan(3e-3);
-    expect(fast.unrotated).toEqual(exact.unrotated);
-    expect([...fast.poisoned].map(Number.isNaN)).toEqual([...exact.poisoned].map(Number.isNaN));
-  });
+  test.each([
+    ["prefill", 3],
+    ["decode", 2],
+    ["decode", 3],
+  ])(
+    "%s %d rows in int8 only at `fast`, which rounds each block of rotated activations and nothing else",
+    (phase, rows) => {
+      const inputs = 1024;
+      // Each block has a step of its own, and no value is near a tie.
+      const random = new Random(1, "int8");
+      const stepAt = (i) => 0.01 + Math.floor(i / 128) / 1000;
+      const rounded = Float32Array.from(
+        { length: rows * inputs },
+        (_, i) => (i % 128 ? random.below(253) - 126 : 127) * stepAt(i),
+      );
+      const rotated = rounded.map(
+        (value, i) => value + (i % 128 ? random.uniform(-0.45, 0.45) * stepAt(i) : 0),
+      );
+      const multiply = (backend, values, block = 1024) => {
+        using rig = new Rig(backend, "int8");
+        const matrix = backend.loadMatrix({ stacked: [rig.ternary(8, inputs)] });
+        const rotation = { block, signs: rig.buffer(new Float32Array(inputs).fill(1)) };
+        const x = hadamard(values, block);
+        return rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), rotation, phase), matrix));
+      };
+      const gap = (a, b) => Math.max(...a.map((value, i) => Math.abs(value - b[i])));
+      const [exact, fast] = PRECISIONS.map((precision) => {
+        using backend = openEmulator(library, "tensor-ops", "2bit", precision);
+        return backend.under(defaultChoice(true, precision), () => ({
+          plain: multiply(backend, rotated),
+          unrotated: multiply(backend, rotated, 1),
+          poisoned: multiply(backend, rotated.with(inputs, Number.NaN)),
+        }));
+      });
+      expect(gap(fast.plain, multiply(new ReferenceBackend(), rounded))).toBeLessThan(1e-5);
+      expect(gap(fast.plain, exact.plain)).toBeGreaterThan(3e-3);
+      expect(fast.unrotated).toEqual(exact.unrotated);
+      expect([...fast.poisoned].map(Number.isNaN)).toEqual([...exact.poisoned].map(Number.isNaN));
+    },
+  );
 
   test("a launch that does not fit its kernel is refused when it is recorded", () => {
     using device = new NativeDevice(library, 0, "");

@@ -16,6 +16,7 @@ const WIDTHS = {
   "rows-17-64": [24, 32, 64],
   prefill: [131],
   int8: [35],
+  "int8-decode": [2, 17],
 };
 
 slowSuite("trits, and 8- and 4-bit KV", () => {
@@ -61,7 +62,7 @@ slowSuite("trits, and 8- and 4-bit KV", () => {
         using backend = openEmulator(library, "tensor-ops", weights);
         using rig = new Rig(backend, "layouts", false);
         const shape = {
-          phase: family.startsWith("rows") ? "decode" : "prefill",
+          phase: /rows|decode/.test(family) ? "decode" : "prefill",
           inputs: 2048,
           outputs: [70],
         };

@@ -11,6 +11,7 @@ import { denseMatrix } from "../../src/graph/conformance/draft.ts";
 import { Graph } from "../../src/graph/graph.ts";
 import { KV_BLOCK } from "../../src/graph/ops.ts";
 import { encodeStep, stepIn } from "../../src/graph/step.ts";
+import { PRECISIONS } from "../../src/graph/tensor.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
 import { buildEmulator } from "../../tools/metal-emulator/build.ts";
 import { kernelFiles } from "../../tools/native/metal.ts";
@@ -33,6 +34,9 @@ slowSuite("reads of each cached byte in a round", () => {
   test.each([
     [1, 16, 16, defaultChoice(false)],
     [1, 16, 8, defaultChoice(false)],
+    [1, 16, 16, defaultChoice(true)],
+    [1, 16, 8, defaultChoice(true)],
+    [1, 1, 16, defaultChoice(true)],
     [1, 4, 16, defaultChoice(false)],
     [1, 2, 16, defaultChoice(false)],
     [2, 2, 16, PLAIN_CHOICE],
@@ -42,7 +46,7 @@ slowSuite("reads of each cached byte in a round", () => {
       slot_traffic: { returns: "u64" },
     }).symbols;
     const { heads, kvHeads, headDim } = MODEL_CONFIGS["27b"].attention;
-    using backend = openEmulator(library);
+    using backend = openEmulator(library, "tensor-ops");
     using rig = new Rig(backend, "traffic");
     const shape = { heads: heads / kvHeads, kvHeads: 1, headDim };
     const { cache, weights, width } = cachedAttention(rig, shape, 2 * KV_BLOCK, bits);
@@ -92,12 +96,19 @@ slowSuite("bytes of threadgroup memory for each weight", () => {
   // Each strand or split writes a float for each row and output, which is then read.
   const joining = (parts, rows) => (parts * rows * 2 * 4) / INPUTS;
 
-  test("the M5's 16-row verify moves 0.2, where 2 are allowed", () => {
-    expect(bytesMoved(M5, 16, "decode", ternary)).toBe(0.2);
+  test.each(PRECISIONS)("the M5's 16-row verify at %s moves 0.2, where 2 are allowed", (precision) => {
+    expect(bytesMoved(defaultChoice(true, precision), 16, "decode", ternary)).toBe(0.2);
   });
 
   test.each([
-    ["its staged sibling", { ...M5, "rows-9-16": "tensor-16x8" }, 16, "decode", ternary, 4 + joining(8, 16)],
+    [
+      "its staged sibling",
+      { ...PLAIN_CHOICE, "rows-9-16": "tensor-16x8" },
+      16,
+      "decode",
+      ternary,
+      4 + joining(8, 16),
+    ],
     ["an 8-row verify before the M5", defaultChoice(false), 8, "decode", ternary, joining(8, 8)],
     ["int8 prefill", M5, 1, "prefill", ternary, 0],
     ["a 4-bit drafter before the M5", defaultChoice(false), 8, "decode", drafter(4), joining(4, 8)],

@@ -144,14 +144,15 @@ describe("the tuning file", () => {
     expect(read).toEqual({
       "rows-1-2": "wide-32",
       int8: "none",
-      verify: "packed-96",
+      "int8-decode": "none",
+      delta: "chunks",
     });
-    expect(notes).toHaveLength(8);
+    expect(notes).toHaveLength(9);
   });
 
   test("gives only variants on offer when it is cut short or a byte changes, and says what it lost", () => {
     const bytes = readFileSync(writeTuning(device, choice).path);
-    const changes = fc.tuple(fc.nat(bytes.length - 3), fc.option(fc.nat(255)));
+    const changes = fc.tuple(fc.integer({ min: 1, max: bytes.length - 3 }), fc.option(fc.nat(255)));
     fc.assert(
       fc.property(changes, ([at, byte]) => {
         writeFileSync(tuningPath(device), byte === null ? bytes.subarray(0, at) : bytes.with(at, byte));
@@ -162,6 +163,11 @@ describe("the tuning file", () => {
       }),
       { seed: 1, numRuns: 200 },
     );
+  });
+
+  test("that is empty holds no choice", () => {
+    writeFileSync(writeTuning(device, choice).path, "");
+    expect(readTuning(device, true)).toEqual({ choice: {}, notes: [] });
   });
 
   test("that cannot be reached is reported, and one that cannot be written is an error", () => {
@@ -202,13 +208,8 @@ emulatorSuite("opening Metal", () => {
 
   test("takes an earlier release's tuning, and drops only the variant that fails its check", async () => {
     expect(await opened("tensor-ops,coarse-tensor-sums")).toEqual({
-      choice: { ...defaultChoice(true), ...SAMPLE.choice, "rows-3-4": "scalar-16" },
-      heard: [
-        AGE,
-        expect.stringMatching(/"rows-3-4": It failed .* with tensor-16x8/),
-        expect.stringContaining("with tensor-bias-16x8"),
-        expect.stringContaining("with tensor-reg-16x8"),
-      ],
+      choice: { ...defaultChoice(true), ...SAMPLE.choice, "rows-3-4": "tensor-bytes-16x8" },
+      heard: [AGE, expect.stringMatching(/"rows-3-4": It failed .* with tensor-16x8/)],
     });
   });
 });
@@ -295,8 +296,8 @@ slowSuite("mlxfast tune", () => {
   test("neither times nor stores a variant that fails its check", () => {
     const { stdout } = mlxfast(TUNE, "tensor-ops,coarse-tensor-sums");
     expect(stdout).toMatch(/^rows-9-16 +failed the self-test .* with tensor-16x4$/m);
-    expect(stdout).not.toMatch(/^rows-\S+ +tensor-/m);
-    expect(readFileSync(path(), "utf8")).not.toMatch(/"rows-.*tensor/);
+    expect(stdout).not.toMatch(/^rows-\S+ +tensor-(?!bytes)/m);
+    expect(readFileSync(path(), "utf8")).not.toMatch(/"rows-.*tensor-(?!bytes)/);
   });
 
   test("has nothing to do on the CPU", async () => {

@@ -2,8 +2,9 @@
 
 import type { Counts } from "./listing.ts";
 
-/** A decode or verify pass runs every other kernel. */
-const OUTSIDE_DECODING = /prefill|^(patch_|linear_|layer_norm)/;
+/** Two wide tiles that only `tune` picks, and int8 prefill with trits, may keep a few values in memory. */
+const MAY_SPILL = /^(attention_prefill_24|tensor_prefill_(128x4|int8)_trits)/;
+const SPILL_BYTES = 128;
 /** These run when a model loads, or have one narrow loop. */
 const COLD = /repack|^(probe|half_embed|half_narrow|linear_narrow|layer_norm|patch_prepare)/;
 
@@ -16,10 +17,13 @@ export function isHot(kernel: string): boolean {
   return !COLD.test(kernel);
 }
 
-/** A lane's multiply-adds in one trip of the main loop. A stand-in instruction is for 8, or on a tensor unit 16. */
+/**
+ * A lane's multiply-adds in one trip of the main loop. A stand-in instruction is for 8, or on a tensor unit 16, of
+ * which two planes need two.
+ */
 export function tripWork(kernel: string, { loop }: Counts): number | undefined {
   if (!loop) return undefined;
-  if (loop.matrixSteps > 0) return loop.matrixSteps * (kernel.startsWith("tensor_") ? 16 : 8);
+  if (loop.matrixSteps > 0) return loop.matrixSteps * (/^tensor_(?!verify_planes)/.test(kernel) ? 16 : 8);
   return loop.multiplyAdds - (loop.multiplyAdds % TRIP_WEIGHTS);
 }
 
@@ -34,7 +38,7 @@ export function instructionsPerWeight(kernel: string, counts: Counts): number | 
 
 export function faultsOf(kernels: ReadonlyMap<string, Counts>): string[] {
   return [...kernels].flatMap(([kernel, counts]) => {
-    if (counts.stackBytes > 0 && !OUTSIDE_DECODING.test(kernel))
+    if (counts.stackBytes > (MAY_SPILL.test(kernel) ? SPILL_BYTES : 0))
       return `${kernel} spills: each thread keeps ${counts.stackBytes} bytes in memory. Keep fewer values alive.`;
     if (!/^matmul_(rows|wide)_1$/.test(kernel)) return [];
     const each = instructionsPerWeight(kernel, counts) ?? Number.NaN;

@@ -72,7 +72,10 @@ const TEXT_RULES: readonly [RegExp, string][] = [
   [/\bbfloat\b(?![*,])/, "bfloat is only the element of a tensor"],
   [/\bopaque\b|\bstand_in\b/, "SIMD-group matrices and tensors are opaque"],
   [/\bthread_elements\b(?!\(\)\[[01]\])/, "a lane has only thread_elements()[0] and [1]"],
-  [/(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|\w+group_barrier)\(.*){2}/, "two SIMD operations share a line"],
+  [
+    /(?:\b(?:simd_(?:sum|max|min|shuffle\w*)|quad_sum|\w+group_barrier)\(.*){2}/,
+    "two SIMD operations share a line",
+  ],
 ];
 
 function lintText(text: string): string[] {

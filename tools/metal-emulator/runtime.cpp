@@ -119,6 +119,12 @@ bool finish_collective(Thread* lanes) {
       results[i] = lanes[source].value;
     }
     for (unsigned i = 0; i < LANES; i++) lanes[i].value = results[i];
+  } else if (operation == Wait::QUAD_SUM) {
+    unsigned flip = current_order.reverse_sums ? 3 : 0;
+    for (Thread* four = lanes; four < lanes + LANES; four += 4) {
+      Register sum = four[flip].value + four[1 ^ flip].value + four[2 ^ flip].value + four[3 ^ flip].value;
+      for (unsigned i = 0; i < 4; i++) four[i].value = sum;
+    }
   } else if (operation == Wait::MATRIX_ELEMENTS) {
     lanes_descend = true;
   } else if (operation != Wait::SIMD_BARRIER) {

@@ -67,6 +67,7 @@ enum class Wait {
   SHUFFLE,
   SHUFFLE_XOR,
   FLOAT_SUM,
+  QUAD_SUM,
   FLOAT_MAX,
   UINT_MAX_OF,
   UINT_MIN_OF,
@@ -94,6 +95,10 @@ template <typename T>
 WARP_FUNCTION T across_lanes(Wait operation, T value, unsigned argument, int) {
   if (operation == Wait::SHUFFLE || operation == Wait::SHUFFLE_XOR)
     return shuffle(value, to_warp_lane(argument), operation == Wait::SHUFFLE_XOR);
+  if (operation == Wait::QUAD_SUM) {
+    value += shuffle(value, to_warp_lane(1), true);
+    return value + shuffle(value, to_warp_lane(2), true);
+  }
   _Pragma("unroll") for (unsigned mask = 1; mask < 32; mask *= 2) {
     T other = shuffle(value, mask, true);
     value = operation == Wait::FLOAT_SUM     ? value + other

@@ -51,6 +51,8 @@ const TENSOR_LIBRARIES: Readonly<Record<string, string>> = {
   "tensor_attention.metal": "tensorAttention",
 };
 
+const OPTION_NAMES = Object.keys(OPTIONS) as KernelOption[];
+
 /** Metal compiles each by itself. An option's library has only the kernels that the option changes. */
 export const LIBRARIES = [
   "simdgroup",
@@ -60,10 +62,13 @@ export const LIBRARIES = [
   "tensorDense",
   "tensorQuantised",
   "tensorAttention",
-  ...(Object.keys(OPTIONS) as KernelOption[]).map((option) => `simdgroup_${option}` as const),
+  ...OPTION_NAMES.map((option) => `simdgroup_${option}` as const),
   "tensor_trits",
   "tensorRegisters_trits",
   "tensorInt8_trits",
+  ...OPTION_NAMES.filter((option) => option !== "trits").map(
+    (option) => `tensorAttention_${option}` as const,
+  ),
 ] as const;
 export type LibraryName = (typeof LIBRARIES)[number];
 

@@ -4,13 +4,13 @@ import type { WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import { type AttentionOp, K_TILE, type Op, type RotateOp } from "../../graph/ops.ts";
 import { bindAttention, rotationArguments } from "../arguments.ts";
-import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
+import { bind, ceilDiv, type Launch, launch, type Shape } from "../launch.ts";
 import { shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
-import { attentionOption, hasTensorAttention, withOption } from "./options.ts";
-import { type Choice, packedQueriesOf, queriesOf, tilingOf, usesTensorOps } from "./variants.ts";
+import { attentionOption, withOption } from "./options.ts";
+import { type Choice, packedQueriesOf, queriesOf, roundingOf, usesTensorOps } from "./variants.ts";
 
-const { LANES, TENSOR_QUERIES, TILE, WIDE_QUERIES } = SIZES;
+const { LANES, TILE, WIDE_QUERIES } = SIZES;
 
 /**
  * `splits` is the same at every width, because it decides the order of a row's sums. A window needs fewer:
@@ -51,31 +51,30 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
   const bound = bindAttention(op, { queries: tensor(rows, (heads * head) / 2), partials, splits });
   const prepare = launch(`${kernels}_prepare`, bound, shape([heads + kvHeads, rows], 1));
   if (heads === 0) return [prepare];
+  const packedShape = (queries: number, depth: number, simds: number): Shape =>
+    shape([ceilDiv((rows * heads) / kvHeads, queries), kvHeads * step.segmentCount, depth], simds);
   if (!decoding) {
-    if (
-      op.kind === "attention" &&
-      usesTensorOps(choice.attention) &&
-      hasTensorAttention(head, op.cache.bits)
-    ) {
-      const grid = [ceilDiv((rows * heads) / kvHeads, TENSOR_QUERIES), kvHeads * step.segmentCount] as const;
-      return [prepare, launch("tensor_attention_prefill", bound, shape(grid))];
-    }
     const queries = queriesOf(choice);
+    if (usesTensorOps(choice.attention))
+      return [prepare, launch("tensor_attention_prefill", bound, packedShape(queries, 1, queries / TILE))];
     const grid = [heads, ceilDiv(rows, queries), step.segmentCount] as const;
     return [prepare, launch(`${kernels}_prefill_${queries}`, bound, shape(grid, 4))];
   }
 
   const splitShape = shape([rows, kvHeads * ceilDiv(heads / kvHeads, TILE), splits], 4);
-  const alone = op.kind === "attention" && rows === 1 && heads / kvHeads <= TILE;
-  const packable = op.kind === "attention" && op.causal && rows > step.segmentCount;
-  const packed = packable ? packedQueriesOf(choice, (ceilDiv(rows, step.segmentCount) * heads) / kvHeads) : 0;
+  const causal = op.kind === "attention" && op.causal;
+  const tensorOps = causal && usesTensorOps(choice.verify);
+  const alone = op.kind === "attention" && !tensorOps && rows === 1 && heads / kvHeads <= TILE;
   const attend = (): Launch => {
+    const wide = packedShape(WIDE_QUERIES, splits, WIDE_QUERIES / TILE);
+    if (tensorOps) return launch("tensor_attention_packed", bound, wide);
+    const queries = (ceilDiv(rows, step.segmentCount) * heads) / kvHeads;
+    const packed = causal && rows > step.segmentCount ? packedQueriesOf(choice, queries) : 0;
     if (packed === 0) return launch(`${kernels}_split`, bound, splitShape);
-    const grid = [ceilDiv((rows * heads) / kvHeads, packed), kvHeads * step.segmentCount, splits] as const;
     return launch(
       `attention_packed_${packed}`,
       bound,
-      shape(grid, packed === WIDE_QUERIES ? packed / TILE : 4),
+      packed === WIDE_QUERIES ? wide : packedShape(packed, splits, 4),
     );
   };
   const split = alone ? [launch("attention_alone", bound, splitShape)] : [prepare, attend()];
@@ -94,7 +93,7 @@ function f16Launches(op: AttentionOp | WindowAttentionOp, choice: Choice, rotati
     headDim: head,
     gated: Number(op.weights.gated),
     splits,
-    layout: tilingOf(choice, rotation.out).layout,
+    ...roundingOf(choice, rotation.out),
   });
   return [...split, launch("attention_merge_rotate", merged, shape([out.width / K_TILE, rows]))];
 }

@@ -36,6 +36,9 @@ const MetalFacts = z.object({
   captures: z.boolean().optional(),
 });
 
+/** What a default without tensor ops has over the plain variant, for messages. */
+const FORMS: Partial<Record<Family, string>> = { verify: "packed rows", delta: "chunks" };
+
 export interface KernelOptions {
   /** Whether each family of kernels is checked before the first program that uses it. */
   readonly selfTest: boolean;
@@ -55,7 +58,8 @@ export class MetalBackend extends NativeBackend {
   private readonly current: { choice: Choice };
   /** The choice that the gates check, whatever `under` says. Without a self-test there is none. */
   private gated: Choice | undefined;
-  private readonly openGates = new Set<string>();
+  private readonly openGates = new Map<string, Gate>();
+  private onPassedOver: KernelOptions["onPassedOver"];
   private remembered: PassedChecks | undefined;
 
   constructor(precision: Precision, native: NativeDevice, options: LoweringOptions = { weights: "2bit" }) {
@@ -80,9 +84,7 @@ export class MetalBackend extends NativeBackend {
   }
 
   override compile(graph: Graph, options?: ProgramOptions): Program {
-    const { gated } = this;
-    if (gated)
-      for (const gate of graph.ops.flatMap((op, i) => gatesOf(op, graph.ops[i + 1]))) this.pass(gate, gated);
+    for (const gate of graph.ops.flatMap((op, i) => gatesOf(op, graph.ops[i + 1]))) this.pass(gate);
     return super.compile(graph, options);
   }
 
@@ -94,7 +96,7 @@ export class MetalBackend extends NativeBackend {
   /** Programs that were recorded outside `work` keep their kernels. */
   readonly under: Under = (choice, work) => {
     const before = this.current.choice;
-    this.current.choice = choice;
+    this.current.choice = { ...before, ...choice };
     try {
       return work();
     } finally {
@@ -141,8 +143,7 @@ export class MetalBackend extends NativeBackend {
           break;
         }
         tensorOpsFailed ||= usesTensorOps(variant);
-        const withoutTensorOps = family === "verify" ? "packed rows" : "operands in registers";
-        const form = usesTensorOps(variant) ? "tensor ops" : withoutTensorOps;
+        const form = usesTensorOps(variant) ? "tensor ops" : (FORMS[family] ?? "operands in registers");
         if (variant === stored[family]) onPassedOver(...entryNote(family, fault));
         else onPassedOver(`Metal's ${form} for ${family}`, `They ${fault}. Please report this message.`);
       }
@@ -150,25 +151,45 @@ export class MetalBackend extends NativeBackend {
 
     this.current.choice = choice;
     this.gated = selfTest ? choice : undefined;
+    this.onPassedOver = onPassedOver;
     const tensorOps = Object.values(choice).some(usesTensorOps);
     this.device = `${name} (${tensorOps ? "tensor ops" : "simdgroup"})`;
     if (tensorUnits && !tensorOps && !tensorOpsFailed)
       onPassedOver("Metal's tensor ops", noTensorOps ?? "`mlxfast tune` chose other kernels.");
   }
 
-  private pass({ name, families, checks }: Gate, choice: Choice): void {
-    if (this.openGates.has(name)) return;
+  private pass(gate: Gate): void {
+    const { name, families, checks } = gate;
+    const choice = this.gated;
+    if (!choice || this.openGates.has(name)) return;
     const fault = this.checkOnce([name, ...families.map((family) => choice[family])].join(", "), (checker) =>
       checker.under(choice, () => checker.firstFailure(checks(checker.under))),
     );
-    if (fault) {
+    if (!fault) {
+      this.openGates.set(name, gate);
+    } else if (this.leaveTensorOps(families, choice)) {
+      this.onPassedOver?.(`Metal's tensor ops for ${name}`, `They ${fault}. Please report this message.`);
+      this.pass(gate);
+    } else {
       throw new EngineError(
         "backend_unavailable",
         `The ${name} kernels on ${this.device} ${fault}, so their output could be wrong. ` +
           "Use --backend cpu, and report this message and the output of `mlxfast doctor --backend metal`.",
       );
     }
-    this.openGates.add(name);
+  }
+
+  /**
+   * Variants are chosen before a model's head size is known, so a gate may yet find them wrong. They can give way
+   * only while no program has them, since a row's bits must not change during a run.
+   */
+  private leaveTensorOps(families: readonly Family[], choice: Choice): boolean {
+    const inUse = [...this.openGates.values()].flatMap((gate) => gate.families);
+    const leaving = families.filter((family) => usesTensorOps(choice[family]) && !inUse.includes(family));
+    const siblings = Object.fromEntries(leaving.map((family) => [family, defaultsOf(family, false)[0]]));
+    this.gated = { ...choice, ...siblings };
+    this.current.choice = { ...this.current.choice, ...siblings };
+    return leaving.length > 0;
   }
 
   /** A check may come between two passes of a run, so it has a back end, and so working memory, of its own. */

@@ -12,6 +12,7 @@ import {
   segmentOf,
   sliceRows,
 } from "../../graph/conformance/case.ts";
+import { DELTA_PREFILL_CASES } from "../../graph/conformance/delta-net.ts";
 import { denseCase } from "../../graph/conformance/draft.ts";
 import { projectionCase } from "../../graph/conformance/linear.ts";
 import {
@@ -27,8 +28,7 @@ import type { Phase } from "../../graph/tensor.ts";
 import { QWEN3_5_HEAD } from "../../weights/text-config.ts";
 import { GROUP } from "../../weights/types.ts";
 import { SIZES } from "./layout.ts";
-import { hasTensorAttention } from "./options.ts";
-import { type Choice, type DecodeFamily, defaultChoice, type Family } from "./variants.ts";
+import { type Choice, type DecodeFamily, type Family, PLAIN_CHOICE } from "./variants.ts";
 
 const { DENSE_SPLIT_ROWS } = SIZES;
 
@@ -44,8 +44,8 @@ const WIDTHS: Readonly<Record<DecodeFamily, readonly number[]>> = {
   "rows-17-64": [24, 32, 40],
 };
 
-/** Runs `work` with the programs that it records lowered under `choice`. */
-export type Under = <T>(choice: Choice, work: () => T) => T;
+/** Runs `work` with the programs that it records lowered under `choice`, and the present one for the rest. */
+export type Under = <T>(choice: Partial<Choice>, work: () => T) => T;
 
 /**
  * Multiplies rows of one seeded input. The first row and the first output make the largest block sums that
@@ -76,7 +76,7 @@ function sameAsScalar(widths: readonly number[], under: Under): Case {
     pairs: (rig) => {
       const rows = Math.max(...widths);
       const multiply = matmuls(rig, "decode", rows);
-      const alone = under(defaultChoice(false), () =>
+      const alone = under({ "rows-1-2": PLAIN_CHOICE["rows-1-2"] }, () =>
         concat(Array.from({ length: rows }, (_, row) => multiply(row, row + 1))),
       );
       return widths.map((width) => [multiply(0, width), sliceRows(alone, OUTPUTS, 0, width)]);
@@ -98,23 +98,25 @@ const PREFILL_CHECKS: readonly Case[] = [
 ];
 
 /** Int8 loses nothing of these activations, so `fast` earns no wider tolerance. */
-const INT8_CHECK: Case = {
-  name: "a prefill matmul of activations that int8 can hold",
-  tolerance: { exact: ACTIVATION_ERROR.exact, fast: ACTIVATION_ERROR.exact },
-  run: (rig) => {
-    const [rows, inputs] = [35, 1024];
-    const matrix = rig.backend.loadMatrix({ gate: rig.ternary(18, inputs), up: rig.ternary(18, inputs) });
-    rig.own(matrix.buffer);
-    const rotation = { block: 1024, signs: rig.buffer(new Float32Array(inputs).fill(1)) } as const;
-    const scales = rig.random.normals((rows * inputs) / GROUP, 0, 0.02);
-    const rotated = Float32Array.from(
-      { length: rows * inputs },
-      (_, i) => (i % GROUP === 5 ? 127 : rig.random.below(255) - 127) * scales[Math.floor(i / GROUP)],
-    );
-    const x = hadamard(rotated, rotation.block);
-    return [rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), rotation, "prefill"), matrix))];
-  },
-};
+function int8Check(phase: Phase, rows: number): Case {
+  return {
+    name: `a ${phase} matmul of activations that int8 can hold`,
+    tolerance: { exact: ACTIVATION_ERROR.exact, fast: ACTIVATION_ERROR.exact },
+    run: (rig) => {
+      const inputs = 1024;
+      const matrix = rig.backend.loadMatrix({ gate: rig.ternary(18, inputs), up: rig.ternary(18, inputs) });
+      rig.own(matrix.buffer);
+      const rotation = { block: 1024, signs: rig.buffer(new Float32Array(inputs).fill(1)) } as const;
+      const scales = rig.random.normals((rows * inputs) / GROUP, 0, 0.02);
+      const rotated = Float32Array.from(
+        { length: rows * inputs },
+        (_, i) => (i % GROUP === 5 ? 127 : rig.random.below(255) - 127) * scales[Math.floor(i / GROUP)],
+      );
+      const x = hadamard(rotated, rotation.block);
+      return [rig.evaluate({ rows }, (g, input) => g.matmul(g.rotate(input(x), rotation, phase), matrix))];
+    },
+  };
+}
 
 const DENSE_CHECK: Case = {
   name: "BF16 dense matmuls of 8 to 41 rows",
@@ -171,40 +173,40 @@ export function cachedAttention(rig: Rig, shape: AttentionShape, tokens: number,
 const PROMPT = { start: 50, rows: 29, heads: 3 };
 
 /** Attends with some rows of one seeded prompt. */
-function prompts(rig: Rig, bits: KvBits, headDim: number): (from?: number, to?: number) => Float32Array {
+function prompts(
+  rig: Rig,
+  phase: Phase,
+  bits: KvBits,
+  headDim: number,
+): (from?: number, to?: number) => Float32Array {
   const { start, rows, heads } = PROMPT;
   const { cache, weights, width } = cachedAttention(rig, { heads, kvHeads: 1, headDim }, start + rows, bits);
   const qkv = rig.random.normals(rows * width);
   return (from = 0, to = rows) => {
-    const step = rig.step("prefill", [segmentOf(to - from, { start: start + from })]);
+    const step = rig.step(phase, [segmentOf(to - from, { start: start + from })]);
     return rig.evaluate({ rows: to - from, rowCount: step.rowCount }, (g, input) =>
       g.attention(step, input(sliceRows(qkv, width, from, to)), weights, cache),
     );
   };
 }
 
-/** Tensor ops round in their own way, so where they may run there are no default bits to compare with. */
-function promptChecks(under: Under, bits: KvBits, headDim: number): Case[] {
-  const same: Case = {
-    name: "prefill attention has the default kernel's bits",
-    pairs: (rig) => {
-      const attend = prompts(rig, bits, headDim);
-      return [[attend(), under(defaultChoice(false), attend)]];
-    },
-  };
-  const right: Case = {
-    name: "prefill attention of three heads that share their keys",
+/** Tensor ops round in their own way, so there are no default bits to compare with. */
+function rightAttention(phase: Phase, bits: KvBits, headDim: number): Case {
+  return {
+    name: `${phase} attention of three heads that share their keys`,
     tolerance: F16_ERROR,
-    run: (rig) => [prompts(rig, bits, headDim)()],
+    run: (rig) => [prompts(rig, phase, bits, headDim)(0, phase === "decode" ? 16 : undefined)],
   };
-  const divided: Case = {
+}
+
+function dividedPrompt(bits: KvBits, headDim: number): Case {
+  return {
     name: "prefill attention is the same however its rows are divided",
     pairs: (rig) => {
-      const attend = prompts(rig, bits, headDim);
+      const attend = prompts(rig, "prefill", bits, headDim);
       return [[concat([attend(0, 7), attend(7)]), attend()]];
     },
   };
-  return hasTensorAttention(headDim, bits) ? [right, divided] : [same];
 }
 
 /** The rows cross into another block and split, a tile ends within a row, and the last has few queries. */
@@ -242,11 +244,14 @@ export function variantChecks(
   headDim = QWEN3_5_HEAD,
 ): readonly Case[] {
   if (family === "prefill") return PREFILL_CHECKS;
-  if (family === "verify") return [sameVerify(kvBits, headDim)];
-  if (family === "int8") return [INT8_CHECK, DIVIDED_PREFILL];
+  if (family === "verify") return [rightAttention("decode", kvBits, headDim), sameVerify(kvBits, headDim)];
+  if (family === "int8") return [int8Check("prefill", 35), DIVIDED_PREFILL];
+  if (family === "int8-decode") return [int8Check("decode", 19), sameAsScalar([3, 24], under)];
+  if (family === "delta") return DELTA_PREFILL_CASES;
   if (family === "quantised") return QUANTISED_CHECKS;
   if (family === "dense") return [DENSE_CHECK, denseCase(16, DENSE_SPLIT_ROWS + 3, 128, 36)];
-  if (family === "attention") return promptChecks(under, kvBits, headDim);
+  if (family === "attention")
+    return [rightAttention("prefill", kvBits, headDim), dividedPrompt(kvBits, headDim)];
   return [sameAsScalar(WIDTHS[family], under)];
 }
 

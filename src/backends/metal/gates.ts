@@ -13,7 +13,7 @@ import { SHARED_NORM } from "../../graph/conformance/self-test.ts";
 import { VISION_CASES } from "../../graph/conformance/vision.ts";
 import type { AttentionOp, HadamardBlock, Op } from "../../graph/ops.ts";
 import { FUSED_PROJECTION, fusedMerges, type Under, variantChecks } from "./checks.ts";
-import { ATTENTION_FAMILIES, type Family, MATMUL_FAMILIES } from "./variants.ts";
+import { ATTENTION_FAMILIES, type Family, INT8_FAMILIES, MATMUL_FAMILIES } from "./variants.ts";
 
 export interface Gate {
   /** The kernels, for messages. Two gates of one name have the same checks. */
@@ -33,7 +33,7 @@ function plain(name: string, cases: readonly Case[]): Gate {
 
 const TERNARY: Gate = {
   name: "ternary matmul",
-  families: [...MATMUL_FAMILIES, "int8"],
+  families: [...MATMUL_FAMILIES, ...INT8_FAMILIES],
   checks: (under) => [
     ...quick(LINEAR_CASES).filter(({ block }) => block === undefined),
     SHARED_NORM,
@@ -87,7 +87,7 @@ export function gatesOf(op: Op, next: Op | undefined): Gate[] {
     case "halfMatmul":
       return [plain("BF16 and F16 matmul", HALF_CASES)];
     case "deltaNet":
-      return [plain("delta net", DELTA_NET_CASES)];
+      return [{ ...plain("delta net", DELTA_NET_CASES), families: ["delta"] }];
     case "attention":
       return next?.kind === "rotate" ? [attention(op), fusedMerge(op)] : [attention(op)];
     case "topK":

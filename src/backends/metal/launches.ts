@@ -1,14 +1,11 @@
-// Kernels and launch sizes for every op but the rotations, ternary and drafter matmuls, and the text model's attention.
+// Kernels and launch sizes for every op but the rotations, ternary and drafter matmuls, the delta net and attention.
 
 import type { DenseMatmulOp, WindowAttentionOp } from "../../graph/draft-ops.ts";
 import { tensor } from "../../graph/graph.ts";
 import { HALF_TILE, type HalfMatmulOp } from "../../graph/half-ops.ts";
 import {
   type AttentionOp,
-  convWidth,
-  DELTA_HEAD,
   type DeltaNetOp,
-  journalWidth,
   K_TILE,
   type MatmulOp,
   type NormProjectOp,
@@ -23,7 +20,6 @@ import {
   bindBlockConv,
   bindChain,
   bindCopyRows,
-  bindDeltaNet,
   bindEmbed,
   bindHalfEmbed,
   bindHalfMatmul,
@@ -35,7 +31,7 @@ import {
   bindSample,
   bindTopK,
 } from "../arguments.ts";
-import { ceilDiv, type Launch, launch, roundUp, type Shape, withBuffers } from "../launch.ts";
+import { ceilDiv, type Launch, launch, roundUp, type Shape } from "../launch.ts";
 import { SIZES } from "./layout.ts";
 
 const { LANES, TILE } = SIZES;
@@ -68,24 +64,6 @@ function halfMatmul(op: HalfMatmulOp): Launch[] {
           shape([ceilDiv(rows, 2 * HALF_TILE), ceilDiv(outputs, 2 * HALF_TILE)], 4),
         ),
   ];
-}
-
-/** Up to this many rows of a sequence, each threadgroup convolves its own key head, which saves a launch. */
-const MOST_FUSED_DELTA_ROWS = 8;
-
-function deltaNet(op: DeltaNetOp): Launch[] {
-  const { weights, step, out, state } = op;
-  const recurrence = shape([DELTA_HEAD / SIZES.DELTA_ROWS, weights.valueHeads, step.segmentCount]);
-  if (out.rows <= MOST_FUSED_DELTA_ROWS * step.segmentCount)
-    return [launch("delta_net", withBuffers(bindDeltaNet(op), undefined), recurrence)];
-  const prepared = tensor(out.rows + step.segmentCount * state.journalRows, journalWidth(weights));
-  const bound = withBuffers(bindDeltaNet(op), prepared);
-  const grid = [
-    ceilDiv(convWidth(weights), SIMDS * DELTA_HEAD),
-    out.rows + state.journalRows,
-    step.segmentCount,
-  ] as const;
-  return [launch("delta_prepare", bound, shape(grid)), launch("delta_net_prepared", bound, recurrence)];
 }
 
 function sample(op: SampleOp): Launch[] {
@@ -140,7 +118,7 @@ function patchAttention(op: PatchAttentionOp): Launch[] {
 }
 
 export function launchesOf(
-  op: Exclude<Op, RotateOp | MatmulOp | DenseMatmulOp | AttentionOp | WindowAttentionOp>,
+  op: Exclude<Op, RotateOp | MatmulOp | DeltaNetOp | DenseMatmulOp | AttentionOp | WindowAttentionOp>,
 ): Launch[] {
   if (op.kind === "copyRows") {
     return [launch("copy_rows", bindCopyRows(op), shape([ceilDiv(op.width, SIZES.COPY_WORDS), op.count]))];
@@ -155,8 +133,6 @@ export function launchesOf(
       return halfMatmul(op);
     case "normProject":
       return [normProject(op)];
-    case "deltaNet":
-      return deltaNet(op);
     case "topK":
       return topK(op);
     case "sample":

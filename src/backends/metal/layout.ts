@@ -23,8 +23,11 @@ export const SIZES = {
   PREFILL_SIDE: 32,
   /** Rows and outputs in a threadgroup of `norm_project_tiled`. */
   PROJECT_SIDE: 4,
-  /** Value rows of one head's state in a threadgroup of the delta net. */
-  DELTA_ROWS: 32,
+  /** SIMD-groups in a threadgroup of the delta net. */
+  DELTA_SIMDS: 4,
+  /** Rows in a chunk of delta_chunks.metal, and the floats that it solves for each chunk and value head. */
+  DELTA_CHUNK: 16,
+  SOLVED_FLOATS: 2 * 16 * (16 + 1),
   /** Queries in a threadgroup of attention_wide.metal: 16 rows of the 27B model, whose six heads share a key. */
   WIDE_QUERIES: 96,
   /** Queries in a threadgroup of tensor_attention.metal. */
@@ -51,13 +54,19 @@ export const SIZES = {
   PATCH_SIMDS: 4,
 } as const;
 
+/** How a rotation stores its result. With `int8` its integers have 8 bits, and otherwise 13. */
+const ROUNDING = { layout: "uint32_t", int8: "uint32_t" } as const;
+
 export const METAL_PARAMS = {
   ...PARAMS,
-  Rotate: { ...PARAMS.Rotate, scalars: { ...PARAMS.Rotate.scalars, layout: "uint32_t" } },
+  Rotate: { ...PARAMS.Rotate, scalars: { ...PARAMS.Rotate.scalars, ...ROUNDING } },
   /** `simds` counts the SIMD-groups in a threadgroup. */
   Matmul: { ...PARAMS.Matmul, scalars: { ...PARAMS.Matmul.scalars, simds: "uint32_t" } },
-  /** `prepared` carries the convolved rows between the two launches of a wide pass. */
-  DeltaNet: { ...PARAMS.DeltaNet, buffers: { ...PARAMS.DeltaNet.buffers, prepared: "float" } },
+  /** `prepared` carries the convolved rows between the launches of a wide pass, and `solved` its chunks. */
+  DeltaNet: {
+    ...PARAMS.DeltaNet,
+    buffers: { ...PARAMS.DeltaNet.buffers, prepared: "float", solved: "float" },
+  },
   /** The merge of a decode `Attention`, and the plain `Rotate` of its result. */
   MergeRotate: {
     buffers: {
@@ -76,7 +85,7 @@ export const METAL_PARAMS = {
       gated: "uint32_t",
       splits: "uint32_t",
       block: "uint32_t",
-      layout: "uint32_t",
+      ...ROUNDING,
     },
   },
   /** A decode `Rotate` with a norm, and the `NormProject` of the same rows under the same norm. */
@@ -95,7 +104,7 @@ export const METAL_PARAMS = {
       block: "uint32_t",
       outputs: "uint32_t",
       epsilon: "float",
-      layout: "uint32_t",
+      ...ROUNDING,
     },
   },
 } as const satisfies ParamsTable;

@@ -6,10 +6,11 @@ import { bindDenseMatmul, bindMatmul, bindRotate, rotationArguments } from "../a
 import { bind, ceilDiv, extended, type Launch, type Lowered, launch, roundUp } from "../launch.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
 import { attention, mergeCanRotate } from "./attention.ts";
+import { deltaNet } from "./delta-net.ts";
 import { launchesOf, SIMDS, shape } from "./launches.ts";
 import { METAL_PARAMS, SIZES } from "./layout.ts";
 import { withOption } from "./options.ts";
-import { type Choice, defaultChoice, denseTilingOf, tilingOf } from "./variants.ts";
+import { type Choice, defaultChoice, denseTilingOf, roundingOf, tilingOf } from "./variants.ts";
 
 const { MAX_SCALAR_ROWS, PREFILL_SIDE, STRIP_ROWS, TILE } = SIZES;
 const PREFILL_ROWS = 512;
@@ -43,7 +44,8 @@ function denseMatmul(op: DenseMatmulOp, choice: Choice): Launch {
 
 function rotate(op: RotateOp, choice: Choice): Launch {
   const { rows, width, phase } = op.out;
-  const bound = extended(bindRotate(op), tilingOf(choice, op.out).layout);
+  const { layout, int8 } = roundingOf(choice, op.out);
+  const bound = extended(bindRotate(op), layout, int8);
   return launch(`rotate_${phase}`, bound, shape([ceilDiv(width, K_TILE), rows]));
 }
 
@@ -71,7 +73,7 @@ function rotateAndProject({ x, rotation, out }: RotateOp, projection: NormProjec
     rows,
     width,
     outputs,
-    layout: tilingOf(choice, out).layout,
+    ...roundingOf(choice, out),
   });
   const [kernel, side] =
     rows <= MAX_SCALAR_ROWS ? ["rotate_norm_project", 1] : ["rotate_norm_project_tiled", SIZES.PROJECT_SIDE];
@@ -97,6 +99,8 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
         return [{ op, launches: [matmul(op, choice)] }];
       case "denseMatmul":
         return [{ op, launches: [denseMatmul(op, choice)] }];
+      case "deltaNet":
+        return [{ op, launches: deltaNet(op, choice) }];
       case "attention":
       case "windowAttention": {
         const next = ops.at(index + 1);
@@ -121,6 +125,8 @@ export function metalLowering(
     rowTile: STRIP_ROWS,
     inputTile: K_TILE,
     prefillRows: PREFILL_ROWS,
+    // Whatever the choice, which is made later and may change.
+    settling: { chunk: SIZES.DELTA_CHUNK },
     bucket,
     rotatedBytes: (x) => rotatedBytes(x, choice()),
     repackShape: (rows, inputs) => shape([inputs / K_TILE, rows / SIMDS]),

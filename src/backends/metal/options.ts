@@ -9,7 +9,7 @@ export const DEFAULT_CONSTANTS = { TRITS: false, KV_BITS: 16, PAGED_HEAD: 256 };
 
 const TERNARY_KERNELS =
   /^(repack|matmul_\w+|tensor_(verify|prefill)_\w+|rotate_(decode|norm_project\w*)|attention_merge_rotate)$/;
-const PAGED_KERNELS = /^attention_(prepare|prefill_\d+|packed_\d+|split|alone)$/;
+const PAGED_KERNELS = /^(tensor_)?attention_(prepare|prefill|packed|split|alone)(_\d+)?$/;
 
 /** A kernel runs under one option at most. The host finds a library by what follows a name's last underscore. */
 export const OPTIONS = {
@@ -29,11 +29,6 @@ export type KernelOption = keyof typeof OPTIONS;
 export function attentionOption(headDim: number, bits: KvBits): KernelOption | "" {
   const head = headDim === DEFAULT_CONSTANTS.PAGED_HEAD ? "" : `head${headDim}`;
   return `${head}${bits === 16 ? "" : `kv${bits}`}` as KernelOption | "";
-}
-
-/** Prefill attention on tensor ops is compiled under no option: it reads an F16 cache at the default head size. */
-export function hasTensorAttention(headDim: number, bits: KvBits): boolean {
-  return attentionOption(headDim, bits) === "";
 }
 
 export function withOption(option: KernelOption, launches: readonly Launch[]): Launch[] {

@@ -30,6 +30,8 @@ export interface Tiling {
   readonly outputs: number;
   readonly simds: number;
   readonly layout: number;
+  /** Whether the activations are rounded to 8 bits. */
+  readonly int8?: boolean;
 }
 
 type Variant = (rows: number) => Tiling;
@@ -64,8 +66,19 @@ function tiles(most: number, simds: number, registers = false): Variant {
   };
 }
 
-/** The weights are staged, or built in registers, where they may also keep the bias of their masks. */
-function tensorTiles(most: number, simds: number, form: "" | "registers_" | "biased_" = ""): Variant {
+/**
+ * F16 weights are staged, or built in registers, where they may also keep the bias of their masks. Int8 weights
+ * meet the activations as two planes of bytes, or as one.
+ */
+const TENSOR_LAYOUTS = {
+  "": LAYOUT_PLAIN,
+  registers_: LAYOUT_PLAIN,
+  biased_: LAYOUT_PLAIN,
+  planes_: LAYOUT_BYTES,
+  int8_: LAYOUT_BYTES,
+};
+
+function tensorTiles(most: number, simds: number, form: keyof typeof TENSOR_LAYOUTS = ""): Variant {
   return (all) => {
     const rows = fitted(all, most, 2 * TILE);
     return {
@@ -73,7 +86,7 @@ function tensorTiles(most: number, simds: number, form: "" | "registers_" | "bia
       rows,
       outputs: VERIFY_OUTPUTS,
       simds,
-      layout: LAYOUT_PLAIN,
+      layout: TENSOR_LAYOUTS[form],
     };
   };
 }
@@ -101,7 +114,14 @@ function tensorPrefill(rows: number, simds: number): Variant {
 
 function int8Prefill(simds: number): Tiling {
   const rows = (simds / 2) * SIZES.PREFILL_SIDE;
-  return { kernel: "tensor_prefill_int8", rows, outputs: STRIP_ROWS, simds, layout: LAYOUT_BYTES };
+  return {
+    kernel: "tensor_prefill_int8",
+    rows,
+    outputs: STRIP_ROWS,
+    simds,
+    layout: LAYOUT_BYTES,
+    int8: true,
+  };
 }
 
 const SCALAR = { "scalar-16": scalar(4), "scalar-8": scalar(2), "scalar-32": scalar(8) };
@@ -110,6 +130,7 @@ const TILES_16 = { "tiles-16x8": tiles(16, 8), "tiles-16x4": tiles(16, 4) };
 const REGISTERS_8 = { "reg-8x8": tiles(8, 8, true) };
 const REGISTERS_16 = { "reg-16x8": tiles(16, 8, true), "reg-16x4": tiles(16, 4, true) };
 const TENSOR_FORMS = {
+  "tensor-bytes-16x8": tensorTiles(16, 8, "planes_"),
   "tensor-bias-16x8": tensorTiles(16, 8, "biased_"),
   "tensor-reg-16x8": tensorTiles(16, 8, "registers_"),
   "tensor-16x8": tensorTiles(16, 8),
@@ -117,7 +138,6 @@ const TENSOR_FORMS = {
 const TENSOR_16 = {
   ...TENSOR_FORMS,
   "tensor-bias-16x4": tensorTiles(16, 4, "biased_"),
-  "tensor-reg-16x4": tensorTiles(16, 4, "registers_"),
   "tensor-16x4": tensorTiles(16, 4),
 };
 
@@ -155,22 +175,36 @@ const INT8: Readonly<Record<string, Tiling | undefined>> = {
   "tensor-128x8": int8Prefill(8),
 };
 
-/** Queries in a threadgroup of prefill attention on SIMD-group matrices, which `tensor-64` has for other caches. */
+/** Decoding of three rows or more at `fast`. Fewer rows then round alike, on their own scalar variant. */
+const INT8_DECODE: Readonly<Record<string, Variant | undefined>> = {
+  none: undefined,
+  "tensor-16x8": tensorTiles(16, 8, "int8_"),
+  "tensor-16x4": tensorTiles(16, 4, "int8_"),
+};
+
+/** Queries in a threadgroup of prefill attention. */
 const QUERIES: Readonly<Record<string, number>> = {
   "queries-16": 16,
   "queries-8": 8,
   "queries-24": 24,
-  "tensor-64": 16,
+  "tensor-64": SIZES.TENSOR_QUERIES,
 };
 
-/** The most queries in a threadgroup of decode attention that packs rows. With 0, each row has its own. */
+/**
+ * The most queries in a threadgroup of decode attention that packs rows. With 0, each row has its own. Tensor ops
+ * round in their own way, and so run at every width.
+ */
 const PACKED: Readonly<Record<string, number>> = {
   rows: 0,
   "packed-16": 16,
   "packed-96": SIZES.WIDE_QUERIES,
+  "tensor-96": SIZES.WIDE_QUERIES,
 };
 
-type DenseTiling = Omit<Tiling, "layout">;
+/** Whether a prompt's delta net runs in chunks on SIMD-group matrices, or row by row. */
+const CHUNKED: Readonly<Record<string, boolean>> = { serial: false, chunks: true };
+
+type DenseTiling = Omit<Tiling, "layout" | "int8">;
 type DenseVariant = (rows: number, matrix: DenseMatrix) => DenseTiling;
 
 /** On SIMD-group matrices, which are staged in threadgroup memory or, given `most` rows, built in registers. */
@@ -218,8 +252,10 @@ const QUANTISED: Readonly<Record<string, DenseVariant>> = {
 const VARIANTS = {
   ...MATMULS,
   int8: INT8,
+  "int8-decode": INT8_DECODE,
   attention: QUERIES,
   verify: PACKED,
+  delta: CHUNKED,
   dense: DENSE,
   quantised: QUANTISED,
 };
@@ -230,6 +266,7 @@ export type Choice = Readonly<Record<Family, string>>;
 
 export const FAMILIES = Object.keys(VARIANTS) as readonly Family[];
 export const MATMUL_FAMILIES = Object.keys(MATMULS) as readonly Family[];
+export const INT8_FAMILIES: readonly Family[] = ["int8", "int8-decode"];
 export const ATTENTION_FAMILIES: readonly Family[] = ["attention", "verify"];
 
 /** The most rows of each decode family. */
@@ -256,20 +293,21 @@ export const PLAIN_CHOICE = Object.fromEntries(
 ) as Choice;
 
 /**
- * The defaults of a kind of work, best first: a few forms on tensor ops, one with operands in registers, and the
+ * The defaults of a kind of work, best first: a few forms on tensor ops, the best portable one, and the
  * plain one. Up to four rows, scalar arithmetic costs less than a SIMD-group matrix of eight.
  */
 export function defaultsOf(family: Family, tensorOps: boolean): string[] {
-  if (family === "verify") return ["packed-96", PLAIN_CHOICE.verify];
   const names = variantsOf(family, tensorOps);
-  const inRegisters = names.filter((name) => name.startsWith("reg-") && family !== "rows-3-4");
-  const onTensorOps = names.filter(usesTensorOps).slice(0, family.startsWith("rows-") ? 3 : 2);
-  return [...onTensorOps, ...inRegisters.slice(0, 1), PLAIN_CHOICE[family]];
+  const portable = names.filter((name) => /^(reg-|packed-96|chunks)/.test(name) && family !== "rows-3-4");
+  const onTensorOps = names
+    .filter(usesTensorOps)
+    .slice(0, family.startsWith("rows-") ? Object.keys(TENSOR_FORMS).length : 2);
+  return [...onTensorOps, ...portable.slice(0, 1), PLAIN_CHOICE[family]];
 }
 
 /** The kinds of work that have a choice. The others stay plain, which keeps int8 out of `exact`. */
 export function familiesAt(precision: Precision): Family[] {
-  return FAMILIES.filter((family) => family !== "int8" || precision === "fast");
+  return FAMILIES.filter((family) => !INT8_FAMILIES.includes(family) || precision === "fast");
 }
 
 export function defaultChoice(tensorOps: boolean, precision: Precision = "exact"): Choice {
@@ -279,16 +317,29 @@ export function defaultChoice(tensorOps: boolean, precision: Precision = "exact"
 
 export function tilingOf(choice: Choice, x: Rotated): Tiling {
   const { rows, phase } = x;
-  const int8 = INT8[choice.int8];
-  if (int8 && phase === "prefill" && precisionOf(x, "fast") === "fast") return int8;
+  const lossy = precisionOf(x, "fast") === "fast";
   const narrowest = DECODE_ROWS.find(([, most]) => rows <= most)?.[0] ?? "rows-17-64";
   const family = phase === "prefill" ? phase : narrowest;
   const variants: Record<string, Variant> = MATMULS[family];
-  return variants[choice[family]](rows);
+  const exact = variants[choice[family]](rows);
+  if (!lossy) return exact;
+  if (family === "prefill") return INT8[choice.int8] ?? exact;
+  const int8 = INT8_DECODE[choice["int8-decode"]];
+  return int8 ? { ...(family === "rows-1-2" ? exact : int8(rows)), int8: true } : exact;
+}
+
+/** The scalars that tell a rotation how to store `x`. */
+export function roundingOf(choice: Choice, x: Rotated): { layout: number; int8: number } {
+  const { layout, int8 = false } = tilingOf(choice, x);
+  return { layout, int8: Number(int8) };
 }
 
 export function queriesOf(choice: Choice): number {
   return QUERIES[choice.attention];
+}
+
+export function isChunked(choice: Choice): boolean {
+  return CHUNKED[choice.delta];
 }
 
 /** `queries` are those of one sequence that share a KV head. */

@@ -70,7 +70,7 @@ export default defineCommand({
     const choice = { ...backend.choice };
     row("Work", "Variant", "Median ms", "To best");
     for (const family of FAMILIES) {
-      // Int8 has to beat the prefill that was just chosen.
+      // Int8 has to beat the matmuls that were just chosen.
       const outcome = backend.under(choice, () => tuneFamily(backend, family, workOf(family), rounds));
       report(family, outcome);
       choice[family] = outcome.chosen;

@@ -1,4 +1,4 @@
-import { CONV_TAPS, convWidth, DELTA_HEAD, journalWidth } from "../ops.ts";
+import { CONV_TAPS, convWidth, DELTA_HEAD, type DeltaNetOp, journalWidth } from "../ops.ts";
 import { prefillCommit } from "../settling.ts";
 import { nextBank } from "../step.ts";
 import type { Phase } from "../tensor.ts";
@@ -20,14 +20,14 @@ interface Run {
   readonly commit?: number | "none";
 }
 
-/**
- * A delta net with a fixed text for each slot. Its state starts as NaN, which no result may depend on. A text that
- * `repeats` has nearly parallel keys, which it writes in full and hardly forgets.
- */
-function deltaNet(rig: Rig, keyHeads: number, valueHeads: number, repeats = false) {
+/** Its state starts as NaN, which no result may depend on. */
+export function deltaLayer(
+  rig: Rig,
+  heads: { keyHeads: number; valueHeads: number },
+): Pick<DeltaNetOp, "weights" | "state"> {
   const { random } = rig;
   const { settling } = rig.backend;
-  const heads = { keyHeads, valueHeads };
+  const { valueHeads } = heads;
   const weights = {
     ...heads,
     conv: rig.buffer(random.normals(convWidth(heads) * CONV_TAPS, 0, 0.5)),
@@ -42,6 +42,18 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number, repeats = fals
     journal: poison(SLOTS * 2 * journalRows * journalWidth(heads)),
     journalRows,
   };
+  return { weights, state };
+}
+
+/**
+ * A delta net with a fixed text for each slot. A text that `repeats` has nearly parallel keys, which it writes in
+ * full and hardly forgets.
+ */
+function deltaNet(rig: Rig, keyHeads: number, valueHeads: number, repeats = false) {
+  const { random } = rig;
+  const { settling } = rig.backend;
+  const heads = { keyHeads, valueHeads };
+  const { weights, state } = deltaLayer(rig, heads);
   const widths = { qkv: convWidth(heads) + DELTA_HEAD, gates: 2 * valueHeads };
   const text = {
     qkv: random.normals(TEXT_ROWS * widths.qkv),
@@ -120,8 +132,26 @@ function agreement(keyHeads: number, valueHeads: number, prompt: number, repeats
   };
 }
 
-export const DELTA_NET_CASES: readonly Case[] = [
+/** Enough to tell whether a form of prefill works. */
+export const DELTA_PREFILL_CASES: readonly Case[] = [
   agreement(1, 3, 19),
+  {
+    name: "delta net: prefill gives the same bits in any chunks",
+    pairs: (rig) => {
+      const { pass } = deltaNet(rig, 1, 3);
+      const [cut, whole] = [[1, 20, 2, 9, 4], [36]].map((cuts, slot) =>
+        concat([
+          ...cuts.flatMap((rows) => pass("prefill", [{ slot, rows }])),
+          ...pass("decode", [{ slot, rows: 1 }]),
+        ]),
+      );
+      return [[cut, whole]];
+    },
+  },
+];
+
+export const DELTA_NET_CASES: readonly Case[] = [
+  ...DELTA_PREFILL_CASES,
   agreement(3, 3, 5),
   agreement(2, 8, 70),
   agreement(16, 48, 17),
@@ -169,19 +199,6 @@ export const DELTA_NET_CASES: readonly Case[] = [
         [concat(steps.map((outputs) => outputs[slot - 1])), alone],
         [stored(slot), stored(0)],
       ]);
-    },
-  },
-  {
-    name: "delta net: prefill gives the same bits in any chunks",
-    pairs: (rig) => {
-      const { pass } = deltaNet(rig, 1, 3);
-      const [cut, whole] = [[1, 20, 2, 9, 4], [36]].map((cuts, slot) =>
-        concat([
-          ...cuts.flatMap((rows) => pass("prefill", [{ slot, rows }])),
-          ...pass("decode", [{ slot, rows: 1 }]),
-        ]),
-      );
-      return [[cut, whole]];
     },
   },
   {

@@ -59,6 +59,7 @@ enum class Wait {
   SHUFFLE,
   SHUFFLE_XOR,
   FLOAT_SUM,
+  QUAD_SUM,
   FLOAT_MAX,
   UINT_MAX_OF,
   UINT_MIN_OF,

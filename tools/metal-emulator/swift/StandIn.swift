@@ -251,7 +251,7 @@ private final class Commands: MTLCommandBuffer, MTLComputeCommandEncoder {
   private func run() {
     gpuStartTime = Date.timeIntervalSinceReferenceDate
     // A long command buffer is killed, and those after it still run.
-    let long = work.filter { $0.kernel.name.contains("_prefill_") }.count
+    let long = work.filter { $0.kernel.name.contains("_prefill") && $0.kernel.name != "rotate_prefill" }.count
     if work.count > 64 || long > 2 || (fault == .watchdog && work.count >= 32) {
       error = Failure(errorDescription: "Caused GPU Timeout Error")
     }
