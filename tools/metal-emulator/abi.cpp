@@ -150,7 +150,7 @@ const char* mf_facts(mf_handle handle) {
   std::ostringstream facts;
   facts << R"({"name":"Metal emulator","kernels":"simdgroup","units":1,"system":"Linux)"
         << (device.order.coarse_tensor_sums ? ", coarse tensor sums" : "") << R"(",)"
-        << R"("sourceHash":")" << SOURCE_HASH << R"(","totalBytes":)"
+        << R"("sourceHash":")" << emulator::SOURCE_HASH << R"(","totalBytes":)"
         << sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)
         << (device.tensor_ops ? R"(,"tensorUnits":true)"
                               : R"(,"tensorUnits":false,"noTensorOps":"They need the option tensor-ops.")")

@@ -4,12 +4,13 @@ import { dirname, join } from "node:path";
 import { libraryFileName } from "../../src/backends/libraries.ts";
 import { messageOf } from "../../src/util/errors.ts";
 import { toolArguments } from "../native/arguments.ts";
-import { kernelFiles, kernelSource, LIBRARIES, sourceHash } from "../native/metal.ts";
+import { kernelFiles, kernelSource, LIBRARIES, type LibraryName, sourceHash } from "../native/metal.ts";
 import { ensureBuilt, OUTPUT, ROOT, type Target } from "../native/target.ts";
 import { AS_METAL, CLANG, INCLUDE, whyNoEmulator } from "./clang.ts";
 import { emulatedSource } from "./rewrite.ts";
 
 const EMULATOR_DIRECTORY = join(ROOT, ".build/metal-emulator");
+const SOURCES = ["dylib", "tools/metal-emulator"];
 
 const COMMON = ["-mavx2", "-mf16c", "-mfma", "-fno-strict-aliasing", "-ffp-contract=off", "-fPIC", INCLUDE];
 const HOST = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden", `-I${ROOT}/dylib`];
@@ -61,41 +62,58 @@ function rolled(source: string): string {
   return source.replaceAll("#pragma clang loop unroll(full)", "");
 }
 
-function libraryTable(): string {
-  const names = LIBRARIES.map((name) => `${name.toUpperCase()}_LIBRARY`);
+function libraryTable(libraries: readonly LibraryName[], hash: string): string {
+  const names = libraries.map((name) => `${name.toUpperCase()}_LIBRARY`);
   return `#include "runtime.h"
 namespace emulator {
 extern const Library ${names.join(", ")};
 const Library* const LIBRARIES[] = {&${names.join(", &")}, nullptr};
+const char SOURCE_HASH[] = "${hash}";
 }\n`;
 }
 
+/** The host does not depend on the kernels, so builds of other kernels share its objects. */
+function buildHost(variant: keyof typeof VARIANTS): Promise<string[]> {
+  const { hostFiles, hostFlags }: Variant = VARIANTS[variant];
+  const objects = ["runtime.cpp", ...hostFiles].map(async (file) => {
+    const path = join(EMULATOR_DIRECTORY, `${variant}-${file.replace(".cpp", ".o")}`);
+    const command = [
+      CLANG,
+      ...COMMON,
+      ...HOST,
+      ...hostFlags,
+      "-c",
+      join(import.meta.dir, file),
+      "-o",
+      OUTPUT,
+    ];
+    await ensureBuilt({ sources: SOURCES, generated: {}, commands: [command] }, path);
+    return path;
+  });
+  return Promise.all(objects);
+}
+
 function targetOf(
-  { hostFiles, kernelFlags, hostFlags, linkFlags }: Variant,
+  { kernelFlags, linkFlags }: Variant,
   kernels: ReadonlyMap<string, string>,
+  host: readonly string[],
 ): Target {
-  const files = ["runtime.cpp", ...hostFiles];
+  const sources = new Map(
+    LIBRARIES.map((name) => [name, kernelSource(name, kernels)] as const).filter(([, source]) =>
+      /^kernel void/m.test(source),
+    ),
+  );
   const generated = Object.fromEntries([
-    ...LIBRARIES.map((name) => [`${name}.cpp`, rolled(emulatedSource(kernelSource(name, kernels), name))]),
-    ["libraries.cpp", libraryTable()],
+    ...[...sources].map(([name, source]) => [`${name}.cpp`, rolled(emulatedSource(source, name))]),
+    ["libraries.cpp", libraryTable([...sources.keys()], sourceHash(kernels))],
   ]);
-  const hash = `-DSOURCE_HASH="${sourceHash(kernels)}"`;
-  const objects = [...Object.keys(generated), ...files].map((file) => file.replace(".cpp", ".o"));
+  const files = Object.keys(generated);
   return {
-    sources: ["dylib", "tools/metal-emulator"],
+    sources: SOURCES,
     generated,
     commands: [
-      ...Object.keys(generated).map((file) => [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", file]),
-      [
-        CLANG,
-        ...COMMON,
-        ...HOST,
-        ...hostFlags,
-        hash,
-        "-c",
-        ...files.map((file) => join(import.meta.dir, file)),
-      ],
-      [CLANG, ...linkFlags, ...objects, "-o", OUTPUT],
+      ...files.map((file) => [CLANG, ...COMMON, ...AS_METAL, ...kernelFlags, "-c", file]),
+      [CLANG, ...linkFlags, ...files.map((file) => file.replace(".cpp", ".o")), ...host, "-o", OUTPUT],
     ],
     parallel: true,
   };
@@ -109,7 +127,7 @@ export async function buildEmulator(
   const reason = whyNoEmulator();
   if (reason) throw new Error(reason);
   const path = join(directory, VARIANTS[variant].file);
-  await ensureBuilt(targetOf(VARIANTS[variant], files), path);
+  await ensureBuilt(targetOf(VARIANTS[variant], files, await buildHost(variant)), path);
   return path;
 }
 

@@ -35,8 +35,9 @@ struct Library {
   const char* source;
 };
 
-// build.ts generates it. It ends with null.
+// build.ts generates these. The list ends with null.
 extern const Library* const LIBRARIES[];
+extern const char SOURCE_HASH[];
 
 // Choices that Metal leaves to the hardware.
 struct Order {
