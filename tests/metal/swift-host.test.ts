@@ -109,8 +109,8 @@ slowSuite("the Swift host", () => {
     (fault, reason) => {
       const trits = fault.includes("trits");
       const { choice, reasons } = opened("", { fault, weights: trits ? "trits" : "2bit" });
-      const { attention, dense, quantised } = defaultChoice(trits);
-      expect(choice).toEqual({ ...defaultChoice(false), attention, dense, quantised });
+      const { attention, verify, dense, quantised } = defaultChoice(trits);
+      expect(choice).toEqual({ ...defaultChoice(false), attention, verify, dense, quantised });
       expect(reasons.slice(0, 1)).toEqual(reason ? [expect.stringContaining(reason)] : []);
     },
   );
