@@ -96,8 +96,7 @@ static void hadamard(Floats* block, int size) {
     }
     block[at] = v;
   }
-  butterflies(block, vectors, 1, 8);
-  int stride = 8;
+  int stride = 1;
   for (; 8 * stride <= vectors; stride *= 8) butterflies(block, vectors, stride, 8);
   if (4 * stride == vectors) butterflies(block, vectors, stride, 4);
   if (2 * stride == vectors) butterflies(block, vectors, stride, 2);
