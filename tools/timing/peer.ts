@@ -23,8 +23,9 @@ export async function peerRates(
   bench: string,
   options: readonly (string | number)[],
   prompts: readonly number[],
+  steps: number = STEPS,
 ): Promise<number[]> {
-  const report = await runPeer(bench, [...options, "-p", prompts.join(), "-n", STEPS, "-r", 1, "-o", "json"]);
+  const report = await runPeer(bench, [...options, "-p", prompts.join(), "-n", steps, "-r", 1, "-o", "json"]);
   const rows = z.array(BenchRow).length(prompts.length + 1);
   return rows.parse(JSON.parse(report)).map(({ avg_ts }) => avg_ts);
 }
