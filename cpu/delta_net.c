@@ -2,14 +2,23 @@
 //
 // Shapes  See DeltaNetOp in src/graph/ops.ts.
 // Layout  A head's state is [value, key]. Scratch holds a copy of it for the rows that are not committed.
-// Work    Value head x of segment y. Rows are prepared a chunk at a time, and then a few rows of the state
-//         go through the whole chunk while they are in the first-level cache. Chunks change no arithmetic.
+// Work    Value head x of segment y. Rows are prepared a chunk at a time, and then a group of the state's
+//         rows goes through the whole chunk while it is in the first-level cache. Chunks change no
+//         arithmetic.
 // Bound   Memory bandwidth when decoding: the state is read and written once. Multiplies in prefill.
 // Oracle  src/graph/reference/delta-net.ts.
 
 #include "functions.h"
 
-enum { HISTORY = CONV_TAPS - 1, DELTA_VECTORS = DELTA_HEAD / LANES, CHUNK_ROWS = 12, STATE_ROWS = 8 };
+enum { HISTORY = CONV_TAPS - 1, DELTA_VECTORS = DELTA_HEAD / LANES, CHUNK_ROWS = 12 };
+// A group of the state's rows is a run from each quarter, since one sequential stream does not fill a core's
+// memory queues. As many as fit in registers are updated together.
+enum {
+  GROUP_ROWS = LANES > 8 ? LANES : 8,
+  STATE_RUNS = 4,
+  RUN_ROWS = GROUP_ROWS / STATE_RUNS,
+  UPDATE_ROWS = REGISTERS / 4
+};
 enum { QUERY_PART, KEY_PART, VALUE_PART, PARTS };
 
 typedef Floats StateRow[DELTA_VECTORS];
@@ -85,24 +94,45 @@ static void prepare_row(const Timeline* line, Taps taps, size_t t, PreparedRow* 
   row->out = t < replay ? NULL : p->out + (out_row * p->valueHeads + line->head) * DELTA_HEAD;
 }
 
-// Folds one row into STATE_ROWS rows of the state, the first of which is for value `first`.
-INLINE void fold_row(StateRow* restrict state, size_t first, const PreparedRow* restrict row) {
+// How far row `i` of a group lies from its first.
+INLINE size_t group_row(size_t i) { return i / RUN_ROWS * (DELTA_HEAD / STATE_RUNS) + i % RUN_ROWS; }
+
+// Folds one row into the group of the state that begins with value `first`. With `cold`, it asks for the next
+// group.
+INLINE void fold_row(StateRow* restrict state, size_t first, const PreparedRow* restrict row, bool cold) {
   const Floats *q = (const Floats*)row->parts[QUERY_PART], *k = (const Floats*)row->parts[KEY_PART];
-  Floats recalled[STATE_ROWS] = {0}, deltas[STATE_ROWS], outputs[STATE_ROWS] = {0};
-  for (size_t j = 0; j < DELTA_VECTORS; j++) {
-    UNROLL for (size_t i = 0; i < STATE_ROWS; i++) recalled[i] = mul_add(state[i][j], k[j], recalled[i]);
+  Floats recalled[GROUP_ROWS] = {0}, outputs[GROUP_ROWS];
+  ROLLED for (size_t j = 0; j < DELTA_VECTORS; j++) {
+    const Floats key = in_register(k[j]);
+    UNROLL for (size_t i = 0; i < GROUP_ROWS; i++) recalled[i] =
+        mul_add(state[first + group_row(i)][j], key, recalled[i]);
   }
-  UNROLL for (size_t i = 0; i < STATE_ROWS; i++) {
-    deltas[i] = splat(row->beta * (row->parts[VALUE_PART][first + i] - row->decay * sum_lanes(recalled[i])));
+  float deltas[GROUP_ROWS];
+  UNROLL for (size_t i = 0; i < GROUP_ROWS; i += LANES) {
+#define LANE_VALUE(lane) row->parts[VALUE_PART][first + group_row(i + (lane))]
+    store(deltas + i,
+          row->beta * ((Floats){EACH_LANE(LANE_VALUE)} - row->decay * sum_lanes_of_each(recalled + i)));
   }
-  for (size_t j = 0; j < DELTA_VECTORS; j++) {
-    UNROLL for (size_t i = 0; i < STATE_ROWS; i++) {
-      state[i][j] = mul_add(deltas[i], k[j], state[i][j] * row->decay);
-      outputs[i] = mul_add(state[i][j], q[j], outputs[i]);
+  ROLLED for (size_t part = 0; part < GROUP_ROWS; part += UPDATE_ROWS) {
+    StateRow* rows = state + first + group_row(part);
+    Floats sums[UPDATE_ROWS] = {0};
+    ROLLED for (size_t j = 0; j < DELTA_VECTORS; j++) {
+      const Floats key = in_register(k[j]), query = in_register(q[j]);
+      UNROLL for (size_t i = 0; i < UPDATE_ROWS; i++) {
+        if (cold && i % RUN_ROWS == 0)
+          prefetch_near(rows + group_row(i) + RUN_ROWS, j * RUN_ROWS * sizeof key, RUN_ROWS * sizeof key);
+        Floats* entry = &rows[group_row(i)][j];
+        *entry = mul_add(splat(deltas[part + i]), key, *entry * row->decay);
+        sums[i] = mul_add(*entry, query, sums[i]);
+      }
     }
+    UNROLL for (size_t i = 0; i < UPDATE_ROWS; i++) outputs[part + i] = sums[i];
   }
   if (!row->out) return;
-  UNROLL for (size_t i = 0; i < STATE_ROWS; i++) row->out[first + i] = sum_lanes(outputs[i]);
+  float results[GROUP_ROWS];
+  UNROLL for (size_t i = 0; i < GROUP_ROWS; i += LANES) store(results + i, sum_lanes_of_each(outputs + i));
+  UNROLL for (size_t i = 0; i < GROUP_ROWS; i += RUN_ROWS)
+      memcpy(row->out + first + group_row(i), results + i, RUN_ROWS * sizeof *results);
 }
 
 static void fold_rows(const Timeline* line, Taps taps, Range rows, StateRow* state) {
@@ -110,9 +140,9 @@ static void fold_rows(const Timeline* line, Taps taps, Range rows, StateRow* sta
     const size_t count = smaller(CHUNK_ROWS, rows.end - begin);
     PreparedRow chunk[CHUNK_ROWS];
     for (size_t t = 0; t < count; t++) prepare_row(line, taps, begin + t, chunk + t);
-    for (size_t first = 0; first < DELTA_HEAD; first += STATE_ROWS) {
-      prefetch(state + first, STATE_ROWS * sizeof(StateRow), STATE_ROWS * sizeof(StateRow));
-      for (size_t t = 0; t < count; t++) fold_row(state + first, first, chunk + t);
+    for (size_t first = 0; first < DELTA_HEAD / STATE_RUNS; first += RUN_ROWS) {
+      fold_row(state, first, chunk, true);
+      for (size_t t = 1; t < count; t++) fold_row(state, first, chunk + t, false);
     }
   }
 }

@@ -45,7 +45,7 @@ INLINE BlockScale quantise(const Floats* vectors, int planes, int8_t* restrict o
     out[i] = (int8_t)n;
     if (planes == EXACT_PLANES) out[GROUP + i] = (int8_t)((n + HIGH_PLANE / 2) >> 8);
   }
-  return (BlockScale){largest / limit, sum};
+  return (BlockScale){largest / limit, -sum};
 }
 
 INLINE void rotate(const RotateParams* p, const Task* task, int planes) {

@@ -25,6 +25,10 @@
 #include "matmul/matmul_tables.c"
 #endif
 
+#ifdef VARIANT_avx512vnni
+#include "matmul/matmul_amx.c"
+#endif
+
 #define KERNEL(name, Params) {#name, sizeof(Params), name}
 #define MATMULS(name)                                                    \
   KERNEL(name##_fast, MatmulParams), KERNEL(name##_exact, MatmulParams), \
@@ -39,6 +43,9 @@ const Kernel KERNEL_TABLE[] = {
     KERNEL(rotate_exact, RotateParams),
     MATMULS(matmul_decode),
     MATMULS(matmul_prefill),
+#ifdef VARIANT_avx512vnni
+    MATMULS(matmul_prefill_amx),
+#endif
 #ifdef HAS_TABLES
     MATMULS(matmul_tables),
 #endif

@@ -12,6 +12,7 @@
 //   load_bytes(p)                LANES int8 values as F32.
 //   carry_of_nine(v)             9 * v >> 16, in each 16-bit lane.
 //   split_digits(pairs, digits)  Each byte, which is below 9, as its two base-3 digits, the higher first.
+//   WIDE_PARTIALS                Whether a Partial is one int32 in each lane.
 //   PANEL_PLANES                 Activation planes whose sums for one tile fit in registers.
 //
 // The x86 variants also have dot_shorts(sum, a, b), which adds the dot product of each lane's two int16
@@ -100,6 +101,22 @@ INLINE Floats in_order(Floats v) {
 // Stops the compiler from regrouping a sum, or from turning a multiplication into shifts.
 INLINE Shorts pinned(Shorts v) { return (Shorts)in_register((Floats)v); }
 
+// These two keep an unrolled loop in the order of its source, where compilers would load early and spill.
+INLINE Words loaded_here(const Words* from) {
+  Words v = *from;
+#ifdef __x86_64__
+  __asm__ volatile("" : "+v"(v) : : "memory");
+#endif
+  return v;
+}
+
+INLINE Partial summed_here(Partial sum) {
+#ifdef __x86_64__
+  __asm__ volatile("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 INLINE Floats load(const float* from) {
   Floats v;
   memcpy(&v, from, sizeof v);
@@ -125,6 +142,13 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE void prefetch(const void* from, size_t ahead, size_t bytes) {
   UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
     __builtin_prefetch((const void*)((uintptr_t)from + ahead + at), 0, 2);
+  }
+}
+
+// The same into the first-level cache, for what is read within a microsecond or two.
+INLINE void prefetch_near(const void* from, size_t ahead, size_t bytes) {
+  UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
+    __builtin_prefetch((const void*)((uintptr_t)from + ahead + at), 0, 3);
   }
 }
 

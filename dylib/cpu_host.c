@@ -90,10 +90,11 @@ static void write_facts(Device* device) {
   int length = (int)strlen(name);
   while (length > 0 && name[length - 1] == ' ') length--;
   list_supported(supported, sizeof supported, "\"");
-  snprintf(
-      device->facts, sizeof device->facts,
-      "{\"name\": \"%.*s\", \"kernels\": \"%s\", \"units\": %u, \"readsFiles\": true, \"variants\": [%s]}",
-      length, name, device->variant->name, device->threads, supported);
+  const bool amx = device->variant->request_amx && device->variant->request_amx();
+  snprintf(device->facts, sizeof device->facts,
+           "{\"name\": \"%.*s\", \"kernels\": \"%s\", \"amx\": %s, \"units\": %u, \"readsFiles\": true, "
+           "\"variants\": [%s]}",
+           length, name, device->variant->name, amx ? "true" : "false", device->threads, supported);
 }
 
 int32_t mf_open(uint32_t threads, const char* options, mf_handle* handle) {

@@ -13,6 +13,8 @@ typedef struct {
   // What `is_supported` looks for, in words.
   const char* needs;
   bool (*is_supported)(void);
+  // Asks the system to let this process use AMX. Null if the variant has no kernels for it.
+  bool (*request_amx)(void);
 } Variant;
 
 // This build's variants, best first. The last runs anywhere, and a null name follows it.

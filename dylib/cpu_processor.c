@@ -11,6 +11,8 @@ static bool always(void) { return true; }
 
 #include <cpuid.h>
 #include <immintrin.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 // The builtin also checks that the operating system saves the wide registers.
 static bool has_avx2(void) {
@@ -26,10 +28,22 @@ static bool has_avx512_vnni(void) {
          __builtin_cpu_supports("avx512vnni");
 }
 
+// Linux keeps AMX's registers only for a process that has asked, and ends any other that uses them.
+static bool request_amx(void) {
+#ifdef __linux__
+  enum { AMX_TILE_AND_INT8 = 3 << 24, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX_TILE_AND_INT8) == AMX_TILE_AND_INT8 &&
+         syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
+#else
+  return false;
+#endif
+}
+
 const Variant VARIANTS[] = {
-    {"avx512vnni", kernels_avx512vnni, "AVX-512 with VNNI", has_avx512_vnni},
-    {"avx2", kernels_avx2, "AVX2, FMA and F16C", has_avx2},
-    {"portable", kernels_portable, "nothing", always},
+    {"avx512vnni", kernels_avx512vnni, "AVX-512 with VNNI", has_avx512_vnni, request_amx},
+    {"avx2", kernels_avx2, "AVX2, FMA and F16C", has_avx2, NULL},
+    {"portable", kernels_portable, "nothing", always, NULL},
     {0},
 };
 
@@ -75,8 +89,8 @@ void processor_name(char* name, size_t capacity) { snprintf(name, capacity, "arm
 #endif
 
 const Variant VARIANTS[] = {
-    {"neon", kernels_neon, "NEON with dot products", has_dot_products},
-    {"portable", kernels_portable, "nothing", always},
+    {"neon", kernels_neon, "NEON with dot products", has_dot_products, NULL},
+    {"portable", kernels_portable, "nothing", always, NULL},
     {0},
 };
 

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { PANEL_PLANES = 4 };
+enum { PANEL_PLANES = 4, WIDE_PARTIALS = false };
 
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

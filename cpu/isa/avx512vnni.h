@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-enum { PANEL_PLANES = 8 };
+enum { PANEL_PLANES = 8, WIDE_PARTIALS = true };
 
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -17,8 +17,10 @@ INLINE Inputs load_inputs(const int8_t* from) { return (Inputs)from; }
 
 typedef Ints Partial;
 
+// With the intrinsic, gcc copies sums between registers and spills them.
 INLINE Partial dot(Partial sum, Words codes, Inputs x, int quad) {
-  return (Partial)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(x[quad]));
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(_mm512_set1_epi32(x[quad])));
+  return sum;
 }
 
 INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {

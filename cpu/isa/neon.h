@@ -2,7 +2,7 @@
 
 #include <arm_neon.h>
 
-enum { PANEL_PLANES = 8 };
+enum { PANEL_PLANES = 8, WIDE_PARTIALS = true };
 
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 

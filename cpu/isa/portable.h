@@ -1,6 +1,6 @@
 // No intrinsics: the compiler maps these to the baseline of its target. vector.h says what each does.
 
-enum { PANEL_PLANES = 4 };
+enum { PANEL_PLANES = 4, WIDE_PARTIALS = false };
 
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -13,7 +13,7 @@
 
 enum { BLOCK_ROWS = REGISTERS == 32 ? 12 : 6, LINE_WORDS = 16, BLOCK_LINE = BLOCK_ROWS * LINE_WORDS };
 // One sequential stream does not fill a core's memory queues, so a few rows meet several tiles at once.
-enum { HALF_STREAMS = 3, HALF_AHEAD = 2048 };
+enum { HALF_STREAMS = 6, HALF_AHEAD = 2048 };
 _Static_assert(HALF_BLOCK_ROWS % BLOCK_ROWS == 0 && HALF_TASK_ROWS % BLOCK_ROWS == 0, "blocks are not cut");
 
 INLINE size_t words_in_row(const HalfMatmulParams* p, bool integers) {
@@ -93,6 +93,8 @@ INLINE void multiply_block(const HalfMatmulParams* p, size_t tile, HalfTile from
   const uint16_t* w = from.weights;
   const size_t gap = apart * tile_halves;
   uintptr_t wanted = (uintptr_t)w + ahead.offset;
+  UNROLL for (int t = 0; t < tiles; t++)
+      prefetch_near(from.scales + t * apart * HALF_OUTPUTS, 0, 2 * sizeof(Floats));
   Floats sums[BLOCK_ROWS][2];
   UNROLL for (int i = 0; i < tiles * rows; i++) sums[i][0] = sums[i][1] = splat(0);
   for (size_t line = 0; line < words / LINE_WORDS; line++, x += BLOCK_LINE) {
@@ -131,8 +133,8 @@ INLINE void multiply_block(const HalfMatmulParams* p, size_t tile, HalfTile from
 }
 
 // Streams all but the last few of the tiles past `rows` rows, and returns the first that is left.
-INLINE size_t stream_tiles(const HalfMatmulParams* p, Range tiles, int rows, bool integers) {
-  const int streams = BLOCK_ROWS / rows < HALF_STREAMS ? BLOCK_ROWS / rows : HALF_STREAMS;
+INLINE size_t stream_tiles(const HalfMatmulParams* p, Range tiles, int rows, int most, bool integers) {
+  const int streams = BLOCK_ROWS / rows < most ? BLOCK_ROWS / rows : most;
   const size_t each = (tiles.end - tiles.begin) / streams;
   const Lookahead ahead = {HALF_AHEAD, 2 * PAIR_HALVES};
   for (size_t tile = tiles.begin; tile < tiles.begin + each; tile++) {
@@ -145,9 +147,10 @@ INLINE size_t stream_tiles(const HalfMatmulParams* p, Range tiles, int rows, boo
 INLINE void half_matmul(const HalfMatmulParams* p, const Task* task, bool integers) {
   Range tiles = share_of(task, (p->outputs + HALF_OUTPUTS - 1) / HALF_OUTPUTS);
   const bool in_files = is_in_files(p->origin);
-  if (!in_files && p->rows == 1) tiles.begin = stream_tiles(p, tiles, 1, integers);
-  if (!in_files && p->rows == 2) tiles.begin = stream_tiles(p, tiles, 2, integers);
-  if (!in_files && p->rows == 3) tiles.begin = stream_tiles(p, tiles, 3, integers);
+  if (!in_files && p->rows == 1) tiles.begin = stream_tiles(p, tiles, 1, HALF_STREAMS, integers);
+  if (!in_files && p->rows == 1) tiles.begin = stream_tiles(p, tiles, 1, HALF_STREAMS / 2, integers);
+  if (!in_files && p->rows == 2) tiles.begin = stream_tiles(p, tiles, 2, HALF_STREAMS / 2, integers);
+  if (!in_files && p->rows == 3) tiles.begin = stream_tiles(p, tiles, 3, HALF_STREAMS / 2, integers);
   const size_t first = (size_t)task->y * HALF_TASK_ROWS, end = smaller(first + HALF_TASK_ROWS, p->rows);
   // The blocks that meet one tile take turns to ask for the next, so that it arrives at an even rate.
   const size_t blocks = (end - first + BLOCK_ROWS - 1) / BLOCK_ROWS,

@@ -13,6 +13,8 @@
 enum { TILE = 2 * LANES, STEP_INPUTS = 16, STEPS = GROUP / STEP_INPUTS };
 _Static_assert(ROW_TILE % TILE == 0, "Matrices are padded to whole tiles.");
 
+INLINE size_t tile_count(const MatmulParams* p) { return (p->outputs + TILE - 1) / TILE; }
+
 // A matrix is [tile][block] of these. Bits 2q and 2q + 1 of a lane's byte j hold the code of input
 // 16 * step + 4 * q + j, so a mask leaves the four codes that meet quad q of the activations.
 typedef struct {
@@ -27,8 +29,8 @@ enum { FAST_PLANES = 1, EXACT_PLANES = 2, HIGH_PLANE = 256 };
 
 typedef struct {
   float scale;
-  // Of every n in the block. A code is its weight plus one, so a matmul subtracts this.
-  int32_t sum;
+  // Minus the sum of every n in the block. A code is its weight plus one, so a matmul adds this.
+  int32_t offset;
 } BlockScale;
 
 // A rotated tensor is int8 [block][row][plane][GROUP], then BlockScale [block][row].
@@ -36,24 +38,26 @@ INLINE BlockScale* block_scales(const void* x, size_t rows, size_t width, int pl
   return (BlockScale*)((const int8_t*)x + rows * width * planes);
 }
 
-// Runs `statement` on `rows` rows, `group` at a time from `row` on: in groups whose sums fill the registers,
-// then in smaller ones. It is a macro because clang keeps sums in registers only if `group` is a literal.
-// The break says that a small group comes once, or compilers hoist its unpacking out to the stack.
-#define IN_ROW_GROUPS(rows, planes, statement) \
-  do {                                         \
-    size_t row = 0;                            \
-    IN_GROUPS_OF(8, rows, planes, statement)   \
-    IN_GROUPS_OF(4, rows, planes, statement)   \
-    IN_GROUPS_OF(3, rows, planes, statement)   \
-    IN_GROUPS_OF(2, rows, planes, statement)   \
-    IN_GROUPS_OF(1, rows, planes, statement)   \
+// Runs `statement` on `rows` rows, `group` at a time from `row` on: in groups of `most` planes, whose sums
+// fill the registers, then in smaller ones. It is a macro because clang keeps sums in registers only if
+// `group` is a literal. The break says that a small group comes once, or compilers hoist its unpacking out to
+// the stack.
+#define IN_ROW_GROUPS(rows, planes, most, statement)              \
+  do {                                                            \
+    size_t row = 0;                                               \
+    IN_GROUPS_OF(8, rows, planes, most, statement)                \
+    if (most == 6) IN_GROUPS_OF(6, rows, planes, most, statement) \
+    IN_GROUPS_OF(4, rows, planes, most, statement)                \
+    IN_GROUPS_OF(3, rows, planes, most, statement)                \
+    IN_GROUPS_OF(2, rows, planes, most, statement)                \
+    IN_GROUPS_OF(1, rows, planes, most, statement)                \
   } while (0)
-#define IN_GROUPS_OF(size, rows, planes, statement)             \
-  while (size * planes <= PANEL_PLANES && row + size <= rows) { \
-    const int group = size;                                     \
-    statement;                                                  \
-    row += size;                                                \
-    if (size < 4 && (size + 1) * planes <= PANEL_PLANES) break; \
+#define IN_GROUPS_OF(size, rows, planes, most, statement) \
+  while (size * planes <= most && row + size <= rows) {   \
+    const int group = size;                               \
+    statement;                                            \
+    row += size;                                          \
+    if (size < 4 && (size + 1) * planes <= most) break;   \
   }
 
 // Adds one quad of a step to the tile's sums, for `count` consecutive planes.
@@ -71,7 +75,7 @@ INLINE Floats add_scaled(Floats total, Ints sum, Floats scale) {
 
 // `total` plus one block's share, from the sums of the row's planes.
 INLINE Floats add_block(Floats total, const Partial* sums, int planes, Floats weight_scales, BlockScale x) {
-  Ints sum = widen(sums[0], 1) - x.sum;
+  Ints sum = widen(sums[0], 1) + x.offset;
   if (planes == EXACT_PLANES) sum += widen(sums[1], HIGH_PLANE);
   return add_scaled(total, sum, weight_scales * x.scale);
 }

@@ -13,31 +13,48 @@
 
 enum { STREAMS = 4, STREAM_AHEAD = 2048, FEW_PLANES = 2 };
 
-// One block's sums for up to FEW_PLANES, where unpacking is much of the work. It takes one shift for every
-// four masks: the odd quads stay where they are, four times too large, and have sums of their own.
-INLINE void sum_few_planes(const WeightBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
+typedef Partial TileSums[2][PANEL_PLANES];
+
+// The sums of one block of `tiles` tiles, which lie `gap` bytes apart, where tiles * count <= FEW_PLANES and
+// unpacking is much of the work. It takes one shift for every four masks: the odd quads stay where they are,
+// four times too large, and have sums of their own.
+INLINE void sum_few_planes(const char* block, size_t gap, int tiles, const int8_t* x, int count,
+                           TileSums sums[]) {
   UNROLL for (int first = 0; first < STEPS; first += STEPS / 2) {
-    Partial fourfold[2][PANEL_PLANES] = {0};
+    TileSums fourfold[FEW_PLANES] = {0};
     UNROLL for (int i = 0; i < STEPS / 2; i++) {
       const int step = first + i;
-      prefetch(w->codes[step], STREAM_AHEAD, sizeof w->codes[step]);
+      Words words[FEW_PLANES][2];
+      UNROLL for (int t = 0; t < tiles; t++) {
+        const Words* codes = ((const WeightBlock*)(block + t * gap))->codes[step];
+        if (step * 2 * sizeof *codes % CACHE_LINE == 0) prefetch_near(codes, STREAM_AHEAD, 2 * sizeof *codes);
+        UNROLL for (int half = 0; half < 2; half++) {
+          words[t][half] = tiles > 1 ? loaded_here(codes + half) : codes[half];
+        }
+      }
       UNROLL for (int quad = 0; quad < 4; quad++) {
-        const int shift = quad & 2 ? 4 : 0;
         const uint32_t mask = quad & 1 ? LOW_CODES << 2 : LOW_CODES;
-        const Words codes[2] = {w->codes[step][0] >> shift & mask, w->codes[step][1] >> shift & mask};
-        add_quad(quad & 1 ? fourfold : sums, codes, x + step * STEP_INPUTS, quad, count);
+        TileSums* to = quad & 1 ? fourfold : sums;
+        UNROLL for (int t = 0; t < tiles; t++) {
+          if (quad == 2) words[t][0] >>= 4, words[t][1] >>= 4;
+          add_quad(to[t], (Words[]){words[t][0] & mask, words[t][1] & mask}, x + step * STEP_INPUTS, quad,
+                   count);
+          if (tiles > 1) to[t][0][0] = summed_here(to[t][0][0]), to[t][1][0] = summed_here(to[t][1][0]);
+        }
       }
     }
-    UNROLL for (int i = 0; i < count; i++) {
-      UNROLL for (int half = 0; half < 2; half++) sums[half][i] =
-          add_quarter(sums[half][i], fourfold[half][i]);
+    UNROLL for (int i = 0; i < tiles * count; i++) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        Partial* sum = &sums[i / count][half][i % count];
+        *sum = add_quarter(*sum, fourfold[i / count][half][i % count]);
+      }
     }
   }
 }
 
-INLINE void sum_many_planes(const WeightBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
+INLINE void sum_many_planes(const WeightBlock* w, const int8_t* x, int count, TileSums sums) {
   ROLLED for (int step = 0; step < STEPS; step++) {
-    prefetch(w->codes[step], STREAM_AHEAD, sizeof w->codes[step]);
+    prefetch_near(w->codes[step], STREAM_AHEAD, sizeof w->codes[step]);
     UNROLL for (int quad = 0; quad < 4; quad++) {
       const Words codes[2] = {w->codes[step][0] >> 2 * quad & LOW_CODES,
                               w->codes[step][1] >> 2 * quad & LOW_CODES};
@@ -46,11 +63,11 @@ INLINE void sum_many_planes(const WeightBlock* w, const int8_t* x, int count, Pa
   }
 }
 
-INLINE void sum_trits(const TritBlock* w, const int8_t* x, int count, Partial sums[2][PANEL_PLANES]) {
+INLINE void sum_trits(const TritBlock* w, const int8_t* x, int count, TileSums sums) {
   Shorts fractions[2][2];
   UNROLL for (int quad = 0; quad < QUADS; quad += 2) {
     const size_t fetched = (size_t)quad / 2 * CACHE_LINE;
-    if (fetched < sizeof *w) prefetch(w, STREAM_AHEAD + fetched, CACHE_LINE);
+    if (fetched < sizeof *w) prefetch_near(w, STREAM_AHEAD + fetched, CACHE_LINE);
     Words codes[2][2];
     UNROLL for (int half = 0; half < 2; half++) next_quads(w, half, quad, fractions[half], codes[half]);
     UNROLL for (int i = 0; i < 2; i++) {
@@ -59,25 +76,32 @@ INLINE void sum_trits(const TritBlock* w, const int8_t* x, int count, Partial su
   }
 }
 
-// Adds one block to the totals of `rows` rows. Both layouts begin with the scales.
-INLINE void stream_block(const WeightBlock* w, Layout layout, const int8_t* x, const BlockScale* scales,
-                         int rows, int planes, Floats totals[][2]) {
-  // Hides that groups of rows share w, or compilers unpack it to the stack for them all.
-  __asm__ volatile("" : "+r"(w));
-  Partial sums[2][PANEL_PLANES] = {0};
+typedef Floats TileTotals[STREAM_ROWS][2];
+
+// Adds one block of `tiles` tiles to their totals for `rows` rows from `first`. Both layouts begin with the
+// scales.
+INLINE void stream_block(const char* block, size_t gap, int tiles, Layout layout, const int8_t* x,
+                         const BlockScale* scales, size_t first, int rows, int planes, TileTotals totals[]) {
+  // Hides that groups of rows share the block, or compilers unpack it to the stack for them all.
+  __asm__ volatile("" : "+r"(block));
+  x += first * planes * GROUP;
+  TileSums sums[FEW_PLANES] = {0};
   if (layout == TRITS) {
-    sum_trits((const TritBlock*)w, x, rows * planes, sums);
+    sum_trits((const TritBlock*)block, x, rows * planes, sums[0]);
   } else if (rows * planes <= FEW_PLANES) {
-    sum_few_planes(w, x, rows * planes, sums);
+    sum_few_planes(block, gap, tiles, x, rows * planes, sums);
   } else {
-    sum_many_planes(w, x, rows * planes, sums);
+    sum_many_planes((const WeightBlock*)block, x, rows * planes, sums[0]);
   }
-  prefetch(w->scales, STREAM_AHEAD, sizeof w->scales);
-  UNROLL for (int half = 0; half < 2; half++) {
-    const Floats weight_scales = load_halves(w->scales[half]);
-    UNROLL for (int row = 0; row < rows; row++) {
-      totals[row][half] =
-          add_block(totals[row][half], &sums[half][row * planes], planes, weight_scales, scales[row]);
+  UNROLL for (int t = 0; t < tiles; t++) {
+    const WeightBlock* w = (const WeightBlock*)(block + t * gap);
+    prefetch_near(w->scales, STREAM_AHEAD, sizeof w->scales);
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Floats weight_scales = load_halves(w->scales[half]);
+      UNROLL for (int row = 0; row < rows; row++) {
+        Floats* total = &totals[t][first + row][half];
+        *total = add_block(*total, &sums[t][half][row * planes], planes, weight_scales, scales[first + row]);
+      }
     }
   }
 }
@@ -88,36 +112,46 @@ INLINE size_t first_tile(size_t x, size_t tasks, size_t tiles) {
   return tiles - tiles * (tasks - x) * (tasks - x) / (tasks * tasks);
 }
 
+// With `paired`, two streams share each broadcast of x, and the latency of their sums overlaps.
 INLINE void stream_matmul(const MatmulParams* p, const Task* task, size_t rows, int planes, Layout layout,
-                          Layout in_registers) {
+                          Layout in_registers, bool paired) {
   const size_t blocks = p->inputs / GROUP;
-  const size_t all = (p->outputs + TILE - 1) / TILE, tasks = task->grid[0];
+  const size_t all = tile_count(p), tasks = task->grid[0];
   const Range tiles = {first_tile(task->x, tasks, all), first_tile(task->x + 1, tasks, all)};
   const size_t stream_tiles = (tiles.end - tiles.begin + STREAMS - 1) / STREAMS;
+  const size_t gap = stream_tiles * blocks * block_bytes(layout);
   for (size_t first = tiles.begin; first < tiles.begin + stream_tiles; first++) {
+    const size_t streams = (tiles.end - first + stream_tiles - 1) / stream_tiles;
     const int8_t* x = p->x;
     const BlockScale* scales = block_scales(x, rows, p->inputs, planes);
-    Floats totals[STREAMS][STREAM_ROWS][2];
-    for (size_t i = 0; i < STREAMS; i++) memset(totals[i], 0, rows * sizeof *totals[i]);
-    for (size_t block = 0; block < blocks; block++) {
-      ROLLED for (size_t i = 0, tile = first; tile < tiles.end; i++, tile += stream_tiles) {
+    const char* block = weight_block(p, layout, first, 0);
+    TileTotals totals[STREAMS];
+    for (size_t i = 0; i < streams; i++) memset(totals[i], 0, rows * sizeof *totals[i]);
+    for (size_t left = blocks; left > 0; left--) {
+      size_t i = 0;
+      ROLLED for (size_t end = paired ? streams - 1 : 0; i < end; i += 2) {
         // Hides that the streams share x, or compilers broadcast all of it to the stack and load it back.
         __asm__ volatile("" : "+r"(x));
-        const void* w = weight_block(p, layout, tile, block);
+        stream_block(block + i * gap, gap, 2, layout, x, scales, 0, 1, planes, totals + i);
+      }
+      ROLLED for (; i < streams; i++) {
+        __asm__ volatile("" : "+r"(x));
+        const void* w = block + i * gap;
         WeightBlock spare;
         if (layout != in_registers) {
-          prefetch(w, STREAM_AHEAD, sizeof(TritBlock));
+          prefetch_near(w, STREAM_AHEAD, sizeof(TritBlock));
           w = as_codes(w, TRITS, &spare);
         }
-        IN_ROW_GROUPS(rows, planes,
-                      stream_block(w, in_registers, x + row * planes * GROUP, scales + row, group, planes,
-                                   totals[i] + row));
+        IN_ROW_GROUPS(rows, planes, PANEL_PLANES,
+                      stream_block(w, 0, 1, in_registers, x, scales, row, group, planes, totals + i));
       }
+      block += block_bytes(layout);
       x += rows * planes * GROUP;
       scales += rows;
     }
-    for (size_t i = 0, tile = first; tile < tiles.end; i++, tile += stream_tiles) {
-      for (size_t row = 0; row < rows; row++) store_tile(p, row, tile, totals[i][row][0], totals[i][row][1]);
+    for (size_t i = 0; i < streams; i++) {
+      for (size_t row = 0; row < rows; row++)
+        store_tile(p, row, first + i * stream_tiles, totals[i][row][0], totals[i][row][1]);
     }
   }
 }
@@ -126,9 +160,9 @@ INLINE void stream_matmul(const MatmulParams* p, const Task* task, size_t rows, 
 // of trits.
 INLINE void matmul_decode(const MatmulParams* p, const Task* task, int planes, Layout layout) {
   if (p->rows == 1) {
-    stream_matmul(p, task, 1, planes, layout, layout);
+    stream_matmul(p, task, 1, planes, layout, layout, planes == FAST_PLANES && layout == TWO_BIT);
   } else {
-    stream_matmul(p, task, p->rows, planes, layout, TWO_BIT);
+    stream_matmul(p, task, p->rows, planes, layout, TWO_BIT, false);
   }
 }
 

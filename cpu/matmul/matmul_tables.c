@@ -268,7 +268,7 @@ INLINE void store_band(const MatmulParams* p, Range rows, Range tiles, const flo
 INLINE void matmul_tables(const MatmulParams* p, const Task* task, int planes, Layout layout) {
   const size_t height = TABLE_PLANES / planes, bands = (p->rows + height - 1) / height;
   const size_t blocks = p->inputs / GROUP;
-  const Range tiles = share_of(task, (p->outputs + TILE - 1) / TILE);
+  const Range tiles = share_of(task, tile_count(p));
   const Range rows = {bands * task->y / task->grid[1] * height,
                       smaller(bands * (task->y + 1) / task->grid[1] * height, p->rows)};
   const size_t outputs = (tiles.end - tiles.begin) * TILE;

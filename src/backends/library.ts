@@ -51,6 +51,8 @@ const Facts = z.looseObject({
   units: z.int().positive(),
   /** CUDA's, which compiles the kernels for a GPU that is newer than the build. */
   driver: z.int().optional(),
+  /** Whether the CPU's kernels may use Intel's matrix unit. */
+  amx: z.boolean().optional(),
   readsFiles: z.boolean().optional(),
   buildsGraphs: z.boolean().optional(),
   usedBytes: z.number().optional(),

@@ -17,7 +17,7 @@ import { AFFINE_GROUP } from "../../src/weights/drafters/types.ts";
 import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
 import { availableBackends } from "../support/backends.ts";
 import { conformance, tritsConformance } from "../support/kernels/conformance.ts";
-import { EVERY_TRIT_RUN, TABLE_CASES } from "../support/kernels/cpu-cases.ts";
+import { EVERY_TRIT_RUN, PANEL_CASES, TABLE_CASES } from "../support/kernels/cpu-cases.ts";
 
 const VARIANTS = Object.keys(CPU_VARIANTS[process.arch]);
 
@@ -99,7 +99,14 @@ const SAMPLE_EDGES = {
   },
 };
 
-const OWN_CASES = [...ROW_COUNTS, ...DENSE_ROW_COUNTS, ...TABLE_CASES, WIDE_COPY, SAMPLE_EDGES];
+const OWN_CASES = [
+  ...ROW_COUNTS,
+  ...DENSE_ROW_COUNTS,
+  ...TABLE_CASES,
+  ...PANEL_CASES,
+  WIDE_COPY,
+  SAMPLE_EDGES,
+];
 
 const requireAll = process.env.MLXFAST_REQUIRE_ALL === "1";
 const THREAD_CASES = [...CASES, ...OWN_CASES].filter(

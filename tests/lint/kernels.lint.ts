@@ -134,7 +134,9 @@ test.each(Object.keys(Object.assign({}, ...Object.values(CPU_VARIANTS))))(
   (kernels) => {
     const table = expanded([join(ROOT, "cpu/variant.c")], `-DVARIANT_${kernels}`);
     const lowered = launched((precision) =>
-      [8, 64].map((units) => cpuLowering({ kernels, units }, precision)),
+      [8, 64].map((units) =>
+        cpuLowering({ kernels, units, amx: kernels === "avx512vnni" && units === 64 }, precision),
+      ),
     );
     const fetches = PRECISIONS.map(
       (precision) => fetchHalves({ outputs: 1, inputs: 64 }, {}, precision).kernel,

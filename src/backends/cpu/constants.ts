@@ -7,8 +7,12 @@ export const CPU_CONSTANTS = {
   ROW_TILE: 32,
   /** The most rows for which unpacking in registers beats unpacking once into the cache. */
   STREAM_ROWS: 16,
-  /** The most outputs in one task of a many-row matmul. */
-  PANEL: 64,
+  /** The most outputs in one task of a many-row matmul, those unpacked together, and what its rows are padded to. */
+  PANEL: 256,
+  PANEL_STRIP: 64,
+  PANEL_ROWS: 16,
+  /** Planes of activations that AMX multiplies together. */
+  AMX_PLANES: 16,
   /** Planes of activations in an entry of `matmul_tables`: a cache line of int16. */
   TABLE_PLANES: 32,
   /** The most outputs that share its tables, and its scratch before their totals. */

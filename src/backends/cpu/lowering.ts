@@ -33,8 +33,9 @@ import { LARGEST_TILED_HEAD, lowerAttention } from "./attention.ts";
 import { CPU_CONSTANTS } from "./constants.ts";
 import { halfEmbed, halfMatmul, repackHalves } from "./half.ts";
 
-const { ROW_TILE, STREAM_ROWS, PANEL, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN } = CPU_CONSTANTS;
+const { ROW_TILE, STREAM_ROWS, DENSE_OUTPUTS, DENSE_PANEL, COPY_WORDS, SAMPLE_RUN } = CPU_CONSTANTS;
 const { VISION_STRIP, VISION_ROWS, VISION_OUTPUTS, VISION_KEYS, VISION_SCRATCH } = CPU_CONSTANTS;
+const { PANEL, PANEL_STRIP, PANEL_ROWS, AMX_PLANES } = CPU_CONSTANTS;
 const { TILED_QUERIES, TILED_SCRATCH } = CPU_CONSTANTS;
 const { TABLE_PLANES, TABLE_OUTPUTS, TABLE_SCRATCH } = CPU_CONSTANTS;
 
@@ -43,14 +44,14 @@ const PREFILL_ROWS = 256;
 const UNPADDED_ROWS = 32;
 const ROW_MULTIPLE = 4;
 
-/** Bytes of each activation, and of the scale and sum that a block of them shares. */
+/** Bytes of each activation, and of the scale and offset that a block of them shares. */
 const PLANES: Record<Precision, number> = { fast: 1, exact: 2 };
 const BLOCK_SCALE_BYTES = 8;
 
 /** With at least this many tasks each, threads finish a launch at nearly the same time. */
 const TASKS_PER_THREAD = 5;
 /** Weights that the average task streams: enough that starting the stream costs little. */
-const STREAM_BYTES = 1024 * 1024;
+const STREAM_BYTES = 4 * 1024 * 1024;
 /** The fewest columns that are worth a task of `rotate`. */
 const ROTATE_COLUMNS = 1024;
 const PROBE_KIBIBYTES = 4096;
@@ -95,21 +96,22 @@ function tableShape(outputs: number, rows: number, planes: number, threads: numb
   return best;
 }
 
-function lowerMatmul(op: MatmulOp, precision: Precision, { units: threads, kernels }: Facts): Launch {
+function lowerMatmul(op: MatmulOp, precision: Precision, { units: threads, kernels, amx }: Facts): Launch {
   const { rows } = op.x;
   const { outputs, inputs, layout } = op.matrix;
   const kind = layout === "trits" ? `${precision}_trits` : precision;
   // Every kernel gives a row the same bits, so the choice depends on speed alone.
   const tables = TABLE_VARIANTS.includes(kernels) && tableShape(outputs, rows, PLANES[precision], threads);
   if (tables) return launch(`matmul_tables_${kind}`, bindMatmul(op, GROUP), tables);
-  const tasks = (fewest: number): number => taskCount(ceilDiv(outputs, ROW_TILE), fewest, threads);
-  if (rows <= STREAM_ROWS) {
-    const grid = [tasks(ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES))] as const;
+  // A band of AMX costs the same however few rows it has, and pays from half full.
+  if (amx ? rows * PLANES[precision] <= AMX_PLANES / 2 : rows <= STREAM_ROWS) {
+    const streams = ceilDiv(ternaryBytes(outputs, inputs), STREAM_BYTES);
+    const grid = [taskCount(ceilDiv(outputs, ROW_TILE), streams, threads)] as const;
     return launch(`matmul_decode_${kind}`, bindMatmul(op, GROUP), { grid });
   }
-  return launch(`matmul_prefill_${kind}`, bindMatmul(op, GROUP), {
-    grid: [tasks(ceilDiv(outputs, PANEL))],
-    sharedBytes: 4 * rows * PANEL,
+  return launch(`matmul_prefill_${amx ? "amx_" : ""}${kind}`, bindMatmul(op, GROUP), {
+    grid: [taskCount(ceilDiv(outputs, PANEL_STRIP), ceilDiv(outputs, PANEL), threads)],
+    sharedBytes: 4 * roundUp(rows, PANEL_ROWS) * PANEL,
   });
 }
 
@@ -209,6 +211,7 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
 
 export function cpuLowering(facts: Facts, precision: Precision): Lowering {
   const threads = facts.units;
+  const overread = facts.amx ? AMX_PLANES * GROUP : 0;
   return {
     rowTile: ROW_TILE,
     inputTile: GROUP,
@@ -216,7 +219,8 @@ export function cpuLowering(facts: Facts, precision: Precision): Lowering {
     prefillMatchesDecode: (headDim) => headDim > LARGEST_TILED_HEAD,
     bucket: (rows) => (rows <= UNPADDED_ROWS ? rows : roundUp(rows, ROW_MULTIPLE)),
     rotatedBytes: (x) =>
-      x.rows * (x.width * PLANES[precisionOf(x, precision)] + (x.width / GROUP) * BLOCK_SCALE_BYTES),
+      x.rows * (x.width * PLANES[precisionOf(x, precision)] + (x.width / GROUP) * BLOCK_SCALE_BYTES) +
+      overread,
     repackShape: (rows) => ({ grid: [Math.min(rows / ROW_TILE, TASKS_PER_THREAD * threads)] }),
     repackHalves: (bound, rows, inputs) => repackHalves(bound, rows, inputs, precision),
     probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),

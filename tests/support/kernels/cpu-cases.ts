@@ -6,36 +6,62 @@ import { K_TILE as INPUTS } from "../../../src/graph/ops.ts";
 import { GROUP } from "../../../src/weights/types.ts";
 
 const FEW_ROWS = CPU_CONSTANTS.STREAM_ROWS / 2;
-const ROW_WORDS = INPUTS / 16;
 
+/** The inputs are one Hadamard block where they can be. Unrotated ones have two planes at either precision. */
 function multiplier(rig, layout) {
   const matrix = rig.backend.loadMatrix(layout);
   rig.own(matrix.buffer);
-  const rotation = { block: 1024, signs: rig.buffer(new Float32Array(INPUTS).fill(1)) };
+  const { inputs } = matrix;
+  const rotation =
+    inputs % 512 ? { block: 1 } : { block: inputs, signs: rig.buffer(new Float32Array(inputs).fill(1)) };
   return (x, residual = undefined) =>
-    rig.evaluate({ rows: x.length / INPUTS }, (g, input) =>
+    rig.evaluate({ rows: x.length / inputs }, (g, input) =>
       g.matmul(g.rotate(input(x), rotation, "prefill"), matrix, residual && input(residual)),
     );
 }
 
 /** The first row turns into equal activations, all at their limit, and so gives the largest sums. */
-function activations(rig, rows) {
-  const x = rig.random.normals(rows * INPUTS).fill(0, 0, 2 * INPUTS);
-  [x[0], x[INPUTS]] = [1, -1];
+function activations(rig, rows, inputs) {
+  const x = rig.random.normals(rows * inputs).fill(0, 0, 2 * inputs);
+  [x[0], x[inputs]] = [1, -1];
   return x;
 }
 
 /** Code 3 stays in the first block alone, so a task meets both sizes of table. Two outputs have extreme codes. */
-function weights(rig, outputs) {
-  const source = rig.ternary(outputs, INPUTS);
+function weights(rig, outputs, inputs) {
+  const source = rig.ternary(outputs, inputs);
+  const rowWords = inputs / 16;
   const { codes } = source;
   codes
-    .fill(0, 0, ROW_WORDS)
-    .fill(rig.backend.weights === "2bit" ? 0xffffffff : 0xaaaaaaaa, ROW_WORDS, 2 * ROW_WORDS);
+    .fill(0, 0, rowWords)
+    .fill(rig.backend.weights === "2bit" ? 0xffffffff : 0xaaaaaaaa, rowWords, 2 * rowWords);
   for (const [i, word] of codes.entries()) {
-    if (i % ROW_WORDS >= GROUP / 16) codes[i] = word & ~((word >>> 1) & 0x55555555);
+    if (i % rowWords >= GROUP / 16) codes[i] = word & ~((word >>> 1) & 0x55555555);
   }
   return source;
+}
+
+function sameInParts({ rows, outputs, gateUp, inputs = INPUTS, few = FEW_ROWS }) {
+  return {
+    name: `${rows} rows of ${outputs} outputs have the bits that they have ${few} at a time`,
+    rows,
+    outputs,
+    pairs: (rig) => {
+      const half = () => weights(rig, outputs / 2, inputs);
+      const multiply = multiplier(
+        rig,
+        gateUp ? { gate: half(), up: half() } : { stacked: [weights(rig, outputs, inputs)] },
+      );
+      const x = activations(rig, rows, inputs);
+      const residual = gateUp ? undefined : rig.random.normals(rows * outputs);
+      const part = (begin, end) =>
+        multiply(sliceRows(x, inputs, begin, end), residual && sliceRows(residual, outputs, begin, end));
+      const parts = Array.from({ length: Math.ceil(rows / few) }, (_, i) =>
+        part(i * few, Math.min(rows, (i + 1) * few)),
+      );
+      return [[part(0, rows), concat(parts)]];
+    },
+  };
 }
 
 /** Short last bands and tiles, tasks in both directions, and more outputs than one task may take. */
@@ -44,26 +70,15 @@ export const TABLE_CASES = [
   { rows: 61, outputs: 1000, gateUp: true },
   { rows: 280, outputs: 500, gateUp: false },
   { rows: 30, outputs: 3 * CPU_CONSTANTS.TABLE_OUTPUTS + 40, gateUp: false },
-].map(({ rows, outputs, gateUp }) => ({
-  name: `${rows} rows of ${outputs} outputs have the bits that they have ${FEW_ROWS} at a time`,
-  rows,
-  outputs,
-  pairs: (rig) => {
-    const half = () => weights(rig, outputs / 2);
-    const multiply = multiplier(
-      rig,
-      gateUp ? { gate: half(), up: half() } : { stacked: [weights(rig, outputs)] },
-    );
-    const x = activations(rig, rows);
-    const residual = gateUp ? undefined : rig.random.normals(rows * outputs);
-    const part = (begin, end) =>
-      multiply(sliceRows(x, INPUTS, begin, end), residual && sliceRows(residual, outputs, begin, end));
-    const parts = Array.from({ length: Math.ceil(rows / FEW_ROWS) }, (_, i) =>
-      part(i * FEW_ROWS, Math.min(rows, (i + 1) * FEW_ROWS)),
-    );
-    return [[part(0, rows), concat(parts)]];
-  },
-}));
+].map(sameInParts);
+
+/** Short last bands, strips and chunks, and full panels. One row alone has paired streams, and one left over. */
+export const PANEL_CASES = [
+  { rows: 9, outputs: 75, gateUp: false, inputs: GROUP },
+  { rows: 17, outputs: 200, gateUp: true, inputs: 3 * GROUP },
+  { rows: 23, outputs: 90, gateUp: false },
+  { rows: 19, outputs: 15 * CPU_CONSTANTS.PANEL - 40, gateUp: false, inputs: 512 },
+].map((shape) => sameInParts({ ...shape, few: 1 }));
 
 const RUN = { digits: 10, values: 3 ** 10, perBlock: 12 };
 
