@@ -65,7 +65,8 @@ struct Preparer {
 
   template <int TEAMS>
   MF_DEVICE void run(Batch* batches, int team) const {
-    for (int first = 0, turn = 0, count; first < timeline.steps(); first += count, turn++) {
+    for (int first = timeline.firstStep(), turn = 0, count; first < timeline.steps();
+         first += count, turn++) {
       count = batchFrom(timeline, first);
       if (first == timeline.segment.replay) awaitInputs();
       if (turn % TEAMS != team) continue;
@@ -154,7 +155,7 @@ struct LongScanner : Scanner {
 
   MF_DEVICE void advance(const Batch& batch, int first, int count, Shares* shares,
                          float (&outputs)[MAX_HEADS]) {
-    scan<2>(batch, first, count, shares);
+    scan<true>(batch, first, count, shares);
     __syncwarp();
 #pragma unroll
     for (int head = 0; head < MAX_HEADS; head++)
@@ -169,13 +170,14 @@ MF_DEVICE void scanBatches(const Timeline& timeline, const Batch* batches, Share
   const SegmentRecord& segment = timeline.segment;
   const int heads = timeline.heads(), width = p.valueHeads * DELTA_HEAD;
   const int row = Scanner::row(), step = Scanner::step();
-  const StoredRows stored(timeline, row, Scanner::firstColumn());
+  const auto rowsIn = [&](int slot) { return StoredRows(timeline, slot, row, Scanner::firstColumn()); };
+  const StoredRows stored = rowsIn(segment.slot);
   float* out = p.out + (ptrdiff_t(segment.firstRow) + step - segment.replay) * width +
                timeline.firstHead() * DELTA_HEAD + blockIdx.x % SLICES * DELTA_SLICE + row;
 
   Scanner scanner;
-  stored.load(scanner.s);
-  for (int first = 0, batch = 0, batchEnd = 0, turn = -1;;) {
+  rowsIn(timeline.firstSlot()).load(scanner.s);
+  for (int first = timeline.firstStep(), batch = first, batchEnd = first, turn = -1;;) {
     if (first == segment.replay) {
       awaitInputs();
       if (journalIsShort(timeline))
@@ -183,13 +185,19 @@ MF_DEVICE void scanBatches(const Timeline& timeline, const Batch* batches, Share
                                     timeline.blocks() * SCANNERS);
     }
     if (first == timeline.settled() && first > 0) stored.store(scanner.s);
-    if (first == timeline.steps()) return;
+    if (first == timeline.steps()) break;
     if (first == batchEnd) {
       batch = first, batchEnd = first + batchFrom(timeline, first), turn = (turn + 1) % (2 * TEAMS);
       handOver(turn % TEAMS);
     }
     const int count = timeline.batchFrom(first, batchEnd - first);
     float outputs[MAX_HEADS] = {};
+    if constexpr (TEAMS > 1) {
+      if (first < segment.replay) {
+        scanner.template scan<false>(batches[turn], first - batch, count, nullptr), first += count;
+        continue;
+      }
+    }
     scanner.advance(batches[turn], first - batch, count, shares, outputs);
 #pragma unroll
     for (int head = 0; head < MAX_HEADS; head++) {
@@ -198,6 +206,7 @@ MF_DEVICE void scanBatches(const Timeline& timeline, const Batch* batches, Share
     }
     first += count;
   }
+  if (segment.spare) rowsIn(segment.spare).store(scanner.s);
 }
 
 // Where blocks cannot wait beside the matmul, most start only as it ends. The first few start sooner, and
@@ -207,8 +216,8 @@ MF_DEVICE void prefetchState(const Timeline& timeline) {
   const DeltaScanParams& p = timeline.p;
   if (blockIdx.x >= EARLY || warpId() != 0 || !isLeader()) return;
   const int entries = p.valueHeads * DELTA_HEAD * DELTA_HEAD / EARLY;
-  prefetchRange(p.matrices + (size_t(timeline.segment.slot) * EARLY + blockIdx.x) * entries, 4 * entries);
-  for (int row = blockIdx.x; row < timeline.firstNew(); row += EARLY)
+  prefetchRange(p.matrices + (size_t(timeline.firstSlot()) * EARLY + blockIdx.x) * entries, 4 * entries);
+  for (int row = timeline.firstStep() + blockIdx.x; row < timeline.firstNew(); row += EARLY)
     prefetchRange(timeline.journal(timeline.segment.bank, row), 4 * p.journalWidth);
 }
 

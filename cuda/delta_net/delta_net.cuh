@@ -41,6 +41,9 @@ struct Timeline {
   MF_DEVICE int firstNew() const { return HISTORY + segment.replay; }
   MF_DEVICE int steps() const { return segment.replay + segment.rows; }
   MF_DEVICE int settled() const { return segment.replay + segment.commit; }
+  // Where decoding begins: a state in a spare slot already has the replayed rows.
+  MF_DEVICE int firstStep() const { return segment.resumes ? segment.replay : 0; }
+  MF_DEVICE int firstSlot() const { return segment.resumes ? segment.resumes : segment.slot; }
   MF_DEVICE int blocks() const { return gridDim.x / SLICES * SLICES; }
   MF_DEVICE int heads() const { return p.valueHeads / (gridDim.x / SLICES); }
   MF_DEVICE int firstHead() const { return blockIdx.x / SLICES * heads(); }
@@ -136,13 +139,12 @@ struct StoredRows {
   int heads;
   bool exists;
 
-  MF_DEVICE StoredRows(const Timeline& timeline, int row, int column)
+  MF_DEVICE StoredRows(const Timeline& timeline, int slot, int row, int column)
       : first(timeline.p.matrices + column +
-              DELTA_HEAD * ((size_t(timeline.segment.slot) * timeline.p.valueHeads + timeline.firstHead()) *
-                                DELTA_HEAD +
+              DELTA_HEAD * ((size_t(slot) * timeline.p.valueHeads + timeline.firstHead()) * DELTA_HEAD +
                             blockIdx.x % SLICES * DELTA_SLICE + row)),
         heads(timeline.heads()),
-        exists(timeline.segment.start != timeline.segment.replay) {}
+        exists(timeline.segment.start - timeline.segment.replay + timeline.firstStep() > 0) {}
 
   MF_DEVICE float* at(int i) const { return first + i / 4 * DELTA_HEAD * DELTA_HEAD + i % 4 * 32; }
 

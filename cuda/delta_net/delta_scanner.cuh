@@ -52,57 +52,61 @@ struct Scanner {
     for (int h = 0; h < MAX_HEADS; h++) shares[h] = shareOfDot(s[h], v);
   }
 
-  // Folds in `count` steps from `first`, and leaves the outputs of the i-th in `left[i + 1]`. A step's
-  // outputs are worked out during the next step's shuffles. Keys and gates are read a step ahead, so the last
-  // step reads, and does not use, whatever follows them.
-  template <int UNROLL, int STEPS>
+  // Folds in `count` steps from `first`, and with OUTPUTS leaves those of the i-th in `left[i + 1]`. While a
+  // step's shuffles are under way, the outputs of the step before are worked out and the state decays. Keys
+  // are read a step ahead, so the last step reads, and does not use, whatever follows them.
+  template <bool OUTPUTS, int STEPS>
   MF_DEVICE void scan(const Prepared<STEPS>& inputs, int first, int count, Shares* left) {
     float4 k[4], q[4] = {};
-    float2 gates[MAX_HEADS];
-    float outputs[MAX_HEADS];
+    float sums[MAX_HEADS];
     const float *vectors = pinned(&inputs.vectors[first][0][firstColumn()]),
                 *values = pinned(&inputs.values[first][0][row()]);
-    float* shares = pinned(&left[0][0][row()][laneId() / 4]);
-    const auto readGates = [&](int step) {
-#pragma unroll
-      for (int h = 0; h < MAX_HEADS; h++) gates[h] = (&inputs.gates[first][h])[step * (MAX_HEADS + 1)];
+    const float2* gates = pinned(inputs.gates[first]);
+    float* shares = OUTPUTS ? pinned(&left[0][0][row()][laneId() / 4]) : nullptr;
+    const auto leaveOutput = [&](int h) {
+      if (OUTPUTS) shares[h * SCANNERS] = shareOfDot(s[h], q);
     };
-    const auto leaveOutputs = [&](int step) {
+    const auto addAcross = [&](int lanes, auto meanwhile) {
+      float others[MAX_HEADS];
 #pragma unroll
-      for (int h = 0; h < MAX_HEADS; h++) shares[(step * MAX_HEADS + h) * SCANNERS] = outputs[h];
+      for (int h = 0; h < MAX_HEADS; h++) others[h] = __shfl_xor_sync(ALL_LANES, sums[h], lanes);
+      meanwhile();
+#pragma unroll
+      for (int h = 0; h < MAX_HEADS; h++) sums[h] += others[h];
     };
-    readGates(0);
     load(k, vectors + DELTA_HEAD);
-#pragma unroll UNROLL
-    for (int step = 0; step < count; step++) {
-      float sums[MAX_HEADS], deltas[MAX_HEADS];
+    dots(sums, k);
+#pragma unroll 2
+    for (; count > 0; count--) {
+      float2 gate[MAX_HEADS];
+      float value[MAX_HEADS];
       float4 next[4];
-      load(next, vectors + (2 * step + 3) * DELTA_HEAD);
 #pragma unroll
-      for (int h = 0; h < MAX_HEADS; h++) deltas[h] = values[(step * MAX_HEADS + h) * DELTA_SLICE];
-      const auto addAcross = [&](int lanes) {
+      for (int h = 0; h < MAX_HEADS; h++) gate[h] = gates[h], value[h] = values[h * DELTA_SLICE];
+      const auto decay = [&](int h) {
+        leaveOutput(h);
 #pragma unroll
-        for (int h = 0; h < MAX_HEADS; h++) sums[h] += __shfl_xor_sync(ALL_LANES, sums[h], lanes);
+        for (int i = 0; i < 4; i++) s[h][i] = s[h][i] * gate[h].x;
       };
-      dots(sums, k);
-      addAcross(16);
-      dots(outputs, q);
-      load(q, vectors + 2 * step * DELTA_HEAD);
-      addAcross(8);
-      addAcross(4);
+      addAcross(16, [&] { decay(0); });
+      addAcross(8, [&] { decay(1); });
+      addAcross(4, [&] { decay(2); });
+      load(next, vectors + 3 * DELTA_HEAD);
 #pragma unroll
       for (int h = 0; h < MAX_HEADS; h++) {
-        const float delta = gates[h].y * fmaf(-gates[h].x, sums[h], deltas[h]);
+        const float delta = gate[h].y * fmaf(-gate[h].x, sums[h], value[h]);
 #pragma unroll
-        for (int i = 0; i < 4; i++) s[h][i] = fma4(k[i], delta, s[h][i] * gates[h].x);
+        for (int i = 0; i < 4; i++) s[h][i] = fma4(k[i], delta, s[h][i]);
       }
+      if (OUTPUTS) load(q, vectors);
 #pragma unroll
       for (int i = 0; i < 4; i++) k[i] = next[i];
-      readGates(step + 1);
-      leaveOutputs(step);
+      dots(sums, k);
+      vectors += 2 * DELTA_HEAD, values += MAX_HEADS * DELTA_SLICE, gates += MAX_HEADS + 1;
+      shares += MAX_HEADS * SCANNERS;
     }
-    dots(outputs, q);
-    leaveOutputs(count);
+#pragma unroll
+    for (int h = 0; h < MAX_HEADS; h++) leaveOutput(h);
   }
 };
 

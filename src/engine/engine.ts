@@ -15,6 +15,7 @@ import { Programs } from "./programs.ts";
 import type { Predicted } from "./recorder.ts";
 import { Sampler, type Sampling } from "./sampler.ts";
 import { Sequence } from "./sequence.ts";
+import { Settler } from "./settler.ts";
 import { BACKLOG_ROWS } from "./speculative/backlog.ts";
 
 export const DEFAULT_CONTEXT = 4096;
@@ -66,6 +67,7 @@ export class Engine {
   readonly kv: KvPool;
   private readonly sequences: (Sequence | undefined)[];
   private readonly programs: Programs;
+  private readonly settler: Settler;
   private readonly forwards: Forwards;
 
   constructor(
@@ -98,7 +100,8 @@ export class Engine {
     );
     this.kv = this.model.kv;
     this.programs = new (options.Programs ?? Programs)(backend, this.model);
-    this.forwards = new Forwards(this.programs, this.model.backlog?.capacity ?? 0, backend.settling);
+    this.settler = new Settler(backend.settling, this.programs, this.sequences);
+    this.forwards = new Forwards(this.programs, this.model.backlog?.capacity ?? 0, this.settler);
   }
 
   /** An empty sequence. Nothing of the slot's earlier sequences affects it. */
@@ -117,6 +120,7 @@ export class Engine {
       this.sequences[slot] = undefined;
     });
     this.sequences[slot] = sequence;
+    this.settler.opened();
     return sequence;
   }
 

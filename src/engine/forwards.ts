@@ -1,5 +1,4 @@
 import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
-import type { Settling } from "../graph/settling.ts";
 import { MAX_SEGMENT_ROWS, type Phase } from "../graph/tensor.ts";
 import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
 import type { Overlay } from "./image-rows.ts";
@@ -7,7 +6,7 @@ import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
 import type { Forward, Observed, Predicted } from "./recorder.ts";
 import type { Sequence } from "./sequence.ts";
-import { Settler } from "./settler.ts";
+import type { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
 /** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included, or in prefill of `rows` in all. */
@@ -90,16 +89,13 @@ function overlayOf(parts: readonly Part[]): Overlay[] {
 
 /** Makes forwards of parts that the engine has checked, and keeps their samplers and the drafter in step with them. */
 export class Forwards {
-  private readonly settler: Settler;
   private queued: Queued | undefined;
 
   constructor(
     private readonly programs: Programs,
     private readonly backlogRows: number,
-    settling: Settling,
-  ) {
-    this.settler = new Settler(settling, programs);
-  }
+    private readonly settler: Settler,
+  ) {}
 
   submit(
     phase: Phase,

@@ -7,19 +7,29 @@ import type { Sequence } from "./sequence.ts";
 interface Entry {
   readonly sequence: Sequence;
   readonly segment: Segment;
+  readonly drafted?: boolean;
 }
+
+/** With fewer drafts, replaying them costs less than storing a second state. */
+const MIN_SPARED_DRAFTS = 7;
 
 /** Chooses how far each pass settles its sequences' recurrent state. */
 export class Settler {
   private widePasses = 0;
+  /** The state after all the rows of the last pass, if that left it in a free slot. */
+  private spared: { readonly sequence: Sequence; readonly length: number; readonly slot: number } | undefined;
 
   constructor(
     private readonly settling: Settling,
     private readonly programs: Programs,
+    /** The engine's, by slot. */
+    private readonly sequences: readonly (Sequence | undefined)[],
   ) {}
 
   /** Takes the entries of a pass that would settle every certain row, and gives those to run. */
   plan<E extends Entry>(phase: Phase, entries: readonly E[]): readonly E[] {
+    if (phase === "decode" && entries.length === 1) return [this.withSpare(entries[0])];
+    this.spared = undefined;
     if (phase === "prefill") return entries.map((entry) => ({ ...entry, segment: this.inChunks(entry) }));
     if (storedShare(this.settling, entries.length) === 1) return entries;
     // Slots take turns, so that every pass stores as many states as the next.
@@ -29,6 +39,24 @@ export class Settler {
       const waits = slot % SETTLE_PERIOD !== turn && replay + tokens.length < SETTLE_PERIOD;
       return waits ? { ...entry, segment: { ...entry.segment, commit: 0 - replay } } : entry;
     });
+  }
+
+  /** Hears that a sequence has been opened, which may write to a slot that was free. */
+  opened(): void {
+    this.spared = undefined;
+  }
+
+  /** Lookup's drafts are often all accepted, and a free slot then saves the next pass from replaying them. */
+  private withSpare<E extends Entry>(entry: E): E {
+    const { sequence, segment, drafted } = entry;
+    const { spared } = this;
+    const resumes = spared?.sequence === sequence && spared.length === segment.start;
+    const spares = !drafted && segment.tentative >= MIN_SPARED_DRAFTS;
+    const spare = spares ? Math.max(0, this.sequences.lastIndexOf(undefined)) : 0;
+    this.spared = spare
+      ? { sequence, length: segment.start + segment.tokens.length, slot: spare }
+      : undefined;
+    return { ...entry, segment: { ...segment, spare, resumes: resumes ? spared.slot : 0 } };
   }
 
   private inChunks({ sequence, segment: { tokens } }: Entry): Segment {

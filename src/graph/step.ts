@@ -11,8 +11,21 @@ export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "wi
  * - `commit`: the stored state ends up holding the first `start + commit` tokens, and the rest are only journalled.
  *   It is from 0 to `rows`, or else `-replay`, which leaves the stored state alone. settling.ts says how it is chosen.
  * - `bank`: which of the slot's two journals to read. The pass writes `nextBank`.
+ * - `spare`: if not 0, a free slot, in which a lone sequence's decode pass may also leave the state after all its rows.
+ * - `resumes`: if not 0, the spare slot in which the last pass left the state at `start`, so that nothing need be
+ *   replayed. A back end heeds both of these or neither.
  */
-export const SEGMENT_FIELDS = ["firstRow", "rows", "slot", "start", "replay", "commit", "bank"] as const;
+export const SEGMENT_FIELDS = [
+  "firstRow",
+  "rows",
+  "slot",
+  "start",
+  "replay",
+  "commit",
+  "bank",
+  "spare",
+  "resumes",
+] as const;
 
 export type RowRecord = Record<(typeof ROW_FIELDS)[number], number>;
 export type SegmentRecord = Record<(typeof SEGMENT_FIELDS)[number], number>;
@@ -23,7 +36,9 @@ export function nextBank({ bank, commit }: Pick<SegmentRecord, "bank" | "commit"
 }
 
 /** A segment with its tokens, as the host describes it. */
-export interface SegmentInput extends Omit<SegmentRecord, "firstRow" | "rows"> {
+export interface SegmentInput extends Omit<SegmentRecord, "firstRow" | "rows" | "spare" | "resumes"> {
+  readonly spare?: number;
+  readonly resumes?: number;
   readonly tokens: readonly number[];
   /** Time, height and width position of each row. Text leaves it out: all three are the cache index. */
   readonly positions?: readonly (readonly [number, number, number])[];
@@ -77,7 +92,13 @@ export function encodeStep(shape: StepShape, inputs: readonly SegmentInput[]): I
   const words = new Int32Array(at.end);
   let row = 0;
   for (const [segment, input] of inputs.entries()) {
-    const record: SegmentRecord = { ...input, firstRow: row, rows: input.tokens.length };
+    const record: SegmentRecord = {
+      spare: 0,
+      resumes: 0,
+      ...input,
+      firstRow: row,
+      rows: input.tokens.length,
+    };
     put(words, at.segments, segment, SEGMENT_FIELDS, record);
     for (const [i, token] of input.tokens.entries()) {
       const index = input.start + i;

@@ -69,3 +69,29 @@ test("any mix of prefills, wide steps and rollbacks keeps each sequence's text",
   });
   fc.assert(property, { seed: 1, numRuns: 50 });
 });
+
+test("after a window that is wholly kept, the next pass resumes from a free slot unless that may have changed", () => {
+  const move = fc.record({
+    back: fc.constantFrom(0, 0, 0, 1, 7),
+    between: fc.constantFrom("", "", "open", "other"),
+  });
+  const property = fc.property(fc.array(move, { minLength: 1, maxLength: 12 }), (moves) => {
+    const toy = toyEngine({ slots: 3 });
+    const { engine } = toy;
+    const [sequence, other] = [engine.open(), engine.open()];
+    const prompt = [];
+    for (const [i, { back, between }] of moves.entries()) {
+      engine.decode([{ sequence, tokens: toyText(i, 8), tentative: 7 }]);
+      prompt.push(...toyText(i, 8).slice(0, 8 - back));
+      sequence.truncate(prompt.length);
+      if (between === "other") engine.decode([{ sequence: other, tokens: toyText(99, 8), tentative: 7 }]);
+      if (between !== "open") continue;
+      using visitor = engine.open();
+      engine.backend.write(engine.model.stateOf(visitor.slot, 0)[0], Int32Array.of(1));
+    }
+    const [[{ token }]] = engine.decode([{ sequence, tokens: [1] }]);
+    expect([token]).toEqual(toyReply({ prompt: [...prompt, 1], maxTokens: 1 }));
+    expect(toy.resumed).toBe(moves.filter(({ back, between }) => back === 0 && !between).length);
+  });
+  fc.assert(property, { seed: 1, numRuns: 50 });
+});

@@ -126,6 +126,8 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
   const toy = {
     clock: 0,
     passes: [],
+    /** Passes that began from a state in a spare slot. */
+    resumed: 0,
     recordings: 0,
     /** Those of the whole model, which are the slow ones. */
     targetRecordings: 0,
@@ -136,16 +138,20 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
   const drafter = chance === undefined ? undefined : DRAFTER;
   const kvBytes = blocks * BLOCK_BYTES * (drafter ? 2 : 1);
 
-  function runSegment({ slot, start, replay, commit, bank, tokens }, drafted, overlay = [], firstRow = 0) {
+  function runSegment(segment, drafted, overlay = [], firstRow = 0) {
+    const { slot, start, replay, commit, bank, tokens, spare, resumes } = segment;
     const { pool, blockTable, blocksPerSlot } = engine.model.cache(1);
     const cell = (index) =>
       (blockTable.words[slot * blocksPerSlot + Math.floor(index / KV_BLOCK)] * BLOCK_BYTES) / 4 +
       (index % KV_BLOCK);
     const bankAt = (which) => ((2 * slot + which) * journal.words.length) / (2 * engine.slots);
-    const stateAt = (slot * matrices.words.length) / engine.slots;
+    const [stateAt, spareAt, resumeAt] = [slot, spare, resumes].map(
+      (at) => (at * matrices.words.length) / engine.slots,
+    );
 
     let hash = start === replay ? 0 : matrices.words[stateAt];
     for (let i = 0; i < replay; i++) hash = absorb(hash, journal.words[bankAt(bank) + i]);
+    if (resumes) hash = matrices.words[resumeAt];
     if (tokens.length - commit > engine.model.declared.unsettled) throw new Error("The journal overflows.");
     if (commit >= 0) matrices.words[stateAt] = hash;
     let attended = 0;
@@ -162,6 +168,7 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
       pool.words[cell(start + i)] = input;
       if (i < commit) matrices.words[stateAt] = hash;
       else journal.words[bankAt(nextBank({ bank, commit })) + i - commit] = input;
+      if (spare) matrices.words[spareAt] = hash;
       chosen = choose(hash, token);
       return { token: chosen, input: token };
     });
@@ -192,6 +199,7 @@ export function toyEngine({ device = DEVICES.gpu, blocks = 1024, chance, ...opti
         streams: pass.segments.length,
         depth: plan.depth,
       });
+      toy.resumed += Number(segments[0].resumes > 0);
       predictions = { none: [], last: each.map((own) => own.at(-1)), all: rows }[pass.predicted];
       return () => [...predictions];
     }

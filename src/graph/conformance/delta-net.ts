@@ -18,6 +18,8 @@ interface Run {
    * `rows` when decoding, and in prefill what the back end's chunks allow.
    */
   readonly commit?: number | "none";
+  readonly spare?: number;
+  readonly resumes?: number;
 }
 
 /** Its state starts as NaN, which no result may depend on. */
@@ -76,13 +78,13 @@ function deltaNet(rig: Rig, keyHeads: number, valueHeads: number, repeats = fals
         ]),
       );
     const [qkv, gates] = [data("qkv"), data("gates")];
-    const segments = runs.map(({ slot, rows, junk = 0, commit: wanted }) => {
+    const segments = runs.map(({ slot, rows, junk = 0, commit: wanted, spare = 0, resumes = 0 }) => {
       const { length: start, settled, bank } = cursors[slot];
       const place = { slot, start, replay: start - settled, bank };
       const usual = phase === "prefill" ? prefillCommit(settling, place, rows) : rows;
       const commit = wanted === "none" ? settled - start : (wanted ?? usual);
       cursors[slot] = { length: start + rows, settled: start + commit, bank: nextBank({ bank, commit }) };
-      return segmentOf(rows + junk, { ...place, commit });
+      return segmentOf(rows + junk, { ...place, commit, spare, resumes });
     });
     const step = rig.step(phase, segments);
     const out = rig.evaluate({ rows: gates.length / widths.gates, rowCount: step.rowCount }, (g, input) =>
@@ -177,6 +179,24 @@ export const DELTA_NET_CASES: readonly Case[] = [
       );
       return [
         [concat(windows.map(([, out]) => out)), concat(serial)],
+        [stored(1), stored(0)],
+      ];
+    },
+  },
+  {
+    name: "delta net: a lone sequence that resumes from a spare slot gets the bits of one that replays",
+    pairs: (rig) => {
+      const { pass, stored } = deltaNet(rig, 1, 3);
+      const alone = pass("decode", [{ slot: 0, rows: 33 }])[0];
+      const windows = [
+        { rows: 9, commit: 0, spare: 2 },
+        { rows: 16, commit: 1, spare: 2, resumes: 2 },
+        { rows: 3, junk: 5, commit: 0, spare: 2, resumes: 2 },
+        { rows: 4, commit: 1, spare: 3 },
+        { rows: 1, resumes: 3 },
+      ].flatMap((run) => pass("decode", [{ slot: 1, ...run }]));
+      return [
+        [concat(windows), alone],
         [stored(1), stored(0)],
       ];
     },
