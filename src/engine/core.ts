@@ -13,6 +13,7 @@ import { RequestState } from "./request-state.ts";
 import { ModelRunner } from "./runner.ts";
 import { isGreedy } from "./sampler.ts";
 import { Scheduler } from "./scheduler.ts";
+import { SETTLING_PASS } from "./settler.ts";
 import { Proposer } from "./speculative/proposer.ts";
 
 export interface CoreOptions {
@@ -73,7 +74,8 @@ export class EngineCore implements EngineLoop {
     this.budget = budget;
     this.runner = new ModelRunner(engine, { ...options, drafted: maxDepth > 0, snapshotGap, now });
     this.scheduler = new Scheduler(this.runner, budget, proposer);
-    this.usualShapes = shapesOf(budget, proposer, this.runner.slots, maxDepth > 0);
+    const settling = engine.backend.settling.chunk > 1 ? [SETTLING_PASS] : [];
+    this.usualShapes = [...shapesOf(budget, proposer, this.runner.slots, maxDepth > 0), ...settling];
     const drafting = this.usualShapes.filter(({ drafted }) => drafted);
     engine.keepPrograms(this.usualShapes.length + drafting.length + OTHER_PROGRAMS);
   }

@@ -1,6 +1,7 @@
-import { prefillCommit, SETTLE_PERIOD, type Settling, storedShare } from "../graph/settling.ts";
+import { prefillCommit, SETTLE_PERIOD, type Settling } from "../graph/settling.ts";
 import type { Phase } from "../graph/tensor.ts";
 import type { Segment } from "../model/drafters/drafter.ts";
+import type { BatchShape } from "./forwards.ts";
 import type { Programs } from "./programs.ts";
 import type { Sequence } from "./sequence.ts";
 
@@ -10,12 +11,21 @@ interface Entry {
   readonly drafted?: boolean;
 }
 
+/** The pass that settles decoded rows before a prefill. */
+export const SETTLING_PASS: BatchShape = {
+  phase: "decode",
+  predicted: "none",
+  streams: 1,
+  rows: 1,
+  followed: false,
+};
+
 /** With fewer drafts, replaying them costs less than storing a second state. */
 const MIN_SPARED_DRAFTS = 7;
 
 /** Chooses how far each pass settles its sequences' recurrent state. */
 export class Settler {
-  private widePasses = 0;
+  private decodePasses = 0;
   /** The state after all the rows of the last pass, if that left it in a free slot. */
   private spared: { readonly sequence: Sequence; readonly length: number; readonly slot: number } | undefined;
 
@@ -28,22 +38,26 @@ export class Settler {
 
   /** Takes the entries of a pass that would settle every certain row, and gives those to run. */
   plan<E extends Entry>(phase: Phase, entries: readonly E[]): readonly E[] {
-    if (phase === "decode" && entries.length === 1) return [this.withSpare(entries[0])];
-    this.spared = undefined;
+    const lone = phase === "decode" && entries.length === 1;
+    if (!lone) this.spared = undefined;
     if (phase === "prefill") return entries.map((entry) => ({ ...entry, segment: this.inChunks(entry) }));
-    if (storedShare(this.settling, entries.length) === 1) return entries;
-    // Slots take turns, so that every pass stores as many states as the next.
-    const turn = this.widePasses++ % SETTLE_PERIOD;
-    return entries.map((entry) => {
-      const { slot, replay, tokens } = entry.segment;
-      const waits = slot % SETTLE_PERIOD !== turn && replay + tokens.length < SETTLE_PERIOD;
-      return waits ? { ...entry, segment: { ...entry.segment, commit: 0 - replay } } : entry;
-    });
+    const planned = lone ? [this.withSpare(entries[0])] : entries;
+    return this.settling.lazy ? this.inTurns(planned) : planned;
   }
 
   /** Hears that a sequence has been opened, which may write to a slot that was free. */
   opened(): void {
     this.spared = undefined;
+  }
+
+  private inTurns<E extends Entry>(entries: readonly E[]): E[] {
+    // Slots take turns, so that every pass stores as many states as the next.
+    const turn = this.decodePasses++ % SETTLE_PERIOD;
+    return entries.map((entry) => {
+      const { slot, replay, tokens } = entry.segment;
+      const waits = slot % SETTLE_PERIOD !== turn && replay + tokens.length < SETTLE_PERIOD;
+      return waits ? { ...entry, segment: { ...entry.segment, commit: 0 - replay } } : entry;
+    });
   }
 
   /** Lookup's drafts are often all accepted, and a free slot then saves the next pass from replaying them. */

@@ -18,24 +18,24 @@ export interface Settling {
    * `start % chunk`. A first chunk that begins late, where decoding stopped, has empty rows before that.
    */
   readonly chunk: number;
-  /** From this many sequences, a decode pass is bound by their states' traffic, and replaying costs less than storing. */
-  readonly wideStreams?: number;
+  /** Whether replaying a few rows costs it less than storing a state. */
+  readonly lazy?: boolean;
 }
 
 /** For a back end that scans row by row, and stores every row that is certain. */
 export const AT_ONCE: Settling = { chunk: 1 };
 
-/** In wide passes a sequence stores its state once in this many steps (ReplaySSM, in vLLM). */
+/** On a lazy back end a sequence stores its state once in this many plain steps (ReplaySSM, in vLLM). */
 export const SETTLE_PERIOD = 6;
 
 /** The share of its sequences whose state a plain decode step stores. */
-export function storedShare({ wideStreams = Infinity }: Settling, streams: number): number {
-  return streams < wideStreams ? 1 : 1 / SETTLE_PERIOD;
+export function storedShare({ lazy }: Settling): number {
+  return lazy ? 1 / SETTLE_PERIOD : 1;
 }
 
 /** The most rows that wait in a journal although they are certain. */
-export function heldRows({ chunk, wideStreams }: Settling): number {
-  return Math.max(chunk, wideStreams ? SETTLE_PERIOD : 1) - 1;
+export function heldRows({ chunk, lazy }: Settling): number {
+  return Math.max(chunk, lazy ? SETTLE_PERIOD : 1) - 1;
 }
 
 /** The tokens that are settled once `length` have been prefilled. */

@@ -25,7 +25,7 @@ export function trafficOf(op: Op, context: number, sequences = 1, settling = AT_
     case "normProject":
       return op.weights.bytes;
     case "deltaNet": {
-      const states = sequences * (1 + storedShare(settling, sequences));
+      const states = sequences * (1 + storedShare(settling));
       return Math.round(states * 4 * op.weights.valueHeads * DELTA_HEAD ** 2) + op.weights.conv.bytes;
     }
     case "attention":

@@ -196,7 +196,7 @@ test("after a warm-up, ordinary traffic records no program, and the pool stays w
   const toy = toyCore({ chance: 0.7, blocks: 200 }, { entries: 8, lookup: true });
   toy.core.warmUp();
   const [recorded, { pool }] = [toy.recordings, toy.engine.model.cache(1)];
-  expect(toy.targetRecordings).toBeLessThanOrEqual(82);
+  expect(toy.targetRecordings).toBeLessThanOrEqual(83);
   expect(recorded - toy.targetRecordings).toBeLessThanOrEqual(40);
   expect(toy.passes).toEqual([]);
   for (let i = 0; i < 20; i++)

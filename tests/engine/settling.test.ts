@@ -15,7 +15,7 @@ const checkCopies = (backend) => (times) => {
 };
 
 test("rows that wait in the journal change no bit of a back end that scans row by row, nor of its drafts", () => {
-  const [atOnce, waiting] = [{}, { settling: { chunk: 4, wideStreams: 2 } }].map((wishes) => {
+  const [atOnce, waiting] = [{}, { settling: { chunk: 4, lazy: true } }].map((wishes) => {
     using backend = Object.assign(openBackend({ backend: "cpu", precision: "fast" }), wishes);
     const engine = loadTiny(backend, { slots: 2, maxTentative: 1 }, "mtp");
     const sequences = [1, 2].map(() => engine.open({ drafted: true }));

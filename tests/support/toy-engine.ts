@@ -34,7 +34,7 @@ const DRAFTER = { mode: "mtp", floats, matrix };
 export const DEVICES = {
   gpu: {
     queues: true,
-    settling: { chunk: 16, wideStreams: 3 },
+    settling: { chunk: 16, lazy: true },
     prefillRows: 1024,
     bucket: (rows, phase) => (phase === "prefill" ? 64 * Math.ceil(rows / 64) : rows),
     cost: (phase, rows, depth) => (phase === "prefill" ? 4 + 0.09 * rows : 3.2 + 0.2 * rows + 0.2 * depth),

@@ -16,7 +16,7 @@ const { DELTA_SCANNERS, DELTA_TEAM, DELTA_TEAM_BYTES } = CUDA_CONSTANTS;
 /** From this many sequences, decoding is bound by their states' traffic and not by latency. */
 const WIDE_STREAMS = 5;
 
-export const SETTLING: Settling = { chunk: DELTA_CHUNK, wideStreams: WIDE_STREAMS };
+export const SETTLING: Settling = { chunk: DELTA_CHUNK, lazy: true };
 
 function prefill(op: DeltaNetOp): Launch[] {
   const { keyHeads, valueHeads } = op.weights;
