@@ -73,7 +73,7 @@ INLINE void rotate_or_project(ROTATE_PROJECT_PARAMETERS, threadgroup float4* exc
   float4 v = gained_tile(x + row * p.width, gain, signs, p.width, p.block, at, partial, simd_index, lane);
   v = hadamard(v, p.block, exchange, simd_index, lane);
   v *= row_inverse_rms(partial, p.width, p.epsilon);
-  store_integers(rotated, v, row, at, p.rows, blocks * K_TILE, p.layout, p.int8 != 0);
+  store_integers(rotated, v, row, at, p.rows, blocks * K_TILE, p.layout, p.narrow != 0);
 }
 
 kernel void rotate_norm_project(ROTATE_PROJECT_ARGUMENTS, POSITION) {

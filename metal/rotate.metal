@@ -40,7 +40,7 @@ kernel void rotate_decode(ROTATE_ARGUMENTS, POSITION) {
   threadgroup float squares[SIMDS];
   uint at = group.x * K_TILE + 4 * (simd_index * LANES + lane);
   float4 v = rotate_row(ROTATE_NAMES, group.y, at, exchange, squares, simd_index, lane);
-  store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), p.layout, p.int8 != 0);
+  store_integers(out, v, group.y, at, p.rows, round_up(p.width, K_TILE), p.layout, p.narrow != 0);
 }
 
 kernel void rotate_prefill(ROTATE_ARGUMENTS, POSITION) {

@@ -123,17 +123,17 @@ INLINE void store_bytes(device uchar* out, float4 own, uint row, uint at, uint w
 // F16 holds every integer up to 2048 and the even ones up to 4096, so a block keeps 12 to 13 bits, or 8.
 // Every layout holds the same integers.
 INLINE void store_integers(device uchar* out, float4 v, uint row, uint at, uint rows, uint width, uint layout,
-                           bool int8) {
+                           bool narrow) {
   float4 sizes = abs(v);
   float largest = simd_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-  float scale = max(largest, 1e-30f) * (int8 ? 1.0f / 127.0f : 1.0f / float(ACTIVATION_LIMIT));
+  float scale = max(largest, 1e-30f) * (narrow ? 1.0f / 127.0f : 1.0f / float(ACTIVATION_LIMIT));
   scale = as_type<float>(as_type<uint>(scale) & ~3u);
   half4 integers = half4(rint(v * (1.0f / scale)));
 
   // What a code has over its weight.
   float2 excess = float2(1.0f);
   if (layout == LAYOUT_BYTES) {
-    store_bytes(out, float4(integers), row, at, width, int8 ? 1u : 2u);
+    store_bytes(out, float4(integers), row, at, width, narrow ? 1u : 2u);
   } else {
     excess += float2(code_bias(at % 16 / 2), code_bias(at % 16 / 2 + 1));
     store_halves(out, integers, row, at, width, layout);

@@ -393,5 +393,5 @@ kernel void attention_merge_rotate(MERGE_ROTATE_ARGUMENTS, POSITION) {
     v = merge_columns(partials, qkv, out, p, seen, row, at / p.headDim, at % p.headDim, lane);
   }
   v = hadamard(with_signs(v, signs, at, p.block), p.block, exchange, simd_index, lane);
-  store_integers(rotated, v, row, at, p.rows, p.heads * p.headDim, p.layout, p.int8 != 0);
+  store_integers(rotated, v, row, at, p.rows, p.heads * p.headDim, p.layout, p.narrow != 0);
 }

@@ -11,8 +11,7 @@
 //              the rows are plain. LAYOUT_SCALAR, LAYOUT_TILES and LAYOUT_PLAIN name the three, and
 //              `row_pair_index` and `byte_index` give two more.
 // Decode       Activations are integers up to ACTIVATION_LIMIT, or in int8 up to 127, and are followed by a
-// scale and a
-//              correction for each block of each row.
+//              scale and a correction for each block of each row.
 
 #pragma once
 

@@ -8,13 +8,12 @@
 //         A block goes through threadgroup memory in slabs, and so is read, widened and transposed once: all
 //         its keys by 64 columns, and then 16 values by all columns. The last eight SIMD-groups bring them,
 //         and run ahead if they have no queries. fragments.h has the lane layout. A key that only later rows
-//         see adds exactly zero, so a row does not depend on the rows beside it. tensor_attention_prefill has
-//         TENSOR_QUERIES queries and every block. tensor_attention_packed has WIDE_QUERIES and every
-//         `splits`-th block, and leaves partials. It runs at every decode width, since it rounds differently
-//         from the kernels on SIMD-group matrices.
-// Bound   Prefill and verify: the tensor units, 512 multiply-adds for each query and key at head size 256.
-// One
-//         row: bandwidth.
+//         see adds exactly zero, so a row does not depend on the rows beside it.
+//         tensor_attention_prefill has TENSOR_QUERIES queries and every block.
+//         tensor_attention_packed has WIDE_QUERIES and every `splits`-th block, and leaves partials. It runs
+//         at every decode width, since it rounds differently from the kernels on SIMD-group matrices.
+// Bound   One row: bandwidth. Many: the tensor units, with 512 multiply-adds for each query and key at head
+//         size 256.
 // Oracle  The reference attention.
 
 #include "attend.h"
@@ -222,7 +221,9 @@ INLINE void attend_tensors(ATTENTION_PARAMETERS, Stage stage, uint3 group, uint 
     for (uint piece = 0; piece < p.headDim / PIECE; piece += TILE, turn += NEXT_TURN)
       add_key_slab(scores, stage, seat_of<QUERIES>(stage, turn), keys, (device const half4*)queries, piece);
     float2 factor = share_side(scores, stage, seat_of<QUERIES>(stage, turn), end, best, total);
-    UNROLL for (uint e = 0; e < SIDE_SUMS; e++) sums[e] *= factor[e / 4 % 2];
+    if (factor.x != 1.0f || factor.y != 1.0f) {
+      UNROLL for (uint e = 0; e < SIDE_SUMS; e++) sums[e] *= factor[e / 4 % 2];
+    }
     uint filled = uint(min(end, int(KV_BLOCK)));
     device const half* values = keys + p.kvHeads * block_halves(PAGED_HEAD);
     ROLLED for (uint key_step = 0; key_step * STEP_KEYS < filled; key_step++, turn += NEXT_TURN)

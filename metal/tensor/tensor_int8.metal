@@ -1,17 +1,16 @@
 // tensor_int8: ternary matmuls on tensor ops in int8, which have twice the rate of F16 and exact sums.
 //
-// Shapes  x [rows, inputs] in LAYOUT_BYTES, its rows padded to a threadgroup's, and W
-//         as in ternary.h.
+// Shapes  x [rows, inputs] in LAYOUT_BYTES, its rows padded to a threadgroup's, and W as in ternary.h.
 // Rounds  At `fast` the activations, to int8 with a scale for each block. Weights keep their values.
 // Work    Both operands are built in registers. A shift and a mask make four codes into bytes. A block's sums
 //         start at the bits of INTEGER_BASE less the correction, so they end as the bits of floats, and none
 //         is converted. No weight passes through threadgroup memory.
 //         tensor_prefill_int8: a SIMD-group has 32 rows and 32 outputs, and a threadgroup is two of them
-//         wide. Blocks are added in order, whatever rows are beside a row. tensor_verify_int8_RxS: a
-//         threadgroup has R rows and 32 outputs, and its S SIMD-groups share out the strands. The bits are
-//         those of the scalar kernel. tensor_verify_planes_RxS: the same at `exact`, where the codes meet a
-//         low and a high byte of x. That takes the units as long as F16, but rests on no promise about their
-//         rounding.
+//         wide. Blocks are added in order, whatever rows are beside a row.
+//         tensor_verify_int8_RxS: a threadgroup has R rows and 32 outputs, and its S SIMD-groups share out
+//         the strands. The bits are those of the scalar kernel.
+//         tensor_verify_planes_RxS: the same at `exact`, where the codes meet a high and a low byte of x.
+//         That takes the units as long as F16, but rests on no promise about their rounding.
 // Bound   Prefill: the tensor units. Verify: 17/64 of a byte for each weight, and with planes the units.
 // Oracle  The reference matmul, and for the bits matmul_rows_1.
 

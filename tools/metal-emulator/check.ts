@@ -55,7 +55,9 @@ const TREE_RULES: readonly [RegExp, string][] = [
 
 /** Keywords and reserved types of Metal that plain C++ would take as names. */
 const RESERVED = `vertex fragment ray_data object_data threadgroup_imageblock main assert restrict quad llong
-  ullong complex imaginary vec matrix atomic`.split(/\s+/);
+  ullong complex imaginary vec matrix atomic int8 int16 uint8 uint16 half8 half16 float8 float16`.split(
+  /\s+/,
+);
 
 /** Names in Metal's library that the stand-in lacks. `using namespace metal` makes a second one ambiguous. */
 const LIBRARY_NAMES = new Set(

@@ -54,8 +54,8 @@ export const SIZES = {
   PATCH_SIMDS: 4,
 } as const;
 
-/** How a rotation stores its result. With `int8` its integers have 8 bits, and otherwise 13. */
-const ROUNDING = { layout: "uint32_t", int8: "uint32_t" } as const;
+/** How a rotation stores its result. If `narrow`, its integers have 8 bits, and otherwise 13. */
+const ROUNDING = { layout: "uint32_t", narrow: "uint32_t" } as const;
 
 export const METAL_PARAMS = {
   ...PARAMS,

@@ -44,8 +44,8 @@ function denseMatmul(op: DenseMatmulOp, choice: Choice): Launch {
 
 function rotate(op: RotateOp, choice: Choice): Launch {
   const { rows, width, phase } = op.out;
-  const { layout, int8 } = roundingOf(choice, op.out);
-  const bound = extended(bindRotate(op), layout, int8);
+  const { layout, narrow } = roundingOf(choice, op.out);
+  const bound = extended(bindRotate(op), layout, narrow);
   return launch(`rotate_${phase}`, bound, shape([ceilDiv(width, K_TILE), rows]));
 }
 

@@ -329,9 +329,9 @@ export function tilingOf(choice: Choice, x: Rotated): Tiling {
 }
 
 /** The scalars that tell a rotation how to store `x`. */
-export function roundingOf(choice: Choice, x: Rotated): { layout: number; int8: number } {
+export function roundingOf(choice: Choice, x: Rotated): { layout: number; narrow: number } {
   const { layout, int8 = false } = tilingOf(choice, x);
-  return { layout, int8: Number(int8) };
+  return { layout, narrow: Number(int8) };
 }
 
 export function queriesOf(choice: Choice): number {
