@@ -109,7 +109,8 @@ struct Barrier {
   }
 };
 
-// Completes when a stage has landed. A warp's fillers call copy() any number of times, then seal() once.
+// Completes when a stage has landed. A warp's fillers call copy() any number of times, then arriveExpecting()
+// once.
 struct FillBarrier : Barrier {
 #if __CUDA_ARCH__ >= 900
   static constexpr int FILLERS = 1;
@@ -133,7 +134,7 @@ struct FillBarrier : Barrier {
   }
 
   // `bytes` is the sum over the stage's copies.
-  MF_DEVICE void seal(uint32_t bytes) {
+  MF_DEVICE void arriveExpecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(sharedAddress(this)), "r"(bytes)
                  : "memory");
   }
@@ -147,7 +148,7 @@ struct FillBarrier : Barrier {
     }
   }
 
-  MF_DEVICE void seal(uint32_t) {
+  MF_DEVICE void arriveExpecting(uint32_t) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory");
   }
 #endif

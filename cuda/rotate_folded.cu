@@ -113,7 +113,7 @@ template <int PROLOGUE, int BLOCK>
 __global__ void __maxnreg__(96) kernel(RotateParams p) {
   constexpr bool NORMED = PROLOGUE == PROLOGUE_NORM, GATED = PROLOGUE == PROLOGUE_GATED_HEAD_NORM;
   // Each warp's largest entry and sum of squares, for rows in turn.
-  __shared__ float2 terms[2][32];
+  __shared__ float2 statistics[2][32];
   startNext();
   const int warp = warpId(), lane = laneId(), first = warp * K_TILE + 4 * lane;
   // The padding of a row is whole Hadamard blocks, and stays zero.
@@ -163,12 +163,12 @@ __global__ void __maxnreg__(96) kernel(RotateParams p) {
 #pragma unroll
     for (int i = 0; i < CHUNK_GROUPS; i++) largest = largestOf(v[i], largest);
     const float2 own{largestInWarp(largest), NORMED ? sumLanes(squares) : 0.0f};
-    if (lane == 0) terms[turn][warp] = own;
+    if (lane == 0) statistics[turn][warp] = own;
     __syncthreads();
-    const float2 term = 32 * lane < blockDim.x ? terms[turn][lane] : float2{};
-    largest = largestInWarp(term.x);
+    const float2 statistic = 32 * lane < blockDim.x ? statistics[turn][lane] : float2{};
+    largest = largestInWarp(statistic.x);
     if (warp == 0) {
-      const float factor = NORMED ? rsqrtf(__fdividef(sumLanes(term.y), p.width) + p.epsilon) : 1.0f;
+      const float factor = NORMED ? rsqrtf(__fdividef(sumLanes(statistic.y), p.width) + p.epsilon) : 1.0f;
       if (lane == 0)
         stepsOf(p.out, p.rows, blockDim.x / 32 * K_TILE)[row] =
             largest * (HADAMARD_SCALE<BLOCK> / 127) * factor;

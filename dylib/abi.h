@@ -44,6 +44,10 @@ MF_EXPORT int32_t mf_abi_version(void);
 // The calling thread's last error. Valid until its next call.
 MF_EXPORT const char* mf_last_error(void);
 
+// Only in the CPU's and CUDA's libraries, for tests, and with no device. The name of the kernel at `index`,
+// or null past the last. `variant` names one of the CPU's, which this processor need not support.
+MF_EXPORT const char* mf_kernel_name(const char* variant, uint32_t index);
+
 // `threads` is for the CPU; 0 picks. `options` is text whose meaning is the library's own.
 MF_EXPORT int32_t mf_open(uint32_t threads, const char* options, mf_handle* device);
 // The caller has destroyed every program and buffer first.

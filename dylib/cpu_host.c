@@ -54,6 +54,15 @@ int32_t mf_abi_version(void) { return MF_ABI_VERSION; }
 
 const char* mf_last_error(void) { return last_error; }
 
+const char* mf_kernel_name(const char* name, uint32_t index) {
+  const Variant* variant = VARIANTS;
+  while (variant->name && strcmp(variant->name, name) != 0) variant++;
+  if (!variant->name) return NULL;
+  const Kernel* kernel = variant->kernels;
+  while (kernel->name && index-- > 0) kernel++;
+  return kernel->name;
+}
+
 // The names of the variants that this processor runs, best first, each in `quote`s.
 static void list_supported(char* list, size_t capacity, const char* quote) {
   size_t length = 0;

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstring>
+#include <iterator>
 #include <memory>
 #include <string>
 
@@ -18,6 +19,10 @@ bool registerKernel(const char* name, const void* function) {
 int32_t mf_abi_version(void) { return MF_ABI_VERSION; }
 
 const char* mf_last_error(void) { return host::lastError.c_str(); }
+
+const char* mf_kernel_name(const char*, uint32_t index) {
+  return index < host::kernels().size() ? std::next(host::kernels().begin(), index)->first.c_str() : nullptr;
+}
 
 int32_t mf_open(uint32_t, const char* options, mf_handle* handle) {
   return host::guarded([&] {

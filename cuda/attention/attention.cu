@@ -4,7 +4,7 @@
 // Work    `store` comes first, and when decoding `merge` comes last. `attend` has one block per KV head and
 //         QUERY_TILE (row, query head) pairs of a segment, 16 pairs a warp, with an online softmax over tiles
 //         of KEY_TILE keys. When split, tile j always falls to split j % splits, and a masked key adds
-//         exactly nothing, so a row does not depend on its window. With many sequences a block takes several
+//         exactly nothing, so a row does not depend on its batch. With many sequences a block takes several
 //         splits in turn, and short.cuh takes the short sequences.
 // Bound   Decode: latency, then the cache's bandwidth. Prefill: shared memory, from which each warp reads
 //         every tile.

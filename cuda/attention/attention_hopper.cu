@@ -202,7 +202,7 @@ MF_DEVICE float4 readPeer(const float4* own) {
 
 // `own` is the warp group's tile of queries, and later carries its sums to the other block.
 MF_DEVICE void attend(const AttendParams& p, const Job& job, char* own, uint32_t stages, Signals& signals) {
-  __shared__ float4 terms[256];
+  __shared__ float4 statistics[256];
   const int t = laneId() % 4, inGroup = threadIdx.x % 128 / 32 * 16 + laneId() / 4;
   const auto pairOf = [&](int h) { return int(threadIdx.x / 128) * 64 + inGroup + 8 * h; };
   const auto clamped = [&](int h) { return job.firstPair + min(pairOf(h), job.pairs - 1); };
@@ -274,7 +274,7 @@ MF_DEVICE void attend(const AttendParams& p, const Job& job, char* own, uint32_t
   const float4 mine{softmax.best[0], softmax.best[1], sumLanes<4>(softmax.total[0]),
                     sumLanes<4>(softmax.total[1])};
   syncWarpGroup();
-  terms[threadIdx.x] = mine;
+  statistics[threadIdx.x] = mine;
   float4 sums[RUNS];
 #pragma unroll
   for (int n = 0; n < RUNS; n++)
@@ -289,7 +289,7 @@ MF_DEVICE void attend(const AttendParams& p, const Job& job, char* own, uint32_t
     gates[i / RUNS][i % RUNS] = p.gated ? from[4 * (i % RUNS)] : float2{INFINITY, INFINITY};
   }
   awaitCluster();
-  const float4 theirs = readPeer(terms + threadIdx.x);
+  const float4 theirs = readPeer(statistics + threadIdx.x);
   const auto weightsOf = [](float best, float total, float otherBest, float otherTotal) {
     const float top = fmaxf(best, otherBest), weight = exp2f(best - top), other = exp2f(otherBest - top);
     const float factor = __fdividef(1.0f, weight * total + other * otherTotal);

@@ -13,13 +13,13 @@ struct SplitWeights {
   // `termsOf` gives a split's best score and its total.
   template <typename Terms>
   MF_DEVICE SplitWeights(int splits, Terms termsOf) {
-    float2 terms[2];
+    float2 statistics[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-      terms[i] = 32 * i + laneId() < splits ? termsOf(32 * i + laneId()) : float2{-INFINITY, 0.0f};
-    const float best = maxLanes(fmaxf(terms[0].x, terms[1].x));
-    weights[0] = exp2f(terms[0].x - best), weights[1] = exp2f(terms[1].x - best);
-    total = sumLanes(fmaf(weights[0], terms[0].y, weights[1] * terms[1].y));
+      statistics[i] = 32 * i + laneId() < splits ? termsOf(32 * i + laneId()) : float2{-INFINITY, 0.0f};
+    const float best = maxLanes(fmaxf(statistics[0].x, statistics[1].x));
+    weights[0] = exp2f(statistics[0].x - best), weights[1] = exp2f(statistics[1].x - best);
+    total = sumLanes(fmaf(weights[0], statistics[0].y, weights[1] * statistics[1].y));
   }
 };
 

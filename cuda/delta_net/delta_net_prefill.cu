@@ -265,7 +265,7 @@ MF_DEVICE void serve(const Chunks& chunks, Stage* stages, Ring<WARPS>& ring) {
     if (isFiller()) {
       filled.copy(&stage.keyHead, chunks.keyHeads(chunk) + keyHead, sizeof(KeyHead));
       filled.copy(&stage.valueHead, chunks.valueHeads(chunk) + head, sizeof(ValueHead));
-      filled.seal(sizeof(KeyHead) + sizeof(ValueHead));
+      filled.arriveExpecting(sizeof(KeyHead) + sizeof(ValueHead));
     }
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; i++) store4(&stage.values[half + i][column], rows[i]);

@@ -83,14 +83,14 @@ MF_DEVICE void fill(const DecodeMatmulParams& p, const Share<TILES>& share, Deco
 #pragma unroll 1
   for (int stage = 0; stage < early; stage++) {
     const int asked = copyWeights(stage);
-    if (stage >= withInput) ring.filled[stage].seal(asked);
+    if (stage >= withInput) ring.filled[stage].arriveExpecting(asked);
   }
   awaitInputs();
 #pragma unroll 1
   for (int stage = 0; stage < withInput; stage++) {
     const int copied = (p.inputParts && stage + 1 == withInput ? chunks - stage : 1) * inputBytes;
     ring.filled[stage].copy(share.inputs + stage * inputBytes, x + stage * inputBytes, copied);
-    ring.filled[stage].seal(bytes + copied);
+    ring.filled[stage].arriveExpecting(bytes + copied);
   }
 
   Cursor cursor{early == stages ? 0 : early, early == stages};
@@ -100,7 +100,7 @@ MF_DEVICE void fill(const DecodeMatmulParams& p, const Share<TILES>& share, Deco
     if (step >= stages) ring.drained[cursor.stage].wait(cursor.parity ^ 1);
     if (!p.inputParts)
       filled.copy(share.inputs + cursor.stage * inputBytes, x + chunk * inputBytes, inputBytes);
-    filled.seal(copyWeights(cursor.stage) + (p.inputParts ? 0 : inputBytes));
+    filled.arriveExpecting(copyWeights(cursor.stage) + (p.inputParts ? 0 : inputBytes));
   }
 }
 

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(128 * GROUPS, RESIDENT)
       const char* from =
           static_cast<const char*>(p.x) + (filling.firstGroup * p.rows + filling.firstRow) * SLAB_ROW_BYTES;
       ring.filled[tail.stage].copy(stages + tail.stage * SLAB_BYTES, from, bytes);
-      ring.filled[tail.stage].seal(bytes);
+      ring.filled[tail.stage].arriveExpecting(bytes);
     }
     __syncwarp();
     tail.advance(p.stages);

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(128 * GROUPS, 1) kernel(MatmulParams p) {
             static_cast<const char*>(p.x) + (size_t(2 * group + half) * p.rows + firstRow) * SLAB_ROW_BYTES;
         ring.filled[stage].copy(stages + (2 * stage + half) * SLAB_BYTES, from, bytes);
       }
-      ring.filled[stage].seal(2 * bytes);
+      ring.filled[stage].arriveExpecting(2 * bytes);
     }
     __syncwarp();
   };

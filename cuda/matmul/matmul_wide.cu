@@ -56,7 +56,7 @@ MF_DEVICE void fill(const WideMatmulParams& p, const Share<R>& share, Signals& s
     filled.copy(to.inputs[chain][column], from + LAYOUT.pieceAt(2 * pair + chain, 0, 0),
                 PASS_COLUMNS * GROUP);
     filled.copy(&to.steps[chain][column], from + LAYOUT.scaleAt(2 * pair + chain, 0), 4 * PASS_COLUMNS);
-    filled.seal(PASS_COLUMNS * (GROUP + 4) + sets * sizeof(to.tiles[0]));
+    filled.arriveExpecting(PASS_COLUMNS * (GROUP + 4) + sets * sizeof(to.tiles[0]));
   };
 
   // The weights of so many stages are asked for before the input exists.

@@ -37,7 +37,7 @@ MF_DEVICE void projectSide(const DecodeMatmulParams& p, int block, char* memory,
   if (warp == 0 && isFiller()) {
     copied.copy<true>(gain, p.sideGain, 4 * width);
     copied.copy<true>(weights, p.sideWeights + first * width, 4 * outputs * width);
-    copied.seal(4 * (outputs + 1) * width);
+    copied.arriveExpecting(4 * (outputs + 1) * width);
   }
   awaitInputs();
 

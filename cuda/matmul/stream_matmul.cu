@@ -43,7 +43,7 @@ struct Feeder {
     if (atX()) {
       const int row = 8 * item + warp, bytes = row < p.rows ? 4 * inputs : 0;
       if (bytes > 0) filled.copy(stage.x[warp], p.x + row * p.inputs + input, bytes);
-      return filled.seal(bytes);
+      return filled.arriveExpecting(bytes);
     }
     int bytes = 0;
 #pragma unroll
@@ -54,7 +54,7 @@ struct Feeder {
                         2 * inputs);
       bytes += 2 * inputs;
     }
-    filled.seal(bytes);
+    filled.arriveExpecting(bytes);
   }
 
   MF_DEVICE void advance() {

@@ -49,9 +49,9 @@ INLINE float normed_column(device const float* from, device const float* gain, c
 }
 
 // Columns `i` and `i + ropePairs`, after the norm and RoPE.
-INLINE float2 turned_pair(device const float* from, device const float* gain, device const float* frequencies,
-                          device const int* axes, device const RowRecord* record,
-                          constant AttentionScalars& p, float scale, uint i) {
+INLINE float2 rope_pair(device const float* from, device const float* gain, device const float* frequencies,
+                        device const int* axes, device const RowRecord* record, constant AttentionScalars& p,
+                        float scale, uint i) {
   int position = axes[i] == 0 ? record->timeAt : axes[i] == 1 ? record->heightAt : record->widthAt;
   float angle = float(position) * frequencies[i];
   float cosine = precise::cos(angle) * p.ropeScale;
@@ -63,15 +63,15 @@ INLINE float2 turned_pair(device const float* from, device const float* gain, de
 
 // A lane's columns of a head, after the norm and RoPE. A 4-bit cache's keys and queries then take the
 // Hadamard transform.
-INLINE void turned_columns(thread float* x, device const float* from, device const float* gain,
-                           device const float* frequencies, device const int* axes,
-                           device const RowRecord* record, constant AttentionScalars& p, uint lane) {
+INLINE void rope_columns(thread float* x, device const float* from, device const float* gain,
+                         device const float* frequencies, device const int* axes,
+                         device const RowRecord* record, constant AttentionScalars& p, uint lane) {
   float scale = head_scale<PAGED_HEAD>(from, p, lane);
   UNROLL for (uint part = 0; part < LANE_COLUMNS; part++) {
     uint i = part * LANES + lane;
     x[part] = normed_column(from, gain, p, scale, i);
     if (i < 2 * p.ropePairs) {
-      float2 pair = turned_pair(from, gain, frequencies, axes, record, p, scale, i % p.ropePairs);
+      float2 pair = rope_pair(from, gain, frequencies, axes, record, p, scale, i % p.ropePairs);
       x[part] = i < p.ropePairs ? pair.x : pair.y;
     }
   }
@@ -80,19 +80,19 @@ INLINE void turned_columns(thread float* x, device const float* from, device con
 
 // `to` points to halves, in any address space, that are STRIDE apart.
 template <uint HEAD, uint STRIDE, typename Pointer>
-INLINE void norm_and_turn(Pointer to, device const float* from, device const float* gain,
+INLINE void norm_and_rope(Pointer to, device const float* from, device const float* gain,
                           device const float* frequencies, device const int* axes,
                           device const RowRecord* record, constant AttentionScalars& p, uint lane) {
   if (KV_BITS == 4) {
     float x[LANE_COLUMNS];
-    turned_columns(x, from, gain, frequencies, axes, record, p, lane);
+    rope_columns(x, from, gain, frequencies, axes, record, p, lane);
     UNROLL for (uint part = 0; part < LANE_COLUMNS; part++) to[(part * LANES + lane) * STRIDE] =
         half(x[part]);
     return;
   }
   float scale = head_scale<HEAD>(from, p, lane);
   for (uint i = lane; i < p.ropePairs; i += LANES) {
-    float2 pair = turned_pair(from, gain, frequencies, axes, record, p, scale, i);
+    float2 pair = rope_pair(from, gain, frequencies, axes, record, p, scale, i);
     to[i * STRIDE] = half(pair.x);
     to[(i + p.ropePairs) * STRIDE] = half(pair.y);
   }
@@ -105,7 +105,7 @@ INLINE void store_coded_entry(ATTENTION_PARAMETERS, device half* keys, device co
                               device const RowRecord* record, uint lane) {
   uint entry = uint(record->index) % KV_BLOCK;
   float key[LANE_COLUMNS];
-  turned_columns(key, raw, keyGain, frequencies, axes, record, p, lane);
+  rope_columns(key, raw, keyGain, frequencies, axes, record, p, lane);
   UNROLL for (uint kv_group = 0; kv_group < KV_GROUPS; kv_group++) {
     store_codes(keys, entry, kv_group, key[2 * kv_group], key[2 * kv_group + 1], lane);
     device const float* value = raw + p.kvHeads * PAGED_HEAD + kv_group * KV_GROUP + lane;
@@ -128,7 +128,7 @@ INLINE void store_entry(ATTENTION_PARAMETERS, uint row, uint kv_head, uint lane)
     return;
   }
   device half* key = keys + index % KV_BLOCK * HEAD;
-  norm_and_turn<HEAD, 1>(key, raw, keyGain, frequencies, axes, record, p, lane);
+  norm_and_rope<HEAD, 1>(key, raw, keyGain, frequencies, axes, record, p, lane);
 
   device half4* value = (device half4*)(key + values_offset<HEAD>(p));
   raw += p.kvHeads * HEAD;
@@ -147,7 +147,7 @@ INLINE void prepare_head(ATTENTION_PARAMETERS, uint3 group, uint lane) {
   }
   device half* query = (device half*)queries + (row * p.heads + group.x) * HEAD;
   device const float* raw = qkv + qkv_offset(p, row, (1 + p.gated) * group.x);
-  norm_and_turn<HEAD, 1>(query, raw, queryGain, frequencies, axes, record, p, lane);
+  norm_and_rope<HEAD, 1>(query, raw, queryGain, frequencies, axes, record, p, lane);
 }
 
 kernel void attention_prepare(ATTENTION_ARGUMENTS, POSITION) {
@@ -282,7 +282,7 @@ INLINE void attend_split(ATTENTION_PARAMETERS, Workspace work, uint3 group, uint
     for (uint query = simd_index; query < TILE; query += ATTENTION_SIMDS) {
       if (query < count) {
         device const float* raw = qkv + qkv_offset(p, row, (1 + p.gated) * (first_head + query));
-        norm_and_turn<HEAD, TILE>(work.queries + query, raw, queryGain, frequencies, axes, record, p, lane);
+        norm_and_rope<HEAD, TILE>(work.queries + query, raw, queryGain, frequencies, axes, record, p, lane);
       } else {
         for (uint i = lane; i < HEAD; i += LANES) work.queries[i * TILE + query] = half(0.0f);
       }

@@ -13,7 +13,7 @@
 //         delta_solve does the left column, for all chunks at once. delta_chunks does the right one: a
 //         SIMD-group keeps eight values of a head's state in registers, in the layout of lanes.h, and uses no
 //         threadgroup memory. Everything is f32, and decays are multiplied, never divided.
-// Bound   Arithmetic: 3.2 multiply-adds in the matrix unit for each entry of the state and row.
+// Bound   Arithmetic: 3.2 multiply-adds in SIMD-group matrices for each entry of the state and row.
 // Oracle  The reference deltaNet.
 
 #include "lanes.h"

@@ -5,8 +5,8 @@
 //         the work. A tile of sums is W x^T, 8 outputs by 8 rows. Of 64 inputs, run r of lanes.h has 16
 //         adjacent weights of each of its outputs, and line l has 8 adjacent inputs of each of its rows. So
 //         step j multiplies the inputs 8 l + j. The next weights are fetched meanwhile, where they fit.
-// Bound   Arithmetic: for each weight R multiply-adds in the matrix unit, and 1 to 2.5 operations to widen
-// it.
+// Bound   Arithmetic: for each weight R multiply-adds in SIMD-group matrices, and 1 to 2.5 operations to
+// widen it.
 //         No weight passes through threadgroup memory, and the only barrier is where the splits meet.
 // Oracle  The reference denseMatmul.
 

@@ -6,7 +6,8 @@
 //         r of lanes.h takes quarter r of the block, and a masked pair of codes is a lane's whole operand.
 //         Sums start at the correction, and the next block's codes are fetched meanwhile. The bits are those
 //         of the scalar kernel.
-// Bound   Arithmetic: for each weight R multiply-adds in the matrix unit, and 0.8 + R / 40 other operations.
+// Bound   Arithmetic: for each weight R multiply-adds in SIMD-group matrices, and 0.8 + R / 40 other
+// operations.
 //         No weight passes through threadgroup memory, and the only barrier is where the strands meet.
 // Oracle  The reference matmul, and for the bits matmul_rows_1.
 

@@ -51,7 +51,7 @@ const Facts = z.looseObject({
   units: z.int().positive(),
   /** CUDA's, which compiles the kernels for a GPU that is newer than the build. */
   driver: z.int().optional(),
-  /** Whether the CPU's kernels may use Intel's matrix unit. */
+  /** Whether the CPU's kernels may use Intel's AMX. */
   amx: z.boolean().optional(),
   readsFiles: z.boolean().optional(),
   buildsGraphs: z.boolean().optional(),

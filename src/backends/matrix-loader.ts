@@ -107,7 +107,7 @@ export class MatrixLoader {
     return { ...matrix, foldable };
   }
 
-  /** The verdict is the last word of the matrix's buffer. */
+  /** The kernel's answer is the last word of the matrix's buffer. */
   private passes(survey: Survey, matrix: Matrix): boolean {
     const refused = { buffer: matrix.buffer, offset: matrix.buffer.bytes - 4 };
     this.run(survey.launch(matrix, refused));

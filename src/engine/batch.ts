@@ -4,7 +4,7 @@ import type { RequestState } from "./request-state.ts";
 import type { Acceptance } from "./speculative/adaptive-depth.ts";
 import type { Drafts } from "./speculative/proposer.ts";
 
-/** The most prompts in one prefill pass. Their number is padded to this, so that each size of chunk has one program. */
+/** The most prompts in one prefill forward. Their number is padded to this, so that each size of chunk has one program. */
 export const MAX_SHARED_PROMPTS = 16;
 
 /** The work of one step. `rows` is the number of tokens for each request, but in prefill for all together. */

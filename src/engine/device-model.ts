@@ -22,7 +22,7 @@ export interface DeviceModelOptions extends Omit<KvPoolOptions, "layers" | "bloc
   readonly drafterBits?: 4 | 8;
 }
 
-/** All that an engine keeps on its device between passes: the weights, and the state of each slot. */
+/** All that an engine keeps on its device between forwards: the weights, and the state of each slot. */
 export class DeviceModel implements ModelState {
   readonly config: ModelConfig;
   readonly slots: number;

@@ -42,7 +42,7 @@ export interface EngineOptions {
 }
 
 export interface SequenceOptions {
-  /** Whether the drafter follows this sequence, and so can draft for it. That costs a little in every pass. */
+  /** Whether the drafter follows this sequence, and so can draft for it. That costs a little in every forward. */
   readonly drafted?: boolean;
   /** The default is greedy. */
   readonly sampling?: Sampling;
@@ -55,7 +55,7 @@ export interface SequenceOptions {
 }
 
 /**
- * Opens sequences on a model, and turns their tokens into passes. Its memory lasts as long as the back end. A
+ * Opens sequences on a model, and turns their tokens into forwards. Its memory lasts as long as the back end. A
  * refused call changes no sequence; after a `device_failure`, the sequences of that call must be disposed.
  */
 export class Engine {
@@ -187,7 +187,7 @@ export class Engine {
 
   /**
    * One pass over the weights for all the entries: a prediction after each token of each. A prediction is
-   * the same to the bit however tokens are divided among entries and passes.
+   * the same to the bit however tokens are divided among entries and forwards.
    */
   decode(entries: readonly BatchEntry[], readout: Readout = {}): Prediction[][] {
     return this.submitDecode(entries, readout)();
@@ -228,7 +228,7 @@ export class Engine {
     return pending;
   }
 
-  /** The logits of one prediction of the last pass, counted over all its entries. Any other program spoils them. */
+  /** The logits of one prediction of the last forward, counted over all its entries. Any other program spoils them. */
   logits(row: number, into?: Float32Array): Float32Array {
     return this.programs.logits(row, into);
   }
@@ -249,7 +249,7 @@ export class Engine {
     );
   }
 
-  /** Records the programs for passes of these shapes, without running any. */
+  /** Records the programs for forwards of these shapes, without running any. */
   prepare(shapes: readonly BatchShape[]): void {
     this.forwards.prepare(shapes);
   }

@@ -3,7 +3,7 @@ import { MAX_DECODE_ROWS, MAX_SEGMENT_ROWS } from "../graph/tensor.ts";
 import { refuseRequest } from "../util/errors.ts";
 import type { DrafterMode } from "../weights/drafters/types.ts";
 import { MAX_SHARED_PROMPTS } from "./batch.ts";
-import type { Part } from "./forwards.ts";
+import type { ForwardEntry } from "./forwards.ts";
 import type { Sequence } from "./sequence.ts";
 
 export interface PrefillEntry {
@@ -11,15 +11,15 @@ export interface PrefillEntry {
   readonly tokens: readonly number[];
 }
 
-/** Tokens to append to a sequence in one decode pass. */
+/** Tokens to append to a sequence in one decode forward. */
 export interface BatchEntry extends PrefillEntry {
-  /** How many of the last tokens `Sequence.truncate` may take back, until the next pass. */
+  /** How many of the last tokens `Sequence.truncate` may take back, until the next forward. */
   readonly tentative?: number;
-  /** How many tentative tokens the drafter adds after the entry's one token. A pass has one such depth. */
+  /** How many tentative tokens the drafter adds after the entry's one token. A forward has one such depth. */
   readonly draft?: number;
   /**
-   * Lets the engine queue a lone entry's next draft, at the same depth, before this pass has ended. That takes room
-   * for twice the rows. It is wasted if the next pass is any other.
+   * Lets the engine queue a lone entry's next draft, at the same depth, before this forward has ended. That takes room
+   * for twice the rows. It is wasted if the next forward is any other.
    */
   readonly ahead?: boolean;
 }
@@ -31,8 +31,8 @@ export interface EntryLimits {
   readonly backend: { readonly queues?: boolean };
 }
 
-/** The parts of one decode pass. It refuses entries that cannot share one. */
-export function partsOf(entries: readonly BatchEntry[], limits: EntryLimits): Part[] {
+/** The parts of one decode forward. It refuses entries that cannot share one. */
+export function partsOf(entries: readonly BatchEntry[], limits: EntryLimits): ForwardEntry[] {
   const parts = entries.map((entry) => partOf(entry, limits));
   const rows = parts.reduce((sum, { segment }) => sum + segment.tokens.length, 0);
   if (parts.length > 1 && parts.some(({ ahead }) => ahead))
@@ -45,8 +45,8 @@ export function partsOf(entries: readonly BatchEntry[], limits: EntryLimits): Pa
   return parts;
 }
 
-/** The same for one prefill pass. */
-export function prefillPartsOf(entries: readonly PrefillEntry[], backend: Backend): Part[] {
+/** The same for one prefill forward. */
+export function prefillPartsOf(entries: readonly PrefillEntry[], backend: Backend): ForwardEntry[] {
   const parts = entries.map(({ sequence, tokens }) => ({ sequence, segment: sequence.segment(tokens, 0) }));
   const rows = entries.reduce((sum, { tokens }) => sum + tokens.length, 0);
   const most = chunkSize(backend, Math.max(...entries.map(({ sequence }) => sequence.length)));
@@ -65,7 +65,7 @@ function checkDistinct(entries: readonly PrefillEntry[]): void {
 function partOf(
   { sequence, tokens, tentative = 0, draft = 0, ahead }: BatchEntry,
   { maxTentative, drafter, backend }: EntryLimits,
-): Part {
+): ForwardEntry {
   if (tokens.length > MAX_SEGMENT_ROWS)
     refuseRequest(`A pass takes 1 to ${MAX_SEGMENT_ROWS} tokens of a sequence, not ${tokens.length}.`);
   if (draft === 0) {

@@ -1,6 +1,6 @@
 import { GREEDY, type SampleRecord } from "../graph/sampling.ts";
 import { MAX_SEGMENT_ROWS, type Phase } from "../graph/tensor.ts";
-import { type DraftPass, moved, type Segment } from "../model/drafters/drafter.ts";
+import { type DraftBatch, moved, type Segment } from "../model/drafters/drafter.ts";
 import type { Overlay } from "./image-rows.ts";
 import type { Pending, Prediction, Readout } from "./prediction.ts";
 import type { Programs } from "./programs.ts";
@@ -9,7 +9,7 @@ import type { Sequence } from "./sequence.ts";
 import type { Settler } from "./settler.ts";
 import { CATCH_UP_ROWS } from "./speculative/backlog.ts";
 
-/** A pass that is likely to come: `streams` entries of `rows` tokens each, the drafts included, or in prefill of `rows` in all. */
+/** A forward that is likely to come: `streams` entries of `rows` tokens each, the drafts included, or in prefill of `rows` in all. */
 export interface BatchShape {
   readonly phase: Phase;
   readonly predicted: Predicted;
@@ -22,14 +22,14 @@ export interface BatchShape {
 }
 
 /** One sequence's rows in a forward. */
-export interface Part {
+export interface ForwardEntry {
   readonly sequence: Sequence;
   readonly segment: Segment;
   readonly drafted?: boolean;
   readonly ahead?: boolean;
 }
 
-/** A draft that was queued behind the last pass, and what it takes that pass's outcome to be. */
+/** A draft that was queued behind the last forward, and what it takes its outcome to be. */
 interface Queued {
   readonly sequence: Sequence;
   readonly start: number;
@@ -37,7 +37,7 @@ interface Queued {
   readonly rows: number;
 }
 
-function draftPassOf(parts: readonly Part[]): DraftPass {
+function draftBatchOf(parts: readonly ForwardEntry[]): DraftBatch {
   const drafted = parts.filter(({ drafted }) => drafted);
   return {
     segments: parts.map(({ segment }) => segment),
@@ -49,9 +49,9 @@ function draftPassOf(parts: readonly Part[]): DraftPass {
 }
 
 /** The next draft for each number of a part's drafts that may be accepted. */
-function outcomesOf({ sequence, segment }: Part): DraftPass[] {
+function outcomesOf({ sequence, segment }: ForwardEntry): DraftBatch[] {
   return segment.tokens.map((_, accepted) =>
-    draftPassOf([{ sequence, segment: moved(segment, segment.start + accepted + 1), drafted: true }]),
+    draftBatchOf([{ sequence, segment: moved(segment, segment.start + accepted + 1), drafted: true }]),
   );
 }
 
@@ -61,7 +61,7 @@ function whenObserved(phase: Phase, drafted: boolean): Observed {
 }
 
 /** A record for each row that is sampled: all in decoding, and each part's last in prefill. */
-function samplesOf(phase: Phase, parts: readonly Part[]): SampleRecord[] {
+function samplesOf(phase: Phase, parts: readonly ForwardEntry[]): SampleRecord[] {
   let firstRow = 0;
   return parts.flatMap(({ sequence: { sampler }, segment }) => {
     const rows = phase === "decode" ? [...segment.tokens.keys()] : [segment.tokens.length - 1];
@@ -79,7 +79,7 @@ function scoringOf(
   return { targets, samples: targets.map(() => ({ ...GREEDY, likeliest })) };
 }
 
-function overlayOf(parts: readonly Part[]): Overlay[] {
+function overlayOf(parts: readonly ForwardEntry[]): Overlay[] {
   let rows = 0;
   return parts.flatMap(({ sequence, segment: { start, tokens } }) => {
     rows += tokens.length;
@@ -99,7 +99,7 @@ export class Forwards {
 
   submit(
     phase: Phase,
-    given: readonly Part[],
+    given: readonly ForwardEntry[],
     predicted: Predicted,
     readout: Readout,
   ): Pending<Prediction[]> {
@@ -109,22 +109,22 @@ export class Forwards {
     const predicts = predicted === (phase === "decode" ? "all" : "last");
     const sampled = predicts && (readout.sampled || parts.some(({ sequence }) => sequence.sampler));
     const overlay = phase === "prefill" ? overlayOf(parts) : undefined;
-    for (const { sequence, segment } of parts) sequence.sampler?.beforePass(phase, segment);
-    const pass = {
+    for (const { sequence, segment } of parts) sequence.sampler?.beforeForward(phase, segment);
+    const forward = {
       phase,
       predicted,
       samples: sampled ? samplesOf(phase, parts) : undefined,
       ...(readout.scored && scoringOf(first.segment, readout.scored)),
       overlay,
-      ...draftPassOf(parts),
+      ...draftBatchOf(parts),
       queued: this.takeQueued(parts),
       ahead: first.ahead ? outcomesOf(first) : undefined,
       observed: this.prepareDrafter(phase, parts, readout),
     };
-    const pending = this.programs.submit(pass, readout);
+    const pending = this.programs.submit(forward, readout);
     for (const { sequence, segment } of parts) {
       sequence.advance(phase, segment);
-      if (pass.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
+      if (forward.observed === "later" && sequence.drafted) sequence.unobserved += segment.tokens.length;
     }
     if (!first.ahead) return pending;
     return () => {
@@ -137,10 +137,10 @@ export class Forwards {
   }
 
   /** Runs the drafter alone. */
-  draft(part: Part, readout: Readout): number[] {
+  draft(part: ForwardEntry, readout: Readout): number[] {
     this.catchUp(part.sequence, readout);
-    part.sequence.sampler?.beforePass("decode", part.segment);
-    return this.programs.draft({ ...draftPassOf([part]), queued: this.takeQueued([part]) }, readout);
+    part.sequence.sampler?.beforeForward("decode", part.segment);
+    return this.programs.draft({ ...draftBatchOf([part]), queued: this.takeQueued([part]) }, readout);
   }
 
   /** Has the drafter take in the sequence's rows that wait in the backlog. */
@@ -153,7 +153,7 @@ export class Forwards {
     }
   }
 
-  /** Records the programs for passes of these shapes, without running any. */
+  /** Records the programs for forwards of these shapes, without running any. */
   prepare(shapes: readonly BatchShape[]): void {
     for (const { phase, predicted, streams, rows, followed, drafted, sampled } of shapes) {
       const tokens = new Array(rows).fill(0);
@@ -171,7 +171,7 @@ export class Forwards {
   }
 
   /** Whether the drafts that these parts need are the ones that were queued. Those serve once or not at all. */
-  private takeQueued([{ sequence, segment, drafted }, other]: readonly Part[]): boolean {
+  private takeQueued([{ sequence, segment, drafted }, other]: readonly ForwardEntry[]): boolean {
     const { queued } = this;
     this.queued = undefined;
     if (!drafted || other || queued?.sequence !== sequence) return false;
@@ -179,8 +179,8 @@ export class Forwards {
     return queued.start === start && queued.anchor === tokens[0] && queued.rows === tokens.length;
   }
 
-  /** The drafter catches up before a pass that it observes, and before the backlog would overflow. */
-  private prepareDrafter(phase: Phase, parts: readonly Part[], readout: Readout): Observed {
+  /** The drafter catches up before a forward that it observes, and before the backlog would overflow. */
+  private prepareDrafter(phase: Phase, parts: readonly ForwardEntry[], readout: Readout): Observed {
     if (!parts.some(({ sequence }) => sequence.drafted)) return "never";
     const observed = whenObserved(
       phase,

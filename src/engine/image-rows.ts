@@ -9,11 +9,11 @@ export interface ImageSpan {
 }
 
 export interface ImageInput extends ImageSpan {
-  /** [rows * columns, hidden]. Called when a pass first reaches the image. It may run programs of its own. */
+  /** [rows * columns, hidden]. Called when a forward first reaches the image. It may run programs of its own. */
   features(): Float32Array;
 }
 
-/** An image's features that take the place of embeddings in a pass, from its `row` on. */
+/** An image's features that take the place of embeddings in a forward, from its `row` on. */
 export interface Overlay {
   readonly row: number;
   readonly features: Float32Array;
@@ -39,7 +39,7 @@ export function checkImages(images: readonly ImageSpan[], tokens: number): void 
 
 /** The images of one sequence: where they put its rows, and what those rows read. */
 export class ImageRows {
-  /** Kept while the image straddles passes. */
+  /** Kept while the image straddles forwards. */
   private current: { readonly image: ImageInput; readonly features: Float32Array } | undefined;
 
   constructor(
@@ -62,7 +62,7 @@ export class ImageRows {
     return [index - saved, index - saved, index - saved];
   };
 
-  /** For the images among `count` tokens from `start`, the first of which is `firstRow` of a pass. */
+  /** For the images among `count` tokens from `start`, the first of which is `firstRow` of a forward. */
   overlay(start: number, count: number, firstRow: number): Overlay[] {
     const { hidden } = this;
     const met = this.images.filter((image) => image.start < start + count && endOf(image) > start);

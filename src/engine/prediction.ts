@@ -30,9 +30,9 @@ export interface Readout {
   readonly sampled?: boolean;
   /** Makes each row of a prefill "predict" the next token of this text, with log-probabilities. */
   readonly scored?: { readonly text: readonly number[]; readonly likeliest: number };
-  /** Marks a row whose logits are not finite, where the whole pass would otherwise fail. */
+  /** Marks a row whose logits are not finite, where the whole forward would otherwise fail. */
   readonly marksFaults?: boolean;
-  /** Runs each pass one launch at a time and reports how long its ops took. */
+  /** Runs each forward one launch at a time and reports how long its ops took. */
   readonly onProfile?: (times: OpTime[]) => void;
   /** Waits for each program, to time it. */
   readonly onProgram?: (run: ProgramRun) => void;
@@ -52,7 +52,7 @@ export interface Prediction extends Candidate {
   /** For a sequence that wants log-probabilities. `logSum` is the log-sum-exp less the first of the `likeliest`. */
   readonly odds?: { readonly logSum: number; readonly likeliest: readonly Candidate[] };
   readonly logits?: Float32Array;
-  /** The token that the row read, in a pass that made its own drafts. */
+  /** The token that the row read, in a forward that made its own drafts. */
   readonly input?: number;
   /** Only with `marksFaults`. The rest of the prediction then means nothing. */
   readonly fault?: EngineError;
@@ -99,7 +99,7 @@ export class Answers {
     const topAt = sampled ? SAMPLED.width : 0;
     const logit = floats[first + SAMPLED.logit];
     const { likeliest } = record;
-    // A pass that samples has no top-k op unless one is asked for, but a greedy row's choice is its best token.
+    // A forward that samples has no top-k op unless one is asked for, but a greedy row's choice is its best token.
     const top =
       k === 0 && record === GREEDY ? this.candidates(row, SAMPLED.token, 1) : this.candidates(row, topAt, k);
     const odds =

@@ -2,7 +2,7 @@ import type { Backend, Program } from "../graph/backend.ts";
 import { SAMPLED } from "../graph/sampling.ts";
 import { rowsIn } from "../graph/step.ts";
 import { MAX_DECODE_ROWS, MAX_VERIFY_ROWS, type Tensor } from "../graph/tensor.ts";
-import type { DraftPass, DraftShape, Segment } from "../model/drafters/drafter.ts";
+import type { DraftBatch, DraftShape, Segment } from "../model/drafters/drafter.ts";
 import { MAX_SHARED_PROMPTS } from "./batch.ts";
 import type { DeviceModel } from "./device-model.ts";
 import {
@@ -20,16 +20,16 @@ const MAX_PROGRAMS = 64;
 /** The most rows that one program samples again. Each takes two rows of logits from the working memory. */
 const MAX_REDRAWS = 16;
 
-type Drafting = Pick<Forward, keyof DraftPass | "queued">;
+type Drafting = Pick<Forward, keyof DraftBatch | "queued">;
 
 /**
- * Runs passes, recording a program for each shape the first time that it is needed. A step queues the
+ * Runs forwards, recording a program for each shape the first time that it is needed. A step queues the
  * drafter's program and the target's, and then has one read.
  */
 export class Programs {
   /** How many programs are kept. */
   capacity = MAX_PROGRAMS;
-  /** Least recently used first. */
+  /** Least recently used first. This is no `LRUCache`, whose size is fixed, since `capacity` can be raised. */
   private readonly recorded = new Map<string, Pick<Recorded, "program">>();
   private readonly recorder: Recorder;
   private last: Recorded | undefined;
@@ -41,47 +41,47 @@ export class Programs {
     this.recorder = new Recorder(backend, model);
   }
 
-  /** The program for a pass, recorded if it has to be. */
+  /** The program for a forward, recorded if it has to be. */
   prepare(
-    pass: Forward,
+    forward: Forward,
     readout: Readout,
-  ): { plan: ProgramKey; recorded: Recorded; draft?: Recorded<DraftPass> } {
-    const { phase, segments, predicted, drafted } = pass;
+  ): { plan: ProgramKey; recorded: Recorded; draft?: Recorded<DraftBatch> } {
+    const { phase, segments, predicted, drafted } = forward;
     const rowCount = this.backend.bucket(rowsIn(segments), phase);
-    const segmentCount = this.segmentBucket(pass);
+    const segmentCount = this.segmentBucket(forward);
     const depth = (drafted[0]?.tokens.length ?? 1) - 1;
     const plan: ProgramKey = {
       phase,
       rowCount,
       segmentCount,
       predicted,
-      observed: pass.observed,
-      sampled: pass.samples !== undefined,
-      k: predicted === "none" ? 0 : (readout.topK ?? (pass.samples ? 0 : 1)),
+      observed: forward.observed,
+      sampled: forward.samples !== undefined,
+      k: predicted === "none" ? 0 : (readout.topK ?? (forward.samples ? 0 : 1)),
       streams: depth > 0 ? Math.min(segmentCount, Math.floor(rowCount / (1 + depth))) : 0,
       depth,
       refills: this.backend.queues && segments.length === 1 && drafted.length === 1,
-      overlaid: Boolean(pass.overlay?.length),
-      scored: pass.targets !== undefined,
+      overlaid: Boolean(forward.overlay?.length),
+      scored: forward.targets !== undefined,
     };
     const draft = depth > 0 ? this.prepareDraft({ ...plan, streams: drafted.length }, readout) : undefined;
     const recorded = this.programFor(Object.values(plan).join(), () => {
-      this.prepareWidest(pass, readout);
+      this.prepareWidest(forward, readout);
       return this.recorder.forward(plan, draft?.feed);
     });
     return { plan, recorded, draft };
   }
 
-  submit(pass: Forward, readout: Readout): Pending<Prediction[]> {
-    const { segments, predicted, overlay } = pass;
-    const { plan, recorded, draft } = this.prepare(pass, readout);
+  submit(forward: Forward, readout: Readout): Pending<Prediction[]> {
+    const { segments, predicted, overlay } = forward;
+    const { plan, recorded, draft } = this.prepare(forward, readout);
     const { program, feed, result, features } = recorded;
     this.last = recorded;
-    if (draft) this.launchDraft(draft, pass, readout);
+    if (draft) this.launchDraft(draft, forward, readout);
     for (const part of overlay ?? []) program.write(features as Tensor, part.features, part.row);
-    feed.write(this.backend, pass);
+    feed.write(this.backend, forward);
     this.launch(draft ? "verify" : plan.phase, program, readout);
-    if (draft && pass.ahead) this.launch("next draft", draft.program, readout);
+    if (draft && forward.ahead) this.launch("next draft", draft.program, readout);
 
     return () => {
       if (!result) {
@@ -93,7 +93,12 @@ export class Programs {
       const answers = new Answers(rowsFrom(program, result.answer, count), result.answer.width);
       const vocab = result.logits.width;
       const predictions = Array.from({ length: count }, (_, row) =>
-        answers.prediction(row, plan, pass.samples?.[row], logits?.subarray(row * vocab, (row + 1) * vocab)),
+        answers.prediction(
+          row,
+          plan,
+          forward.samples?.[row],
+          logits?.subarray(row * vocab, (row + 1) * vocab),
+        ),
       );
       const fault = !readout.marksFaults && faultIn(predictions);
       if (fault) throw fault;
@@ -101,7 +106,7 @@ export class Programs {
     };
   }
 
-  /** One predicted row of the last pass, so long as no other program has run. */
+  /** One predicted row of the last forward, so long as no other program has run. */
   logits(row: number, into?: Float32Array): Float32Array {
     const { program, result } = this.last as Required<Recorded>;
     return program.read(result.logits, into ?? new Float32Array(result.logits.width), row);
@@ -132,14 +137,14 @@ export class Programs {
   }
 
   /** The drafter's guesses at all but the first token of a lone segment. */
-  draft(pass: Drafting, readout: Readout): number[] {
-    const { length } = pass.drafted[0].tokens;
-    const shape = { streams: 1, depth: length - 1, sampled: pass.draws?.[0] !== undefined };
-    this.launchDraft(this.prepareDraft(shape, readout), pass, readout);
+  draft(forward: Drafting, readout: Readout): number[] {
+    const { length } = forward.drafted[0].tokens;
+    const shape = { streams: 1, depth: length - 1, sampled: forward.draws?.[0] !== undefined };
+    this.launchDraft(this.prepareDraft(shape, readout), forward, readout);
     return [...this.backend.read(this.recorder.drafts.tokens, new Int32Array(length))].slice(1);
   }
 
-  prepareCatchUp(rows: number): Recorded<DraftPass> {
+  prepareCatchUp(rows: number): Recorded<DraftBatch> {
     return this.programFor(`catch up ${rows}`, () => this.recorder.catchUp(rows));
   }
 
@@ -163,27 +168,27 @@ export class Programs {
   }
 
   /** Wide batches share the working memory of the widest. If they came in rising order, each would keep its own. */
-  private prepareWidest(pass: Forward, readout: Readout): void {
-    const { segments } = pass;
+  private prepareWidest(forward: Forward, readout: Readout): void {
+    const { segments } = forward;
     const [rows, widest] = [segments.length, Math.min(this.model.slots, MAX_DECODE_ROWS)];
     const bucketOf = (count: number): number => this.backend.bucket(count, "decode");
     if (rows > MAX_VERIFY_ROWS && rows === rowsIn(segments) && bucketOf(rows) < bucketOf(widest))
-      this.prepare({ ...pass, segments: new Array(widest).fill(segments[0]) }, readout);
+      this.prepare({ ...forward, segments: new Array(widest).fill(segments[0]) }, readout);
   }
 
-  private prepareDraft(shape: DraftShape, { onDraft }: Readout): Recorded<DraftPass> {
+  private prepareDraft(shape: DraftShape, { onDraft }: Readout): Recorded<DraftBatch> {
     const traced = onDraft !== undefined;
     const key = `draft ${shape.streams} ${shape.depth} ${shape.sampled} ${traced}`;
     return this.programFor(key, () => this.recorder.draft(shape, traced));
   }
 
   private launchDraft(
-    { program, feed, trace = [] }: Recorded<DraftPass>,
-    pass: Drafting,
+    { program, feed, trace = [] }: Recorded<DraftBatch>,
+    forward: Drafting,
     readout: Readout,
   ): void {
-    if (!pass.queued) {
-      feed.write(this.backend, pass);
+    if (!forward.queued) {
+      feed.write(this.backend, forward);
       this.launch("draft", program, readout);
     }
     readout.onDraft?.(

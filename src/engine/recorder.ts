@@ -5,23 +5,23 @@ import type { Rows } from "../graph/ops.ts";
 import { maskWords, recordPerRow, SAMPLED, type SampleRecord } from "../graph/sampling.ts";
 import { rowsIn, type Step, type StepShape } from "../graph/step.ts";
 import type { DeviceBuffer, Phase, Tensor } from "../graph/tensor.ts";
-import type { Drafter, DraftPass, DraftShape, DraftTrace } from "../model/drafters/drafter.ts";
+import type { DraftBatch, Drafter, DraftShape, DraftTrace } from "../model/drafters/drafter.ts";
 import { backbone, head } from "../model/model.ts";
 import type { DeviceModel } from "./device-model.ts";
 import type { Overlay } from "./image-rows.ts";
 import type { AnswerShape } from "./prediction.ts";
-import { DraftFeed, type VerifiedPass } from "./speculative/draft-feed.ts";
+import { DraftFeed, type VerifiedBatch } from "./speculative/draft-feed.ts";
 
-/** Far more than the steps, indices and sample records of the widest pass take. */
+/** Far more than the steps, indices and sample records of the widest forward take. */
 const FEED_BYTES = 2 ** 20;
 
-/** Which rows of a pass go through the output head. */
+/** Which rows of a forward go through the output head. */
 export type Predicted = "none" | "last" | "all";
 
-/** When the drafter takes a pass's rows in. `later` leaves them in the backlog. */
+/** When the drafter takes a forward's rows in. `later` leaves them in the backlog. */
 export type Observed = "never" | "now" | "later";
 
-export interface Forward extends VerifiedPass {
+export interface Forward extends VerifiedBatch {
   readonly phase: Phase;
   readonly predicted: Predicted;
   readonly observed: Observed;
@@ -30,7 +30,7 @@ export interface Forward extends VerifiedPass {
   /** The tokens to report in place of those that are sampled. */
   readonly targets?: readonly number[];
   readonly overlay?: readonly Overlay[];
-  /** Whether the pass before this one queued its drafts. */
+  /** Whether the forward before this one queued its drafts. */
   readonly queued?: boolean;
 }
 
@@ -77,7 +77,7 @@ export class Recorder {
     this.drafts = new DraftFeed(backend);
   }
 
-  forward(plan: ProgramKey, draftFeed?: FeedLayout<DraftPass>): Recorded {
+  forward(plan: ProgramKey, draftFeed?: FeedLayout<DraftBatch>): Recorded {
     const { weights, drafter, backlog } = this.model;
     const g = new Graph();
     const feed = new FeedLayout<Forward>(this.feedBuffer);
@@ -111,8 +111,8 @@ export class Recorder {
     return { program: this.backend.compile(g), feed, result, features };
   }
 
-  /** A lone stream's may run between a pass and the reading of its result, so it has its working memory apart. */
-  draft({ streams, depth, sampled }: DraftShape, traced: boolean): Recorded<DraftPass> {
+  /** A lone stream's may run between a forward and the reading of its result, so it has its working memory apart. */
+  draft({ streams, depth, sampled }: DraftShape, traced: boolean): Recorded<DraftBatch> {
     const { counts, biases } = this.model;
     const block = { streams, depth, sampled, tokens: this.drafts.tokens, counts, biases };
     const [g, feed] = [new Graph(), this.drafts.layout(block)];
@@ -121,8 +121,8 @@ export class Recorder {
     return { program: this.backend.compile(g, { apart: this.backend.queues && streams === 1 }), feed, trace };
   }
 
-  catchUp(rows: number): Recorded<DraftPass> {
-    const [g, feed] = [new Graph(), new FeedLayout<DraftPass>(this.feedBuffer)];
+  catchUp(rows: number): Recorded<DraftBatch> {
+    const [g, feed] = [new Graph(), new FeedLayout<DraftBatch>(this.feedBuffer)];
     this.model.backlog?.catchUp(g, feed, rows);
     return { program: this.backend.compile(g), feed };
   }
@@ -140,7 +140,7 @@ export class Recorder {
     return { program: this.backend.compile(g), feed, masks, sampled };
   }
 
-  /** The last row of each segment. The rows that pad the result repeat the first of the pass. */
+  /** The last row of each segment. The rows that pad the result repeat the first of the forward. */
   private lastRows(g: Graph, feed: Feed<Forward>, h: Tensor, segmentCount: number): Tensor {
     const count = this.backend.bucket(segmentCount, "decode");
     const indices = feed.integers(count, ({ segments }) =>
@@ -155,7 +155,7 @@ export class Recorder {
     plan: ProgramKey,
     step: Step,
     h: Tensor,
-    draftFeed?: FeedLayout<DraftPass>,
+    draftFeed?: FeedLayout<DraftBatch>,
   ): Recorded["result"] {
     const { weights, counts, biases } = this.model;
     const logits =

@@ -83,7 +83,7 @@ export class Sampler {
   private readonly settings: Checked;
   /** A copy of the slot's row of the op's `counts`, when there are penalties. */
   private readonly counts: Int32Array | undefined;
-  /** The last decode pass, whose tokens are counted once it is known which were kept. */
+  /** The last decode forward, whose tokens are counted once it is known which were kept. */
   private uncounted: SegmentInput | undefined;
   private stale = true;
 
@@ -103,15 +103,15 @@ export class Sampler {
     return this.counts !== undefined;
   }
 
-  /** Before any pass, counts the first `length` tokens of a text, which the sequence has without reading them. */
+  /** Before any forward, counts the first `length` tokens of a text, which the sequence has from the prefix cache. */
   recall(text: readonly number[], length: number, promptLength: number): void {
     const { counts } = this;
     if (!counts) return;
     for (let i = 0; i < length; i++) this.count(counts, text[i], i, i >= promptLength);
   }
 
-  /** Brings the penalties up to date. Prefill reads the prompt; decode passes read generated tokens. */
-  beforePass(phase: Phase, segment: Pick<SegmentInput, "start" | "tokens">): void {
+  /** Brings the penalties up to date. Prefill takes in the prompt, and decoding the generated tokens. */
+  beforeForward(phase: Phase, segment: Pick<SegmentInput, "start" | "tokens">): void {
     const { counts, uncounted, countsOnDevice } = this;
     if (!counts) return;
     const kept = uncounted?.tokens.slice(0, segment.start - uncounted.start) ?? [];
@@ -138,11 +138,11 @@ export class Sampler {
 
   /** The record that the token after the sequence's first `length` was sampled by, with no drafts left to count. */
   again(slot: number, length: number): SampleRecord {
-    this.beforePass("decode", { start: length, tokens: [] });
+    this.beforeForward("decode", { start: length, tokens: [] });
     return { ...this.record("prefill", { slot, start: length - 1 }, 0, 0), likeliest: 0 };
   }
 
-  /** For row `i` of a segment that begins at `firstRow` of its pass. */
+  /** For row `i` of a segment that begins at `firstRow` of its forward. */
   record(
     phase: Phase,
     { slot, start }: Pick<SegmentInput, "slot" | "start">,

@@ -10,7 +10,7 @@ export interface Progress {
   readonly length: number;
   readonly settled: number;
   readonly bank: number;
-  /** That of the last pass. */
+  /** That of the last forward. */
   readonly phase: Phase;
 }
 
@@ -35,7 +35,7 @@ export class Sequence implements Disposable {
     private readonly release: () => void,
   ) {}
 
-  /** Tokens that the model has read. */
+  /** Tokens that the model has computed. */
   get length(): number {
     return this.tokens;
   }
@@ -53,7 +53,7 @@ export class Sequence implements Disposable {
     this.bank = bank;
   }
 
-  /** Takes back tentative tokens of the last pass, leaving `length`. */
+  /** Takes back tentative tokens of the last forward, leaving `length`. */
   truncate(length: number): void {
     if (!Number.isInteger(length) || length < this.certain || length > this.tokens) {
       const message = `A sequence can be cut to ${this.certain} to ${this.tokens} tokens here, not ${length}.`;
@@ -63,7 +63,7 @@ export class Sequence implements Disposable {
     this.tokens = length;
   }
 
-  /** Describes a pass that appends `tokens`, the last `tentative` of which may be taken back. */
+  /** Describes a forward that appends `tokens`, the last `tentative` of which may be taken back. */
   segment(tokens: readonly number[], tentative: number): Segment {
     const { slot, bank, tokens: start } = this;
     const segment = {
@@ -78,7 +78,7 @@ export class Sequence implements Disposable {
     return this.images ? moved({ ...segment, positionAt: this.images.positionAt }, start) : segment;
   }
 
-  /** Notes that the pass has run. */
+  /** Notes that the forward has run. */
   advance(phase: Phase, segment: Segment): void {
     const { start, commit, tokens, tentative } = segment;
     this.tokens = start + tokens.length;

@@ -11,7 +11,7 @@ interface Entry {
   readonly drafted?: boolean;
 }
 
-/** The pass that settles decoded rows before a prefill. */
+/** The forward that settles decoded rows before a prefill. */
 export const SETTLING_PASS: BatchShape = {
   phase: "decode",
   predicted: "none",
@@ -23,10 +23,10 @@ export const SETTLING_PASS: BatchShape = {
 /** With fewer drafts, replaying them costs less than storing a second state. */
 const MIN_SPARED_DRAFTS = 7;
 
-/** Chooses how far each pass settles its sequences' recurrent state. */
+/** Chooses how far each forward settles its sequences' recurrent state. */
 export class Settler {
   private decodePasses = 0;
-  /** The state after all the rows of the last pass, if that left it in a free slot. */
+  /** The state after all the rows of the last forward, if that left it in a free slot. */
   private spared: { readonly sequence: Sequence; readonly length: number; readonly slot: number } | undefined;
 
   constructor(
@@ -36,7 +36,7 @@ export class Settler {
     private readonly sequences: readonly (Sequence | undefined)[],
   ) {}
 
-  /** Takes the entries of a pass that would settle every certain row, and gives those to run. */
+  /** Takes the entries of a forward that would settle every certain row, and gives those to run. */
   plan<E extends Entry>(phase: Phase, entries: readonly E[]): readonly E[] {
     const lone = phase === "decode" && entries.length === 1;
     if (!lone) this.spared = undefined;
@@ -51,7 +51,7 @@ export class Settler {
   }
 
   private inTurns<E extends Entry>(entries: readonly E[]): E[] {
-    // Slots take turns, so that every pass stores as many states as the next.
+    // Slots take turns, so that every forward stores as many states as the next.
     const turn = this.decodePasses++ % SETTLE_PERIOD;
     return entries.map((entry) => {
       const { slot, replay, tokens } = entry.segment;
@@ -60,7 +60,7 @@ export class Settler {
     });
   }
 
-  /** Lookup's drafts are often all accepted, and a free slot then saves the next pass from replaying them. */
+  /** Lookup's drafts are often all accepted, and a free slot then saves the next forward from replaying them. */
   private withSpare<E extends Entry>(entry: E): E {
     const { sequence, segment, drafted } = entry;
     const { spared } = this;
@@ -81,7 +81,7 @@ export class Settler {
 
   /**
    * Chunks would replay decoded rows with their own rounding, and how many there are depends on the drafts and the
-   * batch. So decoding settles them, in a pass of one row that is taken back.
+   * batch. So decoding settles them, in a forward of one row that is taken back.
    */
   private settleDecoded(sequence: Sequence): void {
     const { phase, settled, length } = sequence.progress;

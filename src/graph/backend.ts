@@ -83,7 +83,7 @@ export interface Backend extends Disposable {
   readonly weights: WeightLayout;
   /** Whether it takes memory as late as it can, and so reads a checkpoint's files after loading. */
   readonly lazy?: boolean;
-  /** The most rows in a prefill pass: at most MAX_PREFILL_ROWS. */
+  /** The most rows in a prefill forward: at most MAX_PREFILL_ROWS. */
   readonly prefillRows: number;
   /** The most pairs of a query and a cached key in one, where a watchdog ends launches that run long. */
   readonly prefillPairs?: number;
@@ -110,7 +110,7 @@ export interface Backend extends Disposable {
 
 type PrefillLimits = Pick<Backend, "prefillRows" | "prefillPairs">;
 
-/** The most rows in a prefill pass that attends to `position` cached tokens. It halves as the context grows. */
+/** The most rows in a prefill forward that attends to `position` cached tokens. It halves as the context grows. */
 export function chunkSize({ prefillRows, prefillPairs = Infinity }: PrefillLimits, position: number): number {
   let rows = prefillRows;
   while (rows > 1 && rows * position >= prefillPairs) rows /= 2;

@@ -114,9 +114,9 @@ export interface RecurrentState {
 /**
  * The gated delta net: convolution, normalisation and recurrence. For each segment it replays `replay`
  * journalled rows, runs the new ones, stores the matrices as they stand after `commit` of those, and
- * journals the rest. A sequence's first pass (`start` 0) reads neither journal nor matrices, and the
+ * journals the rest. A sequence's first forward (`start` 0) reads neither journal nor matrices, and the
  * matrices also count as zero while `start` equals `replay`. Within a phase, a row's arithmetic is the same
- * whether it is new or replayed, and however the rows are divided among passes. It is the same in both
+ * whether it is new or replayed, and however the rows are divided among forwards. It is the same in both
  * phases unless the back end's `Settling` has chunks.
  */
 export interface DeltaNetOp {

@@ -1,5 +1,5 @@
 // When a delta net's rows are settled, that is, folded into its stored state. Until then they wait in the journal,
-// and each pass replays them. With chunks of 16, a prompt that is cut after 37 and 40 tokens takes
+// and each forward replays them. With chunks of 16, a prompt that is cut after 37 and 40 tokens takes
 //
 //   start  rows  replay  commit    settled afterwards
 //       0    37       0      32    32

@@ -1,6 +1,6 @@
 import type { Phase, Region } from "./tensor.ts";
 
-/** One row of a pass. Rows that only pad a bucket have `slot` -1, and no op stores state for them. */
+/** One row of a forward. Rows that only pad a bucket have `slot` -1, and no op stores state for them. */
 export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "widthAt"] as const;
 
 /**
@@ -10,9 +10,9 @@ export const ROW_FIELDS = ["slot", "segment", "index", "timeAt", "heightAt", "wi
  * - `replay`: earlier rows that were kept but are not yet in the recurrent state.
  * - `commit`: the stored state ends up holding the first `start + commit` tokens, and the rest are only journalled.
  *   It is from 0 to `rows`, or else `-replay`, which leaves the stored state alone. settling.ts says how it is chosen.
- * - `bank`: which of the slot's two journals to read. The pass writes `nextBank`.
- * - `spare`: if not 0, a free slot, in which a lone sequence's decode pass may also leave the state after all its rows.
- * - `resumes`: if not 0, the spare slot in which the last pass left the state at `start`, so that nothing need be
+ * - `bank`: which of the slot's two journals to read. The forward writes `nextBank`.
+ * - `spare`: if not 0, a free slot, in which a lone sequence's decode forward may also leave the state after all its rows.
+ * - `resumes`: if not 0, the spare slot in which the last forward left the state at `start`, so that nothing need be
  *   replayed. A back end heeds both of these or neither.
  */
 export const SEGMENT_FIELDS = [
@@ -30,7 +30,7 @@ export const SEGMENT_FIELDS = [
 export type RowRecord = Record<(typeof ROW_FIELDS)[number], number>;
 export type SegmentRecord = Record<(typeof SEGMENT_FIELDS)[number], number>;
 
-/** A pass with a negative `commit` appends to the journal that it reads. Any other writes the other one afresh. */
+/** A forward with a negative `commit` appends to the journal that it reads. Any other writes the other one afresh. */
 export function nextBank({ bank, commit }: Pick<SegmentRecord, "bank" | "commit">): number {
   return commit < 0 ? bank : 1 - bank;
 }
@@ -44,14 +44,14 @@ export interface SegmentInput extends Omit<SegmentRecord, "firstRow" | "rows" | 
   readonly positions?: readonly (readonly [number, number, number])[];
 }
 
-/** What a program is recorded for. Everything else about a pass is read from the step buffer. */
+/** What a program is recorded for. Everything else about a forward is read from the step buffer. */
 export interface StepShape {
   readonly phase: Phase;
   readonly rowCount: number;
   readonly segmentCount: number;
 }
 
-/** Where a program finds its pass. */
+/** Where a program finds its forward. */
 export interface Step extends StepShape {
   /** i32 [rowCount]. */
   readonly tokens: Region;

@@ -32,7 +32,7 @@ export const MAX_DECODE_ROWS = 256;
 export const MAX_SEGMENT_ROWS = 64;
 /** Of a batch with drafts. Every engine has working memory for these, and beyond them for one row a slot. */
 export const MAX_VERIFY_ROWS = 64;
-/** The most that any back end takes in one pass. */
+/** The most that any back end takes in one forward. */
 export const MAX_PREFILL_ROWS = 1024;
 
 /** `exact` keeps at least 12 bits of each activation, or F16. `fast` may use int8 for those that are rotated. */

@@ -1,4 +1,4 @@
-// What a sequence keeps on the device between passes. Each part of the engine declares its own, before any is allocated.
+// What a sequence keeps on the device between forwards. Each part of the engine declares its own, before any is allocated.
 
 import { CONV_TAPS, DELTA_HEAD, journalWidth, type KvCache, type RecurrentState } from "../graph/ops.ts";
 import type { DeviceBuffer } from "../graph/tensor.ts";

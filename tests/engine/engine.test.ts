@@ -65,8 +65,8 @@ onEachBackend((options) => {
       return tokens.map((token) => engine.decode([{ sequence, tokens: [token] }], LOGITS)[0][0]);
     });
     using open = new DisposableStack();
-    const windows = texts.map((tokens) => ({ sequence: open.use(engine.open()), tokens }));
-    expect(engine.decode(windows, LOGITS)).toEqual(alone);
+    const batch = texts.map((tokens) => ({ sequence: open.use(engine.open()), tokens }));
+    expect(engine.decode(batch, LOGITS)).toEqual(alone);
   });
 
   test("a prompt gives the same bits however it is divided", () => {

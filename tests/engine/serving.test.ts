@@ -46,8 +46,8 @@ function traced(engine, core, request) {
   using _noLookup = spyOn(Proposer.prototype, "widths").mockReturnValue([]);
   const decode = engine.submitDecode.bind(engine);
   let hidden: Float32Array | undefined;
-  using _spy = spyOn(engine, "submitDecode").mockImplementation((windows) =>
-    decode(windows, { onDraft: (trace) => (hidden ??= trace.at(-1).hidden) }),
+  using _spy = spyOn(engine, "submitDecode").mockImplementation((batch) =>
+    decode(batch, { onDraft: (trace) => (hidden ??= trace.at(-1).hidden) }),
   );
   const { cached, choices } = run(core, { ...request, maxTokens: 3, logprobs: 8 });
   return { cached, choices, hidden };

@@ -5,8 +5,12 @@ import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { encode } from "fast-png";
 import * as library from "mlxfast";
+import { buildLibraries } from "../../tools/native/build.ts";
 import { temporaryDirectory, tinyDrafterDirectory } from "../support/checkpoints.ts";
 import { tinyVisionCheckpoint } from "../support/vision.ts";
+
+// The package builds its kernels only once, and in a checkout they change.
+await buildLibraries({ only: ["cpu"] });
 
 const { EngineError, loadModel, PromptTooLong } = library;
 

@@ -147,7 +147,7 @@ emulatorSuite("the emulated kernels", () => {
     return out.slice(0, 32);
   }
 
-  test("the order of the matrix unit's sums changes a prefill matmul, and no decode matmul", () => {
+  test("the order of a matrix multiplication's sums changes a prefill matmul, and no decode matmul", () => {
     expect(firstRow("reverse-sums", "prefill", 8)).not.toEqual(firstRow("", "prefill", 8));
     expect(firstRow("reverse-sums", "decode", 8)).toEqual(firstRow("", "decode", 1));
   });

@@ -23,9 +23,9 @@ const times = [];
 const prompt = Array.from({ length: 61 }, (_, i) => (37 * i) % 1000);
 const rows = [engine.prefill(sequence, prompt, { logits: true })];
 for (const drafts of [[], [], [1, 2, 3, 4], []]) {
-  const window = { sequence, tokens: [rows.at(-1).token, ...drafts], tentative: drafts.length };
+  const entry = { sequence, tokens: [rows.at(-1).token, ...drafts], tentative: drafts.length };
   const onProfile = rows.length === 2 ? (profile) => times.push(...profile) : undefined;
-  rows.push(engine.decode([window], { logits: true, onProfile })[0][0]);
+  rows.push(engine.decode([entry], { logits: true, onProfile })[0][0]);
   if (drafts.length > 0) sequence.truncate(sequence.length - drafts.length);
 }
 

@@ -49,7 +49,7 @@ export type Under = <T>(choice: Partial<Choice>, work: () => T) => T;
 
 /**
  * Multiplies rows of one seeded input. The first row and the first output make the largest block sums that
- * can occur, with their low bits set, so that a matrix unit with narrow sums shows itself.
+ * can occur, with their low bits set, so that a tensor unit with narrow sums shows itself.
  */
 function matmuls(rig: Rig, phase: Phase, rows: number): (begin: number, end: number) => Float32Array {
   const source = rig.ternary(OUTPUTS, INPUTS);

@@ -9,7 +9,7 @@ type Storage = DeviceBuffer | Uint8Array;
 export interface Snapshot extends Progress {
   /** A copy of the recurrent state, the live journal and the drafter's memory. */
   readonly state: Storage;
-  /** Not copies: a sequence only ever writes past what it has read. */
+  /** Not copies: a sequence only ever writes past what it has computed. */
   readonly blocks: readonly number[];
   /** Its buffer and blocks may hold another's state by now. */
   dropped?: boolean;

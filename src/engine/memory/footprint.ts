@@ -48,7 +48,7 @@ export interface Footprint {
   readonly drafter: number;
   /** With its working memory. It is taken when the first image comes. */
   readonly vision: number;
-  /** A bound on what passes need while they run. */
+  /** A bound on what forwards need while they run. */
   readonly working: number;
   /** For each sequence that can be open. */
   readonly slot: number;
@@ -110,7 +110,7 @@ function drafterBytes(
   );
 }
 
-/** A program keeps the arena that it was recorded in, so the widest prefill and decode passes may both count. */
+/** A program keeps the arena that it was recorded in, so the widest prefill and decode forwards may both count. */
 function workingBytes(
   { config, drafter, prefillRows = MAX_PREFILL_ROWS }: ModelShape,
   streams: number,

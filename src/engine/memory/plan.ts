@@ -9,7 +9,7 @@ import { declareState } from "./state.ts";
 
 /** Left for the driver's programs and for rounding in its allocator. */
 export const RESERVE = 0.03;
-/** Memory goes first to this context and a few snapshots, without which each turn reads the whole chat again. */
+/** Memory goes first to this context and a few snapshots, without which each turn prefills the whole chat again. */
 export const SHORT_CONTEXT = 8192;
 const FEW_SNAPSHOTS = 3;
 /** Enough for one conversation, which is all that the KV cache of so small a device holds. */

@@ -4,7 +4,7 @@ import { type Graph, rowsOf, tensor } from "../../graph/graph.ts";
 import type { Rows } from "../../graph/ops.ts";
 import type { SegmentInput } from "../../graph/step.ts";
 import { type DeviceBuffer, MAX_SEGMENT_ROWS, type Region, type Tensor } from "../../graph/tensor.ts";
-import { type Drafter, type DraftPass, indexPerRow } from "../../model/drafters/drafter.ts";
+import { type DraftBatch, type Drafter, indexPerRow } from "../../model/drafters/drafter.ts";
 import type { SlotSpec, State } from "../../model/state.ts";
 
 /** By default, the tokens that a sequence may add without its drafter before that must catch up. */
@@ -38,8 +38,8 @@ export class Backlog {
     this.buffer = state.buffer(BACKLOG);
   }
 
-  /** Records the ops that set aside the rows of a pass. */
-  keep(g: Graph, feed: Feed<DraftPass>, stream: readonly Tensor[]): void {
+  /** Records the ops that set aside the rows of a forward. */
+  keep(g: Graph, feed: Feed<DraftBatch>, stream: readonly Tensor[]): void {
     const { rows } = stream[0];
     const places = this.places(feed, rows);
     for (const [entry, index] of this.drafter.reads.entries()) {
@@ -48,7 +48,7 @@ export class Backlog {
   }
 
   /** Records the ops by which the drafter takes in one segment of rows that were set aside. */
-  catchUp(g: Graph, feed: Feed<DraftPass>, rows: number): void {
+  catchUp(g: Graph, feed: Feed<DraftBatch>, rows: number): void {
     const rowCount = this.backend.bucket(rows, "decode");
     const step = feed.step({ phase: "decode", rowCount, segmentCount: 1 }, ({ segments }) => segments);
     const places = this.places(feed, rowCount);
@@ -60,7 +60,7 @@ export class Backlog {
     this.drafter.observe(g, feed, step, seen);
   }
 
-  private places(feed: Feed<DraftPass>, rowCount: number): Region {
+  private places(feed: Feed<DraftBatch>, rowCount: number): Region {
     const placeOf = ({ slot, start }: SegmentInput, i: number): number =>
       slot * this.capacity + ((start + i) % this.capacity);
     return indexPerRow(feed, rowCount, placeOf);

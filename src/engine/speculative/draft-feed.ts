@@ -4,20 +4,20 @@ import { type Graph, rowsOf } from "../../graph/graph.ts";
 import type { Rows } from "../../graph/ops.ts";
 import { rowsIn, type Step } from "../../graph/step.ts";
 import type { Region, Tensor } from "../../graph/tensor.ts";
-import type { DraftPass, DraftShape } from "../../model/drafters/drafter.ts";
+import type { DraftBatch, DraftShape } from "../../model/drafters/drafter.ts";
 
 /** Far more than the steps and sample records of the widest draft take. */
 const BYTES = 2 ** 17;
 
-export interface VerifiedPass extends DraftPass {
+export interface VerifiedBatch extends DraftBatch {
   /** To queue the next draft of a lone stream: what that draft is, for each number of these that may be accepted. */
-  readonly ahead?: readonly DraftPass[];
+  readonly ahead?: readonly DraftBatch[];
 }
 
 /**
- * The feed of the drafter's programs, which begins with the anchors and their drafts. The target's pass takes its
+ * The feed of the drafter's programs, which begins with the anchors and their drafts. The target's forward takes its
  * drafts from here. It can also leave the next draft's feed here, so that this is queued before the host has
- * read the pass's result, and the device does not wait for the host:
+ * read the forward's result, and the device does not wait for the host:
  *
  *     device  | verify n          | draft n+1                | verify n+1 ...
  *     host      queues draft n+1    reads n, queues verify n+1
@@ -30,14 +30,14 @@ export class DraftFeed {
     this.tokens = { buffer: backend.allocate(BYTES), offset: 0 };
   }
 
-  layout({ streams, depth }: DraftShape): FeedLayout<DraftPass> {
-    const feed = new FeedLayout<DraftPass>(this.tokens.buffer);
+  layout({ streams, depth }: DraftShape): FeedLayout<DraftBatch> {
+    const feed = new FeedLayout<DraftBatch>(this.tokens.buffer);
     feed.integers(streams * (1 + depth), ({ drafted }) => drafted.flatMap(({ tokens }) => tokens));
     return feed;
   }
 
   /** Records the copy of the drafts of up to `streams` streams into the target's step. */
-  take(g: Graph, feed: Feed<DraftPass>, step: Step, { streams, depth }: DraftShape): void {
+  take(g: Graph, feed: Feed<DraftBatch>, step: Step, { streams, depth }: DraftShape): void {
     const indices = feed.integers(streams, ({ segments, drafted }) => {
       const firstRows = new Int32Array(streams).fill(-1);
       firstRows.set(drafted.map((segment) => rowsIn(segments.slice(0, segments.indexOf(segment)))));
@@ -53,16 +53,16 @@ export class DraftFeed {
    */
   refill(
     g: Graph,
-    feed: Feed<VerifiedPass>,
+    feed: Feed<VerifiedBatch>,
     step: Step,
     chosen: Tensor,
     depth: number,
-    next: FeedLayout<DraftPass>,
+    next: FeedLayout<DraftBatch>,
   ): void {
     const words = next.length;
     const outcomes = feed.integers((1 + depth) * words, ({ ahead = [] }) => {
       const table = new Int32Array(ahead.length * words);
-      for (const [accepted, pass] of ahead.entries()) table.set(next.encode(pass), accepted * words);
+      for (const [accepted, batch] of ahead.entries()) table.set(next.encode(batch), accepted * words);
       return table;
     });
     const indices = g.accept(chosen, step.tokens, depth);

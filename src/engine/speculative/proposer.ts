@@ -29,7 +29,7 @@ export interface ProposerOptions {
   readonly lookupDepth?: number;
   /** The back end's name, which says what rows cost until steps are timed. The default is a GPU. */
   readonly backend?: Backend["name"];
-  /** Ignores the clock, so that one text always takes the same rounds. */
+  /** Ignores the clock, so that one text always takes the same steps. */
   readonly repeatable?: boolean;
 }
 

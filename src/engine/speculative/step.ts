@@ -10,7 +10,7 @@ import { type Attribution, type Drafts, fixedDepth, type Proposer, widthOf } fro
 /** A sequence that is generating. */
 export interface Generation {
   readonly sequence: Sequence;
-  /** The last token emitted, which the model has not read yet. */
+  /** The last token emitted, which the model has not computed yet. */
   lastToken: number;
   /** Emitting one of these ends a step, and a free run. */
   readonly stopTokens?: readonly number[];

@@ -42,7 +42,7 @@ interface Run {
   readonly slot: number;
   readonly from: number;
   readonly to: number;
-  /** Stores keys and values, with no query heads. A pass is all of one kind. */
+  /** Stores keys and values, with no query heads. A forward is all of one kind. */
   readonly storeOnly?: boolean;
 }
 
@@ -173,7 +173,7 @@ function agreement(shape: Shape, prompt: number, large: boolean): Case {
 
 function identity(shape: Shape, phase: Phase, cuts: readonly number[], large: boolean): Case {
   return {
-    ...named(shape, `${phase} attention after ${shape.cached} tokens: a row is the same in any window`),
+    ...named(shape, `${phase} attention after ${shape.cached} tokens: a row is the same in any verify batch`),
     large,
     pairs: (rig) => {
       const pass = attention(rig, shape);

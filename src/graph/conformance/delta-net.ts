@@ -8,7 +8,7 @@ const SLOTS = 6;
 const MAX_UNSETTLED = 15;
 const TEXT_ROWS = 80;
 
-/** `rows` of the slot's text from where it stands, then `junk` rows that the next pass takes back. */
+/** `rows` of the slot's text from where it stands, then `junk` rows that the next forward takes back. */
 interface Run {
   readonly slot: number;
   readonly rows: number;
@@ -160,11 +160,11 @@ export const DELTA_NET_CASES: readonly Case[] = [
   agreement(1, 9, 18),
   agreement(1, 2, 72, true),
   {
-    name: "delta net: windows, replays and rollbacks give the bits of one row at a time",
+    name: "delta net: verify batches, replays and rollbacks give the bits of one row at a time",
     pairs: (rig) => {
       const { pass, stored } = deltaNet(rig, 1, 3);
       const serial = Array.from({ length: 34 }, () => pass("decode", [{ slot: 0, rows: 1 }])[0]);
-      const windows = [
+      const batches = [
         { rows: 3, junk: 2, commit: 0 },
         { rows: 1, junk: 6, commit: 1 },
         { rows: 5, commit: 1 },
@@ -178,7 +178,7 @@ export const DELTA_NET_CASES: readonly Case[] = [
         ]),
       );
       return [
-        [concat(windows.map(([, out]) => out)), concat(serial)],
+        [concat(batches.map(([, out]) => out)), concat(serial)],
         [stored(1), stored(0)],
       ];
     },
@@ -188,7 +188,7 @@ export const DELTA_NET_CASES: readonly Case[] = [
     pairs: (rig) => {
       const { pass, stored } = deltaNet(rig, 1, 3);
       const alone = pass("decode", [{ slot: 0, rows: 33 }])[0];
-      const windows = [
+      const batches = [
         { rows: 9, commit: 0, spare: 2 },
         { rows: 16, commit: 1, spare: 2, resumes: 2 },
         { rows: 3, junk: 5, commit: 0, spare: 2, resumes: 2 },
@@ -196,7 +196,7 @@ export const DELTA_NET_CASES: readonly Case[] = [
         { rows: 1, resumes: 3 },
       ].flatMap((run) => pass("decode", [{ slot: 1, ...run }]));
       return [
-        [concat(windows), alone],
+        [concat(batches), alone],
         [stored(1), stored(0)],
       ];
     },

@@ -74,7 +74,7 @@ function agreement(phase: Phase, rows: number, form: Form): Case {
   };
 }
 
-/** The rows go through in one pass, and again in passes of these sizes. */
+/** The rows go through in one forward, and again in forwards of these sizes. */
 function invariance(phase: Phase, sizes: readonly number[], form: Form): Case {
   const rows = sizes.reduce((a, b) => a + b);
   return {

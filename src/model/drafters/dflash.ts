@@ -14,7 +14,7 @@ import { embed, type Linear } from "../linear.ts";
 import { head, type Model } from "../model.ts";
 import { loadRope } from "../rope.ts";
 import type { State } from "../state.ts";
-import type { DraftBlock, Drafter, DrafterDeclaration, DraftPass, DraftTrace } from "./drafter.ts";
+import type { DraftBatch, DraftBlock, Drafter, DrafterDeclaration, DraftTrace } from "./drafter.ts";
 import type { DrafterLoader, DraftLayer } from "./loader.ts";
 
 interface Convolution {
@@ -149,7 +149,7 @@ export class Dflash implements Drafter {
     this.codebooks = { predecessors: codebook("predecessor"), successors: codebook("successor") };
   }
 
-  propose(g: Graph, feed: Feed<DraftPass>, { streams, depth, tokens, counts }: DraftBlock): DraftTrace {
+  propose(g: Graph, feed: Feed<DraftBatch>, { streams, depth, tokens, counts }: DraftBlock): DraftTrace {
     const { backend, config, target } = this;
     const rowCount = backend.bucket(streams * (depth + 1), "decode");
     const step = feed.step({ phase: "decode", rowCount, segmentCount: streams }, ({ drafted }) =>
@@ -181,7 +181,7 @@ export class Dflash implements Drafter {
     return [{ hidden, logits, rows }];
   }
 
-  observe(g: Graph, _feed: Feed<DraftPass>, step: Step, taps: readonly Tensor[]): void {
+  observe(g: Graph, _feed: Feed<DraftBatch>, step: Step, taps: readonly Tensor[]): void {
     const context = g.norm(g.denseMatmul(g.concat(taps), this.fc), this.contextNorm);
     for (const layer of this.layers) attend(g, step, g.denseMatmul(context, layer.storeProj), layer, 0);
   }

@@ -21,8 +21,8 @@ export function moved(segment: Segment, start: number, tokens = segment.tokens):
   return { ...segment, start, tokens, positions: positionAt && tokens.map((_, i) => positionAt(start + i)) };
 }
 
-/** A pass of the target, as a drafter's program is told about it. */
-export interface DraftPass {
+/** A forward of the target, as a drafter's program is told about it. */
+export interface DraftBatch {
   readonly segments: readonly Segment[];
   /** Those segments that are to be drafted. Each holds its anchor, then a placeholder for each draft. */
   readonly drafted: readonly Segment[];
@@ -55,18 +55,18 @@ export interface DrafterDeclaration {
 /** Guesses how sequences continue. A poor guess costs time, never correctness. */
 export interface Drafter extends Pick<DrafterDeclaration, "reads"> {
   /** Records the ops that guess `depth` tokens after each drafted anchor. Leaves the target's state alone. */
-  propose(g: Graph, feed: Feed<DraftPass>, block: DraftBlock): DraftTrace;
+  propose(g: Graph, feed: Feed<DraftBatch>, block: DraftBlock): DraftTrace;
   /**
-   * Records the ops that take in every row of the target's pass. `seen` has the streams that it `reads`.
+   * Records the ops that take in every row of the target's forward. `seen` has the streams that it `reads`.
    * What a row leaves behind is filed under its position, so a row that is later taken back is simply written
    * over, and nothing waits for the host to accept it.
    */
-  observe(g: Graph, feed: Feed<DraftPass>, step: Step, seen: readonly Tensor[]): void;
+  observe(g: Graph, feed: Feed<DraftBatch>, step: Step, seen: readonly Tensor[]): void;
 }
 
-/** Indices for a copy: `index` of row i of each segment, and -1 for the rows that pad the pass. */
+/** Indices for a copy: `index` of row i of each segment, and -1 for the rows that pad the forward. */
 export function indexPerRow(
-  feed: Feed<DraftPass>,
+  feed: Feed<DraftBatch>,
   rowCount: number,
   index: (segment: Segment, i: number) => number,
 ): Region {

@@ -14,10 +14,10 @@ import { head, type Model } from "../model.ts";
 import { loadRope } from "../rope.ts";
 import type { State } from "../state.ts";
 import {
+  type DraftBatch,
   type DraftBlock,
   type Drafter,
   type DrafterDeclaration,
-  type DraftPass,
   type DraftTrace,
   indexPerRow,
   moved,
@@ -72,7 +72,7 @@ export class MtpHead implements Drafter {
 
   propose(
     g: Graph,
-    feed: Feed<DraftPass>,
+    feed: Feed<DraftBatch>,
     { streams, depth, sampled, tokens, counts, biases }: DraftBlock,
   ): DraftTrace {
     const shape = {
@@ -105,7 +105,7 @@ export class MtpHead implements Drafter {
   }
 
   /** Each row's token meets the state before it, so the cache is what a fresh prefill would give. */
-  observe(g: Graph, feed: Feed<DraftPass>, step: Step, [embedding, last]: readonly Tensor[]): void {
+  observe(g: Graph, feed: Feed<DraftBatch>, step: Step, [embedding, last]: readonly Tensor[]): void {
     const states = g.norm(last, this.target.norm);
     const { rows, width } = states;
 

@@ -59,8 +59,8 @@ function logitsOn(backend, kvBits, mode) {
     return sequence;
   });
   for (const draft of [3, 0, 2]) {
-    const windows = sequences.map((sequence) => ({ sequence, tokens: [sequence.length], draft }));
-    keep(engine.decode(windows, readout));
+    const batch = sequences.map((sequence) => ({ sequence, tokens: [sequence.length], draft }));
+    keep(engine.decode(batch, readout));
     for (const [i, sequence] of sequences.entries()) sequence.truncate(sequence.length - Math.min(i, draft));
   }
   return seen;

@@ -1,11 +1,11 @@
 // A kernel that no launch names is dead, and a launch that names no kernel fails only on its own hardware.
 
+import { dlopen } from "bun:ffi";
 import { expect, test } from "bun:test";
-import { readFileSync } from "node:fs";
-import { join } from "node:path";
 import { fetchHalves } from "../../src/backends/cpu/half.ts";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
 import { cudaLowering } from "../../src/backends/cuda/lowering.ts";
+import { NativeDevice } from "../../src/backends/library.ts";
 import { metalLowering } from "../../src/backends/metal/lowering.ts";
 import { FAMILIES, variantsOf } from "../../src/backends/metal/variants.ts";
 import { NativeBackend } from "../../src/backends/native-backend.ts";
@@ -17,9 +17,10 @@ import { ACTIVATIONS, PATCH_HEADS } from "../../src/graph/vision-ops.ts";
 import { backbone } from "../../src/model/model.ts";
 import { qwen3_5 } from "../../src/model/qwen3_5.ts";
 import { MODEL_CONFIGS } from "../../src/synthetic/sizes.ts";
-import { CPU_VARIANTS, cpuTarget } from "../../tools/native/cpu.ts";
-import { kernelSource, LIBRARIES } from "../../tools/native/metal.ts";
-import { filesIn, ROOT } from "../../tools/native/target.ts";
+import { buildEmulator } from "../../tools/metal-emulator/build.ts";
+import { buildLibraries } from "../../tools/native/build.ts";
+import { CPU_VARIANTS } from "../../tools/native/cpu.ts";
+import { emulatorSuite } from "../metal/support.ts";
 import { GPUS } from "../support/kernels/gpus.ts";
 
 const { hidden, intermediate, attention, deltaNet } = MODEL_CONFIGS["27b"];
@@ -117,22 +118,22 @@ function launched(lowerings) {
   return [...names].sort();
 }
 
-/** Source with its own macros expanded, and adjacent strings joined. */
-function expanded(paths, ...flags) {
-  const [[compiler]] = cpuTarget().commands;
-  const source = paths.map((path) => readFileSync(path, "utf8").replace(/^#include .*/gm, "")).join("\n");
-  const { stdout } = Bun.spawnSync([compiler, "-E", "-P", ...flags, "-x", "c", "-"], {
-    stdin: Buffer.from(source),
+const wanted = process.env.MLXFAST_TEST_BACKENDS?.split(",").includes("cuda") ?? true;
+const libraries = await buildLibraries({ only: wanted ? ["cpu", "cuda"] : ["cpu"] });
+
+function kernelsIn(device, variant = "") {
+  const { symbols } = dlopen(libraries.get(device), {
+    mf_kernel_name: { args: ["buffer", "u32"], returns: "cstring" },
   });
-  return stdout.toString().replace(/"\s+"/g, "");
+  const nameAt = (index) => String(symbols.mf_kernel_name(Buffer.from(`${variant}\0`), index) ?? "");
+  const names = [];
+  while (nameAt(names.length)) names.push(nameAt(names.length));
+  return names.sort();
 }
 
-const namesIn = (text, pattern) => [...text.matchAll(pattern)].map(([, name]) => name).sort();
-
-test.each(Object.keys(Object.assign({}, ...Object.values(CPU_VARIANTS))))(
+test.each(Object.keys(CPU_VARIANTS[process.arch]))(
   "the CPU's %s kernels are those that are launched",
   (kernels) => {
-    const table = expanded([join(ROOT, "cpu/variant.c")], `-DVARIANT_${kernels}`);
     const lowered = launched((precision) =>
       [8, 64].map((units) =>
         cpuLowering({ kernels, units, amx: kernels === "avx512vnni" && units === 64 }, precision),
@@ -141,25 +142,27 @@ test.each(Object.keys(Object.assign({}, ...Object.values(CPU_VARIANTS))))(
     const fetches = PRECISIONS.map(
       (precision) => fetchHalves({ outputs: 1, inputs: 64 }, {}, precision).kernel,
     );
-    expect([...lowered, ...fetches].sort()).toEqual(namesIn(table, /\{ ?"(\w+)"/g));
+    expect([...lowered, ...fetches].sort()).toEqual(kernelsIn("cpu", kernels));
   },
 );
 
-test("CUDA's kernels are those that are launched on some GPU", () => {
+test.if(libraries.has("cuda"))("CUDA's kernels are those that are launched on some GPU (needs nvcc)", () => {
   const gpus = Object.values(GPUS);
   expect(launched((precision, options) => gpus.map((gpu) => cudaLowering(gpu, precision, options)))).toEqual(
-    namesIn(expanded(filesIn("cuda", ".cu")), /MF_KERNEL\("(\w+)"/g),
+    kernelsIn("cuda"),
   );
 });
 
-test("Metal's kernels are those that are launched under some tuning", () => {
-  // Choice i has variant i of every family that has so many.
-  const variants = FAMILIES.map((family) => variantsOf(family, true));
-  const choices = Array.from({ length: Math.max(...variants.map(({ length }) => length)) }, (_, i) =>
-    Object.fromEntries(FAMILIES.map((family, at) => [family, variants[at][i] ?? variants[at][0]])),
-  );
-  const lowerings = (precision, options) =>
-    precision === "exact" ? choices.map((choice) => metalLowering(() => choice, options)) : [];
-  const source = LIBRARIES.map((library) => kernelSource(library)).join("\n");
-  expect(launched(lowerings)).toEqual(namesIn(source, /^kernel void (\w+)/gm));
+emulatorSuite("Metal", () => {
+  test("its kernels are those that are launched under some tuning", async () => {
+    // Choice i has variant i of every family that has so many.
+    const variants = FAMILIES.map((family) => variantsOf(family, true));
+    const choices = Array.from({ length: Math.max(...variants.map(({ length }) => length)) }, (_, i) =>
+      Object.fromEntries(FAMILIES.map((family, at) => [family, variants[at][i] ?? variants[at][0]])),
+    );
+    const lowerings = (precision, options) =>
+      precision === "exact" ? choices.map((choice) => metalLowering(() => choice, options)) : [];
+    using device = new NativeDevice(await buildEmulator("library"), 0, "tensor-ops");
+    expect(launched(lowerings)).toEqual(device.facts().pipelines.toSorted());
+  });
 });
