@@ -10,13 +10,13 @@ struct SplitWeights {
   static_assert(MAX_SPLITS == 64);
   float weights[2], total;
 
-  // `termsOf` gives a split's best score and its total.
+  // `statisticsOf` gives a split's best score and its total.
   template <typename Terms>
-  MF_DEVICE SplitWeights(int splits, Terms termsOf) {
+  MF_DEVICE SplitWeights(int splits, Terms statisticsOf) {
     float2 statistics[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-      statistics[i] = 32 * i + laneId() < splits ? termsOf(32 * i + laneId()) : float2{-INFINITY, 0.0f};
+      statistics[i] = 32 * i + laneId() < splits ? statisticsOf(32 * i + laneId()) : float2{-INFINITY, 0.0f};
     const float best = maxLanes(fmaxf(statistics[0].x, statistics[1].x));
     weights[0] = exp2f(statistics[0].x - best), weights[1] = exp2f(statistics[1].x - best);
     total = sumLanes(fmaf(weights[0], statistics[0].y, weights[1] * statistics[1].y));

@@ -93,12 +93,12 @@ function sparedBytes(columns: number, { hopper }: Gpu): number {
 
 function shapeOf({ op, side, between }: DecodeJob, gpu: Gpu): DecodeShape {
   const layout = columnsOf(op.x, gpu);
-  const { passes, columns, batchRows, chunkBytes } = layout;
+  const { passes, columns, passRows, chunkBytes } = layout;
   const { setTiles, parts, warps } = layout.grouped ? WORKERS.groups : WORKERS.warps;
   const [tiles, chunks] = [ceilDiv(op.matrix.outputs, TILE_ROWS), chunksOf(op.x.width)];
   const recordBytes = gpu.trits ? TRIT_RECORD_BYTES : RECORD_BYTES;
   const weightBytes = setTiles * recordBytes;
-  const fixedBytes = 4 * parts * batchRows * (setTiles * TILE_ROWS + PARTIAL_PADDING) + ALIGNMENT_BYTES;
+  const fixedBytes = 4 * parts * passRows * (setTiles * TILE_ROWS + PARTIAL_PADDING) + ALIGNMENT_BYTES;
 
   const room = gpu.sharedBytes - sparedBytes(columns, gpu) - fixedBytes;
   const stagesIn = (bytes: number, each: number): number =>

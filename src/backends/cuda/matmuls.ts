@@ -57,7 +57,7 @@ export interface Columns {
   readonly passes: number;
   /** Of one pass. A row is one int8 column of the tensor core's operand, or at `exact` a high and a low one. */
   readonly columns: number;
-  readonly batchRows: number;
+  readonly passRows: number;
   readonly chunkBytes: number;
   /** Whether the kernel for a lone column multiplies them, or warp groups do. */
   readonly single: boolean;
@@ -75,7 +75,7 @@ export function columnsOf(x: Rotated, { precision, sharedBytes, hopper, trits }:
   return {
     passes,
     columns,
-    batchRows: exact ? columns / 2 : columns,
+    passRows: exact ? columns / 2 : columns,
     chunkBytes,
     single: total === 1 && !trits,
     grouped,
