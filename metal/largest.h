@@ -20,6 +20,17 @@ INLINE uint2 best_of_columns(device const uint* row, uint first, uint stride, ui
   return best;
 }
 
+// The next entry in the merge of `count` sorted lists, which begin `stride` apart. `taken` counts the entries
+// that have come from this lane's list.
+template <typename Pointer>
+INLINE uint2 next_merged(Pointer lists, uint stride, uint count, thread uint& taken, uint lane) {
+  uint2 head = no_entry();
+  if (lane < count) head = lists[lane * stride + taken];
+  uint2 best = best_of_lanes(head);
+  if (head.y == best.y) taken++;
+  return best;
+}
+
 // A threadgroup finds the k best entries of its slice. `lists` is SIMDS * k long.
 INLINE void list_slice(device const uint* row, uint width, uint slice, uint slices, uint k,
                        threadgroup uint2* lists, device uint2* merged, uint simd_index, uint lane) {
@@ -37,10 +48,7 @@ INLINE void list_slice(device const uint* row, uint width, uint slice, uint slic
 
   uint taken = 0;
   for (uint i = 0; i < k; i++) {
-    uint2 head = no_entry();
-    if (lane < SIMDS) head = lists[lane * k + taken];
-    uint2 best = best_of_lanes(head);
-    if (head.y == best.y) taken++;
+    uint2 best = next_merged(lists, k, SIMDS, taken, lane);
     if (lane == 0) merged[i] = best;
   }
 }
@@ -50,10 +58,7 @@ INLINE void merge_slices(device const uint* row, device const uint2* lists, uint
                          device uint* pairs, uint lane) {
   uint taken = 0;
   for (uint i = 0; i < k; i++) {
-    uint2 head = no_entry();
-    if (lane < slices) head = lists[lane * stride + taken];
-    uint2 best = best_of_lanes(head);
-    if (head.y == best.y) taken++;
+    uint2 best = next_merged(lists, stride, slices, taken, lane);
     if (lane == 0) {
       pairs[2 * i] = best.y;
       pairs[2 * i + 1] = row[best.y];
