@@ -2,8 +2,8 @@
 //
 // Shapes  logits [rows, width]. See SampleOp in src/graph/sampling.ts.
 // Layout  scores holds the rows that have a bias, a mask or penalties. Scratch holds the peak of each
-// SAMPLE_RUN of scores. Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a
-// time, from
+//         SAMPLE_RUN of scores.
+// Work    Row x. Nothing is sorted: the edges of top-k and top-p are found a digit at a time, from
 //         histograms. Every pass but the first skips the runs whose peak is too low to matter.
 // Bound   Reading the row once. Without top-k, each logit may also cost an exponential and a hash.
 // Oracle  src/graph/reference/sample.ts.

@@ -1,9 +1,9 @@
 // rotate: out = H(signs * prologue(x)), in the layout that a matmul reads (layout.cuh).
 //
 // Work    Decode: one block per chunk of a few rows, or one warp with many rows. Prefill: one block per row,
-// one warp per chunk. A norm's
-//         factor is applied after the transform, which is linear, and when decoding after the matmul too. A
-//         Hadamard block that spans chunks is then read whole for each of them, so no blocks meet.
+//         one warp per chunk. A norm's factor is applied after the transform, which is linear, and when
+//         decoding after the matmul too. A Hadamard block that spans chunks is then read whole for each of
+//         them, so no blocks meet.
 // Rounds  Decode: each group of 128 to integers up to 127 (fast) or 32639 (exact). Prefill: to F16.
 // Bound   Decode: latency. Prefill: bandwidth, 6 bytes an entry.
 

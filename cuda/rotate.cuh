@@ -1,4 +1,4 @@
-// The parts of a decode rotation that its own kernel and the persistent kernel share.
+// How a rotation rounds a group to integers, and finds a norm's mean square.
 #pragma once
 
 #include "hadamard.cuh"

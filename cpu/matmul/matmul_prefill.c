@@ -3,8 +3,9 @@
 // Shapes  x [rows, inputs], W [outputs, inputs], out [rows, outputs], or half as wide for gate/up.
 // Layout  See matmul.h and panel.h.
 // Work    Strips are divided along x. A step takes one block past as many rows as have their sums in
-// registers. Bound   Integer multiplies: rows * planes for each weight. Oracle  matmul in
-// src/graph/reference/linear.ts.
+//         registers.
+// Bound   Integer multiplies: rows * planes for each weight.
+// Oracle  matmul in src/graph/reference/linear.ts.
 
 #include "panel.h"
 

@@ -1,9 +1,8 @@
 // delta_net_streams: the delta net for decoding many sequences, with the bits of delta_net.cu.
 //
-// Work    A block takes one value head of one segment, and keeps its whole matrix in registers. While that is
-// on
-//         its way, the raw inputs of a batch of steps are copied to shared memory. Each warp then prepares
-//         one step. A replayed step needs no query, and has no output.
+// Work    A block takes one value head of one segment, and keeps its whole matrix in registers. While that
+//         is on its way, the raw inputs of a batch of steps are copied to shared memory. Each warp then
+//         prepares one step. A replayed step needs no query, and has no output.
 // Bound   Memory bandwidth: 64 KB read for each block, and as much written if the pass stores its state
 //         (src/graph/settling.ts).
 

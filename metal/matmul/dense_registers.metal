@@ -6,8 +6,7 @@
 //         adjacent weights of each of its outputs, and line l has 8 adjacent inputs of each of its rows. So
 //         step j multiplies the inputs 8 l + j. The next weights are fetched meanwhile, where they fit.
 // Bound   Arithmetic: for each weight R multiply-adds in SIMD-group matrices, and 1 to 2.5 operations to
-// widen it.
-//         No weight passes through threadgroup memory, and the only barrier is where the splits meet.
+//         widen it. No weight passes through threadgroup memory, and the splits meet at the only barrier.
 // Oracle  The reference denseMatmul.
 
 #include "dense.h"

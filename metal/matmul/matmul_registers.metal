@@ -7,8 +7,7 @@
 //         Sums start at the correction, and the next block's codes are fetched meanwhile. The bits are those
 //         of the scalar kernel.
 // Bound   Arithmetic: for each weight R multiply-adds in SIMD-group matrices, and 0.8 + R / 40 other
-// operations.
-//         No weight passes through threadgroup memory, and the only barrier is where the strands meet.
+//         operations. No weight passes through threadgroup memory, and the strands meet at the only barrier.
 // Oracle  The reference matmul, and for the bits matmul_rows_1.
 
 #include "lanes.h"
