@@ -61,7 +61,7 @@ async function check(directory: string, choice: Choice): Promise<boolean> {
 
 await runTool(
   defineCommand({
-    meta: { name: "check-oracle", description: "Compare the engine's logits with an outside recording." },
+    meta: { description: "Compare the engine's logits with an outside recording." },
     args: {
       directory: {
         type: "positional",

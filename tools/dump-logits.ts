@@ -17,7 +17,7 @@ import { runTool } from "./run-tool.ts";
 
 await runTool(
   defineCommand({
-    meta: { name: "dump-logits", description: "Write logits for comparison with Hugging Face transformers." },
+    meta: { description: "Write logits for comparison with Hugging Face transformers." },
     args: {
       checkpoint: { type: "positional", description: "The model's folder" },
       output: { type: "positional", description: "A folder for tokens.json, exact.f32 and fast.f32" },

@@ -229,8 +229,8 @@ export class Engine {
   }
 
   /** The logits of one prediction of the last forward, counted over all its entries. Any other program spoils them. */
-  logits(row: number, into?: Float32Array): Float32Array {
-    return this.programs.logits(row, into);
+  logits(row: number): Float32Array {
+    return this.programs.logits(row);
   }
 
   /** Sets those logits aside on the device, in case the sequence's next token has to be sampled again. */

@@ -58,9 +58,10 @@ export class PrefillBudget {
     const [first, ...others] = wants;
     const lengths = [this.prefillRows(first.position, first.rows, othersDecode)];
     if (lengths[0] < first.rows) return lengths;
+    const affordable = this.affordable(true);
     let [total, furthest, prompts] = [first.rows, first.position, 1];
     for (const { position, rows } of others) {
-      const room = Math.min(this.affordable(true), chunkSize(this.backend, Math.max(furthest, position)));
+      const room = Math.min(affordable, chunkSize(this.backend, Math.max(furthest, position)));
       const joins = prompts < MAX_SHARED_PROMPTS && total + rows <= room;
       lengths.push(joins ? rows : 0);
       if (joins) [total, furthest, prompts] = [total + rows, Math.max(furthest, position), prompts + 1];

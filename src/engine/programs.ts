@@ -107,9 +107,9 @@ export class Programs {
   }
 
   /** One predicted row of the last forward, so long as no other program has run. */
-  logits(row: number, into?: Float32Array): Float32Array {
+  logits(row: number): Float32Array {
     const { program, result } = this.last as Required<Recorded>;
-    return program.read(result.logits, into ?? new Float32Array(result.logits.width), row);
+    return program.read(result.logits, new Float32Array(result.logits.width), row);
   }
 
   /** Sets one such row aside on the device, for `resample`. */

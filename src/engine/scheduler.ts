@@ -109,7 +109,7 @@ export class Scheduler {
       const rows = budget.recomputeRows(Math.min(request.uncomputed, request.maxRows), othersDecode);
       return this.makeRoom(request) ? { kind: "recompute", requests: [request], rows } : undefined;
     }
-    const sharing = others.filter((other) => other !== request && request.canShare && other.canShare);
+    const sharing = request.canShare ? others.filter((other) => other !== request && other.canShare) : [];
     const candidates = [request, ...sharing];
     const wants = candidates.map(({ wanted }) => wanted);
     const shares = budget.share(wants, othersDecode);

@@ -1,15 +1,9 @@
 import { prefillCommit, SETTLE_PERIOD, type Settling } from "../graph/settling.ts";
 import type { Phase } from "../graph/tensor.ts";
 import type { Segment } from "../model/drafters/drafter.ts";
-import type { BatchShape } from "./forwards.ts";
+import type { BatchShape, ForwardEntry } from "./forwards.ts";
 import type { Programs } from "./programs.ts";
 import type { Sequence } from "./sequence.ts";
-
-interface Entry {
-  readonly sequence: Sequence;
-  readonly segment: Segment;
-  readonly drafted?: boolean;
-}
 
 /** The forward that settles decoded rows before a prefill. */
 export const SETTLING_PASS: BatchShape = {
@@ -37,7 +31,7 @@ export class Settler {
   ) {}
 
   /** Takes the entries of a forward that would settle every certain row, and gives those to run. */
-  plan<E extends Entry>(phase: Phase, entries: readonly E[]): readonly E[] {
+  plan(phase: Phase, entries: readonly ForwardEntry[]): readonly ForwardEntry[] {
     const lone = phase === "decode" && entries.length === 1;
     if (!lone) this.spared = undefined;
     if (phase === "prefill") return entries.map((entry) => ({ ...entry, segment: this.inChunks(entry) }));
@@ -50,7 +44,7 @@ export class Settler {
     this.spared = undefined;
   }
 
-  private inTurns<E extends Entry>(entries: readonly E[]): E[] {
+  private inTurns(entries: readonly ForwardEntry[]): ForwardEntry[] {
     // Slots take turns, so that every forward stores as many states as the next.
     const turn = this.decodePasses++ % SETTLE_PERIOD;
     return entries.map((entry) => {
@@ -61,7 +55,7 @@ export class Settler {
   }
 
   /** Lookup's drafts are often all accepted, and a free slot then saves the next forward from replaying them. */
-  private withSpare<E extends Entry>(entry: E): E {
+  private withSpare(entry: ForwardEntry): ForwardEntry {
     const { sequence, segment, drafted } = entry;
     const { spared } = this;
     const resumes = spared?.sequence === sequence && spared.length === segment.start;
@@ -73,7 +67,7 @@ export class Settler {
     return { ...entry, segment: { ...segment, spare, resumes: resumes ? spared.slot : 0 } };
   }
 
-  private inChunks({ sequence, segment: { tokens } }: Entry): Segment {
+  private inChunks({ sequence, segment: { tokens } }: ForwardEntry): Segment {
     if (this.settling.chunk > 1) this.settleDecoded(sequence);
     const segment = sequence.segment(tokens, 0);
     return { ...segment, commit: prefillCommit(this.settling, segment, tokens.length) };

@@ -70,7 +70,7 @@ async function peerDevice(
 
 await runTool(
   defineCommand({
-    meta: { name: "time-peer", description: "Time prefill, decoding and several streams beside llama.cpp." },
+    meta: { description: "Time prefill, decoding and several streams beside llama.cpp." },
     args: {
       bench: { type: "positional", description: "The llama-bench program" },
       batched: { type: "positional", description: "The llama-batched-bench program" },

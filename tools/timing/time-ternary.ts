@@ -28,7 +28,7 @@ const COLUMNS = [
 
 await runTool(
   defineCommand({
-    meta: { name: "time-ternary", description: "Time a ternary checkpoint on the CPU, beside llama.cpp." },
+    meta: { description: "Time a ternary checkpoint on the CPU, beside llama.cpp." },
     args: {
       peer: { type: "positional", description: "The llama-bench program" },
       gguf: { type: "positional", description: "From tools/reference/write_tq2_gguf.py" },

@@ -56,7 +56,7 @@ async function coldStart(threads: number): Promise<number[]> {
 
 await runTool(
   defineCommand({
-    meta: { name: "time-trained", description: "Time SmolLM2-135M on the CPU, beside llama.cpp." },
+    meta: { description: "Time SmolLM2-135M on the CPU, beside llama.cpp." },
     args: {
       peer: { type: "positional", description: "The llama-bench program" },
       gguf: { type: "positional", description: "The same model as a 16-bit GGUF" },

@@ -46,7 +46,7 @@ function encodeOnce(backend: Backend, source: VisionSource, image: Image): Float
 
 await runTool(
   defineCommand({
-    meta: { name: "time-vision", description: "Time the vision tower of a checkpoint." },
+    meta: { description: "Time the vision tower of a checkpoint." },
     args: {
       checkpoint: { type: "positional", description: "A model with a vision tower" },
       backend: { type: "enum", options: [...BACKEND_CHOICES], default: "auto", description: "The device" },
