@@ -51,29 +51,54 @@ MF_DEVICE Key reduceBlock(Key value, int turn) {
   return Combine::overWarp(laneId() < THREADS / 32 ? warps[turn % 2][laneId()] : 0);
 }
 
-// Thread r gets the r-th largest of keyAt(begin) … keyAt(end - 1), for r < k. Keys past the first TOP_K_SLICE
-// are read again by the thread that had the last one found.
+// Thread r gets the r-th largest of keyAt(begin) … keyAt(end - 1), for r < k, or 0 if there are too few. The
+// keys are dealt into MAX_TOP_K hands. At least k are as large as the k-th largest of the hands' best, and
+// mostly few more, so only those are ranked. They go on with each further TOP_K_SLICE of keys.
 template <int THREADS, typename KeyAt>
 MF_DEVICE Key findLargest(int begin, int end, int k, KeyAt keyAt) {
-  Key held[TOP_K_SLICE / THREADS];
+  constexpr int HELD = TOP_K_SLICE / THREADS, HAND = THREADS / MAX_TOP_K;
+  __shared__ Key bests[MAX_TOP_K], listed[TOP_K_SLICE + MAX_TOP_K], ranked[MAX_TOP_K], floor;
+  __shared__ int count;
+  Key own = 0;
+  for (; begin < end; begin += TOP_K_SLICE) {
+    Key held[HELD + 1] = {own}, best = own;
 #pragma unroll
-  for (int i = 0; i < TOP_K_SLICE / THREADS; i++) {
-    const int at = begin + i * THREADS + threadIdx.x;
-    held[i] = keyAt(min(at, end - 1));
-  }
-  const auto bestBelow = [&](Key ceiling) {
-    Key best = 0;
-    const auto consider = [&](Key key) { best = key < ceiling ? max(best, key) : best; };
+    for (int i = 0; i < HELD; i++) {
+      const int at = begin + i * THREADS + threadIdx.x;
+      const Key key = keyAt(min(at, end - 1));
+      best = max(best, held[1 + i] = at < end ? key : 0);
+    }
+    if (k == 1) {
+      own = reduceBlock<THREADS, Largest>(best, 0);
+      __syncthreads();
+      own = threadIdx.x == 0 ? own : 0;
+      continue;
+    }
 #pragma unroll
-    for (const Key key : held) consider(key);
-    for (int at = begin + TOP_K_SLICE + threadIdx.x; at < end; at += THREADS) consider(keyAt(at));
-    return best;
-  };
-  Key best = bestBelow(~0ull), own = 0;
-  for (int rank = 0; rank < k; rank++) {
-    const Key largest = reduceBlock<THREADS, Largest>(best, rank);
-    if (threadIdx.x == rank) own = largest;
-    if (best == largest && rank + 1 < k) best = bestBelow(largest);
+    for (int step = 1; step < HAND; step *= 2) best = max(best, __shfl_xor_sync(ALL_LANES, best, step));
+    if (threadIdx.x % HAND == 0) bests[threadIdx.x / HAND] = best;
+    if (threadIdx.x < MAX_TOP_K) ranked[threadIdx.x] = 0;
+    if (threadIdx.x == 0) floor = 1, count = 0;
+    __syncthreads();
+    int above = 0;
+#pragma unroll
+    for (int i = 0; i < MAX_TOP_K; i += HAND) above += bests[i + threadIdx.x % HAND] > best;
+#pragma unroll
+    for (int step = 1; step < HAND; step *= 2) above += __shfl_xor_sync(ALL_LANES, above, step);
+    if (above == k - 1 && best > 0 && threadIdx.x % HAND == 0) floor = best;
+    __syncthreads();
+#pragma unroll
+    for (const Key key : held) {
+      if (key >= floor) listed[atomicAdd(&count, 1)] = key;
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      int rank = 0;
+      for (int other = 0; other < count; other++) rank += listed[other] > listed[i];
+      if (rank < k) ranked[rank] = listed[i];
+    }
+    __syncthreads();
+    own = threadIdx.x < k ? ranked[threadIdx.x] : 0;
   }
   return own;
 }

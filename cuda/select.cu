@@ -1,6 +1,6 @@
 // copy_rows and top_k.
 //
-// Work    top_k: a block holds a slice's keys in registers and finds the k largest by k searches. One block
+// Work    top_k: a block holds a slice's keys in registers and finds the k largest (ranking.cuh). One block
 //         per row then does the same for those.
 // Bound   Latency.
 

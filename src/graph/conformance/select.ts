@@ -29,6 +29,15 @@ export const SELECT_CASES: readonly Case[] = [
   topKCase(2, 70, 64),
   topKCase(2, 248320, 20),
   topKCase(3, 151669, 20),
+  topKCase(1, 70001, 64),
+  {
+    name: "the best entries lie in a few lanes' shares",
+    tolerance: NO_ERROR,
+    run: (rig) => {
+      const x = rig.random.normals(2 * 4099).map((value, i) => ((i % 4099) % 256 < 120 ? value + 50 : value));
+      return topK(rig, x, 2, 31);
+    },
+  },
   {
     name: "a NaN of either sign ranks first",
     tolerance: NO_ERROR,
