@@ -76,6 +76,10 @@ if (Bun.isMainThread) {
       this.addEventListener("close", () => threads--);
     }
   };
+  // A schema thread that left after its idle minute would free 4 GB of address space, which would hide any growth.
+  const { setTimeout } = globalThis;
+  globalThis.setTimeout = (run, delay, ...rest) =>
+    setTimeout(run, delay >= 60_000 ? 2 ** 31 - 1 : delay, ...rest);
   process.on("SIGUSR2", () => channel.postMessage("report"));
   channel.onmessage = async ({ data }) => {
     const { objectCount: mainObjects, heapSize: mainBytes, mimalloc } = await liveHeap();
