@@ -4,6 +4,7 @@
 //         per candidate, with every codebook row that the walk could need prefetched first.
 // Bound   Latency.
 
+#include "matmul/narrowed.cuh"
 #include "sampling.cuh"
 
 namespace draft {
@@ -12,7 +13,13 @@ namespace draft {
 constexpr int NORM_THREADS = 512, STRIDE = 4 * NORM_THREADS, HELD = 3;
 constexpr int CHAIN_WARPS = 16;
 
-__global__ void __launch_bounds__(NORM_THREADS) norm(NormParams p) {
+template <typename Params>
+MF_DEVICE void storeQuad(const Params& p, uint32_t row, uint32_t first, float4 v) {
+  store4(p.out + size_t(row) * p.width + first, v);
+  if (p.narrows) storeNarrowed(p.narrowedOut, p.width, row, first, v);
+}
+
+__global__ void __launch_bounds__(NORM_THREADS) norm(NarrowingNormParams p) {
   __shared__ float squares[NORM_THREADS / 32];
   startNext();
   const float* x = p.x + size_t(blockIdx.x) * p.width;
@@ -36,17 +43,17 @@ __global__ void __launch_bounds__(NORM_THREADS) norm(NormParams p) {
   __syncthreads();
   const float total = sumLanes<NORM_THREADS / 32>(squares[laneId() % (NORM_THREADS / 32)]);
   const float factor = rsqrtf(__fdividef(total, p.width) + p.epsilon);
-  float* out = p.out + size_t(blockIdx.x) * p.width;
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
-    if (first + i * STRIDE < p.width) store4(out + first + i * STRIDE, held[i] * factor * gains[i]);
+    if (first + i * STRIDE < p.width)
+      storeQuad(p, blockIdx.x, first + i * STRIDE, held[i] * factor * gains[i]);
   }
 #pragma unroll 1
   for (int at = beyond; at < p.width; at += STRIDE)
-    store4(out + at, load4(x + at) * factor * load4(p.gain + at));
+    storeQuad(p, blockIdx.x, at, load4(x + at) * factor * load4(p.gain + at));
 }
 
-__global__ void __launch_bounds__(256) blockConv(BlockConvParams p) {
+__global__ void __launch_bounds__(256) blockConv(NarrowingBlockConvParams p) {
   startNext();
   const int row = blockIdx.y, channel = 4 * (blockIdx.x * blockDim.x + threadIdx.x),
             at = row * p.width + channel;
@@ -58,8 +65,9 @@ __global__ void __launch_bounds__(256) blockConv(BlockConvParams p) {
   awaitInputs();
   const float4 residual = p.hasResidual ? load4(p.residual + at) : splat4(0.0f);
   const float4 earlier = hasBefore ? load4(p.x + at - p.width) : splat4(0.0f);
-  store4(p.out + at, residual + (own + splat4(computed[0])) * load4(p.x + at) +
-                         (before + splat4(computed[p.groups])) * earlier);
+  storeQuad(p, row, channel,
+            residual + (own + splat4(computed[0])) * load4(p.x + at) +
+                (before + splat4(computed[p.groups])) * earlier);
 }
 
 MF_DEVICE float4 loadBrains(const uint16_t* from) {
@@ -93,6 +101,9 @@ MF_DEVICE float noisyScore(const uint2* scored, int k, uint2 candidate, const Sa
   return above > 0 && dropped ? -INFINITY : exponent + sample::noise(candidate.x, record);
 }
 
+// Into the L1 cache, since each step of a walk waits for its loads.
+MF_DEVICE void prefetchNear(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 __global__ void __launch_bounds__(32 * CHAIN_WARPS) chain(ChainParams p) {
   __shared__ uint2 scored[2][MAX_TOP_K], noisy[MAX_TOP_K];  // Token and score.
   startNext();
@@ -101,9 +112,12 @@ __global__ void __launch_bounds__(32 * CHAIN_WARPS) chain(ChainParams p) {
   const uint2* candidates = reinterpret_cast<const uint2*>(p.candidates) + firstRow * p.k;
   for (int i = threadIdx.x; i < p.depth * p.k * lines; i += blockDim.x) {
     const size_t at = size_t(candidates[i / lines].x) * p.rank + 64 * (i % lines);
-    prefetch(p.predecessors + at);
-    prefetch(p.successors + at);
+    prefetchNear(p.predecessors + at);
+    prefetchNear(p.successors + at);
   }
+  for (int i = threadIdx.x; i < p.depth * p.rank / 32; i += blockDim.x)
+    prefetchNear(p.features + firstRow * p.rank + 32 * i);
+  if (threadIdx.x < p.depth) prefetchNear(p.records + firstRow + threadIdx.x);
 
   int32_t* walk = p.tokens + firstRow + blockIdx.x;
   uint32_t previous = walk[0];
@@ -139,8 +153,10 @@ __global__ void __launch_bounds__(32 * CHAIN_WARPS) chain(ChainParams p) {
       field = noisy;
     }
     uint2 best = field[0];
+#pragma unroll 8
     for (int i = 1; i < p.k; i++) {
-      if (__uint_as_float(field[i].y) > __uint_as_float(best.y)) best = field[i];
+      const uint2 other = field[i];
+      best = __uint_as_float(other.y) > __uint_as_float(best.y) ? other : best;
     }
     previous = best.x;
     if (threadIdx.x == 0) walk[step + 1] = out[0] = previous;

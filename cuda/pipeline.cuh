@@ -57,6 +57,16 @@ MF_DEVICE void fenceCopies() {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 900
+// Threads that have exited are not waited for.
+MF_DEVICE void arriveInCluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+MF_DEVICE void awaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// An arrival that does not wait for the thread's stores. After the fence it vouches for new mbarriers.
+MF_DEVICE void arriveUnordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+MF_DEVICE void fenceBarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+#endif
+
 struct Barrier {
   uint64_t state;
 
@@ -131,6 +141,16 @@ struct FillBarrier : Barrier {
                    : "memory");
     }
 #undef MF_BULK
+  }
+
+  // Stores to the same place in another block of the cluster, where it counts as a copy of 16 bytes.
+  MF_DEVICE void storeInPeer(int rank, float4* to, float4 v) {
+    asm volatile(
+        "{.reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3,%4,%5,%6}, [done];}" ::
+            "r"(sharedAddress(to)),
+        "r"(sharedAddress(this)), "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+        : "memory");
   }
 
   // `bytes` is the sum over the stage's copies.

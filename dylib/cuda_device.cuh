@@ -12,6 +12,7 @@
 #include "abi.h"
 #include "cuda_errors.cuh"
 #include "cuda_upload.cuh"
+#include "params.h"
 
 namespace host {
 
@@ -31,6 +32,7 @@ struct Device {
   bool pooled = false;
   uint64_t peakBytesPerSecond = 0;
   int driver = 0;
+  int clusters = 0;
   cudaStream_t stream = nullptr;
   // Short copies pass through here. Those that may still be under way use its first `pinnedInUse` bytes.
   char* pinned = nullptr;
@@ -77,6 +79,17 @@ Device& deviceOf(mf_handle handle) { return *reinterpret_cast<Device*>(handle); 
 // A buffer's handle is its address on the device.
 char* addressOf(mf_handle buffer, uint64_t offset) { return reinterpret_cast<char*>(buffer + offset); }
 
+// The clusters of the wide matmul that run at once. A cluster's SMs lie in one GPC, and GPCs differ in size
+// from one card to the next, so it is fewer than the SMs would hold.
+int clustersAtOnce() {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(CLUSTER_BLOCKS), config.blockDim = dim3(128 * (WIDE_SETS + 1));
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernels().at("matmul_wide_cluster_fast"), &config),
+        "reading the GPU's properties");
+  return clusters;
+}
+
 void open(Device& device, const std::string& options) {
   if (!options.empty() && options != "unpooled")
     throw Failure("The CUDA library has no option " + options + ".");
@@ -113,6 +126,7 @@ void open(Device& device, const std::string& options) {
     check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
           "sizing " + name);
   }
+  if (device.hopper) device.clusters = clustersAtOnce();
 }
 
 }  // namespace host

@@ -43,6 +43,7 @@ const char* mf_facts(mf_handle handle) {
                  (device.hopper ? "sm_90a" : "sm_80") +
                  "\",\"units\":" + std::to_string(device.properties.multiProcessorCount) +
                  ",\"sharedBytes\":" + std::to_string(device.properties.sharedMemPerBlockOptin) +
+                 ",\"clusters\":" + std::to_string(device.clusters) +
                  ",\"driver\":" + std::to_string(device.driver) +
                  ",\"peakBytesPerSecond\":" + std::to_string(device.peakBytesPerSecond) +
                  ",\"readsFiles\":true,\"buildsGraphs\":true,\"usedBytes\":" + std::to_string(total - free) +

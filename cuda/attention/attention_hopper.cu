@@ -185,10 +185,6 @@ MF_DEVICE void syncWarpGroup() {
   asm volatile("barrier.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory");
 }
 
-// Threads that have exited are not waited for.
-MF_DEVICE void arriveInCluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-MF_DEVICE void awaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // The same place in the other block's shared memory.
 MF_DEVICE float4 readPeer(const float4* own) {
   float4 v;

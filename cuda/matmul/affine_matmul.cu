@@ -2,27 +2,28 @@
 //
 // Work    A block takes 8 OPERANDS rows, and an even share of the tiles. Its warps divide the slices. Each
 //         holds a slice of x in registers, copies its tiles through a ring of its own, and keeps their sums
-//         in shared memory, so that the loop stays short enough for the instruction cache.
+//         in shared memory, so that the loop stays short enough for the instruction cache. One more warp
+//         prefetches.
 // Sums    Codes are never scaled: a nibble under the exponent of 128 is the BF16 128 + nibble, and each
 //         group's sums are put right afterwards. A byte is two nibbles, which meet x and 16 x.
 // Bound   Memory bandwidth, and in a matrix of few outputs the L2 cache's, since every block reads all of x.
-//         So more than eight rows are first rounded to BF16, in a launch of their own.
+//         So x comes as BF16 (narrowed.cuh).
 
 #include "../pipeline.cuh"
-#include "affine_record.cuh"
-#include "dense_tiles.cuh"
+#include "affine_prefetch.cuh"
+#include "narrowed.cuh"
 
 namespace affine_matmul {
 
-constexpr int WARPS = AFFINE_WARPS, STAGES = AFFINE_STAGES;
+constexpr int STAGES = AFFINE_STAGES;
 constexpr uint32_t BRAIN_128S = 0x43004300, BRAIN_ONES = 0x3f803f80, BRAIN_16S = 0x41804180;
 
-__global__ void __launch_bounds__(256) narrow(DenseMatmulParams p) {
+// For an input whose own kernel does not do this. The grid is [runs of 1,024 inputs, rows].
+__global__ void __launch_bounds__(256) narrow(AffineMatmulParams p) {
   startNext();
-  const uint32_t at = blockIdx.x * blockDim.x + threadIdx.x;
+  const uint32_t first = 4 * (blockIdx.x * blockDim.x + threadIdx.x), row = blockIdx.y;
   awaitInputs();
-  if (8 * at < p.rows * p.inputs)
-    static_cast<uint4*>(p.narrowed)[at] = packBrains(load4(p.x + 8 * at), load4(p.x + 8 * at + 4));
+  if (first < p.inputs) storeNarrowed(p.narrowed, p.inputs, row, first, load4(p.x + row * p.inputs + first));
 }
 
 // Nibbles i and i + 4 of a word.
@@ -37,24 +38,22 @@ MF_DEVICE uint32_t times16(uint32_t brains) {
   return brains;
 }
 
-MF_DEVICE uint2 rounded(uint2 brains) { return brains; }
-MF_DEVICE uint2 rounded(float4 v) { return {packBrains(v.x, v.y), packBrains(v.z, v.w)}; }
-
-// A lane's runs of a slice, as memory has them.
-template <typename Record, int OPERANDS, typename Run>
+// A lane's runs of a slice.
+template <typename Record, int OPERANDS>
 struct Loaded {
-  Run runs[OPERANDS][Record::INPUTS / 16];
+  uint2 runs[OPERANDS][Record::INPUTS / 16];
 
-  MF_DEVICE void load(const DenseMatmulParams& p, int slice) {
-    const Run* x = static_cast<const Run*>(sizeof(Run) == sizeof(float4) ? p.x : p.narrowed);
+  MF_DEVICE void load(const AffineMatmulParams& p, int slice) {
     const uint32_t first = slice * Record::INPUTS;
 #pragma unroll
     for (int n = 0; n < OPERANDS; n++) {
-      const uint32_t row = min(8 * (OPERANDS * blockIdx.x + n) + laneId() / 4, p.rows - 1);
-      const Run* from = x + (row * p.inputs + first) / 4 + laneId() % 4;
+      const uint4* from =
+          static_cast<const uint4*>(p.narrowed) + (OPERANDS * blockIdx.x + n) * p.inputs + first + laneId();
 #pragma unroll
-      for (int run = 0; run < Record::INPUTS / 16; run++)
-        runs[n][run] = run < 8 || first + 16 * run < p.inputs ? from[4 * run] : Run{};
+      for (int run = 0; run < Record::INPUTS / 16; run += 2) {
+        const uint4 pair = run < 8 || first + 16 * run < p.inputs ? from[16 * run] : uint4{};
+        runs[n][run] = make_uint2(pair.x, pair.y), runs[n][run + 1] = make_uint2(pair.z, pair.w);
+      }
     }
   }
 };
@@ -66,17 +65,16 @@ struct Inputs {
   uint2 x[OPERANDS][Record::PIECES][2];
   float2 totals[OPERANDS][Record::GROUPS];
 
-  template <typename Run>
-  MF_DEVICE explicit Inputs(const Loaded<Record, OPERANDS, Run>& loaded) {
+  MF_DEVICE explicit Inputs(const Loaded<Record, OPERANDS>& loaded) {
 #pragma unroll
     for (int i = 0; i < OPERANDS * Record::GROUPS; i++) {
       const int n = i / Record::GROUPS, group = i % Record::GROUPS;
       float sums[4] = {};
 #pragma unroll
       for (int piece = group * EACH; piece < (group + 1) * EACH; piece++) {
-        const uint2 low = x[n][piece][0] = rounded(loaded.runs[n][Record::RUNS * piece]);
+        const uint2 low = x[n][piece][0] = loaded.runs[n][Record::RUNS * piece];
         x[n][piece][1] = Record::RUNS == 1 ? uint2{times16(low.x), times16(low.y)}
-                                           : rounded(loaded.runs[n][Record::RUNS * (piece + 1) - 1]);
+                                           : loaded.runs[n][Record::RUNS * (piece + 1) - 1];
 #pragma unroll
         for (const uint2 b : x[n][piece])
           mmaBrains(sums, {BRAIN_ONES, BRAIN_ONES, BRAIN_ONES, BRAIN_ONES}, b.x, b.y);
@@ -115,7 +113,7 @@ struct Inputs {
 };
 
 // Stores a lane's sums of a tile for eight rows, as an mma leaves them.
-MF_DEVICE void store(const DenseMatmulParams& p, float4 sums, int tile, int firstRow) {
+MF_DEVICE void store(const AffineMatmulParams& p, float4 sums, int tile, int firstRow) {
   const uint32_t width = p.gateUp ? p.outputs / 2 : p.outputs;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -124,21 +122,30 @@ MF_DEVICE void store(const DenseMatmulParams& p, float4 sums, int tile, int firs
                    at = row * width + output;
     if (row >= p.rows || output >= width || (p.gateUp && i >= 2)) continue;
     const float sum = (&sums.x)[i];
-    p.out[at] = p.gateUp ? silu(sum) * (&sums.z)[i % 2] : sum + (p.hasResidual ? p.residual[at] : 0.0f);
+    const float value =
+        p.gateUp ? silu(sum) * (&sums.z)[i % 2] : sum + (p.hasResidual ? p.residual[at] : 0.0f);
+    p.out[at] = value;
+    if (p.narrows) storeNarrowed(p.narrowedOut, width, row, output, value);
   }
 }
 
 // Shared memory has each warp's ring, and then sums as [tile][operand][warp][lane].
-template <int BITS, int OPERANDS, typename Run>
-__global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_constant__ DenseMatmulParams p) {
+template <int BITS, int OPERANDS>
+__global__ void __launch_bounds__(32 * (WARPS + 1), 1) kernel(const __grid_constant__ AffineMatmulParams p) {
   using Record = AffineRecord<BITS>;
   extern __shared__ __align__(128) char memory[];
   __shared__ FillBarrier barriers[WARPS * STAGES];
+  __shared__ Barrier done;
   startNext();
+  if (threadIdx.x == 0) done.init(1);
   FillBarrier::initEach(barriers, 1);
   const uint32_t tiles = (p.outputs + 15) / 16, firstTile = blockIdx.y * tiles / gridDim.y;
   const int warp = warpId(), count = (blockIdx.y + 1) * tiles / gridDim.y - firstTile,
             slices = (p.inputs + Record::INPUTS - 1) / Record::INPUTS;
+  if (warp == WARPS) {
+    if (isLeader()) prefetchWeights<Record>(p, tiles, slices, &done);
+    return;
+  }
   Record* ring = reinterpret_cast<Record*>(memory) + warp * STAGES;
   FillBarrier* filled = barriers + warp * STAGES;
   auto* allSums = reinterpret_cast<float4(*)[WARPS][32]>(memory + WARPS * STAGES * sizeof(Record));
@@ -159,7 +166,7 @@ __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_constant__ 
   awaitInputs();
 
   Cursor cursor;
-  Loaded<Record, OPERANDS, Run> loaded;
+  Loaded<Record, OPERANDS> loaded;
   if (warp < slices) loaded.load(p, warp);
 #pragma unroll 1
   for (int slice = warp; slice < slices; slice += WARPS) {
@@ -180,7 +187,8 @@ __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_constant__ 
     }
   }
 
-  __syncthreads();
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
+  if (threadIdx.x == 0) done.arrive();
   for (int i = warp; i < count * OPERANDS; i += WARPS) {
     float4 total = splat4(0.0f);
 #pragma unroll
@@ -190,9 +198,9 @@ __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_constant__ 
 }
 
 MF_KERNEL("affine_narrow", narrow);
-MF_KERNEL("affine_matmul_4_1", kernel<4, 1, float4>);
-MF_KERNEL("affine_matmul_8_1", kernel<8, 1, float4>);
-MF_KERNEL("affine_matmul_4_2", kernel<4, 2, uint2>);
-MF_KERNEL("affine_matmul_8_2", kernel<8, 2, uint2>);
+MF_KERNEL("affine_matmul_4_1", kernel<4, 1>);
+MF_KERNEL("affine_matmul_8_1", kernel<8, 1>);
+MF_KERNEL("affine_matmul_4_2", kernel<4, 2>);
+MF_KERNEL("affine_matmul_8_2", kernel<8, 2>);
 
 }  // namespace affine_matmul

@@ -2,36 +2,13 @@
 //
 // A matmul's blocks are on their SMs for nearly the whole time since the matmul before it, and can read from
 // the cache faster than memory fills it. So each asks for a run of its own weights, and then of those that it
-// will have in the next matmul, a Record at a time and a little slower than memory serves them. Asked for all
-// at once, they fill queues in which the small kernels' loads then wait.
-// src/backends/cuda/prefetch.ts plans the runs.
+// will have in the next matmul, a Record at a time and a little slower than memory serves them.
 #pragma once
 
 #include "decode_share.cuh"
+#include "pacer.cuh"
 
 namespace matmul_decode {
-
-// Tells the time for each request, until the block's workers are `done`.
-struct Pacer {
-  Barrier* done;
-  uint32_t due;
-
-  MF_DEVICE static uint32_t nanoseconds() {
-    uint32_t now;
-    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
-    return now;
-  }
-
-  // Waits for a turn that lasts `interval`. Once the workers are done it returns false, at once.
-  MF_DEVICE bool awaitTurn(uint32_t interval) {
-    while (done && int(due - nanoseconds()) > 0) {
-      __nanosleep(64);
-      if (done->passed(0)) done = nullptr;
-    }
-    due += interval;
-    return done;
-  }
-};
 
 // A block's Records of one matrix, in the order in which it uses them.
 template <typename R, int TILES>

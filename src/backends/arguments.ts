@@ -191,18 +191,27 @@ export function bindNorm({ x, norm, out }: NormOp): Bound {
   return bind(PARAMS.Norm, { ...norm, x, out, rows: x.rows, width: x.width });
 }
 
-export function bindDenseMatmul({ x, matrix, residual, out }: DenseMatmulOp, narrowed?: Tensor): Bound {
-  return bind(PARAMS.DenseMatmul, {
+export function denseMatmulArguments({
+  x,
+  matrix,
+  residual,
+  out,
+}: DenseMatmulOp): Arguments<typeof PARAMS.DenseMatmul> {
+  return {
     ...matrix,
     x,
-    narrowed,
+    narrowed: undefined,
     scaleBias: matrix.scaleBias,
     residual,
     out,
     rows: x.rows,
     gateUp: Number(matrix.gateUp),
     hasResidual: Number(residual !== undefined),
-  });
+  };
+}
+
+export function bindDenseMatmul(op: DenseMatmulOp, narrowed?: Tensor): Bound {
+  return bind(PARAMS.DenseMatmul, { ...denseMatmulArguments(op), narrowed });
 }
 
 export function bindBlockConv(op: BlockConvOp): Bound {

@@ -12,7 +12,7 @@ import { Engine } from "../../src/engine/engine.ts";
 import { upload, uploadDense } from "../../src/graph/backend.ts";
 import { manySequences } from "../../src/graph/conformance/attention.ts";
 import { bf16, Rig } from "../../src/graph/conformance/case.ts";
-import { DRAFT_CASES, denseCase } from "../../src/graph/conformance/draft.ts";
+import { DRAFT_CASES, denseCase, denseMatrix } from "../../src/graph/conformance/draft.ts";
 import { projectionCase } from "../../src/graph/conformance/linear.ts";
 import { CASES, checkCase } from "../../src/graph/conformance/suite.ts";
 import { linearCase } from "../../src/graph/conformance/vision.ts";
@@ -32,21 +32,61 @@ setDefaultTimeout(600_000);
 /** Matmuls that take two passes at once on an H100. Between them they have ragged tiles, rounds and passes. */
 const WIDE_MATMULS = [
   ["fast", { rows: 256, inputs: 3072, outputs: [3165, 3165], prologue: "norm", epilogue: "gateUp" }],
+  ["fast", { rows: 60, inputs: 9216, outputs: [5110], prologue: "norm", epilogue: "residual" }],
   ["fast", { rows: 200, inputs: 1024, outputs: [6330], epilogue: "residual" }],
   ["exact", { rows: 100, inputs: 2048, outputs: [6330], prologue: "norm", epilogue: "residual" }],
   ["exact", { rows: 256, inputs: 2560, block: 512, outputs: [4000, 4000], epilogue: "gateUp" }],
 ];
 
+/** Facts under which clusters take any wide matmul, in several rounds. */
+const MOSTLY_CLUSTERS = { units: 8, clusters: 16 };
+
+function decodeKernel(gpu, precision, { rows, inputs, outputs, block = 1024 }) {
+  const [g, lowering] = [new Graph(), cudaLowering(gpu, precision, { weights: "2bit" })];
+  const x = g.rotate(tensor(lowering.bucket(rows, "decode"), inputs), { block }, "decode");
+  g.matmul(x, { outputs: outputs.reduce((a, b) => a + b), inputs });
+  return lowering.lower(g.ops)[1].launches[0].kernel;
+}
+
+/** Each op of a drafter's layer that can leave its result in BF16, before an affine matmul. */
+function narrowingSteps(rig, bits) {
+  const matrix = (outputs, inputs, gateUp = false) => denseMatrix(rig, { outputs, inputs, bits, gateUp });
+  const [norm, base] = [rig.norm(384), rig.buffer(rig.random.normals(4 * 384))];
+  const [projection, gateUp, down] = [matrix(96, 384), matrix(1280, 384, true), matrix(384, 640)];
+  return [
+    (g, x) => g.norm(x, norm),
+    (g, x) => g.blockConv(x, { coefficients: g.denseMatmul(x, projection), base, blockRows: 4 }, 0),
+    (g, x) => g.denseMatmul(x, gateUp),
+    (g, x) => g.denseMatmul(x, down),
+  ];
+}
+
 describe("lowering", () => {
   test.each(WIDE_MATMULS)("at %s, only Hopper takes two passes at once for %j", (precision, shape) => {
-    const { rows, inputs, outputs, block = 1024 } = shape;
-    const wide = Object.values(GPUS).map((gpu) => {
-      const [g, lowering] = [new Graph(), cudaLowering(gpu, precision, { weights: "2bit" })];
-      const x = g.rotate(tensor(lowering.bucket(rows, "decode"), inputs), { block }, "decode");
-      g.matmul(x, { outputs: outputs.reduce((a, b) => a + b), inputs });
-      return lowering.lower(g.ops)[1].launches[0].kernel.includes("wide");
-    });
+    const wide = Object.values(GPUS).map((gpu) => decodeKernel(gpu, precision, shape).includes("wide"));
     expect(wide).toEqual(Object.values(GPUS).map(({ kernels }) => kernels === "sm_90a"));
+    expect(decodeKernel({ ...GPUS.H100, ...MOSTLY_CLUSTERS }, precision, shape)).toContain("cluster");
+  });
+
+  test.each([
+    [64, 17408, 5120, 30, "matmul_wide_cluster_fast"],
+    [64, 17408, 5120, 0, "matmul_decode_fast_4"],
+    [64, 5120, 34816, 30, "matmul_wide_fast"],
+    [256, 17408, 5120, 30, "matmul_wide_fast"],
+  ])(
+    "%d rows of %d inputs and %d outputs, with %d clusters, take %s",
+    (rows, inputs, outputs, clusters, kernel) => {
+      expect(decodeKernel({ ...GPUS.H100, clusters }, "fast", { rows, inputs, outputs: [outputs] })).toBe(
+        kernel,
+      );
+    },
+  );
+
+  test("an affine matmul narrows its input only if the op that made it does not", () => {
+    const [g, x, matrix] = [new Graph(), tensor(8, 512), { outputs: 512, inputs: 512, bits: 4 }];
+    g.denseMatmul(g.denseMatmul(g.norm(g.denseMatmul(x, matrix), { epsilon: 1e-6 }), matrix), matrix);
+    const lowered = cudaLowering(GPUS.H100, "fast", { weights: "2bit" }).lower(g.ops);
+    expect(lowered.map(({ launches }) => launches.length)).toEqual([2, 1, 1, 1]);
   });
 
   test.each(Object.entries(GPUS))("every matmul fits the shared memory of an %s", (_, gpu) => {
@@ -98,19 +138,18 @@ describe("lowering", () => {
   test("prefetching stays within each matrix, and never asks for a byte twice", () => {
     const demand = fc
       .record({
-        rows: fc.integer({ min: 1, max: MAX_DECODE_ROWS }),
-        columns: fc.integer({ min: 2, max: 32 }),
+        passes: fc.integer({ min: 1, max: 3 }),
         bytes: fc.integer({ min: 4352, max: 4e8 }),
         early: fc.double({ min: 0, max: 1, noNaN: true }),
-        steps: fc.integer({ min: 1, max: 200 }),
-        between: fc.array(fc.constantFrom({ kind: "rotate" }, { kind: "attention" }, { kind: "deltaNet" })),
+        microseconds: fc.integer({ min: 1, max: 500 }),
+        lead: fc.constantFrom([0, 0], [0, 14e6], [8e6, 20e6]),
       })
       .map((drawn) => ({ ...drawn, earlyBytes: drawn.early * drawn.bytes }));
     const property = fc.property(
       fc.array(demand, { minLength: 1 }),
       fc.constantFrom(0, 3352e9),
-      (demands, peak) => {
-        const plan = planPrefetch(demands, peak);
+      (demands, peakBytesPerSecond) => {
+        const plan = planPrefetch(demands, { hopper: true, peakBytesPerSecond });
         expect(plan.at(-1).prefetchNext).toBe(0);
         for (const [i, { prefetchFrom, prefetchTo, prefetchNext, prefetchDelay }] of plan.entries()) {
           expect([prefetchFrom, prefetchTo, prefetchNext].every((share) => share >= 0 && share <= 1)).toBe(
@@ -303,12 +342,28 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
     (precision, shape) => {
       const entry = projectionCase({ phase: "decode", ...shape });
       for (const weights of WEIGHT_LAYOUTS) {
-        const [wide, narrow] = [{}, { sharedBytes: GPUS["RTX 4090"].sharedBytes }].map((facts) => {
+        const gpus = [{ sharedBytes: GPUS["RTX 4090"].sharedBytes }, {}, { clusters: 0 }, MOSTLY_CLUSTERS];
+        const [narrow, ...wide] = gpus.map((facts) => {
           using backend = open(facts, undefined, precision, "", weights);
           return Bun.hash(entry.run(new Rig(backend, entry.name))[0]);
         });
-        expect(wide).toBe(narrow);
+        expect(wide).toEqual([narrow, narrow, narrow]);
       }
+    },
+  );
+
+  test.each([4, 8].flatMap((bits) => [4, 8, 12, 40].map((rows) => [bits, rows])))(
+    "an input that its own op narrowed gives the same bits, at %d bits for %d rows",
+    (bits, rows) => {
+      using backend = open({});
+      const rig = new Rig(backend, "narrowing");
+      const [steps, first] = [narrowingSteps(rig, bits), rig.random.normals(rows * 384)];
+      const apart = steps.reduce((x, step) => rig.evaluate({ rows }, (g, input) => step(g, input(x))), first);
+      const together = rig.evaluate({ rows }, (g, input) =>
+        steps.reduce((x, step) => step(g, x), input(first)),
+      );
+      expect(apart.every(Number.isFinite)).toBe(true);
+      expect(together).toEqual(apart);
     },
   );
 
@@ -331,6 +386,12 @@ describe.skipIf(!availableBackends.includes("cuda"))("on a GPU", () => {
     expect(cases).not.toBeEmpty();
     for (const entry of cases)
       expect(entry.run(new Rig(smaller, entry.name))).toEqual(entry.run(new Rig(whole, entry.name)));
+  });
+
+  test("the delta net gives the same bits where a block takes many heads in turn", () => {
+    using backend = open({ units: 1 });
+    const entry = CASES.find(({ name }) => name.startsWith("delta net: many sequences"));
+    expect(checkCase(entry, backend).error).toBe(0);
   });
 
   test.each([1, 2, 4])("dense matmuls are right in the tiles that %d SMs get", (units) => {

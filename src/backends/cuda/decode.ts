@@ -6,7 +6,7 @@ import { matmulArguments } from "../arguments.ts";
 import { bind, ceilDiv, type Launch, launch } from "../launch.ts";
 import { aloneBytes, type Columns, chunksOf, columnsOf, type Gpu, STATIC_SHARED } from "./matmuls.ts";
 import { CUDA_CONSTANTS, CUDA_PARAMS } from "./params.ts";
-import { type Demand, planPrefetch } from "./prefetch.ts";
+import { type Demand, type Job, jobsOf, planPrefetch, waitFor } from "./prefetch.ts";
 import { type Side, sideSums } from "./side.ts";
 import { wideMatmul } from "./wide.ts";
 
@@ -15,6 +15,9 @@ const { RECORD_BYTES, TRIT_RECORD_BYTES } = CUDA_CONSTANTS;
 
 /** An input of this many bytes stays in shared memory even if it is read only once. */
 const SMALL_INPUT = 40_000;
+/** The least lead covers a ring's first stages. Wide matmuls are not bound by memory, and need less. */
+const NARROW_LEAD = [8e6, 20e6] as const;
+const WIDE_LEAD = [0, 14e6] as const;
 /** What the kernel may skip to align its activations, and then its weights. */
 const ALIGNMENT_BYTES = 1024 + 128;
 /** As `Warps` and `WarpGroups` in cuda/matmul/matmul_decode.cu have them. The four helpers are among the warps. */
@@ -22,15 +25,6 @@ const WORKERS = {
   warps: { setTiles: DECODE_TILES, parts: 8, warps: 12 },
   groups: { setTiles: 4, parts: 4, warps: 20 },
 };
-
-interface DecodeJob {
-  readonly op: MatmulOp;
-  readonly side: Side | undefined;
-  /** Whether it applies the factor of its input's norm. */
-  readonly normed: boolean;
-  /** The ops since the decode matmul before it. */
-  readonly between: readonly Op[];
-}
 
 /** How a job is divided, and what its blocks keep in shared memory. */
 interface DecodeShape extends Columns, Demand {
@@ -44,17 +38,8 @@ interface DecodeShape extends Columns, Demand {
   readonly sharedBytes: number;
 }
 
-function jobsOf(ops: readonly Op[], sides: readonly Side[]): DecodeJob[] {
-  const normed = new Set(
-    ops.flatMap((op) => (op.kind === "rotate" && op.prologue.kind === "norm" ? [op.out] : [])),
-  );
-  let after = 0;
-  return ops.flatMap((op, i) => {
-    if (op.kind !== "matmul" || op.x.phase !== "decode") return [];
-    const between = ops.slice(after, i);
-    after = i + 1;
-    return [{ op, side: sides.find(({ matmul }) => matmul === op), normed: normed.has(op.x), between }];
-  });
+function isDecodeMatmul(op: Op): op is MatmulOp {
+  return op.kind === "matmul" && op.x.phase === "decode";
 }
 
 /** Shared memory that a matmul leaves to what waits beside it: a rotation, and with few columns the delta net. */
@@ -62,7 +47,7 @@ function sparedBytes(columns: number, { hopper }: Gpu): number {
   return !hopper ? STATIC_SHARED : 1024 * (columns <= 8 ? 28 : columns <= 16 ? 16 : 7);
 }
 
-function shapeOf({ op, between }: DecodeJob, gpu: Gpu): DecodeShape {
+function shapeOf({ op, between }: Job<MatmulOp>, gpu: Gpu): DecodeShape {
   const layout = columnsOf(op.x, gpu);
   const { passes, columns, passRows, chunkBytes } = layout;
   const { setTiles, parts, warps } = layout.grouped ? WORKERS.groups : WORKERS.warps;
@@ -86,38 +71,40 @@ function shapeOf({ op, between }: DecodeJob, gpu: Gpu): DecodeShape {
 
   // Passes run side by side over the same tiles, so that memory is read once for all of them.
   const blocks = Math.max(1, Math.floor(gpu.smCount / passes));
+  const steps = ceilDiv(tiles, blocks * setTiles) * chunks;
   return {
     ...layout,
-    ...{ warps, blocks, tiles, chunks, stages, earlyStages, between, rows: op.x.rows },
+    ...{ warps, blocks, tiles, chunks, stages, earlyStages },
     inputParts: resident ? Math.min(columns > 8 ? 2 : 1, chunks) : 0,
     sharedBytes: stages * weightBytes + (resident ? chunks : stages) * chunkBytes + fixedBytes,
     bytes: tiles * chunks * recordBytes,
     earlyBytes:
       Math.min(earlyStages * blocks * setTiles, tiles * Math.min(earlyStages, chunks)) * recordBytes,
-    steps: ceilDiv(tiles, blocks * setTiles) * chunks,
+    microseconds: 1.5 + waitFor(between, op.x.rows) + steps * (0.3 + 0.003 * columns),
+    lead: columns > 16 ? WIDE_LEAD : NARROW_LEAD,
   };
 }
 
 /** The launches of a program's decode matmuls, each with one block on every SM. */
 export function decodeMatmuls(ops: readonly Op[], sides: readonly Side[], gpu: Gpu): Map<Op, Launch[]> {
-  const jobs = jobsOf(ops, sides);
+  const jobs = jobsOf(ops, isDecodeMatmul);
+  const normedInputs = new Set(
+    ops.flatMap((op) => (op.kind === "rotate" && op.prologue.kind === "norm" ? [op.out] : [])),
+  );
   const shapes = jobs.map((job) => shapeOf(job, gpu));
-  const plan = planPrefetch(shapes, gpu.hopper ? gpu.peakBytesPerSecond : 0);
+  const plan = planPrefetch(shapes, gpu);
   const launches = new Map<Op, Launch[]>();
-  for (const [i, { op, side, normed }] of jobs.entries()) {
+  for (const [i, { op }] of jobs.entries()) {
     const [shape, next] = [shapes[i], shapes[i + 1] ?? shapes[i]];
-    const bound = bind(CUDA_PARAMS.DecodeMatmul, {
-      ...shape,
+    const common = {
       ...matmulArguments(op),
-      ...plan[i],
-      // Only one pass's blocks would prefetch, and they would then end long after the others.
-      ...(shape.passes > 1 && { nanosecondsPerByte: 0 }),
-      normed: Number(normed),
+      ...sideSums(sides.find(({ matmul }) => matmul === op)),
+      normed: Number(normedInputs.has(op.x)),
       nextWeights: jobs[i + 1]?.op.matrix.buffer,
       nextTiles: next.tiles,
       nextChunks: next.chunks,
-      ...sideSums(side),
-    });
+    };
+    const bound = bind(CUDA_PARAMS.DecodeMatmul, { ...shape, ...common, ...plan[i] });
     const width = shape.single ? "single" : ceilDiv(shape.columns, 8);
     const kernel = `matmul_decode_${gpu.trits ? "trits_" : ""}${precisionOf(op.x, gpu.precision)}_${width}`;
     const inPasses = launch(kernel, bound, {
@@ -125,7 +112,7 @@ export function decodeMatmuls(ops: readonly Op[], sides: readonly Side[], gpu: G
       threads: 32 * shape.warps,
       sharedBytes: Math.max(shape.sharedBytes, aloneBytes(gpu)),
     });
-    launches.set(op, [wideMatmul(op, normed, side, gpu) ?? inPasses]);
+    launches.set(op, [wideMatmul(op, jobs[i + 1], common, gpu) ?? inPasses]);
   }
   return launches;
 }

@@ -4,14 +4,14 @@ import { tensor } from "../../graph/graph.ts";
 import { DELTA_HEAD, type DeltaNetOp } from "../../graph/ops.ts";
 import type { Settling } from "../../graph/settling.ts";
 import { bindDeltaNet } from "../arguments.ts";
-import { ceilDiv, extended, type Launch, launch, withBuffers } from "../launch.ts";
-import { aloneBytes, type Gpu } from "./matmuls.ts";
-import { CUDA_CONSTANTS } from "./params.ts";
+import { type Arguments, ceilDiv, extended, type Launch, launch, withBuffers } from "../launch.ts";
+import { aloneBytes, type Gpu, STATIC_SHARED } from "./matmuls.ts";
+import { CUDA_CONSTANTS, type NEXT_STATES } from "./params.ts";
 
 const { DELTA_SLICE, DELTA_STREAM_THREADS, DELTA_CHUNK, DELTA_BLOCK_HEADS, DELTA_BLOCK_VALUES } =
   CUDA_CONSTANTS;
 const { DELTA_KEY_BYTES, DELTA_VALUE_BYTES, DELTA_SCAN_BYTES } = CUDA_CONSTANTS;
-const { DELTA_SCANNERS, DELTA_TEAM, DELTA_TEAM_BYTES } = CUDA_CONSTANTS;
+const { DELTA_SCANNERS, DELTA_TEAM, DELTA_TEAM_BYTES, DELTA_STREAM_BYTES } = CUDA_CONSTANTS;
 
 /** From this many sequences, decoding is bound by their states' traffic and not by latency. */
 const WIDE_STREAMS = 5;
@@ -38,6 +38,22 @@ function prefill(op: DeltaNetOp): Launch[] {
   ];
 }
 
+/** The heads that decoding starts on: for many streams, one for each block that the GPU holds. */
+function firstHeads({ weights, step }: DeltaNetOp, gpu: Gpu): number {
+  const each = gpu.sharedBytes > 2 * (DELTA_STREAM_BYTES + STATIC_SHARED) ? 2 : 1;
+  return Math.min(weights.valueHeads * step.segmentCount, each * gpu.smCount);
+}
+
+/** What the wide matmul before a delta net prefetches for it. */
+export function nextStates(op: DeltaNetOp | undefined, gpu: Gpu): Arguments<typeof NEXT_STATES> {
+  return {
+    segments: op?.step.segments,
+    matrices: op?.state.matrices,
+    valueHeads: op?.weights.valueHeads ?? 0,
+    stateHeads: op ? firstHeads(op, gpu) : 0,
+  };
+}
+
 export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
   const { keyHeads, valueHeads } = op.weights;
   const { phase, segmentCount } = op.step;
@@ -46,8 +62,8 @@ export function deltaNet(op: DeltaNetOp, gpu: Gpu): Launch[] {
   if (phase === "decode") {
     const bound = extended(withBuffers(bindDeltaNet(op), undefined), segmentCount);
     if (segmentCount >= WIDE_STREAMS) {
-      const heads = [valueHeads / keyHeads, keyHeads, segmentCount] as const;
-      return [launch("delta_net_streams", bound, { grid: heads, threads: DELTA_STREAM_THREADS })];
+      const shape = { threads: DELTA_STREAM_THREADS, sharedBytes: DELTA_STREAM_BYTES };
+      return [launch("delta_net_streams", bound, { grid: [firstHeads(op, gpu)], ...shape })];
     }
     const spare = gpu.smCount - grid[0] * grid[1];
     if (!gpu.hopper || op.qkv.rows <= 4 || spare < 0) {

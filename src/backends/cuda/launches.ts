@@ -5,24 +5,22 @@ import type { NormProjectOp, Op, TopKOp } from "../../graph/ops.ts";
 import type { SampleOp } from "../../graph/sampling.ts";
 import {
   bindAccept,
-  bindBlockConv,
   bindChain,
   bindCopyRows,
   bindEmbed,
   bindHalfEmbed,
   bindLayerNorm,
-  bindNorm,
   bindNormProject,
   bindSample,
   bindTopK,
 } from "../arguments.ts";
 import { ceilDiv, type Launch, launch, roundUp, withBuffers } from "../launch.ts";
-import { affineMatmul } from "./affine.ts";
 import { attention } from "./attention.ts";
 import { deltaNet } from "./delta-net.ts";
 import { denseMatmul } from "./dense.ts";
 import { halfMatmul } from "./half.ts";
 import { chunksOf, type Gpu, prefillMatmul } from "./matmuls.ts";
+import { blockConv, type Narrowed, norm } from "./narrowed.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 import { rotate } from "./rotate.ts";
 import { linear, patchAttention } from "./vision.ts";
@@ -63,7 +61,7 @@ function topK(op: TopKOp): Launch[] {
   ];
 }
 
-export function lowerOp(op: Op, gpu: Gpu): Launch[] {
+export function lowerOp(op: Op, gpu: Gpu, narrowed: Narrowed): Launch[] {
   switch (op.kind) {
     case "embed":
       return [
@@ -88,16 +86,11 @@ export function lowerOp(op: Op, gpu: Gpu): Launch[] {
     case "windowAttention":
       return attention(op, gpu);
     case "denseMatmul":
-      return op.matrix.bits < 16 ? affineMatmul(op, gpu) : [denseMatmul(op, gpu)];
+      return [denseMatmul(op, gpu)];
     case "norm":
-      return [launch("norm", bindNorm(op), { grid: [op.x.rows], threads: 512 })];
+      return [norm(op, narrowed)];
     case "blockConv":
-      return [
-        launch("block_conv", bindBlockConv(op), {
-          grid: [ceilDiv(op.x.width, 1024), op.x.rows],
-          threads: 256,
-        }),
-      ];
+      return [blockConv(op, narrowed)];
     case "accept":
       return [launch("accept_drafts", bindAccept(op), { grid: [1], threads: 32 })];
     case "chain":

@@ -4,12 +4,13 @@ import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
 import { type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
-import { AFFINE_LAYOUT } from "./affine.ts";
+import { AFFINE_LAYOUT, affineMatmuls } from "./affine.ts";
 import { decodeMatmuls } from "./decode.ts";
 import { SETTLING } from "./delta-net.ts";
 import { foldedInputs, foldedMatmul, foldedRotate, SURVEY } from "./folded.ts";
 import { lowerOp } from "./launches.ts";
 import { type Gpu, PREFILL_TILES, rotatedBytes, TRIT_PREFILL_TILES } from "./matmuls.ts";
+import { narrowedOutputs } from "./narrowed.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
 import { rotate } from "./rotate.ts";
 import { sidesOf } from "./side.ts";
@@ -17,15 +18,15 @@ import { sidesOf } from "./side.ts";
 const { ROW_THREADS, TILE_ROWS } = CUDA_CONSTANTS;
 
 function lower(ops: readonly Op[], gpu: Gpu): Lowered[] {
-  const sides = sidesOf(ops);
-  const done = decodeMatmuls(ops, sides, gpu);
+  const [sides, narrowed] = [sidesOf(ops), narrowedOutputs(ops)];
+  const done = new Map([...decodeMatmuls(ops, sides, gpu), ...affineMatmuls(ops, narrowed, gpu)]);
   for (const side of sides) done.set(side.rotation, [rotate(side.rotation, gpu, side)]).set(side.op, []);
   const folded = foldedInputs(ops, gpu);
   for (const op of ops) {
     if (op.kind === "rotate" && folded.has(op.out)) done.set(op, [foldedRotate(op, gpu)]);
     if (op.kind === "matmul" && folded.has(op.x)) done.set(op, foldedMatmul(op, gpu));
   }
-  return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, gpu) }));
+  return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, gpu, narrowed) }));
 }
 
 export function cudaLowering(
@@ -34,12 +35,13 @@ export function cudaLowering(
   { weights }: LoweringOptions,
   prefillTiles = weights === "trits" ? TRIT_PREFILL_TILES : PREFILL_TILES,
 ): Lowering {
-  const { sharedBytes, peakBytesPerSecond } = z
-    .object({ sharedBytes: z.int(), peakBytesPerSecond: z.int() })
+  const { sharedBytes, clusters, peakBytesPerSecond } = z
+    .object({ sharedBytes: z.int(), clusters: z.int(), peakBytesPerSecond: z.int() })
     .parse(facts);
   const gpu: Gpu = {
     smCount: facts.units,
     sharedBytes,
+    clusters,
     peakBytesPerSecond,
     hopper: facts.kernels === "sm_90a",
     trits: weights === "trits",

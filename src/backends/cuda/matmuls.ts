@@ -34,6 +34,8 @@ export interface Gpu {
   readonly smCount: number;
   /** The most shared memory that one block can have, which is about an SM's. */
   readonly sharedBytes: number;
+  /** How many clusters of CLUSTER_BLOCKS run at once, with an SM for each block. */
+  readonly clusters: number;
   /** Whether the `sm_90a` kernels run. */
   readonly hopper: boolean;
   /** Of its memory, by the clock and the bus. */
@@ -85,11 +87,11 @@ export function rotatedBytes(x: Rotated, gpu: Gpu): number {
 }
 
 /**
- * Dynamic shared memory that lets no two blocks of a launch share an SM. Blocks that start early
+ * Dynamic shared memory that lets at most `blocks` of a launch share an SM. Blocks that start early
  * go wherever there is room at that moment, and a launch takes as long as its most crowded SM.
  */
-export function aloneBytes(gpu: Gpu): number {
-  return roundUp(gpu.sharedBytes / 2 + 512, 1024);
+export function aloneBytes(gpu: Gpu, blocks = 1): number {
+  return roundUp(gpu.sharedBytes / (blocks + 1) + 512, 1024);
 }
 
 /** Takes the tile that leaves the least of the GPU idle in the last wave. All tiles give the same bits. */

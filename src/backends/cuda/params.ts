@@ -20,6 +20,9 @@ export const CUDA_CONSTANTS = {
   WIDE_SETS: 3,
   WIDE_STAGES: 7,
   WIDE_STAGE_BYTES: 30720,
+  CLUSTER_BLOCKS: 4,
+  CLUSTER_STAGES: 4,
+  CLUSTER_INBOX_BYTES: 98304,
   PREFILL_STAGES: 5,
   /** How many times its smallest scale a row's largest may be, for int8 prefill. docs/quality.md has the cost. */
   MAX_SPREAD: 6,
@@ -41,6 +44,7 @@ export const CUDA_CONSTANTS = {
   DELTA_TEAM_BYTES: 19968,
   DELTA_BATCH: 8,
   DELTA_STREAM_THREADS: 256,
+  DELTA_STREAM_BYTES: 100928,
   DELTA_CHUNK: 16,
   DELTA_BLOCK_HEADS: 8,
   DELTA_BLOCK_VALUES: 64,
@@ -80,6 +84,44 @@ export const SIDE_SUMS = {
   scalars: { sideOutputs: "uint32_t" },
 } as const;
 
+/** The next matmul of the same kind, whose first weights this one brings into the L2 cache. */
+const NEXT = {
+  buffers: { nextWeights: "const void" },
+  scalars: { nextTiles: "uint32_t", nextChunks: "uint32_t" },
+} as const;
+
+/** The delta net after a wide matmul, whose first `stateHeads` matrices that brings into the L2 cache. */
+export const NEXT_STATES = {
+  buffers: { segments: "const SegmentRecord", matrices: "const float" },
+  scalars: { valueHeads: "uint32_t", stateHeads: "uint32_t" },
+} as const;
+
+/** A matmul's part of the plan that prefetch.ts makes. */
+const PREFETCH = {
+  nanosecondsPerByte: "float",
+  prefetchFrom: "float",
+  prefetchTo: "float",
+  prefetchNext: "float",
+  prefetchDelay: "uint32_t",
+} as const;
+
+/** What both kinds of decode matmul take. `normed` has it apply the factor of its input's norm. */
+export const DECODE_COMMON = {
+  buffers: { ...PARAMS.Matmul.buffers, ...SIDE_SUMS.buffers, ...NEXT.buffers },
+  scalars: {
+    ...PARAMS.Matmul.scalars,
+    ...SIDE_SUMS.scalars,
+    ...NEXT.scalars,
+    normed: "uint32_t",
+  },
+} as const;
+
+/** With `narrows`, a kernel also leaves its result as an affine matmul reads it. These come last in a struct. */
+const NARROWING = {
+  buffers: { narrowedOut: "void" },
+  scalars: { narrows: "uint32_t" },
+} as const;
+
 export const CUDA_PARAMS = {
   ...PARAMS,
   /**
@@ -111,9 +153,10 @@ export const CUDA_PARAMS = {
     buffers: { ...PARAMS.Matmul.buffers, largest: "const uint32_t", partials: "void" },
     scalars: { ...PARAMS.Matmul.scalars, splits: "uint32_t", stages: "uint32_t" },
   },
+  /** `nextShares` is the blocks or clusters that divide the next matmul's outputs, or 0 unless it is wide too. */
   WideMatmul: {
-    buffers: { ...PARAMS.Matmul.buffers, ...SIDE_SUMS.buffers },
-    scalars: { ...PARAMS.Matmul.scalars, ...SIDE_SUMS.scalars, normed: "uint32_t", passes: "uint32_t" },
+    buffers: { ...DECODE_COMMON.buffers, ...NEXT_STATES.buffers },
+    scalars: { ...DECODE_COMMON.scalars, ...NEXT_STATES.scalars, passes: "uint32_t", nextShares: "uint32_t" },
   },
   SlicedProject: {
     buffers: { ...PARAMS.NormProject.buffers, partials: "float" },
@@ -134,27 +177,34 @@ export const CUDA_PARAMS = {
       shortKeys: "uint32_t",
     },
   },
-  /**
-   * `inputParts` is the copies in which a resident input comes, and 0 if it comes a chunk with each stage.
-   * `normed` has it apply the factor of its input's norm. prefetch.ts has the rest.
-   */
+  /** `inputParts` is the copies in which a resident input comes, and 0 if it comes a chunk with each stage. */
   DecodeMatmul: {
-    buffers: { ...PARAMS.Matmul.buffers, ...SIDE_SUMS.buffers, nextWeights: "const void" },
+    buffers: DECODE_COMMON.buffers,
     scalars: {
-      ...PARAMS.Matmul.scalars,
-      ...SIDE_SUMS.scalars,
+      ...DECODE_COMMON.scalars,
+      ...PREFETCH,
       columns: "uint32_t",
-      normed: "uint32_t",
       stages: "uint32_t",
       inputParts: "uint32_t",
       earlyStages: "uint32_t",
-      nanosecondsPerByte: "float",
-      prefetchFrom: "float",
-      prefetchTo: "float",
-      prefetchNext: "float",
-      prefetchDelay: "uint32_t",
-      nextTiles: "uint32_t",
-      nextChunks: "uint32_t",
     },
+  },
+  AffineMatmul: {
+    buffers: { ...PARAMS.DenseMatmul.buffers, ...NEXT.buffers, ...NARROWING.buffers },
+    scalars: {
+      ...PARAMS.DenseMatmul.scalars,
+      ...NEXT.scalars,
+      ...PREFETCH,
+      nextBlocks: "uint32_t",
+      ...NARROWING.scalars,
+    },
+  },
+  NarrowingNorm: {
+    buffers: { ...PARAMS.Norm.buffers, ...NARROWING.buffers },
+    scalars: { ...PARAMS.Norm.scalars, ...NARROWING.scalars },
+  },
+  NarrowingBlockConv: {
+    buffers: { ...PARAMS.BlockConv.buffers, ...NARROWING.buffers },
+    scalars: { ...PARAMS.BlockConv.scalars, ...NARROWING.scalars },
   },
 } as const satisfies ParamsTable;
