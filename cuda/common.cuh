@@ -6,6 +6,8 @@
 #include "params.h"
 
 bool registerKernel(const char* name, const void* function);
+// Has a device's facts say how many clusters of this kernel run at once.
+bool countClustersOf(const void* function, unsigned blocks, unsigned threads);
 
 #define MF_JOIN_(a, b) a##b
 #define MF_JOIN(a, b) MF_JOIN_(a, b)

@@ -12,7 +12,6 @@
 #include "abi.h"
 #include "cuda_errors.cuh"
 #include "cuda_upload.cuh"
-#include "params.h"
 
 namespace host {
 
@@ -22,6 +21,12 @@ std::map<std::string, const void*>& kernels() {
   static std::map<std::string, const void*> table;
   return table;
 }
+
+// The kernel whose clusters a device counts, if the library has one, and the shape of a cluster.
+struct Clustered {
+  const void* function;
+  unsigned blocks, threads;
+} clustered;
 
 struct Device {
   cudaDeviceProp properties{};
@@ -79,13 +84,12 @@ Device& deviceOf(mf_handle handle) { return *reinterpret_cast<Device*>(handle); 
 // A buffer's handle is its address on the device.
 char* addressOf(mf_handle buffer, uint64_t offset) { return reinterpret_cast<char*>(buffer + offset); }
 
-// The clusters of the wide matmul that run at once. A cluster's SMs lie in one GPC, and GPCs differ in size
-// from one card to the next, so it is fewer than the SMs would hold.
+// A cluster's SMs lie in one GPC, and GPCs differ in size, so fewer may run at once than the SMs would hold.
 int clustersAtOnce() {
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(CLUSTER_BLOCKS), config.blockDim = dim3(128 * (WIDE_SETS + 1));
+  config.gridDim = dim3(clustered.blocks), config.blockDim = dim3(clustered.threads);
   int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, kernels().at("matmul_wide_cluster_fast"), &config),
+  check(cudaOccupancyMaxActiveClusters(&clusters, clustered.function, &config),
         "reading the GPU's properties");
   return clusters;
 }
@@ -126,7 +130,7 @@ void open(Device& device, const std::string& options) {
     check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
           "sizing " + name);
   }
-  if (device.hopper) device.clusters = clustersAtOnce();
+  if (device.hopper && clustered.function) device.clusters = clustersAtOnce();
 }
 
 }  // namespace host

@@ -16,6 +16,11 @@ bool registerKernel(const char* name, const void* function) {
   return host::kernels().emplace(name, function).second;
 }
 
+bool countClustersOf(const void* function, unsigned blocks, unsigned threads) {
+  host::clustered = {function, blocks, threads};
+  return true;
+}
+
 int32_t mf_abi_version(void) { return MF_ABI_VERSION; }
 
 const char* mf_last_error(void) { return host::lastError.c_str(); }

@@ -203,4 +203,7 @@ MF_KERNEL("matmul_wide_cluster_exact", inCluster<Record, PAIRS>);
 MF_KERNEL("matmul_wide_cluster_trits_fast", inCluster<TritRecord, BYTES>);
 MF_KERNEL("matmul_wide_cluster_trits_exact", inCluster<TritRecord, PAIRS>);
 
+static const bool counted =
+    countClustersOf((const void*)inCluster<Record, BYTES>, CLUSTER_BLOCKS, 128 * (WIDE_SETS + 1));
+
 }  // namespace matmul_wide
