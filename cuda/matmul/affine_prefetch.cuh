@@ -36,12 +36,10 @@ struct Stream {
 template <typename Record>
 MF_DEVICE void prefetchWeights(const AffineMatmulParams& p, uint32_t tiles, uint32_t slices, Barrier* done) {
   if (p.nanosecondsPerByte == 0.0f) return;
-  Pacer pacer{done, Pacer::nanoseconds() + p.prefetchDelay};
   const Stream<Record> own{reinterpret_cast<const Record*>(p.data), tiles, slices, gridDim.y};
   const Stream<Record> next{static_cast<const Record*>(p.nextWeights), p.nextTiles, p.nextChunks,
                             p.nextBlocks};
-  own.prefetch(p.prefetchFrom, p.prefetchTo, p.nanosecondsPerByte, pacer, false);
-  next.prefetch(0.0f, p.prefetchNext, p.nanosecondsPerByte, pacer, true);
+  prefetchAsPlanned(p, own, next, done);
 }
 
 }  // namespace affine_matmul

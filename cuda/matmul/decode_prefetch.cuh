@@ -39,13 +39,11 @@ struct Stream {
 template <typename R, int TILES>
 MF_DEVICE void prefetchWeights(const DecodeMatmulParams& p, Barrier* done) {
   if (blockIdx.y > 0 || p.nanosecondsPerByte == 0.0f) return;
-  Pacer pacer{done, Pacer::nanoseconds() + p.prefetchDelay};
   const Stream<R, TILES> own{static_cast<const R*>(p.weights), int(p.outputs + TILE_ROWS - 1) / TILE_ROWS,
                              int(gridDim.x), int(p.inputs / K_TILE)};
   const Stream<R, TILES> next{static_cast<const R*>(p.nextWeights), int(p.nextTiles), int(gridDim.x),
                               int(p.nextChunks)};
-  own.prefetch(p.prefetchFrom, p.prefetchTo, p.nanosecondsPerByte, pacer, false);
-  next.prefetch(0.0f, p.prefetchNext, p.nanosecondsPerByte, pacer, true);
+  prefetchAsPlanned(p, own, next, done);
 }
 
 }  // namespace matmul_decode

@@ -25,3 +25,11 @@ struct Pacer {
     return done;
   }
 };
+
+// Asks for the planned run of a launch's own weights, and then for the first of the next matmul's.
+template <typename Params, typename Stream>
+MF_DEVICE void prefetchAsPlanned(const Params& p, const Stream& own, const Stream& next, Barrier* done) {
+  Pacer pacer{done, Pacer::nanoseconds() + p.prefetchDelay};
+  own.prefetch(p.prefetchFrom, p.prefetchTo, p.nanosecondsPerByte, pacer, false);
+  next.prefetch(0.0f, p.prefetchNext, p.nanosecondsPerByte, pacer, true);
+}
