@@ -19,8 +19,8 @@
 #include "select.c"
 #include "vision.c"
 
-// The other variants have dot product instructions, which do as much as a table's load and add.
-#if defined(VARIANT_avx2) || defined(VARIANT_portable)
+// NEON's dot product does as much as a table's load and add.
+#ifndef VARIANT_neon
 #define HAS_TABLES
 #include "matmul/matmul_tables.c"
 #endif

@@ -21,7 +21,7 @@
 //   multiply_pairs(codes, x)     In each 16-bit lane, its two codes times its two int8 values, summed.
 //   signed_powers(nibbles)       Each byte, which is below 16, as its entry of SIGNED_POWERS.
 //
-// A variant with no dot product instruction has multiply_pairs too, and these, for matmul_tables.c:
+// All but NEON have multiply_pairs, and these, for matmul_tables.c:
 //
 //   swap_shorts(v)               Exchanges the halves of each 32-bit lane.
 //   join_shorts(v, factor)       low + factor * high, for the signed halves of each 32-bit lane.

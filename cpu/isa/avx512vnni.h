@@ -49,3 +49,9 @@ INLINE void split_digits(Words pairs, Words digits[2]) {
   digits[0] = (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(HIGH_DIGITS)), (__m512i)pairs);
   digits[1] = (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(LOW_DIGITS)), (__m512i)pairs);
 }
+
+INLINE Shorts swap_shorts(Shorts v) { return (Shorts)_mm512_rol_epi32((__m512i)v, 16); }
+
+INLINE Ints join_shorts(Shorts v, int32_t factor) {
+  return (Ints)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi32(factor << 16 | 1));
+}

@@ -26,6 +26,8 @@ export interface BackendOptions {
   readonly lazy?: boolean;
   /** Asks the library for a kernel variant by name, in place of the best that the hardware runs. */
   readonly kernels?: string;
+  /** How many times as fast as multiplying the CPU's lookup tables are taken to be. The default is to time them. */
+  readonly tableGain?: number;
   /** Whether Metal checks each family of kernels before it first uses one. The default is yes. */
   readonly selfTest?: boolean;
   /** Whether Metal reads what `mlxfast tune` stored, and remembers the checks that passed. The default is yes. */
@@ -43,6 +45,7 @@ function openDevice(
     threads = 0,
     lazy = false,
     kernels = "",
+    tableGain,
     selfTest = true,
     tuned = true,
     onPassedOver,
@@ -50,7 +53,7 @@ function openDevice(
 ): NativeBackend {
   const native = new NativeDevice(findLibrary(device), threads, kernels);
   const layout = { weights };
-  if (device === "cpu") return new CpuBackend(precision, native, layout, lazy);
+  if (device === "cpu") return new CpuBackend(precision, native, layout, lazy, tableGain);
   if (device === "cuda")
     return new NativeBackend(
       device,

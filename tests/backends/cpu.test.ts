@@ -1,8 +1,9 @@
 // What is particular to the CPU back end: variants, threads, and the host's errors.
 
-import { describe, expect, test } from "bun:test";
+import { describe, expect, spyOn, test } from "bun:test";
 import { CPU_CONSTANTS } from "../../src/backends/cpu/constants.ts";
 import { cpuLowering } from "../../src/backends/cpu/lowering.ts";
+import { TABLE_VARIANTS, tableGainOf } from "../../src/backends/cpu/tables.ts";
 import { findLibrary } from "../../src/backends/libraries.ts";
 import { NativeDevice } from "../../src/backends/library.ts";
 import { openBackend } from "../../src/backends/open.ts";
@@ -122,6 +123,9 @@ const OWN_CASES = [
   SAMPLE_EDGES,
 ];
 
+/** Which kernel is faster depends on the processor, so tests say which to take. */
+const [TABLES, NO_TABLES] = [{ tableGain: 1.8 }, { tableGain: 0 }];
+
 const requireAll = process.env.MLXFAST_REQUIRE_ALL === "1";
 const THREAD_CASES = [...CASES, ...OWN_CASES].filter(
   (entry) => "run" in entry && (process.env.MLXFAST_SYSTEM_SUITES === "1" || !entry.large),
@@ -153,14 +157,21 @@ function embedAll(rig, source) {
 function variantSuite(kernels) {
   for (const precision of PRECISIONS) {
     describe(precision, () => {
-      conformance({ backend: "cpu", precision, kernels, threads: 3 }, [...CASES, ...OWN_CASES]);
+      conformance({ backend: "cpu", precision, kernels, threads: 3, ...TABLES }, [...CASES, ...OWN_CASES]);
+
+      describe("without tables", () => {
+        conformance({ backend: "cpu", precision, kernels, threads: 3, ...NO_TABLES }, [
+          ...ROW_COUNTS,
+          ...PANEL_CASES,
+        ]);
+      });
 
       describe("trits", () => {
         tritsConformance(
           { backend: "cpu", precision, kernels, threads: 3 },
           ({ large }) => requireAll || !large,
         );
-        conformance({ backend: "cpu", precision, kernels, threads: 3, weights: "trits" }, [
+        conformance({ backend: "cpu", precision, kernels, threads: 3, weights: "trits", ...TABLES }, [
           ...ROW_COUNTS,
           ...TABLE_CASES,
         ]);
@@ -282,11 +293,11 @@ function hostSuite(supported) {
     }
   });
 
-  test.each(["avx2", "portable"])("%s takes tables for the cases that are meant to test them", (kernels) => {
+  test.each(TABLE_VARIANTS)("%s takes tables for the cases that are meant to test them", (kernels) => {
     for (const precision of PRECISIONS) {
       for (const units of [2, 3]) {
-        const lowering = cpuLowering({ units, kernels }, precision);
-        const kernelOf = (rows, outputs) => {
+        const kernelOf = (rows, outputs, { tableGain } = TABLES) => {
+          const lowering = cpuLowering({ units, kernels }, precision, () => tableGain);
           const g = new Graph();
           const buffer = { bytes: 0 };
           const x = g.rotate(g.input(rows, 1024), { block: 1024, signs: buffer }, "prefill");
@@ -295,11 +306,24 @@ function hostSuite(supported) {
         };
         for (const { rows, outputs } of TABLE_CASES) {
           expect(kernelOf(rows, outputs)).toBe(`matmul_tables_${precision}`);
+          expect(kernelOf(rows, outputs, { tableGain: 1 })).toBe(`matmul_prefill_${precision}`);
           expect(kernelOf(CPU_CONSTANTS.STREAM_ROWS / 2, outputs)).toBe(`matmul_decode_${precision}`);
         }
       }
     }
   });
+
+  test.each(TABLE_VARIANTS.filter((name) => supported.includes(name)))(
+    "%s times its tables once",
+    (kernels) => {
+      using device = openDevice(2, kernels);
+      using profile = spyOn(device, "profile");
+      const gain = tableGainOf(device, kernels);
+      profile.mockClear();
+      expect([gain > 0 && Number.isFinite(gain), tableGainOf(device, kernels)]).toEqual([true, gain]);
+      expect(profile).not.toHaveBeenCalled();
+    },
+  );
 
   test("too many threads are refused", () => {
     expect(() => open({ threads: 100_000 })).toThrow(/100000 threads are too many/);

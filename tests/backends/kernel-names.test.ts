@@ -142,8 +142,14 @@ test.each(Object.keys(CPU_VARIANTS[process.arch]))(
   "the CPU's %s kernels are those that are launched",
   (kernels) => {
     const lowered = launched((precision) =>
-      [8, 64].map((units) =>
-        cpuLowering({ kernels, units, amx: kernels === "avx512vnni" && units === 64 }, precision),
+      [8, 64].flatMap((units) =>
+        [1, 2].map((tableGain) =>
+          cpuLowering(
+            { kernels, units, amx: kernels === "avx512vnni" && units === 64 },
+            precision,
+            () => tableGain,
+          ),
+        ),
       ),
     );
     const fetches = PRECISIONS.flatMap((precision) =>

@@ -47,7 +47,13 @@ function openOn(core, kernels = "") {
 
 function backendOn(core, precision, weights) {
   const native = openOn(core);
-  return new NativeBackend("cpu", precision, native, cpuLowering(native.facts(), precision), { weights });
+  return new NativeBackend(
+    "cpu",
+    precision,
+    native,
+    cpuLowering(native.facts(), precision, () => 3),
+    { weights },
+  );
 }
 
 function conformance(core, precision, cases, weights = "2bit") {

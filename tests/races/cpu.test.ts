@@ -43,12 +43,19 @@ function workloadOf(seed) {
     kvBits: pick([16, 8, 4]),
     lazy: pick([true, false]),
     prompts: Array.from({ length: 1 + random.below(3) }, () => 1 + random.below(longest)),
+    tableGain: pick([0, 3]),
   };
 }
 
 /** The tokens and log-probabilities of a batch of sampled requests. */
-function repliesOn(library, threads, { model, dense, precision, weights, kvBits, lazy, prompts }) {
-  using backend = new CpuBackend(precision, new NativeDevice(library, threads, ""), { weights }, lazy);
+function repliesOn(library, threads, { model, dense, precision, weights, kvBits, lazy, prompts, tableGain }) {
+  using backend = new CpuBackend(
+    precision,
+    new NativeDevice(library, threads, ""),
+    { weights },
+    lazy,
+    tableGain,
+  );
   const mode = ["mtp", "dflash"].find((name) => name === model);
   const folder = model === "dense" ? writeDense(DENSE_CONFIGS[dense]) : tinyCheckpoint(mode ? "tiny" : model);
   using checkpoint = openCheckpoint(folder);

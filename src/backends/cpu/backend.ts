@@ -7,6 +7,7 @@ import type { LoweringOptions } from "../lowering.ts";
 import { NativeBackend } from "../native-backend.ts";
 import { HalfFiles, type StoredHalfSource } from "./half-files.ts";
 import { cpuLowering } from "./lowering.ts";
+import { tableGainOf } from "./tables.ts";
 
 /** The CPU's kernels can read a checkpoint's files themselves, so its 16-bit weights need no staging area. */
 export class CpuBackend extends NativeBackend {
@@ -17,8 +18,12 @@ export class CpuBackend extends NativeBackend {
     native: NativeDevice,
     layout: LoweringOptions,
     override readonly lazy: boolean,
+    tableGain?: number,
   ) {
-    super("cpu", precision, native, cpuLowering(native.facts(), precision), layout);
+    const facts = native.facts();
+    // AMX is far faster than any table.
+    const gain = (): number => tableGain ?? (facts.amx ? 0 : tableGainOf(native, facts.kernels));
+    super("cpu", precision, native, cpuLowering(facts, precision, gain), layout);
   }
 
   override loadHalfMatrix(source: MatrixSource<HalfSource>): HalfMatrix {

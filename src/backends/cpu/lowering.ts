@@ -94,7 +94,7 @@ function lowerPatchAttention(op: PatchAttentionOp): Launch[] {
   ];
 }
 
-function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
+function lowerOp(op: Op, precision: Precision, facts: Facts, tableGain: () => number): Launch[] {
   const threads = facts.units;
   if (op.kind === "copyRows") return [lowerCopyRows(op)];
   const { rows, width } = op.out;
@@ -106,7 +106,7 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
       return [launch(`rotate_${precisionOf(op.out, precision)}`, bindRotate(op), { grid: [parts, rows] })];
     }
     case "matmul":
-      return lowerMatmul(op, precisionOf(op.x, precision), facts);
+      return lowerMatmul(op, precisionOf(op.x, precision), facts, tableGain);
     case "halfEmbed":
       return [halfEmbed(op, precision)];
     case "halfMatmul":
@@ -148,7 +148,8 @@ function lowerOp(op: Op, precision: Precision, facts: Facts): Launch[] {
   }
 }
 
-export function cpuLowering(facts: Facts, precision: Precision): Lowering {
+/** `tableGain` is as in tables.ts, and is asked only for a matmul that could use tables. */
+export function cpuLowering(facts: Facts, precision: Precision, tableGain: () => number): Lowering {
   const threads = facts.units;
   return {
     rowTile: ROW_TILE,
@@ -162,6 +163,6 @@ export function cpuLowering(facts: Facts, precision: Precision): Lowering {
       repackHalves(bound, rows, inputs, formOf({ packed }, precision)),
     packsBf16: precision === "fast" && INTEGER_VARIANTS.includes(facts.kernels),
     probeShape: (kibibytes) => ({ grid: [roundUp(ceilDiv(kibibytes, PROBE_KIBIBYTES), threads)] }),
-    lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, facts) })),
+    lower: (ops) => ops.map((op) => ({ op, launches: lowerOp(op, precision, facts, tableGain) })),
   };
 }

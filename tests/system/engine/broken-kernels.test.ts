@@ -3,6 +3,7 @@
 import { beforeAll, expect, test } from "bun:test";
 import { appendFileSync, copyFileSync, mkdirSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { TABLE_VARIANTS } from "../../../src/backends/cpu/tables.ts";
 import { libraryFileName } from "../../../src/backends/libraries.ts";
 import { NativeDevice } from "../../../src/backends/library.ts";
 import { cpuTarget } from "../../../tools/native/cpu.ts";
@@ -88,7 +89,9 @@ systemSuite("a competitor's checks", () => {
 
   test("a synthetic run fails when matmul_tables does nothing, on a processor that uses it", () => {
     using device = new NativeDevice(LIBRARY, 1, "");
-    const used = ["avx2", "portable"].includes(device.facts().kernels);
+    // Tables that do nothing are always the faster.
+    const { kernels, amx } = device.facts();
+    const used = TABLE_VARIANTS.includes(kernels) && !amx;
     expect(tree.benchmark(["--synthetic"], broken("matmul_tables"))).toMatchObject(
       used ? FAILURE : { status: 0 },
     );
