@@ -20,7 +20,7 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 
 // On Hopper a kernel starts while earlier ones still run. Each calls startNext() first. Until it has called
 // awaitInputs() it writes nothing to global memory, and reads only what no launch of the program writes
-// before it: weights, the step, and state left by earlier passes.
+// before it: weights, the step, and state left by earlier passes. persistent/bank.cuh has the one exception.
 MF_DEVICE void startNext() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

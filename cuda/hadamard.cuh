@@ -42,16 +42,26 @@ MF_DEVICE float4 gatedHeadNorm(float4 v, float4 gate, float epsilon) {
   return v * silu(gate) * rsqrtf(sumLanes(dot4(v, v)) / DELTA_HEAD + epsilon);
 }
 
+// The two stages between a lane's four entries.
+MF_DEVICE float4 mixQuad(float4 v) {
+  const float a = v.x + v.y, b = v.x - v.y, c = v.z + v.w, d = v.z - v.w;
+  return {a + c, b + d, a - c, b - d};
+}
+
+// The stage between lanes that are `span` apart.
+MF_DEVICE float mixLanes(float v, int span) {
+  return fmaf(v, laneId() & span ? -1.0f : 1.0f, __shfl_xor_sync(ALL_LANES, v, span));
+}
+
+MF_DEVICE float4 mixLanes(float4 v, int span) {
+  return {mixLanes(v.x, span), mixLanes(v.y, span), mixLanes(v.z, span), mixLanes(v.w, span)};
+}
+
 // The seven stages within a group.
 MF_DEVICE float4 transformGroup(float4 v) {
-  const float a = v.x + v.y, b = v.x - v.y, c = v.z + v.w, d = v.z - v.w;
-  v = {a + c, b + d, a - c, b - d};
+  v = mixQuad(v);
 #pragma unroll
-  for (int span = 1; span < 32; span *= 2) {
-    const float4 other = {__shfl_xor_sync(ALL_LANES, v.x, span), __shfl_xor_sync(ALL_LANES, v.y, span),
-                          __shfl_xor_sync(ALL_LANES, v.z, span), __shfl_xor_sync(ALL_LANES, v.w, span)};
-    v = fma4(v, laneId() & span ? -1.0f : 1.0f, other);
-  }
+  for (int span = 1; span < 32; span *= 2) v = mixLanes(v, span);
   return v;
 }
 

@@ -87,6 +87,11 @@ struct Barrier {
         : "memory");
   }
 
+  // An arrival once the thread's cp.async copies so far have landed.
+  MF_DEVICE void arriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory");
+  }
+
   // One arrival for the calling warp, once all its lanes are done with the stage.
   MF_DEVICE void arriveWarp() {
     __syncwarp();
@@ -168,9 +173,7 @@ struct FillBarrier : Barrier {
     }
   }
 
-  MF_DEVICE void arriveExpecting(uint32_t) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory");
-  }
+  MF_DEVICE void arriveExpecting(uint32_t) { arriveAfterCopies(); }
 #endif
 
   // The whole block calls this.

@@ -24,18 +24,23 @@ MF_DEVICE uint32_t packBytes(const int (&q)[4]) {
   return (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | uint32_t(q[3]) << 24;
 }
 
-// Rounds a warp's group, which lacks `factor`.
+// Divides a warp's group, which lacks `factor`, by the step of its integers. Returns the step over CODE_UNIT.
 template <bool EXACT>
-MF_DEVICE Rounded quantise(float4 v, float factor) {
+MF_DEVICE float divideByStep(float4& v, float factor) {
   // As integers, so that a NaN is the largest, and reaches the matmul through the scale.
   const auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
   const float largest = __uint_as_float(
       __reduce_max_sync(ALL_LANES, max(max(size(v.x), size(v.y)), max(size(v.z), size(v.w)))));
   constexpr float LIMIT = EXACT ? 127 * 256 + 127 : 127;
-  const float4 scaled = v * (largest > 1e-30f ? __fdividef(LIMIT, largest) : 0.0f);
-  const int q[4] = {__float2int_rn(scaled.x), __float2int_rn(scaled.y), __float2int_rn(scaled.z),
-                    __float2int_rn(scaled.w)};
-  const float step = largest * (1.0f / LIMIT) * factor * (1.0f / CODE_UNIT);
+  v = v * (largest > 1e-30f ? __fdividef(LIMIT, largest) : 0.0f);
+  return largest * (1.0f / LIMIT) * factor * (1.0f / CODE_UNIT);
+}
+
+// Rounds such a group.
+template <bool EXACT>
+MF_DEVICE Rounded quantise(float4 v, float factor) {
+  const float step = divideByStep<EXACT>(v, factor);
+  const int q[4] = {__float2int_rn(v.x), __float2int_rn(v.y), __float2int_rn(v.z), __float2int_rn(v.w)};
   if constexpr (EXACT) {
     int high[4], low[4];
 #pragma unroll

@@ -16,6 +16,19 @@ MF_DEVICE void takeTops(uint32_t (&a)[4], uint4& w, int four) {
   w = {w.x * four, w.y * four, w.z * four, w.w * four};
 }
 
+// Adds one field's codes times `x`. Flipped back and masked where it lies, a code counts 4^field times one
+// more than its weight.
+MF_DEVICE void addInPlace(int (&sums)[4], uint4 w, int field, uint2 x) {
+  const auto masked = [&](uint32_t word) {
+    uint32_t code;
+    asm("lop3.b32 %0, %1, %2, %3, 0x28;"
+        : "=r"(code)
+        : "r"(word), "r"(LOW_BITS), "r"(0x03030303u << 2 * field));
+    return code;
+  };
+  mmaUnsigned(sums, {masked(w.x), masked(w.z), masked(w.y), masked(w.w)}, x.x, x.y);
+}
+
 // Adds a group's sums for a tile and an operand, as an mma leaves them, to the totals. Entries 0 and 1 are
 // row g of the tile, and 2 and 3 row g + 8. Only BYTES uses the odd totals.
 template <Form FORM>
@@ -82,19 +95,11 @@ struct GroupSums {
     }
   }
 
-  // Gives minus those sums. A code that is flipped back and masked where it lies counts 4^field times one
-  // more than its weight, and one row has fewer sums to scale up between fields than codes to move.
+  // Gives minus those sums. One row has fewer sums to scale up between fields than codes to move.
   MF_DEVICE void sumInPlace(const Group<OPERANDS>& group, int four) {
     const int offset = __float_as_int(group.x[0].scales.y);
 #pragma unroll
     for (int field = 0; field < 4; field++) {
-      const auto masked = [&](uint32_t word) {
-        uint32_t code;
-        asm("lop3.b32 %0, %1, %2, %3, 0x28;"
-            : "=r"(code)
-            : "r"(word), "r"(LOW_BITS), "r"(0x03030303u << 2 * field));
-        return code;
-      };
 #pragma unroll
       for (int tile = 0; tile < DECODE_TILES; tile++) {
         const uint4 w = R::codesOf(group.stored[tile]);
@@ -102,8 +107,7 @@ struct GroupSums {
         if (field > 0)
           sum[0] = sum[0] * four + (field == 3 ? offset : 0),
           sum[2] = sum[2] * four + (field == 3 ? offset : 0);
-        mmaUnsigned(sum, {masked(w.x), masked(w.z), masked(w.y), masked(w.w)}, group.x[0].field(field).x,
-                    group.x[0].field(field).y);
+        addInPlace(sum, w, field, group.x[0].field(field));
       }
     }
   }

@@ -1,6 +1,7 @@
+import type { Case } from "../graph/conformance/case.ts";
 import type { Op } from "../graph/ops.ts";
 import type { Settling } from "../graph/settling.ts";
-import type { DenseMatrix, Matrix, Phase, Region, Rotated, WeightLayout } from "../graph/tensor.ts";
+import type { DenseMatrix, Matrix, Phase, Region, Rotated, Tensor, WeightLayout } from "../graph/tensor.ts";
 import type { Bound, Launch, Lowered, Shape } from "./launch.ts";
 
 export interface LoweringOptions {
@@ -44,6 +45,8 @@ export interface Lowering {
   readonly affine?: AffineLayout;
   /** The launch size of the `probe` kernel. */
   probeShape(kibibytes: number): Shape;
-  /** One entry for each op, in the order in which their launches run. */
-  lower(ops: readonly Op[]): Lowered[];
+  /** Cases for `doctor` that reach launches which the shared suite does not. */
+  readonly checks?: readonly Case[];
+  /** One entry for each op, in the order in which their launches run. The host reads `outputs` afterwards. */
+  lower(ops: readonly Op[], outputs?: readonly Tensor[]): Lowered[];
 }

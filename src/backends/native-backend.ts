@@ -62,7 +62,7 @@ export class NativeBackend implements Backend {
   readonly repackDense: Backend["repackDense"];
   readonly lazy: boolean = false;
   /** What `doctor` checks beyond the shared suite. */
-  readonly ownChecks: readonly Case[] = [];
+  readonly ownChecks: readonly Case[];
   private readonly buffers = new Set<DeviceBuffer>();
   private readonly programs = new Set<Program>();
   private readonly loader: MatrixLoader;
@@ -84,6 +84,7 @@ export class NativeBackend implements Backend {
     this.queues = name !== "cpu";
     const facts = native.facts();
     this.device = `${facts.name} (${facts.kernels})`;
+    this.ownChecks = lowering.checks ?? [];
     this.prefillRows = lowering.prefillRows;
     this.settling = lowering.settling ?? AT_ONCE;
     this.buildsGraphs = facts.buildsGraphs === true;
@@ -152,7 +153,7 @@ export class NativeBackend implements Backend {
   }
 
   compile(graph: Graph, { apart = false, once = false }: ProgramOptions = {}): Program {
-    const lowered = this.lowering.lower(graph.ops);
+    const lowered = this.lowering.lower(graph.ops, graph.outputs);
     const launches = lowered.flatMap((entry) => entry.launches);
     const uses = [graph.inputs, ...launches.map(({ bindings }) => bindings.filter(isValue)), graph.outputs];
     const plan = planBuffers<Value>(uses, (x) =>

@@ -53,13 +53,25 @@ function nameOf(op: Op): string {
   return op.kind === "rotate" ? `rotate ${op.x.width}` : op.kind;
 }
 
+/** The ops that each launch carries out. One with no dispatches was fused into the launch before it. */
+function byLaunch(times: readonly OpTime[]): OpTime[][] {
+  const starts = [...times.keys()].filter((i) => i === 0 || times[i].dispatches?.length !== 0);
+  return starts.map((start, i) => times.slice(start, starts[i + 1]));
+}
+
+function nameOfFused(fused: readonly OpTime[]): string {
+  const matrices = fused.flatMap(({ op }) => (op.kind === "matmul" ? [op.matrix] : []));
+  if (matrices.length < 2) return nameOf(fused[0].op);
+  return `${matrices.length} matmuls ${matrices[0].inputs} -> ${matrices[matrices.length - 1].outputs}`;
+}
+
 function byName(times: readonly OpTime[], context: number, streams: number, settling: Settling): OpSpeed[] {
-  return [...Map.groupBy(times, ({ op }) => nameOf(op))]
+  return [...Map.groupBy(byLaunch(times), nameOfFused)]
     .map(([name, group]) => ({
       name,
       count: group.length,
-      milliseconds: sum(group.map(({ milliseconds }) => milliseconds)),
-      bytes: sum(group.map(({ op }) => trafficOf(op, context, streams, settling))),
+      milliseconds: sum(group.flat().map(({ milliseconds }) => milliseconds)),
+      bytes: sum(group.flat().map(({ op }) => trafficOf(op, context, streams, settling))),
     }))
     .sort((a, b) => b.milliseconds - a.milliseconds);
 }

@@ -1,6 +1,6 @@
 import { z } from "zod";
 import { K_TILE, type Op } from "../../graph/ops.ts";
-import { MAX_PREFILL_ROWS, type Precision } from "../../graph/tensor.ts";
+import { MAX_PREFILL_ROWS, type Precision, type Tensor } from "../../graph/tensor.ts";
 import { type Lowered, launch, roundUp } from "../launch.ts";
 import type { Facts } from "../library.ts";
 import type { Lowering, LoweringOptions } from "../lowering.ts";
@@ -12,12 +12,13 @@ import { lowerOp } from "./launches.ts";
 import { type Gpu, PREFILL_TILES, rotatedBytes, TRIT_PREFILL_TILES } from "./matmuls.ts";
 import { narrowedOutputs } from "./narrowed.ts";
 import { CUDA_CONSTANTS } from "./params.ts";
+import { PERSISTENT_CHECK, withPersistent } from "./persistent.ts";
 import { rotate } from "./rotate.ts";
 import { sidesOf } from "./side.ts";
 
 const { ROW_THREADS, TILE_ROWS } = CUDA_CONSTANTS;
 
-function lower(ops: readonly Op[], gpu: Gpu): Lowered[] {
+function lower(ops: readonly Op[], outputs: readonly Tensor[], gpu: Gpu): Lowered[] {
   const [sides, narrowed] = [sidesOf(ops), narrowedOutputs(ops)];
   const done = new Map([...decodeMatmuls(ops, sides, gpu), ...affineMatmuls(ops, narrowed, gpu)]);
   for (const side of sides) done.set(side.rotation, [rotate(side.rotation, gpu, side)]).set(side.op, []);
@@ -26,7 +27,8 @@ function lower(ops: readonly Op[], gpu: Gpu): Lowered[] {
     if (op.kind === "rotate" && folded.has(op.out)) done.set(op, [foldedRotate(op, gpu)]);
     if (op.kind === "matmul" && folded.has(op.x)) done.set(op, foldedMatmul(op, gpu));
   }
-  return ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, gpu, narrowed) }));
+  const separate = ops.map((op) => ({ op, launches: done.get(op) ?? lowerOp(op, gpu, narrowed) }));
+  return withPersistent(separate, sides, outputs, gpu);
 }
 
 export function cudaLowering(
@@ -61,6 +63,7 @@ export function cudaLowering(
     survey: precision === "fast" ? SURVEY : undefined,
     affine: AFFINE_LAYOUT,
     probeShape: () => ({ grid: [4 * gpu.smCount], threads: 512 }),
-    lower: (ops) => lower(ops, gpu),
+    checks: [PERSISTENT_CHECK],
+    lower: (ops, outputs = []) => lower(ops, outputs, gpu),
   };
 }
