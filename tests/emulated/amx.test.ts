@@ -31,7 +31,11 @@ systemSuite("emulated AMX", () => {
     for (const entry of PANEL_CASES) {
       test(entry.name, () => {
         const native = new NativeDevice(LIBRARY, 2, "portable");
-        const lowering = cpuLowering({ ...native.facts(), kernels: "avx512vnni", amx: true }, precision);
+        const lowering = cpuLowering(
+          { ...native.facts(), kernels: "avx512vnni", amx: true },
+          precision,
+          () => 0,
+        );
         using backend = new NativeBackend("cpu", precision, native, lowering, { weights });
         expect(checkCase(entry, backend).error).toBe(0);
       });
