@@ -175,6 +175,12 @@ function variantSuite(kernels) {
           ...ROW_COUNTS,
           ...TABLE_CASES,
         ]);
+        describe("without tables", () => {
+          conformance({ backend: "cpu", precision, kernels, threads: 3, weights: "trits", ...NO_TABLES }, [
+            ...ROW_COUNTS,
+            ...TABLE_CASES,
+          ]);
+        });
       });
 
       test("1, 2 and 19 threads give the same bits", () => {

@@ -72,11 +72,7 @@ function measureGain(native: NativeDevice): number {
     buffer,
   );
   // Codes must be random, or every lookup would find the same line. None is 3, which also keeps the scales finite.
-  const words = new Random(1).fillWords(new Uint32Array(weightBytes / 4));
-  native.write(
-    weights,
-    words.map((word) => word & ~((word >>> 1) & 0x55555555)),
-  );
+  native.write(weights, new Random(1).fillTrits(new Uint32Array(weightBytes / 4)));
   const task = (kernel: string, width: number) => ({
     kernel,
     grid: [1] as const,
