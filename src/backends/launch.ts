@@ -25,7 +25,7 @@ export interface Launch extends Bound, Shape {
   readonly kernel: string;
 }
 
-/** The launches that carry out `op`. An op that was fused into another's launch has none. */
+/** The launches that carry out `op`. An op that was fused into another's launch has none, and follows that op. */
 export interface Lowered {
   readonly op: Op;
   readonly launches: readonly Launch[];

@@ -51,7 +51,6 @@ export interface KernelOptions {
 
 export class MetalBackend extends NativeBackend {
   declare device: string;
-  override readonly ownChecks = fusionChecks(...KV_BITS);
   readonly metal: z.infer<typeof MetalFacts>;
   /** 512 rows up to 32,768 tokens. At the 27B model's sizes that is 0.2 T multiply-adds in one dispatch. */
   readonly prefillPairs = 2 ** 24;
@@ -68,7 +67,7 @@ export class MetalBackend extends NativeBackend {
       "metal",
       precision,
       native,
-      metalLowering(() => current.choice, options),
+      { ...metalLowering(() => current.choice, options), checks: fusionChecks(...KV_BITS) },
       options,
     );
     this.current = current;

@@ -91,8 +91,8 @@ function lower(ops: readonly Op[], choice: Choice): Lowered[] {
         if (!projection) return [{ op, launches: [rotate(op, choice)] }];
         fused.add(projection);
         return [
-          { op, launches: [] },
           { op: projection, launches: [rotateAndProject(op, projection, choice)] },
+          { op, launches: [] },
         ];
       }
       case "matmul":
